@@ -1,0 +1,1 @@
+"""The `neuron-shard` command: settings, child processes and clients of the shard."""

@@ -1,0 +1,1 @@
+"""Back ends: whatever turns tokens into logits. `base` holds the contract."""

@@ -1,0 +1,1 @@
+"""Finding, checking and describing models. Importing these modules never imports torch."""

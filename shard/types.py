@@ -1,0 +1,135 @@
+"""What crosses the wire, as plain records, and the errors that the project raises."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class SetupError(Exception):
+    """A mistake in settings, files or packages, worded for the person who has to mend it."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('.')}. Fix: {self.fix}"
+
+
+class RequestError(Exception):
+    """A request cannot be served. Nobody else is affected."""
+
+
+class CapacityError(Exception):
+    """A batch needs more slots than are free. Nothing has changed."""
+
+
+class UnknownBatchError(Exception):
+    """A Decode names a batch that the shard does not hold."""
+
+
+class DeviceError(Exception):
+    """The back end failed or hangs. The process must be replaced."""
+
+
+class FinishReason(IntEnum):
+    LENGTH = 0
+    EOS_TOKEN = 1
+    STOP_SEQUENCE = 2
+
+
+class GrammarType(IntEnum):
+    NONE = 0
+    JSON = 1
+    REGEX = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """TGI's NextTokenChooserParameters. The defaults mean greedy decoding."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    do_sample: bool = False
+    seed: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    watermark: bool = False
+    grammar: str = ""
+    grammar_type: GrammarType = GrammarType.NONE
+
+    @property
+    def is_random(self) -> bool:
+        warped = self.temperature != 1 or self.top_k != 0 or self.top_p < 1 or self.typical_p < 1
+        return self.do_sample or warped
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    inputs: str
+    max_new_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    truncate: int = 0  # keep this many of the prompt's last tokens; 0 keeps all
+    stop_sequences: tuple[str, ...] = ()
+    ignore_eos_token: bool = False
+    prefill_logprobs: bool = False
+    top_n_tokens: int = 0
+    add_special_tokens: bool | None = True  # None: the router's protocol cannot say
+    adapter_id: str | None = None
+    has_image: bool = False
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    text: str
+    special: bool = False
+
+
+class GeneratedText(NamedTuple):
+    text: str
+    generated_tokens: int
+    finish_reason: FinishReason
+    seed: int | None
+
+
+class Generation(NamedTuple):
+    """One request's share of a step."""
+
+    request_id: int
+    token: Token
+    generated_text: GeneratedText | None = None  # set on the last token
+    top_tokens: tuple[Token, ...] = ()
+    prefill_tokens: tuple[Token, ...] = ()
+    error: str | None = None  # why the request was cut short; TGI's routers never see it
+
+
+class CachedBatch(NamedTuple):
+    id: int
+    request_ids: tuple[int, ...]
+    max_tokens: int = 0
+
+
+class Step(NamedTuple):
+    """The reply to Prefill or Decode. A live request may have no Generation in it."""
+
+    generations: list[Generation]
+    batch: CachedBatch | None  # None once every request has finished
+    forward_ns: int = 0
+    decode_ns: int = 0
+    total_ns: int = 0
+
+
+class Limits(NamedTuple):
+    slots: int
+    max_input_tokens: int
+    max_total_tokens: int
+
+
+class ShardInfo(NamedTuple):
+    dtype: str
+    device_type: str

@@ -1,0 +1,21 @@
+"""Other projects' software that tests run beside ours, where it is present."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
+
+ROUTER_V2 = "bin/text-generation-router-v2"
+ROUTER_V3 = "bin/text-generation-router"
+TGI_LAUNCHER = "bin/text-generation-launcher"
+TRANSFORMERS_NEURONX = "transformers-neuronx/src"
+
+
+def peer(name):
+    """The path of a peer; skips the test where it is absent."""
+    path = PEERS / name
+    if not path.exists():
+        pytest.skip(f"needs the peer {name} under NEURON_SHARD_PEERS")
+    return path

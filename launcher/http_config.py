@@ -1,0 +1,34 @@
+"""What either HTTP side, TGI's router or the built-in front, is started with."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True)
+class HttpConfig:
+    socket_path: str
+    model_id: str  # the name that clients see
+    tokenizer_dir: str  # tokenizer.json, tokenizer_config.json with the chat template, and config.json
+    model_sha: str | None = None
+
+    hostname: str = "127.0.0.1"
+    port: int = 3000
+    api_key: str | None = field(default=None, repr=False)
+    cors_allow_origin: tuple[str, ...] = ()
+
+    max_batch_prefill_tokens: int | None = None  # None: every slot may be filled at once
+    max_concurrent_requests: int = 128
+    max_best_of: int = 2
+    max_stop_sequences: int = 4
+    max_top_n_tokens: int = 5
+    max_client_batch_size: int = 4
+    payload_limit: int = 2_000_000
+    disable_grammar_support: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "HttpConfig":
+        fields = json.loads(text)
+        return cls(**{**fields, "cors_allow_origin": tuple(fields["cors_allow_origin"])})

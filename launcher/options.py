@@ -1,0 +1,48 @@
+"""What the user asked of the model and the shard, each value knowing where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shard.config import DType
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means not given: the plan takes the value from an artifact, the model or a default."""
+
+    model_id: str | None = None
+    revision: str | None = None
+    token: str | None = field(default=None, repr=False)
+    hub_cache: str | None = None
+    trust_remote_code: bool = False
+    tokenizer_config_path: str | None = None
+
+    backend: Literal["auto", "neuron", "cpu"] = "auto"
+    emulate: bool = False
+    num_cores: int | None = None
+    dtype: DType | None = None
+    quantize: Literal["int8"] | None = None
+    enable_prefill_logprobs: bool | None = None
+
+    max_batch_size: int | None = None
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+
+    shard_uds_path: str = "/tmp/text-generation-server"
+    lookahead: bool | None = None
+    device_timeout: float = 120.0
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+
+    instance_type: str | None = None  # plan for this instance instead of for this host
+    sagemaker: bool = False
+
+    # Field name -> the flag or variable that set it, such as "--dtype" or "HF_AUTO_CAST_TYPE".
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def socket_path(self) -> str:
+        return f"{self.shard_uds_path}-0"

@@ -1,0 +1,57 @@
+"""What this host's processor can do, found without importing torch."""
+
+import math
+import os
+from pathlib import Path
+
+from shard.config import DType
+
+# x86 names, then Arm's. Without one of them bfloat16 is emulated, and slower than float32.
+_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+
+
+def default_dtype(cpuinfo: Path = Path("/proc/cpuinfo")) -> DType:
+    """The fastest dtype for the CPU back end."""
+    for line in _read(cpuinfo).splitlines():
+        name, _, flags = line.partition(":")
+        if name.strip() in ("flags", "Features"):
+            return "bfloat16" if _BFLOAT16_FLAGS & set(flags.split()) else "float32"
+    return "float32"
+
+
+def cpu_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float | None:
+    """How many cores' worth of time this process's control groups allow; None if they set no limit."""
+    quotas = []
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        path = Path(group.lstrip("/"))
+        # A parent's limit binds too, and a container sees its own group as the root.
+        quotas += [_quota(root / controllers / folder) for folder in (path, *path.parents)]
+    return min(filter(None, quotas), default=None)
+
+
+def thread_count(cores: int) -> int:
+    """Threads to compute with. More than the quota allows would spend it on waiting for each other."""
+    quota = cpu_quota()
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, min(cores, math.floor(quota or cores)))
+
+
+def _quota(group: Path) -> float | None:
+    version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+    fields = (_read(group / "cpu.max") or version_1).split()
+    if len(fields) != 2 or not all(field.isdigit() for field in fields):  # "max" and -1 mean no limit
+        return None
+    return int(fields[0]) / int(fields[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,238 @@
+"""The one suite that every back end passes, with transformers as the oracle.
+
+Subclass `BackendContract` and supply two fixtures: `model_dir`, and `backend` with 4 slots, prompts of up to
+32 tokens, 64 positions, float32 and prompt logits. The tests can share one back end.
+"""
+
+import random
+
+import numpy as np
+import pytest
+
+from shard.backends.base import Span
+from tests.support.models import oracle
+
+SLOTS, MAX_PROMPT, SLOT_LENGTH = 4, 32, 64
+TOLERANCE = 5e-4  # on logits, so that logprobs are within 1e-3
+
+
+class Driver:
+    """Feeds a back end random tokens and compares every row that comes back with the oracle's."""
+
+    def __init__(self, backend, model_dir, tolerance=TOLERANCE):
+        self.backend = backend
+        self.oracle = oracle(model_dir)
+        self.tolerance = tolerance
+        self.random = random.Random(0)
+        self.held = {}  # slot -> tokens written
+        self._unchecked = []  # (tokens, logits after the last of them)
+
+    def tokens(self, count):
+        return [self.random.randrange(self.backend.capabilities.vocab_size) for _ in range(count)]
+
+    def prefill(self, lengths):
+        """`lengths` maps slots to prompt lengths."""
+        spans = [Span(slot, 0, self.tokens(length)) for slot, length in lengths.items()]
+        return self._record(spans, self.backend.prefill(spans))
+
+    def score(self, slot, length):
+        tokens = self.held[slot] = self.tokens(length)
+        pieces = list(self.backend.score(Span(slot, 0, list(tokens))))
+        for piece in pieces:
+            self._check_form(piece, len(piece))
+        logits = np.concatenate(pieces)
+        np.testing.assert_allclose(logits, self.oracle.logits(tokens), rtol=0, atol=self.tolerance)
+        return pieces
+
+    def decode(self, *slots, steps=1):
+        for _ in range(steps):
+            spans = [Span(slot, len(self.held[slot]), self.tokens(1)) for slot in slots]
+            logits = self._record(spans, self.backend.decode(spans))
+        return logits
+
+    def rewind(self, slot):
+        self.held[slot] = self.held[slot][:-1]
+
+    def release(self, slot):
+        self.backend.release(slot)
+        self.held.pop(slot, None)
+
+    def verify(self):
+        """One oracle pass over the longest history checks the rows of all its prefixes."""
+        assert self._unchecked, "nothing was computed"
+        rows = sorted(self._unchecked, key=lambda row: -len(row[0]))
+        self._unchecked = []
+        while rows:
+            longest = rows[0][0]
+            expected = self.oracle.logits(longest)
+            for tokens, logits in rows:
+                if tokens == longest[: len(tokens)]:
+                    where = f"after {len(tokens)} tokens"
+                    np.testing.assert_allclose(
+                        logits, expected[len(tokens) - 1], rtol=0, atol=self.tolerance, err_msg=where
+                    )
+            rows = [row for row in rows if row[0] != longest[: len(row[0])]]
+
+    def _record(self, spans, logits):
+        self._check_form(logits, len(spans))
+        for (slot, start, tokens), row in zip(spans, logits, strict=True):
+            self.held[slot] = [*self.held.get(slot, [])[:start], *tokens]
+            self._unchecked.append((self.held[slot], row.copy()))
+        return logits
+
+    def _check_form(self, logits, rows):
+        assert isinstance(logits, np.ndarray)
+        assert logits.dtype == np.float32
+        assert logits.shape == (rows, self.backend.capabilities.vocab_size)
+        assert logits.flags.writeable
+        assert logits[0].flags.c_contiguous
+        assert np.isfinite(logits).all()
+
+
+def run_random_schedule(driver, seed, steps):
+    """Joins, decodes of subsets, rewinds and releases in any order."""
+    choose = random.Random(seed)
+    limits = driver.backend.capabilities
+    for _ in range(steps):
+        free = [slot for slot in range(limits.slots) if slot not in driver.held]
+        live = [slot for slot, tokens in driver.held.items() if len(tokens) < limits.slot_length]
+        action = choose.random()
+        if free and (action < 0.25 or not live):
+            joining = choose.sample(free, choose.randint(1, len(free)))
+            driver.prefill({slot: choose.randint(1, limits.max_prompt_tokens) for slot in joining})
+        elif action < 0.4 or not live:
+            driver.release(choose.choice(list(driver.held)))
+        else:
+            running = choose.sample(live, choose.randint(1, len(live)) if action < 0.7 else len(live))
+            if action > 0.9 and len(driver.held[running[0]]) > 1:
+                driver.rewind(running[0])
+            driver.decode(*running)
+    driver.verify()
+
+
+class BackendContract:
+    @pytest.fixture
+    def driver(self, backend, model_dir):
+        yield Driver(backend, model_dir)
+        for slot in range(SLOTS):
+            backend.release(slot)
+
+    def test_capabilities_state_the_shape(self, driver):
+        limits = driver.backend.capabilities
+        assert (limits.slots, limits.max_prompt_tokens, limits.slot_length) == (
+            SLOTS,
+            MAX_PROMPT,
+            SLOT_LENGTH,
+        )
+        assert limits.vocab_size == driver.oracle.logits([0]).shape[1]
+        assert limits.dtype == "float32"
+        assert limits.prompt_logits
+
+    def test_every_slot_works_after_warmup(self, driver):
+        driver.backend.warmup()
+        driver.prefill({0: 4, 1: 9, 2: 2, 3: 9})
+        driver.decode(0, 1, 2, 3, steps=2)
+        driver.verify()
+
+    def test_requests_join_in_mid_decode(self, driver):
+        for slot, length in {0: 5, 1: 17, 2: 3, 3: 11}.items():
+            driver.prefill({slot: length})
+            driver.decode(*driver.held, steps=2)
+        driver.verify()
+
+    def test_rows_follow_the_order_of_the_spans(self, driver):
+        driver.prefill({3: 6, 0: 13, 2: 2})
+        driver.decode(2, 3, 0)
+        driver.decode(3, 0, 2)
+        driver.verify()
+
+    def test_slots_left_out_of_a_decode_are_preserved(self, driver):
+        driver.prefill({0: 7, 1: 20, 2: 4, 3: 9})
+        driver.decode(2, steps=2)
+        driver.decode(3, 0, steps=2)
+        driver.decode(0, 1, 2, 3)
+        driver.verify()
+
+    def test_one_token_prompts(self, driver):
+        driver.prefill({1: 8})
+        driver.prefill({2: 1})
+        driver.decode(1, 2)
+        driver.prefill({3: 1, 0: 1})
+        driver.decode(0, 1, 2, 3, steps=2)
+        driver.verify()
+
+    @pytest.mark.parametrize("released", [True, False], ids=["released", "overwritten"])
+    def test_a_reused_slot_forgets_its_last_request(self, driver, released):
+        driver.prefill({0: 25, 1: 12})
+        driver.decode(0, 1)
+        if released:
+            driver.release(0)
+        driver.prefill({0: 3})
+        driver.decode(0, 1, steps=2)
+        driver.verify()
+
+    def test_the_last_position_can_be_written_again(self, driver):
+        driver.prefill({0: 6, 2: 10})
+        driver.decode(0, 2)
+        driver.rewind(2)
+        driver.decode(0, 2, steps=2)
+        driver.verify()
+
+    def test_a_slot_fills_to_its_end_beside_short_neighbours(self, driver):
+        driver.prefill({1: MAX_PROMPT, 0: 2})
+        driver.decode(1, steps=SLOT_LENGTH - MAX_PROMPT - 2)
+        driver.prefill({3: 3})
+        driver.decode(0, 1, 3, steps=2)
+        driver.decode(3, 0)  # while the full slot is parked
+        driver.rewind(1)
+        driver.decode(1, 0)
+        assert len(driver.held[1]) == SLOT_LENGTH
+        driver.verify()
+
+    def test_releasing_a_free_slot_does_nothing(self, driver):
+        driver.prefill({0: 5, 2: 7})
+        for slot in (1, 0, 0, 3):
+            driver.release(slot)
+        driver.decode(2)
+        driver.verify()
+
+    def test_spans_out_of_range_are_refused_and_change_nothing(self, driver):
+        driver.prefill({0: 5, 1: 8})
+        backend, overwrite, advance = driver.backend, Span(0, 0, [7, 8]), Span(0, 4, [7])
+        for bad in (
+            Span(SLOTS, 0, [5]),
+            Span(-1, 0, [5]),
+            Span(2, 0, []),
+            Span(2, 0, [5] * (MAX_PROMPT + 1)),
+        ):
+            with pytest.raises(ValueError, match="slot|fit"):
+                backend.prefill([overwrite, bad])
+            with pytest.raises(ValueError, match="slot|fit"):
+                list(backend.score(bad))
+        for bad in (Span(SLOTS, 3, [5]), Span(1, SLOT_LENGTH, [5]), Span(1, -1, [5]), advance):
+            with pytest.raises(ValueError, match="slot|fit"):
+                backend.decode([advance, bad])
+        with pytest.raises(ValueError, match="twice"):
+            backend.prefill([overwrite, overwrite])
+        driver.decode(0, 1)
+        driver.verify()
+
+    def test_the_caller_owns_the_logits(self, driver):
+        kept = [driver.prefill({0: 4, 1: 6}), *driver.score(2, 3), driver.decode(0, 1, 2)]
+        for logits in kept:
+            logits.fill(np.nan)
+        driver.decode(0, 1, 2)
+        driver.prefill({2: 4, 3: 6})
+        driver.score(2, 3)
+        assert all(np.isnan(logits).all() for logits in kept)
+        driver.verify()
+
+    @pytest.mark.parametrize("length", [1, 13, MAX_PROMPT])
+    def test_score_gives_every_position_and_fills_the_slot(self, driver, length):
+        driver.prefill({0: 9})
+        driver.score(2, length)
+        driver.decode(2, 0)
+        driver.verify()
+
+    def test_a_random_schedule(self, driver):
+        run_random_schedule(driver, seed=1, steps=40)

@@ -13,6 +13,7 @@ DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 @dataclass(frozen=True)
 class ShardConfig:
     model_dir: str  # a local folder: UTF-8 config.json, safetensors weights and tokenizer.json
+    model_id: str = ""  # the name that clients know the model by
     backend: BackendName = "cpu"
     max_batch_size: int = 4
     max_input_tokens: int = 1024
@@ -29,6 +30,7 @@ class ShardConfig:
     optimum_graphs: bool = False  # build the graphs as optimum-neuron does, so that its NEFFs match
 
     socket_path: str = "/tmp/text-generation-server-0"
+    slots_as_blocks: bool = False  # for a v3 router that was given no --max-batch-size
     lookahead: bool = False
     device_timeout: float = 120.0  # seconds that one back-end call may take
     watermark_gamma: float = 0.5

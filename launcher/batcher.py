@@ -1,0 +1,205 @@
+"""The continuous-batching loop that the front, `generate` and `bench` share: a router without HTTP."""
+
+import itertools
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import grpc
+from loguru import logger
+
+from shard.types import CachedBatch, Generation, Limits, Request, Step
+from shard.wire.client import ShardClient, ShardError
+
+Method = Literal["prefill", "decode"]
+Sink = Callable[[Generation | ShardError], None]
+StepObserver = Callable[[Method, Step | None, float], None]
+
+_SLOT_POLL_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Ticket:
+    request: Request
+    sink: Sink
+    input_tokens: int
+    queued_at: float
+    started_at: float | None = None
+    cancelled: bool = False
+
+    def cancel(self) -> None:
+        """Stop the request, queued or running. Its slot is free within a step."""
+        self.cancelled = True
+
+
+class Batcher:
+    """Runs submitted requests in order of arrival, on a thread of its own."""
+
+    def __init__(
+        self,
+        client: ShardClient,
+        limits: Limits,
+        max_prefill_tokens: int | None = None,
+        on_step: StepObserver | None = None,
+    ) -> None:
+        self._client = client
+        self._limits = limits
+        self._max_prefill_tokens = max_prefill_tokens or limits.slots * limits.max_input_tokens
+        self._on_step = on_step
+        # A router on the same shard counts from 0, so start far away from it and from other clients.
+        self._ids = itertools.count((1 << 62) + secrets.randbits(61))
+        self._queue: deque[Ticket] = deque()
+        self._running: dict[int, Ticket] = {}
+        self._batches: list[CachedBatch] = []
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="batcher", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> "Batcher":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def queue_size(self) -> int:
+        with self._changed:
+            return sum(not ticket.cancelled for ticket in self._queue)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._running)
+
+    def submit(self, request: Request, sink: Sink, input_tokens: int | None = None) -> Ticket:
+        """`sink` gets every Generation of the request, or a ShardError that ends it."""
+        length = input_tokens or request.truncate or self._limits.max_input_tokens
+        with self._changed:
+            ticket = Ticket(replace(request, id=next(self._ids)), sink, length, time.monotonic())
+            if not self._closed:
+                self._queue.append(ticket)
+                self._changed.notify()
+                return ticket
+        sink(_shutting_down())
+        return ticket
+
+    def close(self) -> None:
+        """End every request that is left, and give their slots back."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._wait_for_work():
+            if joining := self._admit():
+                self._prefill(joining)
+            if self._batches:
+                self._decode()
+        self._abort([*self._running.values(), *self._queue], self._batches, _shutting_down())
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._queue or self._batches)
+            return not self._closed
+
+    def _admit(self) -> list[Ticket]:
+        joining: list[Ticket] = []
+        budget = self._max_prefill_tokens
+        with self._changed:
+            while self._queue and len(self._running) + len(joining) < self._limits.slots:
+                ticket = self._queue[0]
+                if not ticket.cancelled:
+                    budget -= ticket.input_tokens
+                    if joining and budget < 0:
+                        break
+                    joining.append(ticket)
+                self._queue.popleft()
+        return joining
+
+    def _prefill(self, joining: list[Ticket]) -> None:
+        batch_id, started = next(self._ids), time.monotonic()
+        try:
+            step = self._client.prefill(batch_id, [ticket.request for ticket in joining])
+        except Exception as error:
+            if isinstance(error, ShardError) and error.code is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                self._wait_for_slots(joining)
+                return
+            self._abort(joining, [CachedBatch(batch_id, ())], error)
+            self._report("prefill", None, started)
+            return
+        for ticket in joining:
+            ticket.started_at = started
+            self._running[ticket.request.id] = ticket
+        self._deliver("prefill", step, started)
+
+    def _wait_for_slots(self, joining: list[Ticket]) -> None:
+        """Another client of the shard holds some slots. Take one if there is one, and queue the rest."""
+        with self._changed:
+            self._queue.extendleft(reversed(joining[1:] or joining))
+        if len(joining) > 1:
+            self._prefill(joining[:1])
+        elif not self._batches:
+            time.sleep(_SLOT_POLL_SECONDS)
+
+    def _decode(self) -> None:
+        batches, self._batches, started = self._batches, [], time.monotonic()
+        # A Decode drops the requests that it leaves out, which saves a FilterBatch call.
+        for ticket in [ticket for ticket in self._running.values() if ticket.cancelled]:
+            del self._running[ticket.request.id]
+        live = [
+            batch._replace(request_ids=tuple(id_ for id_ in batch.request_ids if id_ in self._running))
+            for batch in batches
+        ]
+        try:
+            step = self._client.decode(live)
+        except Exception as error:
+            self._abort(list(self._running.values()), batches, error)
+            self._report("decode", None, started)
+            return
+        self._deliver("decode", step, started)
+
+    def _deliver(self, method: Method, step: Step, started: float) -> None:
+        if step.batch is not None:
+            self._batches.append(step.batch)
+        for generation in step.generations:
+            ticket = self._running[generation.request_id]
+            if generation.generated_text is not None:
+                del self._running[generation.request_id]
+            _send(ticket, generation)
+        self._report(method, step, started)
+
+    def _abort(self, tickets: list[Ticket], batches: list[CachedBatch], error: Exception) -> None:
+        if not isinstance(error, ShardError):
+            error = ShardError(grpc.StatusCode.INTERNAL, f"Cannot send the request: {error!r}")
+        for batch in batches:
+            try:
+                self._client.clear(batch.id)
+            except ShardError as gone:
+                logger.debug("Could not clear a batch: {}", gone)
+        for ticket in tickets:
+            self._running.pop(ticket.request.id, None)
+            _send(ticket, error)
+
+    def _report(self, method: Method, step: Step | None, started: float) -> None:
+        if self._on_step is not None:
+            with logger.catch(message="A step observer failed"):
+                self._on_step(method, step, time.monotonic() - started)
+
+
+def _send(ticket: Ticket, event: Generation | ShardError) -> None:
+    if ticket.cancelled:
+        return
+    try:
+        ticket.sink(event)
+    except Exception:  # one consumer's fault must not stop the loop for the others
+        logger.exception("A request's consumer failed, so the request is cancelled")
+        ticket.cancel()
+
+
+def _shutting_down() -> ShardError:
+    return ShardError(grpc.StatusCode.UNAVAILABLE, "The server is shutting down")

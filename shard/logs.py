@@ -1,0 +1,76 @@
+"""Log lines for people, for log collectors, and for a launcher that reads its children's output."""
+
+import json
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Literal
+
+from loguru import logger
+
+if TYPE_CHECKING:
+    from loguru import Message, Record
+
+Style = Literal["text", "json", "tgi"]
+
+LEVELS = ("TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL")
+_TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {message}"
+
+
+def level_name(level: str) -> str:
+    """loguru's name for a level written as TGI allows, such as `warn` or `info,h2=off`."""
+    names = (part.strip().replace("WARNING", "WARN") for part in level.upper().split(","))
+    known = {name.replace("WARNING", "WARN"): name for name in LEVELS}
+    return next((known[name] for name in names if name in known), "INFO")
+
+
+def configure_logging(level: str = "INFO", style: Style = "text") -> None:
+    """Text goes to stderr; the JSON styles go to stdout, one object a line."""
+    logger.remove()
+    # diagnose=False keeps local variables, and so prompts, out of tracebacks.
+    if style == "text":
+        logger.add(sys.stderr, level=level_name(level), format=_TEXT_FORMAT, backtrace=False, diagnose=False)
+        return
+    shape = _for_launcher if style == "tgi" else _for_collector
+
+    def write(message: "Message") -> None:
+        sys.stdout.write(json.dumps(shape(message.record), default=str) + "\n")
+        sys.stdout.flush()
+
+    logger.add(write, level=level_name(level), format="{message}", backtrace=False, diagnose=False)
+
+
+def _text(record: "Record") -> str:
+    if record["exception"] is None:
+        return record["message"]
+    return record["message"] + "\n" + "".join(traceback.format_exception(*record["exception"])).rstrip()
+
+
+def _for_launcher(record: "Record") -> dict[str, object]:
+    return {"text": _text(record), "record": {"level": {"name": record["level"].name}}}
+
+
+def _for_collector(record: "Record") -> dict[str, object]:
+    stamp = record["time"].isoformat(timespec="milliseconds")
+    return {"timestamp": stamp, "level": record["level"].name, "message": _text(record), **record["extra"]}
+
+
+def parse_line(line: str | bytes) -> tuple[str, str] | None:
+    """The level and text of a line in the "tgi" style, or None for any other line."""
+    try:
+        entry = json.loads(line)
+        level, text = entry["record"]["level"]["name"], entry["text"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return (level, text.rstrip("\n")) if level in LEVELS and isinstance(text, str) else None
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Log a start-up phase when it begins, and again with its duration when it succeeds."""
+    logger.info("{}...", name)
+    started = time.monotonic()
+    yield
+    logger.info("{} took {:.1f} s", name, time.monotonic() - started)

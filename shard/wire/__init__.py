@@ -1,0 +1,1 @@
+"""TGI's gRPC protocol. The only package that knows protobuf."""

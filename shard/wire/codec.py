@@ -1,0 +1,168 @@
+"""Protobuf messages to plain records and back, for both protocol versions."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from itertools import zip_longest
+
+from shard.types import (
+    CachedBatch,
+    FinishReason,
+    GeneratedText,
+    Generation,
+    GrammarType,
+    Request,
+    RequestError,
+    Sampling,
+    Step,
+    Token,
+)
+from shard.wire.schema import Message
+
+# The protocol has no field for one request's error. Clients that send this metadata key get the
+# causes back under it, as trailing metadata.
+ERRORS_KEY = "request-errors-bin"
+
+
+def _has(message: Message, field: str) -> bool:
+    return field in message.DESCRIPTOR.fields_by_name
+
+
+def read_request(message: Message, *, states_special_tokens: bool) -> Request:
+    chooser, stopping = message.parameters, message.stopping_parameters
+    chunks = message.input_chunks.chunks if _has(message, "input_chunks") else ()
+    if chooser.grammar_type not in set(GrammarType):
+        raise RequestError(f"grammar_type {chooser.grammar_type} is unknown; use JSON or REGEX")
+    return Request(
+        id=message.id,
+        inputs="".join(chunk.text for chunk in chunks) if chunks else message.inputs,
+        max_new_tokens=stopping.max_new_tokens,
+        sampling=Sampling(
+            temperature=chooser.temperature or 1.0,
+            top_k=chooser.top_k,
+            top_p=chooser.top_p or 1.0,
+            typical_p=chooser.typical_p or 1.0,
+            do_sample=chooser.do_sample,
+            seed=chooser.seed,
+            repetition_penalty=chooser.repetition_penalty or 1.0,
+            frequency_penalty=chooser.frequency_penalty,
+            watermark=chooser.watermark,
+            grammar=chooser.grammar,
+            grammar_type=GrammarType(chooser.grammar_type),
+        ),
+        truncate=message.truncate,
+        stop_sequences=tuple(stopping.stop_sequences),
+        ignore_eos_token=stopping.ignore_eos_token,
+        prefill_logprobs=message.prefill_logprobs,
+        top_n_tokens=message.top_n_tokens,
+        add_special_tokens=message.add_special_tokens if states_special_tokens else None,
+        adapter_id=getattr(message, "adapter_id", "") or None,
+        has_image=any(chunk.HasField("image") for chunk in chunks),
+    )
+
+
+def write_request(message: Message, request: Request) -> None:
+    message.id = request.id
+    message.inputs = request.inputs
+    message.truncate = request.truncate
+    message.prefill_logprobs = request.prefill_logprobs
+    message.top_n_tokens = request.top_n_tokens
+    for name, value in asdict(request.sampling).items():
+        setattr(message.parameters, name, value)
+    message.stopping_parameters.max_new_tokens = request.max_new_tokens
+    message.stopping_parameters.stop_sequences.extend(request.stop_sequences)
+    message.stopping_parameters.ignore_eos_token = request.ignore_eos_token
+    if _has(message, "add_special_tokens"):
+        message.add_special_tokens = request.add_special_tokens is not False
+        if request.adapter_id is not None:
+            message.adapter_id = request.adapter_id
+
+
+def read_batch(message: Message) -> CachedBatch:
+    return CachedBatch(message.id, tuple(message.request_ids), message.max_tokens)
+
+
+def write_batch(message: Message, batch: CachedBatch) -> None:
+    message.id = batch.id
+    message.request_ids.extend(batch.request_ids)
+    message.size = len(batch.request_ids)
+    message.max_tokens = batch.max_tokens
+    if _has(message, "current_tokens"):
+        message.current_tokens = len(batch.request_ids)
+
+
+def _read_tokens(message: Message) -> tuple[Token, ...]:
+    columns = message.ids, message.logprobs, message.texts, message.is_special
+    return tuple(Token(*row) for row in zip_longest(*columns, fillvalue=False))
+
+
+def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:
+    ids, logprobs, texts, specials = zip(*tokens, strict=True)
+    message.ids.extend(ids)
+    message.logprobs.extend(logprobs)
+    message.texts.extend(texts)
+    message.is_special.extend(specials)
+
+
+def _read_generation(message: Message, error: str | None) -> Generation:
+    tokens, ending = message.tokens, None
+    if message.HasField("generated_text"):
+        end = message.generated_text
+        seed = end.seed if end.HasField("seed") else None
+        ending = GeneratedText(end.text, end.generated_tokens, FinishReason(end.finish_reason), seed)
+    return Generation(
+        message.request_id,
+        Token(tokens.ids[0], tokens.logprobs[0], tokens.texts[0], tokens.is_special[0]),
+        ending,
+        _read_tokens(message.top_tokens[0]) if message.top_tokens else (),
+        _read_tokens(message.prefill_tokens) if message.HasField("prefill_tokens") else (),
+        error,
+    )
+
+
+def _write_generation(message: Message, generation: Generation) -> None:
+    message.request_id = generation.request_id
+    tokens, token = message.tokens, generation.token
+    tokens.ids.append(token.id)
+    tokens.logprobs.append(token.logprob)
+    tokens.texts.append(token.text)
+    tokens.is_special.append(token.special)
+    if generation.top_tokens:
+        _write_tokens(message.top_tokens.add(), generation.top_tokens)
+    if generation.prefill_tokens:
+        _write_tokens(message.prefill_tokens, generation.prefill_tokens)
+    if ending := generation.generated_text:
+        message.generated_text.text = ending.text
+        message.generated_text.generated_tokens = ending.generated_tokens
+        message.generated_text.finish_reason = ending.finish_reason
+        if ending.seed is not None:
+            message.generated_text.seed = ending.seed
+
+
+def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> Step:
+    errors = next((dict(json.loads(value)) for key, value in trailers if key == ERRORS_KEY), {})
+    return Step(
+        [_read_generation(entry, errors.get(entry.request_id)) for entry in message.generations],
+        read_batch(message.batch) if message.HasField("batch") else None,
+        message.forward_ns,
+        message.decode_ns,
+        message.total_ns,
+    )
+
+
+def write_step(message: Message, step: Step) -> None:
+    add = message.generations.add
+    for generation in step.generations:
+        _write_generation(add(), generation)
+    if step.batch is not None:
+        write_batch(message.batch, step.batch)
+    message.forward_ns = step.forward_ns
+    message.decode_ns = step.decode_ns
+    message.total_ns = step.total_ns
+
+
+def error_trailers(step: Step) -> list[tuple[str, bytes]]:
+    errors = [
+        (generation.request_id, generation.error) for generation in step.generations if generation.error
+    ]
+    return [(ERRORS_KEY, json.dumps(errors).encode())] if errors else []

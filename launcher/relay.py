@@ -1,0 +1,123 @@
+"""Carries a child's output into the launcher's log, and remembers what may explain its death."""
+
+import re
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from loguru import logger
+
+# A line of output -> (level, text), or None where the line is not in the child's log format.
+LineParser = Callable[[str], tuple[str, str] | None]
+
+LONGEST_LINE = 64 * 1024
+BACKLOG_CHARACTERS = 4 * 1024 * 1024
+_LINE_OVERHEAD = 100  # so that a flood of tiny lines fills the backlog too
+_LEVELS = {"TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL"}
+_PYTHON_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)")
+_RECENT_SECONDS = 10.0
+
+
+class _Heard(NamedTuple):
+    text: str
+    at: float
+
+
+class Relay:
+    """Readers never wait for the log: when it falls too far behind, lines are dropped and counted."""
+
+    def __init__(self, name: str, stdout: IO[bytes], stderr: IO[bytes], parse: LineParser) -> None:
+        self._name = name
+        self._parse = parse
+        self._changed = threading.Condition()
+        self._backlog: deque[tuple[str, str]] = deque()
+        self._backlog_size = 0
+        self._dropped = 0
+        self._open_pipes = 2
+        self._last_error: _Heard | None = None
+        self._last_stderr: _Heard | None = None
+        self._threads = [
+            threading.Thread(target=self._read, args=(stdout, False), daemon=True),
+            threading.Thread(target=self._read, args=(stderr, True), daemon=True),
+            threading.Thread(target=self._write, daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self, timeout: float) -> None:
+        """Waits until the pipes are closed and logged. Whatever is left after that is dropped."""
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        with self._changed:
+            self._backlog.clear()
+            self._open_pipes = 0
+            self._changed.notify()
+
+    def last_words(self) -> str | None:
+        """The last error, or else the last line on stderr. Old ones explain nothing."""
+        for heard in (self._last_error, self._last_stderr):
+            if heard and time.monotonic() - heard.at < _RECENT_SECONDS:
+                return heard.text
+        return None
+
+    def _read(self, pipe: IO[bytes], is_stderr: bool) -> None:
+        with pipe:
+            while raw := pipe.readline(LONGEST_LINE):
+                # Of a progress bar's redraws, only the last matters.
+                line = raw.decode(errors="replace").rstrip().rpartition("\r")[2]
+                if line:
+                    self._hear(line, is_stderr)
+        with self._changed:
+            self._open_pipes -= 1
+            self._changed.notify()
+
+    def _hear(self, line: str, is_stderr: bool) -> None:
+        parsed = self._parse(line)
+        if parsed:
+            level, text = parsed[0] if parsed[0] in _LEVELS else "INFO", parsed[1].rstrip()
+        elif is_stderr:
+            level, text = "ERROR" if _PYTHON_EXCEPTION.match(line) else "WARNING", line
+            self._last_stderr = _Heard(line, time.monotonic())
+        else:
+            level, text = "INFO", line
+        if level in ("ERROR", "CRITICAL"):
+            self._last_error = _Heard(text, time.monotonic())
+        if text:
+            self._enqueue(level, text)
+
+    def _enqueue(self, level: str, text: str) -> None:
+        with self._changed:
+            self._backlog.append((level, text))
+            self._backlog_size += len(text) + _LINE_OVERHEAD
+            while self._backlog and self._backlog_size > BACKLOG_CHARACTERS:
+                self._take_oldest()
+                self._dropped += 1
+            self._changed.notify()
+
+    def _take_oldest(self) -> tuple[str, str]:
+        level, text = self._backlog.popleft()
+        self._backlog_size -= len(text) + _LINE_OVERHEAD
+        return level, text
+
+    def _write(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog or self._open_pipes <= 0)
+                if not self._backlog:
+                    break
+                level, text = self._take_oldest()
+                dropped = 0
+                if not self._backlog:
+                    dropped, self._dropped = self._dropped, 0
+            logger.log(level, "{}: {}", self._name, text)
+            self._report(dropped)
+        self._report(self._dropped)
+
+    def _report(self, dropped: int) -> None:
+        if dropped:
+            logger.warning(
+                f"{self._name}: {dropped} lines dropped, as they came faster than the log took them"
+            )

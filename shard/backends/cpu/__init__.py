@@ -1,0 +1,31 @@
+"""The CPU back end: a batched decoder for Llama-shaped models, and transformers for the rest."""
+
+import os
+
+import torch
+from loguru import logger
+
+from shard.backends.base import Backend
+from shard.backends.cpu.backend import CpuBackend, Model
+from shard.backends.cpu.decoder import Decoder
+from shard.backends.cpu.weights import unsupported_feature
+from shard.config import ShardConfig
+from shard.models.cpu_support import thread_count
+from shard.models.spec import ModelSpec
+
+
+def load_cpu(config: ShardConfig, spec: ModelSpec) -> Backend:
+    if not os.environ.get("OMP_NUM_THREADS"):  # torch has already obeyed it otherwise
+        torch.set_num_threads(thread_count(torch.get_num_threads()))
+    logger.info(f"Computing in {config.dtype} on {torch.get_num_threads()} CPU thread(s)")
+    return CpuBackend(_load_model(config, spec), config)
+
+
+def _load_model(config: ShardConfig, spec: ModelSpec) -> Model:
+    feature = unsupported_feature(spec, config)
+    if feature is None:
+        return Decoder(config, spec)
+    logger.info(f"Running through transformers, a request at a time: the batched decoder lacks {feature}")
+    from shard.backends.cpu.plain import PlainModel  # importing transformers takes seconds
+
+    return PlainModel(config, spec)

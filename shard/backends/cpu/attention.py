@@ -1,0 +1,140 @@
+"""Attention over the slot cache. An instance serves one forward pass, so the layers share its set-up."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from shard.backends.base import Span
+from shard.backends.cpu.cache import BLOCK, SlotCache
+
+Indices = NDArray[np.int32]
+
+
+class PromptAttention:
+    """For stretches of prompts that lie one after another in the rows; any further rows are padding."""
+
+    def __init__(self, cache: SlotCache, spans: Sequence[Span], heads: Tensor, window: int | None) -> None:
+        self._cache = cache
+        self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
+        query_heads = heads.shape[1] - 2 * cache.kv_heads
+        self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
+        self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
+
+    def __call__(self, layer: int) -> Tensor:
+        row = 0
+        for (slot, start, tokens), mask in self._stretches:
+            rows = slice(row, row := row + len(tokens))
+            queries, keys, values = (part[:, rows] for part in self._parts)
+            self._cache.write(layer, slot, start, keys, values)
+            if mask is not None:
+                end = start + len(tokens)
+                keys, values = self._cache.read(layer, slot, end - mask.shape[1], end)
+            attended = functional.scaled_dot_product_attention(
+                queries[None],
+                keys[None],
+                values[None],
+                mask,
+                is_causal=mask is None,
+                scale=1.0,
+                enable_gqa=True,
+            )
+            self._result[rows] = attended[0].transpose(0, 1)
+        return self._result.flatten(1)
+
+
+def _prompt_mask(span: Span, window: int | None, like: Tensor) -> Tensor | None:
+    """[tokens, the last positions up to the span's end], to add to the scores; None if plainly causal."""
+    end = span.start + len(span.tokens)
+    window = window or end
+    if span.start == 0 and end <= window:
+        return None
+    earlier = min(span.start, window - 1)
+    hidden = like.new_full((len(span.tokens), earlier + len(span.tokens)), -torch.inf)
+    return hidden.triu(earlier + 1).add_(hidden.tril_(earlier - window))
+
+
+class DecodeAttention:
+    """For one new token in each of any slots, of any lengths, with no copy of the cache and no padding to
+    the longest.
+
+    Both products are weighted sums of short rows of the cache, which is what `embedding_bag` computes in one
+    call. A block's scores are its `head_dim` rows of keys weighted by the query, and a head's result is its
+    rows of values weighted by the probabilities. Scores lie flat, in the order [span, head, block, position].
+    Neighbouring spans that read as many blocks share one softmax, so the caller sorts them by length.
+    """
+
+    def __init__(self, cache: SlotCache, spans: Sequence[Span], heads: Tensor, window: int | None) -> None:
+        self._cache = cache
+        kv_heads, head_dim = cache.kv_heads, cache.head_dim
+        query_heads = heads.shape[1] - 2 * kv_heads
+        for span in spans:
+            if span.start % BLOCK == 0:
+                cache.clear_block(span.slot, span.start)
+        slots, last = np.array([span[:2] for span in spans], np.int32).T
+        first = np.maximum(last - window + 1, 0) if window else np.zeros_like(last)
+        # [span, kv head]: where each head's blocks begin in a layer of the cache
+        origins = (slots[:, None] * kv_heads + _count(kv_heads)) * cache.blocks
+
+        self._new_keys, self._new_values = heads[: len(spans), query_heads:].split(kv_heads, dim=1)
+        key_rows = (origins + last[:, None] // BLOCK).astype(np.int64)[..., None] * head_dim + _count(
+            head_dim
+        )
+        self._key_places = torch.from_numpy(key_rows * BLOCK + (last % BLOCK)[:, None, None])
+        self._value_places = (torch.from_numpy(origins.astype(np.int64) * BLOCK + last[:, None]),)
+
+        # One entry for each block that each query head reads.
+        widths = last // BLOCK - first // BLOCK + 1
+        head_widths = np.repeat(widths, query_heads)
+        head_starts = np.cumsum(head_widths, dtype=np.int32) - head_widths
+        reader = np.repeat(_count(len(head_widths)), head_widths)
+        row, head = np.divmod(reader, query_heads)
+        block = _count(len(reader)) - head_starts[reader] + first[row] // BLOCK
+        origin = origins[row, head // (query_heads // kv_heads)]
+        positions = block[:, None] * BLOCK + _count(BLOCK)
+        visible = positions.clip(first[row, None], last[row, None])
+
+        self._heads = heads.flatten(0, 1)
+        self._queries = torch.from_numpy(row * heads.shape[1] + head)
+        self._key_rows = _flat((origin + block)[:, None] * head_dim + _count(head_dim))
+        self._key_bags = _flat(_count(len(reader) + 1) * head_dim)
+        self._value_rows = _flat(origin[:, None] * BLOCK + visible)
+        self._value_bags = _flat(np.append(head_starts, len(reader)) * BLOCK)
+        self._mask = heads.new_zeros(positions.shape).masked_fill_(
+            torch.from_numpy(positions != visible), -torch.inf
+        )
+        self._scores, self._weights = torch.empty_like(self._mask), heads.new_empty(positions.size)
+        self._softmaxes = []
+        start = 0
+        for width, run in itertools.groupby(widths.tolist()):
+            shape = (len(list(run)) * query_heads, width * BLOCK)
+            part = slice(start, start := start + shape[0] * shape[1])
+            self._softmaxes.append((self._scores.view(-1)[part].view(shape), self._weights[part].view(shape)))
+        self._shape = (len(spans), query_heads * head_dim)
+
+    def __call__(self, layer: int) -> Tensor:
+        keys, values = self._cache.key_rows[layer], self._cache.value_rows[layer]
+        keys.put_(self._key_places, self._new_keys)
+        values.index_put_(self._value_places, self._new_values)
+        queries = self._heads.index_select(0, self._queries).view(-1)
+        torch.add(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._mask, out=self._scores)
+        for scores, weights in self._softmaxes:
+            torch.softmax(scores, 1, out=weights)
+        return _weighted_sums(values, self._value_rows, self._value_bags, self._weights).view(self._shape)
+
+
+def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:
+    """Sum `table[rows] * weights` between neighbouring entries of `bags`."""
+    return torch.embedding_bag(table, rows, bags, False, 0, False, weights, True)[0]
+
+
+def _count(end: int) -> Indices:
+    return np.arange(end, dtype=np.int32)
+
+
+def _flat(indices: NDArray[np.integer]) -> Tensor:
+    return torch.from_numpy(indices.astype(np.int32, copy=False).ravel())

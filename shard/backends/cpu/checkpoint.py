@@ -1,0 +1,55 @@
+"""Reading a safetensors checkpoint a tensor at a time."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shard.models.files import read_json
+from shard.types import SetupError
+
+
+class Checkpoint:
+    """Tensors go by their names without `model.`, which a checkpoint of the bare decoder lacks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._places: dict[str, tuple[Path, str]] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    keys = file.keys()
+            except (OSError, SafetensorError) as error:
+                raise SetupError(
+                    f"Cannot read the weights in {path}: {error}", "download them again."
+                ) from error
+            self._places.update((key.removeprefix("model."), (path, key)) for key in keys)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        """A tensor over its own mapping of the file, so that its pages leave memory when it is dropped."""
+        if name not in self._places:
+            raise SetupError(f"The checkpoint in {self._folder} lacks {name}", "save the whole model again.")
+        path, key = self._places[name]
+        with safe_open(path, "pt") as file:
+            tensor = file.get_tensor(key)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"{key} in {path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}",
+                "use the config.json that was saved with these weights.",
+            )
+        if not tensor.is_floating_point():
+            raise SetupError(
+                f"{key} in {path} holds {tensor.dtype}", "use a checkpoint that is not quantised."
+            )
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The single file comes before an index, as in transformers."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]

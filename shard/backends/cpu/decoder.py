@@ -1,0 +1,107 @@
+"""The batched forward pass of a Llama-shaped model."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from shard.backends.base import Span
+from shard.backends.cpu import rope
+from shard.backends.cpu.attention import DecodeAttention, PromptAttention
+from shard.backends.cpu.cache import BLOCK, SlotCache
+from shard.backends.cpu.weights import WeightReader, window
+from shard.config import ShardConfig
+from shard.models.spec import ModelSpec
+
+PASS_TOKENS = 16 * BLOCK  # prompt tokens in one forward pass, which bounds the activations' memory
+
+
+class Decoder:
+    def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
+        self.vocab_size = spec.vocab_size
+        self.weights = WeightReader(config, spec).read()
+        self.cache = SlotCache(config, spec)
+        self._spec = spec
+        self._window = window(spec, config)
+        self._rotations = rope.rotations(spec, config.max_total_tokens)
+        self._least_length = torch.tensor(spec.raw.get("rms_norm_eps", 1e-6) * spec.hidden_size).sqrt()
+
+    def prefill(self, spans: Sequence[Span]) -> Tensor:
+        last_states: dict[int, Tensor] = {}
+        for stretches in _passes(spans):
+            ends = list(itertools.accumulate(len(stretch.tokens) for stretch in stretches))
+            states = self._forward(stretches, PromptAttention, torch.tensor(ends) - 1)
+            last_states.update(zip((stretch.slot for stretch in stretches), states, strict=True))
+        return self._logits(torch.stack([last_states[span.slot] for span in spans]))
+
+    def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
+        for stretches in _passes([span]):
+            states = self._forward(stretches, PromptAttention)[: len(stretches[0].tokens)]
+            yield from map(self._logits, states.split(piece_rows))
+
+    def decode(self, spans: Sequence[Span]) -> Tensor:
+        by_length = sorted(spans, key=lambda span: span.start)
+        rows = {span.slot: row for row, span in enumerate(by_length)}
+        states = self._forward(by_length, DecodeAttention)
+        return self._logits(states[[rows[span.slot] for span in spans]])
+
+    def release(self, slot: int) -> None:
+        """The slot's next request overwrites whatever it reads."""
+
+    def _forward(
+        self,
+        spans: Sequence[Span],
+        attention: type[PromptAttention] | type[DecodeAttention],
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The last layer's output for the spans' tokens, or for the `wanted` ones among them."""
+        spec, layers = self._spec, self.weights.layers
+        tokens = [token for span in spans for token in span.tokens]
+        positions = [span.start + offset for span in spans for offset in range(len(span.tokens))]
+        # oneDNN compiles and keeps kernels for every number of rows that it meets.
+        padding = [0] * (-len(tokens) % 16 if attention is PromptAttention else 0)
+        x = self.weights.embedding[torch.tensor(tokens + padding)]
+        rotations = self._rotations[torch.tensor(positions + padding), None]
+
+        qkv = x.new_empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        exact_qkv = torch.empty_like(qkv, dtype=torch.float32)
+        pairs = torch.view_as_complex(exact_qkv.view(len(x), -1, spec.head_dim // 2, 2))
+        queries_and_keys = pairs[:, : -spec.num_kv_heads]
+        attend = attention(self.cache, spans, qkv.view(len(x), -1, spec.head_dim), self._window)
+
+        for index, layer in enumerate(layers):
+            exact_qkv.copy_(layer.qkv.apply(self._unit(x)))
+            queries_and_keys.mul_(rotations)
+            qkv.copy_(exact_qkv)
+            attended = attend(index)
+            if wanted is not None and layer is layers[-1]:
+                x, attended = x[wanted], attended[wanted]
+            x = layer.output.plus(attended, x)
+            unit = self._unit(x)
+            x = layer.down.plus(layer.up.times(unit, layer.gate.silu(unit)), x)
+        return x
+
+    def _unit(self, x: Tensor) -> Tensor:
+        exact = x.float()
+        length = torch.linalg.vector_norm(exact, dim=1, keepdim=True).hypot_(self._least_length)
+        return (exact / length).to(x.dtype)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        normed = self._unit(states.float()) * self.weights.final_scale
+        return self.weights.head.apply(normed.to(states.dtype))
+
+
+def _passes(prompts: Sequence[Span]) -> Iterator[list[Span]]:
+    """Pack prompts into forward passes. A long one is cut at the same places in any company."""
+    packed: list[Span] = []
+    room = PASS_TOKENS
+    for slot, _, tokens in prompts:
+        for start in range(0, len(tokens), PASS_TOKENS):
+            stretch = tokens[start : start + PASS_TOKENS]
+            if len(stretch) > room:
+                yield packed
+                packed, room = [], PASS_TOKENS
+            packed.append(Span(slot, start, stretch))
+            room -= len(stretch)
+    yield packed

@@ -1,0 +1,160 @@
+"""Any causal language model, through transformers, with a cache of the model's own kind for each slot."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import transformers
+from loguru import logger
+from torch import Tensor
+
+from shard.backends.base import Span
+from shard.config import ShardConfig
+from shard.models.spec import ModelSpec
+from shard.types import SetupError
+
+_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+_BEFORE_VERSION_5 = int(transformers.__version__.partition(".")[0]) < 5
+
+
+@dataclass
+class _History:
+    tokens: list[int]
+    cache: object = None  # covers all the tokens, if there is one
+
+
+class PlainModel:
+    def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
+        _check_positions(config, spec)
+        self._model = _from_pretrained(config, spec)
+        self._arguments = set(inspect.signature(self._model.forward).parameters)
+        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        self._histories: dict[int, _History] = {}
+        with torch.inference_mode():
+            self.vocab_size = self._call([0], 0).logits.shape[-1]
+            if fault := self._cache_fault():
+                logger.warning(f"Every step will recompute its whole sequence, which is slow: {fault}")
+                self._cache_argument = None
+
+    def prefill(self, spans: Sequence[Span]) -> Tensor:
+        return self.decode(spans)
+
+    def decode(self, spans: Sequence[Span]) -> Tensor:
+        with self._head_input(lambda states: states[:, -1:]):
+            return torch.stack([self._write(span)[-1] for span in spans])
+
+    def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
+        """The body runs once. Then each piece of its output replaces that of a one-token call, so that
+        whatever the model does after its head (a scale, a cap) is done too."""
+        seen = []
+
+        def keep(states: Tensor) -> Tensor:
+            seen.append(states)
+            return states[:, -1:]
+
+        with self._head_input(keep):
+            logits = self._write(span)
+        if len(logits) == len(span.tokens):  # one token, or a model that does not call its head as a module
+            yield from logits.split(piece_rows)
+            return
+        for piece in seen[0].split(piece_rows, dim=1):
+            yield self._logits_of(piece)
+
+    def release(self, slot: int) -> None:
+        self._histories.pop(slot, None)
+
+    def _write(self, span: Span) -> Tensor:
+        history = self._histories.get(span.slot) or _History([])
+        tokens = [*history.tokens[: span.start], *span.tokens]
+        # Recurrent states and sliding windows cannot be wound back, so they are built again.
+        cache = history.cache if span.start == len(history.tokens) else None
+        output = self._call(tokens, 0 if cache is None else span.start, cache)
+        self._histories[span.slot] = _History(tokens, getattr(output, self._cache_argument or "", None))
+        return output.logits[0]
+
+    def _call(self, tokens: list[int], start: int, cache: object = None) -> "transformers.utils.ModelOutput":
+        positions = torch.arange(start, len(tokens))
+        offered = {
+            "cache_position": positions,
+            "use_cache": self._cache_argument is not None,
+            "return_dict": True,
+        }
+        if self._cache_argument == "past_key_values":
+            offered["attention_mask"] = torch.ones(1, len(tokens), dtype=torch.long)
+        arguments = {name: value for name, value in offered.items() if name in self._arguments}
+        if self._cache_argument and cache is not None:
+            arguments[self._cache_argument] = cache
+        return self._model(input_ids=torch.tensor([tokens[start:]]), **arguments)
+
+    def _logits_of(self, states: Tensor) -> Tensor:
+        with self._head_input(lambda _: states):
+            return self._call([0], 0).logits[0]
+
+    @contextmanager
+    def _head_input(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        head = self._model.get_output_embeddings() or torch.nn.Identity()
+        with head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:])):
+            yield
+
+    def _cache_fault(self) -> str | None:
+        """Some models need a cache that only `generate` can make; the others must show that theirs works."""
+        tokens = [token % self.vocab_size for token in (11, 23, 37, 41, 53, 67)]
+        expected = self.prefill([Span(0, 0, tokens)]).float()
+        try:
+            self.prefill([Span(0, 0, tokens[:3])])
+            if self._histories[0].cache is None:
+                return "the model returns no cache"
+            for position in range(3, len(tokens)):
+                logits = self.decode([Span(0, position, [tokens[position]])]).float()
+        except Exception as error:  # the model's code may raise anything
+            return f"the model's cache fails with {error!r}"
+        finally:
+            self.release(0)
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.15
+        if (logits - expected).norm() > tolerance * expected.norm():
+            return "the model's cache changes its logits"
+        return None
+
+
+def _check_positions(config: ShardConfig, spec: ModelSpec) -> None:
+    """Rotary positions go on for ever, but a table of positions ends."""
+    rotary = any(name.startswith("rope_") for name in spec.raw)
+    if not rotary and spec.max_positions and config.max_total_tokens > spec.max_positions:
+        raise SetupError(
+            f"Slots of {config.max_total_tokens} tokens exceed the model's {spec.max_positions} positions",
+            f"pass --max-total-tokens {spec.max_positions} or less.",
+        )
+
+
+def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreTrainedModel":
+    transformers.logging.disable_progress_bar()
+    source = {"trust_remote_code": config.trust_remote_code}
+    dtype = {"torch_dtype" if _BEFORE_VERSION_5 else "dtype": getattr(torch, config.dtype)}
+    try:
+        settings = transformers.AutoConfig.from_pretrained(config.model_dir, **source)
+        if _BEFORE_VERSION_5 and "rope_parameters" in spec.raw:  # which it would silently ignore
+            settings.rope_theta, settings.rope_scaling = spec.rope_theta, spec.rope_scaling
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            config.model_dir,
+            config=settings,
+            use_safetensors=True,
+            output_loading_info=True,
+            **source,
+            **dtype,
+        )
+    except Exception as error:  # the model's code may raise anything
+        cause = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            fix = "read the model's code, and pass --trust-remote-code if you trust it."
+        else:
+            fix = "check that the checkpoint is a whole causal language model, or upgrade transformers."
+        raise SetupError(
+            f"transformers {transformers.__version__} cannot load {config.model_dir}: {cause}", fix
+        ) from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise SetupError(
+            f"The checkpoint in {config.model_dir} lacks {missing[0]}", "save the whole model again."
+        )
+    return model.eval()

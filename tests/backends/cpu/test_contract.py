@@ -1,0 +1,53 @@
+import pytest
+
+from shard.backends.base import Span
+from shard.backends.cpu.decoder import Decoder
+from shard.backends.cpu.plain import PlainModel
+from tests.backends.contract import BackendContract
+from tests.support.cpu import cpu_backend
+
+MODELS = {
+    "llama": (Decoder, "llama", {}),
+    "mistral-window": (Decoder, "mistral", {"sliding_window": 10}),
+    "qwen2-tied": (Decoder, "qwen2", {"tie_word_embeddings": True}),
+    "gpt2": (PlainModel, "gpt2", {}),
+    "mixtral-window": (PlainModel, "mixtral", {"sliding_window": 10}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return MODELS[request.param]
+
+
+@pytest.fixture(scope="module")
+def model_dir(model, tiny_model):
+    _, family, overrides = model
+    return tiny_model(family, **overrides)
+
+
+@pytest.fixture(scope="module")
+def backend(model, model_dir):
+    backend = cpu_backend(model_dir)
+    assert isinstance(backend.model, model[0])
+    return backend
+
+
+class TestCpu(BackendContract):
+    @pytest.mark.parametrize(
+        ("call", "span", "message"),
+        [
+            ("prefill", Span(1, 2, [5]), "starts at 2"),
+            ("prefill", Span(1, 0, [5, 10**6]), "outside the vocabulary"),
+            ("decode", Span(1, 6, [-1]), "outside the vocabulary"),
+            ("decode", Span(1, 6, [5, 5]), "one token"),
+            ("decode", Span(1, 7, [5]), "past the 6 tokens"),
+            ("decode", Span(2, 1, [5]), "past the 0 tokens"),
+        ],
+    )
+    def test_spans_that_would_read_garbage_are_refused(self, driver, call, span, message):
+        driver.prefill({0: 4, 1: 6})
+        with pytest.raises(ValueError, match=message):
+            getattr(driver.backend, call)([Span(0, 0, [9]), span])
+        driver.decode(0, 1)
+        driver.verify()

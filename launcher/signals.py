@@ -30,14 +30,13 @@ class StopSignals:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
             self._signums.append(signal.SIGHUP)
 
-    def install(self) -> "StopSignals":
+    def install(self) -> None:
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         threading.Thread(target=self._enforce, args=(read_end,), daemon=True).start()
         for signum in self._signums:
             signal.signal(signum, self._handle)
-        return self
 
     def hold(self) -> None:
         """The process is on its way out already, and a signal must not replace the reason."""

@@ -1,0 +1,1 @@
+"""TGI's own router as a child: finding it, starting it, and reading its log."""

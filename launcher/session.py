@@ -1,0 +1,90 @@
+"""What every command runs inside: signals, logging, and an ending that states its cause."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from loguru import logger
+
+from launcher.reporting import log_notes, report_failure, start_logging
+from launcher.settings import values
+from launcher.settings.flags import Typed, UsageError
+from launcher.settings.resolve import Settings, resolve
+from launcher.settings.setting import Group
+from launcher.signals import Interrupted, StopSignals
+from shard.logs import Style
+from shard.types import SetupError
+
+
+class Session:
+    def __init__(self, argv: Sequence[str], signals: StopSignals, json_style: Style = "json") -> None:
+        self.signals = signals
+        self.failure_file: Path | None = None
+        self._json_style = json_style
+        self._secrets: list[str] = []
+        # A guess that holds until the settings are read, so that a refusal of them is JSON too.
+        start_logging("INFO", json_style if _seems_to_want_json(argv) else "text")
+
+    def read_settings(
+        self, flags: Sequence[Typed], groups: Collection[Group], keep_stdout_clean: bool = False
+    ) -> Settings:
+        """JSON logs go to stdout, so a command that prints its result there logs text to stderr."""
+        settings = resolve(flags, os.environ, groups)
+        self._secrets = settings.secrets
+        style = self._json_style if settings.value("json_output") and not keep_stdout_clean else "text"
+        start_logging(str(settings.value("log_level") or "INFO"), style, self._secrets)
+        _drop_unusable_download_switch(settings)
+        return settings
+
+    def run(self, command: Callable[["Session"], int]) -> int:
+        try:
+            try:
+                self.signals.install()
+                return command(self)
+            finally:
+                self.signals.hold()
+        except Interrupted as signal:
+            logger.info(f"Stopped by {signal}")
+            return self.signals.status(signal.signum)
+        except SetupError as error:
+            report_failure(str(error), self.failure_file, self._secrets)
+            return 2 if isinstance(error, UsageError) else 1
+        except BrokenPipeError:  # as in `neuron-shard generate ... | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            logger.exception("Unexpected failure")
+            report_failure(f"{type(error).__name__}: {error}", self.failure_file, self._secrets)
+            return 1
+
+
+def require_model(settings: Settings) -> None:
+    """Logs the notes on the settings first, as one of them may explain a missing model."""
+    log_notes(settings)
+    if settings.value("model_id"):
+        return
+    if settings.sagemaker:
+        raise SetupError(
+            "No model was given, and SageMaker's model folder is empty",
+            "set HF_MODEL_ID in the model's Environment, or give the model its data",
+        )
+    raise UsageError("No model was given", "pass --model-id or set MODEL_ID, to a hub id or a folder")
+
+
+def _seems_to_want_json(argv: Sequence[str]) -> bool:
+    if any(word.startswith("--json-output") for word in argv):
+        return True
+    with contextlib.suppress(ValueError):
+        return values.boolean(values.tidy(os.environ.get("JSON_OUTPUT", "")))
+    return False
+
+
+def _drop_unusable_download_switch(settings: Settings) -> None:
+    """TGI's images set it, and older hub libraries then download nothing without the package."""
+    name = "HF_HUB_ENABLE_HF_TRANSFER"
+    if os.environ.get(name, "0") not in ("", "0") and not importlib.util.find_spec("hf_transfer"):
+        del os.environ[name]
+        settings.notes.append(f"Ignoring {name}. The hf_transfer package is not installed.")

@@ -1,0 +1,1 @@
+"""Flags and variables -> resolved settings, each value knowing its origin."""

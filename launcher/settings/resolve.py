@@ -1,0 +1,181 @@
+"""Decides each setting from the flags and the environment, and collects every mistake at once."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from launcher.options import Options
+from launcher.settings import values
+from launcher.settings.flags import Typed
+from launcher.settings.setting import Group, Setting
+from launcher.settings.table import BY_NAME, TABLE
+from shard.types import SetupError
+
+Record = TypeVar("Record")
+HIDDEN = "(hidden)"
+_OWN_PREFIX = "NEURON_SHARD_"
+
+
+class Given(NamedTuple):
+    value: object
+    origin: str  # a flag, a variable, or "SageMaker"
+
+
+@dataclass
+class Settings:
+    given: dict[str, Given] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list, repr=False)
+    sagemaker: bool = False
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(map(self.spell, self.given))})"
+
+    def value(self, name: str) -> object:
+        return self.given[name].value if name in self.given else None
+
+    def spell(self, name: str) -> str:
+        """A given setting as its user would recognise it: `--port 80` or `PORT=80`."""
+        return _spell(BY_NAME[name], self.given[name].origin, self.given[name].value)
+
+    def fill(self, record: type[Record], **fields: object) -> Record:
+        """A dataclass of `fields`, then the given settings that it has fields for, then its defaults."""
+        names = {each.name for each in dataclasses.fields(record)}  # type: ignore[arg-type]
+        given = {name: each.value for name, each in self.given.items() if name in names}
+        return record(**{**given, **fields})
+
+    def options(self, **fields: object) -> Options:
+        origins = {name: each.origin for name, each in self.given.items()}
+        return self.fill(Options, **{"origins": origins, "sagemaker": self.sagemaker, **fields})
+
+    def named_in(self, *groups: Group) -> list[str]:
+        return [name for name in self.given if BY_NAME[name].group in groups]
+
+
+def resolve(
+    flags: Sequence[Typed], environ: Mapping[str, str], groups: Collection[Group] = tuple(Group)
+) -> Settings:
+    """Settings outside `groups` are of no concern to the command, and their variables are not read."""
+    settings = Settings(notes=_misspelt_variables(environ))
+    mistakes = []
+    for row in TABLE:
+        typed = [flag for flag in flags if flag.origin in row.flags + row.negations]
+        if row.group not in groups:
+            settings.notes += [f"{flag.origin} has no effect on this command." for flag in typed[:1]]
+            continue
+        try:
+            _decide(row, _ranks(row, typed, environ, settings), settings)
+        except SetupError as mistake:
+            mistakes.append(mistake)
+    if mistakes:
+        causes = ". ".join(mistake.cause.rstrip(".") for mistake in mistakes)
+        raise SetupError(causes, "; ".join(dict.fromkeys(mistake.fix for mistake in mistakes)))
+    return settings
+
+
+def _ranks(
+    row: Setting, flags: list[Typed], environ: Mapping[str, str], settings: Settings
+) -> list[list[Typed]]:
+    """What was typed for a setting, from the strongest rank down, without what is empty or not ours."""
+    variables = [Typed(name, environ[name]) for name in row.variables if name in environ]
+    fallbacks = [[Typed(name, environ[name])] for name in row.fallbacks if name in environ]
+    ranks = []
+    for rank in (flags, variables, *fallbacks):
+        kept = []
+        for origin, raw in rank:
+            text = values.tidy(raw)
+            if note := _reason_to_skip(row, origin, text):
+                settings.notes.append(note)
+            elif text:
+                kept.append(Typed(origin, text))
+                settings.secrets += [text] if row.secret else []
+        ranks += [kept] if kept else []
+    return ranks
+
+
+def _reason_to_skip(row: Setting, origin: str, text: str) -> str | None:
+    if not text:
+        return f"{origin} is empty, so it protects nothing." if row.name == "api_key" else None
+    if origin == "HOSTNAME" and not values.is_ip_address(text):
+        return f"HOSTNAME={text} is a machine's name, not an address to listen on."
+    if origin.endswith("_PORT") and text.startswith("tcp://"):
+        return f"{origin}={text} is a link to another service, not a port to listen on."
+    return None
+
+
+def _decide(row: Setting, ranks: list[list[Typed]], settings: Settings) -> None:
+    if not ranks:
+        return
+    if row.group is Group.NOTED:
+        names = ", ".join(dict.fromkeys(typed.origin for rank in ranks for typed in rank))
+        settings.notes.append(f"Ignoring {names}. {row.help}")
+        return
+    winner, value = ranks[0][0], _agreed_value(row, ranks[0])
+    for loser in (typed for rank in ranks[1:] for typed in rank):
+        if not _means(row, loser.text, value):
+            settings.notes.append(f"{_spell(row, *winner)} overrides {_spell(row, *loser)}.")
+    if value is None:
+        return
+    if row.group is not Group.REFUSED:
+        settings.given[row.name] = Given(value, winner.origin)
+    elif str(value).lower() in row.harmless:
+        settings.notes.append(f"Ignoring {winner.origin}. {row.help}")
+    else:
+        raise SetupError(
+            f"{_spell(row, *winner)} is not supported. {row.help}", f"{winner.origin}: {row.fix}"
+        )
+
+
+def _agreed_value(row: Setting, rank: list[Typed]) -> object:
+    parsed = [_parse(row, typed) for typed in rank]
+    if row.parse is values.origins:
+        return values.origins(",".join(",".join(values.origins(typed.text)) for typed in rank))
+    for typed, value in zip(rank, parsed, strict=True):
+        if value != parsed[0]:
+            raise SetupError(
+                f"{_spell(row, *rank[0])} conflicts with {_spell(row, *typed)}",
+                f"keep only one of {rank[0].origin} and {typed.origin}, which are the same setting",
+            )
+    return parsed[0]
+
+
+def _parse(row: Setting, typed: Typed) -> object:
+    try:
+        return row.parse(typed.text)
+    except ValueError as expected:
+        raise SetupError(f"{_spell(row, *typed)} is not valid", f"set {typed.origin} to {expected}") from None
+
+
+def _means(row: Setting, text: str, value: object) -> bool:
+    try:
+        return row.parse(text) == value
+    except ValueError:
+        return False
+
+
+def _spell(row: Setting, origin: str, value: object) -> str:
+    if origin in row.negations or (origin in row.flags and row.is_switch and value in (True, "true")):
+        return origin
+    text = HIDDEN if row.secret else show(value)
+    return f"{origin} {text}" if origin.startswith("-") else f"{origin}={text}"
+
+
+def show(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _misspelt_variables(environ: Mapping[str, str]) -> list[str]:
+    known = [name for row in TABLE for name in row.variables + row.fallbacks]
+    by_stem = {name.removeprefix(_OWN_PREFIX): name for name in known}
+    notes = []
+    for name in environ:
+        if name.startswith((_OWN_PREFIX, "MAX_", "HF_MODEL")) and name not in known:
+            close = difflib.get_close_matches(name.removeprefix(_OWN_PREFIX), by_stem, n=1, cutoff=0.88)
+            notes += [f"{name} is not a setting. Did you mean {by_stem[stem]}?" for stem in close]
+    return notes

@@ -1,0 +1,82 @@
+"""One row of the table of settings."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from launcher.settings import values
+
+
+class Group(Enum):
+    MODEL = "Model"
+    SHAPE = "Device and shape"
+    SHARD = "Shard"
+    HTTP = "HTTP"
+    ROUTER = "TGI's router only"
+    PROCESS = "Process"
+    LOGS = "Logs"
+    NOTED = "Noted and ignored"
+    REFUSED = "Refused"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Any flag beats any variable, which beats a fallback. Names of equal rank must agree."""
+
+    name: str
+    group: Group
+    help: str
+    parse: values.Parser = values.text
+    flags: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()  # in order of preference
+    default: str = ""  # as shown to people; the values are those of the records that settings fill
+    secret: bool = False
+    fix: str = ""  # for a refused setting: what to do instead
+    harmless: tuple[str, ...] = ()  # for a refused setting: the values that ask for nothing
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is values.boolean
+
+    @property
+    def negations(self) -> tuple[str, ...]:
+        """`--no-` flags, for the switches that may be on by default."""
+        if self.is_switch and self.default not in ("", "off"):
+            return (f"--no-{self.flags[0][2:]}",)
+        return ()
+
+
+def setting(
+    name: str,
+    group: Group,
+    parse: values.Parser,
+    help: str,
+    default: str = "",
+    *,
+    also: str = "",
+    variable: str | None = None,
+    fallbacks: str = "",
+    secret: bool = False,
+    fix: str = "",
+    harmless: str = "",
+) -> Setting:
+    """A setting with TGI's spelling, `--its-name` and ITS_NAME, and `also` more flags and variables."""
+    names = [f"--{name.replace('_', '-')}", name.upper() if variable is None else variable, *also.split()]
+    flags = tuple(each for each in names if each.startswith("-"))
+    variables = tuple(each for each in names if each and each not in flags)
+    return Setting(
+        name, group, help, parse, flags, variables, tuple(fallbacks.split()), default, secret, fix,
+        tuple(harmless.split()),
+    )  # fmt: skip
+
+
+def own(name: str, group: Group, parse: values.Parser, help: str, default: str = "") -> Setting:
+    """A setting that TGI lacks. Its variable has a prefix, so that no stray BACKEND or ROUTER sets it."""
+    return setting(name, group, parse, help, default, variable=f"NEURON_SHARD_{name.upper()}")
+
+
+def variable_only(
+    variables: str, group: Group, help: str, parse: values.Parser = values.text, default: str = ""
+) -> Setting:
+    names = tuple(variables.split())
+    return Setting(names[0].lower(), group, help, parse, variables=names, default=default)

@@ -1,0 +1,154 @@
+"""Every flag and variable. Parsing, help and the reference in the docs all come from here."""
+
+from launcher.settings.setting import Group, Setting, own, setting, variable_only
+from launcher.settings.values import (
+    api_key,
+    boolean,
+    choice,
+    dtype,
+    host,
+    integer,
+    log_level,
+    number,
+    optional_text,
+    origins,
+    quantization,
+    router,
+    text,
+)
+
+MODEL, SHAPE, SHARD, HTTP = Group.MODEL, Group.SHAPE, Group.SHARD, Group.HTTP
+ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS, Group.NOTED, Group.REFUSED
+
+count = integer(1)
+port = integer(0, 65535)
+_PLANNED = "from the artifact or the model"
+_GPU = "It concerns GPUs."
+_ONE_PROCESS = "One shard process drives all the cores."
+_USE_NUM_CORES = "remove it, and choose the number of cores with --num-cores or HF_NUM_CORES"
+_OWN_ROPE = "RoPE scaling is taken from the model alone."
+_EDIT_ROPE = "remove it, and set rope_scaling in the model's config.json"
+_NO_TUNNEL = "There is no ngrok tunnel."
+
+# fmt: off
+TABLE: tuple[Setting, ...] = (
+    setting("model_id", MODEL, text, "A hub id, a checkpoint folder or an exported artifact.",
+            also="HF_MODEL_ID"),
+    setting("revision", MODEL, optional_text, "The hub branch, tag or commit.", "main",
+            also="HF_MODEL_REVISION"),
+    Setting("token", MODEL, "The hub token, for gated and private models.", secret=True,
+            variables=("HF_API_TOKEN",), fallbacks=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")),
+    Setting("hub_cache", MODEL, "Where hub downloads are kept.", flags=("--huggingface-hub-cache",),
+            variables=("HF_HUB_CACHE",), fallbacks=("HUGGINGFACE_HUB_CACHE",)),
+    setting("trust_remote_code", MODEL, boolean, "Run Python code that comes with the model.", "off",
+            also="HF_MODEL_TRUST_REMOTE_CODE"),
+    setting("tokenizer_config_path", MODEL, text,
+            "A tokenizer_config.json to use instead of the model's, for another chat template."),
+
+    own("backend", SHAPE, choice("auto", "neuron", "cpu"),
+        "auto, neuron or cpu; auto takes Neuron where there is a device.", "auto"),
+    own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime.", "off"),
+    setting("num_cores", SHAPE, count, "NeuronCores to split the model over.", _PLANNED,
+            variable="HF_NUM_CORES"),
+    setting("dtype", SHAPE, dtype, "float32, bfloat16 or float16 (fp32, bf16, fp16).", _PLANNED,
+            also="HF_AUTO_CAST_TYPE"),
+    setting("quantize", SHAPE, quantization, "int8 weights on Neuron. TGI's GPU schemes are refused.",
+            also="HF_MODEL_QUANTIZE"),
+    setting("enable_prefill_logprobs", SHAPE, boolean,
+            "Build the extra Neuron graph that prompt logprobs need.", "off", also="REQUEST_LOGPROBS"),
+    setting("max_batch_size", SHAPE, count, "Requests that run at once: the number of KV slots.", _PLANNED,
+            also="HF_BATCH_SIZE"),
+    setting("max_input_tokens", SHAPE, count, "The longest prompt.", _PLANNED,
+            also="--max-input-length MAX_INPUT_LENGTH"),
+    setting("max_total_tokens", SHAPE, integer(2), "Prompt plus output: the length of a slot.", _PLANNED,
+            also="HF_SEQUENCE_LENGTH"),
+    setting("max_batch_total_tokens", SHAPE, count, "A bound on slots times slot length."),
+    setting("max_batch_prefill_tokens", SHAPE, count, "Prompt tokens admitted in one step.",
+            "slots times the longest prompt"),
+
+    setting("shard_uds_path", SHARD, text, "The shard's socket is this path plus -0.",
+            "/tmp/text-generation-server"),
+    own("lookahead", SHARD, boolean, "Start the next forward pass while the last one is being answered.",
+        "chosen per back end"),
+    own("device_timeout", SHARD, number("seconds above 0, up to 1000000", lambda n: 0 < n <= 1e6),
+        "Seconds after which a device call counts as stuck and ends the server.", "120"),
+    setting("watermark_gamma", SHARD, number("a number between 0 and 1", lambda n: 0 < n < 1),
+            "The share of the vocabulary that a watermark favours.", "0.5"),
+    setting("watermark_delta", SHARD, number("a number", lambda n: True),
+            "What a watermark adds to those logits.", "2"),
+
+    own("router", HTTP, router,
+        "auto, builtin, none, or the path of TGI's router; auto takes one from PATH, else builtin.", "auto"),
+    setting("hostname", HTTP, host, "The address to listen on. HOSTNAME counts only if it is an IP address.",
+            "127.0.0.1"),
+    setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
+            also="-p", variable="SAGEMAKER_BIND_TO_PORT", fallbacks="PORT"),
+    setting("api_key", HTTP, api_key, "Require this bearer token. Prefer the variable: ps shows flags.",
+            secret=True),
+    setting("cors_allow_origin", HTTP, origins, "Origins that browsers may call from; may be repeated.", "*"),
+    setting("max_concurrent_requests", HTTP, count, "Requests running or queued before 429.", "128"),
+    setting("max_best_of", HTTP, count, "The largest best_of.", "2"),
+    setting("max_stop_sequences", HTTP, integer(0), "Stop strings in one request.", "4"),
+    setting("max_top_n_tokens", HTTP, integer(0), "The largest top_n_tokens.", "5"),
+    setting("max_client_batch_size", HTTP, count, "Prompts in one completion request.", "4"),
+    setting("payload_limit", HTTP, count, "Bytes in a request body before 413.", "2000000"),
+    setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools.", "off"),
+
+    setting("waiting_served_ratio", ROUTER, number("a number from 0 up", lambda n: n >= 0),
+            "Waiting requests per running one before they may join; 0 fills a free slot at once.", "0"),
+    setting("max_waiting_tokens", ROUTER, integer(0), "Steps after which they join whatever the ratio.",
+            "20"),
+    setting("validation_workers", ROUTER, integer(1, 1024), "Threads that tokenise and check requests.", "2"),
+    setting("prometheus_port", ROUTER, port,
+            "A second port for the router to bind; 0 picks a free one. /metrics is on the main port.", "0"),
+    setting("otlp_endpoint", ROUTER, text, "An OpenTelemetry collector for the router's traces."),
+    setting("otlp_service_name", ROUTER, text, "The service name in those traces."),
+    setting("usage_stats", ROUTER, choice("on", "off", "no-stack"),
+            "on, off or no-stack: whether the router reports usage to Hugging Face.", "off"),
+    variable_only("COMPUTE_TYPE", ROUTER, "The x-compute-type header of replies."),
+
+    setting("graceful_termination_timeout", PROCESS,
+            number("seconds from 0 to 86400", lambda n: 0 <= n <= 86400),
+            "Seconds that running requests get to finish after SIGTERM.", "24", also="-g"),
+    own("container", PROCESS, boolean,
+        "Listen on all interfaces, and take a bare serve to mean SageMaker. The images set it.", "off"),
+    variable_only("NEURON_SHARD_FAILURE_FILE", PROCESS, "Where the cause of a failure is written as well."),
+    variable_only("SM_MODEL_DIR", PROCESS, "Where SageMaker has put the model.", default="/opt/ml/model"),
+
+    setting("json_output", LOGS, boolean, "Log one JSON object a line.", "off"),
+    setting("log_level", LOGS, log_level, "trace, debug, info, warn or error.", "info"),
+    setting("env", LOGS, boolean, "Log the versions of Python and the main packages.", "off",
+            also="-e", variable=""),
+
+    variable_only("SM_NUM_GPUS", NOTED, f"{_ONE_PROCESS} HF_NUM_CORES sets how many."),
+    setting("cuda_graphs", NOTED, text, _GPU),
+    setting("cuda_memory_fraction", NOTED, text, _GPU),
+    setting("disable_custom_kernels", NOTED, boolean, _GPU),
+    variable_only("ATTENTION TGI_WIGGLE_ROOM CUDA_VISIBLE_DEVICES NVIDIA_VISIBLE_DEVICES ZE_AFFINITY_MASK",
+                  NOTED, _GPU),
+    variable_only("PREFIX_CACHING USE_PREFIX_CACHING", NOTED, "There is no prefix cache."),
+    setting("master_addr", NOTED, text, _ONE_PROCESS),
+    setting("master_port", NOTED, text, _ONE_PROCESS),
+    setting("ngrok_authtoken", NOTED, text, _NO_TUNNEL, secret=True),
+    setting("ngrok_edge", NOTED, text, _NO_TUNNEL),
+    variable_only("MAX_IMAGE_FETCH_SIZE", NOTED, "Images are not served."),
+    variable_only("MESSAGES_API_ENABLED", NOTED, "/invocations recognises a chat request by its shape."),
+    variable_only("HF_TASK", NOTED, "Text generation is the only task."),
+    variable_only("LOG_COLORIZE LOGURU_COLORIZE", NOTED, "Logs are coloured on a terminal only."),
+
+    setting("sharded", REFUSED, boolean, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="false"),
+    setting("num_shard", REFUSED, count, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="1"),
+    setting("speculate", REFUSED, integer(0), "There is no speculative decoding.", fix="remove it",
+            harmless="0"),
+    setting("kv_cache_dtype", REFUSED, optional_text, "The KV cache has the model's dtype.", fix="remove it"),
+    setting("rope_scaling", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),
+    setting("rope_factor", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),
+    setting("lora_adapters", REFUSED, optional_text, "Adapters cannot be switched per request.",
+            fix="give one adapter as --model-id, which merges it onto its base"),
+    setting("weights_cache_override", REFUSED, optional_text, "Weights are read from the model's own folder.",
+            fix="give that folder as --model-id"),
+    setting("ngrok", REFUSED, boolean, _NO_TUNNEL, fix="run ngrok beside the server", harmless="false"),
+)
+# fmt: on
+
+BY_NAME = {row.name: row for row in TABLE}

@@ -21,6 +21,10 @@ class RequestError(Exception):
     """A request cannot be served. Nobody else is affected."""
 
 
+class LogitsError(RequestError):
+    """The model gave one request logits that no token can be chosen from."""
+
+
 class CapacityError(Exception):
     """A batch needs more slots than are free. Nothing has changed."""
 
@@ -106,6 +110,7 @@ class Generation(NamedTuple):
     top_tokens: tuple[Token, ...] = ()
     prefill_tokens: tuple[Token, ...] = ()
     error: str | None = None  # why the request was cut short; TGI's routers never see it
+    refused: bool = False  # the error lies in the request, not in the model
 
 
 class CachedBatch(NamedTuple):

@@ -104,7 +104,7 @@ def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:
     message.is_special.extend(specials)
 
 
-def _read_generation(message: Message, error: str | None) -> Generation:
+def _read_generation(message: Message, error: str | None = None, refused: bool = False) -> Generation:
     tokens, ending = message.tokens, None
     if message.HasField("generated_text"):
         end = message.generated_text
@@ -117,6 +117,7 @@ def _read_generation(message: Message, error: str | None) -> Generation:
         _read_tokens(message.top_tokens[0]) if message.top_tokens else (),
         _read_tokens(message.prefill_tokens) if message.HasField("prefill_tokens") else (),
         error,
+        refused,
     )
 
 
@@ -142,7 +143,7 @@ def _write_generation(message: Message, generation: Generation) -> None:
 def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> Step:
     errors = next((dict(json.loads(value)) for key, value in trailers if key == ERRORS_KEY), {})
     return Step(
-        [_read_generation(entry, errors.get(entry.request_id)) for entry in message.generations],
+        [_read_generation(entry, *errors.get(entry.request_id, ())) for entry in message.generations],
         read_batch(message.batch) if message.HasField("batch") else None,
         message.forward_ns,
         message.decode_ns,
@@ -162,7 +163,5 @@ def write_step(message: Message, step: Step) -> None:
 
 
 def error_trailers(step: Step) -> list[tuple[str, bytes]]:
-    errors = [
-        (generation.request_id, generation.error) for generation in step.generations if generation.error
-    ]
+    errors = [(entry.request_id, (entry.error, entry.refused)) for entry in step.generations if entry.error]
     return [(ERRORS_KEY, json.dumps(errors).encode())] if errors else []

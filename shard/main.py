@@ -1,0 +1,97 @@
+"""The life of a shard process: load, check, serve, and stop on a signal or a device fault."""
+
+import gc
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from loguru import logger
+
+from shard.admission import Admission
+from shard.backends.base import Backend
+from shard.backends.load import load_backend
+from shard.config import ShardConfig
+from shard.device import Device
+from shard.engine import Engine
+from shard.logs import configure_logging, phase
+from shard.selfcheck import check_slots
+from shard.server import start_server
+from shard.text import Vocabulary
+from shard.types import DeviceError, SetupError
+from shard.wire.sockets import ensure_unused
+
+Loader = Callable[[ShardConfig], Backend]
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 3.0
+# The device thread must get the interpreter promptly, or the device idles while a reply is built.
+_SWITCH_SECONDS = 2e-4
+
+
+def main(config: ShardConfig, load: Loader = load_backend) -> NoReturn:
+    configure_logging(os.environ.get("LOG_LEVEL", "INFO"), "tgi")
+    status = run(config, load)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # an orderly exit could hang or abort on a device thread that is still in a call
+
+
+def run(config: ShardConfig, load: Loader = load_backend) -> int:
+    """Serve until a signal (0) or a fault (1). Call it from the main thread."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+    device = Device(config.device_timeout)
+    # Loading belongs to the device thread too, which leaves this one free to notice a signal.
+    loading = device.submit("loading", lambda: load_engine(config, device, load), passes=math.inf)
+    while not loading.done:
+        if signals:
+            return 0
+        time.sleep(_POLL_SECONDS / 5)
+    try:
+        if isinstance(loading.error, SetupError):
+            raise loading.error
+        _serve(loading.result(), config, lambda: bool(signals))
+    except (SetupError, DeviceError) as error:
+        if isinstance(error, DeviceError) and error.__cause__:
+            logger.opt(exception=error.__cause__).warning("The back end raised an exception")
+        logger.error("{}", error)
+        return 1
+    return 0
+
+
+def load_engine(config: ShardConfig, device: Device, load: Loader = load_backend) -> Engine:
+    ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
+    vocabulary = Vocabulary.load(config.model_dir)
+    with phase("Loading the model"):
+        backend = load(config)
+    with phase("Warming up and checking every slot"):
+        backend.warmup()
+        check_slots(backend, vocabulary)
+    return Engine(backend, device, Admission(config, backend.capabilities, vocabulary), config.lookahead)
+
+
+def _serve(engine: Engine, config: ShardConfig, should_stop: Callable[[], bool]) -> None:
+    gc.freeze()  # a full collection of torch's objects would stall a step for tens of milliseconds
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    server = start_server(engine, config)
+    logger.info(
+        "The shard is ready on {}: {} slots, prompts to {} tokens, {} in all; {} on {}",
+        config.socket_path,
+        *engine.limits,
+        engine.capabilities.dtype,
+        engine.capabilities.device,
+    )
+    try:
+        while not should_stop():
+            # A call that hangs while holding the interpreter stops this loop too. The alarm then kills us.
+            signal.alarm(math.ceil(min(config.device_timeout, 1e6) + _GRACE_SECONDS))
+            engine.device.check()
+            time.sleep(_POLL_SECONDS)
+    finally:
+        signal.alarm(0)
+        server.stop(_GRACE_SECONDS).wait(_GRACE_SECONDS + 1)

@@ -1,0 +1,139 @@
+"""The distribution that one token is drawn from, narrowed step by step.
+
+Weights are probabilities before normalising. Everything works on one row at a time in a reused
+buffer, because a row fits the CPU's cache and a batch does not.
+"""
+
+import math
+import threading
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shard.sampling import filters
+from shard.sampling.filters import Floats, Positions
+
+_BLOCK = 256
+# Exponents this small neither overflow nor lose precision, which saves the pass that subtracts the peak.
+_SAFE_EXPONENT = 50.0
+# Top-p sorts no token lighter than this share of the nucleus, which also bounds a logprob's error.
+_NEGLIGIBLE = 5e-5
+
+_buffers = threading.local()
+
+
+def _blocks(vocab_size: int) -> Floats:
+    """This thread's [blocks, _BLOCK] buffer. Entries past the vocabulary stay 0."""
+    if getattr(_buffers, "vocab_size", None) != vocab_size:
+        _buffers.blocks = np.zeros((-(-vocab_size // _BLOCK), _BLOCK), np.float32)
+        _buffers.vocab_size = vocab_size
+    return _buffers.blocks
+
+
+class Distribution:
+    """softmax(logits / temperature) over `ids`, or over the whole vocabulary if that is None.
+
+    A whole-vocabulary distribution lives in the shared buffer: draw from it before making the next.
+    """
+
+    def __init__(self, logits: Floats, ids: Positions | None, peak: float, temperature: float) -> None:
+        self._logits, self._ids = logits, ids
+        self._scale = min(1 / temperature, 1e30)  # float32 has to hold it
+        self._shift = peak if abs(peak * self._scale) > _SAFE_EXPONENT else 0.0
+        self._nucleus_is_implicit = False
+        if ids is None:
+            self._blocks = _blocks(len(logits))
+            self._weights = self._exponentiate(self._blocks.reshape(-1)[: len(logits)])
+            self._block_masses = np.einsum("ij->i", self._blocks)
+            self._mass = float(self._block_masses.sum())
+        else:
+            self._weights = self._exponentiate(np.empty_like(logits))
+            self._mass = float(self._weights.sum())
+
+    def _exponentiate(self, out: Floats) -> Floats:
+        exponents = self._logits
+        if self._shift:
+            exponents = np.subtract(exponents, np.float32(self._shift), out=out)
+        if self._scale != 1:
+            exponents = np.multiply(exponents, np.float32(self._scale), out=out)
+        return np.exp(exponents, out=out)
+
+    def _keep(self, positions: Positions) -> None:
+        self._ids = positions if self._ids is None else self._ids[positions]
+        self._logits, self._weights = self._logits[positions], self._weights[positions]
+        self._mass = float(self._weights.sum())
+        self._nucleus_is_implicit = False
+
+    def keep_top_p(self, top_p: float) -> None:
+        target = top_p * self._mass
+        if self._ids is not None:
+            self._keep(filters.top_mass(self._weights, target))
+            return
+        heavy = self._heavier_than(_NEGLIGIBLE * target)
+        weights = self._weights[heavy]
+        if weights.sum(dtype=np.float64) >= target:
+            self._keep(heavy[filters.top_mass(weights, target)])
+        else:
+            # The nucleus ends deep in the tail. Testing the token drawn is cheaper than listing it.
+            self._mass, self._nucleus_is_implicit = target, True
+
+    def keep_typical(self, typical_p: float) -> None:
+        if self._nucleus_is_implicit:
+            self._keep(filters.top_mass(self._weights, self._mass))
+        self._keep(filters.typical(self._weights, typical_p))
+
+    def _heavier_than(self, floor: float) -> Positions:
+        blocks = (self._block_masses > floor).nonzero()[0]
+        if len(blocks) > len(self._blocks) // 4:
+            return (self._weights > floor).nonzero()[0]
+        found = (self._blocks[blocks].reshape(-1) > floor).nonzero()[0]
+        return blocks[found // _BLOCK] * _BLOCK + found % _BLOCK
+
+    def _in_nucleus(self, token: int) -> bool:
+        weights, weight = self._weights, self._weights[token]
+        if weight > _NEGLIGIBLE * self._mass:
+            return True
+        ahead = weights > weight
+        np.greater_equal(weights[:token], weight, out=ahead[:token])
+        return float(np.einsum("i,i->", weights, ahead)) < self._mass
+
+    def draw(self, rng: np.random.Generator, vocab_size: int) -> int:
+        """Pick a block of ids, then an id in it, each as the argmax of weight over Exp(1) noise.
+
+        Noise belongs to ids, not to ranks, so rounding in the logits rarely changes a seed's token.
+        """
+        while True:
+            noise = rng.standard_exponential(_BLOCK + -(-vocab_size // _BLOCK))
+            token = self._pick(noise[_BLOCK:], noise[:_BLOCK])
+            if not self._nucleus_is_implicit or self._in_nucleus(token):
+                return token
+
+    def _pick(self, block_noise: NDArray[np.float64], id_noise: NDArray[np.float64]) -> int:
+        ids = self._ids
+        if ids is None:
+            block = int((self._block_masses / block_noise).argmax())
+            return block * _BLOCK + int((self._blocks[block] / id_noise).argmax())
+        if len(ids) == 1:
+            return int(ids[0])
+        blocks = ids // _BLOCK
+        block = int((np.bincount(blocks, self._weights, len(block_noise)) / block_noise).argmax())
+        first, end = blocks.searchsorted((block, block + 1))
+        inside = ids[first:end]
+        return int(inside[(self._weights[first:end] / id_noise[inside % _BLOCK]).argmax()])
+
+    def logprob(self, logit: float) -> float:
+        return min((logit - self._shift) * self._scale - math.log(self._mass), 0.0)
+
+    def most_likely(self, count: int) -> list[tuple[int, float]]:
+        """Ids and logprobs, best first. Ties with the last are included, up to `count` more."""
+        positions = filters.top_k(self._logits, count)
+        positions = positions[np.argsort(-self._logits[positions], kind="stable")[: 2 * count]]
+        ids = positions if self._ids is None else self._ids[positions]
+        ranked, mass_ahead = [], 0.0
+        for token, logit in zip(ids.tolist(), self._logits[positions].tolist(), strict=True):
+            logprob = self.logprob(logit)
+            if logprob == -math.inf or (self._nucleus_is_implicit and mass_ahead >= 1):
+                break
+            ranked.append((token, logprob))
+            mass_ahead += math.exp(logprob)
+        return ranked

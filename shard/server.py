@@ -1,0 +1,160 @@
+"""One servicer for generate.v2 and generate.v3, on one Unix socket."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+from loguru import logger
+
+from shard.config import ShardConfig
+from shard.engine import Engine
+from shard.types import (
+    CapacityError,
+    DeviceError,
+    LogitsError,
+    RequestError,
+    SetupError,
+    Step,
+    UnknownBatchError,
+)
+from shard.wire import codec
+from shard.wire.schema import MESSAGE_SIZE_OPTIONS, POOL, VERSIONS, Message, Schema
+from shard.wire.sockets import ensure_unused
+
+HEALTH_PROBE_ID = 2**64 - 1
+
+_THREADS = 32  # so that calls waiting for the engine leave some for Health
+_STATUS = {
+    RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    LogitsError: grpc.StatusCode.INTERNAL,
+    CapacityError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnknownBatchError: grpc.StatusCode.NOT_FOUND,
+    DeviceError: grpc.StatusCode.INTERNAL,
+}
+
+# A method fills in its reply. Prefill and Decode return their Step instead.
+Method = Callable[[Message, Message], Step | None]
+
+
+class Servicer:
+    def __init__(self, engine: Engine, config: ShardConfig, schema: Schema) -> None:
+        self._engine = engine
+        self._limits = engine.limits
+        self._socket_path = os.path.abspath(config.socket_path)
+        self._schema = schema
+        self._is_v3 = schema.version == "v3"
+        self._slots_as_blocks = config.slots_as_blocks and self._is_v3
+        self._states_special_tokens = self._is_v3
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, Method] = {
+            "Info": self._info,
+            "ServiceDiscovery": self._service_discovery,
+            "Health": self._health,
+            "Warmup": self._warmup,
+            "Prefill": self._prefill,
+            "Decode": self._decode,
+            "FilterBatch": self._filter_batch,
+            "ClearCache": self._clear_cache,
+        }
+        handlers = {name: self._bind(name, method) for name, method in methods.items()}
+        return grpc.method_handlers_generic_handler(self._schema.service, handlers)
+
+    def _bind(self, name: str, method: Method) -> grpc.RpcMethodHandler:
+        reply_class = self._schema[f"{name}Response"]
+
+        def handle(request: Message, context: grpc.ServicerContext) -> Message:
+            reply = reply_class()
+            try:
+                step = method(request, reply)
+            except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
+                logger.warning("{} failed: {}", name, error)
+                context.abort(_STATUS[type(error)], str(error))
+            except Exception as error:
+                logger.exception("{} failed", name)
+                context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
+            if step is not None:
+                codec.write_step(reply, step)
+                trailers = codec.error_trailers(step)
+                if trailers and codec.ERRORS_KEY in dict(context.invocation_metadata()):
+                    context.set_trailing_metadata(trailers)
+            return reply
+
+        parse = self._schema[f"{name}Request"].FromString
+        return grpc.unary_unary_rpc_method_handler(handle, parse, reply_class.SerializeToString)
+
+    def _info(self, request: Message, reply: Message) -> None:
+        reply.dtype = self._engine.capabilities.dtype
+        reply.device_type = self._engine.capabilities.device
+        # Either way the router charges each request a whole slot.
+        reply.requires_padding = not self._slots_as_blocks
+        if self._is_v3:
+            reply.block_size = self._limits.max_total_tokens if self._slots_as_blocks else 1
+            reply.attention_impl = "slots"
+
+    def _service_discovery(self, request: Message, reply: Message) -> None:
+        reply.urls.append(f"unix://{self._socket_path}")
+
+    def _health(self, request: Message, reply: Message) -> None:
+        self._engine.device.check()
+
+    def _warmup(self, request: Message, reply: Message) -> None:
+        """Only agree on limits. The back end is warm already, and the batch need not even fit."""
+        slots, max_input, max_total = self._limits
+        asked_input = request.max_input_tokens if self._is_v3 else request.max_input_length
+        total = request.max_total_tokens or max_total
+        inputs = asked_input or min(max_input, total - 1)
+        for flag, asked, limit in (("input", inputs, max_input), ("total", total, max_total)):
+            if asked > limit:
+                raise RequestError(
+                    f"The router's --max-{flag}-tokens is {asked}, but the shard was built for {limit}. "
+                    "Give both the same value"
+                )
+        samples = request.batch.requests
+        if len(samples) > slots and not self._slots_as_blocks:
+            logger.warning("The router may overfill the slots: start it with --max-batch-size {}", slots)
+        if self._is_v3:
+            reply.max_input_tokens, reply.max_total_tokens = inputs, total
+            if samples:  # routers before 2.3 do not know the field, which then reads as false
+                self._states_special_tokens = samples[0].add_special_tokens
+        # The router never hands out block 0.
+        reply.max_supported_total_tokens = (slots + (self._slots_as_blocks and bool(samples))) * max_total
+
+    def _prefill(self, request: Message, reply: Message) -> Step:
+        batch = request.batch
+        if batch.id == HEALTH_PROBE_ID:  # it bypasses the router's queue, so it may find no slot free
+            self._engine.device.check()
+            return Step([], None)
+        stated = self._states_special_tokens
+        requests = [codec.read_request(entry, states_special_tokens=stated) for entry in batch.requests]
+        return self._engine.prefill(batch.id, requests)
+
+    def _decode(self, request: Message, reply: Message) -> Step:
+        return self._engine.decode([codec.read_batch(batch) for batch in request.batches])
+
+    def _filter_batch(self, request: Message, reply: Message) -> None:
+        codec.write_batch(reply.batch, self._engine.filter(request.batch_id, request.request_ids))
+
+    def _clear_cache(self, request: Message, reply: Message) -> None:
+        self._engine.clear(request.id if request.HasField("id") else None)
+
+
+def start_server(engine: Engine, config: ShardConfig) -> grpc.Server:
+    """Bind the socket. Launchers take its existence to mean that the model is ready."""
+    schemas = [Schema(version) for version in VERSIONS]
+    handlers = [Servicer(engine, config, schema).handler() for schema in schemas]
+    server = grpc.server(ThreadPoolExecutor(_THREADS, "grpc"), handlers, options=MESSAGE_SIZE_OPTIONS)
+    reflection.enable_server_reflection([schema.service for schema in schemas], server, pool=POOL)
+    ensure_unused(config.socket_path)
+    umask = os.umask(0o177)  # a chmod afterwards would leave a moment in which anyone could connect
+    try:
+        server.add_insecure_port(f"unix:{quote(config.socket_path)}")
+    except RuntimeError as error:
+        raise SetupError(f"Cannot bind {config.socket_path}", "choose another --shard-uds-path.") from error
+    finally:
+        os.umask(umask)
+    server.start()
+    return server

@@ -1,0 +1,65 @@
+"""From a config to a back end that holds its cores."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from loguru import logger
+
+from shard.backends.base import Backend, Capabilities
+from shard.backends.neuron.compiling import compile_in_place
+from shard.backends.neuron.continuous import ContinuousBackend
+from shard.backends.neuron.failures import explained
+from shard.backends.neuron.library import open_model
+from shard.backends.neuron.static import StaticBackend
+from shard.config import ShardConfig
+from shard.models import neuron_support
+from shard.models.neuron_support import Buckets, NeffMismatch
+from shard.models.spec import ModelSpec
+
+
+def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
+    if config.compiled_dir and not any(Path(config.compiled_dir).glob("*.neff")):
+        raise NeffMismatch(f"There is no NEFF in {config.compiled_dir}", "export the model again.")
+    with explained(config):
+        model = open_model(config, spec)
+        if config.compiled_dir:
+            model.load(config.compiled_dir)
+        else:
+            compile_in_place(model)
+        with _claiming(config.num_cores):
+            model.to_neuron()
+
+    buckets = neuron_support.buckets(spec, config)
+    logger.info(
+        f"Graphs: prompts of {list(buckets.prompt)} tokens, decoding at {list(buckets.decode)} positions"
+    )
+    if config.emulate:  # it has no first-call costs, and long graphs take it many seconds
+        buckets = Buckets(buckets.prompt[:1], buckets.decode[:1])
+    capabilities = Capabilities(
+        slots=config.max_batch_size,
+        max_prompt_tokens=config.max_input_tokens,
+        slot_length=config.max_total_tokens,
+        vocab_size=spec.vocab_size,
+        dtype=config.dtype,
+        device="neuron-emulated" if config.emulate else "neuron",
+        prompt_logits=config.enable_prefill_logprobs,
+    )
+    if neuron_support.batches_continuously(spec, config):
+        return ContinuousBackend(model, capabilities, buckets)
+    # The models' own `reset` methods differ in their arguments; all of them come down to this one.
+    return StaticBackend(model, model.decoder_lm_head.reset, capabilities, buckets)
+
+
+@contextmanager
+def _claiming(cores: int) -> Iterator[None]:
+    """Left to itself the runtime takes every core of the host, and no second replica can start."""
+    if {"NEURON_RT_NUM_CORES", "NEURON_RT_VISIBLE_CORES"} & os.environ.keys():
+        yield
+        return
+    os.environ["NEURON_RT_NUM_CORES"] = str(cores)
+    try:
+        yield
+    finally:
+        del os.environ["NEURON_RT_NUM_CORES"]

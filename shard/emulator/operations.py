@@ -1,0 +1,167 @@
+"""What each HLO operation computes on one core, by XLA's rules. Results may be views: never write to one."""
+
+import base64
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shard.emulator.graph import GraphError, Instruction, Value
+from shard.emulator.indexing import dynamic_slice, gather, scatter
+from shard.emulator.kernels import custom_call
+
+Operation = Callable[..., Value]  # (instruction, *operands)
+
+
+def _divide(left: Tensor, right: Tensor) -> Tensor:
+    return torch.div(left, right, rounding_mode=None if left.is_floating_point() else "trunc")
+
+
+ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
+    "Abs": torch.abs,
+    "Add": torch.add,
+    "And": torch.bitwise_and,
+    "Cos": torch.cos,
+    "Divide": _divide,
+    "Exp": torch.exp,
+    "Log": torch.log,
+    "Logistic": torch.sigmoid,
+    "Maximum": torch.maximum,
+    "Minimum": torch.minimum,
+    "Multiply": torch.mul,
+    "Not": torch.bitwise_not,
+    "Or": torch.bitwise_or,
+    "Remainder": torch.fmod,
+    "Rsqrt": torch.rsqrt,
+    "Select": torch.where,
+    "Sin": torch.sin,
+    "Sqrt": torch.sqrt,
+    "Subtract": torch.sub,
+    "Tanh": torch.tanh,
+}
+_COMPARISONS = {
+    "EQ": torch.eq,
+    "NE": torch.ne,
+    "LT": torch.lt,
+    "LE": torch.le,
+    "GT": torch.gt,
+    "GE": torch.ge,
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Add": torch.sum,
+    "Maximum": torch.amax,
+    "Minimum": torch.amin,
+}
+
+
+def _elementwise(step: Instruction, *operands: Tensor) -> Tensor:
+    return ELEMENTWISE[step.opcode](*operands)
+
+
+def _compare(step: Instruction, left: Tensor, right: Tensor) -> Tensor:
+    return _COMPARISONS[step.attributes["comparison_direction"]](left, right)
+
+
+def _constant(step: Instruction) -> Tensor:
+    if "literal" not in step.attributes:
+        value = step.attributes["constant_value"]
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    data = bytearray(base64.b64decode(step.attributes["literal"]))
+    return torch.frombuffer(data, dtype=step.shape.dtype).reshape(step.shape.dimensions)
+
+
+def _spread(operand: Tensor, dimensions: list[int], sizes: tuple[int, ...]) -> Tensor:
+    """Place the operand's axes at `dimensions` of `sizes`, and repeat it along the others."""
+    strides = [0] * len(sizes)
+    for axis, size, stride in zip(dimensions, operand.shape, operand.stride(), strict=True):
+        if size not in (1, sizes[axis]):
+            raise GraphError(f"cannot broadcast {tuple(operand.shape)} to {sizes} along {dimensions}")
+        strides[axis] = stride if size > 1 else 0
+    return operand.as_strided(sizes, strides)
+
+
+def _broadcast(step: Instruction, operand: Tensor) -> Tensor:
+    return _spread(operand, step.attributes["dimensions"], step.shape.dimensions)
+
+
+def _iota(step: Instruction) -> Tensor:
+    (axis,) = step.attributes["dimensions"]
+    sizes = step.shape.dimensions
+    return _spread(torch.arange(sizes[axis]).to(step.shape.dtype), [axis], sizes)
+
+
+def _slice(step: Instruction, operand: Tensor) -> Tensor:
+    bounds = step.attributes["slice_dimensions"]
+    return operand[tuple(slice(axis["start"], axis["limit"], axis["stride"]) for axis in bounds)]
+
+
+def _pad(step: Instruction, operand: Tensor, filler: Tensor) -> Tensor:
+    sizes, inside = [], []
+    for size, axis in zip(operand.shape, step.attributes["padding_config"]["dimensions"], strict=True):
+        low, stride = axis["edge_padding_low"], axis["interior_padding"] + 1
+        end = low + (size - 1) * stride + 1
+        sizes.append(end + axis["edge_padding_high"])
+        inside.append(slice(low, end, stride))
+    padded = filler.expand(sizes).clone()
+    padded[tuple(inside)] = operand
+    return padded
+
+
+def _dot(step: Instruction, left: Tensor, right: Tensor) -> Tensor:
+    numbers = step.attributes["dot_dimension_numbers"]
+
+    def as_matrices(operand: Tensor, side: str) -> tuple[Tensor, list[int], list[int]]:
+        """[batch, free, contracted], and the sizes folded into the first two."""
+        batch = numbers.get(f"{side}_batch_dimensions", [])
+        contracted = numbers.get(f"{side}_contracting_dimensions", [])
+        free = [axis for axis in range(operand.dim()) if axis not in batch + contracted]
+        sizes = [[operand.shape[axis] for axis in group] for group in (batch, free, contracted)]
+        matrices = operand.permute(batch + free + contracted).reshape([math.prod(group) for group in sizes])
+        # NeuronCores accumulate in float32, whatever the operands are.
+        return matrices.float() if operand.is_floating_point() else matrices.long(), sizes[0], sizes[1]
+
+    left, batch_sizes, left_sizes = as_matrices(left, "lhs")
+    right, _, right_sizes = as_matrices(right, "rhs")
+    return torch.bmm(left, right.mT).reshape(batch_sizes + left_sizes + right_sizes)
+
+
+def _reduce(step: Instruction, operand: Tensor, initial: Tensor) -> Tensor:
+    combiner = step.attributes["to_apply"]
+    return ELEMENTWISE[combiner](_REDUCTIONS[combiner](operand, step.attributes["dimensions"]), initial)
+
+
+def _batch_norm(step: Instruction, operand: Tensor, scale: Tensor, offset: Tensor) -> Value:
+    feature = step.attributes["feature_index"]
+    others = [axis for axis in range(operand.dim()) if axis != feature]
+    variance, mean = torch.var_mean(operand, others, correction=0)
+
+    def per_feature(vector: Tensor) -> Tensor:
+        return _spread(vector, [feature], tuple(operand.shape))
+
+    gain = scale * torch.rsqrt(variance + step.attributes["epsilon"])
+    return (operand - per_feature(mean)) * per_feature(gain) + per_feature(offset), mean, variance
+
+
+OPERATIONS: dict[str, Operation] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    "BatchNormTraining": _batch_norm,
+    "Broadcast": _broadcast,
+    "Compare": _compare,
+    "Concatenate": lambda step, *parts: torch.cat(parts, step.attributes["dimensions"][0]),
+    "Constant": _constant,
+    "Convert": lambda step, operand: operand.to(step.shape.dtype),
+    "CustomCall": custom_call,
+    "Dot": _dot,
+    "DynamicSlice": dynamic_slice,
+    "Gather": gather,
+    "GetTupleElement": lambda step, members: members[step.attributes["tuple_index"]],
+    "Iota": _iota,
+    "Pad": _pad,
+    "Reduce": _reduce,
+    "Reshape": lambda step, operand: operand.reshape(step.shape.dimensions),
+    "Scatter": scatter,
+    "Slice": _slice,
+    "Transpose": lambda step, operand: operand.permute(step.attributes["dimensions"]),
+    "Tuple": lambda step, *members: members,
+}

@@ -1,0 +1,18 @@
+"""A strict double of transformers-neuronx: its calls and its traps, with transformers doing the sums.
+
+Put the folder above this one on PYTHONPATH. Two variables inject faults:
+  NEURON_DOUBLE_COMPILE      a compile worker gets SIGKILL ("kill"), never ends ("hang") or raises this text
+  NEURON_DOUBLE_LOAD_ERROR   the text of a RuntimeError from `to_neuron`
+"""
+
+import sys
+from types import ModuleType
+
+from transformers_neuronx import models
+
+__version__ = "0.13.double"
+
+for _family, _classes in models.FAMILIES.items():
+    _package, _module = ModuleType(f"{__name__}.{_family}"), ModuleType(f"{__name__}.{_family}.model")
+    vars(_module).update({cls.__name__: cls for cls in _classes})
+    sys.modules.update({_package.__name__: _package, _module.__name__: _module})

@@ -1,20 +1,56 @@
 """Reading a model's small text files, however they were saved."""
 
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shard.types import SetupError
 
+_LFS_SIGNATURE = b"version https://git-lfs"
+
+
+def read_bytes(path: Path, count: int = -1) -> bytes:
+    """The file's content, or its first `count` bytes. A Git LFS pointer is reported as one."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(count if count < 0 else max(count, len(_LFS_SIGNATURE)))
+    except OSError as error:
+        if path.is_symlink() and not path.exists():
+            raise SetupError(
+                f"{path} is a link to {path.readlink()}, which does not exist",
+                "copy the folder again with its links resolved (cp -rL, or tar -h).",
+            ) from error
+        raise SetupError(f"Cannot read {path}: {error.strerror}", "check the path and its mode.") from error
+    if content.startswith(_LFS_SIGNATURE):
+        raise SetupError(
+            f"{path} is a Git LFS pointer, not the file that it stands for",
+            "run `git lfs install && git lfs pull` in the clone, or pass the model's hub id.",
+        )
+    return content if count < 0 else content[:count]
+
+
+def read_text(path: Path) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, without its byte-order mark and with Unix line ends."""
+    content = read_bytes(path)
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise SetupError(
+            f"{path} is not UTF-8 text (byte {error.start} is {content[error.start]:#04x})",
+            "save it again as UTF-8.",
+        ) from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    text = read_text(path)
     try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}", "check the path and its mode.") from error
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}", "mend it or download it again.") from error
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = f"{path} is not valid JSON: {error}" if text.strip() else f"{path} is empty"
+        raise SetupError(cause, "mend it or download it again.") from error
     if not isinstance(content, dict):
         raise SetupError(f"{path} does not hold a JSON object", "download it again.")
     return content
@@ -22,3 +58,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def some(names: list[str], shown: int = 3) -> str:
+    """The first few of a list, for a message."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest

@@ -1,0 +1,97 @@
+"""The compile cache: one entry for each model architecture and set of graphs, with a manifest of its own."""
+
+import signal
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from loguru import logger
+
+from launcher.children import ChildFailed, python_module, run_child
+from launcher.preflight.graphs import graphs_for
+from launcher.preflight.host import Host
+from launcher.preflight.memory import compile_workers
+from shard import __version__
+from shard.config import ShardConfig
+from shard.logs import phase
+from shard.models import cache
+from shard.models.architecture import fingerprint
+from shard.models.artifact import check_files
+from shard.models.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
+from shard.models.source import Source
+from shard.models.spec import ModelSpec
+from shard.types import SetupError
+
+_KIND = "compiled"
+_NEAREST_SHOWN = 3
+
+
+def _key(spec: ModelSpec, graphs: Graphs) -> str:
+    # The prompt limit reaches the graphs only through the buckets.
+    return (
+        f"{fingerprint(spec.raw)}-{cache.digest([__version__, asdict(replace(graphs, max_input_tokens=1))])}"
+    )
+
+
+def is_cached(spec: ModelSpec, graphs: Graphs) -> bool:
+    return (cache.cache_root() / _KIND / _key(spec, graphs)).is_dir()
+
+
+def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
+    """How the cached builds of the same model differ from the one wanted."""
+    others = []
+    for path in sorted(cache.cache_root().glob(f"{_KIND}/{fingerprint(spec.raw)}-*/{MANIFEST}")):
+        try:
+            found = differences(graphs, Manifest.read(path).graphs)
+        except SetupError:
+            continue
+        others.append([change.describe("here", "there") for change in found] or ["another release made it"])
+    nearest = sorted(others, key=len)[:_NEAREST_SHOWN]
+    listing = "".join(f"; in one cached build {', '.join(changes)}" for changes in nearest)
+    return f"not in the compile cache, so they will be compiled{listing}"
+
+
+def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) -> Path:
+    """The cache entry with this config's NEFFs, compiling them if need be."""
+    spec = ModelSpec.read(config.model_dir)
+    graphs = graphs_for(spec, config)
+
+    def build(folder: Path) -> None:
+        logger.info(f"The graphs are {describe_miss(spec, graphs)}")
+        _compile(config, folder, _choose_workers(spec, config, host, workers))
+        neffs = {path.name: FileRecord.of(path) for path in sorted(folder.glob("*.neff"))}
+        if not neffs:
+            raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
+        Manifest(config.model_id, None, graphs, neffs).write(folder / MANIFEST)
+
+    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound)
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        check_files(Source(str(folder), folder), Manifest.read(folder / MANIFEST).files, hash_weights=True)
+    except SetupError:
+        return False
+    return True
+
+
+def _choose_workers(spec: ModelSpec, config: ShardConfig, host: Host, asked: int | None) -> int:
+    room = compile_workers(spec, config, host)
+    if asked is not None and asked > room:
+        logger.warning(f"--compile-workers is {asked}, and memory and CPUs here seem enough for {room}")
+    return asked or room
+
+
+def _compile(config: ShardConfig, folder: Path, workers: int) -> None:
+    command = python_module("shard.models.compile", config.to_json(), str(folder), str(workers))
+    try:
+        with phase(f"Compiling with {workers} worker(s)"):
+            run_child("compiler", command)
+    except ChildFailed as error:
+        if error.returncode != -signal.SIGKILL:
+            raise
+        fewer = f"export with fewer than {workers} --compile-workers, or " if workers > 1 else ""
+        raise ChildFailed(
+            error.cause,
+            f"{fewer}run `neuron-shard export` on a host with more memory or swap; it needs no device.",
+            error.returncode,
+        ) from error

@@ -1,0 +1,62 @@
+"""From settings to a shard that can start: checks, then download, conversion and compilation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from launcher import servable
+from launcher.compiling import compiled_dir
+from launcher.options import Options
+from launcher.preflight import contents
+from launcher.preflight.survey import Survey
+from shard.config import ShardConfig
+from shard.logs import phase
+from shard.models.artifact import COMPILED
+from shard.models.checkpoint import Checkpoint
+from shard.models.tokenizer import TokenizerFiles
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ShardConfig
+    model_id: str
+    model_sha: str | None
+    tokenizer_dir: str
+    max_batch_prefill_tokens: int | None
+    origins: Mapping[str, str]  # ShardConfig field -> where its value came from
+
+
+def prepare(options: Options) -> Plan:
+    """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
+    with phase("Checking the model and the host"):
+        survey = Survey(options, "serve")
+        checkpoint, config = survey.require()
+    config = replace(config, model_dir=str(servable.make_servable(checkpoint, options)))
+    if config.backend == "neuron":
+        config = _with_graphs(checkpoint, config, survey)
+    return Plan(
+        config=config,
+        model_id=config.model_id,
+        model_sha=model_sha(checkpoint),
+        tokenizer_dir=config.model_dir,
+        max_batch_prefill_tokens=options.max_batch_prefill_tokens,
+        origins=survey.origins,
+    )
+
+
+def download(options: Options) -> None:
+    """Fetch all that `prepare` would, so that it can then run offline."""
+    checkpoint = contents.open_checkpoint(options)
+    TokenizerFiles.find(checkpoint)
+    servable.download(checkpoint)
+
+
+def model_sha(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.source.sha or (checkpoint.manifest.model_sha if checkpoint.manifest else None)
+
+
+def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, survey: Survey) -> ShardConfig:
+    if checkpoint.optimum and config.optimum_graphs:
+        checkpoint.source.fetch(checkpoint.optimum.neffs())
+    if checkpoint.manifest or config.optimum_graphs:
+        return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
+    return replace(config, compiled_dir=str(compiled_dir(config, survey.host)))

@@ -1,0 +1,1 @@
+"""The checks that `doctor` prints, and that `serve` and `export` run before they read any weights."""

@@ -1,0 +1,70 @@
+"""The checks on a checkpoint's own files."""
+
+from launcher.options import Options
+from launcher.preflight.finding import Finding, ok, size, warn
+from launcher.preflight.shape import origin_of
+from shard.models.architecture import check_generates_text, check_unquantised, has_own_code
+from shard.models.checkpoint import Checkpoint
+from shard.models.hub import HubAccess
+from shard.models.tensors import parameter_count
+from shard.models.tokenizer import TokenizerFiles, load_definitive
+from shard.models.weights import find_weights, take_inventory
+from shard.types import SetupError
+
+
+def open_checkpoint(options: Options) -> Checkpoint:
+    if not options.model_id:
+        raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
+    checkpoint = Checkpoint.open(
+        options.model_id, options.revision, HubAccess(options.token, options.hub_cache)
+    )
+    check_generates_text(checkpoint.spec, checkpoint.base.name)
+    check_unquantised(checkpoint.spec, checkpoint.base.name)
+    return checkpoint
+
+
+def describe(checkpoint: Checkpoint, options: Options) -> Finding:
+    source, count = checkpoint.source, parameter_count(checkpoint.spec)
+    parts = [source.name + (f" at {source.sha[:12]}" if source.sha else "")]
+    if checkpoint.adapter:
+        parts.append(f"a LoRA adapter for {checkpoint.base.name}")
+    if checkpoint.optimum:
+        parts.append(f"an optimum-neuron export with the weights of {checkpoint.base.name}")
+    if count:
+        parts.append(f"{count / 1e9:.1f} B parameters" if count >= 1e9 else f"{count / 1e6:.3g} M parameters")
+    oddities = checkpoint.oddities()
+    if options.revision and source.snapshot is None:
+        oddities.append(f"{origin_of(options, 'revision')} has no meaning for a local folder")
+    summary = "; ".join([", ".join(parts), *oddities])
+    return warn(summary) if oddities else ok(summary)
+
+
+def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:
+    files, adapter = find_weights(checkpoint.base), checkpoint.adapter
+    kind = f"{len(files.names)} {'safetensors' if files.is_safetensors else 'pickle'} file(s)"
+    if adapter and adapter.source.is_fetched([adapter.weights]):
+        adapter.check_weights()
+    if not files.source.is_fetched(files.names):
+        return ok(f"{kind} on the hub; their tensors are checked once they are downloaded")
+    inventory = take_inventory(
+        files, checkpoint.spec, options.trust_remote_code and has_own_code(checkpoint.spec)
+    )
+    stored = sum((files.source.folder / name).stat().st_size for name in files.names)
+    return ok(f"{len(inventory)} tensors in {kind}, {size(stored)}")
+
+
+def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
+    files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
+    chat = "a chat template" if files.chat_settings().get("chat_template") else "no chat template"
+    if files.needs_conversion:
+        return ok(f"to be converted from {files.vocabulary[0].name}, with {chat}")
+    count, known = (
+        load_definitive(files.vocabulary[0], files.settings()).get_vocab_size(),
+        checkpoint.spec.vocab_size,
+    )
+    if 0 < known < count and not checkpoint.adapter:  # an adapter may bring a larger embedding
+        return warn(
+            f"it has {count} tokens and the model only {known}, so a prompt with one of the rest is refused",
+            "use the tokenizer that the model was trained with.",
+        )
+    return ok(f"{count} tokens, with {chat}")

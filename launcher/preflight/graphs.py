@@ -1,0 +1,116 @@
+"""Which graphs a config needs, and whether an artifact or an optimum-neuron export has them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from launcher.preflight.finding import Finding, ok, warn
+from launcher.preflight.sdk import COMPANIONS, install_command, installed_packages
+from shard import __version__
+from shard.config import ShardConfig
+from shard.models.manifest import MANIFEST, Difference, Graphs, Manifest, differences
+from shard.models.neuron_support import buckets
+from shard.models.optimum import OptimumExport
+from shard.models.spec import ModelSpec
+from shard.types import SetupError
+
+_FLAGS = "NEURON_CC_FLAGS"
+_HARMLESS = {f"packages.{name}" for name in COMPANIONS}
+
+
+def graphs_for(spec: ModelSpec, config: ShardConfig) -> Graphs:
+    prompt, decode = buckets(spec, config)
+    return Graphs(
+        max_batch_size=config.max_batch_size,
+        max_input_tokens=config.max_input_tokens,
+        max_total_tokens=config.max_total_tokens,
+        prompt_buckets=list(prompt),
+        decode_buckets=list(decode),
+        dtype=config.dtype,
+        num_cores=config.num_cores,
+        quantize=config.quantize,
+        enable_prefill_logprobs=config.enable_prefill_logprobs,
+        emulated=config.emulate,
+        compiler_flags=" ".join(os.environ.get(_FLAGS, "").split()),
+        packages=installed_packages(config.emulate),
+    )
+
+
+def check_emulation(manifest: Manifest, emulate: bool, has_device: bool) -> None:
+    if manifest.graphs.emulated and not emulate:
+        raise SetupError(
+            f"emulated is true in {MANIFEST}: the artifact was exported with --emulate, and "
+            + ("a Neuron device cannot run its NEFFs" if has_device else "only the emulator runs its NEFFs"),
+            "export again without --emulate, where the Neuron SDK is installed; to rehearse, pass --emulate.",
+        )
+    if emulate and not manifest.graphs.emulated:
+        raise SetupError(
+            f"emulated is false in {MANIFEST}: the artifact has real NEFFs, which the emulator cannot run",
+            "leave --emulate out. Without a device, --backend cpu serves its weights.",
+        )
+
+
+def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str], packages: bool) -> Finding:
+    """`packages`: whether those installed here are the ones that will load it."""
+    exported = manifest.graphs
+    wanted = replace(
+        wanted,
+        # Flags matter only while compiling. A shorter prompt limit needs some of the same graphs.
+        compiler_flags=wanted.compiler_flags or exported.compiler_flags,
+        max_input_tokens=max(wanted.max_input_tokens, exported.max_input_tokens),
+        packages=wanted.packages if packages else exported.packages,
+    )
+    if set(wanted.prompt_buckets) <= set(exported.prompt_buckets):
+        wanted = replace(wanted, prompt_buckets=exported.prompt_buckets)
+    found = differences(wanted, exported)
+    if any(change.field.startswith("max_") for change in found):
+        found = [change for change in found if not change.field.endswith("_buckets")]  # a mere consequence
+
+    def describe(change: Difference) -> str:
+        origin = {**origins, "compiler_flags": _FLAGS}.get(change.field)
+        return change.describe(f"(from {origin})" if origin else "here", f"in {MANIFEST}")
+
+    if serious := [
+        change for change in found if change.field not in _HARMLESS and "emulator" not in change.field
+    ]:
+        raise SetupError(
+            f"The artifact was compiled for something else: {'; '.join(map(describe, serious))}",
+            _artifact_fix(serious, exported),
+        )
+    if manifest.created_by != __version__:
+        found.append(Difference("created_by", __version__, manifest.created_by))
+    if found:
+        return warn("; ".join(map(describe, found)), "if its NEFFs do not match, export it again.")
+    return ok(f"{exported.max_batch_size} x {exported.max_total_tokens} tokens, as {MANIFEST} says")
+
+
+def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
+    steps = []
+    if any(not change.field.startswith("packages.") for change in found):
+        steps.append("leave those settings unset, since the artifact supplies them")
+    if any(change.field.startswith("packages.") for change in found) and not exported.emulated:
+        steps.append(f"install its packages ({install_command(exported.packages)})")
+    again = "make a new one with `neuron-shard export --model-id THIS_ARTIFACT` and your settings."
+    return f"{' and '.join(steps)}; or {again}" if steps else again
+
+
+def optimum_obstacles(
+    export: OptimumExport, spec: ModelSpec, wanted: Graphs, origins: Mapping[str, str]
+) -> list[str]:
+    """Why the export's NEFFs cannot serve; empty where they should."""
+    if wanted.emulated:
+        reasons = ["the emulator cannot run real NEFFs"]
+    else:
+        reasons = export.obstacles(spec.model_type, wanted.packages)
+    for name in (
+        "max_batch_size",
+        "max_total_tokens",
+        "num_cores",
+        "dtype",
+        "quantize",
+        "enable_prefill_logprobs",
+    ):
+        change = Difference(name, getattr(wanted, name) or None, getattr(export, name, None))
+        if change.left != change.right:
+            reasons.append(change.describe(f"(from {origins.get(name)})", "in the export"))
+    return reasons

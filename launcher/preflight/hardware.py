@@ -1,0 +1,105 @@
+"""Devices, their driver and the number of cores."""
+
+import os
+from dataclasses import dataclass
+
+from launcher.preflight.finding import Finding, ok, skip, warn
+from launcher.preflight.host import Host, Memory
+from launcher.preflight.instances import DEGREES, Chip, Instance, can_load, instances_with
+from launcher.preflight.sdk import numbers
+from shard.types import SetupError
+
+_FAILED_DRIVER, _SAGEMAKER_DRIVER = (2, 10), (2, 19)
+_NEW_DRIVER, _RUNTIME_FOR_NEW_DRIVER = (2, 29), (2, 33)
+_NEWER_HOST = (
+    "on SageMaker, set InferenceAmiVersion=al2-ami-sagemaker-inference-neuron-2 in the production "
+    "variant; elsewhere, upgrade aws-neuronx-dkms on the host to 2.23."
+)
+_PASS_DEVICES = "give the container its devices (docker run --device /dev/neuron0, or linuxParameters on ECS)"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine that is to serve. None stands for what is not known."""
+
+    chip: Chip | None = None
+    cores: int | None = None
+    name: str = "the target"
+    memory: Memory | None = None
+
+    @classmethod
+    def of_instance(cls, instance: Instance) -> "Target":
+        memory = Memory(instance.memory, instance.memory, instance.name)
+        return cls(instance.chip, instance.cores, instance.name, memory)
+
+    @classmethod
+    def of_host(cls, host: Host) -> "Target":
+        if not host.devices:
+            return cls(memory=host.memory)
+        cores, reason = host.visible_cores()
+        chip = next((chip for chip in DEGREES if chip == host.family), None)
+        return cls(chip, cores, f"this host ({reason})", host.memory)
+
+
+def check_device(host: Host, required: bool) -> Finding:
+    if not host.devices:
+        if required:
+            raise SetupError(
+                "The Neuron back end was chosen, and there is no /dev/neuron device",
+                f"{_PASS_DEVICES}. Without one, use --emulate or --backend cpu, or `neuron-shard export`.",
+            )
+        return warn("no /dev/neuron device: this host can export, not serve", "plan with --instance-type.")
+    if host.family in ("inf1", "trn2", "trn2u", "trn3"):
+        raise SetupError(
+            f"This host is {host.product}, and transformers-neuronx compiles only for Inf2 and Trn1",
+            "use an inf2 or trn1 instance.",
+        )
+    if closed := [device.name for device in host.devices if not os.access(device, os.R_OK | os.W_OK)]:
+        raise SetupError(f"This user may not open /dev/{closed[0]}", "run as root, or change its mode.")
+    cores, reason = host.visible_cores()
+    return ok(f"{cores} of {host.cores} cores visible ({reason})")
+
+
+def check_unused_device(host: Host) -> Finding:
+    """For the CPU back end, chosen because no device is there."""
+    if host.family in DEGREES:
+        return warn(f"this is {host.product}, but with no /dev/neuron the CPU serves", f"{_PASS_DEVICES}.")
+    return skip("no Neuron device, so the CPU serves")
+
+
+def check_driver(host: Host) -> Finding:
+    if host.driver is None:
+        return warn("/sys/module/neuron/version is not readable, so the driver's version is unknown")
+    version = numbers(host.driver)[:2]
+    if version <= _FAILED_DRIVER:
+        raise SetupError(f"The host's Neuron driver {host.driver} is too old for this SDK", _NEWER_HOST)
+    if version < _SAGEMAKER_DRIVER:
+        return warn(f"driver {host.driver} is older than any SDK that we support", _NEWER_HOST)
+    if version >= _NEW_DRIVER and numbers(host.runtime or "") < _RUNTIME_FOR_NEW_DRIVER:
+        cause = "Neuron driver 2.29 needs runtime 2.33, newer than any SDK with transformers-neuronx"
+        fix = "pin the host image, or its aws-neuronx-dkms, to driver 2.23."
+        if version == _NEW_DRIVER:
+            raise SetupError(f"The host has driver {host.driver}. {cause}", fix)
+        return warn(f"the host has driver {host.driver}, which may not start. {cause}", fix)
+    return ok(host.driver)
+
+
+def check_cores(cores: int, origin: str, target: Target, emulate: bool) -> Finding:
+    asked = f"{cores} cores ({origin})" if cores > 1 else f"1 core ({origin})"
+    if target.cores is not None and cores > target.cores:
+        larger = f", or use one of {fitting}" if (fitting := instances_with(cores)) else ""
+        raise SetupError(
+            f"The model is to run on {asked}, and {target.cores} are visible on {target.name}",
+            f"set --num-cores to {target.cores} or less{larger}.",
+        )
+    chips = [target.chip] if target.chip else list(DEGREES)
+    valid = "; ".join(f"{chip} takes {', '.join(map(str, DEGREES[chip]))}" for chip in chips)
+    able = [chip for chip in chips if can_load(chip, cores)]
+    if not able:
+        cause = f"A model compiled for {asked} cannot be loaded on {' or '.join(chips)}"
+        if emulate and target.chip is None:
+            return warn(cause, f"{valid}.")
+        raise SetupError(cause, f"change --num-cores: {valid}.")
+    if not any(cores in DEGREES[chip] for chip in able):
+        return warn(f"{asked} should load, but AWS does not list that count", f"if it does not, {valid}.")
+    return ok(asked if able == chips else f"{asked}, for {able[0]} only")

@@ -1,0 +1,108 @@
+"""This machine, from its local files only. NEURON_SHARD_HOST_ROOT points at another tree than /."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from shard.models.cpu_support import thread_count
+from shard.types import SetupError
+
+_CORES_PER_DEVICE = 2
+_CGROUP_FILES = {  # controller -> (limit, the line of memory.stat that cannot be reclaimed)
+    "": ("memory.max", "anon"),
+    "memory": ("memory.limit_in_bytes", "total_rss"),
+}
+
+
+@dataclass(frozen=True)
+class Memory:
+    total: int
+    available: int
+    holder: str  # whose memory it is, for messages
+
+
+@dataclass(frozen=True)
+class Host:
+    devices: tuple[Path, ...]
+    cores: int
+    product: str  # the instance type, on EC2
+    driver: str | None
+    runtime: str | None
+    memory: Memory | None
+    cpus: int
+
+    @classmethod
+    def read(cls) -> "Host":
+        root = Path(os.environ.get("NEURON_SHARD_HOST_ROOT") or "/")
+        devices = tuple(sorted(p for p in root.glob("dev/neuron*") if re.fullmatch(r"neuron\d+", p.name)))
+        virtual = root / "sys/devices/virtual"
+        counts = (_read(virtual / "neuron_device" / device.name / "core_count") for device in devices)
+        runtimes = sorted(path.name for path in root.glob("opt/aws/neuron/lib/libnrt.so.*.*"))
+        return cls(
+            devices=devices,
+            cores=sum(int(count) if count.isdigit() else _CORES_PER_DEVICE for count in counts),
+            product=_read(virtual / "dmi/id/product_name"),
+            driver=_read(root / "sys/module/neuron/version") or None,
+            runtime=runtimes[-1].removeprefix("libnrt.so.") if runtimes else None,
+            memory=_memory(root),
+            cpus=thread_count(os.cpu_count() or 1),
+        )
+
+    @property
+    def family(self) -> str:
+        """Such as inf2; trn1n counts as trn1."""
+        return self.product.partition(".")[0].removesuffix("n")
+
+    def visible_cores(self) -> tuple[int, str]:
+        """How many cores the runtime will take, and what makes it so few."""
+        for name in ("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"):  # in the runtime's order
+            if value := os.environ.get(name, "").strip():
+                return self._selected(name, value), f"{name}={value}"
+        return self.cores, ", ".join(f"/dev/{device.name}" for device in self.devices)
+
+    def _selected(self, name: str, value: str) -> int:
+        is_count = name == "NEURON_RT_NUM_CORES"
+        if not re.fullmatch(r"\d+" if is_count else r"\d+(-\d+)?(,\d+(-\d+)?)*", value):
+            example = "a count such as 2" if is_count else "a range such as 0-1"
+            raise SetupError(f"{name}={value} is not {example}", "correct it or unset it.")
+        ranges = [(int(part.split("-")[0]), int(part.split("-")[-1])) for part in value.split(",")]
+        if is_count:
+            ranges = [(0, int(value) - 1)]
+        if any(not first <= last < self.cores for first, last in ranges):
+            raise SetupError(
+                f"{name}={value} does not select among the {self.cores} cores of this host",
+                "correct it or unset it; in a container, pass in every /dev/neuron device that it needs.",
+            )
+        return len({core for first, last in ranges for core in range(first, last + 1)})
+
+
+def _memory(root: Path) -> Memory | None:
+    info = _table(root / "proc/meminfo")
+    if "MemTotal" not in info:
+        return None
+    memory = Memory(info["MemTotal"] * 1024, info.get("MemAvailable", info["MemTotal"]) * 1024, "this host")
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, used_line = _CGROUP_FILES[controller]
+        path = Path(group.lstrip("/"))
+        # A parent's limit binds too, and a container sees its own group as the root.
+        for folder in (root / "sys/fs/cgroup" / controller / each for each in (path, *path.parents)):
+            limit = _read(folder / limit_file)
+            if limit.isdigit() and int(limit) < memory.total:
+                free = max(0, int(limit) - _table(folder / "memory.stat").get(used_line, 0))
+                memory = Memory(int(limit), min(free, memory.available), "this container's cgroup")
+    return memory
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", _read(path), re.MULTILINE)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

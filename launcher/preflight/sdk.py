@@ -1,0 +1,139 @@
+"""Whether the installed Neuron packages belong to one SDK release. None of them is imported."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+
+from launcher.preflight.finding import Finding, ok, warn
+from launcher.preflight.releases import LAST_SUPPORTED, OLDEST, PACKAGES, RELEASES, Release
+from shard import __version__
+from shard.models.neuron_support import library_source, peers_folder, real_package
+from shard.types import SetupError
+
+COMPANIONS = ("torch", "transformers")
+_INDEX = "https://pip.repos.neuron.amazonaws.com"
+_NEWEST_PYTHON = (3, 11)
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """The leading numbers of a version."""
+    leading = re.match(r"[\d.]*", version)
+    return tuple(int(part) for part in (leading[0] if leading else "").split(".") if part)
+
+
+def installed_packages(emulate: bool = False) -> dict[str, str]:
+    """The versions of whatever has a hand in building graphs."""
+    found = _emulated_packages() if emulate else {}
+    for name in COMPANIONS if emulate else (*PACKAGES, *COMPANIONS):
+        try:
+            found[name] = metadata.version(name).partition("+")[0]
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _emulated_packages() -> dict[str, str]:
+    source = library_source()
+    if source is None:
+        return {"emulator": __version__}
+    digest = hashlib.sha256()  # a checkout of the library has no version of its own
+    for path in sorted((source / "transformers_neuronx").rglob("*.py")):
+        digest.update(path.read_bytes())
+    return {"emulator": __version__, "transformers-neuronx": f"source-{digest.hexdigest()[:12]}"}
+
+
+def install_command(versions: Mapping[str, str] | None = None) -> str:
+    """For the given versions, or for the last SDK release that supports transformers-neuronx."""
+    if versions is None:
+        last = next(release for release in RELEASES if release.sdk == LAST_SUPPORTED)
+        versions = {name: choices[-1] for name, choices in last.versions.items()} | {"transformers": "4.48.*"}
+    pins = " ".join(f"'{name}=={version}'" for name, version in versions.items())
+    python = "with Python 3.10 or 3.11, " if sys.version_info[:2] > _NEWEST_PYTHON else ""
+    return f"{python}pip install --extra-index-url {_INDEX} {pins}"
+
+
+def check_emulator() -> Finding:
+    if real_package("torch_neuronx"):
+        raise SetupError(
+            "--emulate was given, and the Neuron SDK is installed; the emulator never stands in for it",
+            "leave --emulate out, or use an environment without torch-neuronx.",
+        )
+    source = library_source()
+    if source is None:
+        raise SetupError(
+            "The emulator runs transformers-neuronx's own code, and none was found",
+            "git clone https://github.com/aws-neuron/transformers-neuronx "
+            f"{peers_folder()}/transformers-neuronx",
+        )
+    return ok(f"emulated on the CPU, beneath the transformers-neuronx in {source}")
+
+
+def check_packages(installed: Mapping[str, str]) -> Finding:
+    def refuse(cause: str) -> SetupError:
+        return SetupError(cause, f"install SDK {LAST_SUPPORTED} as one set: {install_command()}")
+
+    if hollow := [
+        f"{n} {installed[n]}" for n in PACKAGES if n in installed and _is_placeholder(installed[n])
+    ]:
+        raise refuse(
+            f"PyPI's empty placeholders are installed instead of AWS's packages: {', '.join(hollow)}"
+        )
+    if missing := [name for name in PACKAGES if name not in installed]:
+        raise refuse(f"The Neuron SDK is not installed: there is no {', '.join(missing)}")
+    homes = {name: _releases_of(name, installed[name]) for name in PACKAGES}
+    listing = "; ".join(f"{name} {installed[name]} is {_home(name, installed[name])}" for name in PACKAGES)
+    known = [releases for releases in homes.values() if releases]
+    series = (
+        set.intersection(*({release.series for release in releases} for releases in known)) if known else None
+    )
+    if series == set() or any(_is_later(name, installed[name]) for name in PACKAGES):
+        raise refuse(f"The Neuron packages are not from one SDK release: {listing}")
+    if series and max(map(numbers, series)) < numbers(OLDEST):
+        raise refuse(f"Neuron SDK {max(series)} is older than {OLDEST}, the first that we can compile with")
+    wanted, torch = installed["torch-neuronx"], installed.get("torch", "none")
+    if numbers(wanted)[:2] != numbers(torch)[:2]:
+        raise refuse(
+            f"torch-neuronx {wanted} is built for torch {wanted[:3]}, and torch {torch} is installed"
+        )
+    if series is None or any(installed[n] not in _all_versions(n) for n in PACKAGES):
+        return warn(f"not every version is in our table: {listing}", f"if loading fails, {install_command()}")
+    shared = [release.sdk for release in RELEASES if all(release in releases for releases in known)]
+    if max(map(numbers, series)) > numbers(LAST_SUPPORTED):
+        return warn(f"AWS does not support transformers-neuronx in SDK {max(series)}", install_command())
+    return ok(f"Neuron SDK {' or '.join(shared)}" if shared else f"patch releases of SDK {max(series)}")
+
+
+def _is_placeholder(version: str) -> bool:
+    """They are numbered 0.1, 1.0 or 1.0.post1. A build from the library's source is 0.13.x."""
+    return len(numbers(version)) < 3 and numbers(version) != (0, 13)
+
+
+def _all_versions(name: str) -> list[str]:
+    return [version for release in RELEASES for version in release.versions[name]]
+
+
+def _line(name: str, version: str) -> tuple[int, ...]:
+    """The part of a version that changes only with the SDK's series; empty where there is none."""
+    parts = numbers(version)
+    return {"neuronx-cc": parts[:2], "torch-neuronx": parts[3:5]}.get(name, ())
+
+
+def _releases_of(name: str, version: str) -> list[Release]:
+    exact = [release for release in RELEASES if version in release.versions[name]]
+    line = _line(name, version)
+    return exact or [r for r in RELEASES if line and line in (_line(name, v) for v in r.versions[name])]
+
+
+def _is_later(name: str, version: str) -> bool:
+    return _line(name, version) > max(_line(name, known) for known in _all_versions(name))
+
+
+def _home(name: str, version: str) -> str:
+    if _is_later(name, version):
+        return f"from an SDK after {RELEASES[-1].sdk}, which has no transformers-neuronx"
+    sdks = [release.sdk for release in _releases_of(name, version)]
+    if not sdks:
+        return "from no SDK that we know"
+    return f"from SDK {sdks[0]}" + (f" to {sdks[-1]}" if len(sdks) > 1 else "")

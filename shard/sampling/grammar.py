@@ -1,12 +1,12 @@
 """Constrained decoding through llguidance."""
 
 import json
+import queue
 import re
 import threading
-from collections import OrderedDict
+import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeout
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -17,8 +17,12 @@ from shard.types import GrammarType, RequestError
 
 MAX_GRAMMAR_CHARACTERS = 500_000
 COMPILE_SECONDS = 2.0
+STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up COMPILE_SECONDS more
 
 _CACHED_GRAMMARS = 64
+_CACHED_SECONDS = 4.0
+# llguidance recurses along a chain of $refs, and overflowing the usual stack would kill the process.
+_COMPILER_STACK_BYTES = 512 << 20
 # Verbose errors quote the text generated so far, and errors are logged.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -30,10 +34,15 @@ class Constraint:
         self._matcher = matcher
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
+        self._seconds_left = COMPILE_SECONDS
 
     def allowed_ids(self) -> Positions:
+        started = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._raise_on_error()
+        self._seconds_left += STEP_SECONDS - (time.thread_time() - started)
+        if self._seconds_left < 0:  # every other request in the batch waits too
+            raise _unusable(f"following it takes more than {STEP_SECONDS * 1000:g} ms a token; simplify it")
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         allowed[self._eos_ids] = self._matcher.is_accepting()
         ids = allowed.nonzero()[0]
@@ -51,6 +60,11 @@ class Constraint:
             raise _unusable(self._matcher.get_error())
 
 
+class _Compiled(NamedTuple):
+    outcome: LLMatcher | str  # a matcher at its start, or why there is none
+    seconds: float  # stands for the matcher's memory, which llguidance does not report
+
+
 class GrammarCompiler:
     """Compiles grammars within limits of size and time, and remembers the outcome, failures too."""
 
@@ -59,36 +73,21 @@ class GrammarCompiler:
         self._eos_ids = sorted(eos_ids)
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
-        self._compiled: OrderedDict[tuple[GrammarType, str], Future[LLMatcher | str]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._cache: dict[tuple[GrammarType, str], _Compiled] = {}  # least recently used first
 
     def constraint(self, kind: GrammarType, text: str) -> Constraint:
         if kind is GrammarType.NONE:
             raise _unusable("its grammar_type is not set")
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise _unusable(f"it has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}")
-        compiled, allowance = self._find_or_start(kind, text)
-        try:
-            outcome = compiled.result(allowance)
-        except FutureTimeout:
-            raise _unusable(f"compiling it takes more than {COMPILE_SECONDS:g} s; simplify it") from None
-        if isinstance(outcome, str):
-            raise _unusable(outcome)
-        return Constraint(outcome.deep_copy(), self._eos_ids, self._vocab_size)
-
-    def _find_or_start(self, kind: GrammarType, text: str) -> tuple["Future[LLMatcher | str]", float]:
-        """The compilation, and how long to wait for it. A slow grammar holds the batch up only once."""
-        with self._lock:
-            if (kind, text) in self._compiled:
-                self._compiled.move_to_end((kind, text))
-                return self._compiled[kind, text], 0.0
-            tokenizer = self._load_tokenizer()
-            compiled = self._compiled[kind, text] = Future()
-            if len(self._compiled) > _CACHED_GRAMMARS:
-                self._compiled.popitem(last=False)
-        work = lambda: compiled.set_result(_compile(tokenizer, kind, text))  # noqa: E731
-        threading.Thread(target=work, name="grammar", daemon=True).start()
-        return compiled, COMPILE_SECONDS
+        cache = self._cache
+        compiled = cache.pop((kind, text), None) or _compile_in_time(self._load_tokenizer(), kind, text)
+        cache[kind, text] = compiled
+        while len(cache) > _CACHED_GRAMMARS or sum(kept.seconds for kept in cache.values()) > _CACHED_SECONDS:
+            del cache[next(iter(cache))]
+        if isinstance(compiled.outcome, str):
+            raise _unusable(compiled.outcome)
+        return Constraint(compiled.outcome.deep_copy(), self._eos_ids, self._vocab_size)
 
     def _load_tokenizer(self) -> LLTokenizer:
         # On first use, because its token trie costs memory that most deployments never need.
@@ -102,17 +101,30 @@ class GrammarCompiler:
         return self._tokenizer
 
 
-def _compile(tokenizer: LLTokenizer, kind: GrammarType, text: str) -> LLMatcher | str:
-    """A matcher at its start, or why there is none."""
+def _compile_in_time(tokenizer: LLTokenizer, kind: GrammarType, text: str) -> _Compiled:
+    """Compiling cannot be interrupted, so a slow one is left behind to run out of llguidance's fuel."""
+    done: queue.SimpleQueue[_Compiled] = queue.SimpleQueue()
+    usual_stack = threading.stack_size(_COMPILER_STACK_BYTES)
+    try:
+        threading.Thread(target=lambda: done.put(_compile(tokenizer, kind, text)), daemon=True).start()
+    finally:
+        threading.stack_size(usual_stack)
+    try:
+        return done.get(timeout=COMPILE_SECONDS)
+    except queue.Empty:
+        return _Compiled(f"compiling it takes more than {COMPILE_SECONDS:g} s; simplify it", 0)
+
+
+def _compile(tokenizer: LLTokenizer, kind: GrammarType, text: str) -> _Compiled:
     try:
         for grammar in _readings(kind, text):
             matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # some faults show only here, and copies inherit the work
             if not matcher.is_error():
-                return matcher
-        return matcher.get_error()
+                return _Compiled(matcher, time.thread_time())
+        return _Compiled(matcher.get_error(), 0)
     except (ValueError, RecursionError) as error:
-        return str(error)
+        return _Compiled(str(error), 0)
 
 
 def _readings(kind: GrammarType, text: str) -> Iterator[str]:
@@ -131,6 +143,7 @@ def _readings(kind: GrammarType, text: str) -> Iterator[str]:
 def _unusable(cause: str) -> RequestError:
     # llguidance also points into the Lark text that it wraps a grammar in, which the user never wrote.
     summary = " ".join(re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \| start:[\s\S]*", "", cause).split())
+    summary = summary.removesuffix(" <non-verbose/>").replace("NoExtensionBias", "no text can match it")
     if len(summary) > 300:  # llguidance quotes the grammar between its headline and its reason
         summary = f"{summary[:120]} ... {summary[-170:]}"
     return RequestError(f"The grammar cannot be used: {summary}")

@@ -1,0 +1,145 @@
+import json
+import re
+import threading
+
+import pytest
+
+from shard.sampling import grammar
+from shard.sampling.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from shard.text import Vocabulary
+from shard.types import GrammarType, RequestError
+from tests.support.models import BOS, EOS, VOCAB_SIZE
+
+REGEX, JSON = GrammarType.REGEX, GrammarType.JSON
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_model):
+    return Vocabulary.load(tiny_model())
+
+
+@pytest.fixture
+def compiler(vocabulary):
+    return GrammarCompiler(vocabulary.tokenizer.to_str, vocabulary.eos_ids, VOCAB_SIZE)
+
+
+@pytest.fixture
+def accepts(compiler, vocabulary):
+    def check(kind, source, text):
+        constraint = compiler.constraint(kind, source if kind is REGEX else json.dumps(source))
+        try:
+            for token in vocabulary.encode(text, False):
+                constraint.advance(token)
+        except RequestError:
+            return False
+        return EOS in constraint.allowed_ids()
+
+    return check
+
+
+PATTERNS = [
+    r"\d+", r"\D", r"\w\s\w", r"[\d_]+", r"[^\d\s]", r"[\W]", r"^a+$", r"\Aab?\Z", r"a{,2}", r"a{2,}", r"a{",
+    r"{a}", r"a}", r"[[a]", r"[]a]", r"[^]]", r"[a&&b]", r"[+--]", r"[a~~]", r"\<a\>", r"a/b", r"\/\-\ \"",
+    r"[$^]", r"\$\^", r"(?:a|é)+", r"(?P<x>a)b", r"(?i)ab", r"[^\x00-\x1F]", r"\u00e9", r"a.", "a\nb", r"a*?b",
+]  # fmt: skip
+TEXTS = [
+    "", "1", "12", "٣", "a", "aa", "aaa", "ab", "AB", "a b", "é", "é é", "_", "a{", "{a}", "a}", "[", "]", "&",
+    ",", "~", "<a>", "a/b", '/- "', "$", "^", "$^", "\n", "a\n", "a\nb", "\u00a0",
+]  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_means_what_it_means_to_python(accepts, pattern):
+    expected = [text for text in TEXTS if re.fullmatch(pattern, text, re.ASCII)]
+    assert expected
+    assert [text for text in TEXTS if accepts(REGEX, pattern, text)] == expected
+
+
+def test_every_eos_id_ends_a_match_and_no_other_special_token_is_allowed(vocabulary):
+    compiler = GrammarCompiler(vocabulary.tokenizer.to_str, [EOS, 3], VOCAB_SIZE + 5)
+    constraint = compiler.constraint(REGEX, ".+")
+    assert not {BOS, EOS, 3, VOCAB_SIZE + 1} & set(constraint.allowed_ids())
+    constraint.advance(vocabulary.encode("a", False)[0])
+    assert {BOS, EOS, 3} & set(constraint.allowed_ids()) == {EOS, 3}
+
+
+def test_an_object_gets_only_its_listed_properties_unless_the_schema_says_otherwise(accepts):
+    listed = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    extra = '{"a": 1, "b": 2}'
+    assert accepts(JSON, listed, '{"a": 1}')
+    assert not accepts(JSON, listed, extra)
+    assert not accepts(JSON, {"properties": {"properties": listed}}, '{"properties": ' + extra + "}")
+    assert accepts(JSON, {**listed, "additionalProperties": True}, extra)
+    assert accepts(JSON, {**listed, "required": ["b"]}, extra)
+    assert accepts(JSON, {"const": listed}, json.dumps(listed))
+    other = {"properties": {"b": {"type": "integer"}}, "required": ["b"]}
+    assert accepts(JSON, {"allOf": [listed, other]}, extra)
+    assert accepts(JSON, {"$defs": {"a": listed}, "$ref": "#/$defs/a", **other}, extra)
+
+
+def test_json_cannot_be_padded_without_end(accepts):
+    assert accepts(JSON, {"type": "array"}, "[ ]")
+    assert not accepts(JSON, {"type": "array"}, "[  ]")
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "cause"),
+    [
+        (REGEX, "(a", "unclosed group"),
+        (REGEX, "[a", "never closed"),
+        (REGEX, "(?=a)b", "look-around"),
+        (REGEX, r"[^\s\S]", "no text can match"),
+        (REGEX, "a" * (MAX_GRAMMAR_CHARACTERS + 1), "the limit is 500000"),
+        (REGEX, "(" * 5000 + ")" * 5000, "nested"),
+        (JSON, "{nope", "Expecting property name"),
+        (JSON, "[" * 100_000, "recursion"),
+        (JSON, '{"type": "wombat"}', "wombat"),
+        (JSON, '{"type": "string", "not": {"const": "a"}}', "not"),
+        (JSON, '{"$ref": "other.json"}', "does not fetch"),
+        (GrammarType.NONE, "a", "grammar_type"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_unusable_grammar_is_refused_briefly_with_its_cause(compiler, kind, source, cause):
+    with pytest.raises(RequestError, match=f"cannot be used: .*{cause}") as refusal:
+        compiler.constraint(kind, source)
+    assert len(str(refusal.value)) < 400
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(accepts, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 60)
+    chain = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(13_000)}
+    assert accepts(JSON, {"$ref": "#/$defs/d0", "$defs": {**chain, "d13000": {"type": "integer"}}}, "7")
+
+
+def test_grammars_compile_once_and_requests_do_not_share_a_position(compiler, vocabulary, monkeypatch):
+    compiled, real = [], grammar._compile
+    monkeypatch.setattr(grammar, "_compile", lambda *args: compiled.append(args[2]) or real(*args))
+    monkeypatch.setattr(grammar, "_CACHED_GRAMMARS", 2)
+    compiler.constraint(REGEX, "x").advance(vocabulary.encode("x", False)[0])
+    assert EOS not in compiler.constraint(REGEX, "x").allowed_ids()
+    for source in "yxzxy":
+        compiler.constraint(REGEX, source)
+    assert compiled == ["x", "y", "z", "y"]
+
+
+def test_a_slow_compilation_is_abandoned_and_not_tried_again(compiler, monkeypatch):
+    release, attempts = threading.Event(), threading.Semaphore(0)
+    monkeypatch.setattr(grammar, "_compile", lambda *args: attempts.release() or release.wait())
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
+    for _ in range(2):
+        with pytest.raises(RequestError, match="takes more than 0.01 s"):
+            compiler.constraint(REGEX, "a")
+    release.set()
+    assert attempts.acquire(timeout=30)
+    assert not attempts.acquire(blocking=False)
+
+
+def test_a_grammar_that_is_slow_at_every_token_is_stopped(compiler, monkeypatch):
+    constraint, clock = compiler.constraint(REGEX, "a+"), iter(range(100))
+    monkeypatch.setattr(grammar.time, "thread_time", lambda: next(clock) * 0.9)
+    constraint.allowed_ids()
+    constraint.allowed_ids()
+    with pytest.raises(RequestError, match="20 ms a token"):
+        constraint.allowed_ids()

@@ -1,0 +1,113 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+from shard.text import StopStrings, TextStream, Vocabulary
+from shard.types import SetupError
+from tests.support.models import BOS, END_OF_TURN, EOS
+
+
+def sentencepiece_style():
+    """Llama 2's kind: spaces live inside tokens, and unknown characters fall back on bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "b")], byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    ends = [("<s>", BOS), ("</s>", EOS)]
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    return Vocabulary(tokenizer, BOS, frozenset([EOS]))
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny_model):
+    return Vocabulary.load(tiny_model())
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def vocabulary(request, byte_level):
+    return byte_level if request.param == "byte-level" else sentencepiece_style()
+
+
+def pieces_of(vocabulary, prompt, output):
+    stream = TextStream(vocabulary, vocabulary.encode(prompt, False))
+    pieces = [stream.push(token, last=place == len(output) - 1) for place, token in enumerate(output)]
+    return pieces, stream.whole(output)
+
+
+words = st.text("ab \n😀é語", min_size=1, max_size=12)
+
+
+@given(prompt=words, text=words)
+def test_pieces_join_to_the_text_after_any_prompt(vocabulary, prompt, text):
+    pieces, whole = pieces_of(vocabulary, prompt, vocabulary.encode(text, False))
+    assert "".join(pieces) == whole == text
+
+
+def test_a_character_is_held_until_its_last_byte(vocabulary):
+    assert pieces_of(vocabulary, "a", vocabulary.encode("😀b", False))[0] == ["", "", "", "😀", "b"]
+
+
+def test_output_that_ends_inside_a_character_loses_nothing_before_it(vocabulary):
+    output = vocabulary.encode("ab😀", False)[:-1]
+    pieces, whole = pieces_of(vocabulary, "a", output)
+    assert "".join(pieces) == whole == vocabulary.decode(output)
+    assert whole.startswith("ab\ufffd")
+
+
+def test_special_tokens_are_streamed_but_left_out_of_the_whole(byte_level):
+    pieces, whole = pieces_of(byte_level, "a", [*byte_level.encode("b", False), END_OF_TURN, EOS])
+    assert (pieces, whole) == (["b", "<|eot|>", "</s>"], "b")
+
+
+def test_special_tokens_are_added_as_asked_and_never_twice(byte_level):
+    text = byte_level.encode("Paris", False)
+    assert BOS not in text
+    assert byte_level.encode("Paris", True) == byte_level.encode("Paris", None) == [BOS, *text]
+    assert byte_level.encode("<s>Paris", None) == byte_level.encode("<s>Paris", False) == [BOS, *text]
+
+
+@pytest.mark.parametrize("add", [True, False])
+@pytest.mark.parametrize("truncate", [3, 5, 100])
+def test_truncation_drops_text_from_the_left_as_the_tokenizer_itself_would(vocabulary, add, truncate):
+    oracle = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+    oracle.enable_truncation(truncate, direction="left")
+    text = "a b b a a b a b b"
+    assert vocabulary.encode(text, add, truncate) == oracle.encode(text, add_special_tokens=add).ids
+
+
+def test_truncating_to_one_token_gives_one_token(vocabulary):
+    assert vocabulary.encode("a b", True, 1) == [BOS]
+
+
+def test_eos_ids_come_from_every_file(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": "<|eot|>"}}))
+    vocabulary = Vocabulary.load(folder)
+    assert vocabulary.eos_ids == {2, 7, END_OF_TURN} < vocabulary.special_ids
+
+
+def test_an_unreadable_tokenizer_is_named(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(SetupError, match="Cannot read the tokenizer.*tokenizer.json"):
+        Vocabulary.load(tmp_path)
+
+
+@given(
+    st.lists(st.text("ab", max_size=3), max_size=10),
+    st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
+)
+def test_a_stop_string_is_found_at_the_first_piece_that_completes_it(pieces, stops):
+    finder = StopStrings(stops)
+    for count, piece in enumerate(pieces, 1):
+        due = any(stop in "".join(pieces[:count]) for stop in stops)
+        assert finder.found_after(piece) == due
+        if due:
+            break

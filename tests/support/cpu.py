@@ -1,5 +1,8 @@
 """Loading the CPU back end in the shape that the contract suite expects."""
 
+import json
+import shutil
+
 from shard.backends.cpu import load_cpu
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -9,3 +12,12 @@ from tests.backends.contract import MAX_PROMPT, SLOT_LENGTH, SLOTS
 def cpu_backend(model_dir, **fields):
     shape = {"max_batch_size": SLOTS, "max_input_tokens": MAX_PROMPT, "max_total_tokens": SLOT_LENGTH}
     return load_cpu(ShardConfig(str(model_dir), **{**shape, **fields}), ModelSpec.read(model_dir))
+
+
+def edited_model(model_dir, scratch, **settings):
+    """A copy of a model with these entries in its config.json; None removes one."""
+    folder = shutil.copytree(model_dir, scratch / "model")
+    config = {**json.loads((folder / "config.json").read_text()), **settings}
+    kept = {name: value for name, value in config.items() if value is not None or name not in settings}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder

@@ -8,6 +8,7 @@ from loguru import logger
 from shard.backends.base import Backend
 from shard.backends.cpu.backend import CpuBackend, Model
 from shard.backends.cpu.decoder import Decoder
+from shard.backends.cpu.memory import limit_kernel_caches
 from shard.backends.cpu.weights import unsupported_feature
 from shard.config import ShardConfig
 from shard.models.cpu_support import thread_count
@@ -24,6 +25,7 @@ def load_cpu(config: ShardConfig, spec: ModelSpec) -> Backend:
 def _load_model(config: ShardConfig, spec: ModelSpec) -> Model:
     feature = unsupported_feature(spec, config)
     if feature is None:
+        limit_kernel_caches()
         return Decoder(config, spec)
     logger.info(f"Running through transformers, a request at a time: the batched decoder lacks {feature}")
     from shard.backends.cpu.plain import PlainModel  # importing transformers takes seconds

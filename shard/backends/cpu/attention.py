@@ -1,4 +1,8 @@
-"""Attention over the slot cache. An instance serves one forward pass, so the layers share its set-up."""
+"""Attention over the slot cache. An instance serves one forward pass, so the layers share its set-up.
+
+`heads` is [rows, query heads + 2 x kv heads, head_dim], in the keys' dtype, and is refilled before each
+layer's call. Its rows are the spans' tokens in order, then padding, whose results are zero.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -16,14 +20,14 @@ Indices = NDArray[np.int32]
 
 
 class PromptAttention:
-    """For stretches of prompts that lie one after another in the rows; any further rows are padding."""
+    """For stretches of prompts, each starting at a block's first position."""
 
     def __init__(self, cache: SlotCache, spans: Sequence[Span], heads: Tensor, window: int | None) -> None:
         self._cache = cache
         self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
-        self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
+        self._result = cache.values.new_zeros(len(heads), query_heads, cache.head_dim)
 
     def __call__(self, layer: int) -> Tensor:
         row = 0
@@ -103,7 +107,8 @@ class DecodeAttention:
         self._key_rows = _flat((origin + block)[:, None] * head_dim + _count(head_dim))
         self._key_bags = _flat(_count(len(reader) + 1) * head_dim)
         self._value_rows = _flat(origin[:, None] * BLOCK + visible)
-        self._value_bags = _flat(np.append(head_starts, len(reader)) * BLOCK)
+        empty_bags = [len(reader)] * ((len(heads) - len(spans)) * query_heads)
+        self._value_bags = _flat(np.append(head_starts, [*empty_bags, len(reader)]) * BLOCK)
         self._mask = heads.new_zeros(positions.shape).masked_fill_(
             torch.from_numpy(positions != visible), -torch.inf
         )
@@ -114,17 +119,18 @@ class DecodeAttention:
             shape = (len(list(run)) * query_heads, width * BLOCK)
             part = slice(start, start := start + shape[0] * shape[1])
             self._softmaxes.append((self._scores.view(-1)[part].view(shape), self._weights[part].view(shape)))
-        self._shape = (len(spans), query_heads * head_dim)
+        self._shape = (len(heads), query_heads * head_dim)
 
     def __call__(self, layer: int) -> Tensor:
         keys, values = self._cache.key_rows[layer], self._cache.value_rows[layer]
         keys.put_(self._key_places, self._new_keys)
-        values.index_put_(self._value_places, self._new_values)
+        values.index_put_(self._value_places, self._new_values.to(values.dtype))
         queries = self._heads.index_select(0, self._queries).view(-1)
         torch.add(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._mask, out=self._scores)
         for scores, weights in self._softmaxes:
             torch.softmax(scores, 1, out=weights)
-        return _weighted_sums(values, self._value_rows, self._value_bags, self._weights).view(self._shape)
+        weights = self._weights.to(values.dtype)
+        return _weighted_sums(values, self._value_rows, self._value_bags, weights).view(self._shape)
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:

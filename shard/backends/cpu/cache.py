@@ -17,12 +17,14 @@ class SlotCache:
     hide a NaN that the slot's last request left there. Values past a slot's end are never read.
     """
 
-    def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
+    def __init__(self, config: ShardConfig, spec: ModelSpec, biased_keys: bool) -> None:
         self.blocks = -(-config.max_total_tokens // BLOCK)
         self.kv_heads, self.head_dim = spec.num_kv_heads, spec.head_dim
         heads = (spec.num_layers, config.max_batch_size, self.kv_heads)
         dtype = getattr(torch, config.dtype)
-        self.keys = torch.empty(*heads, self.blocks, self.head_dim, BLOCK, dtype=dtype)
+        # Scores take the keys' dtype. A bias can lift them all so high that 16 bits lose their differences.
+        key_dtype = torch.float32 if biased_keys else dtype
+        self.keys = torch.empty(*heads, self.blocks, self.head_dim, BLOCK, dtype=key_dtype)
         self.values = torch.empty(*heads, self.blocks * BLOCK, self.head_dim, dtype=dtype)
         # Each layer as a table of short rows.
         self.key_rows = self.keys.view(spec.num_layers, -1, BLOCK).unbind()
@@ -44,4 +46,4 @@ class SlotCache:
         """The keys and values of these positions, each [kv heads, positions, head_dim]."""
         first, skipped = divmod(start, BLOCK)
         keys = self.keys[layer, slot, :, first : -(-end // BLOCK)].transpose(2, 3).contiguous().flatten(1, 2)
-        return keys[:, skipped : skipped + end - start], self.values[layer, slot, :, start:end]
+        return keys[:, skipped : skipped + end - start], self.values[layer, slot, :, start:end].to(keys.dtype)

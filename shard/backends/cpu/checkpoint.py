@@ -40,7 +40,7 @@ class Checkpoint:
                 f"{key} in {path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}",
                 "use the config.json that was saved with these weights.",
             )
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise SetupError(
                 f"{key} in {path} holds {tensor.dtype}", "use a checkpoint that is not quantised."
             )

@@ -5,23 +5,26 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shard.backends.base import Span
 from shard.backends.cpu import rope
 from shard.backends.cpu.attention import DecodeAttention, PromptAttention
 from shard.backends.cpu.cache import BLOCK, SlotCache
+from shard.backends.cpu.memory import padded_rows
 from shard.backends.cpu.weights import WeightReader, window
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
 
-PASS_TOKENS = 16 * BLOCK  # prompt tokens in one forward pass, which bounds the activations' memory
+PASS_TOKENS = 512  # prompt tokens in one forward pass, which bounds the activations' memory
+STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
 
 
 class Decoder:
     def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
         self.vocab_size = spec.vocab_size
         self.weights = WeightReader(config, spec).read()
-        self.cache = SlotCache(config, spec)
+        self.cache = SlotCache(config, spec, biased_keys=self.weights.layers[0].qkv.bias is not None)
         self._spec = spec
         self._window = window(spec, config)
         self._rotations = rope.rotations(spec, config.max_total_tokens)
@@ -31,13 +34,14 @@ class Decoder:
         last_states: dict[int, Tensor] = {}
         for stretches in _passes(spans):
             ends = list(itertools.accumulate(len(stretch.tokens) for stretch in stretches))
-            states = self._forward(stretches, PromptAttention, torch.tensor(ends) - 1)
-            last_states.update(zip((stretch.slot for stretch in stretches), states, strict=True))
+            last_rows = {stretch.slot: end - 1 for stretch, end in zip(stretches, ends, strict=True)}
+            states = self._forward(stretches, PromptAttention, list(last_rows.values()))
+            last_states.update(zip(last_rows, states, strict=True))
         return self._logits(torch.stack([last_states[span.slot] for span in spans]))
 
     def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
         for stretches in _passes([span]):
-            states = self._forward(stretches, PromptAttention)[: len(stretches[0].tokens)]
+            states = self._forward(stretches, PromptAttention)
             yield from map(self._logits, states.split(piece_rows))
 
     def decode(self, spans: Sequence[Span]) -> Tensor:
@@ -53,19 +57,17 @@ class Decoder:
         self,
         spans: Sequence[Span],
         attention: type[PromptAttention] | type[DecodeAttention],
-        wanted: Tensor | None = None,
+        wanted: list[int] | None = None,
     ) -> Tensor:
         """The last layer's output for the spans' tokens, or for the `wanted` ones among them."""
         spec, layers = self._spec, self.weights.layers
         tokens = [token for span in spans for token in span.tokens]
         positions = [span.start + offset for span in spans for offset in range(len(span.tokens))]
-        # oneDNN compiles and keeps kernels for every number of rows that it meets.
-        padding = [0] * (-len(tokens) % 16 if attention is PromptAttention else 0)
-        x = self.weights.embedding[torch.tensor(tokens + padding)]
-        rotations = self._rotations[torch.tensor(positions + padding), None]
+        x = self.weights.embedding[_padded(tokens)]
+        rotations = self._rotations[_padded(positions), None]
 
-        qkv = x.new_empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        exact_qkv = torch.empty_like(qkv, dtype=torch.float32)
+        exact_qkv = torch.empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        qkv = exact_qkv.to(self.cache.keys.dtype)
         pairs = torch.view_as_complex(exact_qkv.view(len(x), -1, spec.head_dim // 2, 2))
         queries_and_keys = pairs[:, : -spec.num_kv_heads]
         attend = attention(self.cache, spans, qkv.view(len(x), -1, spec.head_dim), self._window)
@@ -76,11 +78,11 @@ class Decoder:
             qkv.copy_(exact_qkv)
             attended = attend(index)
             if wanted is not None and layer is layers[-1]:
-                x, attended = x[wanted], attended[wanted]
+                x, attended = x[_padded(wanted)], attended[_padded(wanted)]
             x = layer.output.plus(attended, x)
-            unit = self._unit(x)
-            x = layer.down.plus(layer.up.times(unit, layer.gate.silu(unit)), x)
-        return x
+            gate, up = layer.gate_up.apply(self._unit(x)).chunk(2, dim=1)
+            x = layer.down.plus(functional.silu(gate).mul_(up), x)
+        return x[: len(wanted or tokens)]
 
     def _unit(self, x: Tensor) -> Tensor:
         exact = x.float()
@@ -88,8 +90,12 @@ class Decoder:
         return (exact / length).to(x.dtype)
 
     def _logits(self, states: Tensor) -> Tensor:
-        normed = self._unit(states.float()) * self.weights.final_scale
-        return self.weights.head.apply(normed.to(states.dtype))
+        normed = self._unit(states[_padded(range(len(states)))].float()) * self.weights.final_scale
+        return self.weights.head.apply(normed.to(states.dtype))[: len(states)]
+
+
+def _padded(indices: Sequence[int]) -> Tensor:
+    return torch.tensor([*indices, *[0] * (padded_rows(len(indices)) - len(indices))])
 
 
 def _passes(prompts: Sequence[Span]) -> Iterator[list[Span]]:
@@ -97,8 +103,8 @@ def _passes(prompts: Sequence[Span]) -> Iterator[list[Span]]:
     packed: list[Span] = []
     room = PASS_TOKENS
     for slot, _, tokens in prompts:
-        for start in range(0, len(tokens), PASS_TOKENS):
-            stretch = tokens[start : start + PASS_TOKENS]
+        for start in range(0, len(tokens), STRETCH_TOKENS):
+            stretch = tokens[start : start + STRETCH_TOKENS]
             if len(stretch) > room:
                 yield packed
                 packed, room = [], PASS_TOKENS

@@ -1,7 +1,5 @@
 """Matrix products: on weights prepacked for oneDNN where torch's private operators work, else plain."""
 
-import functools
-
 import torch
 from loguru import logger
 from torch import Tensor
@@ -9,7 +7,7 @@ from torch.nn import functional
 
 
 class Linear:
-    """A projection of [rows, inputs], with the operations that can be fused into it."""
+    """A projection of [rows, inputs], alone or added to another tensor."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight = weight
@@ -17,12 +15,6 @@ class Linear:
 
     def apply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
-
-    def silu(self, x: Tensor) -> Tensor:
-        return functional.silu(self.apply(x), inplace=True)
-
-    def times(self, x: Tensor, other: Tensor) -> Tensor:
-        return self.apply(x).mul_(other)
 
     def plus(self, x: Tensor, other: Tensor) -> Tensor:
         return self.apply(x).add_(other)
@@ -39,17 +31,10 @@ class PackedLinear(Linear):
     def apply(self, x: Tensor) -> Tensor:
         return self._unary(x, self.weight, self.bias, "none", [], "")
 
-    def silu(self, x: Tensor) -> Tensor:
-        return self._unary(x, self.weight, self.bias, "swish", [], "")
-
-    def times(self, x: Tensor, other: Tensor) -> Tensor:
-        return self._binary(x, other, self.weight, self.bias, "mul")
-
     def plus(self, x: Tensor, other: Tensor) -> Tensor:
         return self._binary(x, other, self.weight, self.bias, "add")
 
 
-@functools.cache
 def fastest_linear(dtype: torch.dtype) -> type[Linear]:
     """Private operators may vanish or change their meaning, so they must first reproduce the public ones."""
     weight, bias, x, other = (
@@ -59,7 +44,7 @@ def fastest_linear(dtype: torch.dtype) -> type[Linear]:
 
     def results(kind: type[Linear]) -> Tensor:
         linear = kind(weight, bias[0])
-        return torch.cat([linear.apply(x), linear.silu(x), linear.times(x, other), linear.plus(x, other)])
+        return torch.cat([linear.apply(x), linear.plus(x, other)])
 
     try:
         tolerance = 1e-4 if dtype == torch.float32 else 5e-2

@@ -15,7 +15,7 @@ from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
-_CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version
 _BEFORE_VERSION_5 = int(transformers.__version__.partition(".")[0]) < 5
 
 
@@ -30,7 +30,7 @@ class PlainModel:
         _check_positions(config, spec)
         self._model = _from_pretrained(config, spec)
         self._arguments = set(inspect.signature(self._model.forward).parameters)
-        self._cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), None)
+        self._cache_argument = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._histories: dict[int, _History] = {}
         with torch.inference_mode():
             self.vocab_size = self._call([0], 0).logits.shape[-1]
@@ -71,7 +71,8 @@ class PlainModel:
         # Recurrent states and sliding windows cannot be wound back, so they are built again.
         cache = history.cache if span.start == len(history.tokens) else None
         output = self._call(tokens, 0 if cache is None else span.start, cache)
-        self._histories[span.slot] = _History(tokens, getattr(output, self._cache_argument or "", None))
+        caches = (output[name] for name in _CACHE_NAMES if self._cache_argument and name in output)
+        self._histories[span.slot] = _History(tokens, next(caches, None))
         return output.logits[0]
 
     def _call(self, tokens: list[int], start: int, cache: object = None) -> "transformers.utils.ModelOutput":
@@ -100,13 +101,13 @@ class PlainModel:
 
     def _cache_fault(self) -> str | None:
         """Some models need a cache that only `generate` can make; the others must show that theirs works."""
-        tokens = [token % self.vocab_size for token in (11, 23, 37, 41, 53, 67)]
+        tokens = [token % self.vocab_size for token in (11, 23, 37, 41)]
         expected = self.prefill([Span(0, 0, tokens)]).float()
         try:
-            self.prefill([Span(0, 0, tokens[:3])])
+            self.prefill([Span(0, 0, tokens[:1])])
             if self._histories[0].cache is None:
                 return "the model returns no cache"
-            for position in range(3, len(tokens)):
+            for position in range(1, len(tokens)):
                 logits = self.decode([Span(0, position, [tokens[position]])]).float()
         except Exception as error:  # the model's code may raise anything
             return f"the model's cache fails with {error!r}"

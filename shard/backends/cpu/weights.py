@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from shard.backends.cpu import rope
 from shard.backends.cpu.checkpoint import Checkpoint
 from shard.backends.cpu.linear import Linear, fastest_linear
+from shard.backends.cpu.memory import return_freed_memory
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
 
@@ -48,12 +50,11 @@ def window(spec: ModelSpec, config: ShardConfig) -> int | None:
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """`qkv`, `gate` and `up` take rows of unit length: the rest of each RMS norm is folded into them."""
+    """`qkv` and `gate_up` take rows of unit length: the rest of each RMS norm is folded into them."""
 
     qkv: Linear  # queries come out scaled; queries and keys, paired up for RoPE
     output: Linear
-    gate: Linear
-    up: Linear
+    gate_up: Linear
     down: Linear
 
 
@@ -63,6 +64,15 @@ class Weights:
     layers: list[Layer]
     final_scale: Tensor  # float32; not folded, since the head may be the embedding
     head: Linear
+
+
+class _Part(NamedTuple):
+    """One of the checkpoint's projections, as a share of a fused one."""
+
+    name: str
+    rows: int
+    rotary: bool = False
+    factor: float = 1.0
 
 
 class WeightReader:
@@ -79,7 +89,10 @@ class WeightReader:
     def read(self) -> Weights:
         # The largest tensors go first, while there is room for their temporary copies.
         embedding, head = self._embedding_and_head()
-        layers = [self._layer(f"layers.{index}") for index in range(self._spec.num_layers)]
+        layers = []
+        for index in range(self._spec.num_layers):
+            layers.append(self._layer(f"layers.{index}"))
+            return_freed_memory()
         return Weights(embedding, layers, self._norm_scale("norm"), head)
 
     def _embedding_and_head(self) -> tuple[Tensor, Linear]:
@@ -99,48 +112,39 @@ class WeightReader:
     def _layer(self, name: str) -> Layer:
         spec = self._spec
         hidden, inner, attended = spec.hidden_size, spec.intermediate_size, spec.num_heads * spec.head_dim
-        scale = self._norm_scale(f"{name}.post_attention_layernorm")
+        keyed = spec.num_kv_heads * spec.head_dim
+        query = _Part(f"{name}.self_attn.q_proj", attended, rotary=True, factor=spec.head_dim**-0.5)
+        key = _Part(f"{name}.self_attn.k_proj", keyed, rotary=True)
+        value = _Part(f"{name}.self_attn.v_proj", keyed)
+        gate, up = _Part(f"{name}.mlp.gate_proj", inner), _Part(f"{name}.mlp.up_proj", inner)
+        attention_scale = self._norm_scale(f"{name}.input_layernorm")
+        mlp_scale = self._norm_scale(f"{name}.post_attention_layernorm")
         return Layer(
-            qkv=self._qkv(name),
-            output=self._projection(f"{name}.self_attn.o_proj", hidden, attended, self._output_bias),
-            gate=self._projection(f"{name}.mlp.gate_proj", inner, hidden, self._mlp_bias, scale),
-            up=self._projection(f"{name}.mlp.up_proj", inner, hidden, self._mlp_bias, scale),
-            down=self._projection(f"{name}.mlp.down_proj", hidden, inner, self._mlp_bias),
+            qkv=self._fuse([query, key, value], attention_scale, self._qkv_bias),
+            output=self._fuse(
+                [_Part(f"{name}.self_attn.o_proj", hidden)], torch.ones(attended), self._output_bias
+            ),
+            gate_up=self._fuse([gate, up], mlp_scale, self._mlp_bias),
+            down=self._fuse([_Part(f"{name}.mlp.down_proj", hidden)], torch.ones(inner), self._mlp_bias),
         )
 
-    def _qkv(self, layer: str) -> Linear:
-        spec = self._spec
+    def _fuse(self, parts: list[_Part], input_scale: Tensor, biased: bool) -> Linear:
+        weight = self._stack(parts, "weight", input_scale)
+        return self._linear(weight, self._stack(parts, "bias", torch.ones(())) if biased else None)
 
-        def fused(kind: str, scale: Tensor, *columns: int) -> Tensor:
-            query, key, value = (
-                self._checkpoint.view(
-                    f"{layer}.self_attn.{part}_proj.{kind}", heads * spec.head_dim, *columns
-                )
-                for part, heads in (("q", spec.num_heads), ("k", spec.num_kv_heads), ("v", spec.num_kv_heads))
-            )
-            query = self._scaled(rope.pair_up(query, spec.head_dim), scale * spec.head_dim**-0.5)
-            key = self._scaled(rope.pair_up(key, spec.head_dim), scale)
-            return torch.cat([query, key, self._scaled(value, scale)])
-
-        weight = fused("weight", self._norm_scale(f"{layer}.input_layernorm"), spec.hidden_size)
-        return self._linear(weight, fused("bias", torch.ones(1)) if self._qkv_bias else None)
-
-    def _projection(
-        self, name: str, rows: int, columns: int, biased: bool, scale: Tensor | None = None
-    ) -> Linear:
-        weight = self._scaled(self._checkpoint.view(f"{name}.weight", rows, columns), scale)
-        return self._linear(
-            weight, self._scaled(self._checkpoint.view(f"{name}.bias", rows)) if biased else None
-        )
+    def _stack(self, parts: list[_Part], kind: str, scale: Tensor) -> Tensor:
+        """Scaled in float32, a few rows at a time, and rounded once."""
+        sizes = [part.rows for part in parts]
+        stacked = torch.empty(sum(sizes), *scale.shape, dtype=self._dtype)
+        for part, place in zip(parts, stacked.split(sizes), strict=True):
+            stored = self._checkpoint.view(f"{part.name}.{kind}", part.rows, *scale.shape)
+            if part.rotary:
+                stored = rope.pair_up(stored, self._spec.head_dim)
+            for source, target in zip(stored.split(256), place.split(256), strict=True):
+                target.copy_(source.float() * (scale * part.factor))
+        return stacked
 
     def _norm_scale(self, name: str) -> Tensor:
         """What turns a row of unit length into this RMS norm's output."""
         hidden = self._spec.hidden_size
         return self._checkpoint.view(f"{name}.weight", hidden).float() * hidden**0.5
-
-    def _scaled(self, stored: Tensor, scale: Tensor | None = None) -> Tensor:
-        """A copy in the computing dtype, rounded once, with no float32 copy of the whole on the way."""
-        result = torch.empty(stored.shape, dtype=self._dtype)
-        for source, target in zip(stored.split(256), result.split(256), strict=True):
-            target.copy_(source if scale is None else source.float() * scale)
-        return result

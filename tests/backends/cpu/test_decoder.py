@@ -1,0 +1,199 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shard.backends.base import Span
+from shard.backends.cpu import backend as cpu_backend_module
+from shard.backends.cpu import linear
+from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
+from shard.backends.cpu.weights import unsupported_feature
+from shard.config import ShardConfig
+from shard.models.spec import ModelSpec
+from tests.backends.contract import Driver, run_random_schedule
+from tests.support.cpu import cpu_backend, edited_model
+from tests.support.models import VOCAB_SIZE, oracle
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "head_dim": ("mistral", {"head_dim": 20}),
+    "one-kv-head": ("llama", {"num_key_value_heads": 1}),
+    "no-grouping": ("llama", {"num_key_value_heads": 4}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "large-epsilon": ("llama", {"rms_norm_eps": 0.1}),
+    "window-of-two": ("mistral", {"sliding_window": 2}),
+    "window-of-a-block": ("mistral", {"sliding_window": 32}),
+    "window-turned-off": ("qwen2", {"sliding_window": 4, "use_sliding_window": False}),
+}
+ROPES = {
+    "linear": {"type": "linear", "factor": 4.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "llama3": {"rope_type": "llama3", **LLAMA3},
+    "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+    "yarn-betas": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 4.0, "beta_slow": 2.0},
+}
+
+
+def batched(model_dir, **fields):
+    backend = cpu_backend(model_dir, **fields)
+    assert isinstance(backend.model, Decoder)
+    return Driver(backend, model_dir)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants_match_transformers(tiny_model, variant):
+    family, overrides = VARIANTS[variant]
+    run_random_schedule(batched(tiny_model(family, **overrides)), seed=2, steps=40)
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_rope_scalings_match_transformers(tiny_model, tmp_path, rope):
+    settings = {"rope_parameters": None, "rope_theta": 1000.0, "rope_scaling": ROPES[rope]}
+    run_random_schedule(batched(edited_model(tiny_model(), tmp_path, **settings)), seed=3, steps=20)
+
+
+@pytest.mark.parametrize("window", [None, 50, STRETCH_TOKENS, 200])
+def test_prompts_longer_than_a_pass(tiny_model, window):
+    folder = tiny_model("mistral", sliding_window=window)
+    driver = batched(folder, max_input_tokens=PASS_TOKENS + 90, max_total_tokens=PASS_TOKENS + 95)
+    driver.prefill({2: 3, 0: PASS_TOKENS + 90, 3: STRETCH_TOKENS + 1})
+    driver.score(1, PASS_TOKENS - 1)
+    driver.decode(3, 0, 1, 2, steps=5)
+    driver.verify()
+
+
+def test_more_slots_than_a_padded_batch(tiny_model):
+    driver = batched(tiny_model(), max_batch_size=37)
+    driver.prefill({slot: 1 + slot * 7 % 32 for slot in range(37)})
+    for count in (37, 33, 5, 3):
+        driver.decode(*driver.random.sample(range(37), count))
+    driver.verify()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("window", [None, 10])
+def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window):
+    driver = batched(tiny_model("mistral", sliding_window=window))
+    driver.backend.model.cache.keys.fill_(poison)
+    driver.backend.model.cache.values.fill_(poison)
+    driver.prefill({1: 32, 3: 1, 2: 30})
+    driver.decode(1, 2, 3, steps=4)
+    driver.verify()
+
+
+def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
+    driver = batched(tiny_model())
+    backend = driver.backend
+    backend.model.weights.embedding[0] = torch.inf  # padding rows are made of this token too
+    healthy = driver.oracle.logits([5, 6, 7, 8])
+    broken, neighbour = backend.prefill([Span(0, 0, [0] * 32), Span(1, 0, [5, 6, 7])])
+    np.testing.assert_allclose(neighbour, healthy[2], atol=5e-4)
+    still_broken, neighbour = backend.decode([Span(0, 32, [9]), Span(1, 3, [8])])
+    np.testing.assert_allclose(neighbour, healthy[3], atol=5e-4)
+    assert np.isnan([broken, still_broken]).all()
+    backend.release(0)
+    driver.tokens = lambda count: [11] * count
+    driver.prefill({0: 30})
+    driver.decode(0, steps=4)
+    driver.verify()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.3), ("float16", 0.04)])
+def test_half_precision_stays_close(tiny_model, family, dtype, tolerance):
+    backend = cpu_backend(tiny_model(family), dtype=dtype)
+    assert backend.capabilities.dtype == dtype
+    run_random_schedule(Driver(backend, tiny_model(family), tolerance), seed=4, steps=20)
+
+
+def test_scores_lifted_by_large_biases_keep_their_differences(tiny_model, tmp_path):
+    folder = edited_model(tiny_model("qwen2"), tmp_path, rope_parameters=None, rope_theta=1e12)
+    tensors = load_file(folder / "model.safetensors")
+    for part, bias in (("q", 32), ("k", 128)):  # in each head's slowest pair, as in trained Qwen2 models
+        tensors[f"model.layers.0.self_attn.{part}_proj.bias"][11::12] = bias
+        tensors[f"model.layers.0.self_attn.{part}_proj.weight"][11::12] = 0
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    run_random_schedule(Driver(cpu_backend(folder, dtype="bfloat16"), folder, 0.3), seed=4, steps=20)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_score_computes_its_logits_a_piece_at_a_time(tiny_model, monkeypatch, family):
+    monkeypatch.setattr(cpu_backend_module, "_SCORE_PIECE_BYTES", 16 * 4 * VOCAB_SIZE)
+    backend = cpu_backend(tiny_model(family), max_input_tokens=40)
+    tokens = list(range(40))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        pieces = list(backend.score(Span(0, 0, tokens)))
+    assert [len(piece) for piece in pieces] == [16, 16, 8]
+    shapes = [
+        shape for event in profile.events() for shape in event.input_shapes if shape[-1:] == [VOCAB_SIZE]
+    ]
+    assert (
+        {16} <= {shape[-2] for shape in shapes if len(shape) > 1} <= {1, 8, 16, 48}
+    )  # 48 is the head itself
+    np.testing.assert_allclose(np.concatenate(pieces), oracle(tiny_model(family)).logits(tokens), atol=5e-4)
+
+
+def missing_operator(*_):
+    raise AttributeError("no such operator")
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "reason"),
+    [
+        ("__init__", missing_operator, "no such operator"),
+        ("plus", lambda _, x, other: other, "results differ"),
+    ],
+)
+def test_plain_products_replace_broken_private_operators(
+    tiny_model, monkeypatch, logs, method, fault, reason
+):
+    monkeypatch.setattr(linear.PackedLinear, "__init__", linear.Linear.__init__)
+    monkeypatch.setattr(linear.PackedLinear, "apply", linear.Linear.apply)
+    monkeypatch.setattr(linear.PackedLinear, method, fault)
+    driver = batched(tiny_model(attention_bias=True, mlp_bias=True))
+    assert any(reason in message for message in logs)
+    run_random_schedule(driver, seed=5, steps=20)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
+def test_this_torch_prepacks_weights():
+    assert linear.fastest_linear(torch.float32) is linear.PackedLinear
+
+
+@pytest.mark.parametrize(
+    ("settings", "feature"),
+    [
+        ({"model_type": "gemma"}, "gemma family"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"partial_rotary_factor": 0.5}, "RoPE"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE"),
+        ({"rope_scaling": ROPES["dynamic"], "max_position_embeddings": 63}, "RoPE"),
+        ({"rope_scaling": ROPES["yarn"], "max_position_embeddings": 1024}, "RoPE"),
+        ({"rope_scaling": {**ROPES["yarn"], "mscale": 2.0}}, "RoPE"),
+        ({"rope_scaling": ROPES["llama3"], "original_max_position_embeddings": 32}, "RoPE"),
+        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, "by layer"),
+        ({"model_type": "mistral", "sliding_window": 8, "layer_types": ["full_attention"] * 2}, "by layer"),
+    ],
+)
+def test_what_the_decoder_cannot_match_is_named(tiny_model, settings, feature):
+    spec = ModelSpec.from_config({**ModelSpec.read(tiny_model()).raw, **settings})
+    assert feature in unsupported_feature(spec, ShardConfig("", max_total_tokens=64))
+
+
+def test_a_model_s_own_code_counts_only_if_trusted(tiny_model):
+    spec = ModelSpec.from_config(
+        {**ModelSpec.read(tiny_model()).raw, "auto_map": {"AutoModelForCausalLM": "a.B"}}
+    )
+    config = ShardConfig("")
+    assert unsupported_feature(spec, config) is None
+    assert "own code" in unsupported_feature(spec, dataclasses.replace(config, trust_remote_code=True))

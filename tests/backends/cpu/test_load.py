@@ -1,0 +1,29 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from shard.backends import cpu
+from tests.support.cpu import cpu_backend
+
+
+@pytest.mark.parametrize(("variable", "chosen"), [("", [5]), ("3", [])])
+def test_threads_follow_the_quota_unless_they_are_set(tiny_model, monkeypatch, variable, chosen):
+    folder, calls = tiny_model(), []
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(cpu, "thread_count", lambda cores: 5)
+    monkeypatch.setattr(torch, "set_num_threads", calls.append)
+    cpu_backend(folder)
+    assert calls == chosen
+
+
+def test_the_batched_decoder_never_imports_transformers(tiny_model):
+    program = (
+        "import sys; from shard.backends.cpu import ModelSpec, ShardConfig, load_cpu;"
+        "load_cpu(ShardConfig(sys.argv[1]), ModelSpec.read(sys.argv[1])).warmup();"
+        "assert 'transformers' not in sys.modules"
+    )
+    checkout = Path(cpu.__file__).parents[3]
+    subprocess.run([sys.executable, "-c", program, tiny_model()], cwd=checkout, check=True, timeout=120)

@@ -1,0 +1,1 @@
+"""The built-in HTTP front: TGI's API, served by one more gRPC client of the shard."""

@@ -1,0 +1,47 @@
+"""`python -m launcher.front`, as the launcher starts it."""
+
+import os
+import signal
+import sys
+
+from loguru import logger
+
+from launcher.http_config import HttpConfig
+from shard.logs import configure_logging
+from shard.types import SetupError
+
+CONFIG_VARIABLE = "NEURON_SHARD_HTTP_CONFIG"
+
+
+def main() -> int:
+    # uvicorn takes these over while it serves, and raises the signal again once it has drained.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    configure_logging(os.environ.get("LOG_LEVEL", "INFO"), "tgi")
+    try:
+        if CONFIG_VARIABLE not in os.environ:
+            raise SetupError(f"{CONFIG_VARIABLE} is not set", "run `neuron-shard serve --router builtin`.")
+        return _serve(HttpConfig.from_json(os.environ.pop(CONFIG_VARIABLE)))
+    except SetupError as error:
+        logger.error(str(error))
+        return 1
+
+
+def _serve(config: HttpConfig) -> int:
+    # Imported only now, so that a signal during these slow imports is already a clean exit.
+    from launcher.front.server import bind, create_server
+    from launcher.front.service import Service
+    from shard.wire.client import ShardClient, ShardError
+
+    with bind(config.hostname, config.port) as listener, ShardClient(config.socket_path) as client:
+        try:
+            server = create_server(Service(config, client))
+        except ShardError as error:
+            cause = f"The front cannot start: {error}"
+            raise SetupError(cause, "start the shard before the front.") from error
+        server.run([listener])
+    return 0 if server.started else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,97 @@
+"""The FastAPI application."""
+
+from functools import cache, partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.exceptions import HTTPException
+
+from launcher.front.exchange import Exchange
+from launcher.front.openapi import describe
+from launcher.front.replies import ErrorReply, Info, ModelList
+from launcher.front.routes import ROUTES, Route
+from launcher.front.service import VALIDATION_WORKERS, Service
+from shard import __version__
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="neuron-shard",
+        version=__version__,
+        openapi_url="/api-doc/openapi.json",
+        redoc_url=None,
+        lifespan=lambda _: service.running(),
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=service.config.cors_allow_origin or ["*"],
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+    )
+    for route in ROUTES:
+        _add_post(app, service, route)
+    _add_health(app, service)
+    _add_facts(app, service)
+    with_key = service.config.api_key is not None
+    app.openapi = cache(partial(describe, app, with_key))  # type: ignore[method-assign]
+    return app
+
+
+def _add_post(app: FastAPI, service: Service, route: Route) -> None:
+    @app.post(route.path, summary=route.summary, operation_id=route.handler.__name__)
+    async def post() -> Response:
+        return Exchange(service, route.handler, counted=route.generates)
+
+
+def _add_health(app: FastAPI, service: Service) -> None:
+    async def health() -> Response:
+        if await service.health.passes():
+            return Response()
+        return JSONResponse(ErrorReply(error="unhealthy", error_type="healthcheck"), 503)
+
+    for path in ("/health", "/ping", "/"):
+        gone = {"model": ErrorReply, "description": "The shard does not answer"}
+        app.get(path, summary="Check the shard", response_class=Response, responses={503: gone})(health)
+        app.head(path, include_in_schema=False)(health)
+
+
+def _add_facts(app: FastAPI, service: Service) -> None:
+    config, limits = service.config, service.limits
+
+    @app.get("/info", summary="Describe the model and the limits")
+    async def info() -> Info:
+        return Info(
+            model_id=config.model_id,
+            model_sha=config.model_sha,
+            model_dtype=service.shard.dtype,
+            model_device_type=service.shard.device_type,
+            model_pipeline_tag="text-generation",
+            max_batch_size=limits.slots,
+            max_concurrent_requests=config.max_concurrent_requests,
+            max_best_of=config.max_best_of,
+            max_stop_sequences=config.max_stop_sequences,
+            max_input_tokens=limits.max_input_tokens,
+            max_total_tokens=limits.max_total_tokens,
+            validation_workers=VALIDATION_WORKERS,
+            max_client_batch_size=config.max_client_batch_size,
+            router="neuron-shard",
+            version=__version__,
+            sha=None,
+            docker_label=None,
+        )
+
+    @app.get("/v1/models", summary="List the one model")
+    async def models() -> ModelList:
+        name = config.model_id
+        return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": name}]}
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return PlainTextResponse(service.metrics.render())
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    cause = f"{error.detail}: {request.method} {request.url.path}. The routes are listed at /docs"
+    return JSONResponse(ErrorReply(error=cause, error_type="route"), error.status_code, error.headers)

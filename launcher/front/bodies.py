@@ -1,0 +1,150 @@
+"""Request bodies of TGI's own routes, and the rules that every body follows."""
+
+import difflib
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from launcher.front.errors import invalid
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+class Body(BaseModel):
+    """An object in which null means absent, and a key that we would not honour is refused."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    ignored: ClassVar[frozenset[str]] = frozenset()  # keys that ask for nothing in the output
+    neutral: ClassVar[
+        dict[str, tuple[object, ...]]
+    ] = {}  # unsupported keys, and the values that turn them off
+    advice: ClassVar[dict[str, str]] = {}  # what to do in place of an unsupported key
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_keys(cls, document: object) -> object:
+        if not isinstance(document, dict):
+            return document
+        given = {key: value for key, value in document.items() if value is not None}
+        for key, value in given.items():
+            harmless = key in cls.ignored or value in cls.neutral.get(key, ())
+            if key not in cls.model_fields and not harmless:
+                raise ValueError(f"`{key[:100]}` is not supported: {cls._advise(key)}")
+        return given
+
+    @classmethod
+    def _advise(cls, key: str) -> str:
+        if key in cls.advice:
+            return cls.advice[key]
+        similar = difflib.get_close_matches(key[:100], cls.model_fields, n=1, cutoff=0.8)
+        return f"did you mean `{similar[0]}`?" if similar and key not in cls.neutral else "leave it out"
+
+
+class Grammar(Body):
+    """`value` is a regular expression or a JSON schema. OpenAI's `response_format` forms work too."""
+
+    type: Literal["json", "json_object", "json_schema", "regex", "text"]
+    value: str | dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
+
+    advice = {"schema": "give the schema as `value`"}
+
+
+class Parameters(Body):
+    max_new_tokens: Count | None = Field(
+        default=None, description="By default, all that the slot has room for."
+    )
+    do_sample: bool = Field(
+        default=False, description="A temperature other than 1, or any filter, also samples."
+    )
+    temperature: float | None = None
+    top_k: Annotated[int, Field(lt=2**31)] | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: Seed | None = None
+    stop: list[str] = Field(
+        default=[], description="Generation ends with the token that completes one of these."
+    )
+    truncate: Count | None = Field(
+        default=None, description="Keep only this many of the prompt's last tokens."
+    )
+    grammar: Grammar | None = None
+    watermark: bool = False
+    best_of: Count = Field(default=1, description="Sample this many sequences and return the likeliest.")
+    return_full_text: bool | None = Field(
+        default=None, description="Put the prompt before the generated text."
+    )
+    details: bool = Field(default=False, description="Return each token and the finish reason.")
+    decoder_input_details: bool = Field(
+        default=False, description="Return the prompt's tokens and logprobs too."
+    )
+    top_n_tokens: Count = Field(
+        default=0, description="Return this many of the likeliest tokens at each step."
+    )
+
+    ignored = frozenset({"use_cache"})
+    neutral = {"adapter_id": ("",), "num_beams": (1,), "num_return_sequences": (1,)}
+    advice = {
+        "adapter_id": "adapters cannot be chosen per request; serve the adapter's folder as the model",
+        "max_length": "use `max_new_tokens`",
+        "max_tokens": "use `max_new_tokens`",
+        "stop_sequences": "use `stop`",
+    }
+
+
+class GenerateBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}]}
+    )
+
+    inputs: str
+    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
+    stream: bool = Field(
+        default=False, description="On `/` and `/invocations`, reply with server-sent events."
+    )
+
+    ignored = frozenset({"model", "options"})
+    advice = {
+        **dict.fromkeys(Parameters.model_fields, "put it inside `parameters`"),
+        **dict.fromkeys(["input", "prompt", "text", "text_inputs"], "the prompt goes in `inputs`"),
+        "messages": "send chats to /v1/chat/completions",
+    }
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def parse(shape: type[BodyT], document: object) -> BodyT:
+    try:
+        return shape.model_validate(document)
+    except ValidationError as error:
+        # Of a union's branches, the one that got furthest is the one that the client meant.
+        problem = max(error.errors(), key=lambda each: len(_path(each, document)))
+        raise invalid(_describe(problem, document)) from None
+
+
+def _describe(problem: ErrorDetails, document: object) -> str:
+    path = ".".join(_path(problem, document))
+    if problem["type"] == "missing":
+        return f"`{path}` is required"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"]) + (f" (in `{path}`)" if path else "")
+    # pydantic's messages open with a noun, such as "Input" or "List".
+    cause = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    return f"`{path}` {cause.partition(' ')[2]}" if path else "the body must be a JSON object"
+
+
+def _path(problem: ErrorDetails, document: Any) -> list[str]:
+    """The problem's place in the document, without pydantic's labels for the branches of a union."""
+    path = []
+    for step in problem["loc"]:
+        in_list = isinstance(document, list) and isinstance(step, int)
+        if in_list or (isinstance(document, dict) and document.get(step) is not None):
+            document = document[step]
+            path.append(str(step))
+    return [*path, str(problem["loc"][-1])] if problem["type"] == "missing" else path

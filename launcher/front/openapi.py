@@ -1,0 +1,50 @@
+"""The API's description. Routes read their own bodies, so FastAPI cannot work it out by itself."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import TypeAdapter
+
+from launcher.front.replies import ErrorReply
+from launcher.front.routes import ROUTES, Route
+
+Json = dict[str, Any]
+
+_REFUSALS = {
+    "400": "The body is not JSON",
+    "401": "The API key is missing or wrong",
+    "413": "The body exceeds the payload limit",
+    "415": "The content type is not application/json",
+    "422": "The request is not valid",
+}
+_FAILURES = {"424": "The shard failed", "429": "The queue is full"}
+
+
+def describe(app: FastAPI, with_key: bool) -> Json:
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    shapes = {ErrorReply, *(shape for route in ROUTES for shape in (route.body, route.reply, route.event))}
+    found, definitions = TypeAdapter.json_schemas(
+        [(shape, "validation", TypeAdapter(shape)) for shape in shapes if shape is not None],
+        ref_template="#/components/schemas/{model}",
+    )
+    schemas: dict[object, Json] = {shape: {"schema": schema} for (shape, _), schema in found.items()}
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(definitions["$defs"])
+    for route in ROUTES:
+        operation = document["paths"][route.path]["post"]
+        operation["requestBody"] = {"required": True, "content": {"application/json": schemas[route.body]}}
+        operation["responses"] = _responses(route, schemas)
+        if with_key:
+            components["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
+            operation["security"] = [{"api_key": []}]
+    return document
+
+
+def _responses(route: Route, schemas: dict[object, Json]) -> Json:
+    forms = {"application/json": route.reply, "text/event-stream": route.event}
+    content = {media_type: schemas[shape] for media_type, shape in forms.items() if shape is not None}
+    responses = {"200": {"description": "The reply, or one event of a stream", "content": content}}
+    for status, meaning in {**_REFUSALS, **(_FAILURES if route.generates else {})}.items():
+        responses[status] = {"description": meaning, "content": {"application/json": schemas[ErrorReply]}}
+    return responses

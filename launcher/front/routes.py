@@ -1,0 +1,67 @@
+"""The routes that take a body: what answers each, and what /docs says of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.front.bodies import GenerateBody
+from launcher.front.chat import chat_completions
+from launcher.front.completions import completions
+from launcher.front.exchange import Handler, Reply
+from launcher.front.generate import generate, generate_like_a_pipeline, generate_stream
+from launcher.front.openai_bodies import ChatBody, CompletionBody
+from launcher.front.replies import (
+    ChatEvent,
+    ChatReply,
+    ChatTokenizeReply,
+    CompletionReply,
+    GenerateEvent,
+    GenerateReply,
+    TokenSpan,
+)
+from launcher.front.service import Service
+from launcher.front.tokenizing import chat_tokenize, tokenize
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    handler: Handler
+    summary: str
+    body: Any  # this and the next two are types, unions included
+    reply: Any = None
+    event: Any = None
+    generates: bool = True
+
+
+async def invocations(service: Service, document: object, reply: Reply) -> None:
+    keys = document.keys() if isinstance(document, dict) and "inputs" not in document else ()
+    if "messages" in keys:
+        await chat_completions(service, document, reply)
+    elif "prompt" in keys:
+        await completions(service, document, reply)
+    else:
+        await generate_like_a_pipeline(service, document, reply)
+
+
+ROUTES: Sequence[Route] = (
+    Route("/generate", generate, "Generate text", GenerateBody, GenerateReply),
+    Route("/generate_stream", generate_stream, "Stream tokens", GenerateBody, event=GenerateEvent),
+    Route(
+        "/", generate_like_a_pipeline, "Generate or stream", GenerateBody, list[GenerateReply], GenerateEvent
+    ),
+    Route("/v1/chat/completions", chat_completions, "Continue a chat", ChatBody, ChatReply, ChatEvent),
+    Route(
+        "/v1/completions", completions, "Complete prompts", CompletionBody, CompletionReply, CompletionReply
+    ),
+    Route(
+        "/invocations",
+        invocations,
+        "Generate, chat or complete, by the body's shape (SageMaker)",
+        GenerateBody | ChatBody | CompletionBody,
+        list[GenerateReply] | ChatReply | CompletionReply,
+        GenerateEvent | ChatEvent | CompletionReply,
+    ),
+    Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], generates=False),
+    Route("/chat_tokenize", chat_tokenize, "Tokenize a chat", ChatBody, ChatTokenizeReply, generates=False),
+)

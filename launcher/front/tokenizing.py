@@ -1,0 +1,38 @@
+"""/tokenize and /chat_tokenize."""
+
+from itertools import accumulate
+
+from tokenizers import Tokenizer
+
+from launcher.front.bodies import GenerateBody, parse
+from launcher.front.chat import render_prompt
+from launcher.front.exchange import Reply, to_json
+from launcher.front.openai_bodies import ChatBody
+from launcher.front.replies import TokenSpan
+from launcher.front.service import Service
+from launcher.front.tools import ToolOffer
+
+
+async def tokenize(service: Service, document: object, reply: Reply) -> None:
+    text = parse(GenerateBody, document).inputs
+    await reply.json_text(
+        await service.compute(len(text), lambda: _spans_json(service.tokenizer, text, True))
+    )
+
+
+async def chat_tokenize(service: Service, document: object, reply: Reply) -> None:
+    body = parse(ChatBody, document)
+    text = await render_prompt(service, body, ToolOffer.of(body))
+    spans = await service.compute(len(text), lambda: _spans_json(service.tokenizer, text, False))
+    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(text)}}}')
+
+
+def _spans_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> str:
+    [encoding] = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+    byte_at = [0, *accumulate(len(character.encode()) for character in text)]
+    spans = (
+        TokenSpan(id=token_id, text=text[start:stop], start=byte_at[start], stop=byte_at[stop])
+        for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
+    )
+    # One call for a whole long list would hold the interpreter's lock, and with it the event loop.
+    return "[" + ",".join(to_json(span) for span in spans) + "]"

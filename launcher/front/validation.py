@@ -1,0 +1,128 @@
+"""From a client's parameters to a request for the shard. The refusals are worded as TGI's clients expect."""
+
+import ctypes
+import json
+import math
+import secrets
+
+from pydantic_core import from_json
+
+from launcher.front.bodies import Grammar, Parameters
+from launcher.front.errors import invalid
+from launcher.http_config import HttpConfig
+from shard.types import GrammarType, Limits, Sampling
+
+
+def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) -> None:
+    _check_best_of(parameters, config.max_best_of)
+    if parameters.max_new_tokens == 0:
+        raise invalid("`max_new_tokens` must be strictly positive")
+    if (count := len(parameters.stop)) > config.max_stop_sequences:
+        raise invalid(f"`stop` supports up to {config.max_stop_sequences} stop sequences. Given: {count}")
+    if "" in parameters.stop:
+        raise invalid("`stop` must not hold an empty string")
+    if (count := parameters.top_n_tokens) > config.max_top_n_tokens:
+        raise invalid(f"`top_n_tokens` must be >= 0 and <= {config.max_top_n_tokens}. Given: {count}")
+    truncate, longest = parameters.truncate, limits.max_input_tokens
+    if truncate is not None and not 0 < truncate <= longest:
+        raise invalid(f"`truncate` must be strictly positive and less than {longest}. Given: {truncate}")
+    if config.disable_grammar_support and parameters.grammar and parameters.grammar.type != "text":
+        raise invalid("grammar is not supported")
+
+
+def _check_best_of(parameters: Parameters, most: int) -> None:
+    best_of = parameters.best_of
+    if best_of == 1:
+        return
+    if most == 1:
+        raise invalid("`best_of` != 1 is not allowed for this endpoint")
+    if not 0 < best_of <= most:
+        raise invalid(f"`best_of` must be > 0 and <= {most}. Given: {best_of}")
+    if not sampling_of(parameters).is_random:
+        raise invalid("you must use sampling when `best_of` is > 1")
+    if parameters.seed is not None:
+        raise invalid("`seed` must not be set when `best_of` > 1")
+
+
+def token_budget(input_length: int, max_new_tokens: int | None, limits: Limits) -> int:
+    """How many tokens to generate at most."""
+    room = limits.max_total_tokens - input_length
+    if max_new_tokens is not None and max_new_tokens > room:
+        raise invalid(
+            f"`inputs` tokens + `max_new_tokens` must be <= {limits.max_total_tokens}. "
+            f"Given: {input_length} `inputs` tokens and {max_new_tokens} `max_new_tokens`"
+        )
+    if input_length > limits.max_input_tokens:
+        raise invalid(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {input_length}")
+    return max_new_tokens or room
+
+
+def sampling_of(parameters: Parameters) -> Sampling:
+    """Each call draws a new seed, unless the client gave one."""
+    frequency_penalty = parameters.frequency_penalty or 0.0
+    if not -2 <= frequency_penalty <= 2:
+        raise invalid("`frequency_penalty` must be >= -2.0 and <= 2.0")
+    if parameters.top_k is not None and parameters.top_k <= 0:
+        raise invalid("`top_k` must be strictly positive")
+    grammar_type, grammar = _grammar_of(parameters.grammar)
+    return Sampling(
+        temperature=_positive("temperature", parameters.temperature),
+        top_k=parameters.top_k or 0,
+        top_p=_fraction("top_p", parameters.top_p),
+        typical_p=_fraction("typical_p", parameters.typical_p),
+        do_sample=parameters.do_sample,
+        seed=secrets.randbits(64) if parameters.seed is None else parameters.seed,
+        repetition_penalty=_positive("repetition_penalty", parameters.repetition_penalty),
+        frequency_penalty=frequency_penalty,
+        watermark=parameters.watermark,
+        grammar=grammar,
+        grammar_type=grammar_type,
+    )
+
+
+def _as_sent(value: float | None) -> float:
+    """The protocol carries 32-bit floats, in which 1e-50 is zero. 1 turns each of these settings off."""
+    return 1.0 if value is None else ctypes.c_float(value).value
+
+
+def _positive(name: str, value: float | None) -> float:
+    sent = _as_sent(value)
+    if sent <= 0:
+        raise invalid(f"`{name}` must be strictly positive")
+    if math.isinf(sent):
+        raise invalid(f"`{name}` must fit in a 32-bit float")
+    return sent
+
+
+def _fraction(name: str, value: float | None) -> float:
+    sent = _as_sent(value)
+    if value is not None and not 0 < sent < 1:
+        raise invalid(f"`{name}` must be > 0.0 and < 1.0")
+    return sent
+
+
+def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
+    if grammar is None or grammar.type == "text":
+        return GrammarType.NONE, ""
+    if grammar.type != "regex":
+        return GrammarType.JSON, json.dumps(_schema_of(grammar))
+    if not grammar.value or not isinstance(grammar.value, str):
+        raise invalid("grammar is not valid: `value` must be a regular expression")
+    return GrammarType.REGEX, grammar.value
+
+
+def _schema_of(grammar: Grammar) -> dict[str, object]:
+    schema = grammar.json_schema if grammar.value is None else grammar.value
+    if schema is None and grammar.type == "json_object":
+        return {"type": "object", "additionalProperties": True}
+    if grammar.type == "json_schema":
+        schema = schema.get("schema") if isinstance(schema, dict) else None
+    if isinstance(schema, str):
+        try:
+            schema = from_json(schema, allow_inf_nan=False)
+        except ValueError as error:
+            raise invalid(f"grammar is not valid: {error}") from None
+    if not isinstance(schema, dict):
+        place = "`json_schema.schema` or `value.schema`" if grammar.type == "json_schema" else "`value`"
+        raise invalid(f"grammar is not valid: {place} must be a JSON schema")
+    return schema

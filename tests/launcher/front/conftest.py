@@ -1,0 +1,85 @@
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.support.backends import FakeBackend, hashed_logits
+from tests.support.fronts import running_front
+from tests.support.models import BOS, END_OF_TURN, EOS, UNK
+from tests.support.shards import running_shard, scripted_shard
+
+ROOMY = {"max_input_tokens": 768, "max_total_tokens": 1536}
+
+
+class GatedBackend(FakeBackend):
+    """Never ends a text by itself. Each forward takes a turn, and none is given once `hold` is called."""
+
+    def __init__(self, config):
+        super().__init__(config, self._logits, prompt_logits=False)
+        self.poison = None  # a token; a sequence that holds it gets NaN logits
+        self.waiting = threading.Event()
+        self._turns = threading.Semaphore(10**9)
+
+    def hold(self):
+        self._turns = threading.Semaphore(0)
+
+    def allow(self, turns=10**9):
+        self._turns.release(turns)
+
+    def _logits(self, tokens):
+        logits = hashed_logits(tokens)
+        logits[[UNK, BOS, EOS, END_OF_TURN]] = -30
+        return logits * np.nan if self.poison in tokens else logits
+
+    def _write(self, name, spans):
+        self.waiting.set()
+        assert self._turns.acquire(timeout=60)
+        return super()._write(name, spans)
+
+
+@pytest.fixture
+def gated_shard(tiny_model):
+    """`gated_shard(slots)` is the socket and the back end of a new shard."""
+    with ExitStack() as stack:
+
+        def start(slots=4):
+            backends = []
+
+            def load(config):
+                backends.append(GatedBackend(config))
+                return backends[0]
+
+            socket_path = stack.enter_context(
+                running_shard(tiny_model(), load, max_batch_size=slots, **ROOMY)
+            )
+            stack.callback(backends[0].allow)
+            return socket_path, backends[0]
+
+        yield start
+
+
+@pytest.fixture
+def gated_front(tiny_model, gated_shard):
+    """`gated_front(slots, **http_config)` is a client of a new front, and the back end behind it."""
+    with ExitStack() as stack:
+
+        def start(slots=4, **config):
+            socket_path, backend = gated_shard(slots)
+            client = stack.enter_context(running_front(socket_path, tiny_model(), **config))
+            stack.callback(backend.allow)
+            return client, backend
+
+        yield start
+
+
+@pytest.fixture
+def scripted_front(tiny_model):
+    """`scripted_front(script, **http_config)` is a client of a new front, whose model follows the script."""
+    with ExitStack() as stack:
+
+        def start(script, **config):
+            shard = scripted_shard(tiny_model(), script, **ROOMY)
+            return stack.enter_context(running_front(stack.enter_context(shard), tiny_model(), **config))
+
+        yield start

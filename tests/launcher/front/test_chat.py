@@ -1,0 +1,139 @@
+"""What the OpenAI-style routes make of a model's output. Streamed and plain replies must agree."""
+
+import json
+
+import pytest
+from jsonschema import validate
+
+from tests.support.fronts import events
+from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete
+
+CALL = '{"name": "weather", "parameters": {"city": "Rome"}}'
+
+
+def both_ways(client, **fields):
+    """The content or the call's arguments, and the finish reason, after checking that a stream agrees."""
+    body = chat(**{"max_tokens": None, "logprobs": True, **fields})
+    plain = client.post(CHATS, json=body).json()
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, counts, done = events(client.post(CHATS, json={**body, **streaming}))
+    [choice], parts = plain["choices"], [chunk["choices"][0] for chunk in chunks]
+
+    def text(message):
+        return (
+            message["tool_calls"][0]["function"]["arguments"]
+            if "tool_calls" in message
+            else message["content"]
+        )
+
+    assert "".join(text(part["delta"]) for part in parts) == text(choice["message"])
+    assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + [choice["finish_reason"]]
+    assert [part["delta"].get("role") for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
+    assert [entry for part in parts for entry in part["logprobs"]["content"]] == choice["logprobs"]["content"]
+    assert (counts["usage"], done) == (plain["usage"], "[DONE]")
+    return text(choice["message"]), choice["finish_reason"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, ("qq Paris END qq", "stop")),
+        ({"stop": "END"}, ("qq Paris ", "stop")),
+        ({"stop": ["END", "ari"]}, ("qq P", "stop")),
+        ({"stop": ["ENDS", "qq!"]}, ("qq Paris END qq", "stop")),
+        ({"stop": ["qq"], "max_tokens": 1}, ("q", "length")),
+        ({"stop": ["qq"], "max_tokens": 2}, ("", "stop")),
+    ],
+)
+def test_a_reply_ends_before_its_stop_string(scripted_front, fields, expected):
+    client = scripted_front("qq Paris END qq")
+    assert both_ways(client, **fields) == expected
+    body = complete(**{"max_tokens": None, **fields})
+    [choice] = client.post(COMPLETIONS, json=body).json()["choices"]
+    parts = [
+        each["choices"][0] for each in events(client.post(COMPLETIONS, json={**body, "stream": True}))[:-1]
+    ]
+    assert (choice["text"], choice["finish_reason"]) == expected
+    assert ("".join(part["text"] for part in parts), parts[-1]["finish_reason"]) == expected
+
+
+def test_each_prompt_of_a_streamed_completion_keeps_its_index(scripted_front):
+    client = scripted_front(lambda prompt: prompt.removeprefix("<s>").upper())
+    texts = ["", ""]
+    for event in events(client.post(COMPLETIONS, json=complete(["abc", "wxyz"], stream=True)))[:-1]:
+        texts[event["choices"][0]["index"]] += event["choices"][0]["text"]
+    assert texts == ["ABC", "WXYZ"]
+
+
+def test_a_call_is_not_broken_by_stop_strings(scripted_front):
+    assert both_ways(scripted_front(CALL), tools=[WEATHER], stop=["city"]) == (
+        '{"city": "Rome"}',
+        "tool_calls",
+    )
+
+
+def test_a_model_that_declines_is_asked_again_without_tools(scripted_front):
+    client = scripted_front(lambda prompt: '{"name": "no_tool"}' if "weather" in prompt else "Hello")
+    assert both_ways(client, tools=[WEATHER]) == ("Hello", "stop")
+
+
+def test_a_call_that_runs_out_of_tokens_is_an_error(scripted_front):
+    client = scripted_front(CALL)
+    body = chat(tools=[WEATHER], max_tokens=40)
+    plain = client.post(CHATS, json=body)
+    assert (plain.status_code, plain.json()["error_type"]) == (422, "tool_error")
+    assert "after 40 tokens: raise `max_tokens`" in plain.json()["error"]
+    *_, failure, _ = events(client.post(CHATS, json={**body, "stream": True}))
+    assert failure == {"error": {"message": plain.json()["error"], "http_status_code": 422}}
+
+
+def test_a_random_model_makes_only_valid_calls(gated_front):
+    client, _ = gated_front()
+    schemas = {
+        "é": {
+            "properties": {"at": {"$ref": "#/$defs/At"}, "name": {"type": "boolean"}},
+            "required": ["at"],
+            "$defs": {"At": {"enum": ["}", {"a": 1}]}},
+        },
+        "b": None,
+    }
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()
+    ]
+    names = set()
+    for seed in range(20):
+        body = chat(tools=tools, tool_choice="required", temperature=3, seed=seed, max_tokens=None)
+        function = client.post(CHATS, json=body).json()["choices"][0]["message"]["tool_calls"][0]["function"]
+        validate(
+            json.loads(function["arguments"]),
+            {**(schemas[function["name"]] or {}), "additionalProperties": False},
+        )
+        names.add(function["name"])
+    assert names == set(schemas)
+
+
+def test_the_template_writes_the_only_bos_and_tool_prompt_replaces_the_instruction(scripted_front):
+    prompts = []
+    client = scripted_front(lambda prompt: prompts.append(prompt) or CALL)
+    body = chat(tools=[WEATHER], tool_prompt="Pick one.", max_tokens=None)
+    counted = client.post(CHATS, json=body).json()["usage"]["prompt_tokens"]
+    tokenized = client.post("/chat_tokenize", json=body).json()
+    expected = f"<s>user: {QUESTION['content']}\n---\n{json.dumps([WEATHER])}\nPick one.<|eot|>assistant:"
+    assert prompts[-1] == tokenized["templated_text"] == expected
+    assert counted == len(tokenized["tokenize_response"])
+
+
+def test_neutral_values_change_nothing_and_real_ones_do(gated_front):
+    client, _ = gated_front()
+
+    def content(**fields):
+        return client.post(CHATS, json=chat(max_tokens=60, **fields)).json()["choices"][0]["message"][
+            "content"
+        ]
+
+    greedy = content()
+    assert content(presence_penalty=0, frequency_penalty=0, n=1, logit_bias={}, store=False) == greedy
+    assert content(top_p=0.99, top_k=50) == greedy  # temperature 0 outranks the filters
+    assert content(temperature=1, top_k=1) == content(temperature=1, top_p=1e-6) == greedy
+    for fields in ({"temperature": None, "seed": 1}, {"repetition_penalty": 5}, {"frequency_penalty": 2}):
+        assert content(**fields) != greedy

@@ -1,0 +1,57 @@
+"""The built-in front on a loopback port, served from a thread of the test's process, and ways to call it."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx
+
+from launcher.front.server import bind, create_server
+from launcher.front.service import Service
+from launcher.http_config import HttpConfig
+from shard.wire.client import ShardClient
+from tests.support.shards import wait_until
+
+MODEL_ID = "test/model"
+
+
+def http_client(url):
+    return httpx.Client(base_url=url, timeout=60, trust_env=False)
+
+
+@contextmanager
+def running_front(socket_path, model_dir, **config_fields):
+    """Yields an httpx client of the front."""
+    config = HttpConfig(str(socket_path), MODEL_ID, str(model_dir), **config_fields)
+    with bind("127.0.0.1", 0) as listener, ShardClient(str(socket_path)) as shard:
+        server = create_server(Service(config, shard))
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with http_client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
+def events(response):
+    """The data of a stream's events, parsed; the closing [DONE] stays a string."""
+    data = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+    return [each if each == "[DONE]" else json.loads(each) for each in data]
+
+
+def metric(client, series):
+    values = dict(line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines() if line)
+    return float(values.get(series, 0))
+
+
+def start_request(client, path, body):
+    """Sends a request and reads nothing. Closing the socket that this returns hangs up."""
+    content = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    connection = socket.create_connection((client.base_url.host, client.base_url.port), timeout=60)
+    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+    return connection

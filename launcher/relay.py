@@ -9,13 +9,14 @@ from typing import IO, NamedTuple
 
 from loguru import logger
 
+from shard.logs import LEVELS
+
 # A line of output -> (level, text), or None where the line is not in the child's log format.
 LineParser = Callable[[str], tuple[str, str] | None]
 
 LONGEST_LINE = 64 * 1024
 BACKLOG_CHARACTERS = 4 * 1024 * 1024
 _LINE_OVERHEAD = 100  # so that a flood of tiny lines fills the backlog too
-_LEVELS = {"TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL"}
 _PYTHON_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)")
 _RECENT_SECONDS = 10.0
 
@@ -66,6 +67,9 @@ class Relay:
     def _read(self, pipe: IO[bytes], is_stderr: bool) -> None:
         with pipe:
             while raw := pipe.readline(LONGEST_LINE):
+                rest = raw
+                while rest and not rest.endswith(b"\n"):  # the tail of an over-long line is skipped
+                    rest = pipe.readline(LONGEST_LINE)
                 # Of a progress bar's redraws, only the last matters.
                 line = raw.decode(errors="replace").rstrip().rpartition("\r")[2]
                 if line:
@@ -77,7 +81,7 @@ class Relay:
     def _hear(self, line: str, is_stderr: bool) -> None:
         parsed = self._parse(line)
         if parsed:
-            level, text = parsed[0] if parsed[0] in _LEVELS else "INFO", parsed[1].rstrip()
+            level, text = parsed[0] if parsed[0] in LEVELS else "INFO", parsed[1].rstrip()
         elif is_stderr:
             level, text = "ERROR" if _PYTHON_EXCEPTION.match(line) else "WARNING", line
             self._last_stderr = _Heard(line, time.monotonic())

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 import socket
 import sys
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from launcher.children import STOP_SECONDS, Child, python_module
+from launcher.children import STOP_SECONDS, Child, ChildFailed, python_module
 from launcher.relay import LineParser
 from launcher.settings.table import TABLE
 from launcher.signals import UNWIND_SECONDS, Interrupted, StopSignals
@@ -92,7 +93,7 @@ class Supervisor:
         for child in self._children():
             if not child.running:
                 self._signals.hold()
-                raise child.failure()
+                raise _explained(child.failure()) if child is self._shard else child.failure()
         self._reap_orphans()
 
     def _children(self) -> list[Child]:
@@ -114,6 +115,17 @@ class Supervisor:
                 if dead.si_pid in ours:
                     return
                 os.waitpid(dead.si_pid, 0)
+
+
+def _explained(shard_failure: ChildFailed) -> ChildFailed:
+    """A shard whose device call hangs while it holds the interpreter cannot log, so an alarm kills it."""
+    if shard_failure.returncode != -signal.SIGALRM:
+        return shard_failure
+    return ChildFailed(
+        "The shard process was stuck in a device call for longer than --device-timeout",
+        "restart the server; if the model is merely that slow, raise --device-timeout",
+        shard_failure.returncode,
+    )
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:

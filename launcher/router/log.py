@@ -3,7 +3,7 @@
 import json
 import re
 
-# Routine remarks that the router makes as warnings, on files that we have staged ourselves.
+# Routine remarks that the router makes as warnings, mostly on files that we have staged ourselves.
 _ROUTINE = (
     "Tokenizer_config ",
     "Using config ",
@@ -15,7 +15,9 @@ _ROUTINE = (
 )
 _HOLDS_GENERATED_TEXT = ("Current text ",)
 _TIMINGS = ("total_time", "queue_time", "inference_time", "time_per_token")
-_BATCHING_PANIC = re.compile(r"panicked at .*(backends/v\d/src/(backend|queue)|router/src/(infer|queue))\.rs")
+_PANIC = re.compile(r"thread '[^']*'( \(\d+\))? panicked at (?P<place>.*)")
+_BATCHING_TASK = re.compile(r"(backends/v\d/src/(backend|queue)|router/src/(infer|queue))\.rs")
+_DROPPED = ("DEBUG", "")
 
 
 class RouterLog:
@@ -24,22 +26,26 @@ class RouterLog:
         self.fatal_panic: str | None = None
 
     def parse(self, line: str) -> tuple[str, str] | None:
-        if _BATCHING_PANIC.search(line):
+        if line.startswith("{"):
+            return _read_entry(line)
+        panic = _PANIC.match(line)
+        if panic and _BATCHING_TASK.search(panic["place"]):
             self.fatal_panic = line.rstrip(":")
-        if line.startswith("Error: ") or " panicked at " in line:
-            return "ERROR", line
-        try:
-            entry = json.loads(line)
-            level, message = str(entry["level"]), str(entry.get("message") or entry.get("error", ""))
-        except (ValueError, TypeError, KeyError):
-            # A piece of an over-long JSON line would show a request's parameters.
-            return ("DEBUG", "") if line.startswith("{") or '":' in line or '\\"' in line else None
-        if message.startswith(_HOLDS_GENERATED_TEXT):
-            return "DEBUG", ""
-        if message.startswith(_ROUTINE):
-            return "DEBUG", message
-        span = entry.get("span") or {}
-        timings = [f"{name}={span[name]}" for name in _TIMINGS if name in span]
-        if timings:
-            message = f"{span.get('name')}: {message} ({', '.join(timings)})"
-        return "WARNING" if level == "WARN" else level, message
+        return ("ERROR", line) if panic or line.startswith("Error: ") else None
+
+
+def _read_entry(line: str) -> tuple[str, str]:
+    try:
+        entry = json.loads(line)
+        level, message = str(entry["level"]), str(entry.get("message") or entry.get("error", ""))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return _DROPPED  # cut short, by a large grammar among the request's parameters
+    if message.startswith(_HOLDS_GENERATED_TEXT):
+        return _DROPPED
+    if message.startswith(_ROUTINE):
+        return "DEBUG", message
+    span = entry.get("span") or {}
+    timings = [f"{name}={span[name]}" for name in _TIMINGS if name in span]
+    if timings:
+        message = f"{span.get('name')}: {message} ({', '.join(timings)})"
+    return "WARNING" if level == "WARN" else level, message

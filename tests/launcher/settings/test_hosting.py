@@ -1,0 +1,89 @@
+import pytest
+
+from launcher.serve import Serving
+from launcher.settings import hosting
+from launcher.settings.hosting import adapt_to_host, failure_file
+from tests.support.settings import settings_of
+
+
+@pytest.fixture(autouse=True)
+def opt_ml(tmp_path, monkeypatch):
+    """Stands for /opt/ml, and does not exist until a test makes it."""
+    monkeypatch.setattr(hosting, "SAGEMAKER_MODEL_DIR", str(tmp_path / "ml/model"))
+    monkeypatch.setattr(hosting, "SAGEMAKER_FAILURE_FILE", tmp_path / "ml/output/failure")
+    monkeypatch.setattr(hosting, "TERMINATION_LOG", tmp_path / "termination-log")
+    return tmp_path / "ml"
+
+
+@pytest.fixture
+def model_data(opt_ml):
+    (opt_ml / "model").mkdir(parents=True)
+    (opt_ml / "model/config.json").touch()
+    return str(opt_ml / "model")
+
+
+def adapted(*flags, bare=True, **environ):
+    settings = settings_of(*flags, **environ)
+    adapt_to_host(settings, environ, bare)
+    return settings
+
+
+def address(settings):
+    serving = settings.fill(Serving)
+    return serving.hostname, serving.port
+
+
+@pytest.mark.parametrize(
+    ("bare", "environ", "expected"),
+    [
+        (True, {"MODEL_ID": "m"}, ("127.0.0.1", 3000)),
+        (True, {"HF_MODEL_ID": "m"}, ("127.0.0.1", 8080)),
+        (True, {"SM_NUM_GPUS": "1", "HOSTNAME": "3f2a9c1b7d4e"}, ("0.0.0.0", 8080)),
+        (True, {"SM_NUM_GPUS": "1", "HOSTNAME": "::"}, ("::", 8080)),
+        (True, {"SM_NUM_GPUS": ""}, ("127.0.0.1", 3000)),
+        (True, {"SAGEMAKER_BIND_TO_PORT": "9001", "PORT": "80"}, ("0.0.0.0", 9001)),
+        (True, {"NEURON_SHARD_CONTAINER": "1", "PORT": "80"}, ("0.0.0.0", 8080)),
+        (False, {"NEURON_SHARD_CONTAINER": "1", "PORT": "80"}, ("0.0.0.0", 80)),
+        (False, {"NEURON_SHARD_CONTAINER": "0"}, ("127.0.0.1", 3000)),
+        (False, {"SM_NUM_GPUS": "1", "HF_MODEL_ID": "m"}, ("127.0.0.1", 3000)),
+    ],
+)
+def test_where_the_server_listens(bare, environ, expected):
+    assert address(adapted(bare=bare, **environ)) == expected
+
+
+def test_bare_serve_finds_the_model_data(model_data):
+    settings = adapted()
+    assert address(settings) == ("0.0.0.0", 8080)
+    assert settings.given["model_id"] == (model_data, "SageMaker")
+    assert settings.options().sagemaker
+
+
+def test_an_empty_model_folder_is_no_model(opt_ml):
+    (opt_ml / "model").mkdir(parents=True)
+    assert adapted().value("model_id") is None
+
+
+def test_a_named_model_wins_and_unused_model_data_is_pointed_out(model_data):
+    settings = adapted(HF_MODEL_ID="org/model")
+    assert settings.value("model_id") == "org/model"
+    assert settings.notes == [f"HF_MODEL_ID=org/model is served, not the model data in {model_data}."]
+    assert adapted(HF_MODEL_ID=f"{model_data}/checkpoint").notes == []
+
+
+def test_draining_is_cut_to_fit_sagemakers_thirty_seconds():
+    environ = {"SM_NUM_GPUS": "1", "GRACEFUL_TERMINATION_TIMEOUT": "90"}
+    settings = adapted(**environ)
+    assert settings.fill(Serving).graceful_termination_timeout == 24
+    assert "Ignoring GRACEFUL_TERMINATION_TIMEOUT=90" in settings.notes[-1]
+    assert adapted(bare=False, **environ).fill(Serving).graceful_termination_timeout == 90
+
+
+def test_where_a_failure_is_written(opt_ml, tmp_path):
+    assert failure_file({}, is_bare_serve=True) is None
+    (opt_ml / "model").mkdir(parents=True)
+    assert failure_file({}, is_bare_serve=True) == opt_ml / "output/failure"
+    assert failure_file({}, is_bare_serve=False) is None
+    (tmp_path / "termination-log").touch()
+    assert failure_file({}, is_bare_serve=False) == tmp_path / "termination-log"
+    assert failure_file({"NEURON_SHARD_FAILURE_FILE": str(tmp_path / "f")}, True) == tmp_path / "f"

@@ -1,0 +1,107 @@
+"""The real launcher and shard over a back end that needs no torch, with faults on demand.
+
+`python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
+or `stalled download`. The fault in a decode step strikes at the first request.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from shard.types import SetupError
+
+FAST_NEURON_SHARD = (sys.executable, "-m", __spec__.name)
+FOR_EVER = 3600
+
+
+def _hold_the_interpreter():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    print("holding the interpreter", flush=True)
+    ctypes.PyDLL(None).sleep(FOR_EVER)
+
+
+def _sleep():
+    print("sleeping", flush=True)
+    time.sleep(FOR_EVER)
+
+
+def _refuse():
+    raise SetupError("The manifest differs:\n  dtype: float16\n  cores: 2", "export the model again")
+
+
+def _fail():
+    raise RuntimeError("NRT_EXEC_HW_ERR")
+
+
+def _chatter():
+    for stream in (sys.stdout, sys.stderr):
+        stream.write(("x" * 99 + "\n") * 50_000 + "y" * 5_000_000 + "\n")
+        stream.flush()
+
+
+def _leave_processes():
+    subprocess.Popen(["sleep", str(FOR_EVER)])
+    subprocess.run(["sh", "-c", f"sleep {FOR_EVER + 1} &"])  # an orphan
+
+
+FAULTS = {
+    "slow load": ("load", _sleep),
+    "deaf load": ("load", _hold_the_interpreter),
+    "refusal": ("load", _refuse),
+    "grandchildren": ("load", _leave_processes),
+    "stuck": ("decode", _sleep),
+    "stuck holding the interpreter": ("decode", _hold_the_interpreter),
+    "device error": ("decode", _fail),
+    "chatty": ("decode", _chatter),
+}
+
+
+def _run_shard(config_json):
+    from shard.config import ShardConfig
+    from shard.main import main
+    from tests.support.backends import FakeBackend
+
+    config = ShardConfig.from_json(config_json)
+    when, fault = FAULTS.get(os.environ.get("STAND_IN_FAULT"), (None, None))
+    pending = [fault] if when == "decode" else []
+
+    class Backend(FakeBackend):
+        def decode(self, spans):
+            if pending and os.path.exists(config.socket_path):  # so not in the start-up check
+                pending.pop()()
+            return super().decode(spans)
+
+    def load(config):
+        if when == "load":
+            fault()
+        return Backend(config)
+
+    main(config, load)
+
+
+def _stalled_download(options):
+    with ThreadPoolExecutor() as pool:  # as the hub library does: an exception waits for the threads
+        pool.submit(_sleep).result()
+
+
+def _run_launcher():
+    from launcher import cli, plan, signals, supervisor
+
+    supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
+    if os.environ.get("STAND_IN_FAULT") == "stalled download":
+        plan.prepare = _stalled_download
+        signals.UNWIND_SECONDS = 0.5
+    if os.environ.get("STAND_IN_FAULT") == "deaf load":
+        supervisor.SHARD_STOP_SECONDS = 0.5
+    sys.exit(cli.main())
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["shard"]:
+        _run_shard(sys.argv[2])
+    else:
+        _run_launcher()

@@ -7,6 +7,7 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.children import ChildFailed, python_module, run_child
+from launcher.preflight.finding import Finding, warn
 from launcher.preflight.graphs import graphs_for
 from launcher.preflight.host import Host
 from launcher.preflight.memory import compile_workers
@@ -16,12 +17,14 @@ from shard.logs import phase
 from shard.models import cache
 from shard.models.architecture import fingerprint
 from shard.models.artifact import check_files
+from shard.models.files import read_json
 from shard.models.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
 from shard.models.source import Source
 from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
 _KIND = "compiled"
+_NAMES = "names.json"
 _NEAREST_SHOWN = 3
 
 
@@ -48,6 +51,29 @@ def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
     nearest = sorted(others, key=len)[:_NEAREST_SHOWN]
     listing = "".join(f"; in one cached build {', '.join(changes)}" for changes in nearest)
     return f"not in the compile cache, so they will be compiled{listing}"
+
+
+def sagemaker_warning(miss: str) -> Finding:
+    return warn(
+        f"{miss}; compiling takes from minutes to over an hour, and may outlast SageMaker's start-up window",
+        "deploy an artifact made by `neuron-shard export`, or raise "
+        "ContainerStartupHealthCheckTimeoutInSeconds.",
+    )
+
+
+def needed_neffs(config: ShardConfig) -> list[str]:
+    """The names that the library will look for. Finding them out reads the weights, so they are cached."""
+    spec = ModelSpec.read(config.model_dir)
+
+    def build(folder: Path) -> None:
+        command = python_module("shard.models.name_graphs", config.to_json(), str(folder / _NAMES))
+        with phase("Building the graphs to compare them"):
+            run_child("graph builder", command)
+
+    key = f"{_key(spec, graphs_for(spec, config))}-{'optimum' if config.optimum_graphs else 'own'}"
+    return read_json(cache.entry("names", key, build, lambda folder: (folder / _NAMES).exists()) / _NAMES)[
+        "names"
+    ]
 
 
 def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) -> Path:

@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from launcher import servable
-from launcher.compiling import compiled_dir
+from loguru import logger
+
+from launcher import compiling, servable
 from launcher.options import Options
 from launcher.preflight import contents
+from launcher.preflight.memory import weight_bytes
 from launcher.preflight.survey import Survey
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.models.artifact import COMPILED
 from shard.models.checkpoint import Checkpoint
+from shard.models.files import read_bytes, some
+from shard.models.optimum import OptimumExport
+from shard.models.spec import ModelSpec
 from shard.models.tokenizer import TokenizerFiles
 
 
@@ -47,6 +52,8 @@ def download(options: Options) -> None:
     """Fetch all that `prepare` would, so that it can then run offline."""
     checkpoint = contents.open_checkpoint(options)
     TokenizerFiles.find(checkpoint)
+    if checkpoint.optimum:
+        checkpoint.source.fetch(checkpoint.optimum.neffs())
     servable.download(checkpoint)
 
 
@@ -55,8 +62,26 @@ def model_sha(checkpoint: Checkpoint) -> str | None:
 
 
 def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, survey: Survey) -> ShardConfig:
-    if checkpoint.optimum and config.optimum_graphs:
-        checkpoint.source.fetch(checkpoint.optimum.neffs())
+    if checkpoint.optimum and config.optimum_graphs and not _has_graphs(checkpoint.optimum, config, survey):
+        config = replace(config, optimum_graphs=False)
     if checkpoint.manifest or config.optimum_graphs:
         return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
-    return replace(config, compiled_dir=str(compiled_dir(config, survey.host)))
+    return replace(config, compiled_dir=str(compiling.compiled_dir(config, survey.host)))
+
+
+def _has_graphs(export: OptimumExport, config: ShardConfig, survey: Survey) -> bool:
+    """Such an export does not record which library built its graphs, so only their names can tell."""
+    memory = survey.host.memory
+    # Comparing takes as much memory as compiling. A host without it can only try what is there.
+    if memory is None or weight_bytes(ModelSpec.read(config.model_dir), config) < memory.available:
+        needed = [f"{COMPILED}/{name}" for name in compiling.needed_neffs(config)]
+        if missing := [name for name in needed if name not in export.neffs()]:
+            why = (
+                f"The NEFFs of the optimum-neuron export are not used: {len(missing)} of the {len(needed)} "
+                f"graphs that this transformers-neuronx builds are not among them ({some(missing)})"
+            )
+            logger.warning(str(compiling.sagemaker_warning(why)) if survey.options.sagemaker else why)
+            return False
+    for path in export.source.fetch(export.neffs()):
+        read_bytes(path, 0)
+    return True

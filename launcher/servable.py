@@ -97,7 +97,7 @@ def _lay_out(folder: Path, config: Config, weights: list[Path], code: list[Path]
     if len(weights) == 1:
         (folder / SAFETENSORS).symlink_to(weights[0])
     elif weights:
-        index = {}
+        index: dict[str, str] = {}
         for number, path in enumerate(weights, 1):
             name = f"model-{number:05}-of-{len(weights):05}.safetensors"
             (folder / name).symlink_to(path)
@@ -139,7 +139,7 @@ def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Pa
         clean.mkdir()
         _lay_out(base, config, weights, code)
         # An initialisation such as LoftQ's would run again, and a named base would be looked up again.
-        inert = {"base_model_name_or_path": None, "revision": None, "loftq_config": {}}
+        inert: dict[str, object] = {"base_model_name_or_path": None, "revision": None, "loftq_config": {}}
         if settings.get("init_lora_weights") in ("loftq", "eva"):
             inert["init_lora_weights"] = True
         write_json(clean / ADAPTER_CONFIG, settings | inert)

@@ -97,11 +97,8 @@ def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
 def optimum_obstacles(
     export: OptimumExport, spec: ModelSpec, wanted: Graphs, origins: Mapping[str, str]
 ) -> list[str]:
-    """Why the export's NEFFs cannot serve; empty where they should."""
-    if wanted.emulated:
-        reasons = ["the emulator cannot run real NEFFs"]
-    else:
-        reasons = export.obstacles(spec.model_type, wanted.packages)
+    """Why the export's NEFFs cannot serve; empty where they may."""
+    reasons = export.obstacles(spec.model_type)
     for name in (
         "max_batch_size",
         "max_total_tokens",

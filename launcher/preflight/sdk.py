@@ -55,10 +55,10 @@ def install_command(versions: Mapping[str, str] | None = None) -> str:
 
 
 def check_emulator() -> Finding:
-    if real_package("torch_neuronx"):
+    if any(map(real_package, ("torch_neuronx", "libneuronxla", "neuronxcc"))):
         raise SetupError(
             "--emulate was given, and the Neuron SDK is installed; the emulator never stands in for it",
-            "leave --emulate out, or use an environment without torch-neuronx.",
+            "leave --emulate out, or use an environment without the Neuron SDK.",
         )
     source = library_source()
     if source is None:

@@ -9,6 +9,7 @@ from loguru import logger
 from launcher import compiling
 from launcher.options import Options
 from launcher.preflight import contents, graphs, hardware, memory, sdk
+from launcher.preflight.backend import choose_backend
 from launcher.preflight.finding import Finding, ok, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host
@@ -24,11 +25,6 @@ from shard.types import SetupError
 
 Purpose = Literal["serve", "export", "doctor"]
 T = TypeVar("T")
-
-_SAGEMAKER_MISS = (
-    "compiling takes from minutes to over an hour, and may outlast SageMaker's start-up window",
-    "deploy an artifact made by `neuron-shard export`, or raise ContainerStartupHealthCheckTimeoutInSeconds.",
-)
 
 
 class Survey:
@@ -76,9 +72,13 @@ class Survey:
     def _run(self) -> None:
         if self.options.model_id or self.purpose != "doctor":
             self._check("model", self._open_model)
-        backend = self._attempt("back end", self._choose_backend)
-        if backend is None:
+        exporting = self.purpose == "export"
+        choice = self._attempt(
+            "back end", lambda: choose_backend(self.options, self.checkpoint, self.host, exporting)
+        )
+        if choice is None:
             return
+        backend, self.origins["backend"], self.findings["back end"] = choice
         target = self._attempt("device", lambda: self._target(backend))
         self._check_host(backend)
         checkpoint = self.checkpoint
@@ -87,7 +87,7 @@ class Survey:
                 self._check_cores(self.options.num_cores, origin_of(self.options, "num_cores"), target)
             return
         if checkpoint.manifest and not self._check(
-            "artifact", lambda: self._check_artifact_files(checkpoint)
+            "artifact", lambda: self._check_artifact_files(checkpoint, backend)
         ):
             return
         if target and self._check("limits", lambda: self._resolve(checkpoint, backend, target)):
@@ -103,49 +103,6 @@ class Survey:
     def _open_model(self) -> Finding:
         self.checkpoint = contents.open_checkpoint(self.options)
         return contents.describe(self.checkpoint, self.options)
-
-    def _choose_backend(self) -> BackendName:
-        options = self.options
-        reasons = (
-            (options.backend == "neuron", origin_of(options, "backend")),
-            (options.emulate, origin_of(options, "emulate")),
-            (self.purpose == "export", "export"),
-            (options.instance_type, origin_of(options, "instance_type")),
-        )
-        reason = next((name for applies, name in reasons if applies), None)
-        if options.backend == "cpu":
-            if reason:
-                raise SetupError(
-                    f"{origin_of(options, 'backend')} is cpu, and {reason} is for the Neuron back end",
-                    "leave one of them out.",
-                )
-            return self._choose_cpu(origin_of(options, "backend"))
-        if not reason and self.checkpoint and self.checkpoint.manifest:
-            reason = "the model being an artifact"
-        if not reason and not self.host.devices:
-            return self._choose_cpu("there being no Neuron device")
-        self.origins["backend"] = reason or f"/dev/{self.host.devices[0].name}"
-        self.findings["back end"] = ok(f"neuron (from {self.origins['backend']})")
-        return "neuron"
-
-    def _choose_cpu(self, origin: str) -> BackendName:
-        options, chosen = self.options, f"cpu (from {origin})"
-        if options.quantize:
-            raise SetupError(
-                f"{origin_of(options, 'quantize')} is for the Neuron back end, and the back end is {chosen}",
-                "leave it out, or rehearse it with --emulate.",
-            )
-        notes = [f"{origin_of(options, 'num_cores')} has no meaning there"] if options.num_cores else []
-        if options.enable_prefill_logprobs is False:
-            notes.append(
-                "prompt logprobs are always on there, despite "
-                f"{origin_of(options, 'enable_prefill_logprobs')}"
-            )
-        if self.checkpoint and (self.checkpoint.manifest or self.checkpoint.optimum):
-            notes.append("the export supplies weights and limits, and its NEFFs are not used")
-        self.origins["backend"] = origin
-        self.findings["back end"] = warn(f"{chosen}; {'; '.join(notes)}") if notes else ok(chosen)
-        return "cpu"
 
     @property
     def _plans_elsewhere(self) -> bool:
@@ -186,12 +143,12 @@ class Survey:
         if self.host.devices:
             self._check("driver", lambda: hardware.check_driver(self.host))
 
-    def _check_artifact_files(self, checkpoint: Checkpoint) -> Finding:
+    def _check_artifact_files(self, checkpoint: Checkpoint, backend: BackendName) -> Finding:
         manifest = checkpoint.manifest
         assert manifest is not None
         check_seal(checkpoint.source, manifest)
         check_files(checkpoint.source, manifest.files, hash_weights=False)
-        if self.purpose != "export" and "neuron" in self.findings["back end"].detail.split():
+        if self.purpose != "export" and backend == "neuron":
             graphs.check_emulation(manifest, self.options.emulate, bool(self.host.devices))
         return ok(f"{len(manifest.files)} files, exported from {manifest.model_id}")
 
@@ -244,14 +201,16 @@ class Survey:
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")
             else:
                 self.config = replace(config, optimum_graphs=True)
-                self.findings["graphs"] = ok("those of the optimum-neuron export should match")
+                self.findings["graphs"] = ok(
+                    "those of the optimum-neuron export may match; serve compares them"
+                )
                 return False
         if compiling.is_cached(checkpoint.spec, wanted):
             self.findings["graphs"] = ok("in the compile cache")
             return False
         miss = compiling.describe_miss(checkpoint.spec, wanted)
         if self.options.sagemaker and self.purpose != "export":
-            self.findings["graphs"] = warn(f"{miss}; {_SAGEMAKER_MISS[0]}", _SAGEMAKER_MISS[1])
+            self.findings["graphs"] = compiling.sagemaker_warning(miss)
         else:
             self.findings["graphs"] = ok(miss)
         return True

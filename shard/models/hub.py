@@ -12,7 +12,7 @@ from shard.models.cache import cache_root, is_writable
 from shard.types import SetupError
 
 _PARALLEL_DOWNLOADS = 4
-_LISTING_TIMEOUT = 30.0
+_LISTING_TIMEOUT = 15.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,12 @@ class Snapshot:
                 from huggingface_hub import hf_hub_download
 
                 hf_hub_download(
-                    self.repository, name, revision=self.sha, token=self.access.token, cache_dir=self.cache
+                    self.repository,
+                    name,
+                    revision=self.sha,
+                    token=self.access.token,
+                    cache_dir=self.cache,
+                    endpoint=_endpoint(),
                 )
             done.set_result(None)
         except Exception as error:
@@ -83,7 +88,9 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
     if constants.HF_HUB_OFFLINE:
         return _downloaded_earlier(repository, revision, cache, access, "HF_HUB_OFFLINE is set")
     try:
-        info = HfApi().model_info(repository, revision=revision, token=access.token, timeout=_LISTING_TIMEOUT)
+        info = HfApi(_endpoint()).model_info(
+            repository, revision=revision, token=access.token, timeout=_LISTING_TIMEOUT
+        )
     except Exception as error:  # each major version of the library has its own HTTP client and errors
         if refusal := _refusal(error, repository, revision, access):
             raise refusal from error
@@ -138,6 +145,10 @@ def _refusal(error: Exception, repository: str, revision: str, access: HubAccess
             "check the spelling; a private model needs HF_TOKEN, with the right to read it.",
         )
     return None
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or None
 
 
 def _storage(cache: Path, repository: str) -> Path:

@@ -20,6 +20,8 @@ def merge(base: str, adapter: str, out: str, trust: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(base, torch_dtype="auto", trust_remote_code=trust == "True")
     _fit_vocabulary(model, weights)
     settings = PeftConfig.from_pretrained(str(Path(adapter).parent))
+    if not getattr(settings, "ensure_weight_tying", False):
+        _untie_if_tuned(model, weights)
     try:
         wrapped = get_peft_model(model, settings)
         _check_names(wrapped, weights)
@@ -39,15 +41,28 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
+def _name_of(module: torch.nn.Module, model: PreTrainedModel) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
+
+
 def _fit_vocabulary(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
     """An adapter trained with added tokens carries the whole enlarged embedding."""
     embedding = model.get_input_embeddings()
-    path = next(name for name, module in model.named_modules() if module is embedding)
+    path = _name_of(embedding, model)
     for name, tensor in weights.items():
         is_embedding = name.endswith((f".{path}.weight", f".{path}.base_layer.weight"))
         if is_embedding and len(tensor) != embedding.num_embeddings:
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
             return
+
+
+def _untie_if_tuned(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
+    """Merging into one of a tied pair would change the other too, as training never did."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tuned = [f".{_name_of(module, model)}.lora_" for module in (embedding, head)]
+    if head.weight is embedding.weight and any(part in name for part in tuned for name in weights):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
 
 
 def _check_names(wrapped: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:

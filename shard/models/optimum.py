@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from shard.config import DType
+from shard.models.artifact import COMPILED
 from shard.models.hub import HubAccess
 from shard.models.source import Source
 from shard.models.weights import has_weights
 from shard.types import SetupError
 
-COMPILED = "compiled"
 _NXD_CONFIG = "neuron_config.json"  # from optimum-neuron 0.2 on, which compiles with NxD Inference
 _DTYPES: dict[str, DType] = {
     "fp32": "float32",
@@ -21,7 +21,7 @@ _DTYPES: dict[str, DType] = {
 
 # An export records only its compiler. This one came with optimum-neuron 0.1.0, the only release that
 # used a transformers-neuronx which we support. By then it built Llama with graph code of its own.
-_COMPILER, _LIBRARY = "2.16.372.0", "0.13.322"
+_COMPILER = "2.16.372.0"
 _FAMILIES = ("mistral", "mixtral", "gpt2", "opt", "bloom")
 
 
@@ -80,8 +80,8 @@ class OptimumExport:
             f"{COMPILED}/{name}" for name in self.source.inside(COMPILED).names() if name.endswith(".neff")
         ]
 
-    def obstacles(self, model_type: str, packages: dict[str, str]) -> list[str]:
-        """Why these packages cannot use the NEFFs, whatever the settings."""
+    def obstacles(self, model_type: str) -> list[str]:
+        """Why the NEFFs cannot match our graphs, whatever the settings."""
         if self.compiler_version is None:
             return ["it was compiled with NxD Inference, not with transformers-neuronx"]
         reasons = [] if self.neffs() else [f"it has no NEFFs in {COMPILED}/"]
@@ -91,9 +91,5 @@ class OptimumExport:
             reasons.append(
                 f"it was compiled by neuronx-cc {self.compiler_version}, and only exports of "
                 f"optimum-neuron 0.1.0 (neuronx-cc {_COMPILER}) share our graphs"
-            )
-        elif (installed := packages.get("transformers-neuronx")) != _LIBRARY:
-            reasons.append(
-                f"its graphs are those of transformers-neuronx {_LIBRARY}, and this is {installed}"
             )
         return reasons

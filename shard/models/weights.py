@@ -102,7 +102,7 @@ def _whole(source: Source, names: list[str]) -> WeightFiles:
     if names[0].endswith(".index.json"):
         promised = _file_map(source.json(names[0]).get("weight_map"), source, names[0])
         names = sorted(set(promised.values()))
-    files = []
+    files: list[str] = []
     for name in names:
         index = f"{name}/{_SPLIT_INDEX}"
         if source.has(index):  # the split format: a folder with one file for each tensor

@@ -97,12 +97,6 @@ def _doctor(argv: list[str], session: Session) -> int:
 
 
 def _bench(argv: list[str], session: Session) -> int:
-    import argparse
+    from launcher.bench.cli import run
 
-    from launcher.bench import cli as bench
-
-    parser = argparse.ArgumentParser("neuron-shard bench", description="Measure latency and throughput.")
-    bench.add_arguments(parser)
-    args = parser.parse_args(argv)
-    session.read_settings((), [Group.LOGS], keep_stdout_clean=True)
-    return bench.run(args)
+    return run(argv, session)

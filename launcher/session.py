@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Session:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except Exception as error:
-            logger.exception("Unexpected failure")
+            logger.error(f"Unexpected failure\n{traceback.format_exc()}")  # as text, so that it is redacted
             report_failure(f"{type(error).__name__}: {error}", self.failure_file, self._secrets)
             return 1
 

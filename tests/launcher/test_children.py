@@ -132,7 +132,8 @@ def test_a_blocked_log_never_blocks_the_child(logs):
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
 def test_a_childs_whole_group_ends_with_the_launcher(signum):
     code = (
-        "import signal; signal.signal(2, signal.default_int_handler); from launcher.children import run_child;"
+        "import signal; signal.signal(2, signal.default_int_handler);"
+        "from launcher.children import run_child;"
         "run_child('compiler', ['sh', '-c', 'sleep 600 & echo started; wait'])"
     )
     with launched(*python(code)) as launcher:

@@ -13,13 +13,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import psutil
 
 from launcher.settings.table import TABLE
+from tests.support.peers import ROUTER_V2, ROUTER_V3, peer
 
 ROOT = Path(__file__).parents[2]
 NEURON_SHARD = (sys.executable, "-m", "launcher")
 DEADLINE = 240
+HTTP_SIDES = ("builtin", "v2", "v3")
 _SETTINGS = {name for row in TABLE for name in row.variables + row.fallbacks} - {"HF_HUB_CACHE"}
 
 
@@ -30,6 +33,11 @@ def clean_environment(**variables):
     libraries = [env.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
     env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     return {**env, **{name: str(value) for name, value in variables.items()}}
+
+
+def router_for(side):
+    """The value of --router for one of HTTP_SIDES. Skips the test where that router is absent."""
+    return side if side == "builtin" else peer({"v2": ROUTER_V2, "v3": ROUTER_V3}[side])
 
 
 def free_port():
@@ -115,6 +123,15 @@ class Server:
             return None
 
         return wait_for(find, lambda: f"a child with {word}:\n{self.output()}")
+
+    def get(self, route):
+        return httpx.get(self.url + route, timeout=DEADLINE, trust_env=False)
+
+    def post(self, route, body, **options):
+        return httpx.post(self.url + route, json=body, timeout=DEADLINE, trust_env=False, **options)
+
+    def generate(self, prompt, **parameters):
+        return self.post("/generate", {"inputs": prompt, "parameters": {"details": True, **parameters}})
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

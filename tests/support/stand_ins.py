@@ -1,7 +1,7 @@
 """The real launcher and shard over a back end that needs no torch, with faults on demand.
 
 `python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
-or `stalled download`. The fault in a decode step strikes at the first request.
+`stalled download` or `bug`. A fault in a decode step strikes at the first request.
 """
 
 import ctypes
@@ -11,10 +11,12 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from shard.types import SetupError
 
 FAST_NEURON_SHARD = (sys.executable, "-m", __spec__.name)
+FAST_TGI_SERVER = (*FAST_NEURON_SHARD, "tgi-server")  # `text-generation-server`, likewise
 FOR_EVER = 3600
 
 
@@ -27,6 +29,13 @@ def _hold_the_interpreter():
 def _sleep():
     print("sleeping", flush=True)
     time.sleep(FOR_EVER)
+
+
+def _pause():
+    """Until the test makes the file `resume` beside the socket."""
+    print("paused", flush=True)
+    while not Path(os.environ["SHARD_UDS_PATH"]).with_name("resume").exists():
+        time.sleep(0.02)
 
 
 def _refuse():
@@ -53,6 +62,7 @@ FAULTS = {
     "deaf load": ("load", _hold_the_interpreter),
     "refusal": ("load", _refuse),
     "grandchildren": ("load", _leave_processes),
+    "pause": ("decode", _pause),
     "stuck": ("decode", _sleep),
     "stuck holding the interpreter": ("decode", _hold_the_interpreter),
     "device error": ("decode", _fail),
@@ -88,16 +98,22 @@ def _stalled_download(options):
         pool.submit(_sleep).result()
 
 
+def _bug(options):
+    raise ValueError(f"Illegal header value: Bearer {options.token}")
+
+
 def _run_launcher():
-    from launcher import cli, plan, signals, supervisor
+    from launcher import cli, plan, signals, supervisor, tgi_server
 
     supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
     if os.environ.get("STAND_IN_FAULT") == "stalled download":
         plan.prepare = _stalled_download
         signals.UNWIND_SECONDS = 0.5
+    if os.environ.get("STAND_IN_FAULT") == "bug":
+        plan.prepare = _bug
     if os.environ.get("STAND_IN_FAULT") == "deaf load":
         supervisor.SHARD_STOP_SECONDS = 0.5
-    sys.exit(cli.main())
+    sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 
 if __name__ == "__main__":

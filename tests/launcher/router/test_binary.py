@@ -51,8 +51,14 @@ def test_a_router_that_cannot_keep_to_slots_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "learns"),
-    [("-v3 2.4.0", True), ("-v3 3.3.6-dev0", True), ("-v3 2.3.1", False), ("-v2 3.3.7", False), (" 2.0.4", False)],
-)  # fmt: skip
+    [
+        ("-v3 2.4.0", True),
+        ("-v3 3.3.6-dev0", True),
+        ("-v3 2.3.1", False),
+        ("-v2 3.3.7", False),
+        (" 2.0.4", False),
+    ],
+)
 def test_which_routers_count_the_shards_blocks(version, learns):
     assert (
         RouterBinary("", f"text-generation-router{version}", frozenset()).learns_blocks_from_shard is learns

@@ -10,12 +10,15 @@ SPAN = {"name": "generate", "parameters": 'stop: ["private"]', "total_time": "9m
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ({"level": "INFO", "message": "Success", "span": SPAN}, ("INFO", "generate: Success (total_time=9ms, queue_time=1ms)")),
+        (
+            {"level": "INFO", "message": "Success", "span": SPAN},
+            ("INFO", "generate: Success (total_time=9ms, queue_time=1ms)"),
+        ),
         ({"level": "WARN", "message": "Careful"}, ("WARNING", "Careful")),
         ({"level": "WARN", "message": "no pipeline tag found"}, ("DEBUG", "no pipeline tag found")),
         ({"level": "INFO", "message": 'Current text "private"'}, ("DEBUG", "")),
     ],
-)  # fmt: skip
+)
 def test_entries(entry, expected):
     assert RouterLog().parse(json.dumps(entry)) == expected
 

@@ -65,10 +65,15 @@ def test_a_tgi_neuron_environment_becomes_options_with_origins():
         ("NEURON_SHARD_ROUTER", "/opt/Router", "router", "/opt/Router"),
         ("LOG_LEVEL", "warn", "log_level", "WARNING"),
         ("LOG_LEVEL", "info,text_generation_router=debug", "log_level", "DEBUG"),
-        ("CORS_ALLOW_ORIGIN", '["https://a.example/", "http://b:1"]', "cors_allow_origin", ("https://a.example", "http://b:1")),
+        (
+            "CORS_ALLOW_ORIGIN",
+            '["https://a.example/", "http://b:1"]',
+            "cors_allow_origin",
+            ("https://a.example", "http://b:1"),
+        ),
         ("HOSTNAME", "[::1]", "hostname", "::1"),
     ],
-)  # fmt: skip
+)
 def test_values_as_people_type_them(variable, typed, name, value):
     assert settings_of(**{variable: typed}).value(name) == value
 
@@ -192,8 +197,14 @@ def test_origins_add_up():
 
 @pytest.mark.parametrize(
     ("argv", "value"),
-    [(["--lookahead"], True), (["--no-lookahead"], False), (["--lookahead", "False"], False), (["--lookahead=0"], False), ([], None)],
-)  # fmt: skip
+    [
+        (["--lookahead"], True),
+        (["--no-lookahead"], False),
+        (["--lookahead", "False"], False),
+        (["--lookahead=0"], False),
+        ([], None),
+    ],
+)
 def test_switches(argv, value):
     assert settings_of(*argv, "--port", "1").options().lookahead is value
 

@@ -165,6 +165,9 @@ class ChatBody(OpenAiBody):
 
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: Count | None = Field(default=None, description="Another name for `max_tokens`.")
+    presence_penalty: float = Field(
+        default=0, gt=-2, le=2, description="As in TGI, x other than 0 means a repetition penalty of x + 2."
+    )
     logprobs: bool = False
     top_logprobs: Count = 0
     response_format: Grammar | None = None
@@ -185,6 +188,14 @@ class ChatBody(OpenAiBody):
             self.max_tokens = self.max_completion_tokens
         elif self.max_completion_tokens not in (None, self.max_tokens):
             raise ValueError("`max_tokens` and `max_completion_tokens` disagree: give one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _merge_penalties(self) -> "ChatBody":
+        if self.presence_penalty:
+            if self.repetition_penalty is not None:
+                raise ValueError("`presence_penalty` sets `repetition_penalty`: give one of them")
+            self.repetition_penalty = self.presence_penalty + 2
         return self
 
     def parameters(self) -> Parameters:

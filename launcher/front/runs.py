@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import grpc
+
 from launcher.front.errors import ApiError, generation_error, invalid
 from shard.types import GeneratedText, Generation, Request
 from shard.wire.client import ShardError
@@ -47,9 +49,9 @@ class Run:
 
     def take(self, event: Generation | ShardError) -> None:
         if isinstance(event, ShardError):
-            self._fail(str(event))
+            self._fail(str(event), refused=event.code is grpc.StatusCode.INVALID_ARGUMENT)
         elif event.error is not None:
-            self._fail(event.error)
+            self._fail(event.error, event.refused)
         else:
             self.generations.append(event)
             if event.generated_text is not None:
@@ -57,11 +59,8 @@ class Run:
             elif self.listener is not None:
                 self._news.set()
 
-    def _fail(self, cause: str) -> None:
-        # Only the shard compiles grammars, and the protocol carries nothing of a refusal but its words.
-        self._end(
-            invalid(cause) if cause.startswith("The grammar cannot be used") else generation_error(cause)
-        )
+    def _fail(self, cause: str, refused: bool) -> None:
+        self._end(invalid(cause) if refused else generation_error(cause))
 
     def _end(self, error: ApiError | None) -> None:
         self._error = error

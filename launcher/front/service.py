@@ -19,7 +19,7 @@ from launcher.front.health import HealthCheck
 from launcher.front.metrics import Metrics
 from launcher.front.runs import Listener, Run, Timings
 from launcher.front.templates import ChatTemplates
-from launcher.front.validation import check_options, sampling_of, token_budget
+from launcher.front.validation import check_options, prompt_length, sampling_of, token_budget
 from launcher.http_config import HttpConfig
 from shard.text import Vocabulary
 from shard.types import Generation, Request, Step
@@ -88,18 +88,15 @@ class Service:
 
     async def _validate(self, prompt: str, parameters: Parameters, special: bool) -> tuple[Request, int]:
         sampling = sampling_of(parameters)
-        if not prompt:
-            raise invalid("`inputs` cannot be empty")
-        # Unlike encode, the batch methods let other threads run meanwhile.
-        encode = partial(self.tokenizer.encode_batch_fast, [prompt], add_special_tokens=special)
-        length = len((await self.compute(len(prompt), encode))[0])
-        length = min(length, parameters.truncate or length)
+        longest = self.limits.max_input_tokens
+        measure = partial(prompt_length, self.tokenizer, prompt, special, parameters.truncate, longest)
+        length = await self.compute(len(prompt), measure)
         request = Request(
             id=0,
             inputs=prompt,
             max_new_tokens=token_budget(length, parameters.max_new_tokens, self.limits),
             sampling=sampling,
-            truncate=parameters.truncate or self.limits.max_input_tokens,
+            truncate=parameters.truncate or longest,
             stop_sequences=tuple(parameters.stop),
             prefill_logprobs=parameters.decoder_input_details,
             top_n_tokens=parameters.top_n_tokens,

@@ -6,21 +6,25 @@ import math
 import secrets
 
 from pydantic_core import from_json
+from tokenizers import Tokenizer
 
 from launcher.front.bodies import Grammar, Parameters
 from launcher.front.errors import invalid
 from launcher.http_config import HttpConfig
 from shard.types import GrammarType, Limits, Sampling
 
+# The shard's own limits, checked here too so that a refusal does not wait in the queue.
+MAX_PROMPT_CHARACTERS = 2_000_000
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_GRAMMAR_CHARACTERS = 500_000
+
 
 def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) -> None:
     _check_best_of(parameters, config.max_best_of)
     if parameters.max_new_tokens == 0:
         raise invalid("`max_new_tokens` must be strictly positive")
-    if (count := len(parameters.stop)) > config.max_stop_sequences:
-        raise invalid(f"`stop` supports up to {config.max_stop_sequences} stop sequences. Given: {count}")
-    if "" in parameters.stop:
-        raise invalid("`stop` must not hold an empty string")
+    _check_stops(parameters.stop, min(config.max_stop_sequences, MAX_STOP_STRINGS))
     if (count := parameters.top_n_tokens) > config.max_top_n_tokens:
         raise invalid(f"`top_n_tokens` must be >= 0 and <= {config.max_top_n_tokens}. Given: {count}")
     truncate, longest = parameters.truncate, limits.max_input_tokens
@@ -28,6 +32,20 @@ def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) ->
         raise invalid(f"`truncate` must be strictly positive and less than {longest}. Given: {truncate}")
     if config.disable_grammar_support and parameters.grammar and parameters.grammar.type != "text":
         raise invalid("grammar is not supported")
+
+
+def _check_length(what: str, text: str, most: int) -> None:
+    if len(text) > most:
+        raise invalid(f"{what} must have at most {most} characters. Given: {len(text)}")
+
+
+def _check_stops(stops: list[str], most: int) -> None:
+    if len(stops) > most:
+        raise invalid(f"`stop` supports up to {most} stop sequences. Given: {len(stops)}")
+    for stop in stops:
+        if not stop:
+            raise invalid("`stop` must not hold an empty string")
+        _check_length("a `stop` sequence", stop, MAX_STOP_CHARACTERS)
 
 
 def _check_best_of(parameters: Parameters, most: int) -> None:
@@ -42,6 +60,30 @@ def _check_best_of(parameters: Parameters, most: int) -> None:
         raise invalid("you must use sampling when `best_of` is > 1")
     if parameters.seed is not None:
         raise invalid("`seed` must not be set when `best_of` > 1")
+
+
+def prompt_length(
+    tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, truncate: int | None, longest: int
+) -> int:
+    """In tokens, once truncated."""
+
+    def count(text: str) -> int:
+        # Unlike encode, the batch methods let other threads run meanwhile.
+        return len(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0])
+
+    if not prompt:
+        raise invalid("`inputs` cannot be empty")
+    _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS)
+    # Tokenising megabytes takes seconds. A start that is twice too long settles the matter, wherever it is cut.
+    start = prompt[: 16 * longest + 20_000]
+    length = count(start)
+    if len(start) < len(prompt):
+        if length <= 2 * longest:
+            length = count(prompt)
+        elif truncate is None:
+            given = f"{length} in the first {len(start)} characters"
+            raise invalid(f"`inputs` must have less than {longest} tokens. Given: {given}")
+    return min(length, truncate or length)
 
 
 def token_budget(input_length: int, max_new_tokens: int | None, limits: Limits) -> int:
@@ -65,6 +107,7 @@ def sampling_of(parameters: Parameters) -> Sampling:
     if parameters.top_k is not None and parameters.top_k <= 0:
         raise invalid("`top_k` must be strictly positive")
     grammar_type, grammar = _grammar_of(parameters.grammar)
+    _check_length("a grammar", grammar, MAX_GRAMMAR_CHARACTERS)
     return Sampling(
         temperature=_positive("temperature", parameters.temperature),
         top_k=parameters.top_k or 0,
@@ -105,7 +148,7 @@ def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
     if grammar is None or grammar.type == "text":
         return GrammarType.NONE, ""
     if grammar.type != "regex":
-        return GrammarType.JSON, json.dumps(_schema_of(grammar))
+        return GrammarType.JSON, json.dumps(_schema_of(grammar), ensure_ascii=False, separators=(",", ":"))
     if not grammar.value or not isinstance(grammar.value, str):
         raise invalid("grammar is not valid: `value` must be a regular expression")
     return GrammarType.REGEX, grammar.value

@@ -123,6 +123,7 @@ OPENAI_STYLE = {
     "chat": Case(CHATS, chat(), 200, CHAT),
     "chat names a model": Case(CHATS, chat(model="gpt-4o", user="u", n=1), 200, {**CHAT, "model": "gpt-4o"}),
     "chat samples": Case(CHATS, chat(temperature=0.9, top_p=0.9, seed=3, frequency_penalty=1), 200, CHAT),
+    "chat presence penalty": Case(CHATS, chat(max_tokens=40, presence_penalty=-1.5), 200, CHAT),
     "chat in chunks": Case(
         CHATS,
         chat(

@@ -1,3 +1,4 @@
+import math
 import threading
 from contextlib import ExitStack
 
@@ -19,13 +20,17 @@ class GatedBackend(FakeBackend):
         super().__init__(config, self._logits, prompt_logits=False)
         self.poison = None  # a token; a sequence that holds it gets NaN logits
         self.waiting = threading.Event()
-        self._turns = threading.Semaphore(10**9)
+        self._turns = math.inf
+        self._gate = threading.Condition()
 
     def hold(self):
-        self._turns = threading.Semaphore(0)
+        self.allow(0)
+        self.waiting.clear()
 
-    def allow(self, turns=10**9):
-        self._turns.release(turns)
+    def allow(self, turns=math.inf):
+        with self._gate:
+            self._turns = turns
+            self._gate.notify()
 
     def _logits(self, tokens):
         logits = hashed_logits(tokens)
@@ -34,7 +39,9 @@ class GatedBackend(FakeBackend):
 
     def _write(self, name, spans):
         self.waiting.set()
-        assert self._turns.acquire(timeout=60)
+        with self._gate:
+            assert self._gate.wait_for(lambda: self._turns, timeout=60)
+            self._turns -= 1
         return super()._write(name, spans)
 
 

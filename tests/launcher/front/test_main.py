@@ -5,13 +5,12 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.http_config import HttpConfig
 from shard.logs import parse_line
-from tests.support.fronts import events, http_client, metric
+from tests.support.fronts import events, http_client, is_listening, metric
 from tests.support.http_cases import generate
 from tests.support.servers import free_port, launched
 from tests.support.shards import wait_until
@@ -24,13 +23,6 @@ def front_process(tiny_model):
         return launched(sys.executable, "-m", "launcher.front", env={CONFIG_VARIABLE: config.to_json()})
 
     return start
-
-
-def is_listening(client):
-    try:
-        return client.get("/health").is_success
-    except httpx.TransportError:
-        return False
 
 
 def test_sigterm_finishes_running_and_queued_requests_then_exits_0(front_process, gated_shard):

@@ -112,7 +112,7 @@ def test_best_of_returns_the_likeliest_of_different_samples(gated_front):
     ("body", "status", "words"),
     [
         (generate(grammar={"type": "regex", "value": "(a"}), 422, "The grammar cannot be used"),
-        (generate(decoder_input_details=True), 424, "--enable-prefill-logprobs"),
+        (generate(decoder_input_details=True), 422, "--enable-prefill-logprobs"),
         (generate("~"), 424, "Request failed during generation"),
     ],
 )
@@ -123,7 +123,6 @@ def test_a_failure_in_the_shard_reaches_only_its_own_client(
     [backend.poison] = Vocabulary.load(tiny_model()).encode("~", False)
     usual = client.post("/generate", json=generate()).json()
     backend.hold()
-    backend.waiting.clear()
     with ThreadPoolExecutor(3) as pool:
         # While the first is in its prefill the others queue up, and so join in one batch.
         neighbours = [pool.submit(client.post, "/generate", json=generate())]

@@ -1,0 +1,239 @@
+"""Where the front departs from TGI's router on purpose: exactly the rows of the table in docs/http.md."""
+
+import json
+import re
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.fronts import events, running_front, running_router
+from tests.support.http_cases import CHATS, COMPLETIONS, LETTERS, PROMPT, WEATHER, chat, complete, generate
+from tests.support.servers import ROOT
+from tests.support.shards import make_engine, scripted, serving_engine
+
+KEY = "Sesame"
+SHAPE = {"max_batch_size": 4, "max_input_tokens": 1000, "max_total_tokens": 2048}
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+FORCED_CALL = chat(tools=[WEATHER], tool_choice="required", max_tokens=200)
+
+
+def script(prompt):
+    if "weather" not in prompt:
+        return "qq END qq"
+    if '"_name"' in prompt:
+        return '{"function": {"_name": "weather", "city": "Rome"}}'
+    return '{"name": "weather", "parameters": {"city": "Rome"}}'
+
+
+class Side:
+    """One of the two servers, and the requests that its shard has been sent."""
+
+    def __init__(self, client, received):
+        self.client = client
+        self._received = received
+
+    def post(self, path, body, key=KEY):
+        return self.client.post(path, json=body, headers={"authorization": f"Bearer {key}"})
+
+    def statuses(self, path, *bodies):
+        """One status if all the bodies get the same, otherwise each."""
+        found = [self.post(path, body).status_code for body in bodies]
+        return found[0] if len(set(found)) == 1 else found
+
+    def choice(self, path, body):
+        return self.post(path, body).json()["choices"][0]
+
+    def streamed_choices(self, path, body):
+        return [event["choices"][0] for event in events(self.post(path, {**body, "stream": True}))[:-1]]
+
+    def request(self, path, body):
+        self.post(path, body).raise_for_status()
+        return self._received[-1]
+
+
+@contextmanager
+def side(model_dir, start):
+    engine, _ = make_engine(model_dir, scripted(model_dir, script), **SHAPE)
+    received, prefill = [], engine.prefill
+
+    def recording_prefill(batch_id, requests):
+        received.extend(requests)
+        return prefill(batch_id, requests)
+
+    engine.prefill = recording_prefill
+    with serving_engine(engine, **SHAPE) as socket_path, start(socket_path) as client:
+        yield Side(client, received)
+
+
+@pytest.fixture(scope="module")
+def front(tiny_model):
+    with side(tiny_model(), lambda path: running_front(path, tiny_model(), api_key=KEY)) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def router(tiny_model):
+    with side(tiny_model(), lambda path: running_router(path, tiny_model(), SHAPE, api_key=KEY)) as started:
+        yield started
+
+
+def statuses(path, *bodies):
+    return lambda side: side.statuses(path, *bodies)
+
+
+def keys_not_honoured(side):
+    return {
+        side.statuses("/generate", generate(temprature=0.5), {**generate(), "top_k": 1}),
+        side.statuses(CHATS, chat(n=2), chat(logit_bias=[1.0])),
+        side.statuses(COMPLETIONS, complete(echo=True), complete(presence_penalty=1)),
+    }
+
+
+def error_bodies(side):
+    replies = [
+        side.client.post("/generate", content="{", headers={"authorization": f"Bearer {KEY}"}),
+        side.post("/generate", {"input": PROMPT}),
+        side.post("/generate", generate(), key="wrong"),
+        side.client.get("/nowhere"),
+    ]
+    return {reply.headers.get("content-type") == "application/json" for reply in replies}
+
+
+def extra_chat_settings(side):
+    sampling = side.request(CHATS, chat(temperature=1, top_k=3, repetition_penalty=1.5)).sampling
+    return sampling.top_k, sampling.repetition_penalty
+
+
+def stop_strings(side):
+    choice = side.choice(CHATS, chat(stop=["END"], max_tokens=20))
+    return choice["message"]["content"], choice["finish_reason"]
+
+
+def end_of_a_streamed_completion(side):
+    last = side.streamed_choices(COMPLETIONS, complete(max_tokens=20))[-1]
+    return last["text"], last["finish_reason"]
+
+
+def tool_call(side):
+    choice = side.choice(CHATS, FORCED_CALL)
+    [call] = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], call["function"].keys()) == (
+        "weather",
+        {"name", "arguments", "description"},
+    )
+    assert json.loads(call["function"]["arguments"])["city"] in ("Paris", "Rome")
+    return choice["finish_reason"], len(call["id"])
+
+
+def long_outputs(side):
+    sent = side.request("/generate", generate(max_new_tokens=1500)).max_new_tokens
+    return sent, side.statuses("/generate", generate(max_new_tokens=5000))
+
+
+def metric_names(side):
+    side.post("/generate", generate())
+    return "tgi_batch_current_max_tokens" in side.client.get("/metrics").text
+
+
+# The row's first cell: how to see the difference, what the router shows, and what the front shows.
+DIFFERENCES = {
+    "Keys that would be ignored": (keys_not_honoured, {200}, {422}),
+    "`stream` on `/generate`": (statuses("/generate", {**generate(), "stream": True}), 200, 422),
+    "Pointless `best_of`": (
+        statuses("/generate", generate(best_of=0), generate(best_of=2, temperature=1)),
+        200,
+        422,
+    ),
+    "An empty stop string": (statuses("/generate", generate(stop=[""])), 200, 422),
+    "Images in a chat": (statuses(CHATS, chat(IMAGE)), 200, 422),
+    "What the shard refuses": (
+        statuses(
+            "/generate",
+            generate(adapter_id="mine"),
+            generate(grammar={"type": "regex", "value": "(a"}),
+            generate(stop=["a" * 1025]),
+        ),
+        424,
+        422,
+    ),
+    "Long outputs": (long_outputs, (1024, 200), (1500, 422)),
+    "`null`": (statuses("/generate", generate(details=None), {"inputs": "q", "parameters": None}), 422, 200),
+    "JSON schemas": (
+        statuses("/generate", generate(grammar={"type": "json", "value": {"const": 7}})),
+        422,
+        200,
+    ),
+    "OpenAI's spellings": (
+        statuses(
+            CHATS,
+            chat(top_p=1, temperature=1),
+            chat(stop="zz"),
+            chat(response_format={"type": "json_object"}),
+            chat(response_format={"type": "json_schema", "json_schema": {"schema": {"properties": {}}}}),
+            chat(response_format=LETTERS, tools=[WEATHER], tool_choice="none"),
+        ),
+        422,
+        200,
+    ),
+    "`model` in a completion": (statuses(COMPLETIONS, complete(model="gpt-4o")), 424, 200),
+    "Prompt logprobs in a completion": (
+        lambda side: side.request(COMPLETIONS, complete()).prefill_logprobs,
+        True,
+        False,
+    ),
+    "More chat settings": (extra_chat_settings, (0, 1), (3, 1.5)),
+    "`presence_penalty` of 0": (
+        lambda side: side.request(CHATS, chat(presence_penalty=0)).sampling.repetition_penalty,
+        2,
+        1,
+    ),
+    "`temperature` of 0 with `top_p`": (
+        lambda side: side.request(CHATS, chat(top_p=0.9)).sampling.is_random,
+        True,
+        False,
+    ),
+    "`top_logprobs` alone": (
+        lambda side: side.choice(CHATS, chat(top_logprobs=2))["logprobs"] is None,
+        True,
+        False,
+    ),
+    "Stop strings on `/v1`": (stop_strings, ("qq END", "stop_sequence"), ("qq ", "stop")),
+    "The end of a streamed completion": (end_of_a_streamed_completion, ("</s>", "eos_token"), ("", "stop")),
+    "Streamed chat": (
+        lambda side: ["role" in each["delta"] for each in side.streamed_choices(CHATS, chat(max_tokens=2))],
+        [True, True],
+        [True, False],
+    ),
+    "Tool calls": (tool_call, ("stop", 1), ("tool_calls", 9)),
+    "Reply ids": (lambda side: bool(side.post(CHATS, chat()).json()["id"]), False, True),
+    "Error bodies": (error_bodies, {False}, {True}),
+    "The API key": (
+        lambda side: (
+            side.post("/generate", generate(), key=KEY.upper()).status_code,
+            side.post("/chat_tokenize", chat(), key="wrong").status_code,
+        ),
+        (200, 200),
+        (401, 401),
+    ),
+    "`/info`": (lambda side: "max_batch_size" in side.client.get("/info").json(), False, True),
+    "`/metrics`": (metric_names, True, False),
+    "`/vertex`": (statuses("/vertex", {"instances": [generate()]}), 200, 404),
+}
+
+
+def test_the_docs_list_exactly_these():
+    section = (ROOT / "docs/http.md").read_text().partition("## Differences from TGI's router")[2]
+    _heading, *rows = re.findall(r"^\| (.+?) \|", section, re.MULTILINE)
+    assert rows == list(DIFFERENCES)
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_the_front(front, name):
+    observe, _, expected = DIFFERENCES[name]
+    assert observe(front) == expected
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_the_router(router, name):
+    observe, expected, _ = DIFFERENCES[name]
+    assert observe(router) == expected

@@ -1,0 +1,88 @@
+"""Oversized prompts, stop lists and grammars."""
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from launcher.front import validation
+from launcher.front.errors import ApiError
+from shard import admission
+from shard.sampling import grammar
+from tests.support.fronts import start_request
+from tests.support.http_cases import CHATS, chat, generate
+
+
+def regex(length):
+    return {"type": "regex", "value": "q" * length}
+
+
+def test_the_limits_are_the_shards():
+    for name in ("MAX_PROMPT_CHARACTERS", "MAX_STOP_STRINGS", "MAX_STOP_CHARACTERS"):
+        assert getattr(validation, name) == getattr(admission, name)
+    assert validation.MAX_GRAMMAR_CHARACTERS == grammar.MAX_GRAMMAR_CHARACTERS
+
+
+def test_oversized_requests_are_refused_without_waiting_for_a_slot(gated_front):
+    client, backend = gated_front(slots=1, payload_limit=3_000_000, max_stop_sequences=100)
+    schema = {"type": "object", "description": "é" * 500_000}
+    tool = {"type": "function", "function": {"name": "a", "parameters": {"$comment": "a" * 500_000}}}
+    backend.hold()
+    with start_request(client, "/generate", generate()):
+        backend.waiting.wait(60)
+        for path, body, words in [
+            (
+                "/generate",
+                generate("a" * 2_000_001, truncate=5),
+                "at most 2000000 characters. Given: 2000001",
+            ),
+            ("/generate", generate("q " * 900_000), "less than 768 tokens"),
+            ("/generate", generate(stop=["a"] * 65), "up to 64 stop sequences. Given: 65"),
+            ("/generate", generate(stop=["a" * 1025]), "at most 1024 characters. Given: 1025"),
+            ("/generate", generate(grammar=regex(500_001)), "at most 500000 characters. Given: 500001"),
+            (CHATS, chat(stop="a" * 1025), "at most 1024 characters"),
+            (CHATS, chat(response_format={"type": "json", "value": schema}), "Given: 500034"),
+            (CHATS, chat(tools=[tool]), "at most 500000 characters"),
+        ]:
+            reply = client.post(path, json=body)
+            assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
+            assert words in reply.json()["error"]
+
+
+def test_requests_at_the_limits_are_served(gated_front):
+    client, _ = gated_front(max_stop_sequences=64)
+    schema = {"const": 7, "description": "é" * (500_000 - len('{"const":7,"description":""}'))}
+    body = generate(stop=["a" * 1024] * 64, grammar={"type": "json", "value": schema})
+    assert client.post("/generate", json=body).json() == {"generated_text": "7"}
+
+
+def test_a_huge_prompt_is_truncated_to_its_end(gated_front):
+    client, _ = gated_front()
+    huge, short = (
+        client.post("/generate", json=generate("q " * count + "Paris lies on the Seine", truncate=5))
+        for count in (50_000, 5)
+    )
+    assert (huge.json(), huge.headers["x-prompt-tokens"]) == (short.json(), "5")
+
+
+class Words:
+    """A token for each word, and a record of how much was read."""
+
+    def __init__(self):
+        self.characters = 0
+        self._tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+        self._tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+
+    def encode_batch_fast(self, texts, **options):
+        self.characters += sum(map(len, texts))
+        return self._tokenizer.encode_batch_fast(texts, **options)
+
+
+def test_only_the_start_of_a_hopeless_prompt_is_read():
+    words = Words()
+    with pytest.raises(ApiError, match="less than 100 tokens. Given: 10800 in the first 21600 characters"):
+        validation.prompt_length(words, "a " * 1_000_000, True, None, 100)
+    assert validation.prompt_length(words, "a " * 1_000_000, True, 7, 100) == 7
+    assert words.characters == 2 * 21_600
+
+
+def test_a_long_prompt_of_few_tokens_is_counted_whole():
+    assert validation.prompt_length(Words(), ("a" * 999 + " ") * 90, True, None, 100) == 90

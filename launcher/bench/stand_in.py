@@ -1,0 +1,57 @@
+"""A real shard process over a simulated device, with a made-up tokenizer of any size."""
+
+import itertools
+import json
+import os
+import string
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from launcher.bench.workload import WORDS
+from launcher.children import Child, python_module
+from launcher.supervisor import is_listening, without_secrets
+from shard.config import ShardConfig
+
+LEAST_VOCAB_SIZE = 1024
+_SPACE = "Ġ"  # as byte-level tokenizers spell it
+
+
+def write_model(folder: Path, vocab_size: int) -> None:
+    """Words on top of bytes, decoded as Llama 3's tokens are. There is no EOS to end a request."""
+    made_up = map("".join, itertools.product(string.ascii_lowercase, repeat=5))
+    spaced = (_SPACE + word for word in itertools.chain(WORDS, made_up))
+    vocab: dict[str, int] = {}
+    for token in itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), spaced):
+        vocab.setdefault(token, len(vocab))
+        if len(vocab) == vocab_size:
+            break
+    tokenizer = Tokenizer(models.BPE(vocab, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": vocab_size}))
+
+
+@contextmanager
+def stand_in_shard(config: ShardConfig, step_seconds: float) -> Iterator[ShardConfig]:
+    """`config.model_dir` comes from `write_model`. Yields the config with its private socket."""
+    # Not under TMPDIR, which may be too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="neuron-shard-", dir="/tmp") as folder:
+        config = replace(config, socket_path=f"{folder}/shard-0")
+        argv = python_module("shard.backends.timed", config.to_json(), str(step_seconds))
+        with Child("shard", argv, {**without_secrets(os.environ), "LOG_LEVEL": "WARNING"}) as shard:
+            while not is_listening(config.socket_path):
+                if not shard.running:
+                    raise shard.failure()
+                time.sleep(0.05)
+            try:
+                yield config
+            finally:
+                if not shard.running:  # the better explanation of a failed call
+                    raise shard.failure()

@@ -1,0 +1,132 @@
+"""What a benchmark can be aimed at. A target runs one request and says when each token arrived."""
+
+import http.client
+import json
+import queue
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Protocol
+from urllib.parse import urlsplit
+
+from launcher.batcher import Batcher
+from launcher.bench.workload import Workload
+from shard.types import Generation, Request, SetupError
+from shard.wire.client import ShardClient, ShardError
+
+_SILENCE_SECONDS = 600  # a request may wait this long in a queue
+_SMALLER = "see the server's log, or lower --prompt-tokens, --new-tokens or --concurrency"
+
+
+class Target(Protocol):
+    description: dict[str, Any]
+
+    def token_times(self, request: Request) -> list[float]: ...
+
+
+class ShardTarget:
+    def __init__(self, batcher: Batcher, description: dict[str, Any]) -> None:
+        self._batcher = batcher
+        self.description = description
+
+    def token_times(self, request: Request) -> list[float]:
+        times: list[float] = []
+        ending: queue.SimpleQueue[object] = queue.SimpleQueue()
+
+        def note(event: Generation | ShardError) -> None:
+            times.append(time.perf_counter())
+            if isinstance(event, ShardError):
+                ending.put(event)
+            elif event.generated_text:
+                ending.put(event.error)
+
+        self._batcher.submit(request, note)
+        if error := ending.get():
+            raise SetupError(f"A request failed: {error}", _SMALLER)
+        return times
+
+
+@contextmanager
+def shard_target(socket_path: str, workload: Workload) -> Iterator[ShardTarget]:
+    with ShardClient(socket_path) as client:
+        try:
+            limits, info = client.limits(), client.info()
+        except ShardError as error:
+            raise SetupError(
+                str(error),
+                "start `neuron-shard serve --router none`, name its --shard-uds-path, or pass --url",
+            ) from None
+        total = workload.prompt_tokens + workload.new_tokens
+        if workload.prompt_tokens > limits.max_input_tokens or total > limits.max_total_tokens:
+            raise SetupError(
+                f"The shard takes prompts to {limits.max_input_tokens} tokens and {limits.max_total_tokens} "
+                f"in all, not {workload.prompt_tokens} and {total}",
+                "lower --prompt-tokens or --new-tokens",
+            )
+        with Batcher(client, limits) as batcher:
+            yield ShardTarget(batcher, {"socket": socket_path, **info._asdict(), **limits._asdict()})
+
+
+class HttpTarget:
+    """TGI's streaming API. It cannot ignore EOS, so a request may end early."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+        except ValueError:
+            self._host = ""
+        if not self._host or parts.scheme not in ("http", "https") or parts.username or parts.query:
+            raise SetupError("--url is not a plain HTTP address", "give one such as http://127.0.0.1:3000")
+        self._connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._path = parts.path.rstrip("/")
+        if not self._path.endswith(("/generate_stream", "/invocations")):
+            self._path = self._path.removesuffix("/generate") + "/generate_stream"
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._url = f"{parts.scheme}://{parts.netloc}{self._path}"
+        self.description: dict[str, Any] = {"url": self._url}
+
+    def token_times(self, request: Request) -> list[float]:
+        try:
+            with closing(self._connect(self._host, self._port, timeout=_SILENCE_SECONDS)) as connection:
+                connection.request("POST", self._path, json.dumps(_body(request)), self._headers)
+                return self._read(connection.getresponse())
+        except (OSError, http.client.HTTPException) as error:
+            raise SetupError(f"No answer from {self._url}: {error}", "check --url and the server") from None
+
+    def _read(self, response: http.client.HTTPResponse) -> list[float]:
+        if response.status != 200:
+            cause = f"{self._url} answered {response.status} {response.read(300).decode(errors='replace')}"
+            raise SetupError(
+                cause.strip(), "pass the server's --api-key" if response.status == 401 else _SMALLER
+            )
+        times, last = [], b""
+        for line in response:
+            if line.startswith(b"data:"):
+                times.append(time.perf_counter())
+                last = line
+        # Only the last event is parsed, to leave the CPU to a server on the same host.
+        try:
+            ending = dict(json.loads(last.removeprefix(b"data:")))
+        except (ValueError, TypeError):
+            raise SetupError(f"{self._url} did not stream TGI's events", "check --url") from None
+        if ending.get("generated_text") is None:
+            raise SetupError(f"A request failed: {ending.get('error', 'its stream ended early')}", _SMALLER)
+        return times
+
+
+def _body(request: Request) -> dict[str, Any]:
+    sampling = request.sampling
+    parameters: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "truncate": request.truncate}
+    if sampling.is_random:
+        parameters |= {
+            "do_sample": True,
+            "seed": sampling.seed,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or None,
+            "top_p": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+        }
+    return {"inputs": request.inputs, "parameters": parameters, "stream": True}

@@ -1,0 +1,90 @@
+"""A stand-in for a Neuron device, for measuring the host: it waits, then returns realistic logits.
+
+It stands beneath the real Neuron adapter, so the adapter's own work is measured too.
+`python -m shard.backends.timed CONFIG_JSON STEP_SECONDS` serves it.
+"""
+
+import itertools
+import sys
+import time
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shard.backends.base import Backend, Capabilities, Logits
+from shard.backends.neuron.continuous import ContinuousBackend
+from shard.config import ShardConfig
+from shard.main import main
+from shard.models.neuron_support import Buckets
+from shard.models.spec import ModelSpec
+
+# SmolLM2-135M-Instruct's median logit by rank, over its chat answers. The best is about 21.
+_BEST = 21.0
+_RANKS = (0, 1, 2, 4, 9, 30, 100, 300, 1_000, 3_000, 10_000, 25_000, 45_000)
+_GAPS = (0, 2.2, 3.3, 4.9, 6.4, 9.3, 11.7, 14.3, 16.9, 19.5, 22.7, 26.4, 32.2)
+_TABLES = 4  # together they outgrow a CPU's cache, as logits fresh from a device are in none
+_SHIFTS = 512
+
+
+def realistic_logits(rows: int, vocab_size: int, rng: np.random.Generator) -> Logits:
+    """Rows that fall off as a chat model's do, some more and some less sure of their best token."""
+    ranks = np.minimum(np.arange(vocab_size), _RANKS[-1])
+    beyond = ranks == _RANKS[-1]
+    ranks[beyond] = rng.integers(_RANKS[-2], _RANKS[-1], beyond.sum())  # a larger vocabulary has more tail
+    gaps = np.interp(np.log1p(ranks), np.log1p(_RANKS), _GAPS)
+    logits = np.empty((rows, vocab_size), np.float32)
+    for row in logits:
+        row[:] = rng.permutation(_BEST - gaps * rng.uniform(0.8, 1.2))
+        row[row.argmax()] += rng.normal(0, 1.5)
+    return logits
+
+
+class TimedModel:
+    """Answers as the library's model does, with logits that lie in memory as [vocabulary, rows]."""
+
+    def __init__(self, slots: int, vocab_size: int, step_seconds: float) -> None:
+        rng = np.random.default_rng(0)
+        self._vocab_size = vocab_size
+        self._step_seconds = step_seconds
+        self._steps = itertools.count()
+        self._prompt_table = _table(1, vocab_size, rng)
+        self._tables = [_table(slots, vocab_size, rng) for _ in range(_TABLES)]
+
+    def __call__(self, input_ids: Tensor, cache_ids: Tensor, start_ids: Tensor) -> Tensor:
+        done = time.perf_counter() + self._step_seconds
+        logits = self._answer(input_ids.numpy())
+        time.sleep(max(done - time.perf_counter(), 0))
+        return logits
+
+    def _answer(self, tokens: NDArray[np.int64]) -> Tensor:
+        rows, width = tokens.shape
+        if width > 1:
+            return self._window(self._prompt_table, int(tokens.sum()))
+        step = next(self._steps)
+        logits = self._window(self._tables[step % _TABLES], step)
+        # Slots that are fed alike must answer alike, or the shard's self-check refuses to serve.
+        return logits[:1].expand(rows, -1) if (tokens == tokens[0]).all() else logits
+
+    def _window(self, table: Tensor, shift: int) -> Tensor:
+        """Sliding along the vocabulary gives other tokens at each step, with no copy."""
+        return table[shift % _SHIFTS :][: self._vocab_size].T
+
+
+def _table(rows: int, vocab_size: int, rng: np.random.Generator) -> Tensor:
+    columns = realistic_logits(rows, vocab_size, rng).T
+    return torch.from_numpy(np.concatenate([columns, columns[:_SHIFTS]])).contiguous()
+
+
+def load_timed(config: ShardConfig, step_seconds: float) -> Backend:
+    slots, vocab_size = config.max_batch_size, ModelSpec.read(config.model_dir).vocab_size
+    prompt, total = config.max_input_tokens, config.max_total_tokens
+    capabilities = Capabilities(slots, prompt, total, vocab_size, "float32", "simulated", prompt_logits=False)
+    return ContinuousBackend(
+        TimedModel(slots, vocab_size, step_seconds), capabilities, Buckets((prompt,), (total,))
+    )
+
+
+if __name__ == "__main__":
+    main(ShardConfig.from_json(sys.argv[1]), lambda config: load_timed(config, float(sys.argv[2])))

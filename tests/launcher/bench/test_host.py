@@ -1,0 +1,44 @@
+import json
+
+import numpy as np
+import pytest
+
+from launcher.bench.stand_in import write_model
+from launcher.bench.workload import Workload
+from shard.backends.timed import realistic_logits
+from shard.text import Vocabulary
+from tests.support.servers import run_command
+
+
+def test_host_figures_add_up_and_say_that_the_device_is_simulated():
+    flags = "--batch-size 3 --lookahead true --sampling greedy,flat --steps 5 --step-ms 4 --vocab-size 2000"
+    done = run_command("bench", "host", *flags.split(), "--json")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["device"]["simulated"]
+    assert "simulated" in report["note"]
+    rows = report["results"]
+    assert [(row["sampling"], row["batch_size"], row["steps"]) for row in rows] == [
+        ("greedy", 3, 5),
+        ("flat", 3, 5),
+    ]
+    for row in rows:
+        assert row["host_ms"] == pytest.approx(row["step_ms"] - 4)
+        assert row["device_busy"] == pytest.approx(4 / row["step_ms"])
+        assert row["engine_ms"] > 0
+
+
+@pytest.mark.parametrize("vocab_size", [49_152, 128_256])
+def test_the_stand_ins_logits_are_as_peaked_as_a_chat_models(vocab_size):
+    weights = np.exp(realistic_logits(64, vocab_size, np.random.default_rng(0)).astype(float) / 0.7)
+    best = weights.max(axis=1) / weights.sum(axis=1)
+    assert 0.75 < np.median(best) < 0.95
+    assert best.min() < 0.6
+
+
+def test_the_made_up_tokenizer_has_the_size_asked_for(tmp_path):
+    write_model(tmp_path, 5000)
+    vocabulary, text = Vocabulary.load(tmp_path), Workload(30).request(1).inputs
+    assert vocabulary.tokenizer.get_vocab_size() == 5000
+    assert len(vocabulary.encode(text)) == 30
+    assert vocabulary.decode(vocabulary.encode(text)).strip() == text

@@ -1,18 +1,17 @@
 """From a request to a sequence, or to the reason why it cannot be served."""
 
+import math
+from dataclasses import replace
+
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
+from shard.limits import MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_N_TOKENS
 from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.sampler import Sampler
 from shard.sampling.watermark import Watermark
 from shard.sequence import Sequence
 from shard.text import Vocabulary
 from shard.types import Limits, Request, RequestError
-
-MAX_PROMPT_CHARACTERS = 2_000_000
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_TOP_N_TOKENS = 1024
 
 
 class Admission:
@@ -30,6 +29,9 @@ class Admission:
         self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, eos_ids, capabilities.vocab_size)
 
     def admit(self, request: Request) -> Sequence:
+        only_counts_prompt = self._only_counts_prompt(request)
+        if only_counts_prompt:
+            request = replace(request, prefill_logprobs=False)
         self._check_features(request)
         self._check_sizes(request)
         prompt = self._tokenize(request)
@@ -43,7 +45,15 @@ class Admission:
             self._watermark if sampling.watermark else None,
             self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
         )
-        return Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary)
+        sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary)
+        if only_counts_prompt:
+            sequence.prompt_logprobs = [math.nan] * (len(prompt) - 1)
+        return sequence
+
+    def _only_counts_prompt(self, request: Request) -> bool:
+        """TGI's /v1/completions asks for prompt logprobs to fill in `usage`. Its `model` gives it away."""
+        is_completion = request.prefill_logprobs and request.adapter_id == self._model_id
+        return is_completion and not self._capabilities.prompt_logits
 
     def _check_features(self, request: Request) -> None:
         if request.has_image:
@@ -52,12 +62,14 @@ class Admission:
         if request.add_special_tokens and request.adapter_id not in (None, "tgi", self._model_id):
             raise RequestError(
                 f"The adapter_id {request.adapter_id!r:.80} is not served: adapters cannot be chosen per "
-                "request. Pass the adapter as --model-id, or on /v1/completions set `model` to `tgi`"
+                "request. Pass the adapter as --model-id, or on /v1/completions set `model` to "
+                f"{self._model_id or 'tgi'!r}"
             )
         if request.prefill_logprobs and not self._capabilities.prompt_logits:
             raise RequestError(
                 "Prompt logprobs (decoder_input_details) are off, because they cost an extra graph on "
-                "Neuron. Serve or export the model with --enable-prefill-logprobs"
+                "Neuron. Serve or export the model with --enable-prefill-logprobs. "
+                "TGI's router also asks for them on /v1/completions, unless `stream` is true"
             )
 
     def _check_sizes(self, request: Request) -> None:

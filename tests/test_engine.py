@@ -170,6 +170,13 @@ def test_what_the_back_end_lacks_is_refused_before_it_reaches_the_device(tiny_mo
     assert not backend.calls
 
 
+def test_a_routers_completion_gets_its_prompt_counted_without_the_extra_graph(tiny_model):
+    engine, backend = make_engine(tiny_model(), lambda c: FakeBackend(c, prompt_logits=False), model_id="a/b")
+    (first,) = engine.prefill(0, [request(1, prefill_logprobs=True, adapter_id="a/b")]).generations
+    assert [token.id for token in first.prefill_tokens] == backend.slots[0]
+    assert np.isnan([token.logprob for token in first.prefill_tokens]).all()
+
+
 @pytest.mark.parametrize("good_tokens", [0, 2])
 def test_nan_logits_end_only_their_own_request(parts, assert_unharmed, good_tokens):
     engine, backend = parts

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling.dialects import close_objects, rust_regex
 from shard.sampling.filters import Positions
 from shard.types import GrammarType, RequestError
 
-MAX_GRAMMAR_CHARACTERS = 500_000
 COMPILE_SECONDS = 2.0
 STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up COMPILE_SECONDS more
 

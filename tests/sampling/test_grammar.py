@@ -4,8 +4,9 @@ import threading
 
 import pytest
 
+from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling import grammar
-from shard.sampling.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from shard.sampling.grammar import GrammarCompiler
 from shard.text import Vocabulary
 from shard.types import GrammarType, RequestError
 from tests.support.models import BOS, EOS, VOCAB_SIZE
@@ -40,11 +41,12 @@ def accepts(compiler, vocabulary):
 PATTERNS = [
     r"\d+", r"\D", r"\w\s\w", r"[\d_]+", r"[^\d\s]", r"[\W]", r"^a+$", r"\Aab?\Z", r"a{,2}", r"a{2,}", r"a{",
     r"{a}", r"a}", r"[[a]", r"[]a]", r"[^]]", r"[a&&b]", r"[+--]", r"[a~~]", r"\<a\>", r"a/b", r"\/\-\ \"",
-    r"[$^]", r"\$\^", r"(?:a|é)+", r"(?P<x>a)b", r"(?i)ab", r"[^\x00-\x1F]", r"\u00e9", r"a.", "a\nb", r"a*?b",
+    r"[$^]", r"\$\^", r"(?:a|é)+", r"(?P<x>a)b", r"(?i)ab", r"[^\x00-\x1F]", r"\u00e9", r"a.", "a\nb",
+    r"a*?b",
 ]  # fmt: skip
 TEXTS = [
-    "", "1", "12", "٣", "a", "aa", "aaa", "ab", "AB", "a b", "é", "é é", "_", "a{", "{a}", "a}", "[", "]", "&",
-    ",", "~", "<a>", "a/b", '/- "', "$", "^", "$^", "\n", "a\n", "a\nb", "\u00a0",
+    "", "1", "12", "٣", "a", "aa", "aaa", "ab", "AB", "a b", "é", "é é", "_", "a{", "{a}", "a}", "[", "]",
+    "&", ",", "~", "<a>", "a/b", '/- "', "$", "^", "$^", "\n", "a\n", "a\nb", "\u00a0",
 ]  # fmt: skip
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from time import perf_counter_ns
 
 import numpy as np
@@ -138,6 +139,7 @@ class Engine:
 
     def _start_decode(self, rows: list[_Row]) -> None:
         if rows:
+            rows = sorted(rows, key=attrgetter("slot"))  # the order in which a device holds its logits
             spans = [Span(row.slot, row.sequence.next_position, row.sequence.output[-1:]) for row in rows]
             _assign(rows, self.device.submit("decode", partial(self._backend.decode, spans)))
 

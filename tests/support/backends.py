@@ -5,13 +5,20 @@ import zlib
 import numpy as np
 
 from shard.backends.base import Capabilities, check_spans
-from tests.support.models import VOCAB_SIZE
+from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
 def hashed_logits(tokens, vocab_size=VOCAB_SIZE):
     """Logits that depend on the whole history, so that any mix-up of slots or positions shows."""
     rng = np.random.default_rng(zlib.crc32(np.array(tokens, np.int64).tobytes()))
     return 2 * rng.standard_normal(vocab_size, np.float32)
+
+
+def endless_logits(tokens):
+    """With these, only its length ends a request."""
+    logits = hashed_logits(tokens)
+    logits[[EOS, END_OF_TURN]] = -100
+    return logits
 
 
 class FakeBackend:

@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -127,3 +128,11 @@ class Oracle:
 
 
 oracle = functools.lru_cache(maxsize=4)(Oracle)
+
+
+def assert_greedy(folder, prompt, output):
+    """`output`, as (id, logprob) pairs, is how transformers continues `prompt`."""
+    ids, logprobs = map(list, zip(*output, strict=True))
+    expected = oracle(folder).logprobs(prompt + ids)[len(prompt) - 1 : -1]
+    assert ids == expected.argmax(axis=1).tolist()
+    np.testing.assert_allclose(logprobs, expected.max(axis=1), rtol=0, atol=1e-3)

@@ -13,6 +13,7 @@ from shard.models.spec import ModelSpec
 from shard.server import start_server
 from shard.text import Vocabulary
 from tests.support.backends import ScriptedBackend
+from tests.support.neuron import using
 
 SMALL = {"max_batch_size": 4, "max_input_tokens": 128, "max_total_tokens": 256}
 
@@ -44,6 +45,16 @@ def running_shard(model_dir, load=load_backend, **fields):
     engine, _ = make_engine(model_dir, load, **fields)
     with serving_engine(engine, **fields) as socket_path:
         yield socket_path
+
+
+@contextmanager
+def neuron_shard(library, model_dir, **fields):
+    """A shard on the emulated library or on its double."""
+    with (
+        using(library),
+        running_shard(model_dir, backend="neuron", emulate=library == "emulated", **fields) as path,
+    ):
+        yield path
 
 
 def scripted(model_dir, script):

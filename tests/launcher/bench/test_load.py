@@ -6,22 +6,15 @@ from launcher.bench.load import run_level, summarise
 from launcher.bench.targets import HttpTarget, shard_target
 from launcher.bench.workload import SAMPLINGS, Workload
 from shard.types import SetupError
-from tests.support.backends import FakeBackend, hashed_logits
+from tests.support.backends import FakeBackend, endless_logits
 from tests.support.fronts import running_front
-from tests.support.models import END_OF_TURN, EOS
 from tests.support.servers import free_port, run_command
 from tests.support.shards import make_engine, serving_engine
 
 
-def never_ending(tokens):
-    logits = hashed_logits(tokens)
-    logits[[EOS, END_OF_TURN]] = -100
-    return logits
-
-
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    engine, backend = make_engine(tiny_model(), lambda config: FakeBackend(config, never_ending))
+    engine, backend = make_engine(tiny_model(), lambda config: FakeBackend(config, endless_logits))
     with serving_engine(engine) as path, running_front(path, tiny_model(), api_key="sesame") as client:
         yield path, str(client.base_url), backend
 

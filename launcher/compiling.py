@@ -71,9 +71,7 @@ def needed_neffs(config: ShardConfig) -> list[str]:
             run_child("graph builder", command)
 
     key = f"{_key(spec, graphs_for(spec, config))}-{'optimum' if config.optimum_graphs else 'own'}"
-    return read_json(cache.entry("names", key, build, lambda folder: (folder / _NAMES).exists()) / _NAMES)[
-        "names"
-    ]
+    return read_json(cache.entry("names", key, build) / _NAMES)["names"]
 
 
 def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) -> Path:

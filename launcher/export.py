@@ -59,7 +59,7 @@ def export(options: Options, output: Path, workers: int | None = None) -> int:
 def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
     if checkpoint.manifest and model_dir == checkpoint.source.folder:
         return {name: model_dir / name for name in checkpoint.manifest.files if "/" not in name}
-    return {path.name: path for path in sorted(model_dir.iterdir()) if path.suffix != ".py"}
+    return {path.name: path for path in sorted(model_dir.glob("[!.]*")) if path.suffix != ".py"}
 
 
 def _check_space(folder: Path, files: dict[str, Path]) -> None:

@@ -54,7 +54,7 @@ def download(options: Options) -> None:
     TokenizerFiles.find(checkpoint)
     if checkpoint.optimum:
         checkpoint.source.fetch(checkpoint.optimum.neffs())
-    servable.download(checkpoint)
+    servable.download(checkpoint, options.trust_remote_code)
 
 
 def model_sha(checkpoint: Checkpoint) -> str | None:

@@ -13,7 +13,7 @@ from shard.models import cache
 from shard.models.adapter import ADAPTER_CONFIG, Adapter
 from shard.models.architecture import Config, has_own_code, portable
 from shard.models.artifact import check_files
-from shard.models.checkpoint import Checkpoint
+from shard.models.checkpoint import GENERATION_CONFIG, Checkpoint
 from shard.models.files import read_json, read_text, write_json
 from shard.models.headers import read_header
 from shard.models.source import Source
@@ -27,18 +27,17 @@ from shard.models.weights import (
     take_inventory,
 )
 
-_GENERATION_CONFIG = "generation_config.json"
 
-
-def download(checkpoint: Checkpoint) -> None:
+def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     """Fetch the weights, in one format only."""
     wanted: list[tuple[Source, Iterable[str]]] = [(checkpoint.base, find_weights(checkpoint.base).names)]
     if checkpoint.adapter:
         wanted.append((checkpoint.source, [checkpoint.adapter.weights]))
     if checkpoint.manifest:
         wanted.append((checkpoint.source, checkpoint.manifest.files))
-    if holder := checkpoint.holder_of(_GENERATION_CONFIG):
-        holder.fetch([_GENERATION_CONFIG])
+    if trust_remote_code:
+        _own_code(checkpoint.base)
+    checkpoint.generation_config()
     for source, names in wanted:
         if not source.is_fetched(names):
             with phase(f"Downloading {source.name}"):
@@ -50,7 +49,7 @@ def download(checkpoint: Checkpoint) -> None:
 
 def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
     """A folder with a UTF-8 config.json, safetensors under their usual names and a definitive tokenizer."""
-    download(checkpoint)
+    download(checkpoint, options.trust_remote_code)
     if checkpoint.manifest:
         with phase("Checking the artifact's hashes"):
             check_files(checkpoint.source, checkpoint.manifest.files, hash_weights=True)
@@ -68,22 +67,17 @@ def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
         config |= {key: changed[key] for key in ("vocab_size", "tie_word_embeddings") if key in changed}
         weights = sorted(merged.glob("*.safetensors"))
     tokenizer = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
-    holder = checkpoint.holder_of(_GENERATION_CONFIG)
-    generation = holder.json(_GENERATION_CONFIG) if holder else {}
+    generation = checkpoint.generation_config()
 
     def build(folder: Path) -> None:
         _lay_out(folder, config, weights, code)
         if generation:
-            write_json(folder / _GENERATION_CONFIG, generation)
+            write_json(folder / GENERATION_CONFIG, generation)
         fast = _as_tokenizer_json(tokenizer, config, code, trusted)
         write_definitive(load_definitive(fast, tokenizer.settings()), tokenizer.chat_settings(), folder)
 
     inputs = cache.identity([*weights, *code, *tokenizer.paths])
-    return cache.entry("views", cache.digest([__version__, config, generation, inputs]), build, _is_whole)
-
-
-def _is_whole(view: Path) -> bool:
-    return all((view / name).exists() for name in ("config.json", FAST))
+    return cache.entry("views", cache.digest([__version__, config, generation, inputs]), build)
 
 
 def _own_code(source: Source) -> list[Path]:
@@ -121,12 +115,8 @@ def _as_safetensors(inventory: Inventory) -> list[Path]:
                 "converter", python_module("shard.models.convert", f"{folder}/recipe.json", str(folder))
             )
 
-    converted = cache.entry("weights", cache.digest([recipe, cache.identity(paths)]), build, _has_weights)
+    converted = cache.entry("weights", cache.digest([recipe, cache.identity(paths)]), build)
     return sorted(converted.glob("*.safetensors"))
-
-
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors"))
 
 
 def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Path], trusted: bool) -> Path:
@@ -151,7 +141,7 @@ def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Pa
         shutil.rmtree(clean)
 
     key = cache.digest([config, settings, cache.identity([tuned, *weights, *code])])
-    return cache.entry("weights", key, build, _has_weights)
+    return cache.entry("weights", key, build)
 
 
 def _as_tokenizer_json(files: TokenizerFiles, config: Config, code: list[Path], trusted: bool) -> Path:
@@ -167,7 +157,7 @@ def _as_tokenizer_json(files: TokenizerFiles, config: Config, code: list[Path], 
             run_child("tokenizer converter", command)
 
     key = cache.digest([config, trusted, cache.identity([*files.vocabulary, *files.side_files, *code])])
-    return cache.entry("tokenizers", key, build, lambda folder: (folder / FAST).exists()) / FAST
+    return cache.entry("tokenizers", key, build) / FAST
 
 
 def _copy_for_transformers(path: Path, folder: Path) -> None:

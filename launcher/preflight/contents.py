@@ -55,6 +55,7 @@ def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:
 
 def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
     files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
+    checkpoint.generation_config()
     chat = "a chat template" if files.chat_settings().get("chat_template") else "no chat template"
     if files.needs_conversion:
         return ok(f"to be converted from {files.vocabulary[0].name}, with {chat}")

@@ -20,6 +20,7 @@ class Memory:
     total: int
     available: int
     holder: str  # whose memory it is, for messages
+    swap: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def _memory(root: Path) -> Memory | None:
     info = _table(root / "proc/meminfo")
     if "MemTotal" not in info:
         return None
-    memory = Memory(info["MemTotal"] * 1024, info.get("MemAvailable", info["MemTotal"]) * 1024, "this host")
+    total, available = info["MemTotal"] * 1024, info.get("MemAvailable", info["MemTotal"]) * 1024
+    memory = Memory(total, available, "this host", info.get("SwapTotal", 0) * 1024)
     for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:

@@ -93,7 +93,7 @@ def check_host_memory(spec: ModelSpec, config: ShardConfig, memory: Memory | Non
     needed = weights + _worker_bytes(spec, config)
     sums = f"compiling holds {size(weights)} of weights, about {size(needed)} with one compiler, and {has}"
     fix = "run `neuron-shard export` on a host with more memory (it needs no device), and serve the result."
-    if weights > memory.total:
+    if weights > memory.total + memory.swap:
         raise SetupError(f"There is too little host memory to compile: {sums}", fix)
     return warn(sums, fix) if needed > memory.available else ok(sums)
 

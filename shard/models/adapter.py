@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from shard.models.files import some
 from shard.models.headers import read_header
 from shard.models.hub import HubAccess
+from shard.models.kinds import COUNT, LIST, NUMBER, OBJECT, SWITCH, check_kinds
 from shard.models.source import Source
 from shard.types import SetupError
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _BASE_KEY = "base_model_name_or_path"
+_KINDS = {
+    "r": COUNT,
+    "lora_alpha|lora_dropout": NUMBER,
+    "use_rslora|use_dora|fan_in_fan_out|lora_bias": SWITCH,
+    "modules_to_save": LIST,
+    "rank_pattern|alpha_pattern": OBJECT,
+}
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,9 @@ class Adapter:
         if settings.get("peft_type") != "LORA":
             raise SetupError(
                 f"{where} has peft_type={settings.get('peft_type')!r}, and only LORA adapters are merged",
-                "merge it yourself with peft, if its kind allows that, and pass the merged folder.",
+                'if it is one, write "LORA". Otherwise merge it with peft and pass the merged folder.',
             )
+        check_kinds(settings, where, _KINDS)
         if settings.get("task_type") not in (None, "CAUSAL_LM"):
             raise SetupError(
                 f"{where} has task_type={settings['task_type']!r}: it is not for text generation",
@@ -57,8 +66,8 @@ class Adapter:
             ) from error
 
     def check_weights(self) -> None:
-        if not read_header(self.source.path(self.weights)):
+        if not any(tensor.size for tensor in read_header(self.source.path(self.weights)).values()):
             raise SetupError(
-                f"{self.source.name}/{self.weights} holds no tensors",
+                f"{self.source.name}/{self.weights} holds no tensors with data",
                 "save the adapter again, gathering its weights first if it was trained sharded.",
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 from shard.config import DType
 from shard.models.cache import digest
+from shard.models.kinds import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
 from shard.models.spec import ModelSpec
 from shard.models.tensors import anatomy
 from shard.models.weights import quantised_refusal
@@ -21,13 +22,21 @@ _SIZES = (
     *("num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "num_local_experts"),
     *("ffn_dim", "word_embed_proj_dim", "n_embd", "n_embed", "n_head", "n_inner", "n_layer", "n_positions"),
 )
-_KINDS: dict[str, tuple[type | tuple[type, ...], str]] = {
-    "model_type": (str, "a string"),
-    "architectures": (list, "a list"),
-    "tie_word_embeddings": (bool, "true or false"),
-    **dict.fromkeys(("rope_theta", "rms_norm_eps", "layer_norm_epsilon"), ((int, float), "a number")),
-    **dict.fromkeys(
-        ("rope_scaling", "rope_parameters", "auto_map", "quantization_config"), (dict, "an object")
+_KINDS = {
+    "model_type": TEXT,
+    "architectures": LIST,
+    "tie_word_embeddings": SWITCH,
+    "rope_theta|rms_norm_eps|layer_norm_epsilon": NUMBER,
+    "rope_scaling|rope_parameters|auto_map|quantization_config": OBJECT,
+    **TOKEN_IDS,
+}
+_ROPE_KINDS = {"rope_theta|factor|(low|high)_freq_factor|original_max_position_embeddings": NUMBER}
+_FAMILIAR_KINDS = {  # other families give some of these names meanings of their own
+    "|".join(_SIZES): COUNT,
+    "(attention|mlp|enable)_bias|use_sliding_window|do_layer_norm_before|scale_attn_.*": SWITCH,
+    "(attention_|hidden_)?dropout|.*_pdrop": NUMBER,
+    "hidden_act|activation_function": Kind(
+        lambda name: _is_activation(name), 'an activation that transformers has, such as "silu"'
     ),
 }
 # transformers has a causal head for these, which means something only in a model trained with is_decoder.
@@ -41,23 +50,17 @@ _NO_PART_IN_GRAPHS = re.compile(
 
 def read_spec(config: Config, where: str) -> ModelSpec:
     """The config's spec, once its values are known to be of the right kinds."""
-
-    def refuse(key: str, wanted: str) -> SetupError:
-        return SetupError(f"config.json of {where} has {key}={config[key]!r}", f"make {key} {wanted}.")
-
     if not config.get("model_type"):
         raise SetupError(
             f"config.json of {where} has no model_type", "use the config.json that save_pretrained() writes."
         )
-    for key, (kind, wanted) in _KINDS.items():
-        if config.get(key) is not None and not isinstance(config[key], kind):
-            raise refuse(key, wanted)
+    check_kinds(config, f"config.json of {where}", _KINDS)
+    for section in ("rope_scaling", "rope_parameters"):
+        check_kinds(config.get(section) or {}, f"{section} in config.json of {where}", _ROPE_KINDS)
     spec = ModelSpec.from_config(config)
     if anatomy(ModelSpec.from_config({"model_type": spec.model_type})) is None:
-        return spec  # other families give these keys meanings of their own
-    for key in _SIZES:
-        if config.get(key) is not None and (type(config[key]) is not int or config[key] < 1):
-            raise refuse(key, "a whole number above 0, without quotes")
+        return spec
+    check_kinds(config, f"config.json of {where}", _FAMILIAR_KINDS)
     for size in ("vocab_size", "hidden_size", "num_layers", "num_heads"):
         if not getattr(spec, size):
             raise SetupError(
@@ -147,7 +150,7 @@ def fingerprint(config: Config) -> str:
     return digest({k: v for k, v in portable(config).items() if not _NO_PART_IN_GRAPHS.fullmatch(k)})
 
 
-# Importing transformers takes seconds, so these two read its folder instead.
+# Importing transformers takes seconds, so these read its folder instead.
 @functools.cache
 def _models_folder() -> Path:
     found = importlib.util.find_spec("transformers")
@@ -158,6 +161,11 @@ def _models_folder() -> Path:
 
 def _transformers_has(model_type: str) -> bool:
     return model_type.replace("-", "_") in {path.name for path in _models_folder().iterdir()}
+
+
+def _is_activation(name: object) -> bool:
+    listing = _models_folder().with_name("activations.py")
+    return not listing.exists() or f'"{name}":' in listing.read_text(encoding="utf-8")
 
 
 @functools.cache

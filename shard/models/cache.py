@@ -14,6 +14,8 @@ from loguru import logger
 
 from shard.types import SetupError
 
+_CONTENTS = ".contents"
+
 
 def is_writable(folder: Path) -> bool:
     """Whether the folder exists or can be made, and takes a new file."""
@@ -68,14 +70,14 @@ def entry(
 ) -> Path:
     """The folder cached under the key. `build` fills an empty one where there is none, or a damaged one."""
     folder = cache_root() / kind / key
-    if folder.is_dir() and is_sound(folder):
+    if _is_whole(folder) and is_sound(folder):
         return folder
     staging = folder.with_name(f"{key}.partial")
     try:
         folder.parent.mkdir(exist_ok=True)
         with folder.with_name(f"{key}.lock").open("w") as lock:
             _acquire(lock.fileno(), folder)
-            if folder.is_dir() and is_sound(folder):
+            if _is_whole(folder) and is_sound(folder):
                 return folder
             if folder.exists():
                 logger.warning(f"The cache entry {folder} is damaged and will be built again")
@@ -84,6 +86,8 @@ def entry(
             staging.mkdir()
             try:
                 build(staging)
+                sizes = {path.name: path.stat().st_size for path in staging.iterdir()}
+                (staging / _CONTENTS).write_text(json.dumps(sizes))
                 staging.rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
@@ -92,6 +96,15 @@ def entry(
             f"Cannot build {folder}: {error}", "free some space, or set NEURON_SHARD_CACHE to another folder."
         ) from error
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    """A cleaner of old files or a power cut can take any part of an entry."""
+    try:
+        sizes = json.loads((folder / _CONTENTS).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
 
 
 def _acquire(lock: int, folder: Path) -> None:

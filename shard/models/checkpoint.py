@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from shard.models.adapter import ADAPTER_CONFIG, Adapter
 from shard.models.architecture import read_spec
 from shard.models.artifact import UNFINISHED
 from shard.models.files import some
 from shard.models.hub import HubAccess
+from shard.models.kinds import TOKEN_IDS, check_kinds
 from shard.models.manifest import MANIFEST, Manifest
 from shard.models.optimum import OptimumExport
 from shard.models.source import Source
@@ -15,6 +17,7 @@ from shard.models.spec import ModelSpec
 from shard.models.weights import has_weights
 from shard.types import SetupError
 
+GENERATION_CONFIG = "generation_config.json"
 _MARKERS = ("config.json", ADAPTER_CONFIG, MANIFEST, UNFINISHED)
 _MOST_SUBFOLDERS = 1000
 
@@ -50,11 +53,17 @@ class Checkpoint:
 
     @property
     def is_config_only(self) -> bool:
-        return set(self.source.names()) <= {"config.json", "generation_config.json"}
+        return set(self.source.names()) <= {"config.json", GENERATION_CONFIG}
 
     def holder_of(self, *names: str) -> Source | None:
         """Where to take a file from: an adapter's or an export's own copy wins over its base model's."""
         return next((source for source in (self.source, self.base) if any(map(source.has, names))), None)
+
+    def generation_config(self) -> dict[str, Any]:
+        holder = self.holder_of(GENERATION_CONFIG) or self.source
+        settings = holder.json(GENERATION_CONFIG)
+        check_kinds(settings, f"{GENERATION_CONFIG} of {holder.name}", TOKEN_IDS)
+        return settings
 
     def oddities(self) -> list[str]:
         """What is in the folder and will not be used, though its owner may expect it to be."""

@@ -49,8 +49,13 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        cause = f"{path} is not valid JSON: {error}" if text.strip() else f"{path} is empty"
-        raise SetupError(cause, "mend it or download it again.") from error
+        if not text.strip():
+            raise SetupError(f"{path} is empty", "download it again.") from error
+        start = getattr(error, "pos", 0)
+        raise SetupError(
+            f"{path} is not valid JSON: {error}, near {text[max(0, start - 20) : start + 20]!r}",
+            "mend it (JSON has no comments, and no comma before } or ]), or download it again.",
+        ) from error
     if not isinstance(content, dict):
         raise SetupError(f"{path} does not hold a JSON object", "download it again.")
     return content

@@ -7,6 +7,7 @@ from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from shard.models.convert import load_pickle
 from shard.models.files import some
 from shard.models.job import run_job
 from shard.types import SetupError
@@ -36,9 +37,7 @@ def merge(base: str, adapter: str, out: str, trust: str) -> None:
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
+    return load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
 
 
 def _name_of(module: torch.nn.Module, model: PreTrainedModel) -> str:

@@ -166,6 +166,11 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
         tensor = found[name].tensor
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
             raise quantised_refusal(where, f"{tensor.dtype} values (in {name})")
+        if tensor.size == 0:
+            raise SetupError(
+                f"In {where}, {name} has no data",
+                "save the model again, gathering its weights first if it was trained with ZeRO-3 or FSDP.",
+            )
         if tensor.shape != shape:
             resized = (
                 "vocab_size must count the added tokens" if name in (embedding, HEAD) else "one is stale"
@@ -200,7 +205,8 @@ def quantised_refusal(where: str, method: str) -> SetupError:
     return SetupError(
         f"{where} is quantised with {method}, which no back end can load",
         "use the 16-bit checkpoint; on Neuron, --quantize int8 shrinks it while loading. "
-        "For QLoRA, pass the adapter's folder with a 16-bit base model.",
+        "For QLoRA, pass the adapter's folder, with the 16-bit model as base_model_name_or_path in its "
+        "adapter_config.json.",
     )
 
 

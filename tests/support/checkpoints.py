@@ -13,6 +13,7 @@ from launcher.plan import prepare
 from launcher.preflight.survey import Survey
 from shard.types import SetupError
 from tests.support.hosts import Machine
+from tests.support.hub import mock_hub
 
 _LLAMA_2 = {
     "architectures": ["LlamaForCausalLM"],
@@ -56,6 +57,12 @@ def copy_of(tiny_model, tmp_path, machine):
 
 
 @pytest.fixture
+def hub(machine, tmp_path, monkeypatch):
+    with mock_hub(monkeypatch, tmp_path / "hub") as mock:
+        yield mock
+
+
+@pytest.fixture
 def jobs(monkeypatch):
     """Runs the launcher's jobs in this process, which has torch imported already. Lists those that ran."""
     ran = []
@@ -87,6 +94,10 @@ def refusal(model, **fields):
     with pytest.raises(SetupError) as caught:
         plan(model, **fields)
     return str(caught.value)
+
+
+def assert_says(message, *parts):
+    assert [part for part in parts if part not in message] == [], message
 
 
 def survey(model=None, purpose="doctor", **fields):
@@ -125,8 +136,25 @@ def all_tensors(folder):
     return {name: (array.shape, array.tobytes()) for file in files for name, array in file.items()}
 
 
+def to_pickle(folder, change=lambda tensors: tensors, **save_options):
+    """Replaces the safetensors with a pytorch_model.bin of whatever `change` makes of them."""
+    import torch
+
+    torch.save(change(take_tensors(folder)), folder / "pytorch_model.bin", **save_options)
+
+
+def take_tensors(folder):
+    from safetensors.torch import load
+
+    tensors = load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
 def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """Differs after any write, also one by root, whom no mode stops."""
+    paths = [folder, *folder.rglob("*")]
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in paths}
 
 
 def make_read_only(folder):

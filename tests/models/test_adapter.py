@@ -1,0 +1,150 @@
+"""Adapter-only folders. The oracle is the adapter as peft runs it, unmerged."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.checkpoints import assert_says, edit_json, finding, refusal, served_dir, snapshot
+from tests.support.hub import TOKEN
+from tests.support.models import VOCAB_SIZE, Oracle, oracle
+
+PROMPT = [1, 40, 41, 42, 43, 44]
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def tune(base, folder, added_tokens=0, pickled=False, **lora):
+    """Saves a random adapter, and returns its logits for PROMPT."""
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    if added_tokens:
+        model.resize_token_embeddings(VOCAB_SIZE + added_tokens, mean_resizing=False)
+    tuned = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, **lora)).eval()
+    with torch.no_grad():
+        for parameter in tuned.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+        tuned.save_pretrained(folder, safe_serialization=not pickled)
+        return tuned(torch.tensor([PROMPT])).logits[0].numpy()
+
+
+def assert_gives(served, logits):
+    np.testing.assert_allclose(Oracle(served).logits(PROMPT), logits, atol=1e-3)
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path, machine, jobs):
+    tune(tiny_model(), tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [
+        ({}, {}),
+        ({}, {"target_modules": "all-linear", "use_rslora": True, "pickled": True}),
+        ({}, {"use_dora": True}),
+        ({}, {"added_tokens": 2}),
+        ({}, {"added_tokens": 2, "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),
+        ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "embed_tokens"]}),
+        ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "lm_head"]}),
+        ({"family": "gpt2"}, {"fan_in_fan_out": True}),
+        ({"family": "mixtral"}, {"target_modules": ["q_proj", "v_proj"]}),
+    ],
+    ids=str,
+)
+def test_the_merged_model_computes_what_the_adapter_does(base, settings, tiny_model, tmp_path, machine, jobs):
+    logits = tune(tiny_model(**base), tmp_path / "adapter", **settings)
+    before = snapshot(tmp_path / "adapter"), snapshot(tiny_model(**base))
+
+    served = served_dir(tmp_path / "adapter")
+
+    assert_gives(served, logits)
+    assert np.abs(logits[:, :VOCAB_SIZE] - oracle(tiny_model(**base)).logits(PROMPT)).max() > 0.1
+    assert (snapshot(tmp_path / "adapter"), snapshot(tiny_model(**base))) == before
+
+
+def test_a_merge_is_cached_until_the_adapter_changes(adapter, jobs):
+    first = served_dir(adapter)
+    assert (served_dir(adapter), jobs) == (first, ["merge"])
+
+    edit_json(adapter / CONFIG, lora_alpha=64)
+
+    assert not np.allclose(Oracle(served_dir(adapter)).logits(PROMPT), Oracle(first).logits(PROMPT))
+
+
+def test_a_qlora_adapter_finds_its_gated_base_on_the_hub(hub, tiny_model, tmp_path, jobs):
+    logits = tune(tiny_model(), tmp_path / "adapter")
+    loftq = {"init_lora_weights": "loftq", "loftq_config": {"loftq_bits": 4, "loftq_iter": 1}}
+    edit_json(tmp_path / "adapter" / CONFIG, base_model_name_or_path="team/base", revision="v1", **loftq)
+    hub.publish("team/base", tiny_model(), revision="v1", access="gated")
+    hub.publish("team/adapter", tmp_path / "adapter")
+
+    assert_says(refusal("team/adapter"), "team/base is gated", "HF_TOKEN")
+    assert_gives(served_dir("team/adapter", token=TOKEN), logits)
+
+
+def test_the_adapters_own_chat_template_wins(adapter):
+    (adapter / "chat_template.jinja").write_text("tuned {{ messages }}")
+
+    assert "tuned {{ messages }}" in (served_dir(adapter) / "tokenizer_config.json").read_text()
+
+
+def test_a_base_may_be_named_relative_to_the_adapter(adapter, copy_of):
+    copy_of(name="base")
+    edit_json(adapter / CONFIG, base_model_name_or_path="../base")
+
+    assert f"a LoRA adapter for {adapter.parent / 'base'}" in finding("model", adapter)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"base_model_name_or_path": "/trainer/base"}, ["base model is out of reach", "set base_model_name"]),
+        ({"base_model_name_or_path": None}, ["does not name its base model"]),
+        ({"peft_type": "PREFIX_TUNING"}, ["'PREFIX_TUNING'", "only LORA"]),
+        ({"task_type": "SEQ_CLS"}, ["not for text generation"]),
+        ({"lora_alpha": "16"}, ["lora_alpha='16'", "a number"]),
+        ({"use_rslora": "false"}, ["use_rslora='false'", "true or false"]),
+        ({"r": 8}, ["does not fit its base model"]),
+        ({"target_modules": ["q_proj"]}, ["there is no place for", "v_proj"]),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, ["it lacks", "k_proj"]),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(changes, words, adapter, machine):
+    edit_json(adapter / CONFIG, **changes)
+
+    assert_says(refusal(adapter), *words)
+    assert not list(machine.cache.rglob("*.safetensors"))
+
+
+def test_an_adapter_on_a_4_bit_base_is_told_to_name_the_16_bit_one(adapter, copy_of):
+    base = copy_of(name="base-bnb-4bit")
+    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_json(adapter / CONFIG, base_model_name_or_path=str(base))
+
+    assert_says(refusal(adapter), "quantised with bitsandbytes", "16-bit", "base_model_name_or_path")
+
+
+def test_an_adapter_without_tensors_is_refused(adapter):
+    emptied = {name: torch.zeros(0) for name in load_file(adapter / WEIGHTS)}
+    for tensors in ({}, emptied):
+        save_file(tensors, adapter / WEIGHTS)
+        assert_says(refusal(adapter), "holds no tensors", "gathering its weights")
+
+    (adapter / WEIGHTS).unlink()
+    assert_says(refusal(adapter), f"has {CONFIG} and no {WEIGHTS}")
+
+
+def test_an_adapter_beside_full_weights_is_not_passed_over_in_silence(adapter, tiny_model):
+    shutil.copytree(tiny_model(), adapter, dirs_exist_ok=True)
+
+    assert_says(finding("model", adapter), "warn: ", "full weights as well as an adapter")

@@ -1,7 +1,7 @@
 """Request bodies of TGI's own routes, and the rules that every body follows."""
 
 import difflib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -11,6 +11,17 @@ from launcher.front.errors import invalid
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
+Item = TypeVar("Item")
+# Only one mistake is reported, and describing each of a million would take half a minute.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+
+class Document(NamedTuple):
+    """A request's JSON, not yet checked."""
+
+    value: object
+    size: int  # in bytes
+
 
 class Body(BaseModel):
     """An object in which null means absent, and a key that we would not honour is refused."""
@@ -18,9 +29,7 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # keys that ask for nothing in the output
-    neutral: ClassVar[
-        dict[str, tuple[object, ...]]
-    ] = {}  # unsupported keys, and the values that turn them off
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}  # unsupported keys, and their values for "off"
     advice: ClassVar[dict[str, str]] = {}  # what to do in place of an unsupported key
 
     @model_validator(mode="before")
@@ -67,7 +76,7 @@ class Parameters(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: Seed | None = None
-    stop: list[str] = Field(
+    stop: Items[str] = Field(
         default=[], description="Generation ends with the token that completes one of these."
     )
     truncate: Count | None = Field(

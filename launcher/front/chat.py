@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from launcher.front.bodies import parse
+from launcher.front.bodies import Document
 from launcher.front.completions import envelope, usage
 from launcher.front.errors import tool_error
 from launcher.front.exchange import Reply
@@ -29,8 +29,6 @@ from launcher.front.tools import NO_TOOL, CallReader, ToolOffer
 from launcher.front.visible_text import VisibleText
 from shard.types import Generation
 
-_COST_OF_A_PART = 200  # what rendering one message or tool costs, in characters of text
-
 
 class Piece(NamedTuple):
     text: str  # of the content, or of a call's arguments
@@ -42,28 +40,29 @@ class Piece(NamedTuple):
 Emit = Callable[[list[Piece]], Awaitable[None]]
 
 
-async def chat_completions(service: Service, document: object, reply: Reply) -> None:
-    body = parse(ChatBody, document)
+async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
+    body = await service.parse(ChatBody, document)
     offer = ToolOffer.of(body)
-    chat = Chat(service, body, offer, await render_prompt(service, body, offer))
+    prompt = await service.compute(document.size, partial(render_prompt, service, body, offer))
+    chat = Chat(service, body, document.size, offer, prompt)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
 
 
-async def render_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> str:
+def render_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> str:
     template = service.templates.choose(with_tools=offer is not None)
-    render = partial(template.render, body.messages, body.chat_template_kwargs)
-    if offer is not None:
-        render = partial(render, offer.listing(), body.tool_prompt or offer.instruction())
-    parts = len(body.messages) + len(body.tools)
-    return await service.compute(
-        sum(len(each.text) for each in body.messages) + parts * _COST_OF_A_PART, render
-    )
+    if offer is None:
+        return template.render(body.messages, body.chat_template_kwargs)
+    instruction = body.tool_prompt or offer.instruction()
+    return template.render(body.messages, body.chat_template_kwargs, offer.listing(), instruction)
 
 
 class Chat:
-    def __init__(self, service: Service, body: ChatBody, offer: ToolOffer | None, prompt: str) -> None:
+    def __init__(
+        self, service: Service, body: ChatBody, size: int, offer: ToolOffer | None, prompt: str
+    ) -> None:
         self._service = service
         self._body = body
+        self._size = size
         self._offer = offer
         self._prompt = prompt
         self._model = body.model if body.model and body.model != "tgi" else service.config.model_id
@@ -115,7 +114,8 @@ class Chat:
             return await self._write_content(self._prompt, emit)
         if (run := await self._write_call(self._offer, emit)) is not None:
             return run
-        return await self._write_content(await render_prompt(self._service, self._body, None), emit)
+        without_tools = partial(render_prompt, self._service, self._body, None)
+        return await self._write_content(await self._service.compute(self._size, without_tools), emit)
 
     async def _write_content(self, prompt: str, emit: Emit) -> Run:
         text = VisibleText(self._body.stops)
@@ -139,14 +139,13 @@ class Chat:
             arguments = reader.add("".join(each.token.text for each in fresh if not each.token.special))
             finished = reader.complete and fresh[-1].generated_text is not None
             if arguments or finished:
-                piece, unreported = (
-                    Piece(arguments, unreported, "tool_calls" if finished else None, reader.name),
-                    [],
-                )
+                piece = Piece(arguments, unreported, "tool_calls" if finished else None, reader.name)
+                unreported = []
                 await emit([piece])
 
+        grammar = await self._service.compute(self._size, offer.grammar)
         # Stop strings end content. In a call they could only break the JSON.
-        parameters = self._body.parameters().model_copy(update={"grammar": offer.grammar(), "stop": []})
+        parameters = self._body.parameters().model_copy(update={"grammar": grammar, "stop": []})
         [run] = await self._service.generate([self._prompt], parameters, listen, add_special_tokens=False)
         if reader.name == NO_TOOL:
             return None

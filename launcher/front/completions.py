@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from launcher.front.bodies import parse
+from launcher.front.bodies import Document
 from launcher.front.errors import ApiError
 from launcher.front.exchange import Reply
 from launcher.front.generate import compute_headers, timing_headers
@@ -17,8 +17,8 @@ from shard import __version__
 from shard.types import Generation
 
 
-async def completions(service: Service, document: object, reply: Reply) -> None:
-    body = parse(CompletionBody, document)
+async def completions(service: Service, document: Document, reply: Reply) -> None:
+    body = await service.parse(CompletionBody, document)
     prompts = _prompts(body, service.config.max_client_batch_size)
     head = envelope("text_completion", "cmpl", service.config.model_id)
     texts = [VisibleText(body.stops) for _ in prompts]

@@ -9,20 +9,26 @@ import json
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
+import pydantic_core
 from loguru import logger
-from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from launcher.front.bodies import Document
 from launcher.front.errors import ApiError
 from launcher.front.service import Service
 
 KEEP_ALIVE_SECONDS = 15.0
 
-# ASCII only: some clients split a stream at every Unicode line separator.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+_to_escaped_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def to_json(content: object) -> str:
+    """ASCII only: some clients split a stream at every Unicode line separator."""
+    text = pydantic_core.to_json(content)  # several times faster, but older releases cannot escape
+    return text.decode() if text.isascii() else _to_escaped_json(content)
 
 
 class Reply:
@@ -81,8 +87,7 @@ class Reply:
         return self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
-Handler = Callable[[Service, object, Reply], Awaitable[None]]
-"""Answers a request, given its parsed JSON."""
+Handler = Callable[[Service, Document, Reply], Awaitable[None]]
 
 
 class Exchange(Response):
@@ -98,6 +103,7 @@ class Exchange(Response):
             await self._answer(Request(scope, receive), reply)
             failure = None
         except ClientDisconnect:
+            logger.info(f"POST {scope['path']} ended early: the client hung up")
             failure = "dropped"
         except Exception as cause:
             error = _report(scope["path"], cause)
@@ -149,7 +155,7 @@ def _check_key(headers: Headers, api_key: str | None) -> None:
         raise ApiError(401, "unauthorized", "Send the server's API key as `Authorization: Bearer KEY`")
 
 
-async def _read_json(request: Request, limit: int) -> object:
+async def _read_json(request: Request, limit: int) -> Document:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and not media_type.endswith("+json"):
         raise ApiError(415, "validation", "Expected request with `Content-Type: application/json`")
@@ -162,6 +168,7 @@ async def _read_json(request: Request, limit: int) -> object:
         if len(body) > limit:
             raise too_large
     try:
-        return from_json(bytes(body), allow_inf_nan=False, cache_strings=False)
+        value = pydantic_core.from_json(bytes(body), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, "validation", f"Failed to parse the request body as JSON: {error}") from None
+    return Document(value, len(body))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from launcher.front.bodies import GenerateBody, parse
+from launcher.front.bodies import Document, GenerateBody
 from launcher.front.errors import invalid
 from launcher.front.exchange import Reply
 from launcher.front.replies import (
@@ -20,20 +20,20 @@ from launcher.front.service import Service
 from shard.types import GeneratedText, Generation, Token
 
 
-async def generate(service: Service, document: object, reply: Reply) -> None:
-    body = parse(GenerateBody, document)
+async def generate(service: Service, document: Document, reply: Reply) -> None:
+    body = await service.parse(GenerateBody, document)
     if body.stream:
         raise invalid("`stream` is not supported on /generate: use /generate_stream")
     await reply.json(*await _generate_whole(service, body))
 
 
-async def generate_stream(service: Service, document: object, reply: Reply) -> None:
-    await _stream(service, parse(GenerateBody, document), reply)
+async def generate_stream(service: Service, document: Document, reply: Reply) -> None:
+    await _stream(service, await service.parse(GenerateBody, document), reply)
 
 
-async def generate_like_a_pipeline(service: Service, document: object, reply: Reply) -> None:
+async def generate_like_a_pipeline(service: Service, document: Document, reply: Reply) -> None:
     """As the text-generation pipeline answers: in a list, and by default with the prompt in front."""
-    body = parse(GenerateBody, document)
+    body = await service.parse(GenerateBody, document)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = True
     if body.stream:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from launcher.front.bodies import Body, Count, Grammar, Parameters, Seed
+from launcher.front.bodies import Body, Count, Grammar, Items, Parameters, Seed
 
 
 class Part(BaseModel):
@@ -42,8 +42,8 @@ class PastToolCall(Part):
 
 class Message(Part):
     role: str
-    content: str | list[TextChunk] | None = None
-    tool_calls: list[PastToolCall] | None = None
+    content: str | Items[TextChunk] | None = None
+    tool_calls: Items[PastToolCall] | None = None
 
     @model_validator(mode="after")
     def _require_substance(self) -> "Message":
@@ -93,7 +93,7 @@ class OpenAiBody(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: Seed | None = None
-    stop: str | list[str] = Field(default=[], description="The reply ends just before the first of these.")
+    stop: str | Items[str] = Field(default=[], description="The reply ends just before the first of these.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -142,7 +142,7 @@ class CompletionBody(OpenAiBody):
         json_schema_extra={"examples": [{"prompt": "Once upon a time", "max_tokens": 20}]}
     )
 
-    prompt: str | list[str]
+    prompt: str | Items[str]
     suffix: str | None = Field(default=None, description="Not supported.")
 
     neutral = {**OpenAiBody.neutral, "logprobs": (False,)}
@@ -163,7 +163,7 @@ class ChatBody(OpenAiBody):
         }
     )
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1)
     max_completion_tokens: Count | None = Field(default=None, description="Another name for `max_tokens`.")
     presence_penalty: float = Field(
         default=0, gt=-2, le=2, description="As in TGI, x other than 0 means a repetition penalty of x + 2."
@@ -171,7 +171,7 @@ class ChatBody(OpenAiBody):
     logprobs: bool = False
     top_logprobs: Count = 0
     response_format: Grammar | None = None
-    tools: list[Tool] = []
+    tools: Items[Tool] = Field(default=[], max_length=1024)
     tool_choice: str | NamedTool = Field(
         default="auto", description="auto, none, required, or a tool's name."
     )

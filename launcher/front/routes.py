@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.front.bodies import GenerateBody
+from launcher.front.bodies import Document, GenerateBody
 from launcher.front.chat import chat_completions
 from launcher.front.completions import completions
 from launcher.front.exchange import Handler, Reply
@@ -34,8 +34,8 @@ class Route:
     generates: bool = True
 
 
-async def invocations(service: Service, document: object, reply: Reply) -> None:
-    keys = document.keys() if isinstance(document, dict) and "inputs" not in document else ()
+async def invocations(service: Service, document: Document, reply: Reply) -> None:
+    keys = document.value if isinstance(document.value, dict) and "inputs" not in document.value else {}
     if "messages" in keys:
         await chat_completions(service, document, reply)
     elif "prompt" in keys:

@@ -13,7 +13,7 @@ from typing import TypeVar
 from loguru import logger
 
 from launcher.batcher import Batcher
-from launcher.front.bodies import Parameters
+from launcher.front.bodies import BodyT, Document, Parameters, parse
 from launcher.front.errors import invalid, overloaded
 from launcher.front.health import HealthCheck
 from launcher.front.metrics import Metrics
@@ -58,6 +58,10 @@ class Service:
         if characters <= _INLINE_CHARACTERS:
             return work()
         return await self._loop.run_in_executor(self._workers, work)
+
+    async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
+        # A byte costs about a tenth as much to check as to tokenise.
+        return await self.compute(document.size // 10, partial(parse, shape, document.value))
 
     async def generate(
         self,

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from tokenizers import Tokenizer
 
-from launcher.front.bodies import GenerateBody, parse
+from launcher.front.bodies import Document, GenerateBody
 from launcher.front.chat import render_prompt
 from launcher.front.exchange import Reply, to_json
 from launcher.front.openai_bodies import ChatBody
@@ -13,16 +13,16 @@ from launcher.front.service import Service
 from launcher.front.tools import ToolOffer
 
 
-async def tokenize(service: Service, document: object, reply: Reply) -> None:
-    text = parse(GenerateBody, document).inputs
+async def tokenize(service: Service, document: Document, reply: Reply) -> None:
+    text = (await service.parse(GenerateBody, document)).inputs
     await reply.json_text(
         await service.compute(len(text), lambda: _spans_json(service.tokenizer, text, True))
     )
 
 
-async def chat_tokenize(service: Service, document: object, reply: Reply) -> None:
-    body = parse(ChatBody, document)
-    text = await render_prompt(service, body, ToolOffer.of(body))
+async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
+    body = await service.parse(ChatBody, document)
+    text = await service.compute(document.size, lambda: render_prompt(service, body, ToolOffer.of(body)))
     spans = await service.compute(len(text), lambda: _spans_json(service.tokenizer, text, False))
     await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(text)}}}')
 

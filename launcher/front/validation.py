@@ -11,13 +11,8 @@ from tokenizers import Tokenizer
 from launcher.front.bodies import Grammar, Parameters
 from launcher.front.errors import invalid
 from launcher.http_config import HttpConfig
+from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from shard.types import GrammarType, Limits, Sampling
-
-# The shard's own limits, checked here too so that a refusal does not wait in the queue.
-MAX_PROMPT_CHARACTERS = 2_000_000
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_GRAMMAR_CHARACTERS = 500_000
 
 
 def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) -> None:
@@ -74,7 +69,7 @@ def prompt_length(
     if not prompt:
         raise invalid("`inputs` cannot be empty")
     _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS)
-    # Tokenising megabytes takes seconds. A start that is twice too long settles the matter, wherever it is cut.
+    # Tokenising megabytes takes seconds. A start that is twice too long settles it, wherever it is cut.
     start = prompt[: 16 * longest + 20_000]
     length = count(start)
     if len(start) < len(prompt):

@@ -1,24 +1,23 @@
 """Oversized prompts, stop lists and grammars."""
 
+import threading
+
 import pytest
+from pydantic import ValidationError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from launcher.front import validation
+from launcher.front import service, validation
+from launcher.front.bodies import GenerateBody
 from launcher.front.errors import ApiError
-from shard import admission
-from shard.sampling import grammar
+from launcher.front.openai_bodies import ChatBody, CompletionBody
+from launcher.front.templates import ChatTemplate
+from launcher.front.tools import ToolOffer
 from tests.support.fronts import start_request
-from tests.support.http_cases import CHATS, chat, generate
+from tests.support.http_cases import CHATS, WEATHER, chat, complete, generate
 
 
 def regex(length):
     return {"type": "regex", "value": "q" * length}
-
-
-def test_the_limits_are_the_shards():
-    for name in ("MAX_PROMPT_CHARACTERS", "MAX_STOP_STRINGS", "MAX_STOP_CHARACTERS"):
-        assert getattr(validation, name) == getattr(admission, name)
-    assert validation.MAX_GRAMMAR_CHARACTERS == grammar.MAX_GRAMMAR_CHARACTERS
 
 
 def test_oversized_requests_are_refused_without_waiting_for_a_slot(gated_front):
@@ -40,6 +39,7 @@ def test_oversized_requests_are_refused_without_waiting_for_a_slot(gated_front):
             ("/generate", generate(grammar=regex(500_001)), "at most 500000 characters. Given: 500001"),
             (CHATS, chat(stop="a" * 1025), "at most 1024 characters"),
             (CHATS, chat(response_format={"type": "json", "value": schema}), "Given: 500034"),
+            (CHATS, chat(tools=[WEATHER] * 1025), "`tools` should have at most 1024 items"),
             (CHATS, chat(tools=[tool]), "at most 500000 characters"),
         ]:
             reply = client.post(path, json=body)
@@ -61,6 +61,45 @@ def test_a_huge_prompt_is_truncated_to_its_end(gated_front):
         for count in (50_000, 5)
     )
     assert (huge.json(), huge.headers["x-prompt-tokens"]) == (short.json(), "5")
+
+
+WRONG = [1] * 1000
+
+
+@pytest.mark.parametrize(
+    ("shape", "body"),
+    [
+        (GenerateBody, generate(stop=WRONG)),
+        (CompletionBody, complete(WRONG)),
+        (ChatBody, chat(stop=WRONG)),
+        (ChatBody, chat(*WRONG)),
+        (ChatBody, chat({"role": "user", "content": WRONG})),
+        (ChatBody, chat({"role": "assistant", "tool_calls": WRONG})),
+        (ChatBody, chat(tools=WRONG)),
+    ],
+)
+def test_checking_a_list_stops_at_its_first_mistake(shape, body):
+    with pytest.raises(ValidationError) as refusal:
+        shape.model_validate(body)
+    assert refusal.value.error_count() <= 2  # one for each branch of a union
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(service, "parse"), (ChatTemplate, "render"), (ToolOffer, "grammar")]
+)
+def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatch, owner, name):
+    client, _ = gated_front()
+    work, threads = getattr(owner, name), []
+
+    def watched(*arguments):
+        threads.append(threading.current_thread().name)
+        return work(*arguments)
+
+    monkeypatch.setattr(owner, name, watched)
+    for size in (1, 10_000):
+        tool = {"type": "function", "function": {"name": "a", "parameters": {"examples": [{}] * size}}}
+        client.post(CHATS, json=chat(tools=[tool]))
+    assert [thread.startswith("validation") for thread in threads] == [False, True]
 
 
 class Words:

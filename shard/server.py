@@ -26,6 +26,8 @@ from shard.wire.sockets import ensure_unused
 
 HEALTH_PROBE_ID = 2**64 - 1
 
+# TGI's launcher picks a prefill budget of up to this, and its router wants all the blocks to hold as much.
+_SMALLEST_BLOCK = 4096
 _THREADS = 32  # so that calls waiting for the engine leave some for Health
 _STATUS = {
     RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -47,6 +49,7 @@ class Servicer:
         self._schema = schema
         self._is_v3 = schema.version == "v3"
         self._slots_as_blocks = config.slots_as_blocks and self._is_v3
+        self._block_size = max(self._limits.max_total_tokens, _SMALLEST_BLOCK)
         self._states_special_tokens = self._is_v3
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -92,7 +95,7 @@ class Servicer:
         # Either way the router charges each request a whole slot.
         reply.requires_padding = not self._slots_as_blocks
         if self._is_v3:
-            reply.block_size = self._limits.max_total_tokens if self._slots_as_blocks else 1
+            reply.block_size = self._block_size if self._slots_as_blocks else 1
             reply.attention_impl = "slots"
 
     def _service_discovery(self, request: Message, reply: Message) -> None:
@@ -106,7 +109,7 @@ class Servicer:
         slots, max_input, max_total = self._limits
         asked_input = request.max_input_tokens if self._is_v3 else request.max_input_length
         total = request.max_total_tokens or max_total
-        inputs = asked_input or min(max_input, total - 1)
+        inputs = asked_input or min(max_input, total - 1, request.max_prefill_tokens or max_input)
         for flag, asked, limit in (("input", inputs, max_input), ("total", total, max_total)):
             if asked > limit:
                 raise RequestError(
@@ -120,8 +123,9 @@ class Servicer:
             reply.max_input_tokens, reply.max_total_tokens = inputs, total
             if samples:  # routers before 2.3 do not know the field, which then reads as false
                 self._states_special_tokens = samples[0].add_special_tokens
-        # The router never hands out block 0.
-        reply.max_supported_total_tokens = (slots + (self._slots_as_blocks and bool(samples))) * max_total
+        reply.max_supported_total_tokens = slots * max_total
+        if self._slots_as_blocks and samples:
+            reply.max_supported_total_tokens = (slots + 1) * self._block_size  # block 0 is never handed out
 
     def _prefill(self, request: Message, reply: Message) -> Step:
         batch = request.batch

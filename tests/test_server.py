@@ -150,9 +150,13 @@ def test_warmup_refuses_limits_beyond_the_shards(client, limits, cause):
 def test_slots_can_be_described_as_blocks(tiny_model):
     with running_shard(tiny_model(), FakeBackend, slots_as_blocks=True) as path, ShardClient(path) as client:
         info = client.call("Info")
-        assert (info.requires_padding, info.block_size) == (False, 256)
-        assert warmup(client, samples=[{}]).max_supported_total_tokens == 5 * 256
+        assert (info.requires_padding, info.block_size) == (False, 4096)
+        assert warmup(client, samples=[{}]).max_supported_total_tokens == 5 * 4096
         assert client.limits().slots == 4
+
+
+def test_a_prompt_limit_left_to_the_shard_fits_the_routers_prefill_budget(v3):
+    assert v3.call("Warmup", v3.schema["WarmupRequest"](max_prefill_tokens=100)).max_input_tokens == 100
 
 
 def test_generate_and_chat_each_feed_one_bos(client, parts):

@@ -64,6 +64,8 @@ def _find_problem(args: argparse.Namespace) -> str | None:
         return "--startup-timeout must be from 60 to 3600"
     if args.min_instances < 1 or (args.max_instances is not None and args.max_instances < args.min_instances):
         return "--min-instances must be at least 1, and --max-instances no less"
+    if not args.target_concurrency > 0:
+        return "--target-concurrency must be above 0"
     return None
 
 
@@ -156,16 +158,17 @@ def deploy(args: argparse.Namespace, client: Callable[[str], Any]) -> int:
     except (BotoCoreError, ClientError) as error:
         reason = error.last_response.get("FailureReason") if isinstance(error, WaiterError) else None
         print(f"Failed: {reason or error}", file=sys.stderr)
-        print(_removal(args.name, done), end="", file=sys.stderr)
+        print(_removal(args, done), end="", file=sys.stderr)
         return 1
     print(f"{args.name} is in service, and is billed until it is removed.")
-    print(_removal(args.name, done), end="")
+    print(_removal(args, done), end="")
     return 0
 
 
-def _removal(name: str, done: list[str]) -> str:
+def _removal(args: argparse.Namespace, done: list[str]) -> str:
     kinds = [each.removeprefix("create_").replace("_", "-") for each in done if each.startswith("create_")]
-    commands = "".join(f"  aws sagemaker delete-{kind} --{kind}-name {name}\n" for kind in reversed(kinds))
+    target = args.name + (f" --region {args.region}" if args.region else "")
+    commands = "".join(f"  aws sagemaker delete-{kind} --{kind}-name {target}\n" for kind in reversed(kinds))
     return f"To remove what was created:\n{commands}" if commands else ""
 
 

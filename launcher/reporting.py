@@ -78,7 +78,7 @@ def log_plan(plan: "Plan") -> None:
         logger.info(f"Plan: {name}={show(fields[name]).lower()} ({plan.origins.get(name, 'default')})")
 
 
-def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ()) -> None:
+def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ()) -> str:
     """The cause goes on one line, the log's last, because that is all that some consoles show."""
     lines = [line.strip() for line in _redacted(message, secrets).splitlines() if line.strip()]
     text = " ".join(lines)
@@ -89,6 +89,7 @@ def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ())
         except OSError as error:
             logger.warning(f"Cannot write the cause to {file}: {error.strerror}")
     logger.error(text)
+    return text
 
 
 def _redacted(text: str, secrets: Sequence[str]) -> str:

@@ -48,6 +48,8 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     with phase("Preparing the model"):
         plan = prepare(options)
     log_plan(plan)
+    if router:
+        note_completions(plan.config)
 
     router_log = RouterLog()
     with (
@@ -84,6 +86,15 @@ def router_flags(config: ShardConfig) -> str:
         f"--max-input-tokens {config.max_input_tokens} --max-total-tokens {config.max_total_tokens} "
         f"--max-batch-prefill-tokens {config.max_batch_size * config.max_input_tokens}"
     )
+
+
+def note_completions(config: ShardConfig) -> None:
+    if config.backend == "neuron" and not config.enable_prefill_logprobs:
+        logger.warning(
+            "TGI's router asks for prompt logprobs on /v1/completions, and they are off. Such a request "
+            f"must stream or, with a v3 router, set `model` to {config.model_id}; "
+            "--enable-prefill-logprobs lifts this."
+        )
 
 
 def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:

@@ -27,7 +27,8 @@ class Session:
         self._json_style = json_style
         self._secrets: list[str] = []
         # A guess that holds until the settings are read, so that a refusal of them is JSON too.
-        start_logging("INFO", json_style if _seems_to_want_json(argv) else "text")
+        self._style: Style = json_style if _seems_to_want_json(argv) else "text"
+        start_logging("INFO", self._style)
 
     def read_settings(
         self, flags: Sequence[Typed], groups: Collection[Group], keep_stdout_clean: bool = False
@@ -35,8 +36,8 @@ class Session:
         """JSON logs go to stdout, so a command that prints its result there logs text to stderr."""
         settings = resolve(flags, os.environ, groups)
         self._secrets = settings.secrets
-        style = self._json_style if settings.value("json_output") and not keep_stdout_clean else "text"
-        start_logging(str(settings.value("log_level") or "INFO"), style, self._secrets)
+        self._style = self._json_style if settings.value("json_output") and not keep_stdout_clean else "text"
+        start_logging(str(settings.value("log_level") or "INFO"), self._style, self._secrets)
         _drop_unusable_download_switch(settings)
         return settings
 
@@ -51,15 +52,21 @@ class Session:
             logger.info(f"Stopped by {signal}")
             return self.signals.status(signal.signum)
         except SetupError as error:
-            report_failure(str(error), self.failure_file, self._secrets)
+            self._report(str(error))
             return 2 if isinstance(error, UsageError) else 1
         except BrokenPipeError:  # as in `neuron-shard generate ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except Exception as error:
             logger.error(f"Unexpected failure\n{traceback.format_exc()}")  # as text, so that it is redacted
-            report_failure(f"{type(error).__name__}: {error}", self.failure_file, self._secrets)
+            self._report(f"{type(error).__name__}: {error}")
             return 1
+
+    def _report(self, message: str) -> None:
+        line = report_failure(message, self.failure_file, self._secrets)
+        if self._style == "tgi":  # TGI's launcher quotes a dead child's stderr, and may exit before its log
+            with contextlib.suppress(OSError):
+                print(line, file=sys.__stderr__, flush=True)
 
 
 def require_model(settings: Settings) -> None:

@@ -3,13 +3,16 @@
 import argparse
 import dataclasses
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from launcher.router.binary import NAMES, find_router
+from launcher.router.binary import find_router
 from launcher.session import Session, require_model
 from launcher.settings.flags import CommandLine, Typed
 from launcher.settings.resolve import Settings
@@ -17,6 +20,7 @@ from launcher.settings.setting import Group
 from launcher.signals import StopSignals
 from launcher.supervisor import Supervisor
 from shard.config import ShardConfig
+from shard.logs import phase
 from shard.types import SetupError
 from shard.wire.sockets import ensure_unused
 
@@ -76,19 +80,20 @@ def _read(argv: list[str]) -> argparse.Namespace:
 def _serve(settings: Settings, session: Session) -> int:
     from launcher.plan import prepare
     from launcher.reporting import log_plan
-    from launcher.serve import router_flags
+    from launcher.serve import note_completions, router_flags
 
     options = settings.options()
     is_under_tgi = "WORLD_SIZE" in os.environ  # its launcher sets this, even for one shard
-    router_knows_slots = bool(os.environ.get("MAX_BATCH_SIZE"))
-    if is_under_tgi and not router_knows_slots:
-        _require_block_router()
-    ensure_unused(options.socket_path)
-    plan = prepare(options)
-    log_plan(plan)
-    config = plan.config
     if is_under_tgi:
-        config = dataclasses.replace(config, slots_as_blocks=not router_knows_slots)
+        _stop_with_parent()
+    slots_as_blocks = is_under_tgi and _router_counts_blocks()
+    ensure_unused(options.socket_path)
+    with phase("Preparing the model"):
+        plan = prepare(options)
+    log_plan(plan)
+    config = dataclasses.replace(plan.config, slots_as_blocks=slots_as_blocks)
+    note_completions(config)
+    if is_under_tgi:
         _check_router_limits(config, options)
     with Supervisor(session.signals) as supervisor:
         supervisor.start_shard(config)
@@ -98,14 +103,29 @@ def _serve(settings: Settings, session: Session) -> int:
     return 0
 
 
-def _require_block_router() -> None:
-    """Without --max-batch-size, only a router that counts the shard's blocks keeps to its slots."""
-    router = find_router(NAMES[0], os.environ)
-    if router and not router.learns_blocks_from_shard:
+def _stop_with_parent() -> None:
+    """TGI's launcher gives its shard a process group of its own, which would outlive a SIGKILL to it."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _router_counts_blocks() -> bool:
+    """A router that does not keeps to the slots only if it has --max-batch-size."""
+    router = find_router("auto", os.environ)
+    if not router:
+        return False  # its launcher will say so
+    if not router.learns_blocks_from_shard and not os.environ.get("MAX_BATCH_SIZE"):
         raise SetupError(
             f"MAX_BATCH_SIZE is not set, and without it {router.version} would overfill the slots",
             "give text-generation-launcher --max-batch-size, or set MAX_BATCH_SIZE",
         )
+    return router.learns_blocks_from_shard
 
 
 def _check_router_limits(config: ShardConfig, options: "Options") -> None:
@@ -116,11 +136,10 @@ def _check_router_limits(config: ShardConfig, options: "Options") -> None:
             f"give text-generation-launcher --max-batch-size {config.max_batch_size}",
         )
     # TGI's launcher does not tell a shard its prefill budget, so this can only be advice.
-    budget = options.max_batch_prefill_tokens or _TGI_DEFAULT_PREFILL_TOKENS
-    if not config.max_input_tokens <= budget <= config.max_batch_size * config.max_total_tokens:
+    if (options.max_input_tokens or 0) > (options.max_batch_prefill_tokens or _TGI_DEFAULT_PREFILL_TOKENS):
         logger.warning(
             "If the router refuses its prefill budget, give text-generation-launcher "
-            f"--max-batch-prefill-tokens {config.max_batch_size * config.max_input_tokens}"
+            f"--max-batch-prefill-tokens {config.max_input_tokens} or more"
         )
 
 

@@ -6,17 +6,27 @@ from pathlib import Path
 
 from shard.config import DType
 
-# x86 names, then Arm's. Without one of them bfloat16 is emulated, and slower than float32.
-_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+_CPUINFO = Path("/proc/cpuinfo")
+# x86 names, then Arm's. Without one of them a product in that dtype is emulated, and slower than in float32.
+_PRODUCT_FLAGS = {"bfloat16": {"avx512_bf16", "amx_bf16", "bf16"}, "float16": {"amx_fp16"}}
 
 
-def default_dtype(cpuinfo: Path = Path("/proc/cpuinfo")) -> DType:
-    """The fastest dtype for the CPU back end."""
+def cpu_features(cpuinfo: Path = _CPUINFO) -> set[str]:
     for line in _read(cpuinfo).splitlines():
         name, _, flags = line.partition(":")
         if name.strip() in ("flags", "Features"):
-            return "bfloat16" if _BFLOAT16_FLAGS & set(flags.split()) else "float32"
-    return "float32"
+            return set(flags.split())
+    return set()
+
+
+def has_instructions(dtype: str, cpuinfo: Path = _CPUINFO) -> bool:
+    """Whether this processor multiplies matrices of a 16-bit dtype without widening them."""
+    return bool(_PRODUCT_FLAGS[dtype] & cpu_features(cpuinfo))
+
+
+def default_dtype(cpuinfo: Path = _CPUINFO) -> DType:
+    """The dtype that this processor computes in fastest."""
+    return "bfloat16" if has_instructions("bfloat16", cpuinfo) else "float32"
 
 
 def cpu_quota(

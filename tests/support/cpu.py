@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from safetensors.torch import load_file, save_file
+
 from shard.backends.cpu import load_cpu
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -21,3 +23,17 @@ def edited_model(model_dir, scratch, **settings):
     kept = {name: value for name, value in config.items() if value is not None or name not in settings}
     (folder / "config.json").write_text(json.dumps(kept))
     return folder
+
+
+def rewrite(folder, edit):
+    """Replace a model's tensors with what `edit` makes of them."""
+    tensors = load_file(folder / "model.safetensors")
+    save_file(edit(tensors), folder / "edited", {"format": "pt"})
+    (folder / "edited").replace(folder / "model.safetensors")
+    return folder
+
+
+def stored_as(dtype, model_dir, scratch):
+    """A copy of a model with its weights rounded to this dtype."""
+    folder = edited_model(model_dir, scratch)
+    return rewrite(folder, lambda tensors: {name: tensor.to(dtype) for name, tensor in tensors.items()})

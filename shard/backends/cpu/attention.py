@@ -1,7 +1,7 @@
 """Attention over the slot cache. An instance serves one forward pass, so the layers share its set-up.
 
-`heads` is [rows, query heads + 2 x kv heads, head_dim], in the keys' dtype, and is refilled before each
-layer's call. Its rows are the spans' tokens in order, then padding, whose results are zero.
+`heads` is [rows, query heads + 2 x kv heads, head_dim], and is refilled before each layer's call.
+Its rows are the spans' tokens in order, then padding, whose results are zero.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class PromptAttention:
         self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
-        self._result = cache.values.new_zeros(len(heads), query_heads, cache.head_dim)
+        self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
 
     def __call__(self, layer: int) -> Tensor:
         row = 0
@@ -37,7 +37,7 @@ class PromptAttention:
             self._cache.write(layer, slot, start, keys, values)
             if mask is not None:
                 end = start + len(tokens)
-                keys, values = self._cache.read(layer, slot, end - mask.shape[1], end)
+                keys, values = self._cache.read(layer, slot, end - mask.shape[1], end, queries.dtype)
             attended = functional.scaled_dot_product_attention(
                 queries[None],
                 keys[None],
@@ -64,7 +64,7 @@ def _prompt_mask(span: Span, window: int | None, like: Tensor) -> Tensor | None:
 
 class DecodeAttention:
     """For one new token in each of any slots, of any lengths, with no copy of the cache and no padding to
-    the longest.
+    the longest. `heads` has the keys' dtype.
 
     Both products are weighted sums of short rows of the cache, which is what `embedding_bag` computes in one
     call. A block's scores are its `head_dim` rows of keys weighted by the query, and a head's result is its

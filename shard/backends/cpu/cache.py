@@ -42,8 +42,9 @@ class SlotCache:
         self.keys[layer, slot, :, blocks] = keys.unflatten(1, (-1, BLOCK)).transpose(2, 3)
         self.values[layer, slot, :, start : start + count] = values
 
-    def read(self, layer: int, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
+    def read(self, layer: int, slot: int, start: int, end: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The keys and values of these positions, each [kv heads, positions, head_dim]."""
         first, skipped = divmod(start, BLOCK)
-        keys = self.keys[layer, slot, :, first : -(-end // BLOCK)].transpose(2, 3).contiguous().flatten(1, 2)
-        return keys[:, skipped : skipped + end - start], self.values[layer, slot, :, start:end].to(keys.dtype)
+        blocks = self.keys[layer, slot, :, first : -(-end // BLOCK)].transpose(2, 3)
+        keys = blocks.new_empty(blocks.shape, dtype=dtype).copy_(blocks).flatten(1, 2)
+        return keys[:, skipped : skipped + end - start], self.values[layer, slot, :, start:end].to(dtype)

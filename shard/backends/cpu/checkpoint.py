@@ -15,10 +15,13 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
+        self.in_16_bits = True  # whether every matrix is
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     keys = file.keys()
+                    matrices = (part for part in map(file.get_slice, keys) if len(part.get_shape()) == 2)
+                    self.in_16_bits &= all(part.get_dtype() in ("BF16", "F16") for part in matrices)
             except (OSError, SafetensorError) as error:
                 raise SetupError(
                     f"Cannot read the weights in {path}: {error}", "download them again."

@@ -11,7 +11,6 @@ from shard.backends.base import Span
 from shard.backends.cpu import rope
 from shard.backends.cpu.attention import DecodeAttention, PromptAttention
 from shard.backends.cpu.cache import BLOCK, SlotCache
-from shard.backends.cpu.memory import padded_rows
 from shard.backends.cpu.weights import WeightReader, window
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -27,7 +26,8 @@ class Decoder:
         self.cache = SlotCache(config, spec, biased_keys=self.weights.layers[0].qkv.bias is not None)
         self._spec = spec
         self._window = window(spec, config)
-        self._rotations = rope.rotations(spec, config.max_total_tokens)
+        # Queries and keys each take half of the scores' scale as they turn.
+        self._rotations = rope.rotations(spec, config.max_total_tokens) * spec.head_dim**-0.25
         self._least_length = torch.tensor(spec.raw.get("rms_norm_eps", 1e-6) * spec.hidden_size).sqrt()
 
     def prefill(self, spans: Sequence[Span]) -> Tensor:
@@ -63,11 +63,14 @@ class Decoder:
         spec, layers = self._spec, self.weights.layers
         tokens = [token for span in spans for token in span.tokens]
         positions = [span.start + offset for span in spans for offset in range(len(span.tokens))]
-        x = self.weights.embedding[_padded(tokens)]
-        rotations = self._rotations[_padded(positions), None]
+        x = self.weights.embedding[self._padded(tokens)].to(self.weights.row_dtype)
+        rotations = self._rotations[self._padded(positions), None]
 
         exact_qkv = torch.empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        qkv = exact_qkv.to(self.cache.keys.dtype)
+        qkv_dtype = self.cache.keys.dtype
+        if attention is PromptAttention:  # its products are no faster in 16 bits than the layers' are
+            qkv_dtype = torch.promote_types(qkv_dtype, x.dtype)
+        qkv = exact_qkv.to(qkv_dtype)
         pairs = torch.view_as_complex(exact_qkv.view(len(x), -1, spec.head_dim // 2, 2))
         queries_and_keys = pairs[:, : -spec.num_kv_heads]
         attend = attention(self.cache, spans, qkv.view(len(x), -1, spec.head_dim), self._window)
@@ -76,9 +79,9 @@ class Decoder:
             exact_qkv.copy_(layer.qkv.apply(self._unit(x)))
             queries_and_keys.mul_(rotations)
             qkv.copy_(exact_qkv)
-            attended = attend(index)
+            attended = attend(index).to(x.dtype)
             if wanted is not None and layer is layers[-1]:
-                x, attended = x[_padded(wanted)], attended[_padded(wanted)]
+                x, attended = x[self._padded(wanted)], attended[self._padded(wanted)]
             x = layer.output.plus(attended, x)
             gate, up = layer.gate_up.apply(self._unit(x)).chunk(2, dim=1)
             x = layer.down.plus(functional.silu(gate).mul_(up), x)
@@ -90,12 +93,12 @@ class Decoder:
         return (exact / length).to(x.dtype)
 
     def _logits(self, states: Tensor) -> Tensor:
-        normed = self._unit(states[_padded(range(len(states)))].float()) * self.weights.final_scale
+        normed = self._unit(states[self._padded(range(len(states)))].float()) * self.weights.final_scale
         return self.weights.head.apply(normed.to(states.dtype))[: len(states)]
 
-
-def _padded(indices: Sequence[int]) -> Tensor:
-    return torch.tensor([*indices, *[0] * (padded_rows(len(indices)) - len(indices))])
+    def _padded(self, indices: Sequence[int]) -> Tensor:
+        rows = self.weights.layers[0].qkv.padded_rows(len(indices))
+        return torch.tensor([*indices, *[0] * (rows - len(indices))])
 
 
 def _passes(prompts: Sequence[Span]) -> Iterator[list[Span]]:

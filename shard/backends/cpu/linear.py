@@ -1,17 +1,35 @@
-"""Matrix products: on weights prepacked for oneDNN where torch's private operators work, else plain."""
+"""Matrix products: on weights prepacked by torch's private operators where those work, else plain."""
+
+import functools
+import math
 
 import torch
 from loguru import logger
 from torch import Tensor
 from torch.nn import functional
 
+from shard.config import DType
+from shard.models.cpu_support import has_instructions
+
 
 class Linear:
-    """A projection of [rows, inputs], alone or added to another tensor."""
+    """A projection of [rows, inputs], alone or added to another tensor.
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight = weight
-        self.bias = bias
+    `weight` is given away, in any dtype. `input_scale`, in float32, multiplies each row first.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        self.weight = weight.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype)
+        if input_scale is not None:  # in float32, a few rows at a time, and rounded once
+            for source, target in zip(weight.split(256), self.weight.split(256), strict=True):
+                target.copy_(source * input_scale)
 
     def apply(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
@@ -19,12 +37,25 @@ class Linear:
     def plus(self, x: Tensor, other: Tensor) -> Tensor:
         return self.apply(x).add_(other)
 
+    @staticmethod
+    def padded_rows(rows: int) -> int:
+        """oneDNN compiles a kernel for each shape. Rounding up lets a few serve every batch."""
+        step = 1 if rows <= 2 else 4 if rows <= 32 else 16
+        return rows + -rows % step
+
 
 class PackedLinear(Linear):
     """Spares oneDNN from rearranging the weight on every call."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 32), bias)
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        super().__init__(dtype, weight, bias, input_scale)
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 32)
         self._unary = torch.ops.mkldnn._linear_pointwise.default
         self._binary = torch.ops.mkldnn._linear_pointwise.binary
 
@@ -35,23 +66,76 @@ class PackedLinear(Linear):
         return self._binary(x, other, self.weight, self.bias, "add")
 
 
-def fastest_linear(dtype: torch.dtype) -> type[Linear]:
+class WideningLinear(Linear):
+    """FBGEMM's product of float32 rows with float16 weights, which it widens as it reads them.
+
+    A power of two lifts the largest weight to the top of float16's range. Weights that came in either
+    16-bit type are then kept to within 2^-39 of the largest, far below what a float32 sum rounds away.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        weight = weight.to(dtype)
+        least, most = weight.aminmax()
+        largest = float(torch.maximum(-least, most))
+        # Packing would turn an infinity into an ordinary weight, and hide that the checkpoint is damaged.
+        self._unit = 2.0 ** (math.frexp(largest)[1] - 15) if math.isfinite(largest) else math.nan
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.div_(self._unit))
+        # Going through `torch.ops` would inspect the packed weight in Python, for 25 to 55 us a call.
+        operator = torch._C._dispatch_find_schema_or_throw("quantized::linear_dynamic_fp16", "")
+        self._product = functools.partial(torch._C._dispatch_call_boxed, operator)
+        self._input_scale = None if input_scale is None else input_scale * self._unit
+        self.bias = None if bias is None else bias.to(dtype)
+
+    def apply(self, x: Tensor) -> Tensor:
+        y = self._product(x * (self._unit if self._input_scale is None else self._input_scale), self._packed)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def plus(self, x: Tensor, other: Tensor) -> Tensor:
+        if self._input_scale is not None or self.bias is not None:
+            return super().plus(x, other)
+        return torch.add(other, self._product(x, self._packed), alpha=self._unit)
+
+    @staticmethod
+    def padded_rows(rows: int) -> int:
+        return rows
+
+
+def fastest_linear(name: DType, stored_in_16_bits: bool) -> tuple[type[Linear], torch.dtype]:
+    """The kind of product that serves a dtype fastest here, and the dtype of the rows that it takes."""
+    dtype = getattr(torch, name)
+    packed, widening = (PackedLinear, dtype), (WideningLinear, torch.float32)
+    candidates: list[tuple[type[Linear], torch.dtype]]
+    if name == "float32":
+        candidates = [widening, packed] if stored_in_16_bits else [packed]
+    else:
+        candidates = [packed, widening] if has_instructions(name) else [widening, packed]
+    for kind, row_dtype in candidates:
+        if (fault := _fault(kind, row_dtype)) is None:
+            return kind, row_dtype
+        logger.info(f"Decoding may be slower, since {kind.__name__} cannot serve {name} here: {fault}")
+    return Linear, dtype
+
+
+def _fault(kind: type[Linear], dtype: torch.dtype) -> str | None:
     """Private operators may vanish or change their meaning, so they must first reproduce the public ones."""
     weight, bias, x, other = (
-        torch.arange(rows * columns).sin().view(rows, columns).to(dtype)
+        torch.arange(rows * columns).sin().view(rows, columns).bfloat16().to(dtype)
         for rows, columns in ((24, 16), (1, 24), (3, 16), (3, 24))
     )
 
     def results(kind: type[Linear]) -> Tensor:
-        linear = kind(weight, bias[0])
-        return torch.cat([linear.apply(x), linear.plus(x, other)])
+        linears = (kind(dtype, weight.clone()), kind(dtype, weight.clone(), bias[0]))
+        return torch.cat([y for linear in linears for y in (linear.apply(x), linear.plus(x, other))])
 
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
     try:
-        tolerance = 1e-4 if dtype == torch.float32 else 5e-2
-        if torch.allclose(results(PackedLinear), results(Linear), rtol=tolerance, atol=tolerance):
-            return PackedLinear
-        reason = "its results differ"
+        agrees = torch.allclose(results(kind), results(Linear), rtol=tolerance, atol=tolerance)
     except (AttributeError, RuntimeError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
-    logger.info(f"Decoding will be slower, since oneDNN cannot prepack {dtype} weights here: {reason}")
-    return Linear
+        return str(error).partition("\n")[0]
+    return None if agrees else "its results differ"

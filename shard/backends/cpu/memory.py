@@ -15,12 +15,6 @@ def limit_kernel_caches() -> None:
         os.environ.setdefault(variable, str(_KERNELS))
 
 
-def padded_rows(rows: int) -> int:
-    """Round up, so that a few kernels serve every batch."""
-    step = 1 if rows <= 2 else 4 if rows <= 32 else 16
-    return rows + -rows % step
-
-
 def return_freed_memory() -> None:
     """glibc keeps the holes that temporary copies leave between the weights, a third of their size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

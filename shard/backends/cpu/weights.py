@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shard.backends.cpu import rope
 from shard.backends.cpu.checkpoint import Checkpoint
-from shard.backends.cpu.linear import Linear, fastest_linear
+from shard.backends.cpu.linear import Linear, WideningLinear, fastest_linear
 from shard.backends.cpu.memory import return_freed_memory
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -52,7 +52,7 @@ def window(spec: ModelSpec, config: ShardConfig) -> int | None:
 class Layer:
     """`qkv` and `gate_up` take rows of unit length: the rest of each RMS norm is folded into them."""
 
-    qkv: Linear  # queries come out scaled; queries and keys, paired up for RoPE
+    qkv: Linear  # queries and keys come out paired up for RoPE
     output: Linear
     gate_up: Linear
     down: Linear
@@ -60,6 +60,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
+    row_dtype: torch.dtype  # what the products take and give
     embedding: Tensor
     layers: list[Layer]
     final_scale: Tensor  # float32; not folded, since the head may be the embedding
@@ -72,7 +73,6 @@ class _Part(NamedTuple):
     name: str
     rows: int
     rotary: bool = False
-    factor: float = 1.0
 
 
 class WeightReader:
@@ -80,7 +80,7 @@ class WeightReader:
         self._checkpoint = Checkpoint(Path(config.model_dir))
         self._spec = spec
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        self._linear = fastest_linear(self._dtype)
+        self._kind, self._row_dtype = fastest_linear(config.dtype, self._checkpoint.in_16_bits)
         llama = spec.model_type == "llama"
         self._output_bias = llama and bool(spec.raw.get("attention_bias"))
         self._qkv_bias = self._output_bias or spec.model_type == "qwen2"
@@ -93,56 +93,56 @@ class WeightReader:
         for index in range(self._spec.num_layers):
             layers.append(self._layer(f"layers.{index}"))
             return_freed_memory()
-        return Weights(embedding, layers, self._norm_scale("norm"), head)
+        return Weights(self._row_dtype, embedding, layers, self._norm_scale("norm"), head)
 
     def _embedding_and_head(self) -> tuple[Tensor, Linear]:
         def table(name: str) -> Tensor:
-            view = self._checkpoint.view(name, self._spec.vocab_size, self._spec.hidden_size)
-            return view.to(self._dtype, copy=True)
+            return self._checkpoint.view(name, self._spec.vocab_size, self._spec.hidden_size)
 
         tied = self._spec.tied_embeddings
         stored = [name for name in (_EMBEDDING, _HEAD) if name in self._checkpoint]
-        embedding = table(stored[0] if tied and stored else _EMBEDDING)
-        head = embedding if tied and len(stored) == 1 else table(_HEAD)
+        embedding_name = stored[0] if tied and stored else _EMBEDDING
         # A head that was trained apart counts even if the config still says that it is tied.
-        if tied and (head is embedding or torch.equal(head, embedding)):
-            return embedding, Linear(embedding)  # rows cannot be looked up in a packed weight
-        return embedding, self._linear(head)
+        shared = tied and (len(stored) < 2 or torch.equal(table(_HEAD), table(_EMBEDDING)))
+        head_weight = table(embedding_name if shared else _HEAD).to(self._row_dtype, copy=True)
+        # Rows cannot be looked up in a packed weight, and only widening gains enough to hold it twice.
+        if shared and self._kind is not WideningLinear:
+            return head_weight, Linear(self._row_dtype, head_weight)
+        head = self._kind(self._row_dtype, head_weight)
+        del head_weight
+        embedding = table(embedding_name)
+        return embedding.to(
+            min(embedding.dtype, self._dtype, key=lambda dtype: dtype.itemsize), copy=True
+        ), head
 
     def _layer(self, name: str) -> Layer:
         spec = self._spec
         hidden, inner, attended = spec.hidden_size, spec.intermediate_size, spec.num_heads * spec.head_dim
         keyed = spec.num_kv_heads * spec.head_dim
-        query = _Part(f"{name}.self_attn.q_proj", attended, rotary=True, factor=spec.head_dim**-0.5)
+        query = _Part(f"{name}.self_attn.q_proj", attended, rotary=True)
         key = _Part(f"{name}.self_attn.k_proj", keyed, rotary=True)
         value = _Part(f"{name}.self_attn.v_proj", keyed)
         gate, up = _Part(f"{name}.mlp.gate_proj", inner), _Part(f"{name}.mlp.up_proj", inner)
-        attention_scale = self._norm_scale(f"{name}.input_layernorm")
-        mlp_scale = self._norm_scale(f"{name}.post_attention_layernorm")
         return Layer(
-            qkv=self._fuse([query, key, value], attention_scale, self._qkv_bias),
-            output=self._fuse(
-                [_Part(f"{name}.self_attn.o_proj", hidden)], torch.ones(attended), self._output_bias
-            ),
-            gate_up=self._fuse([gate, up], mlp_scale, self._mlp_bias),
-            down=self._fuse([_Part(f"{name}.mlp.down_proj", hidden)], torch.ones(inner), self._mlp_bias),
+            qkv=self._fuse([query, key, value], hidden, self._qkv_bias, f"{name}.input_layernorm"),
+            output=self._fuse([_Part(f"{name}.self_attn.o_proj", hidden)], attended, self._output_bias),
+            gate_up=self._fuse([gate, up], hidden, self._mlp_bias, f"{name}.post_attention_layernorm"),
+            down=self._fuse([_Part(f"{name}.mlp.down_proj", hidden)], inner, self._mlp_bias),
         )
 
-    def _fuse(self, parts: list[_Part], input_scale: Tensor, biased: bool) -> Linear:
-        weight = self._stack(parts, "weight", input_scale)
-        return self._linear(weight, self._stack(parts, "bias", torch.ones(())) if biased else None)
+    def _fuse(self, parts: list[_Part], inputs: int, biased: bool, norm: str | None = None) -> Linear:
+        bias = self._stack(parts, "bias") if biased else None
+        scale = self._norm_scale(norm) if norm else None
+        return self._kind(self._row_dtype, self._stack(parts, "weight", inputs), bias, scale)
 
-    def _stack(self, parts: list[_Part], kind: str, scale: Tensor) -> Tensor:
-        """Scaled in float32, a few rows at a time, and rounded once."""
-        sizes = [part.rows for part in parts]
-        stacked = torch.empty(sum(sizes), *scale.shape, dtype=self._dtype)
-        for part, place in zip(parts, stacked.split(sizes), strict=True):
-            stored = self._checkpoint.view(f"{part.name}.{kind}", part.rows, *scale.shape)
-            if part.rotary:
-                stored = rope.pair_up(stored, self._spec.head_dim)
-            for source, target in zip(stored.split(256), place.split(256), strict=True):
-                target.copy_(source.float() * (scale * part.factor))
-        return stacked
+    def _stack(self, parts: list[_Part], kind: str, *columns: int) -> Tensor:
+        views = [self._checkpoint.view(f"{part.name}.{kind}", part.rows, *columns) for part in parts]
+        return torch.cat(
+            [
+                rope.pair_up(view, self._spec.head_dim) if part.rotary else view
+                for part, view in zip(parts, views, strict=True)
+            ]
+        )
 
     def _norm_scale(self, name: str) -> Tensor:
         """What turns a row of unit length into this RMS norm's output."""

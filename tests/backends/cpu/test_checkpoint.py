@@ -6,16 +6,9 @@ from safetensors.torch import load_file, save_file
 
 from shard.types import SetupError
 from tests.backends.contract import Driver
-from tests.support.cpu import cpu_backend, edited_model
+from tests.support.cpu import cpu_backend, edited_model, rewrite, stored_as
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def rewrite(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    save_file(edit(tensors), folder / "edited", {"format": "pt"})
-    (folder / "edited").replace(folder / "model.safetensors")
-    return folder
 
 
 def assert_serves(backend, reference_dir, tolerance=5e-4):
@@ -62,18 +55,28 @@ def test_a_head_trained_apart_is_used_though_the_config_says_tied(tiny_model, tm
     assert_serves(cpu_backend(edited_model(tiny_model(), tmp_path, tie_word_embeddings=True)), tiny_model())
 
 
-def test_weights_stored_in_another_dtype(tiny_model, tmp_path):
-    folder = edited_model(tiny_model(), tmp_path)
-    rewrite(folder, lambda tensors: {name: tensor.half() for name, tensor in tensors.items()})
-    assert_serves(cpu_backend(folder), tiny_model(), tolerance=0.02)
+@pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_weights_stored_in_another_dtype_lose_nothing_in_float32(tiny_model, tmp_path, family, stored):
+    folder = stored_as(stored, tiny_model(family, tie_word_embeddings=family == "qwen2"), tmp_path)
+    assert_serves(cpu_backend(folder), folder)
 
 
-def test_the_decoder_keeps_no_hold_on_the_file(tiny_model, tmp_path):
-    folder = edited_model(tiny_model("qwen2"), tmp_path)
+def test_one_matrix_in_float32_keeps_its_precision(tiny_model, tmp_path):
+    folder = rewrite(
+        edited_model(tiny_model(), tmp_path),
+        lambda tensors: {name: value if name == UP else value.bfloat16() for name, value in tensors.items()},
+    )
+    assert_serves(cpu_backend(folder), folder, tolerance=5e-5)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_the_decoder_keeps_no_hold_on_the_file(tiny_model, tmp_path, stored):
+    folder, reference = (stored_as(stored, tiny_model("qwen2"), tmp_path / name) for name in ("a", "b"))
     backend = cpu_backend(folder)
     with open(folder / "model.safetensors", "r+b") as file:
         file.write(bytes((folder / "model.safetensors").stat().st_size))
-    assert_serves(backend, tiny_model("qwen2"))
+    assert_serves(backend, reference)
 
 
 @pytest.mark.parametrize(

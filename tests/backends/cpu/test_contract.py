@@ -1,13 +1,15 @@
 import pytest
+import torch
 
 from shard.backends.base import Span
 from shard.backends.cpu.decoder import Decoder
 from shard.backends.cpu.plain import PlainModel
 from tests.backends.contract import BackendContract
-from tests.support.cpu import cpu_backend
+from tests.support.cpu import cpu_backend, stored_as
 
 MODELS = {
     "llama": (Decoder, "llama", {}),
+    "llama-16-bit": (Decoder, "llama", {"tie_word_embeddings": True}),
     "mistral-window": (Decoder, "mistral", {"sliding_window": 10}),
     "qwen2-tied": (Decoder, "qwen2", {"tie_word_embeddings": True}),
     "gpt2": (PlainModel, "gpt2", {}),
@@ -17,19 +19,20 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request):
-    return MODELS[request.param]
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def model_dir(model, tiny_model):
-    _, family, overrides = model
-    return tiny_model(family, **overrides)
+def model_dir(model, tiny_model, tmp_path_factory):
+    _, family, overrides = MODELS[model]
+    folder = tiny_model(family, **overrides)
+    return stored_as(torch.bfloat16, folder, tmp_path_factory.mktemp(model)) if "16-bit" in model else folder
 
 
 @pytest.fixture(scope="module")
 def backend(model, model_dir):
     backend = cpu_backend(model_dir)
-    assert isinstance(backend.model, model[0])
+    assert isinstance(backend.model, MODELS[model][0])
     return backend
 
 

@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from shard.backends.base import Span
 from shard.backends.cpu import backend as cpu_backend_module
-from shard.backends.cpu import linear
+from shard.backends.cpu import weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
+from shard.backends.cpu.linear import Linear
 from shard.backends.cpu.weights import unsupported_feature
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -106,6 +107,14 @@ def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
     driver.verify()
 
 
+@pytest.fixture(params=["this-processor", "16-bit-rows"])
+def any_rows(request, monkeypatch):
+    """Processors with 16-bit products keep the rows in 16 bits, which any other can do slowly."""
+    if request.param == "16-bit-rows":
+        monkeypatch.setattr(weights, "fastest_linear", lambda name, _: (Linear, getattr(torch, name)))
+
+
+@pytest.mark.usefixtures("any_rows")
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.3), ("float16", 0.04)])
 def test_half_precision_stays_close(tiny_model, family, dtype, tolerance):
@@ -114,6 +123,18 @@ def test_half_precision_stays_close(tiny_model, family, dtype, tolerance):
     run_random_schedule(Driver(backend, tiny_model(family), tolerance), seed=4, steps=20)
 
 
+@pytest.mark.usefixtures("any_rows")
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_long_prompt_reads_back_a_half_precision_cache(tiny_model, family):
+    length = STRETCH_TOKENS + 9
+    backend = cpu_backend(tiny_model(family), dtype="float16", max_input_tokens=length, max_total_tokens=160)
+    driver = Driver(backend, tiny_model(family), 0.04)
+    driver.prefill({1: length, 0: 3})
+    driver.decode(0, 1)
+    driver.verify()
+
+
+@pytest.mark.usefixtures("any_rows")
 def test_scores_lifted_by_large_biases_keep_their_differences(tiny_model, tmp_path):
     folder = edited_model(tiny_model("qwen2"), tmp_path, rope_parameters=None, rope_theta=1e12)
     tensors = load_file(folder / "model.safetensors")
@@ -139,33 +160,6 @@ def test_score_computes_its_logits_a_piece_at_a_time(tiny_model, monkeypatch, fa
         {16} <= {shape[-2] for shape in shapes if len(shape) > 1} <= {1, 8, 16, 48}
     )  # 48 is the head itself
     np.testing.assert_allclose(np.concatenate(pieces), oracle(tiny_model(family)).logits(tokens), atol=5e-4)
-
-
-def missing_operator(*_):
-    raise AttributeError("no such operator")
-
-
-@pytest.mark.parametrize(
-    ("method", "fault", "reason"),
-    [
-        ("__init__", missing_operator, "no such operator"),
-        ("plus", lambda _, x, other: other, "results differ"),
-    ],
-)
-def test_plain_products_replace_broken_private_operators(
-    tiny_model, monkeypatch, logs, method, fault, reason
-):
-    monkeypatch.setattr(linear.PackedLinear, "__init__", linear.Linear.__init__)
-    monkeypatch.setattr(linear.PackedLinear, "apply", linear.Linear.apply)
-    monkeypatch.setattr(linear.PackedLinear, method, fault)
-    driver = batched(tiny_model(attention_bias=True, mlp_bias=True))
-    assert any(reason in message for message in logs)
-    run_random_schedule(driver, seed=5, steps=20)
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
-def test_this_torch_prepacks_weights():
-    assert linear.fastest_linear(torch.float32) is linear.PackedLinear
 
 
 @pytest.mark.parametrize(

@@ -10,27 +10,12 @@ import sys
 from loguru import logger
 
 from shard.emulator import sdk
-from shard.models.neuron_support import library_source, peers_folder, real_package
-from shard.types import SetupError
-
-_LIBRARY_URL = "https://github.com/aws-neuron/transformers-neuronx"
+from shard.models.neuron_support import real_package, source_to_emulate
 
 
 def activate() -> None:
     """Make `import transformers_neuronx` work on the emulator, for the rest of this process."""
-    for package in sdk.PACKAGES:
-        if folder := real_package(package):
-            raise SetupError(
-                f"--emulate would hide the real {package} in {folder}",
-                "leave --emulate out, or emulate in an environment without the Neuron SDK.",
-            )
-    source = library_source()
-    if source is None:
-        raise SetupError(
-            "--emulate runs the source of transformers-neuronx, which is not here "
-            "(PyPI's package of that name is an empty placeholder)",
-            f"git clone {_LIBRARY_URL} {peers_folder() / 'transformers-neuronx'}",
-        )
+    source = source_to_emulate()
     if not real_package("transformers_neuronx"):
         sys.path.insert(0, str(source))  # ahead of any placeholder
         importlib.invalidate_caches()

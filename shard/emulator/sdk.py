@@ -9,8 +9,6 @@ import torch
 
 from shard.emulator import compiler, graph, kernels, runtime, scribe
 
-PACKAGES = ("torch_neuronx", "libneuronxla", "neuronxcc")
-
 _META_TYPES = ["UINT8", "INT8", "INT16", "INT32", "INT64", "UINT16", "FLOAT16", "FLOAT", "DOUBLE", "BFLOAT16"]
 
 # None marks a name that the library imports and no graph of ours uses.

@@ -13,6 +13,11 @@ from shard.types import SetupError
 CONTINUOUS_FAMILIES = ("llama", "mistral", "mixtral")
 FAMILIES = (*CONTINUOUS_FAMILIES, "gpt2", "opt", "bloom")
 
+SDK_PACKAGES = ("torch_neuronx", "libneuronxla", "neuronxcc")  # what the emulator stands in for
+
+_LIBRARY_URL = "https://github.com/aws-neuron/transformers-neuronx"
+_LIBRARY_COMMIT = "1ade6d7"  # version 0.13, on which the tests run
+_MISQUANTIZED = {"mixtral": "experts", "bloom": "attention output"}
 _SMALLEST_BUCKET = 128
 _USE_CPU = "serve this model with --backend cpu."
 
@@ -87,6 +92,12 @@ def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
     _check_widths(spec)
     _check_rope(spec)
     _check_length(spec, config.max_total_tokens)
+    if config.quantize and spec.model_type in _MISQUANTIZED:
+        raise SetupError(
+            f"transformers-neuronx quantizes {spec.model_type}'s {_MISQUANTIZED[spec.model_type]} "
+            "along the wrong axis",
+            "leave --quantize out, and use more cores if the model does not fit.",
+        )
     if spec.model_type == "mixtral":
         _check_experts(spec, config)
     _check_environment()
@@ -151,6 +162,26 @@ def library_source() -> Path | None:
         return installed.parent
     source = peers_folder() / "transformers-neuronx" / "src"
     return source if (source / "transformers_neuronx").is_dir() else None
+
+
+def source_to_emulate() -> Path:
+    """`library_source`, if the emulator may run here."""
+    for package in SDK_PACKAGES:
+        if folder := real_package(package):
+            raise SetupError(
+                f"--emulate was given, and the Neuron SDK is installed ({folder}); "
+                "the emulator never stands in for it",
+                "leave --emulate out, or use an environment without the Neuron SDK.",
+            )
+    source = library_source()
+    if source is None:
+        clone = peers_folder() / "transformers-neuronx"
+        raise SetupError(
+            "The emulator runs transformers-neuronx's own code, and none was found "
+            "(PyPI's package of that name is an empty placeholder)",
+            f"git clone {_LIBRARY_URL} {clone} && git -C {clone} checkout {_LIBRARY_COMMIT}",
+        )
+    return source
 
 
 def peers_folder() -> Path:
@@ -223,11 +254,6 @@ def _check_length(spec: ModelSpec, length: int) -> None:
 
 
 def _check_experts(spec: ModelSpec, config: ShardConfig) -> None:
-    if config.quantize:
-        raise SetupError(
-            "transformers-neuronx quantizes mixtral's experts along the wrong axis",
-            "leave --quantize out, and use more cores if the model does not fit.",
-        )
     experts = spec.raw.get("num_local_experts", 8)
 
     def splits(cores: int) -> bool:

@@ -1,16 +1,21 @@
 """The two things that stand under the Neuron back end in tests: the emulated library, and its double."""
 
+import json
 import os
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from shard.backends.base import Span
 from shard.config import ShardConfig
 from shard.models.neuron_support import real_package
 from shard.models.spec import ModelSpec
+from tests.support.models import oracle
 from tests.support.peers import TRANSFORMERS_NEURONX, peer
 
 DOUBLE = Path(__file__).parent / "double"
@@ -67,3 +72,52 @@ def load(library, model_dir, **fields):
 
     with using(library):
         return load_neuron(*settings(library, model_dir, **fields))
+
+
+def worst_error(backend, model_dir):
+    """The largest gap to transformers' logits over two prompts, one of which joins in mid-decode."""
+    first, second = [*range(5, 35, 2)], [*range(90, 60, -3)]
+    rows = [
+        (first[:-2], backend.prefill([Span(1, 0, first[:-2])])[0]),
+        (first[:-1], backend.decode([Span(1, len(first) - 2, first[-2:-1])])[0]),
+        (second[:-1], backend.prefill([Span(0, 0, second[:-1])])[0]),
+    ]
+    last = backend.decode([Span(0, len(second) - 1, second[-1:]), Span(1, len(first) - 1, first[-1:])])
+    rows += zip((second, first), last, strict=True)
+    return max(gap(model_dir, tokens, logits) for tokens, logits in rows)
+
+
+def gap(model_dir, tokens, logits):
+    return float(np.abs(oracle(model_dir).logits(tokens)[-1] - np.asarray(logits)).max())
+
+
+def edited_copy(model_dir, target, config=None, tensors=None):
+    """A copy of a model, after `config` and `tensors` have each changed their dictionary in place."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(model_dir, target)
+    if config:
+        fields = json.loads((target / "config.json").read_text())
+        config(fields)
+        (target / "config.json").write_text(json.dumps(fields))
+    if tensors:
+        weights = load_file(model_dir / "model.safetensors")
+        tensors(weights)
+        save_file(weights, target / "model.safetensors", {"format": "pt"})
+    return target
+
+
+def rope_written_by(major):
+    """An edit that words a config's RoPE settings as that version of transformers does."""
+
+    def edit(fields):
+        spec = ModelSpec.from_config(fields)
+        for key in ("rope_theta", "rope_scaling", "rope_parameters"):
+            fields.pop(key, None)
+        if major == 4:
+            fields.update(rope_theta=spec.rope_theta, rope_scaling=spec.rope_scaling)
+        else:
+            scaling = spec.rope_scaling or {"rope_type": "default"}
+            fields["rope_parameters"] = {**scaling, "rope_theta": spec.rope_theta}
+
+    return edit

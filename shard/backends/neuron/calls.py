@@ -44,14 +44,31 @@ def overflowed(logits: Tensor) -> list[int]:
 def pick_rows(logits: Tensor, rows: list[int]) -> Logits:
     """Contiguous copies of some rows of the library's logits, which lie in memory as [vocabulary, rows]."""
     count, vocabulary = logits.shape
-    if count == 1 or 4 * len(rows) <= count:
+    if logits.stride(1) == 1 or 8 * len(rows) <= count:
         return np.ascontiguousarray(logits.numpy()[rows])
     # Shuffling the channels of a single channels-last pixel is a transposition, and torch has a SIMD kernel
     # for it that takes a quarter of the time of `contiguous()`.
     pixel = logits.T.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
     every_row = torch.channel_shuffle(pixel, vocabulary).reshape(count, vocabulary).numpy()
     first, end = rows[0], rows[0] + len(rows)
-    return every_row[first:end] if rows == list(range(first, end)) else every_row[rows]
+    return every_row[first:end] if rows == list(range(first, end)) else _move_to_front(every_row, rows)
+
+
+def _move_to_front(table: Logits, rows: list[int]) -> Logits:
+    """`table[rows]` in place: the page faults of a second table cost more than all the rest of a step."""
+    sources = {target: source for target, source in enumerate(rows) if target != source}
+    wanted = set(sources.values())
+    # Each chain of moves begins at a row that nobody wants. What remains are cycles.
+    for first in sorted(sources, key=wanted.__contains__):
+        if first not in sources:
+            continue
+        saved = table[first].copy() if first in wanted else None
+        target = first
+        while target in sources:
+            source = sources.pop(target)
+            table[target] = saved if source == first else table[source]
+            target = source
+    return table[: len(rows)]
 
 
 def in_pieces(logits: Tensor) -> Iterator[Logits]:

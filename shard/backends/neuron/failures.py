@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from loguru import logger
+from torch import Tensor
 
+from shard.backends.neuron.calls import Forward
 from shard.config import ShardConfig
 from shard.models.neuron_support import NeffMismatch
 from shard.types import SetupError
@@ -53,6 +55,18 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         "pass /dev/neuron* to the container, and run `neuron-shard doctor`.",
     ),
     (
+        r"status=1003\b|Numerical Error",
+        SetupError,
+        "The device computed a NaN in {dtype}, and the runtime stopped the call",
+        "use --dtype bfloat16 in place of float16, which overflows, and check the weights for NaN.",
+    ),
+    (
+        r"Failed to execute the model|nrt_execute",
+        SetupError,
+        "The Neuron runtime could not finish a call on its {num_cores} cores",
+        "read the runtime's lines above and the host's `dmesg`; if it recurs, replace the host.",
+    ),
+    (
         r"uninitialized parameter|Could not find a weight|out of meta tensor|Can not find model\.safetensors",
         SetupError,
         "A tensor that the model needs is missing from {model_dir}, or has no data",
@@ -83,6 +97,18 @@ def explained(config: ShardConfig) -> Iterator[None]:
             raise
         except Exception as error:
             raise _explain(error, config) from error
+
+
+def explaining(forward: Forward, config: ShardConfig) -> Forward:
+    """The library hides failures in its own warm-up, so some faults of the set-up show only in a call."""
+
+    def call(input_ids: Tensor, cache_ids: Tensor, start_ids: Tensor) -> Tensor:
+        try:
+            return forward(input_ids, cache_ids, start_ids)
+        except Exception as error:
+            raise _explain(error, config) from error
+
+    return call
 
 
 def broken_import(error: Exception) -> SetupError:

@@ -10,7 +10,7 @@ from loguru import logger
 from shard.backends.base import Backend, Capabilities
 from shard.backends.neuron.compiling import compile_in_place
 from shard.backends.neuron.continuous import ContinuousBackend
-from shard.backends.neuron.failures import explained
+from shard.backends.neuron.failures import explained, explaining
 from shard.backends.neuron.library import open_model
 from shard.backends.neuron.static import StaticBackend
 from shard.config import ShardConfig
@@ -46,16 +46,17 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
         device="neuron-emulated" if config.emulate else "neuron",
         prompt_logits=config.enable_prefill_logprobs,
     )
+    forward = explaining(model, config)
     if neuron_support.batches_continuously(spec, config):
-        return ContinuousBackend(model, capabilities, buckets)
+        return ContinuousBackend(forward, capabilities, buckets)
     # The models' own `reset` methods differ in their arguments; all of them come down to this one.
-    return StaticBackend(model, model.decoder_lm_head.reset, capabilities, buckets)
+    return StaticBackend(forward, model.decoder_lm_head.reset, capabilities, buckets)
 
 
 @contextmanager
 def _claiming(cores: int) -> Iterator[None]:
     """Left to itself the runtime takes every core of the host, and no second replica can start."""
-    if {"NEURON_RT_NUM_CORES", "NEURON_RT_VISIBLE_CORES"} & os.environ.keys():
+    if os.environ.get("NEURON_RT_NUM_CORES") or os.environ.get("NEURON_RT_VISIBLE_CORES"):
         yield
         return
     os.environ["NEURON_RT_NUM_CORES"] = str(cores)

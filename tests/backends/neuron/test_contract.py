@@ -6,11 +6,7 @@ from shard.models.neuron_support import FAMILIES
 from tests.backends.contract import BackendContract
 from tests.support import neuron
 
-CASES = [
-    *(("emulated", family, cores) for family in FAMILIES for cores in (1, 2)),
-    ("double", "llama", 2),
-    ("double", "gpt2", 2),
-]
+CASES = [(library, family, cores) for library in neuron.LIBRARIES for family in FAMILIES for cores in (1, 2)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))

@@ -1,8 +1,9 @@
 """A strict double of transformers-neuronx: its calls and its traps, with transformers doing the sums.
 
-Put the folder above this one on PYTHONPATH. Two variables inject faults:
+Put the folder above this one on PYTHONPATH. These variables inject faults:
   NEURON_DOUBLE_COMPILE      a compile worker gets SIGKILL ("kill"), never ends ("hang") or raises this text
   NEURON_DOUBLE_LOAD_ERROR   the text of a RuntimeError from `to_neuron`
+  NEURON_DOUBLE_CALL_ERROR   the text of a RuntimeError from every forward call
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -19,6 +20,27 @@ _SIZES = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers", "num_a
 
 def hash_hlo(hlo_module):
     return hashlib.sha256(hlo_module.encode()).hexdigest()[:20] + ".neff"
+
+
+@torch.no_grad()
+def _misread(network, neuron_config, missing, n_positions):
+    """Do to the network what the library's loaders do, mistakes included."""
+    config, family = network.config, network.config.model_type
+    if "lm_head.weight" in missing:
+        network.lm_head.weight.copy_(network.get_input_embeddings().weight)
+    if (getattr(config, "head_dim", None) or 0) * config.num_attention_heads not in (0, config.hidden_size):
+        raise RuntimeError("the attention weights do not have the graph's shape")
+    if neuron_config.continuous_batching and (getattr(config, "sliding_window", None) or 1e9) < n_positions:
+        raise RuntimeError("the window's mask does not have the batch's shape")
+    if neuron_config.quant and family == "mixtral":
+        raise RuntimeError("the experts' scales do not have the graph's shape")
+    for name, weight in network.named_parameters():
+        if family == "llama" and name.endswith("bias"):
+            weight.zero_()
+        if neuron_config.quant and weight.dim() == 2 and re.search(r"\.\d+\.", name):
+            wrong_axis = name.endswith("self_attention.dense.weight")
+            scales = weight.abs().amax(0 if wrong_axis else 1, keepdim=True) / 127
+            weight.copy_((weight / scales).round() * scales.view(-1, 1))
 
 
 class Kernel:
@@ -58,6 +80,9 @@ class NeuronModelBase:
             rope_theta=getattr(self._hf_config, "rope_theta", self.default_theta),
             rope_scaling=getattr(self._hf_config, "rope_scaling", None),
         )
+        scaling = (self.config.rope_scaling or {}).get("rope_type", "default")
+        if self._hf_config.model_type == "llama" and scaling not in ("default", "llama3"):
+            raise ValueError(f"no RoPE scaling of type {scaling}")
         if isinstance(n_positions, int):
             n_positions = [size for size in (128 << n for n in range(12)) if size < n_positions] + [
                 n_positions
@@ -114,16 +139,20 @@ class NeuronModelBase:
 
     def _build(self):
         hf_config, own = self._hf_config, self.config
+        scaling = own.rope_scaling if hf_config.model_type == "llama" else None
         if getattr(hf_config, "rope_parameters", None):
-            scaling = own.rope_scaling or {"rope_type": "default"}
-            hf_config.rope_parameters = {**scaling, "rope_theta": own.rope_theta}
+            hf_config.rope_parameters = {
+                **(scaling or {"rope_type": "default"}),
+                "rope_theta": own.rope_theta,
+            }
         if hasattr(hf_config, "rope_theta"):
-            hf_config.rope_theta, hf_config.rope_scaling = own.rope_theta, own.rope_scaling
+            hf_config.rope_theta, hf_config.rope_scaling = own.rope_theta, scaling
         network, report = AutoModelForCausalLM.from_pretrained(
             self._folder, config=hf_config, output_loading_info=True
         )
         if set(report["missing_keys"]) - {"lm_head.weight"}:
             raise ValueError("Attempted to use an uninitialized parameter")
+        _misread(network, self.neuron_config, report["missing_keys"], self.token_buckets[-1])
         options = dict(vars(self.neuron_config))
         all_logits = options.pop("output_all_logits")
         sizes = [getattr(hf_config, name) for name in _SIZES]

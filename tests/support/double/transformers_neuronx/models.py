@@ -1,6 +1,7 @@
 """The forward call. The cache holds tokens in place of keys and values, so a stray write shows."""
 
 import math
+import os
 from types import SimpleNamespace
 
 import torch
@@ -12,6 +13,8 @@ class Model(NeuronModelBase):
     batches_continuously = False
 
     def __call__(self, input_ids, cache_ids, start_ids):
+        if "NEURON_DOUBLE_CALL_ERROR" in os.environ:
+            raise RuntimeError(os.environ["NEURON_DOUBLE_CALL_ERROR"])
         if not self.neuron_config.continuous_batching:
             rows = self._static(input_ids, cache_ids, start_ids)
         elif input_ids.shape[1] > 1:
@@ -109,7 +112,12 @@ class GPT2ForSampling(Model):
 class GPT2ForSamplingWithContextBroadcasting(Model):
     def __init__(self, folder, prompt_batch_size=1, **arguments):
         super().__init__(folder, **arguments)
-        assert prompt_batch_size == self.config.batch_size, "one prompt would be broadcast to all rows"
+        self._prompt_rows = prompt_batch_size
+
+    def __call__(self, input_ids, cache_ids, start_ids):
+        if input_ids.shape[1] > 1 and len(input_ids) != self._prompt_rows:
+            raise RuntimeError("the prompts do not match the broadcast shape")
+        return super().__call__(input_ids, cache_ids, start_ids)
 
 
 class OPTForSampling(Model):

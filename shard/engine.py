@@ -152,7 +152,7 @@ class Engine:
         with np.errstate(all="ignore"):
             for sequence, logits in ready:
                 try:
-                    chosen.append((sequence, *sequence.advance(logits)))
+                    chosen.append((sequence, sequence.advance(logits)))
                 except RequestError as error:
                     if alone:
                         self._keep(batch_id, ())
@@ -162,7 +162,7 @@ class Engine:
             live = self._keep(batch_id, {row.sequence.request.id for row in rows if row.sequence.is_running})
             if run_ahead:
                 self._start_decode(live)
-            generations += [sequence.report(choice, text) for sequence, choice, text in chosen]
+            generations += [sequence.report(choice) for sequence, choice in chosen]
         now = perf_counter_ns()
         batch = self._describe(batch_id) if live else None
         return Step(generations, batch, sampling - waiting, now - sampling, now - started)

@@ -28,6 +28,7 @@ class Sequence:
         self._sampler = sampler
         self._vocabulary = vocabulary
         self._stream = TextStream(vocabulary, prompt)
+        self._piece: str | None = None  # the last token's text, decoded when first needed
         self._stops = StopStrings(request.stop_sequences)
 
     @property
@@ -38,7 +39,7 @@ class Sequence:
     def next_position(self) -> int:
         return len(self.prompt) + len(self.output) - 1
 
-    def advance(self, logits: Logits) -> tuple[Choice, str]:
+    def advance(self, logits: Logits) -> Choice:
         """Append a token: all that the next forward has to wait for. `report` does the rest."""
         choice = self._sampler.choose(logits)
         self.output.append(choice.token)
@@ -46,12 +47,17 @@ class Sequence:
             self.finish_reason = FinishReason.LENGTH
         elif choice.token in self._vocabulary.eos_ids and not self.request.ignore_eos_token:
             self.finish_reason = FinishReason.EOS_TOKEN
-        text = self._stream.push(choice.token, last=not self.is_running)
-        if self.is_running and self._stops.found_after(text):
+        self._piece = None
+        if self.is_running and self.request.stop_sequences and self._stops.found_after(self._last_piece()):
             self.finish_reason = FinishReason.STOP_SEQUENCE
-        return choice, text
+        return choice
 
-    def report(self, choice: Choice, text: str) -> Generation:
+    def _last_piece(self) -> str:
+        if self._piece is None:
+            self._piece = self._stream.push(self.output[-1], last=not self.is_running)
+        return self._piece
+
+    def report(self, choice: Choice) -> Generation:
         vocabulary = self._vocabulary
         logprob, ranked = choice.logprobs(self.request.top_n_tokens)
         prompt_tokens: tuple[Token, ...] = ()
@@ -60,7 +66,7 @@ class Sequence:
             self.prompt_logprobs = None
         return Generation(
             self.request.id,
-            Token(choice.token, logprob, text, choice.token in vocabulary.special_ids),
+            Token(choice.token, logprob, self._last_piece(), choice.token in vocabulary.special_ids),
             None if self.finish_reason is None else self._ending(self.finish_reason),
             tuple(vocabulary.token(*entry) for entry in ranked) if ranked else (),
             prompt_tokens,

@@ -123,7 +123,5 @@ class StopStrings:
         self._recent = ""
 
     def found_after(self, piece: str) -> bool:
-        if not self._stops:
-            return False
         recent = self._recent = self._recent[-self._longest :] + piece
         return any(stop in recent for stop in self._stops)

@@ -1,7 +1,7 @@
 """The distribution that one token is drawn from, narrowed step by step.
 
-Weights are probabilities before normalising. Everything works on one row at a time in a reused
-buffer, because a row fits the CPU's cache and a batch does not.
+Weights are probabilities before normalising. Everything works on one row at a time, because a row fits
+the CPU's cache and a batch does not. Exponentials are the main cost, so a tail too light to matter gets none.
 """
 
 import math
@@ -16,8 +16,9 @@ from shard.sampling.filters import Floats, Positions
 _BLOCK = 256
 # Exponents this small neither overflow nor lose precision, which saves the pass that subtracts the peak.
 _SAFE_EXPONENT = 50.0
-# Top-p sorts no token lighter than this share of the nucleus, which also bounds a logprob's error.
+# The most that a skipped tail can weigh, as a share of the whole. It bounds a logprob's error.
 _NEGLIGIBLE = 5e-5
+_FEW = 1024  # for so few tokens, a shortcut costs more than it saves
 
 _buffers = threading.local()
 
@@ -37,8 +38,15 @@ class Distribution:
     """
 
     def __init__(self, logits: Floats, ids: Positions | None, peak: float, temperature: float) -> None:
-        self._logits, self._ids = logits, ids
+        self._candidates = logits, ids  # with the tail, which top-n may reach into
         self._scale = min(1 / temperature, 1e30)  # float32 has to hold it
+        if len(logits) > _FEW:
+            floor = peak - math.log(len(logits) / _NEGLIGIBLE) / self._scale
+            matters = logits >= max(floor, -3e38)
+            if np.count_nonzero(matters) < len(logits) // 3:
+                head = matters.nonzero()[0]
+                logits, ids = logits.take(head), head if ids is None else ids[head]
+        self._logits, self._ids = logits, ids
         self._shift = peak if abs(peak * self._scale) > _SAFE_EXPONENT else 0.0
         self._nucleus_is_implicit = False
         if ids is None:
@@ -61,13 +69,16 @@ class Distribution:
     def _keep(self, positions: Positions) -> None:
         self._ids = positions if self._ids is None else self._ids[positions]
         self._logits, self._weights = self._logits[positions], self._weights[positions]
+        self._candidates = self._logits, self._ids
         self._mass = float(self._weights.sum())
         self._nucleus_is_implicit = False
 
     def keep_top_p(self, top_p: float) -> None:
         target = top_p * self._mass
         if self._ids is not None:
-            self._keep(filters.top_mass(self._weights, target))
+            # Lighter tokens cannot together outweigh what top-p leaves out, so they need no sorting.
+            heavy = (self._weights >= 0.99 * (self._mass - target) / len(self._ids)).nonzero()[0]
+            self._keep(heavy[filters.top_mass(self._weights[heavy], target)])
             return
         heavy = self._heavier_than(_NEGLIGIBLE * target)
         weights = self._weights[heavy]
@@ -126,11 +137,12 @@ class Distribution:
 
     def most_likely(self, count: int) -> list[tuple[int, float]]:
         """Ids and logprobs, best first. Ties with the last are included, up to `count` more."""
-        positions = filters.top_k(self._logits, count)
-        positions = positions[np.argsort(-self._logits[positions], kind="stable")[: 2 * count]]
-        ids = positions if self._ids is None else self._ids[positions]
+        logits, ids = self._candidates
+        positions = filters.top_k(logits, count)
+        positions = positions[np.argsort(-logits[positions], kind="stable")[: 2 * count]]
+        ids = positions if ids is None else ids[positions]
         ranked, mass_ahead = [], 0.0
-        for token, logit in zip(ids.tolist(), self._logits[positions].tolist(), strict=True):
+        for token, logit in zip(ids.tolist(), logits[positions].tolist(), strict=True):
             logprob = self.logprob(logit)
             if logprob == -math.inf or (self._nucleus_is_implicit and mass_ahead >= 1):
                 break

@@ -26,6 +26,9 @@ def top_k(values: Floats, k: int) -> Positions:
 
 def top_mass(weights: Floats, mass: float) -> Positions:
     """The fewest of the heaviest weights that add up to `mass`. Earlier positions win ties."""
+    heaviest = weights.argmax()
+    if weights[heaviest] >= mass:
+        return np.array([heaviest])
     descending = np.sort(weights)[::-1]
     count = min(int(descending.cumsum(dtype=np.float64).searchsorted(mass)) + 1, len(weights))
     lightest = descending[count - 1]

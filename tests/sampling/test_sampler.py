@@ -57,7 +57,9 @@ WARPERS = [
 
 
 @pytest.mark.parametrize("warpers", WARPERS, ids=str)
-@pytest.mark.parametrize(("size", "spread", "offset"), [(331, 2, 0), (50_257, 5, -100), (50_257, 1, 3)])
+@pytest.mark.parametrize(
+    ("size", "spread", "offset"), [(331, 2, 0), (50_257, 5, -100), (50_257, 1, 3), (50_257, 12, 0)]
+)
 def test_tokens_and_logprobs_follow_the_warpers_of_transformers(warpers, size, spread, offset):
     logits = random_logits(size, spread) + np.float32(offset)
     expected = reference(logits, **warpers)
@@ -74,6 +76,7 @@ def test_tokens_and_logprobs_follow_the_warpers_of_transformers(warpers, size, s
         (600, 2, {"temperature": 1.2}),
         (600, 2, {"top_k": 20, "top_p": 0.8}),
         (600, 2, {"typical_p": 0.6}),
+        (60_000, 3, {"temperature": 0.5}),  # the tail is skipped
         (60_000, 0.7, {"top_p": 0.7}),  # too flat to list the nucleus
     ],
 )
@@ -103,6 +106,17 @@ def test_top_k_and_top_n_include_ties_but_a_reply_stays_small():
     assert [token for token, _ in choose(logits, 2)[2]] == [3, 4, 9_999]
     assert {choose(logits, top_k=2, seed=seed)[0] for seed in range(60)} == {3, 4, 9_999}
     assert len(choose(logits, 5)[2]) == 10
+
+
+@pytest.mark.parametrize("gap", [14, 18, 20, 22, 40])
+@pytest.mark.parametrize("sampling", [{}, {"do_sample": True}])
+def test_the_heaviest_tail_that_can_be_skipped_moves_no_logprob_and_still_fills_top_n(gap, sampling):
+    logits = np.full(128_256, -gap, np.float32)
+    logits[[7, 8, 9]] = 0, 0.2 - gap, 0.1 - gap
+    expected = reference(logits)
+    assert choose(logits, 3, **sampling)[2] == [
+        (id_, pytest.approx(expected[id_], abs=1e-4)) for id_ in (7, 8, 9)
+    ]
 
 
 def test_greedy_takes_the_best_token_after_penalties():

@@ -1,0 +1,127 @@
+"""TGI's unmodified routers, started by our launcher."""
+
+import json
+from contextlib import contextmanager
+
+import jsonschema
+import pytest
+
+from shard.text import Vocabulary
+from tests.end_to_end.schemas import SCHEMAS, TOOLS, validate_call
+from tests.end_to_end.traffic import (
+    SHAPE_FLAGS,
+    assert_every_slot_comes_free,
+    crowd_plan,
+    run_crowd,
+    stream_ids,
+)
+from tests.support.fronts import events, http_client
+from tests.support.models import SMOLLM2, assert_greedy, real_model
+from tests.support.neuron import library_env
+from tests.support.peers import peer
+from tests.support.routers import ROUTERS, stream_tokens
+from tests.support.servers import serving
+
+PROMPT = "The capital of France is"
+
+
+@contextmanager
+def behind(version, model, *flags, env=None):
+    router = peer(ROUTERS[version])
+    with (
+        serving("--model-id", model, "--router", router, *flags, env=env) as server,
+        http_client(server.url) as client,
+    ):
+        client.timeout = 240
+        yield server, client
+
+
+def assert_crowd_is_served(server, client):
+    plan = crowd_plan()
+    alone = [stream_ids(client, *entry) for entry in plan]
+    together, health = run_crowd(client, plan)
+    assert together == alone
+    assert set(health) == {200}
+    assert_every_slot_comes_free(server.socket_path)
+
+
+def assert_generates_like_transformers(client, folder):
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 8, "details": True}}
+    reply = client.post("/generate", json=body).json()
+    tokens = reply["details"]["tokens"]
+    assert_greedy(folder, Vocabulary.load(folder).encode(PROMPT), [(t["id"], t["logprob"]) for t in tokens])
+    assert [token["text"] for token in stream_tokens(client, body)] == [token["text"] for token in tokens]
+    return reply["generated_text"]
+
+
+@pytest.fixture(scope="module", params=ROUTERS)
+def smollm2(request):
+    shape = "--max-batch-size", 4, "--max-input-tokens", 512, "--max-total-tokens", 768, "--dtype", "float32"
+    with behind(request.param, SMOLLM2, *shape) as (_, client):
+        yield client
+
+
+def test_smollm2_generates_and_streams(smollm2):
+    assert "Paris" in assert_generates_like_transformers(smollm2, real_model(SMOLLM2))
+
+
+def test_smollm2_chats(smollm2):
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = {"model": SMOLLM2, "messages": [question], "temperature": 0, "max_tokens": 30}
+    (choice,) = smollm2.post("/v1/chat/completions", json=body).json()["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (
+        "The capital of France is Paris.",
+        "stop",
+    )
+    *chunks, _ = events(smollm2.post("/v1/chat/completions", json={**body, "stream": True}))
+    assert (
+        "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+        == choice["message"]["content"]
+    )
+
+
+def test_smollm2_calls_a_tool(smollm2):
+    body = {"messages": [{"role": "user", "content": "Turn the lamp on"}], "temperature": 0, "max_tokens": 60}
+    reply = smollm2.post("/v1/chat/completions", json={**body, "tools": TOOLS, "tool_choice": "required"})
+    (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
+    validate_call(call["function"]["name"], json.loads(call["function"]["arguments"]))
+
+
+@pytest.fixture(scope="module", params=ROUTERS)
+def tiny(request, tiny_model):
+    with behind(request.param, tiny_model(), *SHAPE_FLAGS) as pair:
+        yield pair
+
+
+def test_sixteen_clients_on_four_slots_get_the_tokens_that_they_get_alone(tiny):
+    assert_crowd_is_served(*tiny)
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_schema_holds_as_the_router_compiles_it(tiny, name):
+    grammar = {"type": "json", "value": SCHEMAS[name]}
+    parameters = {"grammar": grammar, "do_sample": True, "seed": 1, "max_new_tokens": 200}
+    reply = tiny[1].post("/generate", json={"inputs": "a", "parameters": parameters})
+    jsonschema.validate(json.loads(reply.json()["generated_text"]), SCHEMAS[name])
+
+
+def test_a_refusal_reaches_the_client_and_leaves_the_router_healthy(tiny):
+    parameters = {"grammar": {"type": "regex", "value": "(a"}, "max_new_tokens": 2}
+    reply = tiny[1].post("/generate", json={"inputs": "a", "parameters": parameters})
+    assert (reply.status_code, "unclosed group" in reply.json()["error"]) == (424, True)
+    assert tiny[1].get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("version", ROUTERS)
+def test_the_emulator_serves_behind_a_router(tiny_model, version):
+    neuron = "--backend", "neuron", "--emulate", "--num-cores", 2
+    with behind(version, tiny_model(), *SHAPE_FLAGS, *neuron, env=library_env("emulated")) as (
+        server,
+        client,
+    ):
+        assert_generates_like_transformers(client, tiny_model())
+        assert_crowd_is_served(server, client)
+        # The router asks for prompt logprobs here, and only v3 says which route asks.
+        body = {"model": str(tiny_model()), "prompt": PROMPT, "max_tokens": 2}
+        reply = client.post("/v1/completions", json=body)
+        assert reply.is_success if version == "v3" else "--enable-prefill-logprobs" in reply.text

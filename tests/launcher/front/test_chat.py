@@ -135,5 +135,6 @@ def test_neutral_values_change_nothing_and_real_ones_do(gated_front):
     assert content(presence_penalty=0, frequency_penalty=0, n=1, logit_bias={}, store=False) == greedy
     assert content(top_p=0.99, top_k=50) == greedy  # temperature 0 outranks the filters
     assert content(temperature=1, top_k=1) == content(temperature=1, top_p=1e-6) == greedy
+    assert content(presence_penalty=-1.5) == content(repetition_penalty=0.5) != greedy
     for fields in ({"temperature": None, "seed": 1}, {"repetition_penalty": 5}, {"frequency_penalty": 2}):
         assert content(**fields) != greedy

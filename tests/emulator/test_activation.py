@@ -1,0 +1,97 @@
+"""The emulator never hides a real SDK, never turns itself on, and says what it is."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shard import emulator
+from shard.backends.load import load_backend
+from shard.models.neuron_support import SDK_PACKAGES, library_source, real_package, source_to_emulate
+from shard.types import SetupError
+from shard.wire.client import ShardClient
+from tests.support import neuron
+from tests.support.shards import running_shard
+
+pytestmark = pytest.mark.skipif(
+    bool(real_package("torch_neuronx") or real_package("transformers_neuronx")),
+    reason="these tests make up their own Neuron packages",
+)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """`install(package, *modules)` on a machine where nothing of Neuron is imported or cloned."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in (*SDK_PACKAGES, "transformers_neuronx"):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setenv("NEURON_SHARD_PEERS", str(tmp_path / "peers"))
+
+    def write(package, *modules, under="site"):
+        folder = tmp_path / under / package
+        folder.mkdir(parents=True)
+        for module in ("__init__", *modules):
+            (folder / f"{module}.py").touch()
+        monkeypatch.syspath_prepend(tmp_path / "site")
+        return folder
+
+    return write
+
+
+@pytest.mark.parametrize("package", SDK_PACKAGES)
+def test_it_refuses_to_hide_any_part_of_a_real_sdk(install, package):
+    install("transformers_neuronx", "base")
+    folder = install(package, "runtime")
+    with pytest.raises(SetupError, match="never stands in for it.*leave --emulate out") as refusal:
+        emulator.activate()
+    assert str(folder) in refusal.value.cause
+    assert not set(SDK_PACKAGES) & set(sys.modules)
+
+
+def test_placeholders_are_neither_an_sdk_nor_the_library(install, tmp_path):
+    install("torch_neuronx", "version")
+    install("transformers_neuronx")
+    with pytest.raises(SetupError, match="empty placeholder.*git clone .* checkout 1ade6d7"):
+        source_to_emulate()
+    clone = install("transformers_neuronx", "base", under="peers/transformers-neuronx/src")
+    assert source_to_emulate() == clone.parent
+
+
+def test_an_installed_library_comes_before_a_clone(install):
+    install("transformers_neuronx", "base", under="peers/transformers-neuronx/src")
+    installed = install("transformers_neuronx", "base")
+    assert library_source() == installed.parent
+
+
+@pytest.mark.parametrize("library", neuron.LIBRARIES)
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_it_says_what_it_is_in_the_log_and_in_info(tiny_model, logs, library, version):
+    def load(config):
+        with neuron.using(library):
+            return load_backend(config)
+
+    neuron.library_path(library)
+    with (
+        running_shard(tiny_model(), load, backend="neuron", emulate=True) as socket_path,
+        ShardClient(socket_path, version) as client,
+    ):
+        assert client.call("Info").device_type == "neuron-emulated"
+    assert any("Emulating Neuron on the CPU" in line and "no device is used" in line for line in logs)
+
+
+def test_without_the_flag_it_stays_off_even_where_it_could_run(tiny_model):
+    program = """
+import sys
+from shard.backends.load import load_backend
+from shard.config import ShardConfig
+try:
+    load_backend(ShardConfig(sys.argv[1], backend="neuron", max_input_tokens=8, max_total_tokens=16))
+except Exception as error:
+    print(type(error).__name__, error, "torch_neuronx" in sys.modules)
+"""
+    command = [sys.executable, "-c", program, tiny_model()]
+    env = {**os.environ, **neuron.library_env("emulated")}
+    printed = subprocess.check_output(command, env=env, text=True, timeout=300).strip()
+    assert printed.startswith("SetupError transformers-neuronx cannot be imported")
+    assert printed.endswith("use --emulate or --backend cpu. False")

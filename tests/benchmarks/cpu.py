@@ -136,15 +136,15 @@ def report_ratios(rates, batches, stated):
 
 
 def report_memory(folder, peaks):
-    """Weights count as the checkpoint stores them, in 16 bits, whatever the dtype."""
+    """Weights and cache both count at the size of the dtype that is served."""
     probe = "import torch; print(open('/proc/self/status').read())"
     idle = peak_bytes(subprocess.check_output([sys.executable, "-c", probe], text=True))
     spec = ModelSpec.read(folder)
-    weights = (folder / "model.safetensors").stat().st_size
+    parameters = (folder / "model.safetensors").stat().st_size // 2  # stored in bfloat16
     cached_values = SLOTS * SLOT_LENGTH * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
     rows = []
     for (dtype, moment), peak in peaks.items():
-        cache = cached_values * getattr(torch, dtype).itemsize
+        weights, cache = (count * getattr(torch, dtype).itemsize for count in (parameters, cached_values))
         ratio = (peak - idle) / (weights + cache)
         outcome = f"{ratio:.2f} {'met' if ratio <= MEMORY_TARGET else 'MISSED'}"
         sizes = ((peak - idle) >> 20, f"{weights >> 20} + {cache >> 20}")

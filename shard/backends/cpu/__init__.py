@@ -11,7 +11,7 @@ from shard.backends.cpu.decoder import Decoder
 from shard.backends.cpu.memory import limit_kernel_caches
 from shard.backends.cpu.weights import unsupported_feature
 from shard.config import ShardConfig
-from shard.models.cpu_support import thread_count
+from shard.models.cpu_support import has_instructions, thread_count
 from shard.models.spec import ModelSpec
 
 
@@ -28,6 +28,8 @@ def _load_model(config: ShardConfig, spec: ModelSpec) -> Model:
         limit_kernel_caches()
         return Decoder(config, spec)
     logger.info(f"Running through transformers, a request at a time: the batched decoder lacks {feature}")
+    if config.dtype != "float32" and not has_instructions(config.dtype):
+        logger.warning(f"This CPU has no {config.dtype} products, so --dtype float32 will likely be faster")
     from shard.backends.cpu.plain import PlainModel  # importing transformers takes seconds
 
     return PlainModel(config, spec)

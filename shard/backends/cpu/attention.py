@@ -89,7 +89,8 @@ class DecodeAttention:
             head_dim
         )
         self._key_places = torch.from_numpy(key_rows * BLOCK + (last % BLOCK)[:, None, None])
-        self._value_places = (torch.from_numpy(origins.astype(np.int64) * BLOCK + last[:, None]),)
+        value_rows = origins.astype(np.int64) * BLOCK + last[:, None]
+        self._value_places = torch.from_numpy(value_rows[..., None] * head_dim + _count(head_dim))
 
         # One entry for each block that each query head reads.
         widths = last // BLOCK - first // BLOCK + 1
@@ -124,13 +125,18 @@ class DecodeAttention:
     def __call__(self, layer: int) -> Tensor:
         keys, values = self._cache.key_rows[layer], self._cache.value_rows[layer]
         keys.put_(self._key_places, self._new_keys)
-        values.index_put_(self._value_places, self._new_values.to(values.dtype))
+        values.put_(self._value_places, cast(self._new_values, values.dtype))
         queries = self._heads.index_select(0, self._queries).view(-1)
         torch.add(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._mask, out=self._scores)
         for scores, weights in self._softmaxes:
             torch.softmax(scores, 1, out=weights)
-        weights = self._weights.to(values.dtype)
+        weights = cast(self._weights, values.dtype)
         return _weighted_sums(values, self._value_rows, self._value_bags, weights).view(self._shape)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each product flushes the processor's caches, after which even a `to` that does nothing takes 10 us."""
+    return x if x.dtype is dtype else x.to(dtype)
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shard.backends.base import Span
 from shard.backends.cpu import rope
-from shard.backends.cpu.attention import DecodeAttention, PromptAttention
+from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast
 from shard.backends.cpu.cache import BLOCK, SlotCache
 from shard.backends.cpu.weights import WeightReader, window
 from shard.config import ShardConfig
@@ -78,8 +78,9 @@ class Decoder:
         for index, layer in enumerate(layers):
             exact_qkv.copy_(layer.qkv.apply(self._unit(x)))
             queries_and_keys.mul_(rotations)
-            qkv.copy_(exact_qkv)
-            attended = attend(index).to(x.dtype)
+            if qkv is not exact_qkv:
+                qkv.copy_(exact_qkv)
+            attended = cast(attend(index), x.dtype)
             if wanted is not None and layer is layers[-1]:
                 x, attended = x[self._padded(wanted)], attended[self._padded(wanted)]
             x = layer.output.plus(attended, x)
@@ -88,9 +89,9 @@ class Decoder:
         return x[: len(wanted or tokens)]
 
     def _unit(self, x: Tensor) -> Tensor:
-        exact = x.float()
+        exact = cast(x, torch.float32)
         length = torch.linalg.vector_norm(exact, dim=1, keepdim=True).hypot_(self._least_length)
-        return (exact / length).to(x.dtype)
+        return cast(exact / length, x.dtype)
 
     def _logits(self, states: Tensor) -> Tensor:
         normed = self._unit(states[self._padded(range(len(states)))].float()) * self.weights.final_scale

@@ -19,6 +19,21 @@ def test_threads_follow_the_quota_unless_they_are_set(tiny_model, monkeypatch, v
     assert calls == chosen
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "native", "warned"),
+    [
+        ("gpt2", "bfloat16", False, True),
+        ("gpt2", "bfloat16", True, False),
+        ("gpt2", "float32", False, False),
+        ("llama", "bfloat16", False, False),
+    ],
+)
+def test_emulated_products_are_pointed_out(tiny_model, monkeypatch, logs, family, dtype, native, warned):
+    monkeypatch.setattr(cpu, "has_instructions", lambda _: native)
+    cpu_backend(tiny_model(family), dtype=dtype)
+    assert any("--dtype float32" in message for message in logs) == warned
+
+
 def test_the_batched_decoder_never_imports_transformers(tiny_model):
     program = (
         "import sys; from shard.backends.cpu import ModelSpec, ShardConfig, load_cpu;"

@@ -1,9 +1,12 @@
 """Memory needs, from a config alone. They are lower bounds: the runtime and the graphs take more."""
 
+from dataclasses import replace
+
 from launcher.preflight.finding import GIB, Finding, ok, size, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host, Memory
 from launcher.preflight.instances import CORE_MEMORY, DEGREES, instances_with
+from launcher.preflight.shape import is_supported
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.models.neuron_support import kv_heads_per_core
 from shard.models.spec import ModelSpec
@@ -63,11 +66,12 @@ def _ways_to_fit(spec: ModelSpec, config: ShardConfig, target: Target, largest: 
         ways.append("lower --max-total-tokens")
     if config.dtype == "float32":
         ways.append("use --dtype bfloat16")
-    if not config.quantize and spec.model_type != "mixtral":
+    if not config.quantize and is_supported(spec, replace(config, quantize="int8")):
         ways.append("use --quantize int8")
     for cores in DEGREES[target.chip or "inf2"]:
         weights, slot = _on_device(spec, config, cores)
-        if weights + slot * config.max_batch_size <= _TIGHT * cores * CORE_MEMORY:
+        fits = weights + slot * config.max_batch_size <= _TIGHT * cores * CORE_MEMORY
+        if fits and is_supported(spec, replace(config, num_cores=cores)):
             ways.append(f"use --num-cores {cores} ({instances_with(cores)})")
             break
     return f"{', or '.join(ways) or 'choose a smaller model'}."

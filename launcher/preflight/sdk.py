@@ -9,7 +9,7 @@ from importlib import metadata
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.releases import LAST_SUPPORTED, OLDEST, PACKAGES, RELEASES, Release
 from shard import __version__
-from shard.models.neuron_support import library_source, peers_folder, real_package
+from shard.models.neuron_support import library_source, source_to_emulate
 from shard.types import SetupError
 
 COMPANIONS = ("torch", "transformers")
@@ -55,19 +55,7 @@ def install_command(versions: Mapping[str, str] | None = None) -> str:
 
 
 def check_emulator() -> Finding:
-    if any(map(real_package, ("torch_neuronx", "libneuronxla", "neuronxcc"))):
-        raise SetupError(
-            "--emulate was given, and the Neuron SDK is installed; the emulator never stands in for it",
-            "leave --emulate out, or use an environment without the Neuron SDK.",
-        )
-    source = library_source()
-    if source is None:
-        raise SetupError(
-            "The emulator runs transformers-neuronx's own code, and none was found",
-            "git clone https://github.com/aws-neuron/transformers-neuronx "
-            f"{peers_folder()}/transformers-neuronx",
-        )
-    return ok(f"emulated on the CPU, beneath the transformers-neuronx in {source}")
+    return ok(f"emulated on the CPU, beneath the transformers-neuronx in {source_to_emulate()}")
 
 
 def check_packages(installed: Mapping[str, str]) -> Finding:
@@ -94,9 +82,8 @@ def check_packages(installed: Mapping[str, str]) -> Finding:
         raise refuse(f"Neuron SDK {max(series)} is older than {OLDEST}, the first that we can compile with")
     wanted, torch = installed["torch-neuronx"], installed.get("torch", "none")
     if numbers(wanted)[:2] != numbers(torch)[:2]:
-        raise refuse(
-            f"torch-neuronx {wanted} is built for torch {wanted[:3]}, and torch {torch} is installed"
-        )
+        built_for = ".".join(wanted.split(".")[:2])
+        raise refuse(f"torch-neuronx {wanted} is built for torch {built_for}, and torch {torch} is installed")
     if series is None or any(installed[n] not in _all_versions(n) for n in PACKAGES):
         return warn(f"not every version is in our table: {listing}", f"if loading fails, {install_command()}")
     shared = [release.sdk for release in RELEASES if all(release in releases for releases in known)]

@@ -12,6 +12,7 @@ from shard.models.checkpoint import Checkpoint
 from shard.models.cpu_support import default_dtype
 from shard.models.manifest import MANIFEST
 from shard.models.neuron_support import check_supported, max_slot_length
+from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
 DEFAULT_BATCH_SIZE = 4
@@ -163,10 +164,15 @@ def _default_cores(checkpoint: Checkpoint, config: ShardConfig, target: Target) 
     if target.cores is None:
         return (1, "the default for the emulator") if config.emulate else (_ONE_CHIP, "the default, one chip")
     for cores in range(min(target.cores, checkpoint.spec.num_heads), 1, -1):
-        try:
-            check_supported(checkpoint.spec, replace(config, num_cores=cores))
-        except SetupError:
-            continue
-        if can_load(target.chip or "inf2", cores):
+        candidate = replace(config, num_cores=cores)
+        if can_load(target.chip or "inf2", cores) and is_supported(checkpoint.spec, candidate):
             return cores, target.name
     return 1, target.name
+
+
+def is_supported(spec: ModelSpec, config: ShardConfig) -> bool:
+    try:
+        check_supported(spec, config)
+    except SetupError:
+        return False
+    return True

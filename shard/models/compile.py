@@ -16,8 +16,10 @@ def compile_model(config_json: str, out: str, workers: str) -> None:
     started = time.monotonic()
 
     def progress(done: int, total: int) -> None:
-        logger.info(f"Compiled {done} of {total} graphs in {time.monotonic() - started:.0f} s")
+        if done:
+            logger.info(f"Compiled {done} of {total} graphs in {time.monotonic() - started:.0f} s")
 
+    logger.info("Reading the weights and building the graphs")
     compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
 
 

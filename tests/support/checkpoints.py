@@ -11,9 +11,12 @@ from safetensors.numpy import load_file, save_file
 from launcher.options import Options
 from launcher.plan import prepare
 from launcher.preflight.survey import Survey
-from shard.types import SetupError
+from shard.text import Vocabulary
+from shard.types import Request, SetupError
 from tests.support.hosts import Machine
 from tests.support.hub import mock_hub
+from tests.support.models import oracle
+from tests.support.shards import make_engine, run_alone, token_ids
 
 _LLAMA_2 = {
     "architectures": ["LlamaForCausalLM"],
@@ -98,6 +101,24 @@ def refusal(model, **fields):
 
 def assert_says(message, *parts):
     assert [part for part in parts if part not in message] == [], message
+
+
+def greedy_tokens(shard, model_dir):
+    """What the shard (an engine or a client) answers to a prompt, and what transformers does."""
+    text, count = "The capital of France is", 8
+    request = Request(0, text, count, ignore_eos_token=True)
+    prompt = Vocabulary.load(model_dir).encode(text)
+    return token_ids(run_alone(shard, request)), oracle(model_dir).greedy(prompt, count)
+
+
+def assert_serves_like(config, model_dir):
+    """Loads the plan's config in this process."""
+    engine, _ = make_engine(**vars(config))
+    try:
+        ours, expected = greedy_tokens(engine, model_dir)
+    finally:
+        engine.device.close()
+    assert ours == expected
 
 
 def survey(model=None, purpose="doctor", **fields):

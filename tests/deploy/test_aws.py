@@ -186,3 +186,11 @@ def test_the_task_has_a_device_its_model_and_time_to_drain():
     assert settings.value("model_id") == container["mountPoints"][0]["containerPath"]
     assert container["linuxParameters"]["devices"][0]["hostPath"] == "/dev/neuron0"
     assert container["stopTimeout"] > DRAIN_SECONDS + SHARD_STOP_SECONDS
+
+
+def test_every_flag_of_the_script_is_in_the_docs(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        script.main(["--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert "--dry-run" in flags
+    assert flags - set(re.findall(r"--[a-z-]+", (ROOT / "docs/deploy.md").read_text())) == set()

@@ -212,3 +212,15 @@ def test_a_bug_is_reported_without_the_token(start):
         assert_fails_with(server, "ValueError: Illegal header value: Bearer (hidden)")
         assert "Traceback" in server.output()
         assert "hf_sesame" not in server.output()
+
+
+def test_a_second_interrupt_does_not_wait_for_the_drain(start, in_background):
+    with start(router="builtin", fault="pause") as server:
+        children = server.wait_until_ready().descendants()
+        in_background(server.generate, "Paris", max_new_tokens=TOKENS)
+        server.wait_for_log("paused")
+        server.process.send_signal(signal.SIGINT)
+        server.wait_for_log("Received SIGINT")
+        server.process.send_signal(signal.SIGINT)
+        assert server.wait() == 130
+        assert_all_end(children)

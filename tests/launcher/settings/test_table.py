@@ -76,3 +76,10 @@ def test_the_defaults_that_are_shown_are_the_real_ones():
 def test_the_docs_end_with_the_table():
     page = (ROOT / "docs/settings.md").read_text()
     assert page.endswith(reference()), "paste in the output of `python -m launcher.settings.reference`"
+
+
+def test_every_variable_of_ours_that_the_source_reads_is_in_the_docs():
+    sources = [path for package in ("launcher", "shard") for path in (ROOT / package).rglob("*.py")]
+    read = {name for path in sources for name in re.findall(r"NEURON_SHARD_[A-Z][A-Z_]+", path.read_text())}
+    assert "NEURON_SHARD_CACHE" in read
+    assert read - set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text())) == set()

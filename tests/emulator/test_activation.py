@@ -1,7 +1,5 @@
 """The emulator never hides a real SDK, never turns itself on, and says what it is."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -80,18 +78,9 @@ def test_it_says_what_it_is_in_the_log_and_in_info(tiny_model, logs, library, ve
     assert any("Emulating Neuron on the CPU" in line and "no device is used" in line for line in logs)
 
 
-def test_without_the_flag_it_stays_off_even_where_it_could_run(tiny_model):
-    program = """
-import sys
-from shard.backends.load import load_backend
-from shard.config import ShardConfig
-try:
-    load_backend(ShardConfig(sys.argv[1], backend="neuron", max_input_tokens=8, max_total_tokens=16))
-except Exception as error:
-    print(type(error).__name__, error, "torch_neuronx" in sys.modules)
-"""
-    command = [sys.executable, "-c", program, tiny_model()]
-    env = {**os.environ, **neuron.library_env("emulated")}
-    printed = subprocess.check_output(command, env=env, text=True, timeout=300).strip()
-    assert printed.startswith("SetupError transformers-neuronx cannot be imported")
-    assert printed.endswith("use --emulate or --backend cpu. False")
+def test_without_the_flag_it_stays_off_even_where_it_could_run(install, tiny_model, monkeypatch):
+    monkeypatch.syspath_prepend(neuron.library_path("emulated"))
+    config, _ = neuron.settings("emulated", tiny_model(), emulate=False)
+    with pytest.raises(SetupError, match="cannot be imported.*use --emulate or --backend cpu"):
+        load_backend(config)
+    assert not set(SDK_PACKAGES) & set(sys.modules)

@@ -63,7 +63,9 @@ def using(library):
 def settings(library, model_dir, **fields):
     """A config in the contract suite's shape, and the model's spec."""
     shape = {"max_batch_size": 4, "max_input_tokens": 32, "max_total_tokens": 64}
-    config = ShardConfig(str(model_dir), "neuron", **{**shape, "emulate": library == "emulated", **fields})
+    config = ShardConfig(
+        str(model_dir), **{**shape, "backend": "neuron", "emulate": library == "emulated", **fields}
+    )
     return config, ModelSpec.read(model_dir)
 
 

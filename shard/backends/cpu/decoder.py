@@ -15,7 +15,9 @@ from shard.backends.cpu.weights import WeightReader, window
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
 
-PASS_TOKENS = 512  # prompt tokens in one forward pass, which bounds the activations' memory
+# Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
+# malloc hands their pages back after each layer and faults them in again.
+PASS_TOKENS = 512
 STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
 
 
@@ -25,6 +27,7 @@ class Decoder:
         self.weights = WeightReader(config, spec).read()
         self.cache = SlotCache(config, spec, biased_keys=self.weights.layers[0].qkv.bias is not None)
         self._spec = spec
+        self._pass_tokens = PASS_TOKENS * 2 // self.weights.row_dtype.itemsize
         self._window = window(spec, config)
         # Queries and keys each take half of the scores' scale as they turn.
         self._rotations = rope.rotations(spec, config.max_total_tokens) * spec.head_dim**-0.25
@@ -32,7 +35,7 @@ class Decoder:
 
     def prefill(self, spans: Sequence[Span]) -> Tensor:
         last_states: dict[int, Tensor] = {}
-        for stretches in _passes(spans):
+        for stretches in _passes(spans, self._pass_tokens):
             ends = list(itertools.accumulate(len(stretch.tokens) for stretch in stretches))
             last_rows = {stretch.slot: end - 1 for stretch, end in zip(stretches, ends, strict=True)}
             states = self._forward(stretches, PromptAttention, list(last_rows.values()))
@@ -40,7 +43,7 @@ class Decoder:
         return self._logits(torch.stack([last_states[span.slot] for span in spans]))
 
     def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
-        for stretches in _passes([span]):
+        for stretches in _passes([span], self._pass_tokens):
             states = self._forward(stretches, PromptAttention)
             yield from map(self._logits, states.split(piece_rows))
 
@@ -102,16 +105,16 @@ class Decoder:
         return torch.tensor([*indices, *[0] * (rows - len(indices))])
 
 
-def _passes(prompts: Sequence[Span]) -> Iterator[list[Span]]:
+def _passes(prompts: Sequence[Span], size: int) -> Iterator[list[Span]]:
     """Pack prompts into forward passes. A long one is cut at the same places in any company."""
     packed: list[Span] = []
-    room = PASS_TOKENS
+    room = size
     for slot, _, tokens in prompts:
         for start in range(0, len(tokens), STRETCH_TOKENS):
             stretch = tokens[start : start + STRETCH_TOKENS]
             if len(stretch) > room:
                 yield packed
-                packed, room = [], PASS_TOKENS
+                packed, room = [], size
             packed.append(Span(slot, start, stretch))
             room -= len(stretch)
     yield packed

@@ -157,7 +157,7 @@ class Survey:
         self.config = config
         self.origins |= origins
         return ok(
-            f"{config.max_batch_size} slots of {config.max_total_tokens} tokens, prompts up to "
+            f"{config.max_batch_size} slot(s) of {config.max_total_tokens} tokens, prompts up to "
             f"{config.max_input_tokens}, {config.dtype}"
             + (f", {config.quantize} weights" if config.quantize else "")
         )

@@ -131,7 +131,7 @@ def test_an_export_for_nxd_supplies_its_shape(inf2, copy_of):
     )
 
     assert_says(finding("optimum export", folder), "compiled with NxD Inference")
-    assert_says(finding("limits", folder), "3 slots of 128 tokens", "float16")
+    assert_says(finding("limits", folder), "3 slot(s) of 128 tokens", "float16")
 
 
 def test_it_becomes_an_artifact_of_ours(exported, optimum_export, tiny_model):

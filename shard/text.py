@@ -1,5 +1,6 @@
 """Text to tokens, and tokens to streamed text."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from shard.types import SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _MAX_CONTEXT = 8
+_WORD_START = re.compile(r"(?<=\w) \w")  # where any tokenizer begins afresh
+_HEAD_CHARACTERS = 64
+_SPLICE_TOKENS = 1024  # far more than the head and the splice can change
 
 
 class Vocabulary:
@@ -45,8 +49,7 @@ class Vocabulary:
 
         `truncate` keeps that many tokens, counting the added ones, and drops text from the left.
         """
-        # Unlike `encode`, the batch call lets other threads run and skips the offsets.
-        body = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        body = self._tokenize_ends(text, truncate) if truncate else self._tokenize(text)
         opening, closing = self._opening, self._closing
         if add_special_tokens is None and opening and body[: len(opening)] == opening:
             body, closing = body[len(opening) :], []
@@ -56,6 +59,19 @@ class Vocabulary:
             return opening + body + closing
         room = max(truncate - len(opening) - len(closing), 0)
         return (opening + body[max(len(body) - room, 0) :] + closing)[:truncate]
+
+    def _tokenize(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run and skips the offsets.
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def _tokenize_ends(self, text: str, count: int) -> list[int]:
+        """Right in the first token and the last `count`. Every stream waits, so a long middle is skipped."""
+        start = len(text) - 8 * (count + _SPLICE_TOKENS)
+        if start > _HEAD_CHARACTERS and (boundary := _WORD_START.search(text, start)):
+            ids = self._tokenize(text[:_HEAD_CHARACTERS] + text[boundary.start() :])
+            if len(ids) >= count + _SPLICE_TOKENS:
+                return ids
+        return self._tokenize(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False)

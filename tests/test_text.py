@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -111,3 +112,19 @@ def test_a_stop_string_is_found_at_the_first_piece_that_completes_it(pieces, sto
         assert finder.found_after(piece) == due
         if due:
             break
+
+
+@pytest.mark.parametrize("add_special_tokens", [True, False, None])
+@pytest.mark.parametrize(
+    ("text", "is_skipped"),
+    [("<s>" + "ab a é b" * 9000, True), ("ab" * 40_001, False), ("a b " * 9000 + "a" * 30_001, False)],
+    ids=["words", "one word", "a long last word"],
+)
+def test_truncation_skips_a_long_middle_and_changes_no_token(
+    vocabulary, text, is_skipped, add_special_tokens
+):
+    whole = vocabulary.encode(text, add_special_tokens)
+    with mock.patch.object(vocabulary, "_tokenize", wraps=vocabulary._tokenize) as tokenize:
+        kept = vocabulary.encode(text, add_special_tokens, truncate=50)
+    assert kept == (whole[-50:] if add_special_tokens is False else whole[:1] + whole[-49:])
+    assert (sum(len(call.args[0]) for call in tokenize.call_args_list) < len(text) / 4) == is_skipped

@@ -5,11 +5,14 @@
 """
 
 import importlib
+import os
 import sys
 
+import torch
 from loguru import logger
 
 from shard.emulator import sdk
+from shard.models.cpu_support import thread_count
 from shard.models.neuron_support import real_package, source_to_emulate
 
 
@@ -20,6 +23,8 @@ def activate() -> None:
         sys.path.insert(0, str(source))  # ahead of any placeholder
         importlib.invalidate_caches()
     sdk.install()
+    if not os.environ.get("OMP_NUM_THREADS"):
+        torch.set_num_threads(thread_count(torch.get_num_threads()))
     logger.warning(
         f"Emulating Neuron on the CPU beneath the transformers-neuronx in {source}: no device is used"
     )

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from shard import emulator
 from shard.backends.load import load_backend
@@ -84,3 +85,15 @@ def test_without_the_flag_it_stays_off_even_where_it_could_run(install, tiny_mod
     with pytest.raises(SetupError, match="cannot be imported.*use --emulate or --backend cpu"):
         load_backend(config)
     assert not set(SDK_PACKAGES) & set(sys.modules)
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("", [1]), ("8", [])])
+def test_it_keeps_to_the_container_s_cpu_quota_unless_told_otherwise(monkeypatch, variable, expected):
+    counts = []
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr("shard.models.cpu_support.cpu_quota", lambda: 1.5)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    with neuron.using("double"):
+        emulator.activate()
+    assert counts == expected

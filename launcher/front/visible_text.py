@@ -15,7 +15,9 @@ class VisibleText:
 
     def add(self, generation: Generation) -> str:
         """The text that this token makes safe to show."""
-        text = "" if generation.token.special or self._stopped else generation.token.text
+        text = "" if self._stopped else generation.token.text
+        if generation.token.special:  # it also brings any text that was waiting for the rest of a character
+            text = text[: text.rfind("\ufffd") + 1]
         if not self._stops:
             return text
         text, self._held = self._held + text, ""

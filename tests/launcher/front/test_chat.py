@@ -5,6 +5,7 @@ import json
 import pytest
 from jsonschema import validate
 
+from shard.text import Vocabulary
 from tests.support.fronts import events
 from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete
 
@@ -138,3 +139,9 @@ def test_neutral_values_change_nothing_and_real_ones_do(gated_front):
     assert content(presence_penalty=-1.5) == content(repetition_penalty=0.5) != greedy
     for fields in ({"temperature": None, "seed": 1}, {"repetition_penalty": 5}, {"frequency_penalty": 2}):
         assert content(**fields) != greedy
+
+
+def test_half_a_character_before_the_end_is_shown_as_on_generate(scripted_front, tiny_model):
+    client = scripted_front(Vocabulary.load(tiny_model()).encode("qé", False)[:-1])
+    assert client.post("/generate", json={"inputs": "a"}).json() == {"generated_text": "q\ufffd"}
+    assert both_ways(client) == ("q\ufffd", "stop")

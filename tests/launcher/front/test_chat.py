@@ -145,3 +145,11 @@ def test_half_a_character_before_the_end_is_shown_as_on_generate(scripted_front,
     client = scripted_front(Vocabulary.load(tiny_model()).encode("qé", False)[:-1])
     assert client.post("/generate", json={"inputs": "a"}).json() == {"generated_text": "q\ufffd"}
     assert both_ways(client) == ("q\ufffd", "stop")
+
+
+def test_a_recursive_schema_is_followed(scripted_front):
+    nested = '{"next": {"next": {"next": null}}}'
+    link = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
+    schema = {"type": "object", "properties": {"next": link}, "required": ["next"]}
+    client = scripted_front(nested)
+    assert both_ways(client, response_format={"type": "json", "value": schema}) == (nested, "stop")

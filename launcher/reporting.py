@@ -46,7 +46,6 @@ def start_logging(level: str, style: Style, secrets: Sequence[str] = ()) -> None
     sys.stderr = sys.__stderr__
     configure_logging(level, style)
     logger.configure(patcher=redact)
-    os.environ["LOG_LEVEL"] = level  # for the children
     if style != "text" or not os.isatty(2):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if style != "text":

@@ -98,8 +98,9 @@ def note_completions(config: ShardConfig) -> None:
 
 
 def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
-    parameters = {"max_new_tokens": min(20, config.max_total_tokens - config.max_input_tokens)}
-    if config.max_input_tokens < len(_EXAMPLE_PROMPT) + 2:  # at worst a token a character, and specials
+    longest = len(_EXAMPLE_PROMPT) + 2  # at worst a token a character, and specials
+    parameters = {"max_new_tokens": min(20, config.max_total_tokens - min(longest, config.max_input_tokens))}
+    if config.max_input_tokens < longest:
         parameters["truncate"] = config.max_input_tokens
     body = json.dumps({"inputs": _EXAMPLE_PROMPT, "parameters": parameters})
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""

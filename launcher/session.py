@@ -37,7 +37,9 @@ class Session:
         settings = resolve(flags, os.environ, groups)
         self._secrets = settings.secrets
         self._style = self._json_style if settings.value("json_output") and not keep_stdout_clean else "text"
-        start_logging(str(settings.value("log_level") or "INFO"), self._style, self._secrets)
+        level = str(settings.value("log_level") or "INFO")
+        start_logging(level, self._style, self._secrets)
+        os.environ["LOG_LEVEL"] = level  # for the children
         _drop_unusable_download_switch(settings)
         return settings
 

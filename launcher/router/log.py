@@ -48,4 +48,5 @@ def _read_entry(line: str) -> tuple[str, str]:
     timings = [f"{name}={span[name]}" for name in _TIMINGS if name in span]
     if timings:
         message = f"{span.get('name')}: {message} ({', '.join(timings)})"
-    return "WARNING" if level == "WARN" else level, message
+    # An error inside a span is one request's, and must not be taken for the cause of the router's death.
+    return "WARNING" if level == "WARN" or (level == "ERROR" and span) else level, message

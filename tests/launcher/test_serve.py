@@ -3,13 +3,18 @@
 import contextlib
 import json
 import re
+import shlex
 import shutil
 import socket
 import subprocess
 
 import pytest
 
-from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving
+from launcher.address import Address
+from launcher.serve import curl_line, note_completions
+from launcher.supervisor import is_listening
+from shard.config import ShardConfig
+from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving, wait_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD
 
@@ -98,6 +103,38 @@ def test_the_printed_curl_line_works(endpoint):
     assert json.loads(reply.stdout)["generated_text"]
 
 
+@pytest.mark.parametrize(
+    ("inputs", "total", "parameters"),
+    [
+        (2047, 2048, {"max_new_tokens": 20}),
+        (31, 32, {"max_new_tokens": 6}),
+        (8, 12, {"max_new_tokens": 4, "truncate": 8}),
+    ],
+)
+def test_the_curl_line_asks_for_a_sentence_or_as_much_as_fits(inputs, total, parameters):
+    config = ShardConfig("", max_input_tokens=inputs, max_total_tokens=total)
+    words = shlex.split(curl_line(Address("::", 80), False, config))
+    assert (words[1], json.loads(words[-1])["parameters"]) == ("http://[::1]:80/generate", parameters)
+
+
+@pytest.mark.parametrize(
+    ("backend", "logprobs", "notes"), [("neuron", False, 1), ("neuron", True, 0), ("cpu", False, 0)]
+)
+def test_the_routers_need_for_prompt_logprobs_is_noted_where_they_are_off(logs, backend, logprobs, notes):
+    note_completions(ShardConfig("", backend=backend, enable_prefill_logprobs=logprobs))
+    assert sum("--enable-prefill-logprobs" in message for message in logs) == notes
+
+
+@pytest.mark.parametrize(("flags", "env"), [([], {"LOG_LEVEL": "warn"}), (["--log-level", "warn"], {})])
+def test_the_log_level_holds_for_the_launcher_and_its_children(tiny_model, flags, env):
+    argv = ["--model-id", tiny_model(), "--router", "none", *flags]
+    with launched(*FAST_NEURON_SHARD, *argv, env=env) as server:
+        wait_for(lambda: is_listening(server.socket_path), server.output)
+        assert server.child("shard").environ()["LOG_LEVEL"] == "WARNING"
+        server.process.terminate()
+        assert (server.wait(), server.output()) == (0, "")
+
+
 def test_the_log_has_the_plan_with_origins_each_note_once_and_each_phase(endpoint):
     log = messages(endpoint)
     assert "Plan: max_input_tokens=2048 (MAX_INPUT_LENGTH)" in log
@@ -130,6 +167,7 @@ def test_prompts_output_and_secrets_stay_out_of_even_the_debug_log(side, read_on
         server.process.terminate()
         assert server.wait() == 0
         log = "\n".join(messages(server))
+    assert "log_level=DEBUG (LOG_LEVEL)" in log
     assert replies[0].json()["generated_text"] == "classified" * 2
     assert [private for private in (PROMPT, "classified", API_KEY, HUB_TOKEN) if private in log] == []
 

@@ -14,6 +14,8 @@ SPAN = {"name": "generate", "parameters": 'stop: ["private"]', "total_time": "9m
             {"level": "INFO", "message": "Success", "span": SPAN},
             ("INFO", "generate: Success (total_time=9ms, queue_time=1ms)"),
         ),
+        ({"level": "ERROR", "message": "Too long", "span": {"name": "generate"}}, ("WARNING", "Too long")),
+        ({"level": "ERROR", "message": "No tokenizer"}, ("ERROR", "No tokenizer")),
         ({"level": "WARN", "message": "Careful"}, ("WARNING", "Careful")),
         ({"level": "WARN", "message": "no pipeline tag found"}, ("DEBUG", "no pipeline tag found")),
         ({"level": "INFO", "message": 'Current text "private"'}, ("DEBUG", "")),

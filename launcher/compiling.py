@@ -36,7 +36,7 @@ def _key(spec: ModelSpec, graphs: Graphs) -> str:
 
 
 def is_cached(spec: ModelSpec, graphs: Graphs) -> bool:
-    return (cache.cache_root() / _KIND / _key(spec, graphs)).is_dir()
+    return cache.find(_KIND, _key(spec, graphs)) is not None
 
 
 def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:

@@ -57,7 +57,7 @@ def resolve_shape(
         if type(value) is int and value < 1:
             raise SetupError(given.quote(name), "make it 1 or more.")
 
-    _choose_total(given, exported, checkpoint)
+    _choose_total(given, exported, checkpoint.spec, backend)
     _choose_input(given, exported)
     _choose_batch_size(given, exported)
     for name, value in exported.values.items():
@@ -90,13 +90,14 @@ def _exported(checkpoint: Checkpoint, backend: BackendName) -> _Choices:
     return choices
 
 
-def _choose_total(chosen: _Choices, exported: _Choices, checkpoint: Checkpoint) -> None:
-    name, spec = "max_total_tokens", checkpoint.spec
+def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend: BackendName) -> None:
+    name = "max_total_tokens"
     chosen.offer(name, exported.values.get(name), exported.origins.get(name, ""))
     wanted = (DEFAULT_TOTAL_TOKENS, "the default")
     if (prompt := chosen.values.get("max_input_tokens", 0)) + _ROOM_TO_ANSWER > DEFAULT_TOTAL_TOKENS:
         wanted = (prompt + _ROOM_TO_ANSWER, f"{chosen.origins['max_input_tokens']} + {_ROOM_TO_ANSWER}")
-    bounds = [wanted, (max_slot_length(spec) or wanted[0], "the model's config.json")]
+    longest = max_slot_length(spec) if backend == "neuron" else spec.max_positions
+    bounds = [wanted, (longest or wanted[0], "the model's config.json")]
     if budget := chosen.values.get("max_batch_total_tokens"):
         slots = chosen.values.get("max_batch_size", 1)
         bounds.append((max(1, budget // slots), f"{chosen.origins['max_batch_total_tokens']} / {slots}"))

@@ -65,13 +65,22 @@ def identity(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
 
 
+def find(kind: str, key: str, is_sound: Callable[[Path], bool] = Path.is_dir) -> Path | None:
+    """A cache that cannot be written, such as one baked into an image, is still read."""
+    for root in dict.fromkeys((preferred_root(), cache_root())):
+        folder = root / kind / key
+        if _is_whole(folder) and is_sound(folder):
+            return folder
+    return None
+
+
 def entry(
     kind: str, key: str, build: Callable[[Path], None], is_sound: Callable[[Path], bool] = Path.is_dir
 ) -> Path:
     """The folder cached under the key. `build` fills an empty one where there is none, or a damaged one."""
+    if found := find(kind, key, is_sound):
+        return found
     folder = cache_root() / kind / key
-    if _is_whole(folder) and is_sound(folder):
-        return folder
     staging = folder.with_name(f"{key}.partial")
     try:
         folder.parent.mkdir(exist_ok=True)

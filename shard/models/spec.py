@@ -60,7 +60,7 @@ class ModelSpec:
             num_kv_heads=size("num_key_value_heads") or heads,
             head_dim=size("head_dim") or (hidden // heads if heads else 0),
             max_positions=size("max_position_embeddings", "n_positions") or None,
-            sliding_window=window if windowed else None,
+            sliding_window=window if windowed and isinstance(window, int) else None,
             rope_theta=float(theta or _DEFAULT_THETA.get(model_type, 1e4)),
             rope_scaling=None if rope["rope_type"] == "default" else rope,
             tied_embeddings=bool(config.get("tie_word_embeddings", model_type not in _UNTIED_BY_DEFAULT)),

@@ -19,7 +19,9 @@ from tests.support.checkpoints import (
     plan,
     refusal,
     served_dir,
+    survey,
 )
+from tests.support.hosts import Machine
 
 EDITS = {
     "format": "other",
@@ -110,6 +112,15 @@ def test_another_sdk_is_reported_package_by_package_with_the_settings(exported, 
         "packages.libneuronxla is",
         "--extra-index-url https://pip.repos.neuron.amazonaws.com 'transformers-neuronx==0.13.1216'",
     )
+
+
+def test_a_laptop_without_the_sdk_can_check_an_artifact_for_an_instance(exported, tmp_path, monkeypatch):
+    artifact = exported()
+    Machine(tmp_path / "laptop", monkeypatch)
+
+    assert finding("packages", artifact, instance_type="inf2.xlarge").startswith("skip")
+    assert survey(artifact, instance_type="inf2.xlarge").failures == []
+    assert_says(refusal(artifact), "The Neuron SDK is not installed", "there is no /dev/neuron device")
 
 
 def test_another_transformers_or_release_of_ours_is_a_warning(exported, inf2):

@@ -81,6 +81,16 @@ def test_a_larger_cached_build_is_never_chosen_and_a_miss_lists_what_there_is(in
     )
 
 
+def test_a_cache_that_has_become_read_only_still_spares_the_compiler(
+    inf2, tiny_model, tmp_path, jobs, monkeypatch
+):
+    first = neffs(tiny_model())
+    monkeypatch.setattr("shard.models.cache.is_writable", lambda folder: False)  # no mode stops root
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+    assert (neffs(tiny_model()), jobs) == (first, ["compile"])
+
+
 def test_a_cached_neff_that_has_changed_is_compiled_again(inf2, tiny_model, jobs):
     neff = next(neffs(tiny_model()).glob("*.neff"))
     content = neff.read_bytes()

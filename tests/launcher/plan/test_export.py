@@ -55,7 +55,7 @@ def test_a_moved_read_only_artifact_serves_offline_and_compiles_nothing(
 
     assert ours == expected
     assert COMPILE_LINE not in log and "Compiling" not in log
-    assert snapshot(moved) == before
+    assert snapshot(moved) == before and not machine.cache.exists()
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

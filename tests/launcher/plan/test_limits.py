@@ -13,6 +13,7 @@ ORIGINS = {"max_input_tokens": "MAX_INPUT_LENGTH", "max_batch_total_tokens": "MA
         ({}, {}, (4, 2047, 2048)),
         ({"max_position_embeddings": 512}, {}, (4, 511, 512)),
         ({"model_type": "mistral", "sliding_window": 1024}, {}, (4, 1023, 1024)),
+        ({"model_type": "mistral", "sliding_window": 1024}, {"backend": "cpu"}, (4, 2047, 2048)),
         ({}, {"max_input_tokens": 3000}, (4, 3000, 4024)),
         ({}, {"max_input_tokens": 4000}, (4, 4000, 4096)),
         ({}, {"max_batch_prefill_tokens": 1000}, (4, 1000, 2048)),

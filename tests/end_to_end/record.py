@@ -23,7 +23,7 @@ from tests.support.routers import ROUTERS, http_side
 from tests.support.shards import make_engine, serving_engine, wait_until
 
 RECORDED = Path(__file__).with_name("recorded")
-SHAPE = {"max_batch_size": 4, "max_input_tokens": 640, "max_total_tokens": 800}
+SHAPE = {"max_batch_size": 4, "max_input_tokens": 800, "max_total_tokens": 1000}
 
 
 def endless_engine(model_dir, **fields):
@@ -96,8 +96,9 @@ def record(version, model_dir):
                 parameters = {"max_new_tokens": 1, "grammar": {"type": "json", "value": value}}
                 client.post("/generate", json={"inputs": "a", "parameters": parameters}).raise_for_status()
                 grammars[name] = last_grammar()
-            chat(client, tools=TOOLS, tool_choice="required", tool_prompt="", max_tokens=1)
+            chat(client, tools=TOOLS, tool_choice="required", tool_prompt="Call.")  # too short to succeed
             grammars["tools"] = last_grammar()
+            assert "lamp" in grammars["tools"]["grammar"]
     return session, grammars
 
 

@@ -33,10 +33,10 @@ def assorted_grammars():
 
 
 def validate(name, value):
-    if name == "tools":
-        validate_call(value["function"].pop("_name"), value["function"])
-    else:
+    if name != "tools":
         jsonschema.validate(value, SCHEMAS[name])
+    elif value != {}:  # the router's schema for tools leaves the call optional
+        validate_call(value["function"].pop("_name"), value["function"])
 
 
 @pytest.mark.parametrize("backend", SHARDS)

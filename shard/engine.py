@@ -5,14 +5,13 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from time import perf_counter_ns
 
 import numpy as np
 from loguru import logger
 
 from shard.admission import Admission
-from shard.backends.base import Backend, Logits, Span
+from shard.backends.base import Backend, Logits, Rows, Span
 from shard.device import Call, Device
 from shard.sampling.sampler import logprobs_of
 from shard.sequence import Sequence, cut_short
@@ -25,7 +24,7 @@ class _Row:
 
     sequence: Sequence
     slot: int
-    pending: tuple[Call[Logits], int] | None = None
+    pending: tuple[Call[Rows], int] | None = None
 
     def take_logits(self) -> Logits:
         assert self.pending is not None
@@ -127,7 +126,7 @@ class Engine:
             if row.pending is None:
                 _assign([row], self.device.submit("prefill", partial(self._score, row)))
 
-    def _score(self, row: _Row) -> Logits:
+    def _score(self, row: _Row) -> Rows:
         """Prefill one prompt, keeping its logprobs and only the last of its logits."""
         prompt = row.sequence.prompt
         logprobs: list[float] = []
@@ -139,7 +138,6 @@ class Engine:
 
     def _start_decode(self, rows: list[_Row]) -> None:
         if rows:
-            rows = sorted(rows, key=attrgetter("slot"))  # the order in which a device holds its logits
             spans = [Span(row.slot, row.sequence.next_position, row.sequence.output[-1:]) for row in rows]
             _assign(rows, self.device.submit("decode", partial(self._backend.decode, spans)))
 
@@ -186,6 +184,6 @@ class Engine:
         return CachedBatch(batch_id, ids, len(ids) * self.limits.max_total_tokens)
 
 
-def _assign(rows: list[_Row], call: Call[Logits]) -> None:
+def _assign(rows: list[_Row], call: Call[Rows]) -> None:
     for index, row in enumerate(rows):
         row.pending = call, index

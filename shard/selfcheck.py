@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shard.backends.base import Backend, Logits, Span
+from shard.backends.base import Backend, Rows, Span
 from shard.text import Vocabulary
 from shard.types import SetupError
 
@@ -27,7 +27,8 @@ def check_slots(backend: Backend, vocabulary: Vocabulary) -> None:
         backend.release(slot)
 
 
-def _compare(logits: Logits, stage: str, dtype: str) -> None:
+def _compare(rows: Rows, stage: str, dtype: str) -> None:
+    logits = np.asarray(rows)
     broken = np.flatnonzero(~np.isfinite(logits).all(axis=1)).tolist()
     if broken:
         fix = "use --dtype bfloat16, which does not overflow." if dtype == "float16" else None

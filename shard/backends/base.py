@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
+# One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
 Logits = NDArray[np.float32]
+Rows = Logits | list[Logits]  # a list, where gathering the rows would cost a copy
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,13 @@ class Backend(Protocol):
     def warmup(self) -> None:
         """Pay every first-call cost, and leave all slots free."""
 
-    def prefill(self, spans: Sequence[Span]) -> Logits:
+    def prefill(self, spans: Sequence[Span]) -> Rows:
         """Write whole prompts (`start` is 0) and return the logits after each one's last token."""
 
     def score(self, span: Span) -> Iterator[Logits]:
         """Prefill one prompt, yielding the logits after each of its tokens, some rows at a time."""
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
+    def decode(self, spans: Sequence[Span]) -> Rows:
         """Write one token into each slot, at or before its end, and return the logits after it."""
 
     def release(self, slot: int) -> None:

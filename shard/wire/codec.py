@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import zip_longest
+from itertools import chain, repeat
 
 from shard.types import (
     CachedBatch,
@@ -92,8 +92,8 @@ def write_batch(message: Message, batch: CachedBatch) -> None:
 
 
 def _read_tokens(message: Message) -> tuple[Token, ...]:
-    columns = message.ids, message.logprobs, message.texts, message.is_special
-    return tuple(Token(*row) for row in zip_longest(*columns, fillvalue=False))
+    specials = chain(message.is_special, repeat(False))  # other shards leave it out of prompt tokens
+    return tuple(map(Token, message.ids, message.logprobs, message.texts, specials))
 
 
 def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:

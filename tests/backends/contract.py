@@ -78,14 +78,13 @@ class Driver:
         for (slot, start, tokens), row in zip(spans, logits, strict=True):
             self.held[slot] = [*self.held.get(slot, [])[:start], *tokens]
             self._unchecked.append((self.held[slot], row.copy()))
-        return logits
+        return np.asarray(logits)
 
     def _check_form(self, logits, rows):
-        assert isinstance(logits, np.ndarray)
-        assert logits.dtype == np.float32
-        assert logits.shape == (rows, self.backend.capabilities.vocab_size)
-        assert logits.flags.writeable
-        assert logits[0].flags.c_contiguous
+        assert np.shape(logits) == (rows, self.backend.capabilities.vocab_size)
+        assert all(
+            row.dtype == np.float32 and row.flags.writeable and row.flags.c_contiguous for row in logits
+        )
         assert np.isfinite(logits).all()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, Logits, Span, check_spans
+from shard.backends.base import Capabilities, Logits, Rows, Span, check_spans
 from shard.types import RequestError
 
 # The library's model: (input_ids, cache_ids, start_ids) -> logits.
@@ -41,7 +41,7 @@ def overflowed(logits: Tensor) -> list[int]:
     return np.flatnonzero(~np.isfinite(logits.numpy()[:, 0])).tolist()
 
 
-def pick_rows(logits: Tensor, rows: list[int]) -> Logits:
+def pick_rows(logits: Tensor, rows: list[int]) -> Rows:
     """Contiguous copies of some rows of the library's logits, which lie in memory as [vocabulary, rows]."""
     count, vocabulary = logits.shape
     if logits.stride(1) == 1 or 8 * len(rows) <= count:
@@ -50,27 +50,9 @@ def pick_rows(logits: Tensor, rows: list[int]) -> Logits:
     # for it that takes a quarter of the time of `contiguous()`.
     pixel = logits.T.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
     every_row = torch.channel_shuffle(pixel, vocabulary).reshape(count, vocabulary).numpy()
-    first, end = rows[0], rows[0] + len(rows)
-    return every_row[first:end] if rows == list(range(first, end)) else _move_to_front(every_row, rows)
-
-
-def _move_to_front(table: Logits, rows: list[int]) -> Logits:
-    """`table[rows]` in place: the page faults of a second table cost more than all the rest of a step."""
-    sources = {target: source for target, source in enumerate(rows) if target != source}
-    wanted = set(sources.values())
-    # Each chain of moves begins at a row that nobody wants. What remains are cycles.
-    for first in sorted(sources, key=wanted.__contains__):
-        if first not in sources:
-            continue
-        saved = table[first].copy() if first in wanted else None
-        target = first
-        while target in sources:
-            source = sources.pop(target)
-            table[target] = saved if source == first else table[source]
-            target = source
-    return table[: len(rows)]
+    return [every_row[row] for row in rows]
 
 
 def in_pieces(logits: Tensor) -> Iterator[Logits]:
     for piece in logits.split(_SCORE_ROWS):
-        yield pick_rows(piece, list(range(len(piece))))
+        yield np.asarray(pick_rows(piece, list(range(len(piece)))))

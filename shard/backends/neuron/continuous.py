@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, Logits, Span
+from shard.backends.base import Capabilities, Logits, Rows, Span
 from shard.backends.neuron import calls
 from shard.models.neuron_support import Buckets
 
@@ -45,7 +45,7 @@ class ContinuousBackend:
         calls.check_scoring(span, self.capabilities)
         return calls.in_pieces(self._write_prompt(span))
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
+    def decode(self, spans: Sequence[Span]) -> Rows:
         calls.check_steps(spans, self.capabilities, self._lengths)
         # The graph writes to every row, and the library points rows that are left out at position 0.
         # So an idle row is parked on its next unwritten position or, once full, repeats its last token.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, Logits, Span
+from shard.backends.base import Capabilities, Logits, Rows, Span
 from shard.backends.neuron import calls
 from shard.models.neuron_support import Buckets
 
@@ -41,7 +41,7 @@ class StaticBackend:
         for length in self._buckets.decode:
             self._step(length - 1)
 
-    def prefill(self, spans: Sequence[Span]) -> Logits:
+    def prefill(self, spans: Sequence[Span]) -> Rows:
         calls.check_prompts(spans, self.capabilities)
         return calls.pick_rows(self._add_prompts(spans)[:, -1], [span.slot for span in spans])
 
@@ -49,7 +49,7 @@ class StaticBackend:
         calls.check_scoring(span, self.capabilities)
         return calls.in_pieces(self._add_prompts([span])[span.slot, -len(span.tokens) :])
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
+    def decode(self, spans: Sequence[Span]) -> Rows:
         calls.check_steps(spans, self.capabilities, [len(history) for history in self._histories])
         for slot, start, _ in spans:
             del self._histories[slot][start:]

@@ -40,8 +40,9 @@ def test_any_rows_in_any_order_are_picked_from_either_layout(data, count, vocabu
     rows = data.draw(st.permutations(range(count)))[: data.draw(st.integers(1, count))]
     picked = pick_rows(logits, rows)
     np.testing.assert_array_equal(picked, table[rows])
-    assert picked.flags.c_contiguous
-    picked.fill(-1)
+    for row in picked:
+        assert row.flags.c_contiguous
+        row.fill(-1)
     np.testing.assert_array_equal(logits, table)
 
 

@@ -18,6 +18,7 @@ from tests.support.peers import PEERS, ROUTER_V3
 from tests.support.servers import serving
 
 CLIENTS, DISTINCT, STAGES = 16, 200, 10
+ONE_THREAD = {"OMP_NUM_THREADS": 1}  # the model is tiny, and the clients need a core
 MOST_GROWTH = 1.05  # of resident memory, from the end of the second stage to the end of the last
 # Parameters or inputs that must be refused, and the status that says so.
 BAD = [
@@ -69,7 +70,9 @@ def soak(router, requests):
     """Returns (kind, right) counts, and each process's resident MiB after each stage."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving("--model-id", write_tiny_model(folder), "--router", router, *SHAPE_FLAGS) as server,
+        serving(
+            "--model-id", write_tiny_model(folder), "--router", router, *SHAPE_FLAGS, env=ONE_THREAD
+        ) as server,
         http_client(server.url) as client,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):

@@ -2,25 +2,19 @@
 
 import json
 import socket
-import tempfile
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 
 from launcher.front.server import bind, create_server
 from launcher.front.service import Service
 from launcher.http_config import HttpConfig
-from launcher.router.binary import find_router
-from launcher.router.command import RouterTuning, router_command
 from shard.config import ShardConfig
 from shard.wire.client import ShardClient
 from tests.support.peers import ROUTER_V3, peer
-from tests.support.servers import clean_environment, free_port, launched, wait_for
+from tests.support.routers import MODEL_ID, http_side
 from tests.support.shards import wait_until
-
-MODEL_ID = "test/model"
 
 
 def http_client(url):
@@ -47,23 +41,9 @@ def running_front(socket_path, model_dir, **config_fields):
 @contextmanager
 def running_router(socket_path, model_dir, shape, **config_fields):
     """Yields an httpx client of TGI's v3 router, started as the launcher starts it."""
-    environment = clean_environment()
-    binary = find_router(str(peer(ROUTER_V3)), environment)
     shard = ShardConfig(str(model_dir), socket_path=str(socket_path), **shape)
-    config = HttpConfig(str(socket_path), MODEL_ID, str(model_dir), port=free_port(), **config_fields)
-    with tempfile.TemporaryDirectory() as folder, http_client(f"http://127.0.0.1:{config.port}") as client:
-        command = router_command(binary, shard, config, RouterTuning(), Path(folder), environment)
-        with launched(*command.argv, env=command.env, cwd=command.cwd) as router:
-            wait_for(lambda: router.process.poll() is not None or is_listening(client), router.output)
-            assert router.process.poll() is None, router.output()
-            yield client
-
-
-def is_listening(client):
-    try:
-        return client.get("/health").is_success
-    except httpx.TransportError:
-        return False
+    with http_side(shard, peer(ROUTER_V3), **config_fields) as url, http_client(url) as client:
+        yield client
 
 
 def events(response):

@@ -14,14 +14,17 @@ from launcher.router.log import RouterLog
 from tests.support.peers import ROUTER_V2, ROUTER_V3
 from tests.support.servers import clean_environment, wait_for
 
+MODEL_ID = "test/model"
 ROUTERS = {"v2": ROUTER_V2, "v3": ROUTER_V3}
 
 
 @contextmanager
-def http_side(shard_config, router_path=None):
+def http_side(shard_config, router_path=None, **http_fields):
     """Yields the URL."""
     address, env = free_address("127.0.0.1", 0), clean_environment()
-    http = HttpConfig(shard_config.socket_path, "test/model", shard_config.model_dir, port=address.port)
+    http = HttpConfig(
+        shard_config.socket_path, MODEL_ID, shard_config.model_dir, port=address.port, **http_fields
+    )
     with tempfile.TemporaryDirectory() as folder:
         if router_path:
             router = find_router(str(router_path), env)

@@ -44,7 +44,7 @@ def parse_arguments():
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="the stated dtype")
     parser.add_argument("--stated-only", action="store_true", help="leave out the other dtypes")
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    parser.add_argument("--seconds", type=float, default=440, help="start no round that would end later")
+    parser.add_argument("--seconds", type=float, default=420, help="start no round that would end later")
     parser.add_argument(
         "--batches", type=int, nargs="+", default=[1, 8, 32], metavar="N", choices=range(1, SLOTS + 1)
     )

@@ -35,6 +35,8 @@ def _serve(argv: list[str], session: Session) -> int:
     line.add_argument("-V", "--version", action="version", version=f"neuron-shard {__version__}")
     line.add_settings([group for group in Group if group not in (Group.NOTED, Group.REFUSED)])
     if argv and argv[0] != "serve" and not argv[0].startswith("-"):
+        if " " in argv[0]:  # not repeated, as it may hold a secret
+            raise UsageError("The command came as one argument", "give each word as an argument of its own")
         raise UsageError(
             f"Unknown command {argv[0]}",
             "use serve, generate, export, doctor or bench, and name a model with --model-id",

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import os
 import platform
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from launcher.plan import Plan
 
 _SHORTEST_SECRET = 6  # replacing a shorter one would garble ordinary words
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _PACKAGES = (
     "torch",
     "transformers",
@@ -95,7 +97,7 @@ def _redacted(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
-    return text
+    return _URL_CREDENTIALS.sub(HIDDEN, text)
 
 
 def _version(package: str) -> str:

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from loguru import logger
@@ -85,10 +86,13 @@ def require_model(settings: Settings) -> None:
 
 
 def _seems_to_want_json(argv: Sequence[str]) -> bool:
-    if any(word.startswith("--json-output") for word in argv):
-        return True
+    typed = os.environ.get("JSON_OUTPUT", "")
+    for word, following in zip_longest(argv, argv[1:], fillvalue=""):
+        flag, _, attached = word.partition("=")
+        if flag == "--json-output":
+            typed = attached or (following if values.is_boolean(values.tidy(following)) else "true")
     with contextlib.suppress(ValueError):
-        return values.boolean(values.tidy(os.environ.get("JSON_OUTPUT", "")))
+        return bool(values.boolean(values.tidy(typed)))
     return False
 
 

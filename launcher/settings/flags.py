@@ -2,12 +2,13 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, NoReturn
 
 from launcher.settings.setting import Group, Setting
 from launcher.settings.table import TABLE
-from launcher.settings.values import Parser, tidy
+from launcher.settings.values import Parser, is_boolean, tidy
 from shard.types import SetupError
 
 _SWITCHES = {flag for row in TABLE if row.is_switch for flag in row.flags}
@@ -67,13 +68,11 @@ class CommandLine(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str], spare: Collection[str] = ()) -> argparse.Namespace:
         """Parses `argv`. Left-over words are an error, except those in `spare`, which go to `.spare`."""
-        args, rest = self.parse_known_args(_attach_switch_values(argv))
+        args, rest = self.parse_known_args(self._attach_switch_values(argv, spare))
         args.spare = [word for word in rest if word in spare]
         for word in rest:
             if word.startswith("-"):
-                flag = word.partition("=")[0]
-                close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.75)
-                raise UsageError(f"Unknown flag {flag}", f"use {close[0]}" if close else self._see_help())
+                raise self._unknown_flag(word)
         if len(rest) > len(args.spare):
             raise UsageError(
                 f"{len(rest) - len(args.spare)} of the arguments belong to no flag",
@@ -83,6 +82,30 @@ class CommandLine(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message[0].upper() + message[1:], self._see_help())
+
+    def _attach_switch_values(self, argv: Sequence[str], spare: Collection[str]) -> list[str]:
+        """A switch takes the next word as its value, unless that may be meant as something else."""
+        has_operands = any(not action.option_strings for action in self._actions)
+
+        def is_value(word: str) -> bool:
+            return is_boolean(tidy(word)) or not (has_operands or word.startswith("-") or word in spare)
+
+        words = list(argv)
+        end = words.index("--") if "--" in words else len(words)
+        for index in range(end):
+            if words[index] in _SWITCHES and not (index + 1 < end and is_value(words[index + 1])):
+                words[index] += "=true"
+        return words
+
+    def _unknown_flag(self, word: str) -> UsageError:
+        flag = re.split(r"[=,\s]", word)[0]
+        if flag in self._option_string_actions:  # an easy slip in a container's list of arguments
+            return UsageError(
+                f"{flag} and what follows it came as one argument",
+                f'give each flag and each value as its own, as in ["{flag}", "VALUE"]',
+            )
+        close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.75)
+        return UsageError(f"Unknown flag {flag}", f"use {close[0]}" if close else self._see_help())
 
     def _see_help(self) -> str:
         return f"see `{self.prog} --help`"
@@ -98,17 +121,6 @@ class _Record(argparse.Action):
     ) -> None:
         text = "false" if self.nargs == 0 else str(values)
         namespace.typed = (*namespace.typed, Typed(str(option_string), text))
-
-
-def _attach_switch_values(argv: Sequence[str]) -> list[str]:
-    """A switch takes the next word only if that is true or false, so that it never swallows a prompt."""
-    words = list(argv)
-    end = words.index("--") if "--" in words else len(words)
-    for index in range(end):
-        following = words[index + 1].lower() if index + 1 < end else ""
-        if words[index] in _SWITCHES and following not in ("true", "false"):
-            words[index] += "=true"
-    return words
 
 
 def _metavar(row: Setting) -> str:

@@ -112,7 +112,9 @@ def _decide(row: Setting, ranks: list[list[Typed]], settings: Settings) -> None:
         names = ", ".join(dict.fromkeys(typed.origin for rank in ranks for typed in rank))
         settings.notes.append(f"Ignoring {names}. {row.help}")
         return
-    winner, value = ranks[0][0], _agreed_value(row, ranks[0])
+    # A word such as `none` or `auto` disagrees with nothing of its own rank.
+    rank = [typed for typed in ranks[0] if _parse(row, typed) is not None] or ranks[0]
+    winner, value = rank[0], _agreed_value(row, rank)
     for loser in (typed for rank in ranks[1:] for typed in rank):
         if not _means(row, loser.text, value):
             settings.notes.append(f"{_spell(row, *winner)} overrides {_spell(row, *loser)}.")
@@ -174,7 +176,9 @@ def _misspelt_variables(environ: Mapping[str, str]) -> list[str]:
     known = [name for row in TABLE for name in row.variables + row.fallbacks]
     by_stem = {name.removeprefix(_OWN_PREFIX): name for name in known}
     notes = []
-    for name in environ:
+    for name, text in environ.items():
+        if text.startswith("tcp://"):  # Kubernetes sets these for a service that is named neuron-shard
+            continue
         if name.startswith((_OWN_PREFIX, "MAX_", "HF_MODEL")) and name not in known:
             close = difflib.get_close_matches(name.removeprefix(_OWN_PREFIX), by_stem, n=1, cutoff=0.88)
             notes += [f"{name} is not a setting. Did you mean {by_stem[stem]}?" for stem in close]

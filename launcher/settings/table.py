@@ -133,6 +133,10 @@ TABLE: tuple[Setting, ...] = (
     setting("ngrok_edge", NOTED, text, _NO_TUNNEL),
     variable_only("MAX_IMAGE_FETCH_SIZE", NOTED, "Images are not served."),
     variable_only("MESSAGES_API_ENABLED", NOTED, "/invocations recognises a chat request by its shape."),
+    variable_only("HF_OPTIMUM_BATCH_SIZE HF_OPTIMUM_SEQUENCE_LENGTH", NOTED,
+                  "MAX_BATCH_SIZE and MAX_TOTAL_TOKENS set the shape."),
+    variable_only("CUSTOM_CACHE_REPO", NOTED,
+                  "Graphs are not fetched from a cache on the hub; serve an exported artifact instead."),
     variable_only("HF_TASK", NOTED, "Text generation is the only task."),
     variable_only("LOG_COLORIZE LOGURU_COLORIZE", NOTED, "Logs are coloured on a terminal only."),
 

@@ -48,8 +48,14 @@ def optional_text(value: str) -> str | None:
     return None if value.lower() in _UNSET else value
 
 
-def boolean(value: str) -> bool:
-    if value.lower() not in _TRUE | _FALSE:
+def is_boolean(value: str) -> bool:
+    return value.lower() in _TRUE | _FALSE
+
+
+def boolean(value: str) -> bool | None:
+    if value.lower() in _UNSET:
+        return None
+    if not is_boolean(value):
         raise ValueError("true or false")
     return value.lower() in _TRUE
 

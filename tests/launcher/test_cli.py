@@ -34,6 +34,9 @@ def test_every_flag_in_the_help_is_in_the_docs(command):
     [
         ([], {}, 2, "No model was given. Fix: pass --model-id"),
         (["gpt2"], {}, 2, "Unknown command gpt2"),
+        (["serve --api-key sesame"], {}, 2, "The command came as one argument"),
+        (["--json-output", "0", "--no-such-flag"], {"JSON_OUTPUT": "1"}, 2, "Unknown flag --no-such-flag"),
+        (["--port", "https://me:sesame@host/"], {}, 1, "--port https://(hidden)@host/ is not valid"),
         (["serve", "gpt2"], {}, 2, "name the model with --model-id"),
         (["serve", "--model-id"], {}, 2, "--model-id: expected one argument"),
         (["--model-id", "m", "--num-shard", "2"], {}, 1, "--num-shard 2 is not supported"),

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.options import Options
-from launcher.settings.flags import Typed
+from launcher.settings.flags import CommandLine, Typed
 from launcher.settings.resolve import resolve
 from launcher.settings.setting import Group
 from launcher.settings.table import TABLE
@@ -118,6 +118,11 @@ def test_two_names_that_agree_are_no_conflict():
     assert (settings.value("dtype"), settings.notes) == ("bfloat16", [])
 
 
+def test_a_word_for_unset_is_no_conflict():
+    settings = settings_of(DTYPE="auto", HF_AUTO_CAST_TYPE="bf16", REVISION="v2", HF_MODEL_REVISION="None")
+    assert settings.given == {"dtype": ("bfloat16", "HF_AUTO_CAST_TYPE"), "revision": ("v2", "REVISION")}
+
+
 def test_a_flag_overrides_variables_and_says_so():
     settings = settings_of("--max-batch-size", "8", MAX_BATCH_SIZE="4", HF_BATCH_SIZE="junk")
     assert settings.given["max_batch_size"] == (8, "--max-batch-size")
@@ -154,6 +159,7 @@ def test_names_that_a_container_host_sets_are_not_addresses():
     settings = settings_of(HOSTNAME="3f2a9c1b7d4e", PROMETHEUS_PORT="tcp://10.0.0.7:9090")
     assert settings.given == {}
     assert [note.partition("=")[0] for note in settings.notes] == ["HOSTNAME", "PROMETHEUS_PORT"]
+    assert settings_of(NEURON_SHARD_PORT="tcp://10.0.0.7:80").notes == []
     assert settings_of("--hostname", "localhost").value("hostname") == "localhost"
 
 
@@ -178,6 +184,8 @@ def test_secrets_appear_in_no_message():
         refusal_of(API_KEY="sesame\u00e9"),
         refusal_of("--apikey=sesame"),
         refusal_of("--apikey", "sesame"),
+        refusal_of("--apikey sesame"),
+        refusal_of("--port 80 --api-key sesame"),
         refusal_of("--api-key", "open", "sesame"),
     ]
     assert len(settings.notes) == 2
@@ -202,11 +210,31 @@ def test_origins_add_up():
         (["--no-lookahead"], False),
         (["--lookahead", "False"], False),
         (["--lookahead=0"], False),
+        (["--lookahead", "on"], True),
+        (["--lookahead", "0"], False),
+        (["--lookahead", '"No"'], False),
+        (["--lookahead", ""], None),
+        (["--lookahead", "null"], None),
         ([], None),
     ],
 )
 def test_switches(argv, value):
     assert settings_of(*argv, "--port", "1").options().lookahead is value
+
+
+def test_a_switch_names_a_bad_value_but_swallows_no_operand():
+    assert refusal_of("--lookahead", "maybe").startswith("--lookahead maybe is not valid")
+    line = CommandLine("neuron-shard", "")
+    line.add_settings(())
+    assert line.read(["--lookahead", "serve"], spare=["serve"]).spare == ["serve"]
+    line.add_argument("prompt")
+    assert line.read(["--lookahead", "maybe"]).prompt == "maybe"
+    assert line.read(["--lookahead", "off", "maybe"]).typed == (("--lookahead", "off"),)
+
+
+@pytest.mark.parametrize("word", ["--model-id org/model", "--model-id,org/model"])
+def test_a_flag_and_its_value_in_one_argument_are_explained(word):
+    assert refusal_of(word).startswith("--model-id and what follows it came as one argument")
 
 
 def test_a_misspelling_gets_a_suggestion():

@@ -130,6 +130,9 @@ def portable(config: Config) -> Config:
     if dtype := stored_dtype(config):
         result.pop("dtype", None)
         result["torch_dtype"] = dtype
+    if config.get("model_type") == "bloom" and config.get("slow_but_exact"):
+        # It is meant to reorder two sums, and transformers then leaves their biases out.
+        result["slow_but_exact"] = False
     rope = config.get("rope_parameters") or {}
     if "rope_type" in rope or "rope_theta" in rope:  # otherwise it is per layer type, which only 5 has
         spec = ModelSpec.from_config(config)

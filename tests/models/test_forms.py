@@ -215,3 +215,10 @@ def test_loose_neffs_and_a_revision_for_a_folder_are_not_passed_over_in_silence(
         "it has NEFFs but no record of the SDK",
         "--revision has no meaning for a local folder",
     )
+
+
+def test_bloom_keeps_the_biases_that_transformers_drops_under_slow_but_exact(copy_of, tiny_model):
+    edit_json((folder := copy_of("bloom")) / "config.json", slow_but_exact=True, pretraining_tp=2)
+    expected = oracle(tiny_model("bloom")).logits(PROMPT)
+
+    assert np.abs(Oracle(served_dir(folder)).logits(PROMPT) - expected).max() < 1e-4

@@ -23,6 +23,7 @@ from shard.models.artifact import COMPILED, SEAL, UNFINISHED
 from shard.models.checkpoint import Checkpoint
 from shard.models.files import some
 from shard.models.manifest import MANIFEST, FileRecord, Manifest
+from shard.models.neuron_support import put_sdk_on_path
 from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
@@ -33,6 +34,7 @@ def export(options: Options, output: Path, workers: int | None = None) -> int:
     with phase("Checking the model and the host"):
         survey = Survey(options, "export")
         checkpoint, config = survey.require()
+    put_sdk_on_path()
     output = output.expanduser().resolve()
     with _whole_or_absent(output) as folder:
         model_dir = make_servable(checkpoint, options)

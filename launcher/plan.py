@@ -15,6 +15,7 @@ from shard.logs import phase
 from shard.models.artifact import COMPILED
 from shard.models.checkpoint import Checkpoint
 from shard.models.files import read_bytes, some
+from shard.models.neuron_support import put_sdk_on_path
 from shard.models.optimum import OptimumExport
 from shard.models.spec import ModelSpec
 from shard.models.tokenizer import TokenizerFiles
@@ -35,6 +36,7 @@ def prepare(options: Options) -> Plan:
     with phase("Checking the model and the host"):
         survey = Survey(options, "serve")
         checkpoint, config = survey.require()
+    put_sdk_on_path()
     config = replace(config, model_dir=str(servable.make_servable(checkpoint, options)))
     if config.backend == "neuron":
         config = _with_graphs(checkpoint, config, survey)

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import pkgutil
+import shutil
+import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,6 +66,7 @@ _VARIABLES = {  # name -> (harmless value, effect)
     "NEURON_PP_STAGES": ("1", _SPLITS_PROCESSES),
     "NEURON_VOCAB_PAD_DIVISOR": (None, _CHANGES_GRAPHS),
     "NEURON_INTERNAL_TRANSFORM_WEIGHT_LAYOUT": ("", _CHANGES_GRAPHS),
+    "NEURON_INTERNAL_THOMAS_PREFETCH": ("0", _CHANGES_GRAPHS),
     "NEURONX_DUMP_TO": (None, _CHANGES_GRAPHS),
     "ENABLE_PYHLO_FILE_METADATA": (None, _CHANGES_GRAPHS),
     "HLO_SNAPSHOT_PATH": (None, "writes every prompt and all weights to disk at each step"),
@@ -182,6 +185,14 @@ def source_to_emulate() -> Path:
             f"git clone {_LIBRARY_URL} {clone} && git -C {clone} checkout {_LIBRARY_COMMIT}",
         )
     return source
+
+
+def put_sdk_on_path() -> None:
+    """The SDK runs its own programs by name, even on import, and our environment may not be activated."""
+    scripts = sysconfig.get_path("scripts")
+    # Ahead of any other SDK's compiler, since the manifest records the version of this one.
+    if shutil.which("neuronx-cc", path=scripts) not in (None, shutil.which("neuronx-cc")):
+        os.environ["PATH"] = os.pathsep.join([scripts, os.environ.get("PATH") or os.defpath])
 
 
 def peers_folder() -> Path:

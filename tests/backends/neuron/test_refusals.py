@@ -105,6 +105,7 @@ def test_the_length_may_reach_the_model_s_limit_and_not_pass_it():
         "NEURON_VOCAB_PAD_DIVISOR",
         "NEURON_INTERNAL_TRANSFORM_WEIGHT_LAYOUT",
         "NEURON_INTERNAL_ASSUME_ALL_PROMPT_LENGTHS_ARE_EQUAL",
+        "NEURON_INTERNAL_THOMAS_PREFETCH",
         "NEURONX_DUMP_TO",
         "ENABLE_PYHLO_FILE_METADATA",
         "HLO_SNAPSHOT_PATH",

@@ -1,8 +1,10 @@
 """`export`, and `serve` on what it writes."""
 
 import json
+import os
 import shutil
 import signal
+import sysconfig
 from collections import namedtuple
 
 import pytest
@@ -191,3 +193,21 @@ def test_a_full_disk_is_found_before_compiling(exported, tmp_path, jobs, monkeyp
     with pytest.raises(SetupError, match="The artifact needs more than 0.3 MiB.* has 0.0 MiB free"):
         exported()
     assert jobs == [] and not (tmp_path / "artifact" / UNFINISHED).exists()
+
+
+@pytest.mark.parametrize("command", ["export", "serve"])
+def test_children_find_this_environment_s_compiler_without_activating_it(
+    command, exported, tiny_model, tmp_path, monkeypatch
+):
+    for name in ("ours", "another"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "neuronx-cc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "another"))
+    get_path = sysconfig.get_path
+    monkeypatch.setattr(
+        sysconfig, "get_path", lambda name: str(tmp_path / "ours") if name == "scripts" else get_path(name)
+    )
+
+    (exported if command == "export" else plan)(tiny_model())
+
+    assert os.get_exec_path() == [str(tmp_path / "ours"), str(tmp_path / "another")]

@@ -14,7 +14,10 @@ SEAL = f"{COMPILED}/{MANIFEST}"  # a copy of the manifest, kept with the NEFFs t
 UNFINISHED = "EXPORT-UNFINISHED"  # in a folder for as long as an export is writing it
 
 # Loaders would pick these up if they were added later.
-_INFLUENTIAL = ("model.safetensors", "generation_config.json", "chat_template.jinja", "adapter_config.json")
+_INFLUENTIAL = (
+    *("model.safetensors", "generation_config.json", "adapter_config.json"),
+    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
+)
 _RESTORE = "copy the artifact again, whole and unchanged, or export it again."
 
 

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from shard.config import ShardConfig
 from shard.models.manifest import VERSION, FileRecord, Graphs, Manifest
+from shard.models.neuron_support import buckets
+from shard.models.spec import ModelSpec
 from shard.types import SetupError
 from tests.support.checkpoints import assert_says, edit_json
 
@@ -53,6 +56,18 @@ def test_version_1_opens_whole():
         },
         created_by="0.1.0",
     )
+
+
+@pytest.mark.parametrize(("family", "more"), [("llama", set()), ("gpt2", {1024})])
+def test_the_buckets_of_version_1_are_still_those_that_serve_builds(family, more):
+    """serve works them out again, so other buckets would have it refuse every artifact in use."""
+    graphs = Manifest.read(SAMPLE).graphs
+    config = ShardConfig(
+        "", max_input_tokens=graphs.max_input_tokens, max_total_tokens=graphs.max_total_tokens
+    )
+    prompt, decode = buckets(ModelSpec.from_config({"model_type": family}), config)
+
+    assert (list(prompt), list(decode)) == (sorted({*graphs.prompt_buckets, *more}), graphs.decode_buckets)
 
 
 def test_what_is_written_is_the_sample_of_the_current_version(tmp_path):

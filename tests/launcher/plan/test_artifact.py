@@ -188,8 +188,10 @@ def test_added_files_are_ignored_unless_a_loader_would_read_them(exported):
     (artifact / "README.md").touch()
     assert served_dir(artifact) == artifact
 
-    (artifact / "chat_template.jinja").touch()
-    assert_says(refusal(artifact), "chat_template.jinja was added")
+    names = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+    for name in names:
+        (artifact / name).touch()
+    assert_says(refusal(artifact), *(f"{name} was added" for name in names))
 
 
 def test_a_chat_template_is_replaced_without_touching_the_artifact(exported, tmp_path, jobs):

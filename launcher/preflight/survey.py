@@ -17,7 +17,7 @@ from launcher.preflight.instances import instance_named
 from launcher.preflight.releases import PACKAGES
 from launcher.preflight.shape import origin_of, resolve_shape
 from shard.config import BackendName, ShardConfig
-from shard.models.architecture import check_loadable
+from shard.models.architecture import check_loadable, has_own_code
 from shard.models.artifact import check_files, check_seal
 from shard.models.checkpoint import Checkpoint
 from shard.models.neuron_support import check_supported
@@ -184,6 +184,11 @@ class Survey:
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
         if config.backend == "neuron":
             check_supported(checkpoint.spec, config)
+            if has_own_code(checkpoint.spec):
+                return warn(
+                    f"the model has code of its own; Neuron runs it as plain {checkpoint.spec.model_type}",
+                    "if that code changes the model's answers, use --backend cpu --trust-remote-code.",
+                )
         else:
             check_loadable(checkpoint.spec, checkpoint.base.name, config.trust_remote_code)
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")

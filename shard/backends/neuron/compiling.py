@@ -5,7 +5,9 @@ This takes the place of the library's `compile`, which reports no progress and c
 
 import gc
 import multiprocessing
+import os
 import signal
+import tempfile
 from collections.abc import Callable, Generator
 from contextlib import closing
 from multiprocessing.connection import Connection, wait
@@ -15,7 +17,7 @@ from typing import Protocol
 
 from loguru import logger
 
-from shard.backends.neuron.failures import compiler_died, compiler_failed, explained
+from shard.backends.neuron.failures import SDK_CACHE, compiler_died, compiler_failed, explained
 from shard.backends.neuron.library import LibraryModel, library_module, open_model
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -94,11 +96,12 @@ def _compile_all(graphs: dict[str, Kernel], workers: int) -> Generator[tuple[str
     running: dict[Connection, tuple[str, BaseProcess]] = {}
     workers = max(1, min(workers, len(graphs)))
     logger.info(f"Compiling {len(graphs)} graphs, {workers} at a time")
+    scratch = tempfile.TemporaryDirectory(prefix="neuron-shard-compile-", ignore_cleanup_errors=True)
     try:
         while waiting or running:
             while waiting and len(running) < workers:
                 name = waiting.pop()
-                answer, worker = _start_worker(graphs[name])
+                answer, worker = _start_worker(graphs[name], scratch.name)
                 running[answer] = name, worker
             ready = wait(list(running))
             for answer in [answer for answer in running if answer in ready]:
@@ -109,15 +112,17 @@ def _compile_all(graphs: dict[str, Kernel], workers: int) -> Generator[tuple[str
             worker.kill()
             worker.join()
             answer.close()
+        scratch.cleanup()
 
 
-def _start_worker(kernel: Kernel) -> tuple[Connection, BaseProcess]:
+def _start_worker(kernel: Kernel, scratch: str) -> tuple[Connection, BaseProcess]:
     answer, sender = multiprocessing.Pipe(duplex=False)
 
     def work() -> None:
         answer.close()  # so that sending fails, and does not block, if the parent has gone
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
+            _move_into(scratch)
             sender.send(kernel.compile(kernel.num_exec_repetition))
         except Exception as error:
             sender.send(f"{type(error).__name__}: {error}")
@@ -127,6 +132,13 @@ def _start_worker(kernel: Kernel) -> tuple[Connection, BaseProcess]:
     worker.start()
     sender.close()
     return answer, worker
+
+
+def _move_into(scratch: str) -> None:
+    """neuronx-cc writes to its working folder, and the SDK's shared cache keeps failures and stale locks."""
+    cache = os.environ.get(SDK_CACHE) or os.path.join(scratch, "cache")
+    os.environ[SDK_CACHE] = cache if "://" in cache else os.path.abspath(cache)
+    os.chdir(tempfile.mkdtemp(dir=scratch))
 
 
 def _collect(answer: Connection, worker: BaseProcess, workers: int) -> bytes:

@@ -1,5 +1,6 @@
 """Turns the Neuron SDK's obscure failures into a cause and a fix. Its own words stay, in brackets."""
 
+import os
 import re
 import signal
 import warnings
@@ -13,6 +14,8 @@ from shard.backends.neuron.calls import Forward
 from shard.config import ShardConfig
 from shard.models.neuron_support import NeffMismatch
 from shard.types import SetupError
+
+SDK_CACHE = "NEURON_COMPILE_CACHE_URL"
 
 _ONE_RELEASE = "install them all from one SDK release; `neuron-shard doctor` prints the command."
 _RECOMPILE = "run `neuron-shard export` again with the packages that will serve it."
@@ -137,8 +140,7 @@ def compiler_failed(words: str, workers: int) -> SetupError:
         return _out_of_memory(words, workers)
     return SetupError(
         f"The Neuron compiler failed [{words}]",
-        "read its output above, and try other shapes or NEURON_CC_FLAGS. It remembers failures, so first "
-        "empty its cache (NEURON_COMPILE_CACHE_URL, by default /var/tmp/neuron-compile-cache).",
+        f"read its output above, and try other shapes or NEURON_CC_FLAGS.{_remembered()}",
     )
 
 
@@ -146,8 +148,14 @@ def _out_of_memory(words: str, workers: int) -> SetupError:
     fewer = f"use fewer than {workers} compile workers, " if workers > 1 else ""
     return SetupError(
         f"The compiler was killed, most likely because the host ran out of memory [{words}]",
-        f"{fewer}lower --max-total-tokens, or export on a host with more memory (it needs no Neuron device).",
+        f"{fewer}lower --max-total-tokens, or export on a host with more memory (it needs no Neuron device)."
+        + _remembered(),
     )
+
+
+def _remembered() -> str:
+    cache = os.environ.get(SDK_CACHE)
+    return f" The cache at {cache} remembers failures: empty it, or unset {SDK_CACHE}." if cache else ""
 
 
 def _explain(error: Exception, config: ShardConfig) -> SetupError:

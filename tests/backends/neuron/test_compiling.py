@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -108,7 +109,7 @@ def test_a_folder_without_neffs_is_refused_before_the_weights_are_read(tmp_path)
         ("kill", 1, "ran out of memory.*Fix: lower --max-total-tokens"),
         ("Command 'neuronx-cc compile' returned non-zero exit status 137.", 1, "ran out of memory"),
         ("[F137] neuronx-cc was forcibly killed", 1, "ran out of memory"),
-        ("Too many instructions", 1, "compiler failed.*Too many instructions.*NEURON_COMPILE_CACHE_URL"),
+        ("Too many instructions", 1, "compiler failed.*Too many instructions.*NEURON_CC_FLAGS"),
     ],
 )
 def test_a_failed_compile_is_explained(tiny_model, tmp_path, monkeypatch, fault, workers, words):
@@ -145,3 +146,32 @@ def test_as_many_graphs_compile_at_once_as_there_are_workers_and_no_more():
 
     compiled = dict(compiling._compile_all({name: Graph(work) for name in "abcdef"}, workers=2))
     assert compiled == dict.fromkeys("abcdef", b"neff" * 100_000)
+
+
+def test_a_compile_leaves_nothing_behind_and_inherits_no_failure(tmp_path, monkeypatch):
+    monkeypatch.delenv("NEURON_COMPILE_CACHE_URL", raising=False)
+    monkeypatch.chdir(tmp_path)
+
+    def work():
+        Path("log-neuron-cc.txt").touch()
+        cache = Path(os.environ["NEURON_COMPILE_CACHE_URL"])
+        cache.mkdir()  # fails if an earlier compile had the same
+        return bytes(cache)
+
+    for _ in range(2):
+        ((_, cache),) = compiling._compile_all({"graph": Graph(work)}, workers=1)
+        assert not os.path.exists(cache) and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("words", ["Too many instructions", "forcibly killed"])
+@pytest.mark.parametrize("cache", ["relative", "s3://bucket/cache"])
+def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(cache, words, monkeypatch):
+    monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", cache)
+
+    def work():
+        raise RuntimeError(f"{words} in {os.environ['NEURON_COMPILE_CACHE_URL']}")
+
+    with pytest.raises(SetupError) as failure:
+        list(compiling._compile_all({"graph": Graph(work)}, workers=1))
+    assert f"in {os.path.abspath(cache) if cache == 'relative' else cache}]" in failure.value.cause
+    assert f"{cache} remembers failures" in failure.value.fix

@@ -1,7 +1,10 @@
 """Grammars as TGI's users write them, reworded for llguidance."""
 
 import re
+from collections.abc import Callable
 from typing import Any
+
+Schema = dict[str, Any]
 
 # TGI's own shards read a regular expression as Python does, with ASCII classes.
 _ASCII_CLASSES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r" \t\n\r\f\v"}
@@ -12,7 +15,14 @@ _ATOMS = re.compile(
 )
 _SET_ATOMS = re.compile(rf"{_ESCAPE}|[\[\]&~]|(?<=-)-", re.DOTALL)
 
-_NOT_SCHEMAS = {"const", "enum", "default", "examples", "properties"}
+_NOT_SCHEMAS = {"const", "enum", "default", "examples"}
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_SAYS_NOTHING: dict[str, tuple[object, ...]] = {
+    "format": ("binary", "password", "path", "file-path", "directory-path"),
+    "propertyNames": ({"type": "string"}, {}, True),
+    "uniqueItems": (False,),
+}
+_WIDEST_BOUND = 9 * 10**18  # llguidance fails on the limits of int64 and of doubles
 _OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf"}
 
 
@@ -45,18 +55,49 @@ def _literal(atom: str) -> str:
     return f"\\x{{{ord(letter):x}}}"
 
 
+def simplify(schema: Any) -> Any:
+    """Reword what pydantic, zod and OpenAPI write and llguidance refuses. No invalid output is let in."""
+    return _rewrite(schema, _simplify_one)
+
+
+def _simplify_one(schema: Schema) -> Any:
+    if schema.get("not") == {}:
+        return False
+    schema = {key: value for key, value in schema.items() if value not in _SAYS_NOTHING.get(key, ())}
+    name = str(schema.get("format"))
+    if name == "url":
+        schema["format"] = "uri"
+    elif re.fullmatch("uuid[1-8]", name) and "pattern" not in schema:
+        schema |= {"format": "uuid", "pattern": f"^.{{14}}{name[-1]}.{{4}}[89ab]"}
+    for sign, keys in ((1, ("maximum", "exclusiveMaximum")), (-1, ("minimum", "exclusiveMinimum"))):
+        for key in keys:
+            if isinstance(bound := schema.get(key), int | float) and sign * bound > _WIDEST_BOUND:
+                schema[key] = sign * _WIDEST_BOUND
+    return schema
+
+
 def close_objects(schema: Any) -> Any:
     """Forbid the properties that an object does not list, as TGI does, so that no model invents any."""
-    if isinstance(schema, list):
-        return [close_objects(item) for item in schema]
-    if not isinstance(schema, dict) or "allOf" in schema:
+    return _rewrite(schema, _close_one, unless="allOf")
+
+
+def _close_one(schema: Schema) -> Schema:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or _OPEN_KEYWORDS & schema.keys():
         return schema
-    closed = {key: value if key in _NOT_SCHEMAS else close_objects(value) for key, value in schema.items()}
-    listed = schema.get("properties")
-    if isinstance(listed, dict):
-        closed["properties"] = {name: close_objects(value) for name, value in listed.items()}
-        required = schema.get("required", [])
-        all_listed = isinstance(required, list) and all(str(name) in listed for name in required)
-        if all_listed and not _OPEN_KEYWORDS & schema.keys():
-            closed["additionalProperties"] = False
-    return closed
+    return {**schema, "additionalProperties": False} if all(str(n) in listed for n in required) else schema
+
+
+def _rewrite(schema: Any, change: Callable[[Schema], Any], unless: str | None = None) -> Any:
+    """Apply `change` to a schema and those inside it, except at and below one that has the key `unless`."""
+    if isinstance(schema, list):
+        return [_rewrite(item, change, unless) for item in schema]
+    if not isinstance(schema, dict) or unless in schema:
+        return schema
+    rewritten = {}
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            rewritten[key] = {name: _rewrite(each, change, unless) for name, each in value.items()}
+        else:
+            rewritten[key] = value if key in _NOT_SCHEMAS else _rewrite(value, change, unless)
+    return change(rewritten)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import threading
@@ -10,6 +11,7 @@ from shard.sampling.grammar import GrammarCompiler
 from shard.text import Vocabulary
 from shard.types import GrammarType, RequestError
 from tests.support.models import BOS, EOS, VOCAB_SIZE
+from tests.support.shards import wait_until
 
 REGEX, JSON = GrammarType.REGEX, GrammarType.JSON
 
@@ -80,6 +82,51 @@ def test_an_object_gets_only_its_listed_properties_unless_the_schema_says_otherw
     assert accepts(JSON, {"$defs": {"a": listed}, "$ref": "#/$defs/a", **other}, extra)
 
 
+def test_a_definition_may_be_named_like_a_keyword(accepts):
+    listed = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    for name in ("default", "allOf", "properties"):
+        schema = {"$defs": {name: listed}, "$ref": f"#/$defs/{name}"}
+        assert accepts(JSON, schema, '{"a": 1}')
+        assert not accepts(JSON, schema, '{"a": 1, "b": 2}')
+
+
+UUID = "123e4567-e89b-{}2d3-a456-426614174000"
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "string", "format": "path"}, "/a", 1),
+        ({"allOf": [{"type": "string", "format": "password"}]}, "a", 1),
+        ({"type": "string", "format": "url"}, "http://a.b/c", "a b"),
+        ({"type": "string", "format": "uuid4"}, UUID.format(4), UUID.format(1)),
+        ({"type": "array", "uniqueItems": False}, [1, 1], 1),
+        ({"propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}, {"a": 1}, {"a": 2}),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**53), 2**63),
+        ({"type": "number", "minimum": 0, "maximum": 1e308}, 2.5, -1),
+        ({"const": {"format": "path"}}, {"format": "path"}, {}),
+    ],
+    ids=str,
+)
+def test_schemas_as_libraries_write_them_are_enforced(accepts, schema, valid, invalid):
+    named = {"type": "object", "properties": {"not": schema}}
+    assert accepts(JSON, named, json.dumps({"not": valid}))
+    assert not accepts(JSON, named, json.dumps({"not": invalid}))
+
+
+@pytest.mark.parametrize("text", ["<s>", "a</s>b", "é <|eot|><unk>", "cafe\u0301"])
+def test_fixed_text_is_spelt_out_where_the_tokenizer_would_change_it(vocabulary, text):
+    settings = json.dumps({**json.loads(vocabulary.tokenizer.to_str()), "normalizer": {"type": "NFC"}})
+    constraint = GrammarCompiler(lambda: settings, [EOS], VOCAB_SIZE).constraint(REGEX, re.escape(text))
+    output = []
+    while (token := int(constraint.allowed_ids()[0])) != EOS:
+        constraint.advance(token)
+        output.append(token)
+    assert vocabulary.decode(output) == text
+    assert not vocabulary.special_ids & set(output)
+
+
 def test_json_cannot_be_padded_without_end(accepts):
     assert accepts(JSON, {"type": "array"}, "[ ]")
     assert not accepts(JSON, {"type": "array"}, "[  ]")
@@ -98,6 +145,7 @@ def test_json_cannot_be_padded_without_end(accepts):
         (JSON, "[" * 100_000, "recursion"),
         (JSON, '{"type": "wombat"}', "wombat"),
         (JSON, '{"type": "string", "not": {"const": "a"}}', "not"),
+        (JSON, '{"type": "array", "uniqueItems": true}', "uniqueItems.*take it out"),
         (JSON, '{"$ref": "other.json"}', "does not fetch"),
         (GrammarType.NONE, "a", "grammar_type"),
     ],
@@ -128,7 +176,8 @@ def test_grammars_compile_once_and_requests_do_not_share_a_position(compiler, vo
 
 def test_a_slow_compilation_is_abandoned_and_not_tried_again(compiler, monkeypatch):
     release, attempts = threading.Event(), threading.Semaphore(0)
-    monkeypatch.setattr(grammar, "_compile", lambda *args: attempts.release() or release.wait())
+    slow = grammar._Compiled("unused", seconds=5)
+    monkeypatch.setattr(grammar, "_compile", lambda *args: attempts.release() or (release.wait() and slow))
     monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
     for _ in range(2):
         with pytest.raises(RequestError, match="takes more than 0.01 s"):
@@ -136,6 +185,20 @@ def test_a_slow_compilation_is_abandoned_and_not_tried_again(compiler, monkeypat
     release.set()
     assert attempts.acquire(timeout=30)
     assert not attempts.acquire(blocking=False)
+
+
+def test_a_grammar_that_was_late_on_a_busy_host_is_not_refused_for_good(compiler, monkeypatch):
+    release, real = threading.Event(), grammar._compile
+    monkeypatch.setattr(grammar, "_compile", lambda *args: release.wait() and real(*args)._replace(seconds=0))
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
+
+    def is_usable():
+        with contextlib.suppress(RequestError):
+            return compiler.constraint(REGEX, "a")
+
+    assert not is_usable()
+    release.set()
+    wait_until(is_usable)
 
 
 def test_a_grammar_that_is_slow_at_every_token_is_stopped(compiler, monkeypatch):

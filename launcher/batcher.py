@@ -111,14 +111,13 @@ class Batcher:
         joining: list[Ticket] = []
         budget = self._max_prefill_tokens
         with self._changed:
+            # Also while every slot is taken, or abandoned prompts would pile up without limit.
+            self._queue = deque(ticket for ticket in self._queue if not ticket.cancelled)
             while self._queue and len(self._running) + len(joining) < self._limits.slots:
-                ticket = self._queue[0]
-                if not ticket.cancelled:
-                    budget -= ticket.input_tokens
-                    if joining and budget < 0:
-                        break
-                    joining.append(ticket)
-                self._queue.popleft()
+                budget -= self._queue[0].input_tokens
+                if joining and budget < 0:
+                    break
+                joining.append(self._queue.popleft())
         return joining
 
     def _prefill(self, joining: list[Ticket]) -> None:

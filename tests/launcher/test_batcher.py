@@ -1,5 +1,6 @@
 import queue
 import threading
+import weakref
 
 import pytest
 
@@ -62,6 +63,15 @@ def test_cancelling_frees_a_slot_or_a_place_in_the_queue(client, parts):
         for ticket in tickets:
             ticket.cancel()
         wait_until(lambda: parts[0].free_slots == 4)
+
+
+def test_a_cancelled_request_is_forgotten_while_every_slot_is_taken(client):
+    with Batcher(client, client.limits()) as batcher:
+        running = [submit(batcher, request(n, 90_000))[1] for n in range(4)]
+        waiting = weakref.ref(submit(batcher, request(4))[0])
+        waiting().cancel()
+        wait_until(lambda: waiting() is None)
+    assert all("shutting down" in str(collect(events)) for events in running)
 
 
 def test_closing_ends_what_is_left_and_gives_the_slots_back(client, parts):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from loguru import logger
+from pydantic_core import from_json
 
 from launcher.front.errors import template_error
 from launcher.front.openai_bodies import Message, PastToolCall
@@ -71,7 +72,10 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may fail in any way
             raise template_error(str(error)) from None
         before, found, _ = text.partition(end_mark)
-        return before.rstrip() if found else text
+        if not found:
+            return text
+        # With no words to continue, a line break at the end is the template's own.
+        return before.rstrip(None if messages[-1].text.strip() else " ")
 
     def _turn(self, message: Message) -> Json:
         extras = {key: value for key, value in (message.model_extra or {}).items() if value is not None}
@@ -91,8 +95,8 @@ def _call(call: PastToolCall) -> Json:
     """Clients send arguments as JSON text; templates expect an object."""
     arguments = call.function.arguments
     if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        with suppress(ValueError):
+            arguments = from_json(arguments)  # json.loads lets in half a character, which no tokenizer takes
     return {
         "id": call.id,
         "type": "function",

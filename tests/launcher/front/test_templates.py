@@ -98,6 +98,17 @@ def test_the_assistants_last_words_are_left_open(start, ending):
     assert render(CHAT_TEMPLATE, chat) == f"user: {QUESTION['content']}<|eot|>{ending}"
 
 
+def test_an_empty_last_turn_keeps_the_templates_line_break():
+    template = "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}<end>{% endfor %}"
+    assert render(template, [{"role": "assistant", "content": ""}]) == "<assistant>\n"
+
+
+def test_past_arguments_with_half_a_character_stay_text():
+    arguments = r'{"a": "\ud83d"}'
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert render("{{ messages[0].tool_calls[0].function.arguments }}", [call]) == arguments
+
+
 def test_tools_are_listed_once_by_the_template_or_else_in_the_last_message():
     listing = json.dumps(TOOLS, ensure_ascii=False)
     question = QUESTION["content"]

@@ -69,6 +69,7 @@ _VARIABLES = {  # name -> (harmless value, effect)
     "NEURON_INTERNAL_THOMAS_PREFETCH": ("0", _CHANGES_GRAPHS),
     "NEURONX_DUMP_TO": (None, _CHANGES_GRAPHS),
     "ENABLE_PYHLO_FILE_METADATA": (None, _CHANGES_GRAPHS),
+    "NEURON_EXTRACT_GRAPHS_ONLY": ("0", "makes the SDK skip compiling"),
     "HLO_SNAPSHOT_PATH": (None, "writes every prompt and all weights to disk at each step"),
 }
 

@@ -17,7 +17,13 @@ from typing import Protocol
 
 from loguru import logger
 
-from shard.backends.neuron.failures import SDK_CACHE, compiler_died, compiler_failed, explained
+from shard.backends.neuron.failures import (
+    SDK_CACHE,
+    compiler_died,
+    compiler_failed,
+    compiler_words,
+    explained,
+)
 from shard.backends.neuron.library import LibraryModel, library_module, open_model
 from shard.config import ShardConfig
 from shard.models.spec import ModelSpec
@@ -123,9 +129,9 @@ def _start_worker(kernel: Kernel, scratch: str) -> tuple[Connection, BaseProcess
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             _move_into(scratch)
-            sender.send(kernel.compile(kernel.num_exec_repetition))
+            sender.send(kernel.compile(kernel.num_exec_repetition) or "it returned an empty NEFF")
         except Exception as error:
-            sender.send(f"{type(error).__name__}: {error}")
+            sender.send(compiler_words(error))
 
     # Forked, as the library's workers are: they inherit the imported SDK.
     worker = multiprocessing.get_context("fork").Process(target=work)

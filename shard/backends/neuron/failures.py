@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -133,6 +134,14 @@ def compiler_died(exit_code: int, workers: int) -> SetupError:
         return _out_of_memory("SIGKILL", workers)
     ending = signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
     return compiler_failed(f"a compile worker ended with {ending}", workers)
+
+
+def compiler_words(error: Exception) -> str:
+    """A failed command's error quotes only the command line. The cause is in its stderr."""
+    if isinstance(error, subprocess.CalledProcessError) and error.stderr:
+        said = re.sub(r"^Failed compilation with \[.*?\]:", "", os.fsdecode(error.stderr))
+        return f"neuronx-cc returned {error.returncode}: {' '.join(said.split())[-1000:]}"
+    return f"{type(error).__name__}: {error}"
 
 
 def compiler_failed(words: str, workers: int) -> SetupError:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -175,3 +176,31 @@ def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(cache, words
         list(compiling._compile_all({"graph": Graph(work)}, workers=1))
     assert f"in {os.path.abspath(cache) if cache == 'relative' else cache}]" in failure.value.cause
     assert f"{cache} remembers failures" in failure.value.fix
+
+
+@pytest.mark.parametrize(
+    ("status", "stderr", "words"),
+    [
+        (
+            70,
+            "[F137] neuronx-cc was forcibly killed",
+            r"ran out of memory \[neuronx-cc returned 70: \[F137\]",
+        ),
+        (-9, "", "ran out of memory"),
+        (70, "[NLA001] Bad\n graph", r"compiler failed \[neuronx-cc returned 70: \[NLA001\] Bad graph\]"),
+    ],
+)
+def test_the_cause_is_taken_from_the_compiler_s_stderr(status, stderr, words):
+    def work():  # as libneuronxla fails
+        command = ["neuronx-cc", "compile"]
+        raise subprocess.CalledProcessError(
+            status, command, stderr=f"Failed compilation with {command}:\n{stderr}"
+        )
+
+    with pytest.raises(SetupError, match=words):
+        list(compiling._compile_all({"graph": Graph(work)}, workers=1))
+
+
+def test_an_empty_neff_is_a_failure():
+    with pytest.raises(SetupError, match="compiler failed.*empty NEFF"):
+        list(compiling._compile_all({"graph": Graph(lambda: b"")}, workers=1))

@@ -9,6 +9,7 @@ from shard.models.files import read_json
 # What transformers assumes where config.json is silent.
 _DEFAULT_THETA = {"mixtral": 1e6}
 _DEFAULT_WINDOW = {"mistral": 4096}
+_OBEYS_WINDOW = {"llama": False, "mistral": True, "mixtral": True}  # whatever use_sliding_window says
 _UNTIED_BY_DEFAULT = {"llama", "mistral", "mixtral", "qwen2"}
 
 
@@ -49,7 +50,7 @@ class ModelSpec:
         theta = theta or (config.get("rope_parameters") or {}).get("rope_theta")
         rope.setdefault("rope_type", rope.pop("type", "default"))
         window = config.get("sliding_window", _DEFAULT_WINDOW.get(model_type))
-        windowed = config.get("use_sliding_window", model_type not in ("qwen2", "llama"))
+        windowed = _OBEYS_WINDOW.get(model_type, config.get("use_sliding_window", model_type != "qwen2"))
         return cls(
             model_type=model_type,
             vocab_size=size("vocab_size"),

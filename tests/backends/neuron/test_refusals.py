@@ -89,6 +89,12 @@ def test_rope_scaling_is_found_in_either_wording(key, family, kind):
         check(family, {key: {"rope_type": kind}})
 
 
+def test_only_a_family_that_reads_use_sliding_window_obeys_it():
+    check("llama", {"sliding_window": 8, "use_sliding_window": True})
+    with pytest.raises(SetupError, match=r"sliding_window \(8\)"):
+        check("mistral", {"sliding_window": 8, "use_sliding_window": False})
+
+
 def test_the_length_may_reach_the_model_s_limit_and_not_pass_it():
     check("gpt2", max_total_tokens=256)
     check("bloom", max_total_tokens=100_000)
@@ -108,6 +114,7 @@ def test_the_length_may_reach_the_model_s_limit_and_not_pass_it():
         "NEURON_INTERNAL_THOMAS_PREFETCH",
         "NEURONX_DUMP_TO",
         "ENABLE_PYHLO_FILE_METADATA",
+        "NEURON_EXTRACT_GRAPHS_ONLY",
         "HLO_SNAPSHOT_PATH",
     ],
 )

@@ -1,4 +1,4 @@
-# Build from the repository's root: docker build -f deploy/Dockerfile -t neuron-shard .
+# Build from the repository's root: docker build --platform linux/amd64 -f deploy/Dockerfile -t neuron-shard .
 
 # The router embeds the Python that it was built with. TGI's Neuron image and the base below both have 3.10.
 FROM ghcr.io/huggingface/text-generation-inference:3.3.5-neuron AS tgi
@@ -15,13 +15,14 @@ COPY launcher source/launcher
 COPY shard source/shard
 
 # The SDK's packages work only as a set, so pip may add to them but not move them.
-# The last two commands fail the build if the router or the launcher cannot start.
+# The last three commands fail the build if the router, the launcher or its children cannot start.
 RUN pip list --format=freeze \
         | grep -iE '^(torch|torch.xla|transformers|numpy|protobuf|[a-z_-]*neuron[a-z_-]*)==' > sdk.txt \
     && pip install --no-cache-dir --constraint sdk.txt "./source[neuron]" \
     && rm -r source \
     && text-generation-router --version \
-    && neuron-shard --version
+    && neuron-shard --version \
+    && python -c "import launcher.front.app, shard.models.merge, shard.server"
 
 # The port and the hub cache are those of TGI's Neuron image.
 ENV NEURON_SHARD_CONTAINER=1 \

@@ -1,6 +1,7 @@
 """The Dockerfiles' structure, and their entrypoint as SageMaker and ECS would start it."""
 
 import contextlib
+import fnmatch
 import json
 import os
 import re
@@ -55,8 +56,22 @@ def test_the_router_is_where_tgis_image_keeps_it(image):
 def test_all_that_the_package_is_built_from_is_copied(image):
     copies = [shlex.split(rest)[:-1] for rest in image.all("COPY") if not rest.startswith("--from")]
     sources = {source for copy in copies for source in copy}
-    assert sources == {"pyproject.toml", "README.md", "LICENSE", "launcher", "shard"}
+    assert sources >= {"pyproject.toml", "README.md", "LICENSE", "launcher", "shard"}
     assert all((ROOT / source).exists() for source in sources)
+    assert {f"!{source}" for source in sources} <= set((ROOT / ".dockerignore").read_text().splitlines())
+
+
+@both_images
+def test_the_modules_that_the_build_imports_exist(image):
+    modules = re.search(r'python -c "import (.*?)"', image.all("RUN")[-1])[1].split(", ")
+    assert all((ROOT / f"{module.replace('.', '/')}.py").exists() for module in modules)
+
+
+def test_the_cpu_image_takes_only_torch_from_pytorchs_index_and_keeps_it():
+    torch, project = (command.split() for command in CPU.all("RUN"))
+    assert "--no-deps" in torch
+    assert project[project.index("--constraint") + 1] == "source/neuron-image.txt"
+    assert fnmatch.filter(torch, re.search(r"torch==\S+", (ROOT / ".ci/neuron-image.txt").read_text())[0])
 
 
 @both_images

@@ -60,6 +60,8 @@ def _find_problem(args: argparse.Namespace) -> str | None:
         return "there is no model: give --model-data, or a hub id as --env HF_MODEL_ID=..."
     if args.network_isolation and model and not model.startswith("/"):
         return f"--network-isolation keeps the container from downloading {model}; give --model-data instead"
+    if _environment(args).get("API_KEY"):
+        return "API_KEY would refuse every request, as SageMaker passes no Authorization header on"
     if not 60 <= args.startup_timeout <= 3600:
         return "--startup-timeout must be from 60 to 3600"
     if args.min_instances < 1 or (args.max_instances is not None and args.max_instances < args.min_instances):
@@ -71,6 +73,14 @@ def _find_problem(args: argparse.Namespace) -> str | None:
 
 def _environment(args: argparse.Namespace) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in args.env)
+
+
+def _hidden(text: str, args: argparse.Namespace) -> str:
+    """AWS quotes a map that it refuses, tokens and all."""
+    for name, value in _environment(args).items():
+        if value and name.endswith(("TOKEN", "KEY", "SECRET", "PASSWORD")):
+            text = text.replace(f"{name}={value}", f"{name}=(hidden)")
+    return text
 
 
 def endpoint_calls(args: argparse.Namespace) -> list[Call]:
@@ -157,7 +167,7 @@ def deploy(args: argparse.Namespace, client: Callable[[str], Any]) -> int:
         send(scaling_calls(args))
     except (BotoCoreError, ClientError) as error:
         reason = error.last_response.get("FailureReason") if isinstance(error, WaiterError) else None
-        print(f"Failed: {reason or error}", file=sys.stderr)
+        print(_hidden(f"Failed: {reason or error}", args), file=sys.stderr)
         print(_removal(args, done), end="", file=sys.stderr)
         return 1
     print(f"{args.name} is in service, and is billed until it is removed.")
@@ -175,7 +185,7 @@ def _removal(args: argparse.Namespace, done: list[str]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     if args.dry_run:
-        args.env = [re.sub(r"^(\w*(_TOKEN|_KEY))=.*", r"\1=(hidden)", pair) for pair in args.env]
+        args.env = [_hidden(pair, args) for pair in map("=".join, _environment(args).items())]
         print(json.dumps([call._asdict() for call in endpoint_calls(args) + scaling_calls(args)], indent=2))
         return 0
     import boto3

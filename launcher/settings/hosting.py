@@ -35,6 +35,11 @@ def adapt_to_host(settings: Settings, environ: Mapping[str, str], is_bare_serve:
         _use_sagemaker_model(settings)
         _use_sagemaker_port(settings)
         _fit_sagemaker_stop(settings)
+    if on_sagemaker and settings.value("api_key"):
+        settings.notes.append(
+            f"{settings.spell('api_key')} will refuse every request that comes through SageMaker, "
+            "which passes no Authorization header on."
+        )
     if settings.value("container"):
         settings.given.setdefault("hostname", Given(ALL_INTERFACES, settings.given["container"].origin))
     elif on_sagemaker:

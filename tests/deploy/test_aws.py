@@ -122,6 +122,7 @@ def test_a_cpu_endpoint_from_an_archive_gets_no_neuron_host_and_no_scaling(capsy
         (["--model-data", "s3://m", "--startup-timeout", "4000"], "from 60 to 3600"),
         (["--model-data", "s3://m", "--min-instances", "2", "--max-instances", "1"], "no less"),
         (["--model-data", "s3://m", "--target-concurrency", "0"], "above 0"),
+        (["--model-data", "s3://m", "--env", "API_KEY=k"], "no Authorization header"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_rented(capsys, flags, message):
@@ -168,6 +169,15 @@ def test_a_failed_endpoint_gives_its_reason_and_the_way_to_remove_it(capsys):
         "  aws sagemaker delete-endpoint-config --endpoint-config-name llama --region us-east-1",
         "  aws sagemaker delete-model --model-name llama --region us-east-1",
     ]
+
+
+def test_a_refusal_that_quotes_the_environment_shows_no_token(capsys):
+    args = script.parse_arguments([*WITH_DATA, "--env", "HF_TOKEN=hf_sesame"])
+    client = boto3.Session("dummy", "dummy", region_name="us-east-1").client("sagemaker")
+    with Stubber(client) as sagemaker:
+        sagemaker.add_client_error("create_model", "ValidationException", "Value '{HF_TOKEN=hf_sesame}'")
+        assert script.deploy(args, lambda _: client) == 1
+    assert capsys.readouterr().err.endswith("Value '{HF_TOKEN=(hidden)}'\n")
 
 
 def test_the_ecs_requests_are_valid_and_agree_with_each_other():

@@ -79,6 +79,11 @@ def test_draining_is_cut_to_fit_sagemakers_thirty_seconds():
     assert adapted(bare=False, **environ).fill(Serving).graceful_termination_timeout == 90
 
 
+def test_an_api_key_that_sagemaker_cannot_send_is_pointed_out():
+    assert adapted(API_KEY="sesame").notes == []
+    assert adapted(API_KEY="sesame", SM_MODEL_DIR="/none").notes[0].startswith("API_KEY=(hidden) will refuse")
+
+
 def test_where_a_failure_is_written(opt_ml, tmp_path):
     assert failure_file({}, is_bare_serve=True) is None
     (opt_ml / "model").mkdir(parents=True)

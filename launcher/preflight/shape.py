@@ -116,6 +116,8 @@ def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend
 def _choose_input(chosen: _Choices, exported: _Choices) -> None:
     name, total = "max_input_tokens", chosen.values["max_total_tokens"]
     bounds = [(exported.values[name], exported.origins[name])] if name in exported.values else []
+    if bounds and total > exported.values["max_total_tokens"] == exported.values[name] + 1:
+        bounds = []  # it only followed the old total
     bounds.append((total - 1, "max_total_tokens - 1"))
     if budget := chosen.values.get("max_batch_prefill_tokens"):
         bounds.append((budget, chosen.origins["max_batch_prefill_tokens"]))

@@ -122,6 +122,13 @@ def test_an_artifact_is_exported_again_in_another_shape(exported, copy_of, tiny_
     assert_serves_like(config, tiny_model())
 
 
+@pytest.mark.parametrize(("chosen", "expected"), [(None, 127), (20, 20)])
+def test_a_longer_total_lifts_the_prompt_limit_unless_one_was_chosen(chosen, expected, exported):
+    again = exported(exported(**SHAPE, max_input_tokens=chosen), "again", max_total_tokens=128)
+
+    assert plan(again).config.max_input_tokens == expected
+
+
 def test_the_cpu_serves_an_artifacts_weights(exported, tiny_model):
     config = plan(exported(**SHAPE), backend="cpu", dtype="float32").config
 

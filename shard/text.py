@@ -11,7 +11,7 @@ from shard.types import SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _MAX_CONTEXT = 8
-_WORD_START = re.compile(r"(?<=\w) \w")  # where any tokenizer begins afresh
+_WORD_END = re.compile(r"[^\W_]\W")  # after which any tokenizer begins afresh
 _HEAD_CHARACTERS = 64
 _SPLICE_TOKENS = 1024  # far more than the head and the splice can change
 
@@ -67,7 +67,7 @@ class Vocabulary:
     def _tokenize_ends(self, text: str, count: int) -> list[int]:
         """Right in the first token and the last `count`. Every stream waits, so a long middle is skipped."""
         start = len(text) - 8 * (count + _SPLICE_TOKENS)
-        if start > _HEAD_CHARACTERS and (boundary := _WORD_START.search(text, start)):
+        if start > _HEAD_CHARACTERS and (boundary := _WORD_END.search(text, start)):
             ids = self._tokenize(text[:_HEAD_CHARACTERS] + text[boundary.start() :])
             if len(ids) >= count + _SPLICE_TOKENS:
                 return ids

@@ -117,8 +117,14 @@ def test_a_stop_string_is_found_at_the_first_piece_that_completes_it(pieces, sto
 @pytest.mark.parametrize("add_special_tokens", [True, False, None])
 @pytest.mark.parametrize(
     ("text", "is_skipped"),
-    [("<s>" + "ab a é b" * 9000, True), ("ab" * 40_001, False), ("a b " * 9000 + "a" * 30_001, False)],
-    ids=["words", "one word", "a long last word"],
+    [
+        ("<s>" + "ab a é b" * 9000, True),
+        ("ab" * 40_001, False),
+        ("a b " * 9000 + "a" * 30_001, False),
+        ("青空の下で、" * 12_000, True),
+        ('{"a":1},' * 9000, True),
+    ],
+    ids=["words", "one word", "a long last word", "Japanese", "compact JSON"],
 )
 def test_truncation_skips_a_long_middle_and_changes_no_token(
     vocabulary, text, is_skipped, add_special_tokens

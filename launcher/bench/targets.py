@@ -16,6 +16,10 @@ from shard.wire.client import ShardClient, ShardError
 
 _SILENCE_SECONDS = 600  # a request may wait this long in a queue
 _SMALLER = "see the server's log, or lower --prompt-tokens, --new-tokens or --concurrency"
+_FIXES = {
+    401: "pass the server's --api-key",
+    **dict.fromkeys([404, 405], "give --url the root of a server with TGI's HTTP API"),
+}
 
 
 class Target(Protocol):
@@ -81,7 +85,7 @@ class HttpTarget:
         self._connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._path = parts.path.rstrip("/")
         if not self._path.endswith(("/generate_stream", "/invocations")):
-            self._path = self._path.removesuffix("/generate") + "/generate_stream"
+            self._path = self._path.removesuffix("/generate").removesuffix("/v1") + "/generate_stream"
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
@@ -99,9 +103,7 @@ class HttpTarget:
     def _read(self, response: http.client.HTTPResponse) -> list[float]:
         if response.status != 200:
             cause = f"{self._url} answered {response.status} {response.read(300).decode(errors='replace')}"
-            raise SetupError(
-                cause.strip(), "pass the server's --api-key" if response.status == 401 else _SMALLER
-            )
+            raise SetupError(cause.strip(), _FIXES.get(response.status, _SMALLER))
         times, last = [], b""
         for line in response:
             if line.startswith(b"data:"):

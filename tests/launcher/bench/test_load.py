@@ -45,7 +45,7 @@ def test_both_targets_put_the_same_work_on_the_device(server, sampling):
     assert [len(prompt) for prompt in prompts] == [20] * 12
 
 
-@pytest.mark.parametrize("route", ["/", "/generate", "/generate_stream", "/invocations"])
+@pytest.mark.parametrize("route", ["/", "/generate", "/generate_stream", "/invocations", "/v1"])
 def test_a_url_may_name_a_route(server, route):
     target = HttpTarget(server[1].rstrip("/") + route, "sesame")
     assert len(target.token_times(Workload(8, 3).request(0))) == 3
@@ -68,6 +68,7 @@ def test_a_failed_request_is_never_counted(server):
     for target, workload, cause in (
         (HttpTarget(url), Workload(8, 3), "401.*Fix: pass the server's --api-key"),
         (HttpTarget(url, "sesame"), Workload(8, 999), "max_new_tokens.*lower"),
+        (HttpTarget(url.rstrip("/") + "/nowhere"), Workload(8, 3), "404.*Fix: give --url the root"),
         (HttpTarget(f"http://127.0.0.1:{free_port()}"), Workload(), "No answer from"),
     ):
         with pytest.raises(SetupError, match=cause):

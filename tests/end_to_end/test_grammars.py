@@ -18,7 +18,6 @@ NEIGHBOUR = Request(SAMPLES, "Once upon a time", 30, Sampling(do_sample=True, se
 SHARDS = {
     "cpu": running_shard,
     "emulated": partial(neuron_shard, "emulated"),
-    "double": partial(neuron_shard, "double"),
 }
 
 

@@ -5,15 +5,23 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.http_config import HttpConfig
 from shard.logs import parse_line
-from tests.support.fronts import events, http_client, is_listening, metric
+from tests.support.fronts import events, http_client, metric
 from tests.support.http_cases import generate
 from tests.support.servers import free_port, launched
 from tests.support.shards import wait_until
+
+
+def is_listening(client):
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
 
 
 @pytest.fixture

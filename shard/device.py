@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Call(Generic[T]):
-    """Work for the device thread. It is a lighter Future: a step's latency is two of these wake-ups."""
+    """Work for the device thread. It is a lighter Future."""
 
     def __init__(self, name: str, work: Callable[[], T], allowance: float) -> None:
         self.name = name
@@ -35,6 +35,10 @@ class Call(Generic[T]):
 
     def finish(self) -> None:
         self._unfinished.release()
+
+    def wait(self, seconds: float) -> None:
+        if self._unfinished.acquire(timeout=seconds):
+            self._unfinished.release()
 
     def result(self) -> T:
         with self._unfinished:
@@ -61,6 +65,20 @@ class Device:
         call = Call(name, work, self._timeout * passes)
         self._calls.put(call)
         return call
+
+    def between_calls(self, work: Callable[[], T]) -> T:
+        """Do host work on the device's thread, after the calls so far. Its errors are not the device's."""
+
+        def attempt() -> T | Exception:
+            try:
+                return work()
+            except Exception as error:
+                return error
+
+        outcome = self.submit("sampling", attempt, passes=math.inf).result()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def check(self) -> None:
         """Raise DeviceError if any call has failed, or the current one is overdue."""

@@ -13,9 +13,14 @@ from loguru import logger
 from shard.admission import Admission
 from shard.backends.base import Backend, Logits, Rows, Span
 from shard.device import Call, Device
-from shard.sampling.sampler import logprobs_of
+from shard.sampling.sampler import Choice, logprobs_of
 from shard.sequence import Sequence, cut_short
 from shard.types import CachedBatch, CapacityError, Generation, Request, RequestError, Step, UnknownBatchError
+
+# A forward begins with Python, which building the reply would hold up by competing for the interpreter.
+_HEAD_START_SECONDS = 1e-3
+
+_Outcome = tuple[Sequence, Choice | RequestError]
 
 
 @dataclass(eq=False)
@@ -144,26 +149,36 @@ class Engine:
     def _step(self, batch_id: int, rows: list[_Row], started: int, *, alone: bool, run_ahead: bool) -> Step:
         """Give a token to each row that has logits coming. A row that has just joined has none yet."""
         waiting = perf_counter_ns()
-        ready = [(row.sequence, row.take_logits()) for row in rows if row.pending]
-        sampling = perf_counter_ns()
-        generations, chosen = [], []
+        sampling_ns, outcomes = self.device.between_calls(partial(self._advance, batch_id, rows, run_ahead))
+        live = self._batches.get(batch_id)
+        if live and live[0].pending:
+            live[0].pending[0].wait(_HEAD_START_SECONDS)
+        reporting = perf_counter_ns()
+        generations = []
         with np.errstate(all="ignore"):
-            for sequence, logits in ready:
-                try:
-                    chosen.append((sequence, sequence.advance(logits)))
-                except RequestError as error:
-                    if alone:
-                        self._keep(batch_id, ())
-                        raise
-                    logger.warning("Request {} was cut short: {}", sequence.request.id, error)
-                    generations.append(sequence.cut_short(error))
-            live = self._keep(batch_id, {row.sequence.request.id for row in rows if row.sequence.is_running})
-            if run_ahead:
-                self._start_decode(live)
-            generations += [sequence.report(choice) for sequence, choice in chosen]
+            for sequence, outcome in outcomes:
+                if isinstance(outcome, Choice):
+                    generations.append(sequence.report(outcome))
+                elif alone:
+                    raise outcome
+                else:
+                    logger.warning("Request {} was cut short: {}", sequence.request.id, outcome)
+                    generations.append(sequence.cut_short(outcome))
         now = perf_counter_ns()
         batch = self._describe(batch_id) if live else None
-        return Step(generations, batch, sampling - waiting, now - sampling, now - started)
+        forward_ns, decode_ns = reporting - waiting - sampling_ns, sampling_ns + now - reporting
+        return Step(generations, batch, forward_ns, decode_ns, now - started)
+
+    def _advance(self, batch_id: int, rows: list[_Row], run_ahead: bool) -> tuple[int, list[_Outcome]]:
+        """All that lies between two forwards, and its time. On the device's thread, it needs no wake-up."""
+        ready = [(row.sequence, row.take_logits()) for row in rows if row.pending]
+        sampling = perf_counter_ns()
+        with np.errstate(all="ignore"):
+            outcomes = [(sequence, sequence.advance(logits)) for sequence, logits in ready]
+        live = self._keep(batch_id, {row.sequence.request.id for row in rows if row.sequence.is_running})
+        if run_ahead:
+            self._start_decode(live)
+        return perf_counter_ns() - sampling, outcomes
 
     def _keep(self, batch_id: int, request_ids: Collection[int]) -> list[_Row]:
         """Free the batch's other slots. A batch with no request left ceases to exist."""

@@ -39,9 +39,13 @@ class Sequence:
     def next_position(self) -> int:
         return len(self.prompt) + len(self.output) - 1
 
-    def advance(self, logits: Logits) -> Choice:
+    def advance(self, logits: Logits) -> Choice | RequestError:
         """Append a token: all that the next forward has to wait for. `report` does the rest."""
-        choice = self._sampler.choose(logits)
+        try:
+            choice = self._sampler.choose(logits)
+        except RequestError as error:
+            self.finish_reason = FinishReason.EOS_TOKEN
+            return error
         self.output.append(choice.token)
         if len(self.output) >= self._max_new_tokens:
             self.finish_reason = FinishReason.LENGTH
@@ -73,8 +77,7 @@ class Sequence:
         )
 
     def cut_short(self, error: RequestError) -> Generation:
-        self.finish_reason = FinishReason.EOS_TOKEN
-        return cut_short(self.request, self._vocabulary, error, self._ending(self.finish_reason))
+        return cut_short(self.request, self._vocabulary, error, self._ending(FinishReason.EOS_TOKEN))
 
     def _ending(self, reason: FinishReason) -> GeneratedText:
         seed = self.request.sampling.seed if self.request.sampling.is_random else None

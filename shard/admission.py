@@ -44,6 +44,7 @@ class Admission:
             max_new_tokens,
             self._watermark if sampling.watermark else None,
             self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
+            request.top_n_tokens,
         )
         sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary)
         if only_counts_prompt:

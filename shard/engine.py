@@ -11,9 +11,11 @@ import numpy as np
 from loguru import logger
 
 from shard.admission import Admission
-from shard.backends.base import Backend, Logits, Rows, Span
+from shard.backends.base import Backend, Rows, Span
 from shard.device import Call, Device
+from shard.sampling.columns import Columns
 from shard.sampling.sampler import Choice, logprobs_of
+from shard.sampling.shortlist import shortlists
 from shard.sequence import Sequence, cut_short
 from shard.types import CachedBatch, CapacityError, Generation, Request, RequestError, Step, UnknownBatchError
 
@@ -30,11 +32,6 @@ class _Row:
     sequence: Sequence
     slot: int
     pending: tuple[Call[Rows], int] | None = None
-
-    def take_logits(self) -> Logits:
-        assert self.pending is not None
-        (call, index), self.pending = self.pending, None
-        return call.result()[index]
 
 
 class Engine:
@@ -171,10 +168,16 @@ class Engine:
 
     def _advance(self, batch_id: int, rows: list[_Row], run_ahead: bool) -> tuple[int, list[_Outcome]]:
         """All that lies between two forwards, and its time. On the device's thread, it needs no wake-up."""
-        ready = [(row.sequence, row.take_logits()) for row in rows if row.pending]
         sampling = perf_counter_ns()
+        forwards: dict[Call[Rows], dict[int, Sequence]] = {}
+        for row in rows:
+            if row.pending:
+                (call, index), row.pending = row.pending, None
+                forwards.setdefault(call, {})[index] = row.sequence
         with np.errstate(all="ignore"):
-            outcomes = [(sequence, sequence.advance(logits)) for sequence, logits in ready]
+            outcomes = [
+                each for call, sequences in forwards.items() for each in _choose(call.result(), sequences)
+            ]
         live = self._keep(batch_id, {row.sequence.request.id for row in rows if row.sequence.is_running})
         if run_ahead:
             self._start_decode(live)
@@ -197,6 +200,12 @@ class Engine:
     def _describe(self, batch_id: int) -> CachedBatch:
         ids = tuple(row.sequence.request.id for row in self._batches.get(batch_id, []))
         return CachedBatch(batch_id, ids, len(ids) * self.limits.max_total_tokens)
+
+
+def _choose(logits: Rows, sequences: dict[int, Sequence]) -> list[_Outcome]:
+    samplers = {index: sequence.sampler for index, sequence in sequences.items()}
+    offered = shortlists(logits, samplers) if isinstance(logits, Columns) else logits
+    return [(sequence, sequence.advance(offered[index])) for index, sequence in sequences.items()]
 
 
 def _assign(rows: list[_Row], call: Call[Rows]) -> None:

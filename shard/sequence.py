@@ -3,7 +3,7 @@
 import math
 
 from shard.backends.base import Logits
-from shard.sampling.sampler import Choice, Sampler
+from shard.sampling.sampler import Choice, Sampler, Shortlist
 from shard.text import StopStrings, TextStream, Vocabulary
 from shard.types import FinishReason, GeneratedText, Generation, LogitsError, Request, RequestError, Token
 
@@ -25,7 +25,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.prompt_logprobs: list[float] | None = None  # sent once, with the first token
         self._max_new_tokens = max_new_tokens
-        self._sampler = sampler
+        self.sampler = sampler
         self._vocabulary = vocabulary
         self._stream = TextStream(vocabulary, prompt)
         self._piece: str | None = None  # the last token's text, decoded when first needed
@@ -39,10 +39,10 @@ class Sequence:
     def next_position(self) -> int:
         return len(self.prompt) + len(self.output) - 1
 
-    def advance(self, logits: Logits) -> Choice | RequestError:
+    def advance(self, logits: Logits | Shortlist) -> Choice | RequestError:
         """Append a token: all that the next forward has to wait for. `report` does the rest."""
         try:
-            choice = self._sampler.choose(logits)
+            choice = self.sampler.choose(logits)
         except RequestError as error:
             self.finish_reason = FinishReason.EOS_TOKEN
             return error

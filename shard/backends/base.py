@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shard.sampling.columns import Columns
+
 # One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
 Logits = NDArray[np.float32]
-Rows = Logits | list[Logits]  # a list, where gathering the rows would cost a copy
+Rows = Logits | Columns
 
 
 @dataclass(frozen=True)

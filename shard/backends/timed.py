@@ -24,7 +24,7 @@ from shard.models.spec import ModelSpec
 _BEST = 21.0
 _RANKS = (0, 1, 2, 4, 9, 30, 100, 300, 1_000, 3_000, 10_000, 25_000, 45_000)
 _GAPS = (0, 2.2, 3.3, 4.9, 6.4, 9.3, 11.7, 14.3, 16.9, 19.5, 22.7, 26.4, 32.2)
-_TABLES = 4  # together they outgrow a CPU's cache, as logits fresh from a device are in none
+_TABLES = 4
 _SHIFTS = 512
 
 
@@ -51,30 +51,33 @@ class TimedModel:
         self._steps = itertools.count()
         self._prompt_table = _table(1, vocab_size, rng)
         self._tables = [_table(slots, vocab_size, rng) for _ in range(_TABLES)]
+        self._buffers = np.empty((2, vocab_size, slots), np.float32)  # lookahead still reads the last one
 
     def __call__(self, input_ids: Tensor, cache_ids: Tensor, start_ids: Tensor) -> Tensor:
         done = time.perf_counter() + self._step_seconds
-        logits = self._answer(input_ids.numpy())
+        logits = torch.from_numpy(self._answer(input_ids.numpy())).T
         time.sleep(max(done - time.perf_counter(), 0))
         return logits
 
-    def _answer(self, tokens: NDArray[np.int64]) -> Tensor:
-        rows, width = tokens.shape
-        if width > 1:
+    def _answer(self, tokens: NDArray[np.int64]) -> Logits:
+        if tokens.shape[1] > 1:
             return self._window(self._prompt_table, int(tokens.sum()))
         step = next(self._steps)
-        logits = self._window(self._tables[step % _TABLES], step)
+        window = self._window(self._tables[step % _TABLES], step)
+        # The caller may write to its logits, so they are read out into a buffer, as a device's are.
+        buffer = self._buffers[step % 2]
         # Slots that are fed alike must answer alike, or the shard's self-check refuses to serve.
-        return logits[:1].expand(rows, -1) if (tokens == tokens[0]).all() else logits
+        np.copyto(buffer, window[:, :1] if (tokens == tokens[0]).all() else window)
+        return buffer
 
-    def _window(self, table: Tensor, shift: int) -> Tensor:
-        """Sliding along the vocabulary gives other tokens at each step, with no copy."""
-        return table[shift % _SHIFTS :][: self._vocab_size].T
+    def _window(self, table: Logits, shift: int) -> Logits:
+        """Sliding along the vocabulary gives other tokens at each step."""
+        return table[shift % _SHIFTS :][: self._vocab_size]
 
 
-def _table(rows: int, vocab_size: int, rng: np.random.Generator) -> Tensor:
+def _table(rows: int, vocab_size: int, rng: np.random.Generator) -> Logits:
     columns = realistic_logits(rows, vocab_size, rng).T
-    return torch.from_numpy(np.concatenate([columns, columns[:_SHIFTS]])).contiguous()
+    return np.ascontiguousarray(np.concatenate([columns, columns[:_SHIFTS]]))
 
 
 def load_timed(config: ShardConfig, step_seconds: float) -> Backend:

@@ -31,22 +31,28 @@ def _blocks(vocab_size: int) -> Floats:
     return _buffers.blocks
 
 
+def tail_floor(peak: float, temperature: float, vocab_size: int) -> float:
+    """A logit so low that a whole vocabulary below it would be negligible."""
+    return max(peak - temperature * math.log(vocab_size / _NEGLIGIBLE), -3e38)
+
+
 class Distribution:
     """softmax(logits / temperature) over `ids`, or over the whole vocabulary if that is None.
 
     A whole-vocabulary distribution lives in the shared buffer: draw from it before making the next.
     """
 
-    def __init__(self, logits: Floats, ids: Positions | None, peak: float, temperature: float) -> None:
+    def __init__(
+        self, logits: Floats, ids: Positions | None, vocab_size: int, peak: float, temperature: float = 1.0
+    ) -> None:
         self._candidates = logits, ids  # with the tail, which top-n may reach into
         self._scale = min(1 / temperature, 1e30)  # float32 has to hold it
         if len(logits) > _FEW:
-            floor = peak - math.log(len(logits) / _NEGLIGIBLE) / self._scale
-            matters = logits >= max(floor, -3e38)
+            matters = logits >= tail_floor(peak, temperature, vocab_size)
             if np.count_nonzero(matters) < len(logits) // 3:
                 head = matters.nonzero()[0]
                 logits, ids = logits.take(head), head if ids is None else ids[head]
-        self._logits, self._ids = logits, ids
+        self._logits, self._ids, self._vocab_size = logits, ids, vocab_size
         self._shift = peak if abs(peak * self._scale) > _SAFE_EXPONENT else 0.0
         self._nucleus_is_implicit = False
         if ids is None:
@@ -108,13 +114,13 @@ class Distribution:
         np.greater_equal(weights[:token], weight, out=ahead[:token])
         return float(np.einsum("i,i->", weights, ahead)) < self._mass
 
-    def draw(self, rng: np.random.Generator, vocab_size: int) -> int:
+    def draw(self, rng: np.random.Generator) -> int:
         """Pick a block of ids, then an id in it, each as the argmax of weight over Exp(1) noise.
 
         Noise belongs to ids, not to ranks, so rounding in the logits rarely changes a seed's token.
         """
         while True:
-            noise = rng.standard_exponential(_BLOCK + -(-vocab_size // _BLOCK))
+            noise = rng.standard_exponential(_BLOCK + -(-self._vocab_size // _BLOCK))
             token = self._pick(noise[_BLOCK:], noise[:_BLOCK])
             if not self._nucleus_is_implicit or self._in_nucleus(token):
                 return token

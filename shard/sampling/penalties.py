@@ -22,7 +22,7 @@ class Penalties:
 
     def apply(self, logits: Floats) -> None:
         ids = self._ids[: len(self._places)]
-        values = logits.take(ids)
+        values = logits[ids]  # `take` would first copy a column
         if self._repetition != 1:
             # Negative logits are multiplied and positive ones divided, without a branch.
             select = np.minimum if self._repetition > 1 else np.maximum

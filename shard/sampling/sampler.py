@@ -1,35 +1,47 @@
 """One request's choice of tokens, in TGI's order of processors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shard.sampling import filters
-from shard.sampling.distribution import Distribution
+from shard.sampling.columns import GROUPS
+from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
 from shard.sampling.grammar import Constraint
 from shard.sampling.penalties import Penalties
 from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, RequestError, Sampling
 
+_CROWDED = 0.98  # a floor that this share of the groups reach has some 8,000 logits above it
 
-class Choice:
+
+class Shortlist(NamedTuple):
+    """Adjusted logits: all that can matter to the choice, or with no `ids` the whole row."""
+
+    values: Floats
+    ids: Positions | None
+    vocab_size: int
+    whole_row: Callable[[], Floats]
+
+    @classmethod
+    def of_row(cls, row: Floats) -> "Shortlist":
+        return cls(row, None, len(row), lambda: row)
+
+
+class Choice(NamedTuple):
     """A chosen token. A greedy one is normalised only on demand, so the device need not wait for that."""
 
-    def __init__(
-        self, token: int, logit: float, source: Distribution | tuple[Floats, Positions | None]
-    ) -> None:
-        self.token = token
-        self._logit = logit
-        self._source = source
+    token: int
+    logit: float
+    distribution: Callable[[], Distribution]
 
     def logprobs(self, top_n: int) -> tuple[float, list[tuple[int, float]]]:
         """The token's logprob after all processors, and the `top_n` likeliest ids with theirs."""
-        source = self._source
-        if not isinstance(source, Distribution):
-            source = Distribution(*source, peak=self._logit, temperature=1.0)
-        return source.logprob(self._logit), source.most_likely(top_n) if top_n else []
+        distribution = self.distribution()
+        return distribution.logprob(self.logit), distribution.most_likely(top_n) if top_n else []
 
 
 class Sampler:
@@ -40,6 +52,7 @@ class Sampler:
         max_new_tokens: int,
         watermark: Watermark | None = None,
         constraint: Constraint | None = None,
+        top_n: int = 0,
     ) -> None:
         _check(sampling)
         self._sampling = sampling
@@ -52,13 +65,37 @@ class Sampler:
             self._penalties = Penalties(
                 sampling.repetition_penalty, sampling.frequency_penalty, prompt, max_new_tokens
             )
+        # A grammar or top-n can reach any token, and from a temperature of 1 too many tokens matter.
+        is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self._rng is None
+        self.takes_shortlists = is_narrow and constraint is None and not top_n
 
-    def choose(self, logits: Floats) -> Choice:
-        """Choose the next token and record it. `logits` is overwritten."""
+    def adjust(self, logits: Floats) -> None:
         if self._watermark:
             self._watermark.apply(logits, self._previous)
         if self._penalties:
             self._penalties.apply(logits)
+
+    def floor(self, maxima: Floats, vocab_size: int) -> float | None:
+        """The lowest logit that can matter, given those that are largest in their groups.
+
+        None asks for the whole row.
+        """
+        peak = float(maxima[maxima.argmax()])
+        if not (self.takes_shortlists and math.isfinite(peak)):
+            return None
+        if self._rng is None:
+            return peak
+        top_k = self._sampling.top_k
+        if 0 < top_k <= GROUPS // 4:
+            return float(np.partition(maxima, -top_k)[-top_k])  # k groups reach it
+        floor = tail_floor(peak, self._sampling.temperature, vocab_size)
+        return floor if np.count_nonzero(maxima >= floor) < _CROWDED * GROUPS else None
+
+    def choose(self, logits: Floats | Shortlist) -> Choice:
+        """Choose the next token and record it. A row of logits is overwritten."""
+        if not isinstance(logits, Shortlist):
+            self.adjust(logits)
+            logits = Shortlist.of_row(logits)
         choice = self._select(logits)
         self._previous = choice.token
         if self._penalties:
@@ -67,9 +104,11 @@ class Sampler:
             self._constraint.advance(choice.token)
         return choice
 
-    def _select(self, logits: Floats) -> Choice:
-        ids = self._constraint.allowed_ids() if self._constraint else None
-        values = logits if ids is None else logits[ids]
+    def _select(self, shortlist: Shortlist) -> Choice:
+        values, ids, vocab_size, whole_row = shortlist
+        if self._constraint:
+            ids = self._constraint.allowed_ids()
+            values = values[ids]
         best = int(values.argmax())  # a NaN, if there is one
         peak = float(values[best])
         if not math.isfinite(peak):
@@ -77,25 +116,31 @@ class Sampler:
                 "The model gave non-finite logits. If it runs in float16, serve it with --dtype bfloat16"
             )
         if self._rng is None:
-            return Choice(best if ids is None else int(ids[best]), peak, (values, ids))
+
+            def normalise() -> Distribution:
+                candidates = (values, ids) if self._constraint else (whole_row(), None)
+                return Distribution(*candidates, vocab_size, peak)
+
+            return Choice(best if ids is None else int(ids[best]), peak, normalise)
 
         sampling = self._sampling
         if 0 < sampling.top_k < len(values):
             kept = filters.top_k(values, sampling.top_k)
             values, ids = values[kept], kept if ids is None else ids[kept]
-        distribution = Distribution(values, ids, peak, sampling.temperature)
+        distribution = Distribution(values, ids, vocab_size, peak, sampling.temperature)
         if sampling.top_p < 1:
             distribution.keep_top_p(sampling.top_p)
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
-        token = distribution.draw(self._rng, len(logits))
-        return Choice(token, float(logits[token]), distribution)
+        token = distribution.draw(self._rng)
+        logit = values[token if ids is None else ids.searchsorted(token)]
+        return Choice(token, float(logit), lambda: distribution)
 
 
 def logprobs_of(logits: Floats, tokens: Sequence[int]) -> list[float]:
     """The raw logprob of each token under its own row of `logits`."""
     return [
-        Distribution(row, None, float(row.max()), 1.0).logprob(float(row[token]))
+        Distribution(row, None, len(row), float(row.max())).logprob(float(row[token]))
         for row, token in zip(logits, tokens, strict=False)
     ]
 

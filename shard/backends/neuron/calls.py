@@ -1,12 +1,14 @@
 """What both ways of batching need around a call: checks before it, and usable logits after it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span, check_spans
+from shard.sampling.columns import Columns, are_few
 from shard.types import RequestError
 
 # The library's model: (input_ids, cache_ids, start_ids) -> logits.
@@ -42,15 +44,18 @@ def overflowed(logits: Tensor) -> list[int]:
 
 
 def pick_rows(logits: Tensor, rows: list[int]) -> Rows:
-    """Contiguous copies of some rows of the library's logits, which lie in memory as [vocabulary, rows]."""
-    count, vocabulary = logits.shape
-    if logits.stride(1) == 1 or 8 * len(rows) <= count:
+    """Some rows of the library's logits, which lie in memory as [vocabulary, rows]."""
+    if logits.stride(1) == 1 or are_few(len(rows), len(logits)):
         return np.ascontiguousarray(logits.numpy()[rows])
+    table = logits.T.contiguous()
+    return Columns(table.numpy(), rows, partial(_transpose, table))
+
+
+def _transpose(table: Tensor) -> Logits:
     # Shuffling the channels of a single channels-last pixel is a transposition, and torch has a SIMD kernel
     # for it that takes a quarter of the time of `contiguous()`.
-    pixel = logits.T.contiguous().view(1, 1, 1, -1).permute(0, 3, 1, 2)
-    every_row = torch.channel_shuffle(pixel, vocabulary).reshape(count, vocabulary).numpy()
-    return [every_row[row] for row in rows]
+    pixel = table.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, len(table)).reshape(-1, len(table)).numpy()
 
 
 def in_pieces(logits: Tensor) -> Iterator[Logits]:

@@ -40,10 +40,7 @@ def test_any_rows_in_any_order_are_picked_from_either_layout(data, count, vocabu
     rows = data.draw(st.permutations(range(count)))[: data.draw(st.integers(1, count))]
     picked = pick_rows(logits, rows)
     np.testing.assert_array_equal(picked, table[rows])
-    for row in picked:
-        assert row.flags.c_contiguous
-        row.fill(-1)
-    np.testing.assert_array_equal(logits, table)
+    assert all(row.flags.c_contiguous for row in picked)
 
 
 def test_a_decode_names_every_slot_in_order_and_parks_the_idle_ones_after_their_last_token():

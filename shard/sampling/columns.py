@@ -1,0 +1,68 @@
+"""Logits that lie in memory as [vocabulary, slots], which is how a Neuron graph leaves them."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from shard.sampling.filters import Floats, Positions
+
+GROUPS = 2048  # also the tokens in a stripe, which then fits the CPU's cache
+
+
+class Columns:
+    """Some of a table's columns. Indexing gives one as a contiguous row, by transposing them all.
+
+    That costs more than the rest of a step, so the other methods read the table where it lies.
+    """
+
+    def __init__(self, table: Floats, slots: list[int], transpose: Callable[[], Floats]) -> None:
+        self.vocab_size, self.width = table.shape
+        self._table = table
+        self._slots = slots
+        self._transpose = transpose
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __getitem__(self, index: int) -> Floats:
+        return self._rows[self._slots[index]]
+
+    @cached_property
+    def _rows(self) -> Floats:
+        return self._transpose()
+
+    def view(self, index: int) -> Floats:
+        """A column in place. Write to it before any indexing."""
+        return self._table[:, self._slots[index]]
+
+    def maxima(self) -> Floats:
+        """[columns, GROUPS]: each column's largest logit among the ids that are equal modulo GROUPS."""
+        folded = np.full(GROUPS * self.width, -np.inf, np.float32)
+        for _, stripe in self._stripes():
+            np.maximum(folded[: len(stripe)], stripe, out=folded[: len(stripe)])
+        return folded.reshape(GROUPS, self.width).T[self._slots]
+
+    def at_least(self, floors: dict[int, float]) -> dict[int, tuple[Floats, Positions]]:
+        """For each index, the logits that reach its floor, and their ids in ascending order."""
+        by_slot = np.full(self.width, np.nan, np.float32)  # nothing reaches NaN
+        by_slot[[self._slots[index] for index in floors]] = list(floors.values())
+        tiled = np.tile(by_slot, GROUPS)
+        found = [(stripe >= tiled[: len(stripe)]).nonzero()[0] + start for start, stripe in self._stripes()]
+        places = np.concatenate(found)
+        ids = places // self.width
+        slots = (places - ids * self.width).astype(np.uint16)  # so narrow that numpy sorts by radix
+        order = slots.argsort(kind="stable")
+        values, ids = self._table.take(places)[order], ids[order]
+        ends = [0, *np.bincount(slots, minlength=self.width).cumsum().tolist()]
+        parts = {index: slice(ends[self._slots[index]], ends[self._slots[index] + 1]) for index in floors}
+        return {index: (values[part], ids[part]) for index, part in parts.items()}
+
+    def _stripes(self) -> Iterator[tuple[int, Floats]]:
+        flat, size = self._table.reshape(-1), GROUPS * self.width
+        return ((start, flat[start : start + size]) for start in range(0, len(flat), size))
+
+
+def are_few(count: int, width: int) -> bool:
+    """Whether copying so many columns one by one beats transposing the table."""
+    return 8 * count <= width

@@ -5,6 +5,7 @@ It stands beneath the real Neuron adapter, so the adapter's own work is measured
 """
 
 import itertools
+import os
 import sys
 import time
 
@@ -26,6 +27,8 @@ _RANKS = (0, 1, 2, 4, 9, 30, 100, 300, 1_000, 3_000, 10_000, 25_000, 45_000)
 _GAPS = (0, 2.2, 3.3, 4.9, 6.4, 9.3, 11.7, 14.3, 16.9, 19.5, 22.7, 26.4, 32.2)
 _TABLES = 4
 _SHIFTS = 512
+_OVERSLEEP_SECONDS = 7e-4
+_READ_OUT_SECONDS = 8e-5  # for each row
 
 
 def realistic_logits(rows: int, vocab_size: int, rng: np.random.Generator) -> Logits:
@@ -55,8 +58,10 @@ class TimedModel:
 
     def __call__(self, input_ids: Tensor, cache_ids: Tensor, start_ids: Tensor) -> Tensor:
         done = time.perf_counter() + self._step_seconds
+        time.sleep(max(self._step_seconds - _OVERSLEEP_SECONDS - _READ_OUT_SECONDS * len(input_ids), 0))
         logits = torch.from_numpy(self._answer(input_ids.numpy())).T
-        time.sleep(max(done - time.perf_counter(), 0))
+        while time.perf_counter() < done:  # a sleep would overshoot, and the host would get the blame
+            os.sched_yield()
         return logits
 
     def _answer(self, tokens: NDArray[np.int64]) -> Logits:

@@ -8,6 +8,9 @@ import numpy as np
 from shard.sampling.filters import Floats, Positions
 
 GROUPS = 2048  # also the tokens in a stripe, which then fits the CPU's cache
+_GATHERED_SHARE = 0.04  # of the table; beyond it, reading all of it in order is faster
+
+Head = tuple[Floats, Positions]
 
 
 class Columns:
@@ -36,6 +39,7 @@ class Columns:
         """A column in place. Write to it before any indexing."""
         return self._table[:, self._slots[index]]
 
+    @cached_property
     def maxima(self) -> Floats:
         """[columns, GROUPS]: each column's largest logit among the ids that are equal modulo GROUPS."""
         folded = np.full(GROUPS * self.width, -np.inf, np.float32)
@@ -43,17 +47,33 @@ class Columns:
             np.maximum(folded[: len(stripe)], stripe, out=folded[: len(stripe)])
         return folded.reshape(GROUPS, self.width).T[self._slots]
 
-    def at_least(self, floors: dict[int, float]) -> dict[int, tuple[Floats, Positions]]:
+    def at_least(self, floors: dict[int, float]) -> dict[int, Head]:
         """For each index, the logits that reach its floor, and their ids in ascending order."""
+        groups = {index: (self.maxima[index] >= floor).nonzero()[0] for index, floor in floors.items()}
+        if sum(map(len, groups.values())) > _GATHERED_SHARE * GROUPS * self.width:
+            return self._scan(floors)
+        return {index: self._gather(index, groups[index], floor) for index, floor in floors.items()}
+
+    def _gather(self, index: int, groups: Positions, floor: float) -> Head:
+        ids = (np.arange(0, self.vocab_size, GROUPS)[:, None] + groups).reshape(-1)
+        ids = ids[: ids.searchsorted(self.vocab_size)]
+        values = self.view(index)[ids]
+        reaching = (values >= floor).nonzero()[0]
+        return values[reaching], ids[reaching]
+
+    def _scan(self, floors: dict[int, float]) -> dict[int, Head]:
         by_slot = np.full(self.width, np.nan, np.float32)  # nothing reaches NaN
         by_slot[[self._slots[index] for index in floors]] = list(floors.values())
         tiled = np.tile(by_slot, GROUPS)
-        found = [(stripe >= tiled[: len(stripe)]).nonzero()[0] + start for start, stripe in self._stripes()]
-        places = np.concatenate(found)
+        found = []
+        for start, stripe in self._stripes():
+            reaching = (stripe >= tiled[: len(stripe)]).nonzero()[0]
+            found.append((stripe.take(reaching), reaching + start))
+        values, places = map(np.concatenate, zip(*found, strict=True))
         ids = places // self.width
         slots = (places - ids * self.width).astype(np.uint16)  # so narrow that numpy sorts by radix
         order = slots.argsort(kind="stable")
-        values, ids = self._table.take(places)[order], ids[order]
+        values, ids = values.take(order), ids.take(order)
         ends = [0, *np.bincount(slots, minlength=self.width).cumsum().tolist()]
         parts = {index: slice(ends[self._slots[index]], ends[self._slots[index] + 1]) for index in floors}
         return {index: (values[part], ids[part]) for index, part in parts.items()}

@@ -120,7 +120,10 @@ class Distribution:
         Noise belongs to ids, not to ranks, so rounding in the logits rarely changes a seed's token.
         """
         while True:
-            noise = rng.standard_exponential(_BLOCK + -(-self._vocab_size // _BLOCK))
+            uniform = rng.random(_BLOCK + -(-self._vocab_size // _BLOCK))  # used or not, to keep in step
+            if self._ids is not None and len(self._ids) == 1:
+                return int(self._ids[0])
+            noise = -np.log(uniform)
             token = self._pick(noise[_BLOCK:], noise[:_BLOCK])
             if not self._nucleus_is_implicit or self._in_nucleus(token):
                 return token
@@ -130,12 +133,12 @@ class Distribution:
         if ids is None:
             block = int((self._block_masses / block_noise).argmax())
             return block * _BLOCK + int((self._blocks[block] / id_noise).argmax())
-        if len(ids) == 1:
-            return int(ids[0])
         blocks = ids // _BLOCK
         block = int((np.bincount(blocks, self._weights, len(block_noise)) / block_noise).argmax())
-        first, end = blocks.searchsorted((block, block + 1))
+        first, end = blocks.searchsorted(block), blocks.searchsorted(block, "right")
         inside = ids[first:end]
+        if len(inside) == 1:
+            return int(inside[0])
         return int(inside[(self._weights[first:end] / id_noise[inside % _BLOCK]).argmax()])
 
     def logprob(self, logit: float) -> float:

@@ -16,10 +16,9 @@ def shortlists(columns: Columns, samplers: Mapping[int, Sampler]) -> Mapping[int
         return {index: columns[index] for index in samplers}
     for index, sampler in samplers.items():
         sampler.adjust(columns.view(index))
-    maxima = columns.maxima()
     floors = {}
     for index, sampler in samplers.items():
-        if (floor := sampler.floor(maxima[index], columns.vocab_size)) is not None:
+        if (floor := sampler.floor(columns.maxima[index], columns.vocab_size)) is not None:
             floors[index] = floor
     if not are_few(len(samplers) - len(floors), columns.width):
         return {index: Shortlist.of_row(columns[index]) for index in samplers}

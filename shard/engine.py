@@ -12,8 +12,8 @@ from loguru import logger
 
 from shard.admission import Admission
 from shard.backends.base import Backend, Rows, Span
+from shard.columns import Columns
 from shard.device import Call, Device
-from shard.sampling.columns import Columns
 from shard.sampling.sampler import Choice, logprobs_of
 from shard.sampling.shortlist import shortlists
 from shard.sequence import Sequence, cut_short

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shard.columns import GROUPS
 from shard.sampling import filters
-from shard.sampling.columns import GROUPS
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
 from shard.sampling.grammar import Constraint

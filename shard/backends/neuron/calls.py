@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span, check_spans
-from shard.sampling.columns import Columns, are_few
+from shard.columns import Columns, are_few
 from shard.types import RequestError
 
 # The library's model: (input_ids, cache_ids, start_ids) -> logits.

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
-
-from shard.sampling.filters import Floats, Positions
+from numpy.typing import NDArray
 
 GROUPS = 2048  # also the tokens in a stripe, which then fits the CPU's cache
 _GATHERED_SHARE = 0.04  # of the table; beyond it, reading all of it in order is faster
 
-Head = tuple[Floats, Positions]
+Head = tuple[NDArray[np.float32], NDArray[np.intp]]
 
 
 class Columns:
@@ -19,7 +18,9 @@ class Columns:
     That costs more than the rest of a step, so the other methods read the table where it lies.
     """
 
-    def __init__(self, table: Floats, slots: list[int], transpose: Callable[[], Floats]) -> None:
+    def __init__(
+        self, table: NDArray[np.float32], slots: list[int], transpose: Callable[[], NDArray[np.float32]]
+    ) -> None:
         self.vocab_size, self.width = table.shape
         self._table = table
         self._slots = slots
@@ -28,19 +29,19 @@ class Columns:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def __getitem__(self, index: int) -> Floats:
+    def __getitem__(self, index: int) -> NDArray[np.float32]:
         return self._rows[self._slots[index]]
 
     @cached_property
-    def _rows(self) -> Floats:
+    def _rows(self) -> NDArray[np.float32]:
         return self._transpose()
 
-    def view(self, index: int) -> Floats:
+    def view(self, index: int) -> NDArray[np.float32]:
         """A column in place. Write to it before any indexing."""
         return self._table[:, self._slots[index]]
 
     @cached_property
-    def maxima(self) -> Floats:
+    def maxima(self) -> NDArray[np.float32]:
         """[columns, GROUPS]: each column's largest logit among the ids that are equal modulo GROUPS."""
         folded = np.full(GROUPS * self.width, -np.inf, np.float32)
         for _, stripe in self._stripes():
@@ -54,7 +55,7 @@ class Columns:
             return self._scan(floors)
         return {index: self._gather(index, groups[index], floor) for index, floor in floors.items()}
 
-    def _gather(self, index: int, groups: Positions, floor: float) -> Head:
+    def _gather(self, index: int, groups: NDArray[np.intp], floor: float) -> Head:
         ids = (np.arange(0, self.vocab_size, GROUPS)[:, None] + groups).reshape(-1)
         ids = ids[: ids.searchsorted(self.vocab_size)]
         values = self.view(index)[ids]
@@ -78,7 +79,7 @@ class Columns:
         parts = {index: slice(ends[self._slots[index]], ends[self._slots[index] + 1]) for index in floors}
         return {index: (values[part], ids[part]) for index, part in parts.items()}
 
-    def _stripes(self) -> Iterator[tuple[int, Floats]]:
+    def _stripes(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
         flat, size = self._table.reshape(-1), GROUPS * self.width
         return ((start, flat[start : start + size]) for start in range(0, len(flat), size))
 

@@ -17,6 +17,11 @@ Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 _SCORE_ROWS = 64
 
 
+def copying(forward: Forward) -> Forward:
+    """Logits are still read during the next call, and the runtime does not promise each a new buffer."""
+    return lambda ids, cache_ids, start_ids: forward(ids, cache_ids, start_ids).clone()
+
+
 def check_prompts(spans: Sequence[Span], capabilities: Capabilities) -> None:
     check_spans(spans, capabilities)
     if any(span.start for span in spans):

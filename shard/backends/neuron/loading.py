@@ -8,6 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from shard.backends.base import Backend, Capabilities
+from shard.backends.neuron.calls import copying
 from shard.backends.neuron.compiling import compile_in_place
 from shard.backends.neuron.continuous import ContinuousBackend
 from shard.backends.neuron.failures import explained, explaining
@@ -47,6 +48,8 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
         prompt_logits=config.enable_prefill_logprobs,
     )
     forward = explaining(model, config)
+    if config.dtype == "float32":  # in 16 bits, the library's cast to float32 makes the copy
+        forward = copying(forward)
     if neuron_support.batches_continuously(spec, config):
         return ContinuousBackend(forward, capabilities, buckets)
     # The models' own `reset` methods differ in their arguments; all of them come down to this one.

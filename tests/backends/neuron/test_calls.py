@@ -1,5 +1,7 @@
 """What the back ends ask of the library, seen by a stand-in for its forward call."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,8 @@ from shard.backends.neuron.continuous import ContinuousBackend
 from shard.backends.neuron.static import StaticBackend
 from shard.models.neuron_support import Buckets
 from shard.types import RequestError
+from tests.support.models import VOCAB_SIZE
+from tests.support.neuron import load
 
 VOCABULARY = 5
 CAPABILITIES = Capabilities(3, 6, 8, VOCABULARY, "float32", "neuron", prompt_logits=False)
@@ -111,3 +115,12 @@ def test_what_the_graphs_cannot_do_never_reaches_them(make):
         with pytest.raises(ValueError, match="takes one token"):
             backend.decode([span])
     assert len(calls) == 1
+
+
+def test_float32_logits_outlive_a_runtime_that_reuses_its_buffer(tiny_model):
+    buffer = torch.zeros(VOCAB_SIZE, 4)
+    with mock.patch("shard.backends.neuron.loading.explaining", lambda *_: lambda *_: buffer.add_(1).T):
+        backend = load("double", tiny_model(), dtype="float32")
+    spans = [Span(slot, 0, [1]) for slot in range(4)]
+    first, second = backend.decode(spans), backend.decode(spans)
+    assert (first[3][0], second[3][0]) == (1, 2)

@@ -192,6 +192,21 @@ def test_nan_logits_end_only_their_own_request(parts, assert_unharmed, good_toke
     assert engine.free_slots == 4
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_non_finite_prompt_logits_are_no_device_fault(tiny_model, value):
+    size = 5000  # enough for the sampler to skip the tail
+
+    def logits_for(tokens):
+        return np.full(size, value, np.float32) if len(tokens) == 2 else hashed_logits(tokens, size)
+
+    engine, _ = make_engine(tiny_model(), lambda config: FakeBackend(config, logits_for, size))
+    first, *_ = run_alone(engine, request(1, inputs="~~~", prefill_logprobs=True))
+    assert [np.isnan(token.logprob) for token in first.prefill_tokens] == [True, False, True, False]
+    with pytest.raises(LogitsError):
+        run_alone(engine, request(2, inputs="~", prefill_logprobs=True))
+    assert engine.free_slots == 4
+
+
 def test_lookahead_replies_while_the_next_forward_runs_and_computes_nothing_spare(tiny_model):
     engine, backend = make_engine(tiny_model(), FakeBackend, lookahead=True)
     entered, proceed, decode = threading.Event(), threading.Event(), backend.decode

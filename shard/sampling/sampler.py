@@ -138,9 +138,11 @@ class Sampler:
 
 
 def logprobs_of(logits: Floats, tokens: Sequence[int]) -> list[float]:
-    """The raw logprob of each token under its own row of `logits`."""
+    """The raw logprob of each token under its own row of `logits`, or NaN where the row has overflowed."""
     return [
-        Distribution(row, None, len(row), float(row.max())).logprob(float(row[token]))
+        Distribution(row, None, len(row), peak).logprob(float(row[token]))
+        if math.isfinite(peak := float(row.max()))
+        else math.nan
         for row, token in zip(logits, tokens, strict=False)
     ]
 

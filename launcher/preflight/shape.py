@@ -107,8 +107,7 @@ def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend
     # A scaled RoPE reaches beyond the positions that config.json lists.
     if spec.max_positions and chosen.values[name] > spec.max_positions and not spec.rope_scaling:
         raise SetupError(
-            f"{chosen.quote(name)}, and the model has {spec.max_positions} positions "
-            "(max_position_embeddings in config.json)",
+            f"{chosen.quote(name)}, and the model has {spec.max_positions} positions (from config.json)",
             f"set it to {spec.max_positions} or less.",
         )
 

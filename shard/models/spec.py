@@ -11,6 +11,10 @@ _DEFAULT_THETA = {"mixtral": 1e6}
 _DEFAULT_WINDOW = {"mistral": 4096}
 _OBEYS_WINDOW = {"llama": False, "mistral": True, "mixtral": True}  # whatever use_sliding_window says
 _UNTIED_BY_DEFAULT = {"llama", "mistral", "mixtral", "qwen2"}
+_POSITIONS_FOLLOW_PADDING_ID = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"),
+    *("camembert", "data2vec-text", "xmod"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ class ModelSpec:
         rope.setdefault("rope_type", rope.pop("type", "default"))
         window = config.get("sliding_window", _DEFAULT_WINDOW.get(model_type))
         windowed = _OBEYS_WINDOW.get(model_type, config.get("use_sliding_window", model_type != "qwen2"))
+        positions = size("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+        if positions and model_type in _POSITIONS_FOLLOW_PADDING_ID:
+            positions -= 1 + (size("pad_token_id") if "pad_token_id" in config else 1)
         return cls(
             model_type=model_type,
             vocab_size=size("vocab_size"),
@@ -60,7 +67,7 @@ class ModelSpec:
             num_heads=heads,
             num_kv_heads=size("num_key_value_heads") or heads,
             head_dim=size("head_dim") or (hidden // heads if heads else 0),
-            max_positions=size("max_position_embeddings", "n_positions") or None,
+            max_positions=positions or None,
             sliding_window=window if windowed and isinstance(window, int) else None,
             rope_theta=float(theta or _DEFAULT_THETA.get(model_type, 1e4)),
             rope_scaling=None if rope["rope_type"] == "default" else rope,

@@ -16,6 +16,8 @@ from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version
+_PROBE = (11, 23, 37, 41)
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # relative to the logits
 _BEFORE_VERSION_5 = int(transformers.__version__.partition(".")[0]) < 5
 
 
@@ -32,9 +34,16 @@ class PlainModel:
         self._arguments = set(inspect.signature(self._model.forward).parameters)
         self._cache_argument = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         self._histories: dict[int, _History] = {}
+        self._rope_switches = _rope_switches(spec)
+        self._dynamic_ropes = [
+            module for module in self._model.modules() if "dynamic" in str(getattr(module, "rope_type", ""))
+        ]
+        self._passes_positions = False
         with torch.inference_mode():
             self.vocab_size = self._call([0], 0).logits.shape[-1]
-            if fault := self._cache_fault():
+            probe = [token % self.vocab_size for token in _PROBE]
+            self._choose_positions(probe)
+            if fault := self._cache_fault(probe):
                 logger.warning(f"Every step will recompute its whole sequence, which is slow: {fault}")
                 self._cache_argument = None
 
@@ -70,6 +79,8 @@ class PlainModel:
         tokens = [*history.tokens[: span.start], *span.tokens]
         # Recurrent states and sliding windows cannot be wound back, so they are built again.
         cache = history.cache if span.start == len(history.tokens) else None
+        if any(span.start <= length < len(tokens) for length in self._rope_switches):
+            cache = None
         output = self._call(tokens, 0 if cache is None else span.start, cache)
         caches = (output[name] for name in _CACHE_NAMES if self._cache_argument and name in output)
         self._histories[span.slot] = _History(tokens, next(caches, None))
@@ -82,11 +93,15 @@ class PlainModel:
             "use_cache": self._cache_argument is not None,
             "return_dict": True,
         }
+        if self._passes_positions:
+            offered["position_ids"] = positions[None]
         if self._cache_argument == "past_key_values":
             offered["attention_mask"] = torch.ones(1, len(tokens), dtype=torch.long)
         arguments = {name: value for name, value in offered.items() if name in self._arguments}
         if self._cache_argument and cache is not None:
             arguments[self._cache_argument] = cache
+        for rope in self._dynamic_ropes:
+            _forget_length(rope)
         return self._model(input_ids=torch.tensor([tokens[start:]]), **arguments)
 
     def _logits_of(self, states: Tensor) -> Tensor:
@@ -99,9 +114,17 @@ class PlainModel:
         with head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:])):
             yield
 
-    def _cache_fault(self) -> str | None:
+    def _choose_positions(self, tokens: list[int]) -> None:
+        """Some models (Bamba) must be told their positions, and some (RoBERTa) number them their own way."""
+        expected = self._call(tokens, 0).logits
+        self._passes_positions = True
+        try:
+            self._passes_positions = torch.equal(self._call(tokens, 0).logits, expected)
+        except Exception:  # the model's code may raise anything
+            self._passes_positions = False
+
+    def _cache_fault(self, tokens: list[int]) -> str | None:
         """Some models need a cache that only `generate` can make; the others must show that theirs works."""
-        tokens = [token % self.vocab_size for token in (11, 23, 37, 41)]
         expected = self.prefill([Span(0, 0, tokens)]).float()
         try:
             self.prefill([Span(0, 0, tokens[:1])])
@@ -113,10 +136,24 @@ class PlainModel:
             return f"the model's cache fails with {error!r}"
         finally:
             self.release(0)
-        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.15
-        if (logits - expected).norm() > tolerance * expected.norm():
+        if (logits - expected).norm() > _ROUNDING[self._model.dtype] * expected.norm():
             return "the model's cache changes its logits"
         return None
+
+
+def _rope_switches(spec: ModelSpec) -> set[int]:
+    """Lengths past which LongRoPE may turn every key anew. Versions differ on where they read it."""
+    if not spec.rope_scaling or "long_factor" not in spec.rope_scaling:
+        return set()
+    lengths = [settings.get("original_max_position_embeddings") for settings in (spec.raw, spec.rope_scaling)]
+    return set(filter(None, [*lengths, spec.max_positions]))
+
+
+def _forget_length(rope: torch.nn.Module) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, which may be another request."""
+    for name in list(vars(rope)):
+        if name.endswith("max_seq_len_cached"):
+            setattr(rope, name, 0)
 
 
 def _check_positions(config: ShardConfig, spec: ModelSpec) -> None:

@@ -1,4 +1,7 @@
+import functools
+
 import pytest
+import torch
 import transformers
 
 from shard.backends.base import Span
@@ -6,9 +9,10 @@ from shard.backends.cpu.plain import PlainModel
 from shard.types import SetupError
 from tests.backends.contract import Driver, run_random_schedule
 from tests.support.cpu import cpu_backend, edited_model
-from tests.support.models import FAMILIES, oracle
+from tests.support.models import FAMILIES, Oracle, oracle
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
+ROBERTA = {**SMALL, "num_attention_heads": 4, "intermediate_size": 32, "is_decoder": True, "pad_token_id": 1}
 MODELS = {
     "gpt2": {},
     "mixtral": {"sliding_window": 10},
@@ -19,6 +23,7 @@ MODELS = {
     "gemma2": {**FAMILIES["llama"], "head_dim": 12, "sliding_window": 8, "attn_logit_softcapping": None},
     "mamba": {**SMALL, "state_size": 4},
     "rwkv": {**SMALL, "context_length": 64},
+    "roberta": ROBERTA,  # numbers its positions from the padding id
     "openai-gpt": FAMILIES["gpt2"],  # has no cache
 }
 REMOTE_CODE = """
@@ -65,6 +70,81 @@ def test_a_faulty_cache_is_not_used(tiny_model, monkeypatch, logs, fault):
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", faulty)
     run_random_schedule(plain(tiny_model("gpt2")), seed=7, steps=10)
     assert any(fault in message for message in logs)
+
+
+def test_float16_rounding_does_not_excuse_a_faulty_cache(tiny_model, monkeypatch, logs):
+    forward = transformers.GPT2LMHeadModel.forward
+
+    def faulty(self, input_ids, **arguments):
+        output = forward(self, input_ids, **arguments)
+        output.logits *= 1.1 if input_ids.shape[1] == 1 else 1
+        return output
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", functools.wraps(forward)(faulty))
+    plain(tiny_model("gpt2"), dtype="float16")
+    assert any("changes its logits" in message for message in logs)
+
+
+def test_a_model_that_must_be_told_its_positions_keeps_its_cache(tiny_model, monkeypatch, logs):
+    forward = transformers.GPT2LMHeadModel.forward
+
+    def from_zero(self, input_ids, position_ids=None, **arguments):  # as Bamba does
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1])[None]
+        return forward(self, input_ids, position_ids=position_ids, **arguments)
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", functools.wraps(forward)(from_zero))
+    run_random_schedule(plain(tiny_model("gpt2")), seed=9, steps=10)
+    assert not any("recompute" in message for message in logs)
+
+
+def test_longrope_switches_every_key_to_its_long_factors(tiny_model):
+    rope = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0]}
+    folder = tiny_model("phi3", **FAMILIES["llama"], original_max_position_embeddings=16, rope_scaling=rope)
+    driver = plain(folder)
+    driver.prefill({0: 13, 1: 15})
+    for _ in range(6):
+        driver.verify()  # step by step, since the switch changes the logits of earlier positions too
+        driver.decode(0, 1)
+    driver.verify()
+
+
+def test_dynamic_rope_follows_each_request_s_own_length(tiny_model):
+    folder = tiny_model(max_position_embeddings=16, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
+    prompt = list(range(10, 24))
+    expected = Oracle(folder).model.generate(
+        torch.tensor([prompt]),
+        max_new_tokens=8,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    driver = plain(folder)
+    driver.backend.prefill([Span(0, 0, prompt)])
+    for step, token in enumerate(expected.sequences[0, len(prompt) : -1].tolist()):
+        driver.prefill({1: 32})
+        driver.release(1)
+        (logits,) = driver.backend.decode([Span(0, len(prompt) + step, [token])])
+        assert logits == pytest.approx(expected.logits[step + 1][0].numpy(), abs=driver.tolerance)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mpt", {"d_model": 32, "n_heads": 4, "n_layers": 2, "max_seq_len": 40}),
+        ("roberta", {**ROBERTA, "max_position_embeddings": 42}),
+    ],
+)
+def test_slots_end_where_the_model_s_positions_do(tiny_model, family, settings):
+    folder = tiny_model(family, **settings)
+    with pytest.raises(SetupError, match="--max-total-tokens 40"):
+        cpu_backend(folder, max_total_tokens=41)
+    backend = cpu_backend(folder, max_total_tokens=40)
+    tokens = list(range(10, 50))
+    backend.prefill([Span(0, 0, tokens[:32])])
+    for position in range(32, 40):
+        (logits,) = backend.decode([Span(0, position, [tokens[position]])])
+    assert logits == pytest.approx(oracle(folder).logits(tokens)[-1], abs=1e-3)
 
 
 def test_rope_settings_written_by_transformers_5_count_in_any_version(tiny_model, tmp_path):

@@ -17,8 +17,8 @@ from tests.support.routers import MODEL_ID, http_side
 from tests.support.shards import wait_until
 
 
-def http_client(url):
-    return httpx.Client(base_url=url, timeout=60, trust_env=False)
+def http_client(url, **options):
+    return httpx.Client(base_url=url, timeout=60, trust_env=False, **options)
 
 
 @contextmanager
@@ -42,7 +42,9 @@ def running_front(socket_path, model_dir, **config_fields):
 def running_router(socket_path, model_dir, shape, **config_fields):
     """Yields an httpx client of TGI's v3 router, started as the launcher starts it."""
     shard = ShardConfig(str(model_dir), socket_path=str(socket_path), **shape)
-    with http_side(shard, peer(ROUTER_V3), **config_fields) as url, http_client(url) as client:
+    # The router may close a connection after a refusal that leaves the body unread, so none is reused.
+    fresh = httpx.Limits(max_keepalive_connections=0)
+    with http_side(shard, peer(ROUTER_V3), **config_fields) as url, http_client(url, limits=fresh) as client:
         yield client
 
 

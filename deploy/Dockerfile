@@ -22,7 +22,7 @@ RUN pip list --format=freeze \
     && rm -r source \
     && text-generation-router --version \
     && neuron-shard --version \
-    && python -c "import launcher.front.app, shard.models.merge, shard.server"
+    && python -c "import launcher.front.app, shard.jobs.merge, shard.server"
 
 # The port and the hub cache are those of TGI's Neuron image.
 ENV NEURON_SHARD_CONTAINER=1 \

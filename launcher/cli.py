@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.reporting import log_notes, log_settings
-from launcher.session import Session, require_model
+from launcher.commands.invocation import Invocation, require_model
+from launcher.commands.launcher_log import log_notes, log_settings
+from launcher.process.signals import StopSignals
 from launcher.settings import values
 from launcher.settings.flags import CommandLine, UsageError
 from launcher.settings.hosting import adapt_to_host, failure_file
 from launcher.settings.setting import Group
-from launcher.signals import StopSignals
 from shard import __version__
 
 OTHER_COMMANDS = """Other commands, each with its own --help: generate streams text from a shard,
@@ -24,13 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {"generate": _generate, "export": _export, "doctor": _doctor, "bench": _bench}
     command = commands.get(words[0]) if words else None
     signals = StopSignals(is_clean_exit=command is None)
-    return Session(words, signals).run(lambda it: command(words[1:], it) if command else _serve(words, it))
+    return Invocation(words, signals).run(lambda it: command(words[1:], it) if command else _serve(words, it))
 
 
-def _serve(argv: list[str], session: Session) -> int:
+def _serve(argv: list[str], invocation: Invocation) -> int:
     # SageMaker appends `serve` to the entrypoint, which may have flags of its own.
     is_bare_serve = argv[-1:] == ["serve"]
-    session.failure_file = failure_file(os.environ, is_bare_serve)
+    invocation.failure_file = failure_file(os.environ, is_bare_serve)
     line = CommandLine("neuron-shard", "Serve a model over TGI's HTTP API.", "[serve]", OTHER_COMMANDS)
     line.add_argument("-V", "--version", action="version", version=f"neuron-shard {__version__}")
     line.add_settings([group for group in Group if group not in (Group.NOTED, Group.REFUSED)])
@@ -42,23 +42,23 @@ def _serve(argv: list[str], session: Session) -> int:
             "use serve, generate, export, doctor or bench, and name a model with --model-id",
         )
     args = line.read(argv, spare=["serve"])
-    settings = session.read_settings(args.typed, tuple(Group))
+    settings = invocation.read_settings(args.typed, tuple(Group))
     adapt_to_host(settings, os.environ, is_bare_serve and bool(args.spare))
     log_settings(settings)
     require_model(settings)
 
-    from launcher.serve import serve
+    from launcher.commands.serve import serve
 
-    serve(settings, session.signals)
-
-
-def _generate(argv: list[str], session: Session) -> int:
-    from launcher.generate_command import run
-
-    return run(argv, session)
+    serve(settings, invocation.signals)
 
 
-def _export(argv: list[str], session: Session) -> int:
+def _generate(argv: list[str], invocation: Invocation) -> int:
+    from launcher.commands.generate import run
+
+    return run(argv, invocation)
+
+
+def _export(argv: list[str], invocation: Invocation) -> int:
     line = CommandLine(
         "neuron-shard export", "Compile a model for Neuron into a self-contained folder.", "--output DIR"
     )
@@ -70,15 +70,15 @@ def _export(argv: list[str], session: Session) -> int:
     groups = (Group.MODEL, Group.SHAPE, Group.LOGS)
     line.add_settings(groups)
     args = line.read(argv)
-    settings = session.read_settings(args.typed, (*groups, Group.REFUSED))
+    settings = invocation.read_settings(args.typed, (*groups, Group.REFUSED))
     require_model(settings)
 
-    from launcher.export import export
+    from launcher.commands.export import export
 
     return export(settings.options(instance_type=args.instance_type), args.output, args.compile_workers)
 
 
-def _doctor(argv: list[str], session: Session) -> int:
+def _doctor(argv: list[str], invocation: Invocation) -> int:
     line = CommandLine(
         "neuron-shard doctor",
         "Check packages, device, memory and model. It takes serve's flags and variables.",
@@ -89,16 +89,16 @@ def _doctor(argv: list[str], session: Session) -> int:
     line.add_argument("--json", action="store_true", help="Print the checks as JSON.")
     line.add_settings((Group.MODEL, Group.SHAPE))
     args = line.read(argv)
-    settings = session.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
+    settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
     settings.sagemaker = (args.instance_type or "").startswith("ml.")
     log_notes(settings)
 
-    from launcher.doctor import doctor
+    from launcher.commands.doctor import doctor
 
     return doctor(settings.options(instance_type=args.instance_type), args.json)
 
 
-def _bench(argv: list[str], session: Session) -> int:
-    from launcher.bench.cli import run
+def _bench(argv: list[str], invocation: Invocation) -> int:
+    from launcher.commands.bench import run
 
-    return run(argv, session)
+    return run(argv, invocation)

@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from launcher.commands.invocation import Invocation, require_model
+from launcher.process.signals import StopSignals
+from launcher.process.supervisor import Supervisor
 from launcher.router.binary import find_router
-from launcher.session import Session, require_model
 from launcher.settings.flags import CommandLine, Typed
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
-from launcher.signals import StopSignals
-from launcher.supervisor import Supervisor
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.types import SetupError
 from shard.wire.sockets import ensure_unused
 
 if TYPE_CHECKING:
-    from launcher.options import Options
+    from launcher.settings.options import Options
 
 _RENAMED = {"--uds-path": "--shard-uds-path", "--logger-level": "--log-level"}
 # TGI's launcher passes these to every shard. Tracing is its router's, and the rest always happens.
@@ -38,23 +38,23 @@ _TGI_DEFAULT_PREFILL_TOKENS = 4096
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     signals = StopSignals(is_clean_exit=words[:1] == ["serve"])
-    return Session(words, signals, json_style="tgi").run(lambda session: _run(words, session))
+    return Invocation(words, signals, json_style="tgi").run(lambda invocation: _run(words, invocation))
 
 
-def _run(argv: list[str], session: Session) -> int:
+def _run(argv: list[str], invocation: Invocation) -> int:
     args = _read(argv)
     flags = [Typed("--model-id", args.model), *args.typed]
-    settings = session.read_settings(flags, _GROUPS)
+    settings = invocation.read_settings(flags, _GROUPS)
     if args.command == "download-weights":
         settings.notes.clear()  # `serve` follows, and says the same
     require_model(settings)
 
-    from launcher.plan import download
+    from launcher.plan.preparation import download
 
     if args.command == "download-weights":
         download(settings.options())
         return 0
-    return _serve(settings, session)
+    return _serve(settings, invocation)
 
 
 def _read(argv: list[str]) -> argparse.Namespace:
@@ -77,10 +77,10 @@ def _read(argv: list[str]) -> argparse.Namespace:
     return line.read(renamed)
 
 
-def _serve(settings: Settings, session: Session) -> int:
-    from launcher.plan import prepare
-    from launcher.reporting import log_plan
-    from launcher.serve import note_completions, router_flags
+def _serve(settings: Settings, invocation: Invocation) -> int:
+    from launcher.commands.launcher_log import log_plan
+    from launcher.commands.serve import note_completions, router_flags
+    from launcher.plan.preparation import prepare
 
     options = settings.options()
     is_under_tgi = "WORLD_SIZE" in os.environ  # its launcher sets this, even for one shard
@@ -95,7 +95,7 @@ def _serve(settings: Settings, session: Session) -> int:
     note_completions(config)
     if is_under_tgi:
         _check_router_limits(config, options)
-    with Supervisor(session.signals) as supervisor:
+    with Supervisor(invocation.signals) as supervisor:
         supervisor.start_shard(config)
         if not is_under_tgi:
             logger.info(f"Ready on {config.socket_path}, for a router with {router_flags(config)}")

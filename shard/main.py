@@ -11,12 +11,12 @@ from typing import NoReturn
 
 from loguru import logger
 
-from shard.admission import Admission
 from shard.backends.base import Backend
 from shard.backends.load import load_backend
 from shard.config import ShardConfig
-from shard.device import Device
-from shard.engine import Engine
+from shard.engine.admission import Admission
+from shard.engine.device import Device
+from shard.engine.engine import Engine
 from shard.logs import configure_logging, phase
 from shard.selfcheck import check_slots
 from shard.server import start_server

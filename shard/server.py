@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from loguru import logger
 
 from shard.config import ShardConfig
-from shard.engine import Engine
+from shard.engine.engine import Engine
 from shard.types import (
     CapacityError,
     DeviceError,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from shard.models.files import read_optional_json
+from shard.files import read_optional_json
 from shard.types import SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to

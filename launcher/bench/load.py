@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from launcher.bench.targets import Target
+from launcher.bench.targets import Endpoint
 from launcher.bench.workload import Workload
 
 Timing = tuple[float, list[float]]  # when a request was sent, and when each of its tokens arrived
@@ -30,7 +30,7 @@ class Level:
 
 
 def run_level(
-    target: Target, workload: Workload, concurrency: int, rounds: int, first_number: int = 0
+    target: Endpoint, workload: Workload, concurrency: int, rounds: int, first_number: int = 0
 ) -> Level:
     """Each client sends `rounds` requests. The first failure is raised."""
     results: queue.SimpleQueue[Timing | Exception] = queue.SimpleQueue()

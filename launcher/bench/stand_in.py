@@ -14,8 +14,8 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.bench.workload import WORDS
-from launcher.children import Child, python_module
-from launcher.supervisor import is_listening, without_secrets
+from launcher.process.children import Child, python_module
+from launcher.process.supervisor import is_listening, without_secrets
 from shard.config import ShardConfig
 
 LEAST_VOCAB_SIZE = 1024

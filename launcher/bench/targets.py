@@ -22,7 +22,7 @@ _FIXES = {
 }
 
 
-class Target(Protocol):
+class Endpoint(Protocol):
     description: dict[str, Any]
 
     def token_times(self, request: Request) -> list[float]: ...

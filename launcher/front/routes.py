@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.front.bodies import Document, GenerateBody
-from launcher.front.chat import chat_completions
-from launcher.front.completions import completions
 from launcher.front.exchange import Handler, Reply
-from launcher.front.generate import generate, generate_like_a_pipeline, generate_stream
-from launcher.front.openai_bodies import ChatBody, CompletionBody
+from launcher.front.openai.bodies import ChatBody, CompletionBody
+from launcher.front.openai.chat import chat_completions
+from launcher.front.openai.completions import completions
 from launcher.front.replies import (
     ChatEvent,
     ChatReply,
@@ -20,7 +19,8 @@ from launcher.front.replies import (
     TokenSpan,
 )
 from launcher.front.service import Service
-from launcher.front.tokenizing import chat_tokenize, tokenize
+from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
+from launcher.front.tgi.tokenizing import chat_tokenize, tokenize
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from launcher.front.bodies import BodyT, Document, Parameters, parse
 from launcher.front.errors import invalid, overloaded
 from launcher.front.health import HealthCheck
 from launcher.front.metrics import Metrics
+from launcher.front.openai.templates import ChatTemplates
 from launcher.front.runs import Listener, Run, Timings
-from launcher.front.templates import ChatTemplates
 from launcher.front.validation import check_options, prompt_length, sampling_of, token_budget
 from launcher.http_config import HttpConfig
 from shard.text import Vocabulary

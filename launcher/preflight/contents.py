@@ -1,14 +1,14 @@
 """The checks on a checkpoint's own files."""
 
-from launcher.options import Options
+from launcher.plan.shape import origin_of
 from launcher.preflight.finding import Finding, ok, size, warn
-from launcher.preflight.shape import origin_of
-from shard.models.architecture import check_generates_text, check_unquantised, has_own_code
-from shard.models.checkpoint import Checkpoint
-from shard.models.hub import HubAccess
-from shard.models.tensors import parameter_count
-from shard.models.tokenizer import TokenizerFiles, load_definitive
-from shard.models.weights import find_weights, take_inventory
+from launcher.settings.options import Options
+from shard.checkpoint.architecture import check_generates_text, check_unquantised, has_own_code
+from shard.checkpoint.hub import HubAccess
+from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.tensors import parameter_count
+from shard.checkpoint.tokenizer import TokenizerFiles, load_definitive
+from shard.checkpoint.weights import find_weights, take_inventory
 from shard.types import SetupError
 
 

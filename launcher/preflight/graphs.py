@@ -7,11 +7,11 @@ from dataclasses import replace
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.sdk import COMPANIONS, install_command, installed_packages
 from shard import __version__
+from shard.artifact.manifest import MANIFEST, Difference, Graphs, Manifest, differences
+from shard.backends.neuron.library.support import buckets
+from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.manifest import MANIFEST, Difference, Graphs, Manifest, differences
-from shard.models.neuron_support import buckets
-from shard.models.optimum import OptimumExport
-from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
 _FLAGS = "NEURON_CC_FLAGS"

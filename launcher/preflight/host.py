@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from shard.models.cpu_support import thread_count
+from shard.processor import thread_count
 from shard.types import SetupError
 
 _CORES_PER_DEVICE = 2

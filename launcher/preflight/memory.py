@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from launcher.plan.shape import is_supported
 from launcher.preflight.finding import GIB, Finding, ok, size, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host, Memory
 from launcher.preflight.instances import CORE_MEMORY, DEGREES, instances_with
-from launcher.preflight.shape import is_supported
+from shard.backends.neuron.library.support import kv_heads_per_core
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import anatomy, parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
-from shard.models.neuron_support import kv_heads_per_core
-from shard.models.spec import ModelSpec
-from shard.models.tensors import anatomy, parameter_count
 from shard.types import SetupError
 
 _TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime

@@ -9,7 +9,7 @@ from importlib import metadata
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.releases import LAST_SUPPORTED, OLDEST, PACKAGES, RELEASES, Release
 from shard import __version__
-from shard.models.neuron_support import library_source, source_to_emulate
+from shard.backends.neuron.library.support import library_source, source_to_emulate
 from shard.types import SetupError
 
 COMPANIONS = ("torch", "transformers")

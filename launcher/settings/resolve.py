@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from launcher.options import Options
 from launcher.settings import values
 from launcher.settings.flags import Typed
+from launcher.settings.options import Options
 from launcher.settings.setting import Group, Setting
 from launcher.settings.table import BY_NAME, TABLE
 from shard.types import SetupError

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.columns import Columns
+from shard.backends.columns import Columns
 
 # One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
 Logits = NDArray[np.float32]

@@ -1,16 +1,16 @@
 """The back end that a configuration names. Each is imported only when it is chosen."""
 
 from shard.backends.base import Backend
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 
 
 def load_backend(config: ShardConfig) -> Backend:
     spec = ModelSpec.read(config.model_dir)
     if config.backend == "neuron":
-        from shard.backends.neuron import load_neuron
+        from shard.backends.neuron.library.loading import load_neuron
 
         return load_neuron(config, spec)
-    from shard.backends.cpu import load_cpu
+    from shard.backends.cpu.loading import load_cpu
 
     return load_cpu(config, spec)

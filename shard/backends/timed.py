@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shard.backends.base import Backend, Capabilities, Logits
-from shard.backends.neuron.continuous import ContinuousBackend
+from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.support import Buckets
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.main import main
-from shard.models.neuron_support import Buckets
-from shard.models.spec import ModelSpec
 
 # SmolLM2-135M-Instruct's median logit by rank, over its chat answers. The best is about 21.
 _BEST = 21.0

@@ -11,9 +11,9 @@ import sys
 import torch
 from loguru import logger
 
+from shard.backends.neuron.library.support import real_package, source_to_emulate
 from shard.emulator import sdk
-from shard.models.cpu_support import thread_count
-from shard.models.neuron_support import real_package, source_to_emulate
+from shard.processor import thread_count
 
 
 def activate() -> None:

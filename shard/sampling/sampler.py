@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shard.columns import GROUPS
+from shard.backends.columns import GROUPS
 from shard.sampling import filters
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions

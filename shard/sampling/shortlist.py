@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from shard.columns import Columns, are_few
+from shard.backends.columns import Columns, are_few
 from shard.sampling.filters import Floats
 from shard.sampling.sampler import Sampler, Shortlist
 

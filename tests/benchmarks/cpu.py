@@ -15,8 +15,8 @@ from statistics import median
 import torch
 import transformers
 
-from shard.models.cpu_support import cpu_features, default_dtype, thread_count
-from shard.models.spec import ModelSpec
+from shard.checkpoint.spec import ModelSpec
+from shard.processor import cpu_features, default_dtype, thread_count
 from tests.benchmarks.cpu_engines import (
     SLOT_LENGTH,
     SLOTS,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from launcher.children import python_module
+from launcher.process.children import python_module
 from shard.config import ShardConfig
 from shard.types import Request
 from shard.wire.client import ShardClient

@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM
 from launcher.bench.stand_in import write_model
 from launcher.bench.workload import Workload
 from shard.backends.base import Capabilities
-from shard.backends.neuron.continuous import ContinuousBackend
-from shard.models.neuron_support import Buckets
+from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.support import Buckets
 from shard.text import Vocabulary
 from shard.wire import codec
 from tests.benchmarks.tgi_generator import SCHEMA, TgiGenerator

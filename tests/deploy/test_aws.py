@@ -11,8 +11,8 @@ from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 
 from deploy import sagemaker_endpoint as script
+from launcher.process.supervisor import SHARD_STOP_SECONDS
 from launcher.settings.hosting import DRAIN_SECONDS
-from launcher.supervisor import SHARD_STOP_SECONDS
 from tests.support.servers import ROOT
 from tests.support.settings import settings_of
 

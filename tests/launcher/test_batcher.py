@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from launcher.batcher import Batcher
-from launcher.generate import generate
+from launcher.commands.generate_stream import generate
 from shard.types import Request, Sampling
 from shard.wire.client import ShardClient, ShardError
 from tests.support.backends import FakeBackend

@@ -8,9 +8,9 @@ import psutil
 import pytest
 from loguru import logger
 
-from launcher import children
-from launcher.children import Child, ChildFailed, python_module, run_child
-from launcher.relay import LONGEST_LINE
+from launcher.process import children
+from launcher.process.child_output import LONGEST_LINE
+from launcher.process.children import Child, ChildFailed, python_module, run_child
 from tests.support.servers import ROOT, is_gone, launched, wait_for
 
 
@@ -133,7 +133,7 @@ def test_a_blocked_log_never_blocks_the_child(logs):
 def test_a_childs_whole_group_ends_with_the_launcher(signum):
     code = (
         "import signal; signal.signal(2, signal.default_int_handler);"
-        "from launcher.children import run_child;"
+        "from launcher.process.children import run_child;"
         "run_child('compiler', ['sh', '-c', 'sleep 600 & echo started; wait'])"
     )
     with launched(*python(code)) as launcher:

@@ -4,7 +4,7 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
-from launcher.generate_command import build_request, command_line
+from launcher.commands.generate import build_request, command_line
 from shard.types import GrammarType, Request, Sampling
 from tests.support.models import oracle
 from tests.support.servers import run_command, serving

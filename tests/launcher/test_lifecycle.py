@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from launcher.supervisor import is_listening
+from launcher.process.supervisor import is_listening
 from shard.wire.client import ShardClient
 from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for, run_command, wait_for
 from tests.support.stand_in_router import write_router
@@ -201,7 +201,9 @@ def test_a_chatty_shard_keeps_serving(start):
 def test_orphans_are_adopted_and_reaped(start):
     with start(fault="grandchildren") as server:
         launcher = psutil.Process(server.wait_until_ready().process.pid)
-        [orphan] = [child for child in launcher.children() if child.cmdline() == ["sleep", str(FOR_EVER + 1)]]
+        [orphan] = [
+            child for child in launcher.process.children() if child.cmdline() == ["sleep", str(FOR_EVER + 1)]
+        ]
         orphan.kill()
         wait_for(lambda: not orphan.is_running(), "the zombie to be reaped")
         assert server.process.poll() is None

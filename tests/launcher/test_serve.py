@@ -11,8 +11,8 @@ import subprocess
 import pytest
 
 from launcher.address import Address
-from launcher.serve import curl_line, note_completions
-from launcher.supervisor import is_listening
+from launcher.commands.serve import curl_line, note_completions
+from launcher.process.supervisor import is_listening
 from shard.config import ShardConfig
 from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving, wait_for
 from tests.support.stand_in_router import write_router

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shard.columns import Columns
+from shard.backends.columns import Columns
 from shard.sampling.sampler import Sampler, Shortlist
 from shard.sampling.shortlist import shortlists
 from shard.sampling.watermark import Watermark

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from launcher.options import Options
-from launcher.plan import prepare
-from launcher.preflight.survey import Survey
+from launcher.plan.planner import Planner
+from launcher.plan.preparation import prepare
+from launcher.settings.options import Options
 from shard.text import Vocabulary
 from shard.types import Request, SetupError
 from tests.support.hosts import Machine
@@ -121,13 +121,13 @@ def assert_serves_like(config, model_dir):
     assert ours == expected
 
 
-def survey(model=None, purpose="doctor", **fields):
-    return Survey(options(model, **fields), purpose)
+def planner(model=None, purpose="doctor", **fields):
+    return Planner(options(model, **fields), purpose)
 
 
 def finding(name, model=None, **fields):
     """One check's outcome, as `status: text`."""
-    found = survey(model, **fields).findings[name]
+    found = planner(model, **fields).findings[name]
     return f"{found.status}: {found}"
 
 

@@ -5,9 +5,9 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from shard.backends.cpu import load_cpu
+from shard.backends.cpu.loading import load_cpu
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 from tests.backends.contract import MAX_PROMPT, SLOT_LENGTH, SLOTS
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from shard.backends.base import Span
+from shard.backends.neuron.library.support import real_package
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.neuron_support import real_package
-from shard.models.spec import ModelSpec
 from tests.support.models import oracle
 from tests.support.peers import TRANSFORMERS_NEURONX, peer
 
@@ -70,7 +70,7 @@ def settings(library, model_dir, **fields):
 
 
 def load(library, model_dir, **fields):
-    from shard.backends.neuron import load_neuron
+    from shard.backends.neuron.library.loading import load_neuron
 
     with using(library):
         return load_neuron(*settings(library, model_dir, **fields))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.address import free_address
-from launcher.children import Child, python_module
 from launcher.http_config import HttpConfig
+from launcher.process.children import Child, python_module
 from launcher.router.binary import find_router
 from launcher.router.command import RouterTuning, router_command
 from launcher.router.log import RouterLog

@@ -4,12 +4,12 @@ import tempfile
 import time
 from contextlib import contextmanager
 
-from shard.admission import Admission
 from shard.backends.load import load_backend
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.device import Device
-from shard.engine import Engine
-from shard.models.spec import ModelSpec
+from shard.engine.admission import Admission
+from shard.engine.device import Device
+from shard.engine.engine import Engine
 from shard.server import start_server
 from shard.text import Vocabulary
 from tests.support.backends import ScriptedBackend

@@ -103,14 +103,16 @@ def _bug(options):
 
 
 def _run_launcher():
-    from launcher import cli, plan, signals, supervisor, tgi_server
+    from launcher import cli, tgi_server
+    from launcher.plan import preparation
+    from launcher.process import signals, supervisor
 
     supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
     if os.environ.get("STAND_IN_FAULT") == "stalled download":
-        plan.prepare = _stalled_download
+        preparation.prepare = _stalled_download
         signals.UNWIND_SECONDS = 0.5
     if os.environ.get("STAND_IN_FAULT") == "bug":
-        plan.prepare = _bug
+        preparation.prepare = _bug
     if os.environ.get("STAND_IN_FAULT") == "deaf load":
         supervisor.SHARD_STOP_SECONDS = 0.5
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())

@@ -5,11 +5,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from shard.models.files import read_json
+from shard.files import read_json
 from shard.types import SetupError
 
 
-class Checkpoint:
+class TensorReader:
     """Tensors go by their names without `model.`, which a checkpoint of the bare decoder lacks."""
 
     def __init__(self, folder: Path) -> None:

@@ -12,8 +12,8 @@ from shard.backends.cpu import rope
 from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast
 from shard.backends.cpu.cache import BLOCK, SlotCache
 from shard.backends.cpu.weights import WeightReader, window
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 
 # Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
 # malloc hands their pages back after each layer and faults them in again.

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.config import DType
-from shard.models.cpu_support import has_instructions
+from shard.processor import has_instructions
 
 
 class Linear:

@@ -11,8 +11,8 @@ from loguru import logger
 from torch import Tensor
 
 from shard.backends.base import Span
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from shard.models.spec import ModelSpec
+from shard.checkpoint.spec import ModelSpec
 
 _YARN_SETTINGS = {"rope_type", "factor", "original_max_position_embeddings", "beta_fast", "beta_slow"}
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from shard.backends.cpu import rope
-from shard.backends.cpu.checkpoint import Checkpoint
+from shard.backends.cpu.checkpoint import TensorReader
 from shard.backends.cpu.linear import Linear, WideningLinear, fastest_linear
 from shard.backends.cpu.memory import return_freed_memory
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 
 FAMILIES = ("llama", "mistral", "qwen2")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -77,7 +77,7 @@ class _Part(NamedTuple):
 
 class WeightReader:
     def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
-        self._checkpoint = Checkpoint(Path(config.model_dir))
+        self._checkpoint = TensorReader(Path(config.model_dir))
         self._spec = spec
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._kind, self._row_dtype = fastest_linear(config.dtype, self._checkpoint.in_16_bits)

@@ -11,8 +11,8 @@ from shard.backends.cpu import weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
 from shard.backends.cpu.linear import Linear
 from shard.backends.cpu.weights import unsupported_feature
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.models.spec import ModelSpec
 from tests.backends.contract import Driver, run_random_schedule
 from tests.support.cpu import cpu_backend, edited_model
 from tests.support.models import VOCAB_SIZE, oracle

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shard.backends import cpu
+from shard.backends.cpu import loading as cpu
 from tests.support.cpu import cpu_backend
 
 
@@ -36,7 +36,7 @@ def test_emulated_products_are_pointed_out(tiny_model, monkeypatch, logs, family
 
 def test_the_batched_decoder_never_imports_transformers(tiny_model):
     program = (
-        "import sys; from shard.backends.cpu import ModelSpec, ShardConfig, load_cpu;"
+        "import sys; from shard.backends.cpu.loading import ModelSpec, ShardConfig, load_cpu;"
         "load_cpu(ShardConfig(sys.argv[1]), ModelSpec.read(sys.argv[1])).warmup();"
         "assert 'transformers' not in sys.modules"
     )

@@ -5,8 +5,8 @@ from datetime import datetime
 import pytest
 
 from launcher.front.errors import ApiError
-from launcher.front.openai_bodies import Message
-from launcher.front.templates import ChatTemplates
+from launcher.front.openai.bodies import Message
+from launcher.front.openai.templates import ChatTemplates
 from tests.support.models import CHAT_TEMPLATE, SMOLLM2, real_model
 
 QUESTION = {"role": "user", "content": "Is 1 < 2, né?"}

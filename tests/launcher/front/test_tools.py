@@ -7,8 +7,8 @@ from jsonschema import Draft202012Validator
 
 from launcher.front.bodies import parse
 from launcher.front.errors import ApiError
-from launcher.front.openai_bodies import ChatBody
-from launcher.front.tools import CallReader, ToolOffer
+from launcher.front.openai.bodies import ChatBody
+from launcher.front.openai.tools import CallReader, ToolOffer
 
 
 def tool(name, parameters=None):

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from launcher.front import service, validation
 from launcher.front.bodies import GenerateBody
 from launcher.front.errors import ApiError
-from launcher.front.openai_bodies import ChatBody, CompletionBody
-from launcher.front.templates import ChatTemplate
-from launcher.front.tools import ToolOffer
+from launcher.front.openai.bodies import ChatBody, CompletionBody
+from launcher.front.openai.templates import ChatTemplate
+from launcher.front.openai.tools import ToolOffer
 from tests.support.fronts import start_request
 from tests.support.http_cases import CHATS, WEATHER, chat, complete, generate
 

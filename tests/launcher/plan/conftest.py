@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.export import export
+from launcher.commands.export import export
 from tests.support.checkpoints import copy_of, hub, jobs, machine, options
 from tests.support.neuron import using
 

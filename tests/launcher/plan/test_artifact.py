@@ -5,10 +5,10 @@ from dataclasses import fields
 
 import pytest
 
-from launcher.export import export
+from launcher.commands.export import export
+from shard.artifact.integrity import SEAL
+from shard.artifact.manifest import MANIFEST, Graphs, Manifest
 from shard.backends.load import load_backend
-from shard.models.artifact import SEAL
-from shard.models.manifest import MANIFEST, Graphs, Manifest
 from shard.types import SetupError
 from tests.support.checkpoints import (
     LFS_POINTER,
@@ -17,9 +17,9 @@ from tests.support.checkpoints import (
     finding,
     options,
     plan,
+    planner,
     refusal,
     served_dir,
-    survey,
 )
 from tests.support.hosts import Machine
 
@@ -119,7 +119,7 @@ def test_a_laptop_without_the_sdk_can_check_an_artifact_for_an_instance(exported
     Machine(tmp_path / "laptop", monkeypatch)
 
     assert finding("packages", artifact, instance_type="inf2.xlarge").startswith("skip")
-    assert survey(artifact, instance_type="inf2.xlarge").failures == []
+    assert planner(artifact, instance_type="inf2.xlarge").failures == []
     assert_says(refusal(artifact), "The Neuron SDK is not installed", "there is no /dev/neuron device")
 
 

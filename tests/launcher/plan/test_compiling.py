@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.children import run_child
-from launcher.export import export
+from launcher.commands.export import export
+from launcher.process.children import run_child
 from shard.types import SetupError
 from tests.support.checkpoints import (
     LLAMA_2_7B,
@@ -19,8 +19,8 @@ from tests.support.checkpoints import (
     finding,
     options,
     plan,
+    planner,
     refusal,
-    survey,
 )
 from tests.support.hosts import GIB
 from tests.support.neuron import COMPILE_LINE, library_env
@@ -28,8 +28,8 @@ from tests.support.servers import launched
 
 PLAN = """
 import sys
-from launcher.options import Options
-from launcher.plan import prepare
+from launcher.settings.options import Options
+from launcher.plan.preparation import prepare
 print(prepare(Options(sys.argv[1], emulate=True, max_total_tokens=64)).config.compiled_dir)
 """
 
@@ -85,7 +85,7 @@ def test_a_cache_that_has_become_read_only_still_spares_the_compiler(
     inf2, tiny_model, tmp_path, jobs, monkeypatch
 ):
     first = neffs(tiny_model())
-    monkeypatch.setattr("shard.models.cache.is_writable", lambda folder: False)  # no mode stops root
+    monkeypatch.setattr("shard.artifact.cache.is_writable", lambda folder: False)  # no mode stops root
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
     assert (neffs(tiny_model()), jobs) == (first, ["compile"])
@@ -116,7 +116,7 @@ def test_a_killed_compiler_is_explained_and_leaves_no_entry(victim, inf2, tiny_m
     monkeypatch.setenv("NEURON_DOUBLE_COMPILE", "kill")
     if victim == "the whole job":
         dies = ["/bin/sh", "-c", f"kill -{signal.SIGKILL.value} $$"]
-        monkeypatch.setattr("launcher.compiling.run_child", lambda name, _: run_child(name, dies))
+        monkeypatch.setattr("launcher.plan.compile_cache.run_child", lambda name, _: run_child(name, dies))
 
     with pytest.raises(SetupError) as caught:
         export(options(tiny_model()), tmp_path / "out/artifact", workers=2)
@@ -135,7 +135,7 @@ def test_workers_are_bounded_by_memory_and_the_cgroup(host, limit, expected, inf
     monkeypatch.setattr("launcher.preflight.host.thread_count", lambda _: 32)
     inf2.set_memory(host)
     inf2.write("sys/fs/cgroup/memory.max", limit * GIB if limit else "max")
-    made = survey(config_only(tmp_path / "7b", LLAMA_2_7B))
+    made = planner(config_only(tmp_path / "7b", LLAMA_2_7B))
 
     assert compile_workers(made.checkpoint.spec, made.config, made.host) == expected
 

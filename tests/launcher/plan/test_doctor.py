@@ -3,7 +3,7 @@
 import json
 import sys
 
-from launcher.doctor import doctor
+from launcher.commands.doctor import doctor
 from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, finding, options
 from tests.support.servers import run_command
 
@@ -37,7 +37,11 @@ def test_llama_2_7b_is_accepted_there_without_importing_anything_slow(machine, t
     assert report["plan"]["num_cores"] == {"value": 2, "origin": "inf2.xlarge"}
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     assert (statuses["device memory"], statuses["host memory"]) == ("ok", "warn")
-    assert "launcher.doctor" in imported and not imported & {"torch", "transformers", "huggingface_hub"}
+    assert "launcher.commands.doctor" in imported and not imported & {
+        "torch",
+        "transformers",
+        "huggingface_hub",
+    }
 
 
 def test_a_launcher_option_that_we_lack_is_refused_by_name(machine, tiny_model):

@@ -9,10 +9,10 @@ from collections import namedtuple
 
 import pytest
 
-from launcher.export import export
-from shard.models.artifact import UNFINISHED
-from shard.models.files import sha256
-from shard.models.manifest import MANIFEST
+from launcher.commands.export import export
+from shard.artifact.integrity import UNFINISHED
+from shard.artifact.manifest import MANIFEST
+from shard.files import sha256
 from shard.types import SetupError
 from shard.wire.client import ShardClient
 from tests.support.checkpoints import (
@@ -113,7 +113,7 @@ def test_an_artifact_serves_from_the_hub(hub, exported, tiny_model, jobs):
 
 
 def test_an_artifact_is_exported_again_in_another_shape(exported, copy_of, tiny_model, monkeypatch):
-    monkeypatch.setattr("shard.models.convert.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("shard.jobs.convert.SHARD_BYTES", 100_000)
     to_pickle(model := copy_of())
     again = exported(exported(model, **SHAPE), "again", max_batch_size=3)
     config = plan(again).config
@@ -158,7 +158,7 @@ def test_a_killed_export_leaves_nothing_that_loads_and_can_be_run_again(tiny_mod
 
 @pytest.mark.parametrize("mounted", [False, True], ids=["new folder", "empty folder"])
 def test_no_moment_of_the_writing_leaves_a_folder_that_loads(mounted, exported, tmp_path, monkeypatch):
-    from launcher.export import _copy
+    from launcher.commands.export import _copy
 
     moments = []
 
@@ -167,11 +167,11 @@ def test_no_moment_of_the_writing_leaves_a_folder_that_loads(mounted, exported, 
         moments.append(shutil.copytree(tmp_path / "out", tmp_path / f"moment-{len(moments)}"))
         return record
 
-    monkeypatch.setattr("launcher.export._copy", copy_and_keep_the_moment)
+    monkeypatch.setattr("launcher.commands.export._copy", copy_and_keep_the_moment)
     if mounted:
         (tmp_path / "out/artifact").mkdir(parents=True)
     whole = snapshot(exported(name="out/artifact"))
-    monkeypatch.setattr("launcher.export._copy", _copy)
+    monkeypatch.setattr("launcher.commands.export._copy", _copy)
 
     assert len(moments) > 5
     for moment in moments:

@@ -11,8 +11,8 @@ from tests.support.checkpoints import (
     config_only,
     finding,
     plan,
+    planner,
     refusal,
-    survey,
 )
 from tests.support.hosts import GIB
 
@@ -84,12 +84,12 @@ def test_a_driver_that_is_too_old_or_too_new_is_named(driver, words, machine):
 
 
 def test_auto_follows_the_device(machine, tiny_model):
-    assert survey(tiny_model()).config.backend == "cpu"
+    assert planner(tiny_model()).config.backend == "cpu"
     machine.become(devices=0)
     assert_says(finding("device"), "warn: this is inf2.xlarge", "--device /dev/neuron0")
     assert_says(refusal(tiny_model(), backend="neuron"), "there is no /dev/neuron device", "--emulate")
     machine.become()
-    assert (survey(tiny_model()).config.backend, survey(tiny_model()).config.emulate) == ("neuron", False)
+    assert (planner(tiny_model()).config.backend, planner(tiny_model()).config.emulate) == ("neuron", False)
 
 
 def test_an_older_or_newer_chip_is_refused(machine, tiny_model):
@@ -125,10 +125,10 @@ def test_a_core_count_that_compiles_but_cannot_load_is_refused(machine, llama_7b
 )
 def test_a_replica_plans_for_its_own_range_of_cores(name, value, cores, machine, llama_7b, monkeypatch):
     machine.become("inf2.24xlarge", devices=6)
-    assert survey(llama_7b).config.num_cores == 12
+    assert planner(llama_7b).config.num_cores == 12
     monkeypatch.setenv(name, value)
 
-    assert survey(llama_7b).config.num_cores == cores
+    assert planner(llama_7b).config.num_cores == cores
     assert_says(finding("cores", llama_7b, num_cores=12), f"{cores} are visible", f"{name}={value}")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import LLAMA_2_7B, assert_says, config_only, finding, survey
+from tests.support.checkpoints import LLAMA_2_7B, assert_says, config_only, finding, planner
 
 ORIGINS = {"max_input_tokens": "MAX_INPUT_LENGTH", "max_batch_total_tokens": "MAX_BATCH_TOTAL_TOKENS"}
 
@@ -27,7 +27,7 @@ ORIGINS = {"max_input_tokens": "MAX_INPUT_LENGTH", "max_batch_total_tokens": "MA
     ids=str,
 )
 def test_what_is_left_out_is_derived(config, given, expected, inf2, tmp_path):
-    made = survey(config_only(tmp_path / "model", LLAMA_2_7B | config), **given)
+    made = planner(config_only(tmp_path / "model", LLAMA_2_7B | config), **given)
 
     assert made.failures == []
     assert (
@@ -66,5 +66,5 @@ def test_a_conflict_names_the_values_and_their_origins(given, words, inf2, tmp_p
 )
 def test_neuron_keeps_a_checkpoints_16_bit_dtype(stored, chosen, inf2, tmp_path):
     assert (
-        survey(config_only(tmp_path / "model", LLAMA_2_7B | {"torch_dtype": stored})).config.dtype == chosen
+        planner(config_only(tmp_path / "model", LLAMA_2_7B | {"torch_dtype": stored})).config.dtype == chosen
     )

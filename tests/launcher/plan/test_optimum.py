@@ -31,7 +31,7 @@ SECTION = {
 def compile_as_optimum(model_dir, family, out):
     """The library, called with the arguments that optimum-neuron 0.1.0 gives it."""
     from shard import emulator
-    from shard.backends.neuron.library import library_module
+    from shard.backends.neuron.library.model import library_module
 
     emulator.activate()
     settings = library_module("config")

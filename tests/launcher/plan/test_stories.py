@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from launcher.doctor import doctor
-from launcher.export import export
+from launcher.commands.doctor import doctor
+from launcher.commands.export import export
 from shard.types import SetupError
 from tests.support.checkpoints import (
     LFS_POINTER,

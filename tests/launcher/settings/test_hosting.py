@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.serve import Serving
+from launcher.commands.serve import Serving
 from launcher.settings import hosting
 from launcher.settings.hosting import adapt_to_host, failure_file
 from tests.support.settings import settings_of

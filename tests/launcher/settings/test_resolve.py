@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.options import Options
 from launcher.settings.flags import CommandLine, Typed
+from launcher.settings.options import Options
 from launcher.settings.resolve import resolve
 from launcher.settings.setting import Group
 from launcher.settings.table import TABLE

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
+from launcher.commands.serve import Serving
 from launcher.http_config import HttpConfig
-from launcher.options import Options
 from launcher.router.command import RouterTuning
-from launcher.serve import Serving
+from launcher.settings.options import Options
 from launcher.settings.reference import reference
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME, TABLE

@@ -1,0 +1,135 @@
+"""The command lines of `neuron-shard bench` and `neuron-shard bench host`."""
+
+import argparse
+import itertools
+import tempfile
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from loguru import logger
+
+from launcher.bench.host import SPARE_TOKENS, measure_host
+from launcher.bench.load import run_level
+from launcher.bench.report import print_report
+from launcher.bench.stand_in import LEAST_VOCAB_SIZE, stand_in_shard, write_model
+from launcher.bench.targets import Endpoint, HttpTarget, shard_target
+from launcher.bench.workload import SAMPLINGS, Workload
+from launcher.commands.invocation import Invocation
+from launcher.settings import values
+from launcher.settings.flags import CommandLine, Typed, UsageError
+from launcher.settings.setting import Group
+from launcher.settings.values import Parser
+from shard.config import ShardConfig
+
+_SIMULATED = (
+    "The device is simulated: a timer that returns stored logits. Only the host's work is real.\n"
+    "Host ms is the part of a step in which the device waits; engine ms is sampling and text."
+)
+
+
+def run(argv: list[str], session: Invocation) -> int:
+    if argv[:1] == ["host"]:
+        _host(argv[1:], session)
+    else:
+        _load(argv, session)
+    return 0
+
+
+def _load(argv: list[str], session: Invocation) -> None:
+    line = CommandLine(
+        "neuron-shard bench",
+        "Measure latency and throughput of a running shard or HTTP endpoint.",
+        epilog="`neuron-shard bench host` measures the host's cost per step, with no model or device.",
+    )
+    line.add_value("--url", values.text, "A server with TGI's HTTP API. Default: the shard's socket.")
+    line.add_value("--api-key", values.api_key, "The key of the server at --url.")
+    line.add_value("--shard-uds-path", values.text, "As given to serve. [SHARD_UDS_PATH]")
+    line.add_value("--concurrency", _listed(values.integer(1, 1024)), "Default: 1,2,4,8.", [1, 2, 4, 8])
+    line.add_value("--rounds", values.integer(1, 10_000), "Requests from each client. Default: 3.", 3)
+    line.add_value("--new-tokens", values.integer(1), "Default: 64.", Workload.new_tokens)
+    line.add_value(
+        "--sampling", values.choice(*SAMPLINGS), f"{', '.join(SAMPLINGS)}. Default: top-p.", "top-p"
+    )
+    args = _read(line, argv)
+    if args.url and args.shard_uds_path:
+        raise UsageError("--url and --shard-uds-path name two targets", "keep one")
+    if args.api_key and not args.url:
+        raise UsageError("A shard's socket has no --api-key", "remove it, or pass --url")
+    typed = [Typed("--shard-uds-path", args.shard_uds_path)] if args.shard_uds_path else []
+    settings = session.read_settings(typed, (Group.LOGS, Group.SHARD), keep_stdout_clean=True)
+
+    workload = Workload(args.prompt_tokens, args.new_tokens, args.sampling)
+    aimed: AbstractContextManager[Endpoint] = (
+        nullcontext(HttpTarget(args.url, args.api_key))
+        if args.url
+        else shard_target(settings.options().socket_path, workload)
+    )
+    levels, sent = [], 1
+    with aimed as target:
+        run_level(target, workload, 1, 1)  # pays the first-call costs
+        for concurrency in args.concurrency:
+            logger.info(f"Measuring at concurrency {concurrency}")
+            # No prompt is sent twice, which would flatter a server that caches prefixes.
+            levels.append(run_level(target, workload, concurrency, args.rounds, first_number=sent))
+            sent += concurrency * args.rounds
+    sections = {"target": target.description, "workload": {**asdict(workload), "rounds": args.rounds}}
+    note = "Time to the first token includes waiting for a slot."
+    print_report(sections, [asdict(level) for level in levels], note, args.json)
+
+
+def _host(argv: list[str], session: Invocation) -> None:
+    line = CommandLine("neuron-shard bench host", "Measure the host's cost per step over a simulated device.")
+    line.add_value("--batch-size", _listed(values.integer(1, 128)), "Default: 1,8,32.", [1, 8, 32])
+    modes = ["greedy", "top-p", "penalty"]
+    help_ = f"Any of {','.join(SAMPLINGS)}. Default: {','.join(modes)}."
+    line.add_value("--sampling", _listed(values.choice(*SAMPLINGS)), help_, modes)
+    line.add_value("--lookahead", _listed(values.boolean), "true or false. Default: both.", [True, False])
+    delay = values.number("a number from 0 to 10000", lambda n: 0 <= n <= 10_000)
+    line.add_value("--step-ms", delay, "How long the device takes. Default: 25.", 25.0)
+    line.add_value("--steps", values.integer(1, 100_000), "Steps timed for each row. Default: 100.", 100)
+    line.add_value("--vocab-size", values.integer(LEAST_VOCAB_SIZE, 2**19), "Default: 128256.", 128_256)
+    args = _read(line, argv)
+    session.read_settings((), [Group.LOGS], keep_stdout_clean=True)
+
+    costs, step_seconds = [], args.step_ms / 1000
+    with tempfile.TemporaryDirectory(prefix="neuron-shard-") as folder:
+        write_model(Path(folder), args.vocab_size)
+        for size, lookahead in itertools.product(args.batch_size, args.lookahead):
+            logger.info(f"Measuring batch {size}, {'with' if lookahead else 'without'} lookahead")
+            config = ShardConfig(
+                folder,
+                max_batch_size=size,
+                max_input_tokens=args.prompt_tokens,
+                max_total_tokens=args.prompt_tokens + args.steps + SPARE_TOKENS + size,
+                lookahead=lookahead,
+            )
+            with stand_in_shard(config, step_seconds) as serving:
+                for sampling in args.sampling:
+                    costs.append(
+                        measure_host(serving, step_seconds, args.prompt_tokens, sampling, args.steps)
+                    )
+    sections = {
+        "device": {"simulated": True, "step_ms": args.step_ms, "vocab_size": args.vocab_size},
+        "workload": {"prompt_tokens": args.prompt_tokens, "steps": args.steps},
+    }
+    print_report(sections, [asdict(cost) for cost in costs], _SIMULATED, args.json)
+
+
+def _read(line: CommandLine, argv: list[str]) -> argparse.Namespace:
+    line.add_value("--prompt-tokens", values.integer(2, 2**17), "Default: 128.", Workload.prompt_tokens)
+    line.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    return line.read(argv)
+
+
+def _listed(parse: Parser) -> Parser:
+    def parse_each(text: str) -> list[object]:
+        try:
+            items = [parse(values.tidy(item)) for item in text.split(",")]
+        except ValueError as expected:
+            raise ValueError(f"{expected}, or several separated by commas") from None
+        if None in items:
+            raise ValueError("one or more values separated by commas")
+        return items
+
+    return parse_each

@@ -1,0 +1,42 @@
+"""`neuron-shard doctor`: the checks that serve would run, one line each."""
+
+import json
+from dataclasses import asdict
+
+from launcher.plan.planner import Planner
+from launcher.settings.options import Options
+
+_PLANNED = (
+    *("backend", "emulate", "num_cores", "dtype", "quantize", "enable_prefill_logprobs"),
+    *("max_batch_size", "max_input_tokens", "max_total_tokens"),
+)
+
+
+def doctor(options: Options, as_json: bool = False) -> int:
+    planner = Planner(options, "doctor")
+    print(_as_json(planner) if as_json else _as_text(planner))
+    return 1 if planner.failures else 0
+
+
+def _as_text(planner: Planner) -> str:
+    width = max(map(len, planner.findings))
+    lines = []
+    for name, finding in planner.findings.items():
+        status = finding.status.upper() if finding.status == "fail" else finding.status
+        lines.append(f"{status:4}  {name:{width}}  {finding.detail}")
+        if finding.fix:
+            lines.append(f"{'':4}  {'':{width}}  Fix: {finding.fix}")
+    failed = len(planner.failures)
+    verdict = f"{failed} of {len(planner.findings)} checks failed." if failed else "No check failed."
+    hint = "" if planner.options.model_id else " Pass --model-id to check a model too."
+    return "\n".join([*lines, "", verdict + hint])
+
+
+def _as_json(planner: Planner) -> str:
+    config = planner.config
+    plan = config and {
+        name: {"value": getattr(config, name), "origin": planner.origins.get(name, "the default")}
+        for name in _PLANNED
+    }
+    checks = [{"name": name, **asdict(finding)} for name, finding in planner.findings.items()]
+    return json.dumps({"ok": not planner.failures, "checks": checks, "plan": plan}, indent=2)

@@ -1,0 +1,148 @@
+"""`neuron-shard serve`: check, plan, start the shard, start the HTTP side, and watch both."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from loguru import logger
+
+from launcher.address import Address, free_address
+from launcher.commands.launcher_log import log_plan
+from launcher.http_config import HttpConfig
+from launcher.plan.preparation import Plan, prepare
+from launcher.process.children import python_module
+from launcher.process.signals import StopSignals
+from launcher.process.supervisor import Supervisor, without_secrets
+from launcher.router.binary import RouterBinary, find_router
+from launcher.router.command import RouterTuning, check_router_can_honour, router_command
+from launcher.router.log import RouterLog
+from launcher.settings.hosting import DRAIN_SECONDS
+from launcher.settings.resolve import Settings
+from launcher.settings.setting import Group
+from shard.config import ShardConfig
+from shard.logs import phase
+from shard.types import SetupError
+from shard.wire.sockets import ensure_unused
+
+_EXAMPLE_PROMPT = "The capital of France is"
+
+
+@dataclass(frozen=True)
+class Serving:
+    router: str = "auto"
+    hostname: str = HttpConfig.hostname
+    port: int = HttpConfig.port
+    graceful_termination_timeout: float = DRAIN_SECONDS
+
+
+def serve(settings: Settings, signals: StopSignals) -> NoReturn:
+    """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
+    serving, options = settings.fill(Serving), settings.options()
+    # Whatever can be checked at once comes before the minutes that a model may take.
+    router = _choose_router(serving.router, settings)
+    address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
+    ensure_unused(options.socket_path)
+    with phase("Preparing the model"):
+        plan = prepare(options)
+    log_plan(plan)
+    if router:
+        note_completions(plan.config)
+
+    router_log = RouterLog()
+    with (
+        tempfile.TemporaryDirectory(prefix="neuron-shard-router-") as folder,
+        Supervisor(signals, serving.graceful_termination_timeout) as supervisor,
+    ):
+        supervisor.start_shard(plan.config)
+        if address:
+            address = free_address(serving.hostname, serving.port)  # a free port does not keep
+            http = _http_config(settings, plan, address)
+            with phase("Starting TGI's router" if router else "Starting the built-in front"):
+                if router:
+                    tuning = settings.fill(RouterTuning)
+                    command = router_command(router, plan.config, http, tuning, Path(folder), os.environ)
+                    supervisor.start_http("router", command.argv, command.env, command.cwd, router_log.parse)
+                else:
+                    env = {**without_secrets(os.environ), "NEURON_SHARD_HTTP_CONFIG": http.to_json()}
+                    supervisor.start_http("front", python_module("launcher.front"), env)
+                supervisor.wait_until(address.is_healthy, f"{address.url}/health")
+            _announce(address, http, plan.config)
+        else:
+            logger.info(f"Ready on {plan.config.socket_path}, for a router with {router_flags(plan.config)}")
+        supervisor.wait_until(lambda: router_log.fatal_panic)
+        raise SetupError(
+            f"The router can no longer batch requests: {router_log.fatal_panic}",
+            "restart the server; if it recurs, use --router builtin",
+        )
+
+
+def router_flags(config: ShardConfig) -> str:
+    """What a router that someone else starts must be told."""
+    return (
+        f"--master-shard-uds-path {config.socket_path} --max-batch-size {config.max_batch_size} "
+        f"--max-input-tokens {config.max_input_tokens} --max-total-tokens {config.max_total_tokens} "
+        f"--max-batch-prefill-tokens {config.max_batch_size * config.max_input_tokens}"
+    )
+
+
+def note_completions(config: ShardConfig) -> None:
+    if config.backend == "neuron" and not config.enable_prefill_logprobs:
+        logger.warning(
+            "TGI's router asks for prompt logprobs on /v1/completions, and they are off. Such a request "
+            f"must stream or, with a v3 router, set `model` to {config.model_id}; "
+            "--enable-prefill-logprobs lifts this."
+        )
+
+
+def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
+    longest = len(_EXAMPLE_PROMPT) + 2  # at worst a token a character, and specials
+    parameters = {"max_new_tokens": min(20, config.max_total_tokens - min(longest, config.max_input_tokens))}
+    if config.max_input_tokens < longest:
+        parameters["truncate"] = config.max_input_tokens
+    body = json.dumps({"inputs": _EXAMPLE_PROMPT, "parameters": parameters})
+    key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+    url = f"{address.url}/generate"
+    return f"curl {repr(url) if '[' in url else url} -H 'Content-Type: application/json'{key} -d '{body}'"
+
+
+def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
+    router = None if choice in ("builtin", "none") else find_router(choice, os.environ)
+    if router:
+        check_router_can_honour(router, settings)
+        logger.info(f"HTTP will be served by {router.version}, at {router.path}")
+        return router
+    if choice == "none":
+        unused = [name for name in settings.named_in(Group.HTTP, Group.ROUTER) if name != "router"]
+        reason = f"With {settings.spell('router')} there is no HTTP side."
+    else:
+        unused = settings.named_in(Group.ROUTER)
+        reason = "Only TGI's router has that setting, and the built-in front is in use."
+        logger.info("HTTP will be served by the built-in front")
+    if unused:
+        logger.warning(f"Ignoring {', '.join(map(settings.spell, unused))}. {reason}")
+    return None
+
+
+def _http_config(settings: Settings, plan: Plan, address: Address) -> HttpConfig:
+    # By default, no slot should be out of reach.
+    concurrent = max(HttpConfig.max_concurrent_requests, plan.config.max_batch_size)
+    return settings.fill(
+        HttpConfig,
+        socket_path=plan.config.socket_path,
+        model_id=plan.model_id,
+        model_sha=plan.model_sha,
+        tokenizer_dir=str(plan.tokenizer_dir),
+        hostname=address.host,
+        port=address.port,
+        max_batch_prefill_tokens=plan.max_batch_prefill_tokens,
+        max_concurrent_requests=settings.value("max_concurrent_requests") or concurrent,
+    )
+
+
+def _announce(address: Address, http: HttpConfig, config: ShardConfig) -> None:
+    reach = " (this machine only; --hostname 0.0.0.0 opens it to others)" if address.is_loopback else ""
+    logger.info(f"Ready on {address}{reach}. Try it:")
+    logger.info(curl_line(address, bool(http.api_key), config))

@@ -1,0 +1,121 @@
+"""The compile cache: one entry for each model architecture and set of graphs, with a manifest of its own."""
+
+import signal
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from loguru import logger
+
+from launcher.preflight.finding import Finding, warn
+from launcher.preflight.graphs import graphs_for
+from launcher.preflight.host import Host
+from launcher.preflight.memory import compile_workers
+from launcher.process.children import ChildFailed, python_module, run_child
+from shard import __version__
+from shard.artifact import cache
+from shard.artifact.integrity import check_files
+from shard.artifact.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
+from shard.checkpoint.architecture import fingerprint
+from shard.checkpoint.source import Source
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.files import read_json
+from shard.logs import phase
+from shard.types import SetupError
+
+_KIND = "compiled"
+_NAMES = "names.json"
+_NEAREST_SHOWN = 3
+
+
+def _key(spec: ModelSpec, graphs: Graphs) -> str:
+    # The prompt limit reaches the graphs only through the buckets.
+    return (
+        f"{fingerprint(spec.raw)}-{cache.digest([__version__, asdict(replace(graphs, max_input_tokens=1))])}"
+    )
+
+
+def is_cached(spec: ModelSpec, graphs: Graphs) -> bool:
+    return cache.find(_KIND, _key(spec, graphs)) is not None
+
+
+def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
+    """How the cached builds of the same model differ from the one wanted."""
+    others = []
+    for path in sorted(cache.cache_root().glob(f"{_KIND}/{fingerprint(spec.raw)}-*/{MANIFEST}")):
+        try:
+            found = differences(graphs, Manifest.read(path).graphs)
+        except SetupError:
+            continue
+        others.append([change.describe("here", "there") for change in found] or ["another release made it"])
+    nearest = sorted(others, key=len)[:_NEAREST_SHOWN]
+    listing = "".join(f"; in one cached build {', '.join(changes)}" for changes in nearest)
+    return f"not in the compile cache, so they will be compiled{listing}"
+
+
+def sagemaker_warning(miss: str) -> Finding:
+    return warn(
+        f"{miss}; compiling takes from minutes to over an hour, and may outlast SageMaker's start-up window",
+        "deploy an artifact made by `neuron-shard export`, or raise "
+        "ContainerStartupHealthCheckTimeoutInSeconds.",
+    )
+
+
+def needed_neffs(config: ShardConfig) -> list[str]:
+    """The names that the library will look for. Finding them out reads the weights, so they are cached."""
+    spec = ModelSpec.read(config.model_dir)
+
+    def build(folder: Path) -> None:
+        command = python_module("shard.jobs.name_graphs", config.to_json(), str(folder / _NAMES))
+        with phase("Building the graphs to compare them"):
+            run_child("graph builder", command)
+
+    key = f"{_key(spec, graphs_for(spec, config))}-{'optimum' if config.optimum_graphs else 'own'}"
+    return read_json(cache.entry("names", key, build) / _NAMES)["names"]
+
+
+def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) -> Path:
+    """The cache entry with this config's NEFFs, compiling them if need be."""
+    spec = ModelSpec.read(config.model_dir)
+    graphs = graphs_for(spec, config)
+
+    def build(folder: Path) -> None:
+        logger.info(f"The graphs are {describe_miss(spec, graphs)}")
+        _compile(config, folder, _choose_workers(spec, config, host, workers))
+        neffs = {path.name: FileRecord.of(path) for path in sorted(folder.glob("*.neff"))}
+        if not neffs:
+            raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
+        Manifest(config.model_id, None, graphs, neffs).write(folder / MANIFEST)
+
+    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound)
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        check_files(Source(str(folder), folder), Manifest.read(folder / MANIFEST).files, hash_weights=True)
+    except SetupError:
+        return False
+    return True
+
+
+def _choose_workers(spec: ModelSpec, config: ShardConfig, host: Host, asked: int | None) -> int:
+    room = compile_workers(spec, config, host)
+    if asked is not None and asked > room:
+        logger.warning(f"--compile-workers is {asked}, and memory and CPUs here seem enough for {room}")
+    return asked or room
+
+
+def _compile(config: ShardConfig, folder: Path, workers: int) -> None:
+    command = python_module("shard.jobs.compile", config.to_json(), str(folder), str(workers))
+    try:
+        with phase(f"Compiling with {workers} worker(s)"):
+            run_child("compiler", command)
+    except ChildFailed as error:
+        if error.returncode != -signal.SIGKILL:
+            raise
+        fewer = f"export with fewer than {workers} --compile-workers, or " if workers > 1 else ""
+        raise ChildFailed(
+            error.cause,
+            f"{fewer}run `neuron-shard export` on a host with more memory or swap; it needs no device.",
+            error.returncode,
+        ) from error

@@ -1,0 +1,167 @@
+"""From a checkpoint as it came to a folder that every loader can read. The user's files are never written."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from launcher.process.children import python_module, run_child
+from launcher.settings.options import Options
+from shard import __version__
+from shard.artifact import cache
+from shard.artifact.integrity import check_files
+from shard.checkpoint.adapter import ADAPTER_CONFIG, Adapter
+from shard.checkpoint.architecture import Config, has_own_code, portable
+from shard.checkpoint.headers import read_header
+from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
+from shard.checkpoint.source import Source
+from shard.checkpoint.tokenizer import FAST, TokenizerFiles, load_definitive, write_definitive
+from shard.checkpoint.weights import (
+    SAFETENSORS,
+    SAFETENSORS_INDEX,
+    Inventory,
+    find_weights,
+    is_servable,
+    take_inventory,
+)
+from shard.files import read_json, read_text, write_json
+from shard.logs import phase
+
+
+def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    """Fetch the weights, in one format only."""
+    wanted: list[tuple[Source, Iterable[str]]] = [(checkpoint.base, find_weights(checkpoint.base).names)]
+    if checkpoint.adapter:
+        wanted.append((checkpoint.source, [checkpoint.adapter.weights]))
+    if checkpoint.manifest:
+        wanted.append((checkpoint.source, checkpoint.manifest.files))
+    if trust_remote_code:
+        _own_code(checkpoint.base)
+    checkpoint.generation_config()
+    for source, names in wanted:
+        if not source.is_fetched(names):
+            with phase(f"Downloading {source.name}"):
+                source.fetch(names)
+    for source in (checkpoint.source, checkpoint.base):
+        if source.snapshot:
+            source.snapshot.remember()
+
+
+def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
+    """A folder with a UTF-8 config.json, safetensors under their usual names and a definitive tokenizer."""
+    download(checkpoint, options.trust_remote_code)
+    if checkpoint.manifest:
+        with phase("Checking the artifact's hashes"):
+            check_files(checkpoint.source, checkpoint.manifest.files, hash_weights=True)
+        if options.tokenizer_config_path is None:
+            return checkpoint.source.folder
+    trusted = options.trust_remote_code
+    code = _own_code(checkpoint.base) if trusted else []
+    inventory = take_inventory(
+        find_weights(checkpoint.base), checkpoint.spec, trusted and has_own_code(checkpoint.spec)
+    )
+    config, weights = portable(checkpoint.spec.raw), _as_safetensors(inventory)
+    if checkpoint.adapter:
+        merged = _merged(checkpoint.adapter, config, weights, code, trusted)
+        changed = read_json(merged / "config.json")
+        config |= {key: changed[key] for key in ("vocab_size", "tie_word_embeddings") if key in changed}
+        weights = sorted(merged.glob("*.safetensors"))
+    tokenizer = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
+    generation = checkpoint.generation_config()
+
+    def build(folder: Path) -> None:
+        _lay_out(folder, config, weights, code)
+        if generation:
+            write_json(folder / GENERATION_CONFIG, generation)
+        fast = _as_tokenizer_json(tokenizer, config, code, trusted)
+        write_definitive(load_definitive(fast, tokenizer.settings()), tokenizer.chat_settings(), folder)
+
+    inputs = cache.identity([*weights, *code, *tokenizer.paths])
+    return cache.entry("views", cache.digest([__version__, config, generation, inputs]), build)
+
+
+def _own_code(source: Source) -> list[Path]:
+    return source.fetch(name for name in source.names() if name.endswith(".py"))
+
+
+def _lay_out(folder: Path, config: Config, weights: list[Path], code: list[Path]) -> None:
+    write_json(folder / "config.json", config)
+    for path in code:
+        shutil.copyfile(path, folder / path.name)
+    if len(weights) == 1:
+        (folder / SAFETENSORS).symlink_to(weights[0])
+    elif weights:
+        index: dict[str, str] = {}
+        for number, path in enumerate(weights, 1):
+            name = f"model-{number:05}-of-{len(weights):05}.safetensors"
+            (folder / name).symlink_to(path)
+            index |= dict.fromkeys(read_header(path), name)
+        size = sum(path.stat().st_size for path in weights)
+        write_json(folder / SAFETENSORS_INDEX, {"metadata": {"total_size": size}, "weight_map": index})
+
+
+def _as_safetensors(inventory: Inventory) -> list[Path]:
+    paths = sorted({stored.path for stored in inventory.values()})
+    if is_servable(inventory):
+        return paths
+    recipe: dict[str, dict[str, str]] = {str(path): {} for path in paths}
+    for name, stored in inventory.items():
+        recipe[str(stored.path)][stored.key] = name
+
+    def build(folder: Path) -> None:
+        write_json(folder / "recipe.json", recipe)
+        with phase("Converting the weights to safetensors"):
+            run_child("converter", python_module("shard.jobs.convert", f"{folder}/recipe.json", str(folder)))
+
+    converted = cache.entry("weights", cache.digest([recipe, cache.identity(paths)]), build)
+    return sorted(converted.glob("*.safetensors"))
+
+
+def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Path], trusted: bool) -> Path:
+    adapter.check_weights()
+    settings, tuned = adapter.source.json(ADAPTER_CONFIG), adapter.source.path(adapter.weights)
+
+    def build(folder: Path) -> None:
+        base, clean = folder / "base", folder / "adapter"
+        base.mkdir()
+        clean.mkdir()
+        _lay_out(base, config, weights, code)
+        # An initialisation such as LoftQ's would run again, and a named base would be looked up again.
+        inert: dict[str, object] = {"base_model_name_or_path": None, "revision": None, "loftq_config": {}}
+        if settings.get("init_lora_weights") in ("loftq", "eva"):
+            inert["init_lora_weights"] = True
+        write_json(clean / ADAPTER_CONFIG, settings | inert)
+        (clean / tuned.name).symlink_to(tuned)
+        arguments = map(str, (base, clean / tuned.name, folder, trusted))
+        with phase(f"Merging the adapter onto {adapter.base.name}"):
+            run_child("adapter merge", python_module("shard.jobs.merge", *arguments))
+        shutil.rmtree(base)
+        shutil.rmtree(clean)
+
+    key = cache.digest([config, settings, cache.identity([tuned, *weights, *code])])
+    return cache.entry("weights", key, build)
+
+
+def _as_tokenizer_json(files: TokenizerFiles, config: Config, code: list[Path], trusted: bool) -> Path:
+    if not files.needs_conversion:
+        return files.vocabulary[0]
+
+    def build(folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as clean, phase("Converting the tokenizer"):
+            _lay_out(Path(clean), config, [], code)
+            for path in (*files.vocabulary, *files.side_files):
+                _copy_for_transformers(path, Path(clean))
+            command = python_module("shard.jobs.convert_tokenizer", clean, str(folder), str(trusted))
+            run_child("tokenizer converter", command)
+
+    key = cache.digest([config, trusted, cache.identity([*files.vocabulary, *files.side_files, *code])])
+    return cache.entry("tokenizers", key, build) / FAST
+
+
+def _copy_for_transformers(path: Path, folder: Path) -> None:
+    if path.suffix == ".json":
+        write_json(folder / path.name, read_json(path))
+    elif path.suffix == ".txt":
+        (folder / path.name).write_text(read_text(path), encoding="utf-8")
+    else:
+        shutil.copyfile(path, folder / path.name)

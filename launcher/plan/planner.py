@@ -1,0 +1,221 @@
+"""Every check in order. Nothing here reads more of a weight file than its header, or downloads one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, TypeVar
+
+from loguru import logger
+
+from launcher.plan import compile_cache
+from launcher.plan.backend import choose_backend
+from launcher.plan.shape import origin_of, resolve_shape
+from launcher.preflight import contents, graphs, hardware, memory, sdk
+from launcher.preflight.finding import Finding, ok, skip, warn
+from launcher.preflight.hardware import Target
+from launcher.preflight.host import Host
+from launcher.preflight.instances import instance_named
+from launcher.preflight.releases import PACKAGES
+from launcher.settings.options import Options
+from shard.artifact.integrity import check_files, check_seal
+from shard.backends.neuron.library.support import check_supported
+from shard.checkpoint.architecture import check_loadable, has_own_code
+from shard.checkpoint.opening import Checkpoint
+from shard.config import BackendName, ShardConfig
+from shard.types import SetupError
+
+Purpose = Literal["serve", "export", "doctor"]
+T = TypeVar("T")
+
+
+class Planner:
+    """Runs the checks when it is made. A check is left out where one that it depends on has failed."""
+
+    def __init__(self, options: Options, purpose: Purpose) -> None:
+        self.options, self.purpose = options, purpose
+        self.host = Host.read()
+        self.findings: dict[str, Finding] = {}
+        self.checkpoint: Checkpoint | None = None
+        self.config: ShardConfig | None = None
+        self.origins: dict[str, str] = {}
+        self._run()
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings.values() if finding.status == "fail"]
+
+    def require(self) -> tuple[Checkpoint, ShardConfig]:
+        """Log the warnings, and raise every failure as one error."""
+        for name, finding in self.findings.items():
+            logger.log("WARNING" if finding.status == "warn" else "DEBUG", f"{name.capitalize()}: {finding}")
+        if failures := self.failures:
+            if len(failures) == 1:
+                raise SetupError(failures[0].detail, failures[0].fix or "")
+            raise SetupError(
+                " ".join(f"({n}) {each.detail.rstrip('.')}." for n, each in enumerate(failures, 1)),
+                " ".join(f"({n}) {each.fix}" for n, each in enumerate(failures, 1)),
+            )
+        assert self.checkpoint is not None and self.config is not None
+        return self.checkpoint, self.config
+
+    def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
+        try:
+            return step()
+        except SetupError as error:
+            self.findings[name] = Finding("fail", error.cause, error.fix)
+            return None
+
+    def _check(self, name: str, check: Callable[[], Finding]) -> bool:
+        if finding := self._attempt(name, check):
+            self.findings[name] = finding
+        return finding is not None
+
+    def _run(self) -> None:
+        if self.options.model_id or self.purpose != "doctor":
+            self._check("model", self._open_model)
+        exporting = self.purpose == "export"
+        choice = self._attempt(
+            "back end", lambda: choose_backend(self.options, self.checkpoint, self.host, exporting)
+        )
+        if choice is None:
+            return
+        backend, self.origins["backend"], self.findings["back end"] = choice
+        target = self._attempt("device", lambda: self._target(backend))
+        self._check_host(backend)
+        checkpoint = self.checkpoint
+        if checkpoint is None:
+            if target and backend == "neuron" and self.options.num_cores:
+                self._check_cores(self.options.num_cores, origin_of(self.options, "num_cores"), target)
+            return
+        if checkpoint.manifest and not self._check(
+            "artifact", lambda: self._check_artifact_files(checkpoint, backend)
+        ):
+            return
+        if target and self._check("limits", lambda: self._resolve(checkpoint, backend, target)):
+            self._check_fit(checkpoint, target)
+        if self.purpose == "doctor" and checkpoint.is_config_only:
+            self.findings["weights"] = warn(
+                "there is only a config, so weights and tokenizer were not checked"
+            )
+            return
+        self._check("weights", lambda: contents.check_weights(checkpoint, self.options))
+        self._check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
+
+    def _open_model(self) -> Finding:
+        self.checkpoint = contents.open_checkpoint(self.options)
+        return contents.describe(self.checkpoint, self.options)
+
+    @property
+    def _plans_elsewhere(self) -> bool:
+        """Whether this host's devices are beside the point."""
+        return self.purpose == "export" or (self.purpose == "doctor" and bool(self.options.instance_type))
+
+    @property
+    def _lacks_sdk_harmlessly(self) -> bool:
+        is_absent = not set(PACKAGES) & set(sdk.installed_packages())
+        return self.purpose == "doctor" and self._plans_elsewhere and is_absent and not self.options.emulate
+
+    def _target(self, backend: BackendName) -> Target:
+        if self.options.instance_type and (self._plans_elsewhere or self.options.emulate):
+            return Target.of_instance(instance_named(self.options.instance_type))
+        if backend == "cpu" or self.options.emulate or self.purpose == "export":
+            return Target(memory=self.host.memory)
+        return Target.of_host(self.host)
+
+    def _check_host(self, backend: BackendName) -> None:
+        if backend == "cpu":
+            if self.options.backend == "auto":
+                self._check("device", lambda: hardware.check_unused_device(self.host))
+                if self.purpose == "doctor" and set(PACKAGES) & set(sdk.installed_packages()):
+                    self._check("packages", lambda: sdk.check_packages(sdk.installed_packages()))
+            return
+        if self.options.emulate:
+            self._check("packages", sdk.check_emulator)
+            return
+        if self._lacks_sdk_harmlessly:
+            self.findings["packages"] = skip(
+                "the Neuron SDK is not installed here; run doctor in your image too"
+            )
+        else:
+            self._check("packages", lambda: sdk.check_packages(sdk.installed_packages()))
+        if self._plans_elsewhere or "device" in self.findings:
+            return
+        self._check("device", lambda: hardware.check_device(self.host, required=self.purpose == "serve"))
+        if self.host.devices:
+            self._check("driver", lambda: hardware.check_driver(self.host))
+
+    def _check_artifact_files(self, checkpoint: Checkpoint, backend: BackendName) -> Finding:
+        manifest = checkpoint.manifest
+        assert manifest is not None
+        check_seal(checkpoint.source, manifest)
+        check_files(checkpoint.source, manifest.files, hash_weights=False)
+        if self.purpose != "export" and backend == "neuron":
+            graphs.check_emulation(manifest, self.options.emulate, bool(self.host.devices))
+        return ok(f"{len(manifest.files)} files, exported from {manifest.model_id}")
+
+    def _resolve(self, checkpoint: Checkpoint, backend: BackendName, target: Target) -> Finding:
+        config, origins = resolve_shape(self.options, checkpoint, backend, target)
+        self.config = config
+        self.origins |= origins
+        return ok(
+            f"{config.max_batch_size} slot(s) of {config.max_total_tokens} tokens, prompts up to "
+            f"{config.max_input_tokens}, {config.dtype}"
+            + (f", {config.quantize} weights" if config.quantize else "")
+        )
+
+    def _check_cores(self, cores: int, origin: str, target: Target) -> None:
+        self._check("cores", lambda: hardware.check_cores(cores, origin, target, self.options.emulate))
+
+    def _check_fit(self, checkpoint: Checkpoint, target: Target) -> None:
+        config, spec = self.config, checkpoint.spec
+        assert config is not None
+        if not self._check("family", lambda: self._check_family(checkpoint, config)):
+            return
+        compiles = False
+        if config.backend == "neuron":
+            self._check_cores(config.num_cores, self.origins["num_cores"], target)
+            if not config.emulate or target.cores:
+                self._check("device memory", lambda: memory.check_device_memory(spec, config, target))
+            compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
+        # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
+        is_here = self.purpose != "doctor" or not self.options.instance_type
+        ram = self.host.memory if is_here else target.memory
+        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles))
+
+    def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
+        if config.backend == "neuron":
+            check_supported(checkpoint.spec, config)
+            if has_own_code(checkpoint.spec):
+                return warn(
+                    f"the model has code of its own; Neuron runs it as plain {checkpoint.spec.model_type}",
+                    "if that code changes the model's answers, use --backend cpu --trust-remote-code.",
+                )
+        else:
+            check_loadable(checkpoint.spec, checkpoint.base.name, config.trust_remote_code)
+        return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
+
+    def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
+        wanted = graphs.graphs_for(checkpoint.spec, config)
+        if checkpoint.manifest and self.purpose != "export":
+            has_packages = self.findings["packages"].status != "skip"
+            self.findings["graphs"] = graphs.check_artifact(
+                checkpoint.manifest, wanted, self.origins, has_packages
+            )
+            return False
+        if checkpoint.optimum and self.purpose != "export":
+            if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
+                self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")
+            else:
+                self.config = replace(config, optimum_graphs=True)
+                self.findings["graphs"] = ok(
+                    "those of the optimum-neuron export may match; serve compares them"
+                )
+                return False
+        if compile_cache.is_cached(checkpoint.spec, wanted):
+            self.findings["graphs"] = ok("in the compile cache")
+            return False
+        miss = compile_cache.describe_miss(checkpoint.spec, wanted)
+        if self.options.sagemaker and self.purpose != "export":
+            self.findings["graphs"] = compile_cache.sagemaker_warning(miss)
+        else:
+            self.findings["graphs"] = ok(miss)
+        return True

@@ -1,0 +1,89 @@
+"""From settings to a shard that can start: checks, then download, conversion and compilation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from loguru import logger
+
+from launcher.plan import compile_cache, model_folder
+from launcher.plan.planner import Planner
+from launcher.preflight import contents
+from launcher.preflight.memory import weight_bytes
+from launcher.settings.options import Options
+from shard.artifact.integrity import COMPILED
+from shard.backends.neuron.library.support import put_sdk_on_path
+from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tokenizer import TokenizerFiles
+from shard.config import ShardConfig
+from shard.files import read_bytes, some
+from shard.logs import phase
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ShardConfig
+    model_id: str
+    model_sha: str | None
+    tokenizer_dir: str
+    max_batch_prefill_tokens: int | None
+    origins: Mapping[str, str]  # ShardConfig field -> where its value came from
+
+
+def prepare(options: Options) -> Plan:
+    """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
+    with phase("Checking the model and the host"):
+        planner = Planner(options, "serve")
+        checkpoint, config = planner.require()
+    put_sdk_on_path()
+    config = replace(config, model_dir=str(model_folder.make_servable(checkpoint, options)))
+    if config.backend == "neuron":
+        config = _with_graphs(checkpoint, config, planner)
+    return Plan(
+        config=config,
+        model_id=config.model_id,
+        model_sha=model_sha(checkpoint),
+        tokenizer_dir=config.model_dir,
+        max_batch_prefill_tokens=options.max_batch_prefill_tokens,
+        origins=planner.origins,
+    )
+
+
+def download(options: Options) -> None:
+    """Fetch all that `prepare` would, so that it can then run offline."""
+    checkpoint = contents.open_checkpoint(options)
+    TokenizerFiles.find(checkpoint)
+    if checkpoint.optimum:
+        checkpoint.source.fetch(checkpoint.optimum.neffs())
+    model_folder.download(checkpoint, options.trust_remote_code)
+
+
+def model_sha(checkpoint: Checkpoint) -> str | None:
+    return checkpoint.source.sha or (checkpoint.manifest.model_sha if checkpoint.manifest else None)
+
+
+def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, planner: Planner) -> ShardConfig:
+    if checkpoint.optimum and config.optimum_graphs and not _has_graphs(checkpoint.optimum, config, planner):
+        config = replace(config, optimum_graphs=False)
+    if checkpoint.manifest or config.optimum_graphs:
+        return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
+    return replace(config, compiled_dir=str(compile_cache.compiled_dir(config, planner.host)))
+
+
+def _has_graphs(export: OptimumExport, config: ShardConfig, planner: Planner) -> bool:
+    """Such an export does not record which library built its graphs, so only their names can tell."""
+    memory = planner.host.memory
+    # Comparing takes as much memory. A host without it can only try what is there.
+    if memory is None or weight_bytes(ModelSpec.read(config.model_dir), config) < memory.available:
+        needed = [f"{COMPILED}/{name}" for name in compile_cache.needed_neffs(config)]
+        if missing := [name for name in needed if name not in export.neffs()]:
+            why = (
+                f"The NEFFs of the optimum-neuron export are not used: {len(missing)} of the {len(needed)} "
+                f"graphs that this transformers-neuronx builds are not among them ({some(missing)})"
+            )
+            logger.warning(str(compile_cache.sagemaker_warning(why)) if planner.options.sagemaker else why)
+            return False
+    for path in export.source.fetch(export.neffs()):
+        read_bytes(path, 0)
+    return True

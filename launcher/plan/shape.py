@@ -1,0 +1,180 @@
+"""From what the user asked, what an export fixes and what the model allows, to one ShardConfig."""
+
+from dataclasses import replace
+from typing import Any
+
+from launcher.preflight.hardware import Target
+from launcher.preflight.instances import can_load
+from launcher.settings.options import Options
+from shard.artifact.manifest import MANIFEST
+from shard.backends.neuron.library.support import check_supported, max_slot_length
+from shard.checkpoint.architecture import stored_dtype
+from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.spec import ModelSpec
+from shard.config import BackendName, ShardConfig
+from shard.processor import default_dtype
+from shard.types import SetupError
+
+DEFAULT_BATCH_SIZE = 4
+DEFAULT_TOTAL_TOKENS = 2048
+_ROOM_TO_ANSWER = 1024  # beyond a prompt limit that was given alone
+_ONE_CHIP = 2
+
+_LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
+_NEURON_ONLY = ("num_cores", "quantize", "enable_prefill_logprobs")
+_PASSED_ON = ("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta")
+
+
+def origin_of(options: Options, name: str) -> str:
+    return options.origins.get(name, f"--{name.replace('_', '-')}")
+
+
+class _Choices:
+    """The first value offered for a field stands."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {}
+
+    def offer(self, name: str, value: object, origin: str) -> None:
+        if value is not None and name not in self.values:
+            self.values[name], self.origins[name] = value, origin
+
+    def quote(self, name: str) -> str:
+        return f"{name} is {self.values[name]} (from {self.origins[name]})"
+
+
+def resolve_shape(
+    options: Options, checkpoint: Checkpoint, backend: BackendName, target: Target
+) -> tuple[ShardConfig, dict[str, str]]:
+    """The config, whose model_dir is still the checkpoint as it came, and where each value is from."""
+    given, exported = _Choices(), _exported(checkpoint, backend)
+    for name in (*_LIMITS, "max_batch_total_tokens", "max_batch_prefill_tokens", "dtype", "lookahead"):
+        given.offer(name, getattr(options, name), origin_of(options, name))
+    for name in _NEURON_ONLY if backend == "neuron" else ():
+        given.offer(name, getattr(options, name), origin_of(options, name))
+    for name, value in given.values.items():
+        if type(value) is int and value < 1:
+            raise SetupError(given.quote(name), "make it 1 or more.")
+
+    _choose_total(given, exported, checkpoint.spec, backend)
+    _choose_input(given, exported)
+    _choose_batch_size(given, exported)
+    for name, value in exported.values.items():
+        given.offer(name, value, exported.origins[name])
+    _offer_defaults(given, checkpoint, backend)
+
+    budgets = ("max_batch_total_tokens", "max_batch_prefill_tokens")
+    origins = {name: origin for name, origin in given.origins.items() if name not in budgets}
+    config = ShardConfig(
+        model_dir=str(checkpoint.source.folder),
+        model_id=options.model_id or "",
+        backend=backend,
+        socket_path=options.socket_path,
+        **{name: given.values[name] for name in origins},
+        **{name: getattr(options, name) for name in _PASSED_ON},
+    )
+    if backend == "neuron" and "num_cores" not in origins:
+        cores, origins["num_cores"] = _default_cores(checkpoint, config, target)
+        config = replace(config, num_cores=cores)
+    return config, {name: options.origins[name] for name in _PASSED_ON if name in options.origins} | origins
+
+
+def _exported(checkpoint: Checkpoint, backend: BackendName) -> _Choices:
+    choices = _Choices()
+    names = (*_LIMITS, "dtype", *_NEURON_ONLY) if backend == "neuron" else _LIMITS
+    for name in names:
+        if checkpoint.manifest:
+            choices.offer(name, getattr(checkpoint.manifest.graphs, name), f"the artifact's {MANIFEST}")
+        choices.offer(name, getattr(checkpoint.optimum, name, None), "the optimum-neuron export")
+    return choices
+
+
+def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend: BackendName) -> None:
+    name = "max_total_tokens"
+    chosen.offer(name, exported.values.get(name), exported.origins.get(name, ""))
+    wanted = (DEFAULT_TOTAL_TOKENS, "the default")
+    if (prompt := chosen.values.get("max_input_tokens", 0)) + _ROOM_TO_ANSWER > DEFAULT_TOTAL_TOKENS:
+        wanted = (prompt + _ROOM_TO_ANSWER, f"{chosen.origins['max_input_tokens']} + {_ROOM_TO_ANSWER}")
+    longest = max_slot_length(spec) if backend == "neuron" else spec.max_positions
+    bounds = [wanted, (longest or wanted[0], "the model's config.json")]
+    if budget := chosen.values.get("max_batch_total_tokens"):
+        slots = chosen.values.get("max_batch_size", 1)
+        bounds.append((max(1, budget // slots), f"{chosen.origins['max_batch_total_tokens']} / {slots}"))
+    chosen.offer(name, *min(bounds, key=lambda bound: bound[0]))
+    if chosen.values[name] < 2:
+        raise SetupError(chosen.quote(name), "leave room for a prompt token and a generated one.")
+    # A scaled RoPE reaches beyond the positions that config.json lists.
+    if spec.max_positions and chosen.values[name] > spec.max_positions and not spec.rope_scaling:
+        raise SetupError(
+            f"{chosen.quote(name)}, and the model has {spec.max_positions} positions (from config.json)",
+            f"set it to {spec.max_positions} or less.",
+        )
+
+
+def _choose_input(chosen: _Choices, exported: _Choices) -> None:
+    name, total = "max_input_tokens", chosen.values["max_total_tokens"]
+    bounds = [(exported.values[name], exported.origins[name])] if name in exported.values else []
+    if bounds and total > exported.values["max_total_tokens"] == exported.values[name] + 1:
+        bounds = []  # it only followed the old total
+    bounds.append((total - 1, "max_total_tokens - 1"))
+    if budget := chosen.values.get("max_batch_prefill_tokens"):
+        bounds.append((budget, chosen.origins["max_batch_prefill_tokens"]))
+    chosen.offer(name, *min(bounds, key=lambda bound: bound[0]))
+    if chosen.values[name] >= total:
+        raise SetupError(
+            f"{chosen.quote(name)} and {chosen.quote('max_total_tokens')}",
+            "the total counts the prompt and the answer, so make it the larger.",
+        )
+    if budget and budget < chosen.values[name]:
+        raise SetupError(
+            f"{chosen.quote(name)} and {chosen.quote('max_batch_prefill_tokens')}",
+            "the longest prompt must fit in one prefill, so raise the latter or leave it unset.",
+        )
+
+
+def _choose_batch_size(chosen: _Choices, exported: _Choices) -> None:
+    name, total = "max_batch_size", chosen.values["max_total_tokens"]
+    bounds = [(exported.values[name], exported.origins[name])] if name in exported.values else []
+    if budget := chosen.values.get("max_batch_total_tokens"):
+        quoted = f"{chosen.quote('max_batch_total_tokens')} and {chosen.quote('max_total_tokens')}"
+        slots = chosen.values.get(name, 1)
+        if slots * total > budget:
+            several = f", while {chosen.quote(name)}" if slots > 1 else ""
+            raise SetupError(
+                f"{quoted}{several}",
+                "each slot reserves a whole sequence, so raise the first to "
+                f"{slots * total} or leave it unset.",
+            )
+        bounds.append((budget // total, f"{chosen.origins['max_batch_total_tokens']} / max_total_tokens"))
+    chosen.offer(name, *min(bounds, key=lambda bound: bound[0], default=(DEFAULT_BATCH_SIZE, "the default")))
+
+
+def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, backend: BackendName) -> None:
+    chosen.offer("lookahead", backend == "neuron", f"the default for {backend}")
+    if backend == "cpu":
+        chosen.offer("dtype", default_dtype(), "the fastest on this CPU")
+        chosen.offer("enable_prefill_logprobs", True, "always on for cpu")
+        return
+    if (stored := stored_dtype(checkpoint.spec.raw)) != "float32":
+        chosen.offer("dtype", stored, "the model's config.json")
+    chosen.offer("dtype", "bfloat16", "the default for neuron")
+
+
+def _default_cores(checkpoint: Checkpoint, config: ShardConfig, target: Target) -> tuple[int, str]:
+    """All the cores there are, or as many of them as the model can be spread over."""
+    if target.cores is None:
+        return (1, "the default for the emulator") if config.emulate else (_ONE_CHIP, "the default, one chip")
+    for cores in range(min(target.cores, checkpoint.spec.num_heads), 1, -1):
+        candidate = replace(config, num_cores=cores)
+        if can_load(target.chip or "inf2", cores) and is_supported(checkpoint.spec, candidate):
+            return cores, target.name
+    return 1, target.name
+
+
+def is_supported(spec: ModelSpec, config: ShardConfig) -> bool:
+    try:
+        check_supported(spec, config)
+    except SetupError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Exported artifacts, their manifest, and the cache of derived folders."""

@@ -1,0 +1,1 @@
+"""The Neuron engine on transformers-neuronx's stock graphs."""

@@ -1,0 +1,289 @@
+"""What transformers-neuronx can serve, and in which graphs. Known from a config alone, without torch."""
+
+import importlib.util
+import os
+import pkgutil
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.types import SetupError
+
+CONTINUOUS_FAMILIES = ("llama", "mistral", "mixtral")
+FAMILIES = (*CONTINUOUS_FAMILIES, "gpt2", "opt", "bloom")
+
+SDK_PACKAGES = ("torch_neuronx", "libneuronxla", "neuronxcc")  # what the emulator stands in for
+
+_LIBRARY_URL = "https://github.com/aws-neuron/transformers-neuronx"
+_LIBRARY_COMMIT = "1ade6d7"  # version 0.13, on which the tests run
+_MISQUANTIZED = {"mixtral": "experts", "bloom": "attention output"}
+_SMALLEST_BUCKET = 128
+_USE_CPU = "serve this model with --backend cpu."
+
+# The library's graphs hard-code these options, whatever config.json says. A key left out is fine.
+_TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_LLAMA_SHAPED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+}
+_FIXED_OPTIONS: dict[str, dict[str, tuple[object, ...]]] = {
+    **dict.fromkeys(CONTINUOUS_FAMILIES, _LLAMA_SHAPED),
+    "gpt2": {
+        "activation_function": _TANH_GELU,
+        "layer_norm_epsilon": (1e-5,),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    "opt": {
+        "activation_function": ("relu", "gelu_new", "silu"),
+        "do_layer_norm_before": (True,),
+        "enable_bias": (True,),
+        "layer_norm_elementwise_affine": (True,),
+        "_remove_final_layer_norm": (False,),
+    },
+    "bloom": {"layer_norm_epsilon": (1e-5,), "apply_residual_connection_post_layernorm": (False,)},
+}
+
+# The reverse: keys that transformers ignores and the library obeys, each with its harmless value.
+_PRIVATE_OPTIONS = {
+    "rotary_percentage": 1,
+    "position_interpolation_factor": 1,
+    "is_eagle": False,
+    "is_presharded_checkpoint": False,
+    "n_kv_head": None,
+}
+
+_SPLITS_PROCESSES = "splits the model between processes, whereas one shard drives all its cores"
+_CHANGES_GRAPHS = "changes the graphs in a way that an artifact cannot record"
+_VARIABLES = {  # name -> (harmless value, effect)
+    "NEURON_RANK_ID": ("0", _SPLITS_PROCESSES),
+    "NEURON_LOCAL_TP": (None, _SPLITS_PROCESSES),
+    "NEURON_PP_STAGES": ("1", _SPLITS_PROCESSES),
+    "NEURON_VOCAB_PAD_DIVISOR": (None, _CHANGES_GRAPHS),
+    "NEURON_INTERNAL_TRANSFORM_WEIGHT_LAYOUT": ("", _CHANGES_GRAPHS),
+    "NEURON_INTERNAL_THOMAS_PREFETCH": ("0", _CHANGES_GRAPHS),
+    "NEURONX_DUMP_TO": (None, _CHANGES_GRAPHS),
+    "ENABLE_PYHLO_FILE_METADATA": (None, _CHANGES_GRAPHS),
+    "NEURON_EXTRACT_GRAPHS_ONLY": ("0", "makes the SDK skip compiling"),
+    "HLO_SNAPSHOT_PATH": (None, "writes every prompt and all weights to disk at each step"),
+}
+
+
+class NeffMismatch(SetupError):
+    """The compiled graphs on disk are not those that these settings and packages build."""
+
+
+class Buckets(NamedTuple):
+    """The lengths that get a graph each, ascending."""
+
+    prompt: tuple[int, ...]
+    decode: tuple[int, ...]
+
+
+def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
+    """Refuse whatever the library would get silently wrong, or fail on with an obscure error."""
+    if spec.model_type not in FAMILIES:
+        raise SetupError(
+            f"The Neuron back end has no model family {spec.model_type!r}; it has {', '.join(FAMILIES)}",
+            f"choose a model of one of those families, or {_USE_CPU}",
+        )
+    _check_options(spec)
+    _check_widths(spec)
+    _check_rope(spec)
+    _check_length(spec, config.max_total_tokens)
+    if config.quantize and spec.model_type in _MISQUANTIZED:
+        raise SetupError(
+            f"transformers-neuronx quantizes {spec.model_type}'s {_MISQUANTIZED[spec.model_type]} "
+            "along the wrong axis",
+            "leave --quantize out, and use more cores if the model does not fit.",
+        )
+    if spec.model_type == "mixtral":
+        _check_experts(spec, config)
+    _check_environment()
+
+
+def max_slot_length(spec: ModelSpec) -> int | None:
+    """The most positions that a slot can have, or None where the model sets no limit."""
+    return min(filter(None, (spec.max_positions, spec.sliding_window)), default=None)
+
+
+def builds_optimum_graphs(config: ShardConfig) -> bool:
+    """optimum-neuron has no graph for prompt logits, so asking for them rules its graphs out."""
+    return config.optimum_graphs and not config.enable_prefill_logprobs
+
+
+def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
+    if builds_optimum_graphs(config):
+        return spec.model_type in ("llama", "mistral") and config.max_batch_size > 1
+    return spec.model_type in CONTINUOUS_FAMILIES
+
+
+def buckets(spec: ModelSpec, config: ShardConfig) -> Buckets:
+    length = config.max_total_tokens
+    continuous = batches_continuously(spec, config)
+    if builds_optimum_graphs(config):
+        if continuous:
+            return Buckets((length,), (length,))
+        decode = _ladder(length, 2)
+        return Buckets(() if spec.model_type == "gpt2" else tuple(size // 2 for size in decode), decode)
+    # A static batch is prefilled again with all its history, so its prompts are as long as its slots.
+    longest = config.max_input_tokens if continuous else length
+    needed = [size for size in _ladder(length, 2) if size == _SMALLEST_BUCKET or size < 2 * longest]
+    # The graph of a whole slot is always there: it is the one that can overwrite all of a slot's cache.
+    # Decoding is bound by the weights more than by the length, so it gets fewer graphs.
+    return Buckets(tuple(sorted({*needed, length})), _ladder(length, 4))
+
+
+def kv_heads_per_core(spec: ModelSpec, num_cores: int) -> int:
+    """KV heads in each core's cache. Where they do not divide, the library pads or replicates them."""
+    heads, kv_heads = spec.num_heads, spec.num_kv_heads
+    if kv_heads % num_cores == 0:
+        return kv_heads // num_cores
+    heads_per_core = -(-heads // num_cores)
+    padding = heads_per_core * num_cores - heads
+    if kv_heads < heads and num_cores % kv_heads == 0 and padding % kv_heads == 0:
+        return 1
+    return 1 if heads_per_core * kv_heads == heads else heads_per_core
+
+
+def real_package(name: str) -> Path | None:
+    """The folder of an importable package, unless it is a hollow placeholder like those on PyPI."""
+    found = importlib.util.find_spec(name)
+    for folder in (found and found.submodule_search_locations) or ():
+        if any("version" not in module.name for module in pkgutil.iter_modules([folder])):
+            return Path(folder)
+    return None
+
+
+def library_source() -> Path | None:
+    """The folder that holds the `transformers_neuronx` which the emulator would run."""
+    if installed := real_package("transformers_neuronx"):
+        return installed.parent
+    source = peers_folder() / "transformers-neuronx" / "src"
+    return source if (source / "transformers_neuronx").is_dir() else None
+
+
+def source_to_emulate() -> Path:
+    """`library_source`, if the emulator may run here."""
+    for package in SDK_PACKAGES:
+        if folder := real_package(package):
+            raise SetupError(
+                f"--emulate was given, and the Neuron SDK is installed ({folder}); "
+                "the emulator never stands in for it",
+                "leave --emulate out, or use an environment without the Neuron SDK.",
+            )
+    source = library_source()
+    if source is None:
+        clone = peers_folder() / "transformers-neuronx"
+        raise SetupError(
+            "The emulator runs transformers-neuronx's own code, and none was found "
+            "(PyPI's package of that name is an empty placeholder)",
+            f"git clone {_LIBRARY_URL} {clone} && git -C {clone} checkout {_LIBRARY_COMMIT}",
+        )
+    return source
+
+
+def put_sdk_on_path() -> None:
+    """The SDK runs its own programs by name, even on import, and our environment may not be activated."""
+    scripts = sysconfig.get_path("scripts")
+    # Ahead of any other SDK's compiler, since the manifest records the version of this one.
+    if shutil.which("neuronx-cc", path=scripts) not in (None, shutil.which("neuronx-cc")):
+        os.environ["PATH"] = os.pathsep.join([scripts, os.environ.get("PATH") or os.defpath])
+
+
+def peers_folder() -> Path:
+    return Path(os.environ.get("NEURON_SHARD_PEERS") or "~/.cache/neuron-shard/peers").expanduser()
+
+
+def _ladder(length: int, factor: int) -> tuple[int, ...]:
+    sizes = [_SMALLEST_BUCKET]
+    while sizes[-1] < length:
+        sizes.append(sizes[-1] * factor)
+    return (*sizes[:-1], length)
+
+
+def _check_options(spec: ModelSpec) -> None:
+    options = {**spec.raw, **(spec.raw.get("rope_parameters") or {})}
+    for key, allowed in _FIXED_OPTIONS[spec.model_type].items():
+        if options.get(key) not in (None, *allowed):
+            raise SetupError(
+                f"config.json has {key}={options[key]!r}, and transformers-neuronx builds "
+                f"{spec.model_type} only with {' or '.join(map(repr, allowed))}",
+                _USE_CPU,
+            )
+    for key, harmless in _PRIVATE_OPTIONS.items():
+        if options.get(key) not in (None, harmless):
+            raise SetupError(
+                f"config.json has {key}={options[key]!r}, which transformers ignores "
+                "and transformers-neuronx obeys, so their outputs would differ",
+                f"use the original checkpoint, or remove {key} from config.json.",
+            )
+
+
+def _check_widths(spec: ModelSpec) -> None:
+    if spec.head_dim * spec.num_heads != spec.hidden_size:
+        raise SetupError(
+            f"head_dim is {spec.head_dim}, and transformers-neuronx needs it to be "
+            f"hidden_size / num_attention_heads ({spec.hidden_size} / {spec.num_heads})",
+            _USE_CPU,
+        )
+    embedding = spec.raw.get("word_embed_proj_dim") or spec.hidden_size
+    if embedding != spec.hidden_size:
+        raise SetupError(
+            f"word_embed_proj_dim ({embedding}) differs from hidden_size ({spec.hidden_size}), "
+            "and transformers-neuronx has no projection between them",
+            _USE_CPU,
+        )
+
+
+def _check_rope(spec: ModelSpec) -> None:
+    kind = spec.rope_scaling and spec.rope_scaling["rope_type"]
+    if kind and (spec.model_type, kind) != ("llama", "llama3"):
+        raise SetupError(
+            f"config.json has rope_scaling of type {kind!r}, which transformers-neuronx cannot apply to "
+            f"{spec.model_type}: it has only 'llama3' scaling, and only for llama",
+            _USE_CPU,
+        )
+
+
+def _check_length(spec: ModelSpec, length: int) -> None:
+    limit = max_slot_length(spec)
+    if limit is None or length <= limit:
+        return
+    if limit == spec.sliding_window:
+        reason = f"sliding_window ({limit}), beyond which transformers-neuronx attends to the wrong tokens"
+    else:
+        reason = f"max_position_embeddings ({limit})"
+    raise SetupError(
+        f"--max-total-tokens {length} exceeds the model's {reason}",
+        f"set --max-total-tokens to {limit} or less.",
+    )
+
+
+def _check_experts(spec: ModelSpec, config: ShardConfig) -> None:
+    experts = spec.raw.get("num_local_experts", 8)
+
+    def splits(cores: int) -> bool:
+        if cores <= experts:
+            return experts % cores == 0
+        return cores % experts == 0 and spec.intermediate_size % (cores // experts) == 0
+
+    if not splits(config.num_cores):
+        raise SetupError(
+            f"{experts} experts of width {spec.intermediate_size} cannot be split evenly over "
+            f"--num-cores {config.num_cores}",
+            f"use one of {', '.join(str(cores) for cores in range(1, 33) if splits(cores))}.",
+        )
+
+
+def _check_environment() -> None:
+    for name, (harmless, effect) in _VARIABLES.items():
+        if os.environ.get(name, harmless) != harmless:
+            raise SetupError(f"{name} is set, which {effect}", f"unset {name}.")
+    if os.environ.get(name := "NEURON_INTERNAL_ASSUME_ALL_PROMPT_LENGTHS_ARE_EQUAL") == "1":
+        raise SetupError(f"{name} is set, and the prompts of a batch differ in length", f"unset {name}.")

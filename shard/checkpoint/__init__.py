@@ -1,0 +1,1 @@
+"""Finding, reading and checking the models that users bring. Nothing here imports torch."""

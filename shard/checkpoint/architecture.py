@@ -1,0 +1,189 @@
+"""Whether a config.json describes a model that generates text, and its form for every transformers."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+from shard.artifact.cache import digest
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import anatomy
+from shard.checkpoint.value_types import (
+    COUNT,
+    LIST,
+    NUMBER,
+    OBJECT,
+    SWITCH,
+    TEXT,
+    TOKEN_IDS,
+    Kind,
+    check_kinds,
+)
+from shard.checkpoint.weights import quantised_refusal
+from shard.config import DType
+from shard.types import SetupError
+
+Config = dict[str, Any]
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "num_local_experts"),
+    *("ffn_dim", "word_embed_proj_dim", "n_embd", "n_embed", "n_head", "n_inner", "n_layer", "n_positions"),
+)
+_KINDS = {
+    "model_type": TEXT,
+    "architectures": LIST,
+    "tie_word_embeddings": SWITCH,
+    "rope_theta|rms_norm_eps|layer_norm_epsilon": NUMBER,
+    "rope_scaling|rope_parameters|auto_map|quantization_config": OBJECT,
+    **TOKEN_IDS,
+}
+_ROPE_KINDS = {"rope_theta|factor|(low|high)_freq_factor|original_max_position_embeddings": NUMBER}
+_FAMILIAR_KINDS = {  # other families give some of these names meanings of their own
+    "|".join(_SIZES): COUNT,
+    "(attention|mlp|enable)_bias|use_sliding_window|do_layer_norm_before|scale_attn_.*": SWITCH,
+    "(attention_|hidden_)?dropout|.*_pdrop": NUMBER,
+    "hidden_act|activation_function": Kind(
+        lambda name: _is_activation(name), 'an activation that transformers has, such as "silu"'
+    ),
+}
+# transformers has a causal head for these, which means something only in a model trained with is_decoder.
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie", "big_bird", "rembert")
+_OTHER_TASK = re.compile(r"For(MaskedLM|PreTraining|\w+Classification|QuestionAnswering|MultipleChoice)$")
+_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
+_NO_PART_IN_GRAPHS = re.compile(
+    r"_name_or_path|transformers_version|(torch_)?dtype|use_cache|architectures|.*_token_id|.*dropout.*"
+)
+
+
+def read_spec(config: Config, where: str) -> ModelSpec:
+    """The config's spec, once its values are known to be of the right kinds."""
+    if not config.get("model_type"):
+        raise SetupError(
+            f"config.json of {where} has no model_type", "use the config.json that save_pretrained() writes."
+        )
+    check_kinds(config, f"config.json of {where}", _KINDS)
+    for section in ("rope_scaling", "rope_parameters"):
+        check_kinds(config.get(section) or {}, f"{section} in config.json of {where}", _ROPE_KINDS)
+    spec = ModelSpec.from_config(config)
+    if anatomy(ModelSpec.from_config({"model_type": spec.model_type})) is None:
+        return spec
+    check_kinds(config, f"config.json of {where}", _FAMILIAR_KINDS)
+    for size in ("vocab_size", "hidden_size", "num_layers", "num_heads"):
+        if not getattr(spec, size):
+            raise SetupError(
+                f"config.json of {where} does not give the model's {size}",
+                "use the config.json that save_pretrained() writes.",
+            )
+    return spec
+
+
+def check_generates_text(spec: ModelSpec, where: str) -> None:
+    config = spec.raw
+    heads = [str(name) for name in config.get("architectures") or ()]
+    if config.get("is_encoder_decoder"):
+        kind = "an encoder-decoder"
+    elif heads and all(map(_OTHER_TASK.search, heads)):
+        kind = f"a {heads[0]}"
+    elif spec.model_type in _ENCODERS and not config.get("is_decoder"):
+        kind = "an encoder"
+    elif _transformers_has(spec.model_type) and not _is_causal(spec.model_type) and not has_own_code(spec):
+        kind = "no causal language model"
+    else:
+        return
+    raise SetupError(
+        f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",
+        "choose a decoder-only model such as Llama, Mistral or GPT-2. "
+        "Classifiers and embedding models need another server.",
+    )
+
+
+def check_unquantised(spec: ModelSpec, where: str) -> None:
+    if settings := spec.raw.get("quantization_config"):
+        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+        method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "some method"))
+        raise quantised_refusal(where, _METHODS.get(method.lower(), method))
+
+
+def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None:
+    """Whether the installed transformers can build the model."""
+    if _is_causal(spec.model_type) or (has_own_code(spec) and trust_remote_code):
+        return
+    if has_own_code(spec):
+        raise SetupError(
+            f"{where} needs its own Python code ({spec.raw['auto_map']['AutoModelForCausalLM']})",
+            "read that code, then pass --trust-remote-code, best with a fixed --revision.",
+        )
+    saved_by = f", saved by {version}" if (version := spec.raw.get("transformers_version")) else ""
+    raise SetupError(
+        f"transformers {importlib.metadata.version('transformers')} has no model_type "
+        f"{spec.model_type!r} ({where}{saved_by})",
+        "upgrade transformers, or choose a model that it knows.",
+    )
+
+
+def has_own_code(spec: ModelSpec) -> bool:
+    return "AutoModelForCausalLM" in (spec.raw.get("auto_map") or {})
+
+
+def stored_dtype(config: Config) -> DType | None:
+    name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+    choices: tuple[DType, ...] = ("float32", "bfloat16", "float16")
+    return next((choice for choice in choices if choice == name), None)
+
+
+def portable(config: Config) -> Config:
+    """A config that transformers 4 and 5 read alike. 4 would silently lose the RoPE settings of 5."""
+    result = {key: value for key, value in config.items() if key != "neuron"}
+    if dtype := stored_dtype(config):
+        result.pop("dtype", None)
+        result["torch_dtype"] = dtype
+    if config.get("model_type") == "bloom" and config.get("slow_but_exact"):
+        # It is meant to reorder two sums, and transformers then leaves their biases out.
+        result["slow_but_exact"] = False
+    rope = config.get("rope_parameters") or {}
+    if "rope_type" in rope or "rope_theta" in rope:  # otherwise it is per layer type, which only 5 has
+        spec = ModelSpec.from_config(config)
+        del result["rope_parameters"]
+        result |= {"rope_theta": spec.rope_theta, "rope_scaling": spec.rope_scaling}
+        if "partial_rotary_factor" in rope:
+            result["partial_rotary_factor"] = rope["partial_rotary_factor"]
+        if spec.model_type == "gpt_neox":
+            result |= {
+                "rotary_emb_base": spec.rope_theta,
+                "rotary_pct": rope.get("partial_rotary_factor", 0.25),
+            }
+    return result
+
+
+def fingerprint(config: Config) -> str:
+    """Equal for the fine-tunes of one model, which can share compiled graphs."""
+    return digest({k: v for k, v in portable(config).items() if not _NO_PART_IN_GRAPHS.fullmatch(k)})
+
+
+# Importing transformers takes seconds, so these read its folder instead.
+@functools.cache
+def _models_folder() -> Path:
+    found = importlib.util.find_spec("transformers")
+    if found is None or found.origin is None:
+        raise SetupError("transformers is not installed", "install neuron-shard with its dependencies.")
+    return Path(found.origin).with_name("models")
+
+
+def _transformers_has(model_type: str) -> bool:
+    return model_type.replace("-", "_") in {path.name for path in _models_folder().iterdir()}
+
+
+def _is_activation(name: object) -> bool:
+    listing = _models_folder().with_name("activations.py")
+    return not listing.exists() or f'"{name}":' in listing.read_text(encoding="utf-8")
+
+
+@functools.cache
+def _is_causal(model_type: str) -> bool:
+    listing = _models_folder() / "auto" / "modeling_auto.py"
+    text = listing.read_text(encoding="utf-8") if listing.exists() else ""
+    table = re.search(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = .*?^\)", text, re.MULTILINE | re.DOTALL)
+    return table is None or f'("{model_type}",' in re.sub(r"\s", "", table[0])  # in doubt, let it try

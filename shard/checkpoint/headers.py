@@ -1,0 +1,120 @@
+"""Which tensors a weight file holds, from its header alone and without torch."""
+
+import collections
+import json
+import math
+import pickle
+import zipfile
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from shard.files import read_bytes, some
+from shard.types import SetupError
+
+_LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
+_COPY_AGAIN = "download or copy it again, and check that the disk is not full."
+_STORAGES = {
+    "DoubleStorage": "F64",
+    "FloatStorage": "F32",
+    "HalfStorage": "F16",
+    "BFloat16Storage": "BF16",
+    "LongStorage": "I64",
+    "IntStorage": "I32",
+    "ShortStorage": "I16",
+    "CharStorage": "I8",
+    "ByteStorage": "U8",
+    "BoolStorage": "BOOL",
+}
+
+
+class Tensor(NamedTuple):
+    dtype: str  # as safetensors spells it; "meta" for a tensor that has no data
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    """A file of the split format holds one bare tensor, which gets the name ""."""
+    tensors = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    if hollow := [name or path.name for name, tensor in tensors.items() if tensor.dtype == "meta"]:
+        raise SetupError(
+            f"{path} holds meta tensors, which have a shape and no data: {some(hollow)}",
+            "it was saved while offloaded. Use the original safetensors, or load the model "
+            "without device_map and save it again.",
+        )
+    return tensors
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    start = read_bytes(path, 9)
+    length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
+    if len(start) == 9 and (start[8:] != b"{" or length > _LARGEST_HEADER):
+        raise SetupError(f"{path} is not a safetensors file: it starts with {start!r}", _COPY_AGAIN)
+    if size < max(9, 8 + length):
+        raise SetupError(f"{path} is truncated: it ends within its header, at {size:,} bytes", _COPY_AGAIN)
+    try:
+        header = json.loads(read_bytes(path, 8 + length)[8:])
+        header.pop("__metadata__", None)
+        expected = 8 + length + max((int(entry["data_offsets"][1]) for entry in header.values()), default=0)
+        tensors = {name: Tensor(entry["dtype"], tuple(entry["shape"])) for name, entry in header.items()}
+    except (ValueError, LookupError, TypeError) as error:
+        raise SetupError(f"The header of {path} is damaged ({error})", _COPY_AGAIN) from error
+    if size != expected:
+        fault = "is truncated" if size < expected else "is too long"
+        raise SetupError(
+            f"{path} {fault}: it has {size:,} bytes and its header says {expected:,}", _COPY_AGAIN
+        )
+    return tensors
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    start = read_bytes(path, 2)
+    try:
+        if start == b"PK":
+            with zipfile.ZipFile(path) as archive:
+                member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+                content = _Describer(archive.open(member), path).load()
+        else:
+            with path.open("rb") as file:  # before torch 1.6: three pickles of preamble, then the content
+                content = [_Describer(file, path).load() for _ in range(4)][-1]
+    except SetupError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise SetupError(f"{path} is truncated, or is not a PyTorch checkpoint", _COPY_AGAIN) from error
+    if isinstance(content, Tensor):
+        return {"": content}
+    tensors = {k: v for k, v in content.items() if isinstance(v, Tensor)} if isinstance(content, dict) else {}
+    if not tensors:
+        raise SetupError(f"{path} holds no state dict", "save the model with save_pretrained().")
+    return tensors
+
+
+class _Describer(pickle.Unpickler):
+    """Turns torch's tensors into descriptions. It imports and calls nothing that the file names."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+
+    def find_class(self, module: str, name: str) -> object:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if module in ("torch", "torch.storage"):  # a storage class or a dtype: only its name matters
+            return _STORAGES.get(name, name)
+        if module == "torch._utils" and name.startswith("_rebuild_tensor"):
+            return lambda dtype, offset, shape, *rest: Tensor(dtype, tuple(shape))
+        if module == "torch._utils" and name.startswith("_rebuild_parameter"):
+            return lambda tensor, *rest: tensor
+        if (module, name) == ("torch._utils", "_rebuild_meta_tensor_no_storage"):
+            return lambda dtype, shape, *rest: Tensor("meta", tuple(shape))
+        raise SetupError(
+            f"{self._path} holds more than weights: loading it would run {module}.{name}",
+            "pickles are only loaded weights-only. If you trust this one, load it yourself and "
+            "save the model with save_pretrained().",
+        )
+
+    def persistent_load(self, reference: tuple[str, ...]) -> str:
+        return reference[1]  # ("storage", its class, ...)

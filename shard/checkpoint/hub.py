@@ -1,0 +1,159 @@
+"""One commit of a hub repository, in the hub library's own cache. That library loads only when needed."""
+
+import os
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Semaphore, Thread
+
+from loguru import logger
+
+from shard.artifact.cache import cache_root, is_writable
+from shard.types import SetupError
+
+_PARALLEL_DOWNLOADS = 4
+_LISTING_TIMEOUT = 15.0
+
+
+@dataclass(frozen=True)
+class HubAccess:
+    token: str | None = field(default=None, repr=False)
+    cache: str | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repository: str
+    revision: str
+    sha: str
+    files: frozenset[str]
+    cache: Path
+    access: HubAccess
+    offline: bool = False  # `files` lists only what was downloaded earlier
+
+    @property
+    def folder(self) -> Path:
+        return _storage(self.cache, self.repository) / "snapshots" / self.sha
+
+    def download(self, names: list[str]) -> None:
+        turns = Semaphore(_PARALLEL_DOWNLOADS)
+        pending: dict[str, Future[None]] = {n: Future() for n in names if not (self.folder / n).exists()}
+        for name, done in pending.items():
+            # Daemon threads, unlike a pool's, do not hold up an exit on SIGTERM.
+            Thread(target=self._download_one, args=(name, turns, done), daemon=True).start()
+        for done in pending.values():
+            done.result()
+
+    def remember(self) -> None:
+        """Make the revision name this commit offline. Call it once the weights are here."""
+        reference = _storage(self.cache, self.repository) / "refs" / self.revision
+        if not self.offline and self.revision != self.sha and is_writable(reference.parent):
+            draft = reference.with_name(f".{reference.name}.{os.getpid()}")
+            draft.write_text(self.sha)
+            draft.replace(reference)
+
+    def _download_one(self, name: str, turns: Semaphore, done: "Future[None]") -> None:
+        try:
+            with turns:
+                from huggingface_hub import hf_hub_download
+
+                hf_hub_download(
+                    self.repository,
+                    name,
+                    revision=self.sha,
+                    token=self.access.token,
+                    cache_dir=self.cache,
+                    endpoint=_endpoint(),
+                )
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(
+                _refusal(error, self.repository, self.revision, self.access)
+                or SetupError(
+                    f"Downloading {name} of {self.repository} failed: {_first_line(error)}",
+                    f"check the network and the free space under {self.cache}, then start again.",
+                )
+            )
+
+
+def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> Snapshot:
+    """Ask the hub what the revision holds; without an answer, use what was downloaded earlier."""
+    from huggingface_hub import HfApi, constants
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not os.isatty(2) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
+        disable_progress_bars()
+    revision = revision or "main"
+    cache = Path(os.path.expanduser(access.cache or constants.HF_HUB_CACHE)).absolute()
+    if constants.HF_HUB_OFFLINE:
+        return _downloaded_earlier(repository, revision, cache, access, "HF_HUB_OFFLINE is set")
+    try:
+        info = HfApi(_endpoint()).model_info(
+            repository, revision=revision, token=access.token, timeout=_LISTING_TIMEOUT
+        )
+    except Exception as error:  # each major version of the library has its own HTTP client and errors
+        if refusal := _refusal(error, repository, revision, access):
+            raise refusal from error
+        why = f"the hub did not answer ({_first_line(error)})"
+        return _downloaded_earlier(repository, revision, cache, access, why)
+    sha = str(info.sha)
+    if not os.path.isdir(_storage(cache, repository) / "snapshots" / sha) and not is_writable(cache):
+        cache = cache_root() / "hub"
+    files = frozenset(sibling.rfilename for sibling in info.siblings or ())
+    return Snapshot(repository, revision, sha, files, cache, access)
+
+
+def _downloaded_earlier(repository: str, revision: str, cache: Path, access: HubAccess, why: str) -> Snapshot:
+    for candidate in (cache, cache_root() / "hub"):
+        storage = _storage(candidate, repository)
+        reference = storage / "refs" / revision
+        sha = reference.read_text().strip() if os.path.isfile(reference) else revision
+        folder = storage / "snapshots" / sha
+        if os.path.isdir(folder):
+            logger.info(f"Using the copy of {repository} in {candidate}: {why}")
+            files = frozenset(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+            return Snapshot(repository, revision, sha, files, candidate, access, offline=True)
+    raise SetupError(
+        f"{repository} is not a folder, its revision {revision} is not in {cache}, and {why}",
+        "pass a local folder or an exported artifact, or start once with the hub in reach.",
+    )
+
+
+def _refusal(error: Exception, repository: str, revision: str, access: HubAccess) -> SetupError | None:
+    """The hub's own "no", as opposed to a failure to reach it."""
+    from huggingface_hub import errors, get_token
+
+    has_token = bool(access.token or get_token())
+    with_token = "the token given" if has_token else "no token"
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return SetupError(
+            f"{repository} is gated, and the hub refuses it with {with_token}",
+            "accept its terms on its hub page, and set HF_TOKEN to a token of that account.",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return SetupError(
+            f"{repository} has no revision {revision}", "pass one of its branches, tags or commits."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
+        401,
+        403,
+        404,
+    ):
+        return SetupError(
+            f"{repository} is not a folder, and with {with_token} the hub shows no such model",
+            "check the spelling; a private model needs HF_TOKEN, with the right to read it.",
+        )
+    return None
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or None
+
+
+def _storage(cache: Path, repository: str) -> Path:
+    return cache / f"models--{repository.replace('/', '--')}"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -1,0 +1,125 @@
+"""What a model id turns out to be. Opening one reads configs and listings, never weights."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from shard.artifact.integrity import UNFINISHED
+from shard.artifact.manifest import MANIFEST, Manifest
+from shard.checkpoint.adapter import ADAPTER_CONFIG, Adapter
+from shard.checkpoint.architecture import read_spec
+from shard.checkpoint.hub import HubAccess
+from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.source import Source
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.value_types import TOKEN_IDS, check_kinds
+from shard.checkpoint.weights import has_weights
+from shard.files import some
+from shard.types import SetupError
+
+GENERATION_CONFIG = "generation_config.json"
+_MARKERS = ("config.json", ADAPTER_CONFIG, MANIFEST, UNFINISHED)
+_MOST_SUBFOLDERS = 1000
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source  # what the user named
+    base: Source  # where the weights are; another place for an adapter or an optimum-neuron export
+    spec: ModelSpec
+    adapter: Adapter | None = None
+    manifest: Manifest | None = None
+    optimum: OptimumExport | None = None
+
+    @classmethod
+    def open(cls, model_id: str, revision: str | None, access: HubAccess) -> "Checkpoint":
+        source = _descend(Source.open(model_id, revision, access))
+        if source.has(UNFINISHED):
+            raise SetupError(
+                f"{source.name} is an export that was interrupted or is still running",
+                "let it finish, or run the same export command again.",
+            )
+        if source.has(MANIFEST):
+            return cls(source, source, _spec(source), manifest=Manifest.read(source.path(MANIFEST)))
+        if source.has(ADAPTER_CONFIG) and not has_weights(source):
+            adapter = Adapter.open(source, access)
+            base = _descend(adapter.base)
+            return cls(source, base, _spec(base), adapter=adapter)
+        spec = _spec(source)
+        if _is_for_another_task(spec):  # reported as such, rather than as a strange export
+            return cls(source, source, spec)
+        optimum = OptimumExport.read(source)
+        return cls(source, optimum.weights(access) if optimum else source, spec, optimum=optimum)
+
+    @property
+    def is_config_only(self) -> bool:
+        return set(self.source.names()) <= {"config.json", GENERATION_CONFIG}
+
+    def holder_of(self, *names: str) -> Source | None:
+        """Where to take a file from: an adapter's or an export's own copy wins over its base model's."""
+        return next((source for source in (self.source, self.base) if any(map(source.has, names))), None)
+
+    def generation_config(self) -> dict[str, Any]:
+        holder = self.holder_of(GENERATION_CONFIG) or self.source
+        settings = holder.json(GENERATION_CONFIG)
+        check_kinds(settings, f"{GENERATION_CONFIG} of {holder.name}", TOKEN_IDS)
+        return settings
+
+    def oddities(self) -> list[str]:
+        """What is in the folder and will not be used, though its owner may expect it to be."""
+        found = []
+        if self.source.has(ADAPTER_CONFIG) and not self.adapter and not self.manifest:
+            found.append(
+                "it has full weights as well as an adapter. The weights are served as they are; "
+                "to have the adapter merged, give it a folder of its own"
+            )
+        if not self.manifest and not self.optimum:
+            places = (self.source, *map(self.source.inside, self.source.names()[:_MOST_SUBFOLDERS]))
+            if any(name.endswith(".neff") for place in places for name in _listing(place)):
+                found.append(
+                    "it has NEFFs but no record of the SDK and settings that made them, so they are not "
+                    "used. `neuron-shard export` makes an artifact that has one"
+                )
+        return found
+
+
+def _is_for_another_task(spec: ModelSpec) -> bool:
+    section = spec.raw.get("neuron")
+    return isinstance(section, dict) and section.get("task", "text-generation") != "text-generation"
+
+
+def _spec(source: Source) -> ModelSpec:
+    if not source.has("config.json"):
+        raise SetupError(f"{source.name} has no config.json", "copy the whole model folder again.")
+    return read_spec(source.json("config.json"), source.name)
+
+
+def _descend(source: Source) -> Source:
+    """The source itself, or the one model in a folder below it."""
+    if _is_model(source):
+        return source
+    names = source.names()
+    below = [*names, *(f"snapshots/{name}" for name in source.inside("snapshots").names())]
+    models = [name for name in islice(below, _MOST_SUBFOLDERS) if _is_model(source.inside(name))]
+    if len(models) == 1:
+        return source.inside(models[0])
+    if models:
+        raise SetupError(
+            f"{source.name} holds several models: {some(models, 8)}", "pass the folder of one of them."
+        )
+    archive = next((name for name in names if name.endswith((".tar.gz", ".tgz", ".tar", ".zip"))), None)
+    raise SetupError(
+        f"{source.name} has no config.json, nor has any folder in it; it holds {some(names, 8) or 'nothing'}",
+        f"unpack {archive}." if archive else "pass a folder that save_pretrained() wrote, or a hub id.",
+    )
+
+
+def _is_model(source: Source) -> bool:
+    return any(map(source.has, _MARKERS))
+
+
+def _listing(source: Source) -> list[str]:
+    try:
+        return source.names()
+    except SetupError:  # such as lost+found
+        return []

@@ -1,0 +1,217 @@
+"""Finding a checkpoint's weight files, and checking from their headers that they make up its model."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shard.checkpoint.headers import Tensor, read_header
+from shard.checkpoint.source import Source, is_inside
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import HEAD, Anatomy, anatomy
+from shard.files import read_bytes, some
+from shard.types import SetupError
+
+SAFETENSORS = "model.safetensors"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"
+_SPLIT_INDEX = "key_to_filename.json"
+
+# Left on every name by torch.compile, DistributedDataParallel and peft.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|base_model\.model\.)+")
+_QUANTISED = {".qweight": "GPTQ or AWQ", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
+_OTHER_FORMATS = {
+    r".*\.gguf": "GGUF",
+    r".*\.onnx": "ONNX",
+    r"tf_model.*\.h5": "TensorFlow",
+    r"flax_model.*\.msgpack": "Flax",
+    r"consolidated.*\.(pth|safetensors)": "the model maker's own format",
+}
+_SAVE_AGAIN = "download the checkpoint again, or save the whole model with save_pretrained()."
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """One complete set of files in one format. None of them need be downloaded yet."""
+
+    source: Source
+    names: tuple[str, ...]
+    promised: dict[str, str]  # tensor -> file, as far as an index says
+
+    @property
+    def is_safetensors(self) -> bool:
+        return all(name.endswith(".safetensors") for name in self.names)
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    key: str  # its name in that file; "" in the split format
+    tensor: Tensor
+
+
+Inventory = dict[str, Stored]  # by the name that transformers gives each tensor
+
+
+def has_weights(source: Source) -> bool:
+    return any(_candidates(source))
+
+
+def find_weights(source: Source) -> WeightFiles:
+    """The best set that is whole. A clone often has one format pulled and another left as pointers."""
+    failures = []
+    for candidate in _candidates(source):
+        try:
+            return _whole(source, candidate)
+        except SetupError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    names = source.names()
+    for pattern, kind in _OTHER_FORMATS.items():
+        if found := [name for name in names if re.fullmatch(pattern, name)]:
+            raise SetupError(
+                f"{source.name} has weights only in {kind} ({some(found)})",
+                "use the model's transformers checkpoint, with safetensors or pytorch_model.bin.",
+            )
+    offline = source.snapshot is not None and source.snapshot.offline
+    raise SetupError(
+        f"{source.name} has no weights ({SAFETENSORS}, {_PICKLE} or their shards); "
+        f"it holds {some(names, 8) or 'nothing'}",
+        "start once with the hub in reach." if offline else _SAVE_AGAIN,
+    )
+
+
+def _candidates(source: Source) -> Iterator[list[str]]:
+    """Each is an index file, or the weight files themselves."""
+    names = source.names()
+    for whole in (SAFETENSORS, _PICKLE):
+        stem, suffix = whole.split(".")
+        yield from ([name] for name in (whole, f"{whole}.index.json") if name in names)
+        shards = [name for name in names if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", name)]
+        if shards and f"{whole}.index.json" not in names:
+            total = shards[0].rpartition("-")[2].partition(".")[0]
+            yield [f"{stem}-{i + 1:0{len(total)}}-of-{total}.{suffix}" for i in range(min(int(total), 9999))]
+    others = [n for n in names if re.fullmatch(r"(?!adapter_|consolidated|model[.-]).*\.safetensors", n)]
+    if len(others) == 1:
+        yield others
+
+
+def _whole(source: Source, names: list[str]) -> WeightFiles:
+    promised: dict[str, str] = {}
+    if names[0].endswith(".index.json"):
+        promised = _file_map(source.json(names[0]).get("weight_map"), source, names[0])
+        names = sorted(set(promised.values()))
+    files: list[str] = []
+    for name in names:
+        index = f"{name}/{_SPLIT_INDEX}"
+        if source.has(index):  # the split format: a folder with one file for each tensor
+            split = {
+                key: f"{name}/{file}" for key, file in _file_map(source.json(index), source, index).items()
+            }
+            promised |= split
+            files += split.values()
+        else:
+            files.append(name)
+    if missing := [name for name in files if not source.has(name)]:
+        raise SetupError(
+            f"{source.name} lacks {len(missing)} of its {len(files)} weight files: {some(missing)}",
+            "copy or download the missing shards.",
+        )
+    for name in files:
+        if source.is_fetched([name]):
+            read_bytes(source.folder / name, 0)
+    return WeightFiles(source, tuple(files), promised)
+
+
+def _file_map(content: object, source: Source, name: str) -> dict[str, str]:
+    if not isinstance(content, dict) or not content or not all(map(is_inside, content.values())):
+        raise SetupError(f"{source.name}/{name} does not map tensors to files in its folder", _SAVE_AGAIN)
+    return content
+
+
+def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = False) -> Inventory:
+    """Download the files if need be, and check them against their index and the config."""
+    where = files.source.name
+    split_names = {file: key for key, file in files.promised.items()}
+    found: Inventory = {}
+    for name, path in zip(files.names, files.source.fetch(files.names), strict=True):
+        for key, tensor in read_header(path).items():
+            found[key or split_names.get(name, name)] = Stored(path, key, tensor)
+    for suffix, method in _QUANTISED.items():
+        if packed := next((name for name in found if name.endswith(suffix)), None):
+            raise quantised_refusal(where, f"{method} (it holds {packed})")
+    known = None if custom_code else anatomy(spec)
+    if known is None:  # the index is all that we have to go by
+        _require([f"{key} (in {file})" for key, file in files.promised.items() if key not in found], where)
+        return found
+    return _complete({_WRAPPERS.sub("", name): stored for name, stored in found.items()}, known, spec, where)
+
+
+def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> Inventory:
+    if unmerged := next((name for name in found if ".lora_A." in name), None):
+        raise SetupError(
+            f"{where} holds a LoRA adapter that was saved inside its base model ({unmerged})",
+            "save the result of merge_and_unload(), or pass a folder with the adapter alone.",
+        )
+    prefix = known.prefix if any(name.startswith(known.prefix) for name in found) else ""
+    expected = {prefix + name: shape for name, shape in known.body.items()}
+    embedding = prefix + known.embedding
+    if not spec.tied_embeddings:
+        expected[HEAD] = expected[embedding]
+    elif embedding not in found and HEAD in found:  # some savers keep the other one of a tied pair
+        found[embedding] = found.pop(HEAD)
+    _require([name for name in expected if name not in found], where)
+    for name, shape in expected.items():
+        tensor = found[name].tensor
+        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
+            raise quantised_refusal(where, f"{tensor.dtype} values (in {name})")
+        if tensor.size == 0:
+            raise SetupError(
+                f"In {where}, {name} has no data",
+                "save the model again, gathering its weights first if it was trained with ZeRO-3 or FSDP.",
+            )
+        if tensor.shape != shape:
+            resized = (
+                "vocab_size must count the added tokens" if name in (embedding, HEAD) else "one is stale"
+            )
+            raise SetupError(
+                f"In {where}, {name} has the shape {list(tensor.shape)} and config.json "
+                f"implies {list(shape)}",
+                f"use the config.json that was saved with these weights ({resized}).",
+            )
+    beyond = re.compile(rf"(^|\.)(layers|h)\.{spec.num_layers}\.")
+    if extra := next(filter(beyond.search, found), None):
+        raise SetupError(
+            f"config.json of {where} has {spec.num_layers} layers, and the weights have more ({extra})",
+            "use the config.json that was saved with these weights.",
+        )
+    return found
+
+
+def _require(missing: list[str], where: str) -> None:
+    if missing == [HEAD]:
+        raise SetupError(
+            f"The weights of {where} lack {HEAD}, and config.json does not tie it to the embedding",
+            "save the model as AutoModelForCausalLM; set tie_word_embeddings only if it was trained so.",
+        )
+    if missing:
+        raise SetupError(
+            f"The weights of {where} lack {len(missing)} tensor(s): {some(missing)}", _SAVE_AGAIN
+        )
+
+
+def quantised_refusal(where: str, method: str) -> SetupError:
+    return SetupError(
+        f"{where} is quantised with {method}, which no back end can load",
+        "use the 16-bit checkpoint; on Neuron, --quantize int8 shrinks it while loading. "
+        "For QLoRA, pass the adapter's folder, with the 16-bit model as base_model_name_or_path in its "
+        "adapter_config.json.",
+    )
+
+
+def is_servable(inventory: Inventory) -> bool:
+    """Whether the files can be loaded as they are."""
+    return all(
+        stored.path.suffix == ".safetensors" and stored.key == name for name, stored in inventory.items()
+    )

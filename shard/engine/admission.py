@@ -1,0 +1,106 @@
+"""From a request to a sequence, or to the reason why it cannot be served."""
+
+import math
+from dataclasses import replace
+
+from shard.backends.base import Capabilities
+from shard.config import ShardConfig
+from shard.engine.sequence import Sequence
+from shard.limits import MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_N_TOKENS
+from shard.sampling.grammar import GrammarCompiler
+from shard.sampling.sampler import Sampler
+from shard.sampling.watermark import Watermark
+from shard.text import Vocabulary
+from shard.types import Limits, Request, RequestError
+
+
+class Admission:
+    def __init__(self, config: ShardConfig, capabilities: Capabilities, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.limits = Limits(
+            slots=min(config.max_batch_size, capabilities.slots),
+            max_input_tokens=min(config.max_input_tokens, capabilities.max_prompt_tokens),
+            max_total_tokens=min(config.max_total_tokens, capabilities.slot_length),
+        )
+        self._model_id = config.model_id
+        self._capabilities = capabilities
+        self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
+        eos_ids = [token for token in vocabulary.eos_ids if token < capabilities.vocab_size]
+        self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, eos_ids, capabilities.vocab_size)
+
+    def admit(self, request: Request) -> Sequence:
+        only_counts_prompt = self._only_counts_prompt(request)
+        if only_counts_prompt:
+            request = replace(request, prefill_logprobs=False)
+        self._check_features(request)
+        self._check_sizes(request)
+        prompt = self._tokenize(request)
+        # The last token is never fed back, so it needs no position.
+        max_new_tokens = min(request.max_new_tokens, self.limits.max_total_tokens - len(prompt) + 1)
+        sampling = request.sampling
+        sampler = Sampler(
+            sampling,
+            prompt,
+            max_new_tokens,
+            self._watermark if sampling.watermark else None,
+            self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
+            request.top_n_tokens,
+        )
+        sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary)
+        if only_counts_prompt:
+            sequence.prompt_logprobs = [math.nan] * (len(prompt) - 1)
+        return sequence
+
+    def _only_counts_prompt(self, request: Request) -> bool:
+        """TGI's /v1/completions asks for prompt logprobs to fill in `usage`. Its `model` gives it away."""
+        is_completion = request.prefill_logprobs and request.adapter_id == self._model_id
+        return is_completion and not self._capabilities.prompt_logits
+
+    def _check_features(self, request: Request) -> None:
+        if request.has_image:
+            raise RequestError("Images are not supported: this shard serves text-only models")
+        # Routers put the OpenAI routes' `model` field here. Only chat turns special tokens off.
+        if request.add_special_tokens and request.adapter_id not in (None, "tgi", self._model_id):
+            raise RequestError(
+                f"The adapter_id {request.adapter_id!r:.80} is not served: adapters cannot be chosen per "
+                "request. Pass the adapter as --model-id, or on /v1/completions set `model` to "
+                f"{self._model_id or 'tgi'!r}"
+            )
+        if request.prefill_logprobs and not self._capabilities.prompt_logits:
+            raise RequestError(
+                "Prompt logprobs (decoder_input_details) are off, because they cost an extra graph on "
+                "Neuron. Serve or export the model with --enable-prefill-logprobs. "
+                "TGI's router also asks for them on /v1/completions, unless `stream` is true"
+            )
+
+    def _check_sizes(self, request: Request) -> None:
+        if request.max_new_tokens < 1:
+            raise RequestError("`max_new_tokens` must be at least 1")
+        longest_stop = max(map(len, request.stop_sequences), default=0)
+        for what, size, limit in (
+            ("characters in the prompt", len(request.inputs), MAX_PROMPT_CHARACTERS),
+            ("stop strings", len(request.stop_sequences), MAX_STOP_STRINGS),
+            ("characters in a stop string", longest_stop, MAX_STOP_CHARACTERS),
+            ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
+        ):
+            if size > limit:
+                raise RequestError(f"Too many {what}: {size}, and the limit is {limit}")
+
+    def _tokenize(self, request: Request) -> list[int]:
+        vocabulary, limit = self.vocabulary, self.limits.max_input_tokens
+        prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate)
+        if not prompt:
+            if vocabulary.bos_id is None:
+                raise RequestError("The prompt is empty, and the model has no BOS token to start from")
+            prompt = [vocabulary.bos_id]
+        if len(prompt) > limit:
+            raise RequestError(
+                f"The prompt has {len(prompt)} tokens, and the limit is {limit}. "
+                "Shorten it, set `truncate`, or raise --max-input-tokens"
+            )
+        if max(prompt) >= self._capabilities.vocab_size:
+            raise RequestError(
+                f"The prompt holds token {max(prompt)}, but the model has {self._capabilities.vocab_size} "
+                "embeddings. Resize them to the tokenizer and save the model again"
+            )
+        return prompt

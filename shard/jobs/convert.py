@@ -1,0 +1,68 @@
+"""`python -m shard.jobs.convert RECIPE OUT`: rewrite weights as safetensors, a shard at a time.
+
+RECIPE is a JSON file that maps each source file to {its name for a tensor: the name to write}.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from shard.files import read_bytes, read_json
+from shard.jobs.frame import run_job
+from shard.types import SetupError
+
+SHARD_BYTES = 1 << 30
+
+
+def convert(recipe: str, out: str) -> None:
+    shard: dict[str, torch.Tensor] = {}
+    written = 0
+    for path, names in read_json(Path(recipe)).items():
+        for name, tensor in _read(Path(path), names):
+            # A copy, since safetensors refuses tensors that share memory, as tied ones do.
+            shard[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+            if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
+                written += 1
+                _write(shard, Path(out), written)
+    if shard:
+        _write(shard, Path(out), written + 1)
+
+
+def _write(shard: dict[str, torch.Tensor], out: Path, number: int) -> None:
+    save_file(shard, out / f"part-{number:05}.safetensors", metadata={"format": "pt"})
+    shard.clear()
+
+
+def _read(path: Path, names: dict[str, str]) -> Iterator[tuple[str, torch.Tensor]]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, framework="pt") as file:
+            yield from ((name, file.get_tensor(key)) for key, name in names.items())
+        return
+    content = load_pickle(path)
+    yield from ((name, content[key] if key else content) for key, name in names.items())
+
+
+def load_pickle(path: Path) -> Any:
+    is_zip = read_bytes(path, 2) == b"PK"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:
+        if not is_zip and "zipfile" in str(error):
+            raise SetupError(
+                f"{path} has the format from before torch 1.6, which torch {torch.__version__} "
+                "does not load weights-only",
+                "use a revision that has safetensors, or install torch 2.7, which loads it.",
+            ) from error
+        raise SetupError(
+            f"{path} is truncated or damaged, or holds more than weights "
+            f"({' '.join(str(error).split())[:200] or type(error).__name__})",
+            "download or copy it again.",
+        ) from error
+
+
+if __name__ == "__main__":
+    run_job(convert)

@@ -1,1 +1,0 @@
-"""Finding, checking and describing models. Importing these modules never imports torch."""

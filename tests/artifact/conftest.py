@@ -1,0 +1,3 @@
+from tests.support.checkpoints import machine
+
+__all__ = ["machine"]

@@ -35,6 +35,10 @@ class ShardConfig:
     device_timeout: float = 120.0  # seconds that one back-end call may take
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
+    prefix_caching: bool = True
+    prefill_chunk_tokens: int = 0  # of prompts between two steps; 0 computes a prompt within its Prefill
+    speculate: int = 0  # tokens drafted for a step
+    neuron_engine: Literal["library", "native"] = "library"
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -7,7 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shard.backends import logits
 from shard.backends.columns import Columns
+
+SCORED_ROWS = 64  # of prompt logits in one forward, which bounds their memory
 
 # One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
 Logits = NDArray[np.float32]
@@ -23,6 +26,8 @@ class Capabilities:
     dtype: str
     device: str
     prompt_logits: bool  # whether `score` works
+    appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
+    max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
 
 
 class Span(NamedTuple):
@@ -31,6 +36,16 @@ class Span(NamedTuple):
     slot: int
     start: int
     tokens: Sequence[int]
+
+
+class ForwardSpan(NamedTuple):
+    """A Span for `forward`. Span itself keeps three fields, since back ends unpack it."""
+
+    slot: int
+    start: int  # at most the number of tokens that the slot holds
+    tokens: Sequence[int]
+    wanted: int = 1  # trailing rows of logits: 0 in mid-prompt, k + 1 to verify k drafts
+    is_step: bool = False  # a generated token and its drafts, not a piece of a prompt
 
 
 class Backend(Protocol):
@@ -58,11 +73,57 @@ class Backend(Protocol):
         """Forget a slot. Releasing a free slot does nothing."""
 
 
-def check_spans(spans: Sequence[Span], capabilities: Capabilities) -> None:
+class ForwardBackend(Backend, Protocol):
+    """A back end that can continue a slot from any position, and says so in `capabilities.appends`.
+
+    Prefix reuse, chunked prefill and speculation need this. A slot keeps its tokens until they are
+    overwritten or `release` is called, whatever is done to the other slots.
+    """
+
+    def forward(self, spans: Sequence[ForwardSpan]) -> logits.Logits:
+        """Write the spans, each of any length, and forget what their slots held beyond them.
+
+        The spans of one call are all steps or all pieces of prompts. A piece that wants more than one
+        row, for prompt logprobs, comes alone and has at most SCORED_ROWS tokens.
+        """
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Make `target` hold the first `length` tokens of `source`, and nothing more."""
+
+
+class MethodsOverForward:
+    """Gives a class that has `forward` the three calls of Backend that compute."""
+
+    def forward(self, spans: Sequence[ForwardSpan]) -> logits.Logits:
+        raise NotImplementedError
+
+    def prefill(self, spans: Sequence[Span]) -> Rows:
+        if any(span.start for span in spans):
+            raise ValueError("a prompt fills its slot from position 0")
+        return _dense(self.forward([ForwardSpan(*span) for span in spans]))
+
+    def score(self, span: Span) -> Iterator[Logits]:
+        if span.start or not span.tokens:
+            raise ValueError("a prompt fills its slot from position 0")
+        for start in range(0, len(span.tokens), SCORED_ROWS):
+            piece = span.tokens[start : start + SCORED_ROWS]
+            yield _dense(self.forward([ForwardSpan(span.slot, start, piece, len(piece))]))
+
+    def decode(self, spans: Sequence[Span]) -> Rows:
+        if any(len(span.tokens) != 1 for span in spans):
+            raise ValueError("a decode writes one token into each slot")
+        return _dense(self.forward([ForwardSpan(*span, is_step=True) for span in spans]))
+
+
+def _dense(rows: logits.Logits) -> Logits:
+    return rows if isinstance(rows, np.ndarray) else np.stack([rows[row] for row in range(len(rows))])
+
+
+def check_spans(spans: Sequence[Span] | Sequence[ForwardSpan], capabilities: Capabilities) -> None:
     """Refuse what a device would get silently wrong: a repeated slot, or a write out of range."""
     if len({span.slot for span in spans}) != len(spans):
         raise ValueError(f"a slot is named twice in {[span.slot for span in spans]}")
-    for slot, start, tokens in spans:
+    for slot, start, tokens, *_ in spans:
         if not 0 <= slot < capabilities.slots:
             raise ValueError(f"slot {slot} is not one of the {capabilities.slots} slots")
         limit = capabilities.slot_length if start else capabilities.max_prompt_tokens

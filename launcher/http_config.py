@@ -25,6 +25,10 @@ class HttpConfig:
     payload_limit: int = 2_000_000
     disable_grammar_support: bool = False
 
+    # After SIGTERM the front lets requests run for this long, then ends each with an error and exits
+    # within another second. None: it waits for them all.
+    drain_seconds: float | None = None
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

@@ -16,14 +16,38 @@ if TYPE_CHECKING:
 Style = Literal["text", "json", "tgi"]
 
 LEVELS = ("TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL")
+# From the most verbose, with the names that TGI and Python use.
+_LEVEL_WORDS = {
+    "trace": "TRACE",
+    "debug": "DEBUG",
+    "info": "INFO",
+    "warn": "WARNING",
+    "warning": "WARNING",
+    "error": "ERROR",
+    "critical": "ERROR",  # the cause of a failure is always shown
+    "off": "ERROR",
+}
 _TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {message}"
 
 
+def parse_level(value: str) -> str:
+    """loguru's name for a level as TGI writes it. Raises ValueError saying what is expected.
+
+    Of a filter such as `info,text_generation_router=debug`, the most verbose level counts.
+    """
+    named = {part.rpartition("=")[2].strip() for part in value.lower().split(",")}
+    for word, level in _LEVEL_WORDS.items():
+        if word in named:
+            return level
+    raise ValueError("one of trace, debug, info, warn, error")
+
+
 def level_name(level: str) -> str:
-    """loguru's name for a level written as TGI allows, such as `warn` or `info,h2=off`."""
-    names = (part.strip().replace("WARNING", "WARN") for part in level.upper().split(","))
-    known = {name.replace("WARNING", "WARN"): name for name in LEVELS}
-    return next((known[name] for name in names if name in known), "INFO")
+    """As `parse_level`, for a process that must be able to log whatever it was given."""
+    try:
+        return level.upper() if level.upper() in LEVELS else parse_level(level)
+    except ValueError:
+        return "INFO"
 
 
 def configure_logging(level: str = "INFO", style: Style = "text") -> None:

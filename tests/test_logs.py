@@ -4,7 +4,7 @@ import sys
 import pytest
 from loguru import logger
 
-from shard.logs import configure_logging, level_name, parse_line
+from shard.logs import configure_logging, level_name, parse_level, parse_line
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +20,17 @@ def restore_logging():
 )
 def test_levels_are_read_as_tgi_writes_them(given, level):
     assert level_name(given) == level
+
+
+@pytest.mark.parametrize("given", ["info,text_generation_router=debug", "h2=off, Debug", "off", "Warn"])
+def test_the_launcher_and_its_children_read_a_level_alike(given):
+    assert parse_level(given) == level_name(given) != "INFO"
+
+
+@pytest.mark.parametrize("given", ["", "verbose", "h2="])
+def test_an_unknown_level_is_refused(given):
+    with pytest.raises(ValueError, match="one of trace"):
+        parse_level(given)
 
 
 @pytest.mark.parametrize("style", ["tgi", "json"])

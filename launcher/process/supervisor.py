@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +18,7 @@ from launcher.settings.table import TABLE
 from shard.config import ShardConfig
 from shard.logs import parse_line, phase
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused
+from shard.wire.sockets import ensure_unused, is_listening
 
 SHARD_STOP_SECONDS = 4.0
 _POLL_SECONDS = 0.05
@@ -132,16 +131,6 @@ def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
     """A loaded model needs no token, and remote code that it brings should find none."""
     secret = {name for row in TABLE if row.secret for name in row.variables + row.fallbacks}
     return {name: value for name, value in environ.items() if name not in secret}
-
-
-def is_listening(socket_path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        try:
-            probe.connect(socket_path)
-        except OSError:
-            return False
-        return True
 
 
 def _adopt_orphans() -> None:

@@ -1,4 +1,4 @@
-"""Who may take a Unix socket's path."""
+"""Whether a Unix socket is live, and who may take its path."""
 
 import os
 import socket
@@ -27,6 +27,13 @@ def ensure_unused(path: str) -> None:
         pass
     except OSError as error:
         raise SetupError(f"Cannot take over the socket {path}: {error.strerror}", _OTHER_PATH) from error
+
+
+def is_listening(socket_path: str) -> bool:
+    try:
+        return _is_live(socket_path)
+    except OSError:
+        return False
 
 
 def _is_live(path: str) -> bool:

@@ -12,8 +12,8 @@ import pytest
 
 from launcher.address import Address
 from launcher.commands.serve import curl_line, note_completions
-from launcher.process.supervisor import is_listening
 from shard.config import ShardConfig
+from shard.wire.sockets import is_listening
 from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving, wait_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD

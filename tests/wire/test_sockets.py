@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused
+from shard.wire.sockets import ensure_unused, is_listening
 
 
 @pytest.fixture
@@ -28,7 +28,10 @@ def test_a_live_socket_stays_even_when_its_backlog_is_full(path):
         for _ in range(3):
             with pytest.raises(SetupError, match="Another server is listening"):
                 ensure_unused(path)
+            assert is_listening(path)
     assert os.path.exists(path)
+    assert not is_listening(path)
+    assert not is_listening(path + "-absent")
 
 
 def test_another_kind_of_file_stays(path):

@@ -44,6 +44,7 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     args = line.read(argv, spare=["serve"])
     settings = invocation.read_settings(args.typed, tuple(Group))
     adapt_to_host(settings, os.environ, is_bare_serve and bool(args.spare))
+    settings.serves_http = settings.value("router") != "none"
     log_settings(settings)
     require_model(settings)
 
@@ -91,6 +92,7 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     args = line.read(argv)
     settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
     settings.sagemaker = (args.instance_type or "").startswith("ml.")
+    settings.serves_http = settings.value("router") != "none"
     log_notes(settings)
 
     from launcher.commands.doctor import doctor

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 BackendName = Literal["neuron", "cpu"]
+NeuronEngine = Literal["library", "native"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+MAX_SPECULATE = 16
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,18 @@ class ShardConfig:
     prefix_caching: bool = True
     prefill_chunk_tokens: int = 0  # of prompts between two steps; 0 computes a prompt within its Prefill
     speculate: int = 0  # tokens drafted for a step
-    neuron_engine: Literal["library", "native"] = "library"
+    neuron_engine: NeuronEngine = "library"
+    # The lengths that get a graph each, as an artifact stored them. None leaves them to the engine.
+    prompt_buckets: tuple[int, ...] | None = None
+    decode_buckets: tuple[int, ...] | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "ShardConfig":
-        return cls(**json.loads(text))
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in json.loads(text).items()
+        }
+        return cls(**fields)

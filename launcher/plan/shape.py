@@ -5,7 +5,7 @@ from typing import Any
 
 from launcher.preflight.hardware import Target
 from launcher.preflight.instances import can_load
-from launcher.settings.options import Options
+from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options
 from shard.artifact.manifest import MANIFEST
 from shard.backends.neuron.library.support import check_supported, max_slot_length
 from shard.checkpoint.architecture import stored_dtype
@@ -22,7 +22,10 @@ _ONE_CHIP = 2
 
 _LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
 _NEURON_ONLY = ("num_cores", "quantize", "enable_prefill_logprobs")
-_PASSED_ON = ("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta")
+_PASSED_ON = (
+    *("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta"),
+    "prefix_caching",
+)
 
 
 def origin_of(options: Options, name: str) -> str:
@@ -56,6 +59,11 @@ def resolve_shape(
     for name, value in given.values.items():
         if type(value) is int and value < 1:
             raise SetupError(given.quote(name), "make it 1 or more.")
+    for name in ("speculate", "prefill_chunk_tokens"):
+        given.offer(name, getattr(options, name), origin_of(options, name))
+    if options.serves_http:
+        chunk = NEURON_CHUNK_TOKENS if backend == "neuron" else CPU_CHUNK_TOKENS
+        given.offer("prefill_chunk_tokens", chunk, f"the default for {backend}")
 
     _choose_total(given, exported, checkpoint.spec, backend)
     _choose_input(given, exported)

@@ -6,6 +6,9 @@ from typing import Literal
 
 from shard.config import DType
 
+NEURON_CHUNK_TOKENS = 256
+CPU_CHUNK_TOKENS = 128
+
 
 @dataclass(frozen=True)
 class Options:
@@ -42,6 +45,12 @@ class Options:
 
     # Field name -> the flag or variable that set it, such as "--dtype" or "HF_AUTO_CAST_TYPE".
     origins: Mapping[str, str] = field(default_factory=dict)
+
+    prefix_caching: bool = True
+    prefill_chunk_tokens: int | None = None
+    speculate: int | None = None
+    # Whether our launcher runs the HTTP side. Other gRPC clients expect their first token from Prefill.
+    serves_http: bool = False
 
     @property
     def socket_path(self) -> str:

@@ -29,6 +29,7 @@ class Settings:
     notes: list[str] = field(default_factory=list)
     secrets: list[str] = field(default_factory=list, repr=False)
     sagemaker: bool = False
+    serves_http: bool = False
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(map(self.spell, self.given))})"
@@ -48,7 +49,8 @@ class Settings:
 
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
-        return self.fill(Options, **{"origins": origins, "sagemaker": self.sagemaker, **fields})
+        context = {"origins": origins, "sagemaker": self.sagemaker, "serves_http": self.serves_http}
+        return self.fill(Options, **{**context, **fields})
 
     def named_in(self, *groups: Group) -> list[str]:
         return [name for name in self.given if BY_NAME[name].group in groups]
@@ -59,6 +61,8 @@ def resolve(
 ) -> Settings:
     """Settings outside `groups` are of no concern to the command, and their variables are not read."""
     settings = Settings(notes=_misspelt_variables(environ))
+    if "WORLD_SIZE" in environ and Group.HTTP not in groups:
+        environ = _without_tgis_guesses(environ, settings)
     mistakes = []
     for row in TABLE:
         typed = [flag for flag in flags if flag.origin in row.flags + row.negations]
@@ -73,6 +77,18 @@ def resolve(
         causes = ". ".join(mistake.cause.rstrip(".") for mistake in mistakes)
         raise SetupError(causes, "; ".join(dict.fromkeys(mistake.fix for mistake in mistakes)))
     return settings
+
+
+def _without_tgis_guesses(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """TGI's launcher, which sets WORLD_SIZE for its shard, also sets these by what a GPU could do."""
+    row = BY_NAME["prefix_caching"]
+    settings.notes += [
+        f"Ignoring {name}={environ[name]}, which TGI's launcher sets itself. "
+        f"{row.variables[0]}=false turns prefix reuse off."
+        for name in row.fallbacks
+        if _means(row, values.tidy(environ.get(name, "")), False) and row.variables[0] not in environ
+    ]
+    return {name: text for name, text in environ.items() if name not in row.fallbacks}
 
 
 def _ranks(

@@ -1,5 +1,6 @@
 """Every flag and variable. Parsing, help and the reference in the docs all come from here."""
 
+from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
 from launcher.settings.setting import Group, Setting, own, setting, variable_only
 from launcher.settings.values import (
     api_key,
@@ -16,6 +17,7 @@ from launcher.settings.values import (
     router,
     text,
 )
+from shard.config import MAX_SPECULATE
 
 MODEL, SHAPE, SHARD, HTTP = Group.MODEL, Group.SHAPE, Group.SHARD, Group.HTTP
 ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS, Group.NOTED, Group.REFUSED
@@ -65,9 +67,16 @@ TABLE: tuple[Setting, ...] = (
     setting("max_batch_total_tokens", SHAPE, count, "A bound on slots times slot length."),
     setting("max_batch_prefill_tokens", SHAPE, count, "Prompt tokens admitted in one step.",
             "slots times the longest prompt"),
+    setting("speculate", SHAPE, integer(0, MAX_SPECULATE),
+            f"Tokens to draft and verify in each step, up to {MAX_SPECULATE}.", "from the artifact, or 0"),
 
     setting("shard_uds_path", SHARD, text, "The shard's socket is this path plus -0.",
             "/tmp/text-generation-server"),
+    setting("prefix_caching", SHARD, boolean, "Reuse what a slot already holds of a new prompt.", "on",
+            variable="NEURON_SHARD_PREFIX_CACHING", fallbacks="PREFIX_CACHING USE_PREFIX_CACHING"),
+    own("prefill_chunk_tokens", SHARD, integer(0),
+        "Prompt tokens computed between two steps of the running requests; 0 computes a prompt at once.",
+        f"{NEURON_CHUNK_TOKENS} on Neuron and {CPU_CHUNK_TOKENS} on the CPU, or 0 without our HTTP side"),
     own("lookahead", SHARD, boolean, "Start the next forward pass while the last one is being answered.",
         "chosen per back end"),
     own("device_timeout", SHARD, number("seconds above 0, up to 1000000", lambda n: 0 < n <= 1e6),
@@ -126,7 +135,6 @@ TABLE: tuple[Setting, ...] = (
     setting("disable_custom_kernels", NOTED, boolean, _GPU),
     variable_only("ATTENTION TGI_WIGGLE_ROOM CUDA_VISIBLE_DEVICES NVIDIA_VISIBLE_DEVICES ZE_AFFINITY_MASK",
                   NOTED, _GPU),
-    variable_only("PREFIX_CACHING USE_PREFIX_CACHING", NOTED, "There is no prefix cache."),
     setting("master_addr", NOTED, text, _ONE_PROCESS),
     setting("master_port", NOTED, text, _ONE_PROCESS),
     setting("ngrok_authtoken", NOTED, text, _NO_TUNNEL, secret=True),
@@ -142,8 +150,6 @@ TABLE: tuple[Setting, ...] = (
 
     setting("sharded", REFUSED, boolean, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="false"),
     setting("num_shard", REFUSED, count, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="1"),
-    setting("speculate", REFUSED, integer(0), "There is no speculative decoding.", fix="remove it",
-            harmless="0"),
     setting("kv_cache_dtype", REFUSED, optional_text, "The KV cache has the model's dtype.", fix="remove it"),
     setting("rope_scaling", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),
     setting("rope_factor", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),

@@ -60,7 +60,7 @@ def test_even_a_refusal_of_the_settings_is_json(argv, env):
 
 
 def test_a_refused_setting_imports_nothing_slow():
-    code = "import sys; from launcher.cli import main; main(['--speculate', '2']); print(*sys.modules)"
+    code = "import sys; from launcher.cli import main; main(['--num-shard', '2']); print(*sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, env=clean_environment(), capture_output=True
     )

@@ -45,9 +45,9 @@ def test_llama_2_7b_is_accepted_there_without_importing_anything_slow(machine, t
 
 
 def test_a_launcher_option_that_we_lack_is_refused_by_name(machine, tiny_model):
-    done = run_command("doctor", "--model-id", tiny_model(), env={"SPECULATE": 2})
+    done = run_command("doctor", "--model-id", tiny_model(), env={"NUM_SHARD": 2})
 
-    assert done.returncode != 0 and "SPECULATE" in done.stderr
+    assert done.returncode != 0 and "NUM_SHARD" in done.stderr
 
 
 def test_without_a_model_it_checks_the_host_one_line_each(inf2, capsys):

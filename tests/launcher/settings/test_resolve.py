@@ -133,8 +133,8 @@ def test_a_flag_overrides_variables_and_says_so():
 
 
 def test_every_mistake_is_reported_at_once():
-    refusal = refusal_of(SPECULATE="2", DTYPE="int4", NUM_SHARD="4")
-    assert all(each in refusal for each in ("SPECULATE=2", "DTYPE=int4", "NUM_SHARD=4", "HF_NUM_CORES"))
+    refusal = refusal_of(SPECULATE="17", DTYPE="int4", NUM_SHARD="4")
+    assert all(each in refusal for each in ("SPECULATE=17", "DTYPE=int4", "NUM_SHARD=4", "HF_NUM_CORES"))
 
 
 @pytest.mark.parametrize(

@@ -4,26 +4,13 @@ This takes the place of the library's `compile`, which reports no progress and c
 """
 
 import gc
-import multiprocessing
-import os
-import signal
-import tempfile
-from collections.abc import Callable, Generator
-from contextlib import closing
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from loguru import logger
-
-from shard.backends.neuron.library.failures import (
-    SDK_CACHE,
-    compiler_died,
-    compiler_failed,
-    compiler_words,
-    explained,
-)
+from shard.backends.neuron.compile_workers import Compile, compile_all, write_neffs
+from shard.backends.neuron.failures import explained
 from shard.backends.neuron.library.model import LibraryModel, library_module, open_model
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -48,15 +35,7 @@ def compile_graphs(
 ) -> None:
     """Write every NEFF into `out_dir`, calling `progress(done, total)` at the start and after each."""
     graphs = _build_graphs(config, spec)
-    folder = Path(out_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    progress(0, len(graphs))
-    with closing(_compile_all(graphs, workers)) as compiled:
-        for done, (name, neff) in enumerate(compiled, 1):
-            partial = folder / f"{name}.partial"
-            partial.write_bytes(neff)
-            partial.replace(folder / name)
-            progress(done, len(graphs))
+    write_neffs(_compile_calls(graphs), out_dir, workers, progress)
 
 
 def missing_neffs(config: ShardConfig, spec: ModelSpec) -> list[str]:
@@ -72,7 +51,7 @@ def compile_in_place(model: LibraryModel) -> None:
 
     def compile_kernels(parallel_degree: int | None = None) -> None:
         kernels = _kernels(model)
-        neffs = dict(_compile_all(dict(kernels), workers=1))
+        neffs = dict(compile_all(_compile_calls(dict(kernels)), workers=1))
         for name, kernel in kernels:
             kernel.neff_bytes = neffs[name]
 
@@ -97,65 +76,5 @@ def _build_graphs(config: ShardConfig, spec: ModelSpec) -> dict[str, Kernel]:
     return graphs
 
 
-def _compile_all(graphs: dict[str, Kernel], workers: int) -> Generator[tuple[str, bytes], None, None]:
-    waiting = list(graphs)
-    running: dict[Connection, tuple[str, BaseProcess]] = {}
-    workers = max(1, min(workers, len(graphs)))
-    logger.info(f"Compiling {len(graphs)} graphs, {workers} at a time")
-    scratch = tempfile.TemporaryDirectory(prefix="neuron-shard-compile-", ignore_cleanup_errors=True)
-    try:
-        while waiting or running:
-            while waiting and len(running) < workers:
-                name = waiting.pop()
-                answer, worker = _start_worker(graphs[name], scratch.name)
-                running[answer] = name, worker
-            ready = wait(list(running))
-            for answer in [answer for answer in running if answer in ready]:
-                name, worker = running.pop(answer)
-                yield name, _collect(answer, worker, workers)
-    finally:
-        for answer, (_, worker) in running.items():
-            worker.kill()
-            worker.join()
-            answer.close()
-        scratch.cleanup()
-
-
-def _start_worker(kernel: Kernel, scratch: str) -> tuple[Connection, BaseProcess]:
-    answer, sender = multiprocessing.Pipe(duplex=False)
-
-    def work() -> None:
-        answer.close()  # so that sending fails, and does not block, if the parent has gone
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            _move_into(scratch)
-            sender.send(kernel.compile(kernel.num_exec_repetition) or "it returned an empty NEFF")
-        except Exception as error:
-            sender.send(compiler_words(error))
-
-    # Forked, as the library's workers are: they inherit the imported SDK.
-    worker = multiprocessing.get_context("fork").Process(target=work)
-    worker.start()
-    sender.close()
-    return answer, worker
-
-
-def _move_into(scratch: str) -> None:
-    """neuronx-cc writes to its working folder, and the SDK's shared cache keeps failures and stale locks."""
-    cache = os.environ.get(SDK_CACHE) or os.path.join(scratch, "cache")
-    os.environ[SDK_CACHE] = cache if "://" in cache else os.path.abspath(cache)
-    os.chdir(tempfile.mkdtemp(dir=scratch))
-
-
-def _collect(answer: Connection, worker: BaseProcess, workers: int) -> bytes:
-    try:
-        with answer:
-            outcome = answer.recv()
-    except (EOFError, OSError):
-        outcome = None
-    worker.join()
-    if outcome is None:
-        raise compiler_died(worker.exitcode or 0, workers)
-    if isinstance(outcome, str):
-        raise compiler_failed(outcome, workers)
-    return outcome
+def _compile_calls(graphs: dict[str, Kernel]) -> dict[str, Compile]:
+    return {name: partial(kernel.compile, kernel.num_exec_repetition) for name, kernel in graphs.items()}

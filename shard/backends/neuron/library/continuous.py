@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span
 from shard.backends.neuron.library import calls
-from shard.backends.neuron.library.support import Buckets
+from shard.backends.neuron.library.buckets import Buckets
 
 
 class ContinuousBackend:

@@ -1,21 +1,19 @@
 """From a config to a back end that holds its cores."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from loguru import logger
 
 from shard.backends.base import Backend, Capabilities
-from shard.backends.neuron.library import support
+from shard.backends.neuron.failures import NeffMismatch, explained, explaining
+from shard.backends.neuron.library.buckets import Buckets, buckets
 from shard.backends.neuron.library.calls import copying
 from shard.backends.neuron.library.compiling import compile_in_place
 from shard.backends.neuron.library.continuous import ContinuousBackend
-from shard.backends.neuron.library.failures import explained, explaining
+from shard.backends.neuron.library.layout import batches_continuously
 from shard.backends.neuron.library.model import open_model
 from shard.backends.neuron.library.static import StaticBackend
-from shard.backends.neuron.library.support import Buckets, NeffMismatch
+from shard.backends.neuron.runtime import runtime_environment
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
@@ -29,15 +27,15 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
             model.load(config.compiled_dir)
         else:
             compile_in_place(model)
-        with _claiming(config.num_cores):
+        with runtime_environment(config):
             model.to_neuron()
 
-    buckets = support.buckets(spec, config)
+    lengths = buckets(spec, config)
     logger.info(
-        f"Graphs: prompts of {list(buckets.prompt)} tokens, decoding at {list(buckets.decode)} positions"
+        f"Graphs: prompts of {list(lengths.prompt)} tokens, decoding at {list(lengths.decode)} positions"
     )
     if config.emulate:  # it has no first-call costs, and long graphs take it many seconds
-        buckets = Buckets(buckets.prompt[:1], buckets.decode[:1])
+        lengths = Buckets(lengths.prompt[:1], lengths.decode[:1])
     capabilities = Capabilities(
         slots=config.max_batch_size,
         max_prompt_tokens=config.max_input_tokens,
@@ -50,20 +48,7 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
     forward = explaining(model, config)
     if config.dtype == "float32":  # in 16 bits, the library's cast to float32 makes the copy
         forward = copying(forward)
-    if support.batches_continuously(spec, config):
-        return ContinuousBackend(forward, capabilities, buckets)
+    if batches_continuously(spec, config):
+        return ContinuousBackend(forward, capabilities, lengths)
     # The models' own `reset` methods differ in their arguments; all of them come down to this one.
-    return StaticBackend(forward, model.decoder_lm_head.reset, capabilities, buckets)
-
-
-@contextmanager
-def _claiming(cores: int) -> Iterator[None]:
-    """Left to itself the runtime takes every core of the host, and no second replica can start."""
-    if os.environ.get("NEURON_RT_NUM_CORES") or os.environ.get("NEURON_RT_VISIBLE_CORES"):
-        yield
-        return
-    os.environ["NEURON_RT_NUM_CORES"] = str(cores)
-    try:
-        yield
-    finally:
-        del os.environ["NEURON_RT_NUM_CORES"]
+    return StaticBackend(forward, model.decoder_lm_head.reset, capabilities, lengths)

@@ -7,8 +7,10 @@ from typing import Any
 from safetensors import safe_open
 
 from shard import emulator
-from shard.backends.neuron.library import support
-from shard.backends.neuron.library.failures import broken_import
+from shard.backends.neuron.failures import broken_import
+from shard.backends.neuron.library import layout
+from shard.backends.neuron.library.buckets import buckets
+from shard.backends.neuron.library.support import check_supported
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
@@ -27,18 +29,18 @@ _CLASSES = {
 
 
 def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
-    support.check_supported(spec, config)
+    check_supported(spec, config)
     _check_output_layer(Path(config.model_dir), spec)
     if config.emulate:
         emulator.activate()
-    buckets = support.buckets(spec, config)
+    lengths = buckets(spec, config)
     # Lists, since for a number the library picks prompt buckets that stop at half of it.
     arguments: dict[str, object] = {
-        "n_positions": list(buckets.decode),
-        "context_length_estimate": list(buckets.prompt),
+        "n_positions": list(lengths.decode),
+        "context_length_estimate": list(lengths.prompt),
     }
     class_name = _CLASSES[spec.model_type]
-    if spec.model_type == "gpt2" and buckets.prompt:
+    if spec.model_type == "gpt2" and lengths.prompt:
         arguments["prompt_batch_size"] = config.max_batch_size
     elif spec.model_type == "gpt2":
         class_name, arguments = "GPT2ForSampling", {"n_positions": config.max_total_tokens}
@@ -50,7 +52,7 @@ def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
         neuron_config=_neuron_config(config, spec),
         **arguments,
     )
-    if spec.model_type in support.CONTINUOUS_FAMILIES:
+    if spec.model_type in layout.CONTINUOUS_FAMILIES:
         # transformers 4 and 5 keep these under different keys, and the library silently uses defaults.
         model.config.rope_theta = spec.rope_theta
         model.config.rope_scaling = spec.rope_scaling
@@ -68,13 +70,13 @@ def _neuron_config(config: ShardConfig, spec: ModelSpec) -> object:
     """A new one for each model, because the library writes its choice of GQA layout into it."""
     library = library_module("config")
     options: dict[str, object] = {"output_all_logits": config.enable_prefill_logprobs}
-    if support.batches_continuously(spec, config):
+    if layout.batches_continuously(spec, config):
         options["continuous_batching"] = library.ContinuousBatchingConfig(
             batch_size_for_shared_caches=config.max_batch_size
         )
     if config.quantize:
         options["quant"] = library.QuantizationConfig(quant_dtype="s8", dequant_dtype=_AMP[config.dtype])
-    if support.builds_optimum_graphs(config):
+    if layout.builds_optimum_graphs(config):
         options.update(fuse_qkv=True, attention_layout="BSH" if spec.model_type == "llama" else "HSB")
     return library.NeuronConfig(**options)
 

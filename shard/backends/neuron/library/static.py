@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span
 from shard.backends.neuron.library import calls
-from shard.backends.neuron.library.support import Buckets
+from shard.backends.neuron.library.buckets import Buckets
 
 
 class StaticBackend:

@@ -1,26 +1,25 @@
-"""What transformers-neuronx can serve, and in which graphs. Known from a config alone, without torch."""
+"""Refuses what transformers-neuronx cannot serve. Known from a config alone, without torch."""
 
-import importlib.util
 import os
-import pkgutil
-import shutil
-import sysconfig
-from pathlib import Path
-from typing import NamedTuple
 
+from shard.backends.neuron.failures import NeffMismatch as NeffMismatch
+from shard.backends.neuron.library.buckets import Buckets as Buckets
+from shard.backends.neuron.library.buckets import buckets as buckets
+from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES
+from shard.backends.neuron.library.layout import batches_continuously as batches_continuously
+from shard.backends.neuron.library.layout import builds_optimum_graphs as builds_optimum_graphs
+from shard.backends.neuron.library.layout import kv_heads_per_core as kv_heads_per_core
+from shard.backends.neuron.runtime import put_sdk_on_path as put_sdk_on_path
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.neuron_packages import SDK_PACKAGES as SDK_PACKAGES
+from shard.neuron_packages import library_source as library_source
+from shard.neuron_packages import peers_folder as peers_folder
+from shard.neuron_packages import real_package as real_package
+from shard.neuron_packages import source_to_emulate as source_to_emulate
 from shard.types import SetupError
 
-CONTINUOUS_FAMILIES = ("llama", "mistral", "mixtral")
-FAMILIES = (*CONTINUOUS_FAMILIES, "gpt2", "opt", "bloom")
-
-SDK_PACKAGES = ("torch_neuronx", "libneuronxla", "neuronxcc")  # what the emulator stands in for
-
-_LIBRARY_URL = "https://github.com/aws-neuron/transformers-neuronx"
-_LIBRARY_COMMIT = "1ade6d7"  # version 0.13, on which the tests run
 _MISQUANTIZED = {"mixtral": "experts", "bloom": "attention output"}
-_SMALLEST_BUCKET = 128
 _USE_CPU = "serve this model with --backend cpu."
 
 # The library's graphs hard-code these options, whatever config.json says. A key left out is fine.
@@ -74,17 +73,6 @@ _VARIABLES = {  # name -> (harmless value, effect)
 }
 
 
-class NeffMismatch(SetupError):
-    """The compiled graphs on disk are not those that these settings and packages build."""
-
-
-class Buckets(NamedTuple):
-    """The lengths that get a graph each, ascending."""
-
-    prompt: tuple[int, ...]
-    decode: tuple[int, ...]
-
-
 def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
     """Refuse whatever the library would get silently wrong, or fail on with an obscure error."""
     if spec.model_type not in FAMILIES:
@@ -110,101 +98,6 @@ def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
 def max_slot_length(spec: ModelSpec) -> int | None:
     """The most positions that a slot can have, or None where the model sets no limit."""
     return min(filter(None, (spec.max_positions, spec.sliding_window)), default=None)
-
-
-def builds_optimum_graphs(config: ShardConfig) -> bool:
-    """optimum-neuron has no graph for prompt logits, so asking for them rules its graphs out."""
-    return config.optimum_graphs and not config.enable_prefill_logprobs
-
-
-def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
-    if builds_optimum_graphs(config):
-        return spec.model_type in ("llama", "mistral") and config.max_batch_size > 1
-    return spec.model_type in CONTINUOUS_FAMILIES
-
-
-def buckets(spec: ModelSpec, config: ShardConfig) -> Buckets:
-    length = config.max_total_tokens
-    continuous = batches_continuously(spec, config)
-    if builds_optimum_graphs(config):
-        if continuous:
-            return Buckets((length,), (length,))
-        decode = _ladder(length, 2)
-        return Buckets(() if spec.model_type == "gpt2" else tuple(size // 2 for size in decode), decode)
-    # A static batch is prefilled again with all its history, so its prompts are as long as its slots.
-    longest = config.max_input_tokens if continuous else length
-    needed = [size for size in _ladder(length, 2) if size == _SMALLEST_BUCKET or size < 2 * longest]
-    # The graph of a whole slot is always there: it is the one that can overwrite all of a slot's cache.
-    # Decoding is bound by the weights more than by the length, so it gets fewer graphs.
-    return Buckets(tuple(sorted({*needed, length})), _ladder(length, 4))
-
-
-def kv_heads_per_core(spec: ModelSpec, num_cores: int) -> int:
-    """KV heads in each core's cache. Where they do not divide, the library pads or replicates them."""
-    heads, kv_heads = spec.num_heads, spec.num_kv_heads
-    if kv_heads % num_cores == 0:
-        return kv_heads // num_cores
-    heads_per_core = -(-heads // num_cores)
-    padding = heads_per_core * num_cores - heads
-    if kv_heads < heads and num_cores % kv_heads == 0 and padding % kv_heads == 0:
-        return 1
-    return 1 if heads_per_core * kv_heads == heads else heads_per_core
-
-
-def real_package(name: str) -> Path | None:
-    """The folder of an importable package, unless it is a hollow placeholder like those on PyPI."""
-    found = importlib.util.find_spec(name)
-    for folder in (found and found.submodule_search_locations) or ():
-        if any("version" not in module.name for module in pkgutil.iter_modules([folder])):
-            return Path(folder)
-    return None
-
-
-def library_source() -> Path | None:
-    """The folder that holds the `transformers_neuronx` which the emulator would run."""
-    if installed := real_package("transformers_neuronx"):
-        return installed.parent
-    source = peers_folder() / "transformers-neuronx" / "src"
-    return source if (source / "transformers_neuronx").is_dir() else None
-
-
-def source_to_emulate() -> Path:
-    """`library_source`, if the emulator may run here."""
-    for package in SDK_PACKAGES:
-        if folder := real_package(package):
-            raise SetupError(
-                f"--emulate was given, and the Neuron SDK is installed ({folder}); "
-                "the emulator never stands in for it",
-                "leave --emulate out, or use an environment without the Neuron SDK.",
-            )
-    source = library_source()
-    if source is None:
-        clone = peers_folder() / "transformers-neuronx"
-        raise SetupError(
-            "The emulator runs transformers-neuronx's own code, and none was found "
-            "(PyPI's package of that name is an empty placeholder)",
-            f"git clone {_LIBRARY_URL} {clone} && git -C {clone} checkout {_LIBRARY_COMMIT}",
-        )
-    return source
-
-
-def put_sdk_on_path() -> None:
-    """The SDK runs its own programs by name, even on import, and our environment may not be activated."""
-    scripts = sysconfig.get_path("scripts")
-    # Ahead of any other SDK's compiler, since the manifest records the version of this one.
-    if shutil.which("neuronx-cc", path=scripts) not in (None, shutil.which("neuronx-cc")):
-        os.environ["PATH"] = os.pathsep.join([scripts, os.environ.get("PATH") or os.defpath])
-
-
-def peers_folder() -> Path:
-    return Path(os.environ.get("NEURON_SHARD_PEERS") or "~/.cache/neuron-shard/peers").expanduser()
-
-
-def _ladder(length: int, factor: int) -> tuple[int, ...]:
-    sizes = [_SMALLEST_BUCKET]
-    while sizes[-1] < length:
-        sizes.append(sizes[-1] * factor)
-    return (*sizes[:-1], length)
 
 
 def _check_options(spec: ModelSpec) -> None:

@@ -1,23 +1,40 @@
 """Text to tokens, and tokens to streamed text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from shard.files import read_optional_json
-from shard.types import SetupError, Token
+from shard.types import RequestError, SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
-_MAX_CONTEXT = 8
+_CHARACTER_TOKENS = 4  # a character has at most four bytes
+_MAX_HELD_CHARACTERS = 32
 _WORD_END = re.compile(r"[^\W_]\W")  # after which any tokenizer begins afresh
 _HEAD_CHARACTERS = 64
-_SPLICE_TOKENS = 1024  # far more than the head and the splice can change
+_SPLICE_TOKENS = 1024  # far more than a cut between words can change
+_LONGEST_WORD = 65_536  # characters; a longer run with no break is cut anyway
+_STRIDE = 2**6 * 3**2 * 5 * 7  # skipping a multiple of this keeps the tokens of a repeated pattern in step
+_ALWAYS_COUNTED = 20_000  # characters; a refusal of a prompt this short gives its exact length
+
+
+class PromptTooLongError(RequestError):
+    """The first `characters` of a prompt have `tokens` tokens, far over the limit. The rest was not read."""
+
+    def __init__(self, tokens: int, characters: int, limit: int) -> None:
+        super().__init__(
+            f"The prompt has {tokens} tokens in its first {characters} characters, and the limit is {limit}. "
+            "Shorten it, set `truncate`, or raise --max-input-tokens"
+        )
+        self.tokens = tokens
+        self.characters = characters
 
 
 class Vocabulary:
-    """A model's tokenizer, with the ids that begin and end its texts."""
+    """A model's tokenizer, with the ids that begin and end its texts. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, bos_id: int | None, eos_ids: frozenset[int]) -> None:
         tokenizer.no_padding()
@@ -32,6 +49,15 @@ class Vocabulary:
         body = [place for place, owner in enumerate(probe.sequence_ids) if owner is not None]
         self._opening: list[int] = probe.ids[: body[0]] if body else probe.ids
         self._closing: list[int] = probe.ids[body[-1] + 1 :] if body else []
+        self._word: list[int] = [probe.ids[body[-1]]] if body else []
+        # The tokens on which a SentencePiece model falls back for a character that it lacks.
+        spelt = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        self._byte_ids = {byte: id_ for byte, id_ in spelt.items() if id_ is not None}
+        falls_back = all(
+            byte in self._byte_ids and tokenizer.decode([self._byte_ids[byte]]) == _INCOMPLETE
+            for byte in _INCOMPLETE.encode()
+        )
+        self._bytes = {id_: byte for byte, id_ in self._byte_ids.items()} if falls_back else {}
 
     @classmethod
     def load(cls, folder: str | Path) -> "Vocabulary":
@@ -44,11 +70,17 @@ class Vocabulary:
         bos_ids, eos_ids = (_declared_ids(Path(folder), tokenizer, role) for role in ("bos", "eos"))
         return cls(tokenizer, next(iter(bos_ids + eos_ids), None), frozenset(eos_ids))
 
-    def encode(self, text: str, add_special_tokens: bool | None = True, truncate: int = 0) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool | None = True, truncate: int = 0, limit: int = 0
+    ) -> list[int]:
         """With None, special tokens are added unless the text has its own, as a chat prompt does.
 
         `truncate` keeps that many tokens, counting the added ones, and drops text from the left.
+        `limit` bounds the work: a text whose start is already far over it raises PromptTooLongError.
+        One that is only a little over is returned, so that the caller's refusal can give its length.
         """
+        if limit and not 0 < truncate <= limit:
+            self._check_start(text, limit)
         body = self._tokenize_ends(text, truncate) if truncate else self._tokenize(text)
         opening, closing = self._opening, self._closing
         if add_special_tokens is None and opening and body[: len(opening)] == opening:
@@ -64,21 +96,70 @@ class Vocabulary:
         # Unlike `encode`, the batch call lets other threads run and skips the offsets.
         return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def _check_start(self, text: str, limit: int) -> None:
+        span = 8 * limit + _ALWAYS_COUNTED
+        while span < len(text):
+            if (tokens := len(self._tokenize(text[:span]))) > limit + _SPLICE_TOKENS:
+                raise PromptTooLongError(tokens, span, limit)
+            span *= 4
+
     def _tokenize_ends(self, text: str, count: int) -> list[int]:
-        """Right in the first token and the last `count`. Every stream waits, so a long middle is skipped."""
-        start = len(text) - 8 * (count + _SPLICE_TOKENS)
-        if start > _HEAD_CHARACTERS and (boundary := _WORD_END.search(text, start)):
-            ids = self._tokenize(text[:_HEAD_CHARACTERS] + text[boundary.start() :])
-            if len(ids) >= count + _SPLICE_TOKENS:
-                return ids
+        """Right in the first token and the last `count`, with a long middle skipped.
+
+        Only where the cut falls in a run of _LONGEST_WORD may the same text be divided into other tokens.
+        """
+        span = 8 * (count + _SPLICE_TOKENS)
+        while (start := len(text) - span) > _HEAD_CHARACTERS:
+            boundary = _WORD_END.search(text, start, start + span // 2)
+            if boundary or span >= 2 * _LONGEST_WORD:
+                cut = boundary.start() if boundary else start - (start - _HEAD_CHARACTERS) % _STRIDE
+                ids = self._tokenize(text[:_HEAD_CHARACTERS] + text[cut:])
+                if len(ids) >= count + _SPLICE_TOKENS:
+                    return ids
+            span *= 2
         return self._tokenize(text)
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self._bytes and not self._bytes.keys().isdisjoint(ids):
+            ids = self._with_valid_bytes(ids)
         return self.tokenizer.decode(ids, skip_special_tokens=False)
 
+    def _with_valid_bytes(self, ids: Sequence[int]) -> list[int]:
+        """The tokenizer would replace a whole run of byte tokens, good characters too, for one bad byte."""
+        valid: list[int] = []
+        for are_bytes, run in groupby(filter(self.knows, ids), self._bytes.__contains__):
+            if are_bytes:
+                text = bytes(self._bytes[id_] for id_ in run).decode(errors="replace")
+                valid += (self._byte_ids[byte] for byte in text.encode())
+            else:
+                valid += run
+        return valid
+
+    def knows(self, token_id: int) -> bool:
+        """A model may have more embeddings than its tokenizer has tokens. The others have no text."""
+        return self.tokenizer.id_to_token(token_id) is not None
+
     def token(self, token_id: int, logprob: float) -> Token:
-        """A token read on its own, as prompt tokens and top-n alternatives are."""
-        return Token(token_id, logprob, self.decode([token_id]), token_id in self.special_ids)
+        """A token as it reads in the middle of a text, where a word has its leading space."""
+        text = self.decode([*self._word, token_id])[len(self.decode(self._word)) :]
+        return Token(token_id, logprob, text, token_id in self.special_ids)
+
+    def tokens(self, ids: Sequence[int], logprobs: Iterable[float]) -> tuple[Token, ...]:
+        """A prompt's tokens, spelt as they would be if the model had generated them."""
+        stream = TextStream(self, self._word)
+        return tuple(
+            Token(id_, logprob, stream.push(id_, last=place == len(ids)), id_ in self.special_ids)
+            for place, (id_, logprob) in enumerate(zip(ids, logprobs, strict=False), 1)
+        )
+
+    def as_first(self, token: Token) -> Token:
+        """The token as it reads at the start of a text, where SentencePiece drops a word's leading space.
+
+        A chat's reply is a text of its own: this is for its first token that is not special, and for that
+        token's alternatives.
+        """
+        dropped = len(self.token(token.id, 0).text) - len(self.decode([token.id]))
+        return token._replace(text=token.text[dropped:]) if dropped > 0 else token
 
 
 def _declared_ids(folder: Path, tokenizer: Tokenizer, role: str) -> list[int]:
@@ -99,35 +180,43 @@ def _declared_ids(folder: Path, tokenizer: Tokenizer, role: str) -> list[int]:
 class TextStream:
     """Decodes an output a token at a time, at a cost that does not grow with its length.
 
-    Tokenizers space a token by what precedes it, so each is decoded behind the last piece sent.
+    Tokenizers space a token by what precedes it, so each is decoded behind the last few.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
         self._vocabulary = vocabulary
-        # The shortest end of the prompt that begins on a whole character.
-        tails = (list(prompt[-count:]) for count in range(1, _MAX_CONTEXT + 1))
-        self._prompt_tail = next((tail for tail in tails if _INCOMPLETE not in vocabulary.decode(tail)), [])
+        self._prompt_tail = list(prompt[-1:])
         self._context = self._prompt_tail
-        self._held: list[int] = []
+        self._held = ""  # ends in U+FFFD, which the next token may turn into a character
+        self._before_last_push = self._context, self._held, False
 
     def push(self, token: int, *, last: bool = False) -> str:
         """The text that `token` completes: empty in the middle of a character, unless it is the last."""
-        self._held.append(token)
-        piece = self._after(self._context, self._held)
-        if not last and (not piece or piece.endswith(_INCOMPLETE)):
-            return ""
-        self._context, self._held = self._held, []
+        self._before_last_push = self._context, self._held, last
+        piece, self._held = self._read(token, *self._before_last_push)
+        if piece or self._vocabulary.knows(token):
+            self._context = [*self._context, token][-_CHARACTER_TOKENS if self._held else -1 :]
         return piece
+
+    def alternative(self, token_id: int, logprob: float) -> Token:
+        """A token with the text that it would have had in place of the one pushed last."""
+        piece, _ = self._read(token_id, *self._before_last_push)
+        return Token(token_id, logprob, piece, token_id in self._vocabulary.special_ids)
+
+    def _read(self, token: int, context: list[int], held: str, last: bool) -> tuple[str, str]:
+        """The text to send, and the text to hold."""
+        decode = self._vocabulary.decode
+        settled = len(decode(context)) - bool(held)
+        text = held[:-1] + decode([*context, token])[settled:]
+        if last or not text.endswith(_INCOMPLETE):
+            return text, ""
+        return ("", text) if len(text) <= _MAX_HELD_CHARACTERS else (text[:-1], _INCOMPLETE)
 
     def whole(self, output: Sequence[int]) -> str:
         """The text of the whole output, without special tokens."""
-        special = self._vocabulary.special_ids
+        special, decode = self._vocabulary.special_ids, self._vocabulary.decode
         context, plain = ([t for t in tokens if t not in special] for tokens in (self._prompt_tail, output))
-        return self._after(context, plain)
-
-    def _after(self, context: list[int], tokens: list[int]) -> str:
-        decode = self._vocabulary.decode
-        return decode(context + tokens)[len(decode(context)) :]
+        return decode(context + plain)[len(decode(context)) :]
 
 
 class StopStrings:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from shard.text import StopStrings, TextStream, Vocabulary
+from shard.text import PromptTooLongError, StopStrings, TextStream, Vocabulary
 from shard.types import SetupError
 from tests.support.models import BOS, END_OF_TURN, EOS
 
@@ -101,6 +101,67 @@ def test_an_unreadable_tokenizer_is_named(tmp_path):
         Vocabulary.load(tmp_path)
 
 
+def test_output_cut_inside_a_run_of_bytes_keeps_its_whole_characters(vocabulary):
+    pieces, whole = pieces_of(vocabulary, "a", vocabulary.encode("語語語", False)[:7])
+    assert "".join(pieces) == whole == "語語\ufffd"
+
+
+@given(prompt=words, data=st.lists(st.sampled_from(b"a \xe8\xaa\x9e\xf0\x9f\xff\xef\xbf\xbd"), min_size=1))
+def test_any_bytes_read_as_python_reads_them(prompt, data):
+    beyond_the_tokenizer = 999
+    output = [id_ for byte in data for id_ in (3 + byte, beyond_the_tokenizer)]
+    pieces, whole = pieces_of(sentencepiece_style(), prompt, output)
+    assert "".join(pieces) == whole == bytes(data).decode(errors="replace")
+
+
+def test_a_long_run_of_invalid_bytes_is_streamed_at_a_constant_cost(vocabulary):
+    stream, stray = TextStream(vocabulary, [BOS]), vocabulary.encode("語", False)[-1]
+    with mock.patch.object(vocabulary, "decode", wraps=vocabulary.decode) as decode:
+        pieces = [stream.push(stray) for _ in range(500)]
+    assert max(len(call.args[0]) for call in decode.call_args_list) <= 5
+    assert 450 < len("".join(pieces)) < 500
+    assert "".join(pieces) + stream.push(stray, last=True) == "\ufffd" * 501
+
+
+@given(text=words)
+def test_generated_tokens_their_alternatives_and_prompt_tokens_are_spelt_alike(vocabulary, text):
+    ids, stream = vocabulary.encode(text, False), TextStream(vocabulary, vocabulary.encode("a", False))
+    as_prompt = vocabulary.tokens(ids, [0.0] * len(ids))
+    assert "".join(token.text for token in as_prompt) == text
+    for token in as_prompt:
+        assert stream.push(token.id) == token.text
+        assert stream.alternative(token.id, 0.0) == token
+
+
+def test_a_token_on_its_own_has_its_leading_space(vocabulary):
+    assert "".join(vocabulary.token(id_, 0).text for id_ in vocabulary.encode(" a b", False)) == " a b"
+
+
+@given(text=words)
+def test_a_reply_begins_as_the_tokenizer_decodes_the_new_tokens(vocabulary, text):
+    ids = vocabulary.encode(text, False)
+    first, *others = vocabulary.tokens(ids, [0.0] * len(ids))
+    content = "".join(token.text for token in (vocabulary.as_first(first), *others))
+    assert content == vocabulary.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("truncate", [0, 10**6])
+@pytest.mark.parametrize("unit", ["a", "a b "])
+def test_a_huge_prompt_is_refused_from_its_start(vocabulary, unit, truncate):
+    with (
+        mock.patch.object(vocabulary, "_tokenize", wraps=vocabulary._tokenize) as tokenize,
+        pytest.raises(PromptTooLongError, match="in its first 20800 characters, and the limit is 100"),
+    ):
+        vocabulary.encode(unit * (2_000_000 // len(unit)), True, truncate, limit=100)
+    assert [len(call.args[0]) for call in tokenize.call_args_list] == [20_800]
+
+
+def test_a_limit_changes_no_prompt_that_fits_or_is_truncated_to_fit(vocabulary):
+    assert vocabulary.encode("a b " * 9000, True, 50, limit=50) == vocabulary.encode("a b " * 9000, True, 50)
+    sparse = Vocabulary(Tokenizer(models.WordLevel({"?": 0}, "?")), None, frozenset())
+    assert sparse.encode("a" * 100_000, limit=1) == [0]
+
+
 @given(
     st.lists(st.text("ab", max_size=3), max_size=10),
     st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
@@ -120,11 +181,13 @@ def test_a_stop_string_is_found_at_the_first_piece_that_completes_it(pieces, sto
     [
         ("<s>" + "ab a é b" * 9000, True),
         ("ab" * 40_001, False),
+        ("ab" * 400_001, True),
+        ("a" * 800_003, True),
         ("a b " * 9000 + "a" * 30_001, False),
         ("青空の下で、" * 12_000, True),
         ('{"a":1},' * 9000, True),
     ],
-    ids=["words", "one word", "a long last word", "Japanese", "compact JSON"],
+    ids=["words", "one word", "one huge word", "one letter", "a long last word", "Japanese", "compact JSON"],
 )
 def test_truncation_skips_a_long_middle_and_changes_no_token(
     vocabulary, text, is_skipped, add_special_tokens

@@ -2,6 +2,7 @@
 
 Subclass `BackendContract` and supply two fixtures: `model_dir`, and `backend` with 4 slots, prompts of up to
 32 tokens, 64 positions, float32 and prompt logits. The tests can share one back end.
+A back end that has `forward` and `copy` also subclasses `ForwardContract`, with the same fixtures.
 """
 
 import random
@@ -9,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from shard.backends.base import Span
+from shard.backends.base import SCORED_ROWS, ForwardSpan, Span
 from tests.support.models import oracle
 
 SLOTS, MAX_PROMPT, SLOT_LENGTH = 4, 32, 64
@@ -50,8 +51,32 @@ class Driver:
             logits = self._record(spans, self.backend.decode(spans))
         return logits
 
-    def rewind(self, slot):
-        self.held[slot] = self.held[slot][:-1]
+    def piece(self, slot, count, wanted=1):
+        """A span of a prompt that continues the slot, for `forward`."""
+        return ForwardSpan(slot, len(self.held.get(slot, [])), self.tokens(count), wanted)
+
+    def step(self, slot, drafts=0):
+        return ForwardSpan(slot, len(self.held[slot]), self.tokens(1 + drafts), 1 + drafts, is_step=True)
+
+    def forward(self, *spans):
+        """Returns what the back end did, after reading all its rows."""
+        logits = self.backend.forward(spans)
+        rows = [logits[row] for row in range(len(logits))]
+        assert len(rows) == sum(span.wanted for span in spans)
+        if rows:
+            self._check_form(rows, len(rows))
+        for span in spans:
+            held = self.held[span.slot] = [*self.held.get(span.slot, [])[: span.start], *span.tokens]
+            for end in range(len(held) - span.wanted, len(held)):
+                self._unchecked.append((held[: end + 1], rows.pop(0).copy()))
+        return logits
+
+    def copy(self, source, target, length):
+        self.backend.copy(source, target, length)
+        self.held[target] = self.held[source][:length]
+
+    def rewind(self, slot, count=1):
+        self.held[slot] = self.held[slot][: len(self.held[slot]) - count]
 
     def release(self, slot):
         self.backend.release(slot)
@@ -109,13 +134,53 @@ def run_random_schedule(driver, seed, steps):
     driver.verify()
 
 
-class BackendContract:
+def run_random_forwards(driver, seed, steps):
+    """Pieces of prompts, steps with drafts, rewinds, copies and releases in any order."""
+    choose = random.Random(seed)
+    limits = driver.backend.capabilities
+
+    def some(slots):
+        return choose.sample(slots, choose.randint(1, len(slots)))
+
+    for _ in range(steps):
+        lengths = {slot: len(driver.held.get(slot, [])) for slot in range(limits.slots)}
+        filled = [slot for slot, length in lengths.items() if length]
+        live = [slot for slot in filled if lengths[slot] < limits.slot_length]
+        room = {slot: limits.max_prompt_tokens - length for slot, length in lengths.items()}
+        open_prompts = [slot for slot in room if room[slot] > 0]
+        action = choose.random()
+        if open_prompts and (action < 0.25 or not filled):
+            counts = {slot: choose.randint(1, room[slot]) for slot in some(open_prompts)}
+            driver.forward(*(driver.piece(slot, n, choose.randint(0, 1)) for slot, n in counts.items()))
+        elif open_prompts and action < 0.32 and limits.prompt_logits:
+            slot = choose.choice(open_prompts)
+            count = choose.randint(1, min(room[slot], SCORED_ROWS))
+            driver.forward(driver.piece(slot, count, choose.randint(1, count)))
+        elif action < 0.42:
+            source, target = choose.choice(filled), choose.randrange(limits.slots)
+            if source != target:
+                driver.copy(source, target, choose.randint(1, lengths[source]))
+        elif action < 0.46:
+            driver.release(choose.choice(filled))
+        elif action < 0.58 or not live:
+            slot = choose.choice(filled)
+            driver.rewind(slot, choose.randint(1, choose.choice([min(3, lengths[slot]), lengths[slot]])))
+        else:
+            most = choose.choice([0, limits.max_drafts])
+            spare = {slot: min(most, limits.slot_length - lengths[slot] - 1) for slot in some(live)}
+            driver.forward(*(driver.step(slot, choose.randint(0, n)) for slot, n in spare.items()))
+    driver.verify()
+
+
+class _Driven:
     @pytest.fixture
     def driver(self, backend, model_dir):
         yield Driver(backend, model_dir)
         for slot in range(SLOTS):
             backend.release(slot)
 
+
+class BackendContract(_Driven):
     def test_capabilities_state_the_shape(self, driver):
         limits = driver.backend.capabilities
         assert (limits.slots, limits.max_prompt_tokens, limits.slot_length) == (
@@ -235,3 +300,81 @@ class BackendContract:
 
     def test_a_random_schedule(self, driver):
         run_random_schedule(driver, seed=1, steps=40)
+
+
+class ForwardContract(_Driven):
+    def test_a_prompt_goes_in_pieces_between_the_steps_of_others(self, driver):
+        assert driver.backend.capabilities.appends
+        driver.forward(driver.piece(2, 6))
+        for count, wanted in ((5, 0), (1, 0), (17, 0), (9, 1)):
+            driver.forward(driver.piece(0, count, wanted))
+            driver.forward(driver.step(2))
+        driver.forward(driver.step(2), driver.step(0))
+        driver.verify()
+
+    def test_only_the_wanted_rows_come_back_in_the_order_of_the_spans(self, driver):
+        driver.forward(driver.piece(3, 7), driver.piece(1, 4, wanted=0), driver.piece(0, 12))
+        driver.forward(driver.piece(0, 3, wanted=0), driver.piece(2, 9), driver.piece(1, 20))
+        driver.forward(driver.piece(0, 11, wanted=4))
+        driver.verify()
+
+    def test_drafts_are_verified_together_and_rejected_ones_forgotten(self, driver):
+        most = driver.backend.capabilities.max_drafts
+        driver.forward(driver.piece(0, 30), driver.piece(1, 3), driver.piece(3, 18))
+        driver.forward(driver.step(3, most), driver.step(1), driver.step(0, most))
+        driver.rewind(0, most)
+        driver.rewind(3, most // 2)
+        driver.forward(driver.step(0), driver.step(1, most), driver.step(3, most // 2))
+        driver.forward(driver.step(1), driver.step(0), driver.step(3))
+        driver.verify()
+
+    def test_drafts_reach_the_end_of_a_slot(self, driver):
+        driver.forward(driver.piece(1, MAX_PROMPT), driver.piece(2, 2))
+        while room := SLOT_LENGTH - len(driver.held[1]):
+            drafts = min(driver.backend.capabilities.max_drafts, room - 1)
+            driver.forward(driver.step(1, drafts), driver.step(2))
+        driver.verify()
+
+    def test_a_finished_slot_keeps_its_prefix_for_a_later_prompt(self, driver):
+        driver.forward(driver.piece(0, 25), driver.piece(1, 5))
+        for _ in range(3):
+            driver.forward(driver.step(1))
+        driver.forward(driver.piece(3, MAX_PROMPT))
+        driver.rewind(0, 8)
+        driver.forward(driver.piece(0, 6))
+        driver.forward(driver.step(0), driver.step(1))
+        driver.verify()
+
+    @pytest.mark.parametrize("length", [1, 13, MAX_PROMPT - 1])
+    def test_a_copy_replaces_its_target_and_leaves_its_source(self, driver, length):
+        driver.forward(driver.piece(2, MAX_PROMPT), driver.piece(0, 20), driver.piece(1, 4))
+        driver.copy(2, 0, length)
+        driver.copy(2, 3, length)
+        driver.forward(driver.piece(0, 1))
+        driver.forward(*map(driver.step, range(SLOTS)))
+        driver.verify()
+
+    def test_prompts_and_steps_leave_each_others_logits_intact(self, driver):
+        driver.forward(driver.piece(0, 5))
+        step = driver.forward(driver.step(0))
+        stepped = step[0].copy()
+        prompt = driver.forward(driver.piece(1, 7))
+        prompted = prompt[0].copy()
+        np.testing.assert_array_equal(step[0], stepped)
+        driver.forward(driver.step(0))
+        np.testing.assert_array_equal(prompt[0], prompted)
+        driver.verify()
+
+    def test_a_gap_in_a_slot_is_refused_and_changes_nothing(self, driver):
+        driver.forward(driver.piece(0, 5), driver.piece(1, 8))
+        for bad in (ForwardSpan(1, 9, [5]), ForwardSpan(2, 1, [5]), ForwardSpan(SLOTS, 0, [5])):
+            with pytest.raises(ValueError, match="slot"):
+                driver.backend.forward([ForwardSpan(0, 0, [7, 8]), bad])
+        with pytest.raises(ValueError, match="slot"):
+            driver.backend.copy(1, 0, 9)
+        driver.forward(driver.step(0), driver.step(1))
+        driver.verify()
+
+    @pytest.mark.parametrize("seed", [1, 2])
+    def test_a_random_mix_of_forwards(self, driver, seed):
+        run_random_forwards(driver, seed, steps=50)

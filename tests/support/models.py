@@ -1,11 +1,18 @@
 """Tiny random models, the two real ones, and transformers as the oracle for both."""
 
+import atexit
+import copy
 import functools
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from shard.files import read_optional_json
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -32,11 +39,37 @@ _LLAMA_SHAPED = {
     "rope_theta": 500000.0,  # not the default, so that losing it shows
     "initializer_range": 0.2,
 }
+_GEMMA_2 = {
+    **_LLAMA_SHAPED,
+    "head_dim": 16,
+    "query_pre_attn_scalar": 9,
+    "sliding_window": 11,
+    "final_logit_softcapping": 6.0,
+}
 FAMILIES = {
     "llama": _LLAMA_SHAPED,
     "mistral": {**_LLAMA_SHAPED, "sliding_window": None},
     "mixtral": {**_LLAMA_SHAPED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2": _LLAMA_SHAPED,
+    "qwen3": {**_LLAMA_SHAPED, "head_dim": 16},
+    "phi3": _LLAMA_SHAPED,
+    "gemma": {**_LLAMA_SHAPED, "head_dim": 16},
+    "gemma2": {**_GEMMA_2, "attn_logit_softcapping": 4.0},
+    "gemma3_text": {
+        **_GEMMA_2,
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "granite": {
+        **_LLAMA_SHAPED,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.7,
+    },
+    "smollm3": {**_LLAMA_SHAPED, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.2},
     "opt": {
         "hidden_size": 48,
@@ -49,6 +82,51 @@ FAMILIES = {
     },
     "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
 }
+
+_LLAMA_3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+
+
+def longrope(pairs, trained=128):
+    """Phi-3's settings for LongRoPE, which holds for sequences of up to `trained` tokens."""
+    short, long = ([1 + step * pair for pair in range(pairs)] for step in (0.3, 2.0))
+    scaling = {"type": "longrope", "short_factor": short, "long_factor": long}
+    return {"original_max_position_embeddings": trained, "rope_scaling": scaling}
+
+
+# Each family of shard.families with its special features switched on: name -> (model_type, overrides).
+FEATURED = {
+    "llama": (
+        "llama",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_scaling": {**_LLAMA_3_ROPE, "original_max_position_embeddings": 32},
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 16}),
+    "mixtral": ("mixtral", {"sliding_window": 9}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-windowed": ("qwen2", _LATE_WINDOW),
+    "qwen3": (
+        "qwen3",
+        {
+            **_LATE_WINDOW,
+            "attention_bias": True,
+            "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        },
+    ),
+    "phi3": ("phi3", longrope(6)),
+    "phi4": ("phi3", {**longrope(4), "partial_rotary_factor": 0.7, "sliding_window": 13}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {}),
+    "gemma3_text": ("gemma3_text", {}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+}
+MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral", "llava": "llama"}  # -> the text model
+# transformers 4.47 has these families, but lacks a feature or applies a window to the wrong layers.
+_NEED_VERSION_5 = {"qwen2-windowed", "phi4"}
 
 
 def write_tokenizer(folder):
@@ -76,13 +154,58 @@ def write_tokenizer(folder):
 
 
 def write_tiny_model(folder, family="llama", **overrides):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
+    return _write(folder, AutoModelForCausalLM.from_config, _tiny_config(family, **overrides))
+
+
+def write_featured_model(folder, name, **overrides):
+    """A model of FEATURED or MULTIMODAL. Skips the test where the installed transformers is no oracle."""
+    import transformers
+
+    if name in _NEED_VERSION_5 and transformers.__version__.startswith("4."):
+        pytest.skip(f"transformers {transformers.__version__} does not compute {name} as later versions do")
+    if name in FEATURED:
+        family, features = FEATURED[name]
+        return write_tiny_model(folder, family, **{**features, **overrides})
+    text = _tiny_config(MULTIMODAL[name], **overrides)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 4}
+    config = _config(
+        name,
+        text_config=text.to_dict(),
+        vision_config={**vision, "image_size": 32, "patch_size": 2},
+        image_token_index=VOCAB_SIZE,  # which no test sends
+        tie_word_embeddings=text.tie_word_embeddings,
+    )
+    return _write(folder, transformers.AutoModelForImageTextToText.from_config, config)
+
+
+@functools.cache
+def featured_model(name):
+    """`write_featured_model`, once for each test run. Do not edit the folder."""
+    folder = tempfile.mkdtemp(prefix=f"tiny-{name}-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_featured_model(folder, name)
+
+
+def _tiny_config(family, **overrides):
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **{**ids, **FAMILIES.get(family, {}), **overrides})
+    return _config(family, **{**ids, **FAMILIES.get(family, {}), **overrides})
+
+
+def _config(family, **settings):
+    import transformers
+
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family} to compare with")
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+
+
+def _write(folder, build, config):
+    import torch
+
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = build(config)
     with torch.no_grad():
         # Norm weights start at 1 and biases at 0, which would hide their being dropped.
         for parameter in model.parameters():
@@ -104,9 +227,13 @@ class Oracle:
     """What transformers computes in float32, with no cache."""
 
     def __init__(self, folder):
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        self.model = AutoModelForCausalLM.from_pretrained(folder).float().eval()
+        config = read_optional_json(Path(folder) / "config.json")
+        auto = AutoModelForImageTextToText if config.get("model_type") in MULTIMODAL else AutoModelForCausalLM
+        # transformers' default attention leaves out the soft cap on scores.
+        options = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
+        self.model = auto.from_pretrained(folder, **options).float().eval()
 
     def logits(self, tokens):
         """[len(tokens), vocabulary]: the logits after each token."""

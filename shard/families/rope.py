@@ -1,0 +1,106 @@
+"""The frequencies of each RoPE scheme. A scheme slows each pair of dimensions by some factor."""
+
+import math
+
+from shard.families.architecture import Rope
+from shard.families.settings import Config, Settings, is_positive
+
+_TRAINED = "original_max_position_embeddings"
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+    "longrope": (),
+}
+_NUMBERS = ("factor", "attention_factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow")
+_HARMLESS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned", _TRAINED}
+_UNDERSTOOD = {*_HARMLESS, *_NUMBERS, "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"}
+
+
+def rope_section(settings: Settings) -> Config:
+    """transformers 4 writes rope_theta and rope_scaling, and 5 folds both into rope_parameters."""
+    parameters = settings.section("rope_parameters")
+    section = settings.section("rope_scaling") or parameters
+    for key in ("rope_theta", "partial_rotary_factor"):
+        section[key] = section.get(key) or parameters.get(key) or settings.get(key)
+    section[_TRAINED] = settings.get(_TRAINED) or section.get(_TRAINED)
+    return section
+
+
+def rope_kind(section: Config) -> str:
+    return str(section.get("rope_type") or section.get("type") or "default")
+
+
+def read_rope(settings: Settings, section: Config, dims: int) -> Rope:
+    kind, theta = rope_kind(section), section.get("rope_theta") or settings.number("rope_theta")
+    if not is_positive(theta) or theta <= 1:
+        raise Settings({"rope_theta": theta}, {}).malformed("rope_theta", "a number above 1")
+    plain = [theta ** (-index / dims) for index in range(0, dims, 2)]
+    if faults := _faults(kind, section, len(plain)):
+        for key in faults:
+            settings.refuse(f"RoPE's {key}", kind if key == "rope_type" else section.get(key))
+        return Rope(kind, float(theta), tuple(plain))
+
+    positions = settings.count("max_position_embeddings")
+    trained = section.get(_TRAINED) or positions
+    factor = section.get("factor") or positions / trained
+    slowdowns, magnitude, max_length = [1.0] * len(plain), 1.0, None
+    if kind == "linear":
+        slowdowns = [factor] * len(plain)
+    elif kind == "dynamic":  # it sets in only past the trained length
+        max_length = positions
+    elif kind == "llama3":
+        low, high = section["low_freq_factor"], section["high_freq_factor"]
+        slowdowns = [_blend(factor, 1 - _ramp(trained * f / math.tau, low, high)) for f in plain]
+    elif kind == "yarn":
+        slowdowns, magnitude = _yarn(section, dims, theta, trained, factor)
+    elif kind == "longrope":
+        slowdowns = section["short_factor"]
+        max_length = None if slowdowns == section["long_factor"] else int(trained)
+        growth = math.log(max(factor, 1)) / math.log(max(trained, 2))
+        magnitude = section.get("attention_factor") or math.sqrt(1 + growth)
+    frequencies = tuple(frequency / slowdown for frequency, slowdown in zip(plain, slowdowns, strict=True))
+    return Rope(kind, float(theta), frequencies, magnitude, max_length)
+
+
+def _faults(kind: str, section: Config, pairs: int) -> list[str]:
+    """The keys that are unknown to us, or lack a value that we can use."""
+    if kind not in _REQUIRED:
+        return ["rope_type"]
+    given = [key for key, value in section.items() if value is not None]
+    faults = [key for key in given if key not in _UNDERSTOOD]
+    numbers = [key for key in (*_NUMBERS, _TRAINED, "mscale", "mscale_all_dim") if section.get(key)]
+    faults += [key for key in (*_REQUIRED[kind], *numbers) if not is_positive(section.get(key))]
+    for key in ("short_factor", "long_factor") if kind == "longrope" else ():
+        factors = section.get(key)
+        if not (isinstance(factors, list) and len(factors) == pairs and all(map(is_positive, factors))):
+            faults.append(key)
+    return faults
+
+
+def _yarn(section: Config, dims: int, theta: float, trained: int, factor: float) -> tuple[list[float], float]:
+    def pair_turning(times: float) -> float:
+        """Which pair makes this many full turns over the trained length."""
+        return dims / 2 * math.log(trained / (math.tau * times), theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_turning(section.get("beta_fast") or 32), pair_turning(section.get("beta_slow") or 1)
+    if section.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    slowdowns = [_blend(factor, _ramp(pair, max(first, 0), min(last, dims - 1))) for pair in range(dims // 2)]
+    above, below = section.get("mscale"), section.get("mscale_all_dim")
+    magnitude = gain(above) / gain(below) if above and below else gain(1)
+    return slowdowns, section.get("attention_factor") or magnitude
+
+
+def _blend(factor: float, share: float) -> float:
+    """The slowdown of a frequency that lies this share of the way to one slowed by `factor`."""
+    return 1 / (1 - share + share / factor)
+
+
+def _ramp(x: float, low: float, high: float) -> float:
+    return min(max((x - low) / ((high - low) or 1e-3), 0), 1)

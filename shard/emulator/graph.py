@@ -64,6 +64,12 @@ class Shape(NamedTuple):
     def dtype(self) -> torch.dtype:
         return TORCH_DTYPES[self.element_type]
 
+    def __str__(self) -> str:
+        """As XLA prints it: f32[2,3]."""
+        if self.element_type == PrimitiveType.TUPLE:
+            return f"({', '.join(map(str, self.tuple_shapes))})"
+        return f"{PrimitiveType(self.element_type).name.lower()}[{','.join(map(str, self.dimensions))}]"
+
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Shape":
         element_type, dimensions, members = fields
@@ -81,12 +87,23 @@ class ProgramShape(NamedTuple):
     parameters: list[Shape]
     result: Shape
 
+    @property
+    def outputs(self) -> tuple[Shape, ...]:
+        return self.result.tuple_shapes or (self.result,)
+
 
 @dataclass(frozen=True)
 class Module:
     name: str
     instructions: list[Instruction]
     root: int
+    # (output, parameter) for each output that overwrites a parameter. None marks a stock graph of the
+    # library: artifacts find those by a hash of bytes that have no aliases in them.
+    aliases: tuple[tuple[int, int], ...] | None = None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.aliases is None
 
     @property
     def host_program_shape(self) -> ProgramShape:
@@ -101,13 +118,14 @@ class Module:
 
     def SerializeToString(self) -> bytes:
         """Equal graphs give equal bytes: the library names each NEFF after their hash."""
-        return json.dumps([self.name, self.instructions, self.root], sort_keys=True).encode()
+        aliases = [] if self.is_stock else [self.aliases]
+        return json.dumps([self.name, self.instructions, self.root, *aliases], sort_keys=True).encode()
 
     @classmethod
     def parse(cls, serialized: bytes) -> "Module":
-        name, steps, root = json.loads(serialized)
+        name, steps, root, *aliases = json.loads(serialized)
         instructions = [
             Instruction(opcode, Shape.from_json(shape), tuple(operands), attributes)
             for opcode, shape, operands, attributes in steps
         ]
-        return cls(name, instructions, root)
+        return cls(name, instructions, root, tuple(map(tuple, aliases[0])) if aliases else None)

@@ -1,4 +1,4 @@
-"""Operations that take indices at run time. As in XLA, a read out of range is clamped and a write dropped."""
+"""Operations that take indices at run time. One out of range fails the call, as it does on a device."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from shard.emulator.graph import GraphError, Instruction
 
 def dynamic_slice(step: Instruction, operand: Tensor, *starts: Tensor) -> Tensor:
     for axis, (start, size) in enumerate(zip(starts, step.attributes["dynamic_slice_sizes"], strict=True)):
-        operand = operand.narrow(axis, max(0, min(int(start), operand.shape[axis] - size)), size)
+        _check_range(step, start, operand.shape[axis] - size + 1)
+        operand = operand.narrow(axis, int(start), size)
     return operand
 
 
@@ -18,9 +19,9 @@ def gather(step: Instruction, operand: Tensor, indices: Tensor) -> Tensor:
     whole = [1 if axis in indexed else size for axis, size in enumerate(operand.shape)]
     if step.attributes["gather_slice_sizes"] != whole or numbers["collapsed_slice_dims"] != sorted(indexed):
         raise GraphError("the emulator gathers only whole slices")
-    coordinates = _coordinates(indices, numbers["index_vector_dim"])
     operand = _to_front(operand, indexed)
-    picked = operand[tuple(index.clamp(0, operand.shape[axis] - 1) for axis, index in enumerate(coordinates))]
+    coordinates = _coordinates(step, indices, numbers["index_vector_dim"], operand)
+    picked = operand[coordinates]
     return picked.movedim(list(range(coordinates[0].dim(), picked.dim())), numbers.get("offset_dims", []))
 
 
@@ -33,21 +34,30 @@ def scatter(step: Instruction, operand: Tensor, indices: Tensor, updates: Tensor
     window_sizes = tuple(updates.shape[axis] for axis in window)
     if combiner not in ("Assign", "Add") or window_sizes != target.shape[len(indexed) :]:
         raise GraphError("the emulator scatters only whole slices, by assigning or adding")
-    coordinates = _coordinates(indices, numbers["index_vector_dim"])
-    inside = torch.stack(
-        [(index >= 0) & (index < target.shape[axis]) for axis, index in enumerate(coordinates)]
-    )
-    kept = inside.all(0)
+    coordinates = _coordinates(step, indices, numbers["index_vector_dim"], target)
     updates = updates.movedim(window, list(range(updates.dim() - len(window), updates.dim())))
-    target.index_put_(
-        tuple(index[kept] for index in coordinates), updates[kept], accumulate=combiner == "Add"
-    )
+    if updates.shape != coordinates[0].shape + window_sizes:
+        raise GraphError(f"Scatter has indices {tuple(indices.shape)} for updates {tuple(updates.shape)}")
+    target.index_put_(coordinates, updates, accumulate=combiner == "Add")
     return result
 
 
-def _coordinates(indices: Tensor, vector_axis: int) -> tuple[Tensor, ...]:
-    """One tensor of indices for each indexed axis."""
-    return (indices.long(),) if vector_axis == indices.dim() else indices.long().unbind(vector_axis)
+def _coordinates(step: Instruction, indices: Tensor, vector_axis: int, operand: Tensor) -> tuple[Tensor, ...]:
+    """One tensor of indices for each of the operand's leading axes."""
+    coordinates = (indices.long(),) if vector_axis == indices.dim() else indices.long().unbind(vector_axis)
+    for index, size in zip(coordinates, operand.shape, strict=False):
+        _check_range(step, index, size)
+    return coordinates
+
+
+def _check_range(step: Instruction, index: Tensor, size: int) -> None:
+    """XLA would clamp a read and drop a write. The Neuron runtime stops with this status."""
+    least, most = map(int, torch.aminmax(index))
+    if least < 0 or most >= size:
+        raise RuntimeError(
+            f"Failed to execute the model status=1006: {step.opcode} was given the index "
+            f"{least if least < 0 else most}, and its range is 0 to {size - 1}"
+        )
 
 
 def _to_front(tensor: Tensor, axes: list[int]) -> Tensor:

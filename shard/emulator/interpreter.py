@@ -37,7 +37,8 @@ class Program:
         for index in self._schedule:
             step = self._module.instructions[index]
             if step.opcode == "Parameter":
-                values[index] = _parameter(step, parameters[step.attributes["parameter_number"]])
+                shards = parameters[step.attributes["parameter_number"]]
+                values[index] = [shard.view(step.shape.dimensions) for shard in shards]
             else:
                 values[index] = _evaluate(step, [values[operand] for operand in step.operands], self._cores)
             for operand in step.operands:
@@ -45,17 +46,6 @@ class Program:
                     values.pop(operand, None)
         per_core = [value if isinstance(value, tuple) else (value,) for value in values[self._module.root]]
         return [list(output) for output in zip(*per_core, strict=True)]
-
-
-def _parameter(step: Instruction, shards: Sequence[Tensor]) -> list[Value]:
-    """The runtime binds bytes, so a buffer needs the parameter's type and size but not its shape."""
-    sizes, given = step.shape.dimensions, shards[0]
-    if given.dtype != step.shape.dtype or given.numel() != torch.Size(sizes).numel():
-        raise GraphError(
-            f"parameter {step.attributes['parameter_number']} is {step.shape.dtype} {sizes}, "
-            f"and its buffer is {given.dtype} {tuple(given.shape)}"
-        )
-    return [shard.view(sizes) for shard in shards]
 
 
 def _evaluate(step: Instruction, operands: list[list[Value]], cores: int) -> list[Value]:

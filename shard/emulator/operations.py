@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shard.emulator.graph import GraphError, Instruction, Value
+from shard.emulator.graph import Instruction, Value
 from shard.emulator.indexing import dynamic_slice, gather, scatter
 from shard.emulator.kernels import custom_call
 
@@ -75,8 +75,6 @@ def _spread(operand: Tensor, dimensions: list[int], sizes: tuple[int, ...]) -> T
     """Place the operand's axes at `dimensions` of `sizes`, and repeat it along the others."""
     strides = [0] * len(sizes)
     for axis, size, stride in zip(dimensions, operand.shape, operand.stride(), strict=True):
-        if size not in (1, sizes[axis]):
-            raise GraphError(f"cannot broadcast {tuple(operand.shape)} to {sizes} along {dimensions}")
         strides[axis] = stride if size > 1 else 0
     return operand.as_strided(sizes, strides)
 

@@ -1,4 +1,4 @@
-"""The graph builder that the library knows as torch_neuronx.pyhlo: `f32[2, 3].Add(a, b)` records an Add."""
+"""The graph builder that the SDK calls torch_neuronx.pyhlo: `f32[2, 3].Add(a, b)` records an Add."""
 
 import base64
 import functools
@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shard.emulator.graph import GraphError, Instruction, Module, PrimitiveType, Shape
+from shard.emulator.rules import check_instruction
 
 # The graphs being written, innermost last. A reducer's body uses dtypes from the graph around it,
 # so a shape cannot belong to one scribe.
 _open: list["HloScribe"] = []
+
+_Alias = tuple[int | None, int]  # the index of an instruction, and the number of the parameter it overwrites
 
 
 class HloShape:
@@ -43,15 +46,30 @@ class HloShape:
         return HloShape(self.shape_proto.tuple_shapes[index])
 
     def set_alias_to(self, parameter: "HloShape", must: bool = False) -> None:
-        """Nothing to record: the library also hands the runtime one buffer for both."""
+        """Declare that this output overwrites a parameter."""
+        source = None if parameter.index is None else self.scribe.instructions[parameter.index]
+        if source is None or source.opcode != "Parameter":
+            raise GraphError("an output can alias only a parameter")
+        if self.shape_proto != source.shape:
+            raise GraphError(f"an output of {self.shape_proto} cannot alias a parameter of {source.shape}")
+        self.scribe.aliased.append((self.index, source.attributes["parameter_number"]))
 
     def _record(self, opcode: str, *operands: "HloShape", **attributes: Any) -> "HloShape":
         indices = tuple(operand.index for operand in operands if operand.index is not None)
         if len(indices) != len(operands):
             raise GraphError(f"an operand of {opcode} is a type, not a value")
-        plain = {name: _ENCODERS.get(name, _plain)(value) for name, value in attributes.items()}
+        if "constant_value" in attributes and self.scribe.serializer is None:
+            raise GraphError("a constant needs a builder that was given serialize_torch")
+        if not isinstance(attributes.get("backend_config", b""), bytes):
+            raise GraphError("protobuf takes backend_config as bytes")
+        if "to_apply" in attributes:
+            attributes["to_apply"] = _combiner_name(attributes["to_apply"], self.dtype.shape_proto)
+        if "literal" in attributes:
+            attributes["literal"] = _literal_bytes(attributes["literal"])
+        step = Instruction(opcode, self.shape_proto, indices, _plain(attributes))
+        check_instruction(step, [operand.shape_proto for operand in operands])
         instructions = self.scribe.instructions
-        instructions.append(Instruction(opcode, self.shape_proto, indices, plain))
+        instructions.append(step)
         return HloShape(self.shape_proto, len(instructions) - 1)
 
 
@@ -61,10 +79,12 @@ class Traced(NamedTuple):
 
 class HloScribe:
     def __init__(self, serializer: object = None) -> None:
+        self.serializer = serializer
         self.instructions: list[Instruction] = []
+        self.aliased: list[_Alias] = []
 
     def __call__(self, write: Callable[["HloScribe"], HloShape]) -> Traced:
-        self.instructions = []
+        self.instructions, self.aliased = [], []
         _open.append(self)
         try:
             root = write(self).index
@@ -72,7 +92,10 @@ class HloScribe:
             _open.pop()
         if root is None:
             raise GraphError(f"{write.__name__} returns a type, not a value")
-        return Traced(Module(write.__name__, self.instructions, root))
+        _check_parameter_order(self.instructions)
+        aliases = _number_aliases(self.aliased, self.instructions[root], root)
+        is_stock = write.__module__.partition(".")[0] == "transformers_neuronx"
+        return Traced(Module(write.__name__, self.instructions, root, None if is_stock else aliases))
 
     def __getattr__(self, dtype: str) -> HloShape:
         if dtype.upper() not in PrimitiveType.__members__:
@@ -81,6 +104,25 @@ class HloScribe:
 
     def tuple(self, *members: HloShape) -> HloShape:
         return HloShape(Shape(PrimitiveType.TUPLE.value, (), (*(member.shape_proto for member in members),)))
+
+
+def _check_parameter_order(instructions: list[Instruction]) -> None:
+    numbers = [step.attributes["parameter_number"] for step in instructions if step.opcode == "Parameter"]
+    for expected, number in enumerate(numbers):
+        if number != expected:
+            raise GraphError(f"parameter {number} is declared where parameter {expected} is due")
+
+
+def _number_aliases(aliased: list[_Alias], root: Instruction, root_index: int) -> tuple[tuple[int, int], ...]:
+    outputs = root.operands if root.opcode == "Tuple" else (root_index,)
+    aliases = []
+    for index, parameter in aliased:
+        if index not in outputs:
+            raise GraphError(f"the value that aliases parameter {parameter} is not an output")
+        aliases.append((outputs.index(index), parameter))
+    if any(len(set(side)) < len(aliases) for side in zip(*aliases, strict=True)):
+        raise GraphError(f"an output or a parameter has two aliases in {aliases}")
+    return tuple(aliases)
 
 
 @functools.cache  # the library compares dtypes and uses them as keys
@@ -103,15 +145,14 @@ def _literal_bytes(literal: dict[str, Any]) -> str:
     return base64.b64encode(data if isinstance(data, bytes) else np.asarray(data).tobytes()).decode()
 
 
-def _combiner_name(write: Callable[[HloScribe], HloShape]) -> str:
+def _combiner_name(write: Callable[[HloScribe], HloShape], scalar: Shape) -> str:
     """Every `to_apply` that the library writes is one operation on two parameters, or takes the second."""
     module = HloScribe()(write).module_proto
     root = module.instructions[module.root]
+    if module.host_program_shape != ([scalar, scalar], scalar):
+        raise GraphError(f"the combiner {write.__name__} must make one {scalar} from two")
     if root.attributes == {"parameter_number": 1}:
         return "Assign"
     if len(module.instructions) != 3 or sorted(root.operands) != [0, 1]:
         raise GraphError(f"the emulator has no combiner like {write.__name__}")
     return root.opcode
-
-
-_ENCODERS: dict[str, Callable[[Any], str]] = {"literal": _literal_bytes, "to_apply": _combiner_name}

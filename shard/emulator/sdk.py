@@ -1,4 +1,4 @@
-"""Puts the emulator's parts under the names by which transformers-neuronx reaches the Neuron SDK."""
+"""Puts the emulator's parts under the names by which an engine reaches the Neuron SDK."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -20,7 +20,7 @@ _MODULES: dict[str, dict[str, object]] = {
     },
     "torch_neuronx.pyhlo": {},
     "torch_neuronx.pyhlo.constant": {},
-    "torch_neuronx.pyhlo.constant.serialize_torch": {"serialize_torch": None},
+    "torch_neuronx.pyhlo.constant.serialize_torch": {"serialize_torch": object()},
     "torch_neuronx.pyhlo.scribe": {"HloScribe": scribe.HloScribe, "HloShape": scribe.HloShape},
     "torch_neuronx.pyhlo.xla_data_pb2": {"PrimitiveType": graph.PrimitiveType},
     "libneuronxla": {"neuron_xla_compile": compiler.compile_module},

@@ -27,7 +27,9 @@ def compute(write, *arrays):
         shapes = [getattr(scribe, TYPE_NAMES[tensor.dtype])[tensor.shape] for tensor in tensors]
         return write(scribe, *(shape.Parameter(parameter_number=n) for n, shape in enumerate(shapes)))
 
-    outputs = Program(HloScribe()(graph).module_proto, 1).run([[tensor] for tensor in tensors])
+    outputs = Program(HloScribe(serializer=object())(graph).module_proto, 1).run(
+        [[tensor] for tensor in tensors]
+    )
     for tensor, array in zip(tensors, arrays, strict=True):
         assert torch.equal(tensor, torch.as_tensor(array)), "an operand was overwritten"
     return outputs[0][0] if len(outputs) == 1 else [shards[0] for shards in outputs]
@@ -151,18 +153,22 @@ def test_pad_fills_edges_and_gaps(low, interior, high, expected):
     assert compute(write, ints([1, 2, 3]), ints(9)).tolist() == expected
 
 
-@pytest.mark.parametrize(("start", "first_row"), [(-1, 0), (1, 1), (3, 2)])
-def test_a_dynamic_slice_is_moved_back_into_range(start, first_row):
+@pytest.mark.parametrize("start", [-1, 0, 2, 3])
+def test_a_dynamic_slice_must_lie_in_range(start):
     def write(s, x, row, column):
         return s.f32[2, 3].DynamicSlice(x, row, column, dynamic_slice_sizes=[2, 3])
 
-    assert_close(compute(write, TABLE, ints(start), ints(0)), TABLE[first_row : first_row + 2])
+    if start in (0, 2):
+        assert_close(compute(write, TABLE, ints(start), ints(0)), TABLE[start : start + 2])
+    else:
+        with pytest.raises(RuntimeError, match=f"status=1006: DynamicSlice was given the index {start}"):
+            compute(write, TABLE, ints(start), ints(0))
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_gather_clamps_its_indices(axis):
-    indices = ints([-1, 1, 0, 7, 1])
-    expected = np.take(CUBE, indices, axis, mode="clip")
+def test_gather_takes_indices_in_range_and_no_others(axis):
+    indices = ints([CUBE.shape[axis] - 1, 1, 0, 0, 1])
+    expected = np.take(CUBE, indices, axis)
     numbers = {
         "offset_dims": [other for other in range(3) if other != axis],
         "collapsed_slice_dims": [axis],
@@ -175,13 +181,16 @@ def test_gather_clamps_its_indices(axis):
         return s.f32[expected.shape].Gather(x, at, gather_dimension_numbers=numbers, gather_slice_sizes=sizes)
 
     assert_close(compute(write, CUBE, indices), expected)
+    for shift in (-1, 1):
+        with pytest.raises(RuntimeError, match="status=1006: Gather"):
+            compute(write, CUBE, indices + shift)
 
 
 @pytest.mark.parametrize(
     ("opcode", "indices", "first_column"),
-    [("Assign", [-1, 2, 4], [0, 3, 200, 9]), ("Add", [1, 1, 9], [0, 303, 6, 9])],
+    [("Assign", [3, 2, 0], [300, 3, 200, 100]), ("Add", [0, 0, 3], [300, 3, 6, 309])],
 )
-def test_scatter_drops_writes_out_of_range(opcode, indices, first_column):
+def test_scatter_takes_indices_in_range_and_no_others(opcode, indices, first_column):
     numbers = {
         "update_window_dims": [1],
         "inserted_window_dims": [0],
@@ -194,6 +203,9 @@ def test_scatter_drops_writes_out_of_range(opcode, indices, first_column):
 
     updates = np.float32([[100] * 3, [200] * 3, [300] * 3])
     assert compute(write, TABLE, ints(indices), updates)[:, 0].tolist() == first_column
+    for shift in (-1, 1):
+        with pytest.raises(RuntimeError, match="status=1006: Scatter"):
+            compute(write, TABLE, ints(indices) + shift, updates)
 
 
 def test_batch_norm_uses_the_population_variance_and_its_epsilon():
@@ -223,8 +235,7 @@ def test_rms_norm_follows_the_axis_in_its_configuration():
 @pytest.mark.parametrize(
     ("write", "words"),
     [
-        (lambda s, x: s.f32[3, 4].Add(x, x), r"Add declares the shape \(3, 4\) and gives \(4, 3\)"),
-        (lambda s, x: s.f32[4, 5].Broadcast(x, dimensions=[0, 1]), "cannot broadcast"),
+        (lambda s, x: s.f32[4, 3].Transpose(x, dimensions=[1, 0]), r"shape \(4, 3\) and gives \(3, 4\)"),
         (lambda s, x: s.f32[4, 3].Cholesky(x), "no operation Cholesky"),
         (lambda s, x: s.f32[4, 3].CustomCall(x, custom_call_target="Novel"), "no custom call Novel"),
         (lambda s, x: s.f32[4, 3].Add(x, s.f32), "is a type, not a value"),

@@ -25,11 +25,15 @@ def run(write, inputs, outputs):
     cores = len(inputs[0].shards)
     model = runtime.ParallelModel(neff_of(write), cores, 0, cores)
     model.load()
-    sets = [runtime.ParallelTensorSet(["name"] * len(tensors), cores) for tensors in (inputs, outputs)]
+    sets = [
+        runtime.ParallelTensorSet([f"{side}{number}" for number in range(len(tensors))], cores)
+        for side, tensors in (("input", inputs), ("output", outputs))
+    ]
     for tensor_set, tensors in zip(sets, (inputs, outputs), strict=True):
         for index, tensor in enumerate(tensors):
             tensor_set.add(index, tensor)
     runtime.run(model, *sets)
+    return model, *sets
 
 
 def add(scribe):
@@ -38,6 +42,13 @@ def add(scribe):
 
 def swap(scribe):
     first, second = (scribe.f32[2].Parameter(parameter_number=number) for number in (0, 1))
+    return scribe.tuple(second, first).Tuple(second, first)
+
+
+def swap_in_place(scribe):
+    first, second = (scribe.f32[2].Parameter(parameter_number=number) for number in (0, 1))
+    second.set_alias_to(first)
+    first.set_alias_to(second)
     return scribe.tuple(second, first).Tuple(second, first)
 
 
@@ -56,7 +67,7 @@ def test_uploads_and_downloads_are_copies_and_slices_are_views():
 
 def test_outputs_that_are_also_inputs_are_read_before_they_are_written():
     buffers = [on_cores([1, 2]), on_cores([3, 4])]
-    run(swap, buffers, buffers)
+    run(swap_in_place, buffers, buffers)
     assert [values(buffer) for buffer in buffers] == [[[3, 4]], [[1, 2]]]
 
 
@@ -78,14 +89,55 @@ def test_a_graph_for_two_cores_does_not_run_on_one():
         )
 
 
-@pytest.mark.parametrize("wrong", [torch.zeros(3), torch.zeros(2, dtype=torch.int32)], ids=["size", "type"])
-def test_a_buffer_must_fit_its_parameter(wrong):
-    with pytest.raises(GraphError, match="parameter 1 is torch.float32"):
-        run(swap, [on_cores([1, 2]), runtime.upload([wrong])], [on_cores([0, 0])] * 2)
+WRONG = {"size": torch.zeros(3), "shape": torch.zeros(1, 2), "type": torch.zeros(2, dtype=torch.int32)}
+
+
+@pytest.mark.parametrize("wrong", WRONG.values(), ids=WRONG)
+def test_a_buffer_must_fit_its_input_its_output_and_what_is_written_to_it(wrong):
+    first, second, third = (on_cores([1, 2]) for _ in range(3))
+    with pytest.raises(GraphError, match=r"input1 is f32\[2\]"):
+        run(swap, [first, runtime.upload([wrong])], [second, third])
+    with pytest.raises(GraphError, match=r"output0 is f32\[2\]"):
+        run(swap, [first, second], [runtime.upload([wrong]), third])
+    with pytest.raises(GraphError, match="a buffer of torch.float32"):
+        runtime.write(first, [wrong])
+
+
+def test_every_input_is_bound_on_every_core_and_fed_in_every_call():
+    buffers = [on_cores([1, 2]) for _ in range(4)]
+    with pytest.raises(GraphError, match="has input0 to input1"):
+        run(swap, buffers[:1], buffers[2:])
+    with pytest.raises(GraphError, match="input1 .* on 1 cores.* on 2"):
+        run(swap, [buffers[0], on_cores([1, 2], [3, 4])], buffers[2:])
+    executor = runtime.ParallelExecutor(*run(swap, buffers[:2], buffers[2:]), buffers[:2], [])
+    with pytest.raises(GraphError, match="of 2 inputs was given 1"):
+        executor.execute([torch.zeros(2)], 0)
+
+
+def test_the_device_knows_nothing_of_strides():
+    with pytest.raises(GraphError, match="not contiguous"):
+        runtime.upload([torch.zeros(2, 3).T])
+    for bounds in ((1, 0, 1, 1), (0, 0, 2, 2), (0, 0, 3, 1)):
+        with pytest.raises(GraphError, match="a run of its rows"):
+            runtime.view(runtime.upload([torch.zeros(2, 3)]), *bounds)
+
+
+def test_an_output_shares_memory_with_the_input_that_it_aliases_and_no_other():
+    first, second, spare = on_cores([1, 2]), on_cores([3, 4]), on_cores([0, 0])
+    with pytest.raises(GraphError, match="output1 aliases input1, and their buffers differ"):
+        run(swap_in_place, [first, second], [first, spare])
+    with pytest.raises(GraphError, match="output0 overwrites input0, which it does not alias"):
+        run(swap, [first, second], [first, spare])
+    whole = on_cores([1, 2, 3, 4])
+    front, middle, back = (runtime.view(whole, 0, start, start + 2, 1) for start in range(3))
+    with pytest.raises(GraphError, match="output1 overwrites input0"):
+        run(swap, [front, second], [spare, middle])
+    run(swap, [front, second], [spare, back])
+    assert values(whole) == [[1, 2, 1, 2]]
 
 
 def test_a_neff_holds_its_graph_and_equal_graphs_give_equal_neffs():
-    assert read_neff(neff_of(swap)) == HloScribe()(swap).module_proto
+    assert read_neff(neff_of(swap_in_place)) == HloScribe()(swap_in_place).module_proto
     assert neff_of(swap) == neff_of(swap) != neff_of(add)
 
 

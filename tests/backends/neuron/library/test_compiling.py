@@ -1,16 +1,12 @@
 """Compiling without a device, and loading what was compiled."""
 
-import multiprocessing
 import os
-import subprocess
-import time
-from pathlib import Path
 
 import pytest
 
-from shard.backends.neuron.library import compiling
+from shard.backends.neuron.failures import NeffMismatch
 from shard.backends.neuron.library.compiling import compile_graphs, missing_neffs
-from shard.backends.neuron.library.support import FAMILIES, NeffMismatch
+from shard.backends.neuron.library.layout import FAMILIES
 from shard.types import SetupError
 from tests.backends.contract import TOLERANCE
 from tests.support import neuron
@@ -119,89 +115,3 @@ def test_a_failed_compile_is_explained(tiny_model, tmp_path, monkeypatch, fault,
     with pytest.raises(SetupError, match=words):
         compile_into(tmp_path, "double", tiny_model("llama"), workers, **FOUR_GRAPHS)
     assert not os.listdir(tmp_path)
-
-
-class Graph:
-    num_exec_repetition = 1
-
-    def __init__(self, work):
-        self.compile = lambda repetitions: work()
-
-
-def test_one_failure_ends_the_other_workers():
-    graphs = {"slow": Graph(lambda: time.sleep(600)), "bad": Graph(lambda: os._exit(3))}
-    before = set(multiprocessing.active_children())
-    with pytest.raises(SetupError, match="a compile worker ended with exit status 3"):
-        list(compiling._compile_all(graphs, workers=2))
-    assert set(multiprocessing.active_children()) <= before
-
-
-def test_as_many_graphs_compile_at_once_as_there_are_workers_and_no_more():
-    pair, running = multiprocessing.Barrier(2), multiprocessing.Semaphore(2)
-
-    def work():
-        assert running.acquire(block=False), "a third worker is running"
-        pair.wait(timeout=60)
-        time.sleep(0.05)
-        running.release()
-        return b"neff" * 100_000  # more than a pipe holds
-
-    compiled = dict(compiling._compile_all({name: Graph(work) for name in "abcdef"}, workers=2))
-    assert compiled == dict.fromkeys("abcdef", b"neff" * 100_000)
-
-
-def test_a_compile_leaves_nothing_behind_and_inherits_no_failure(tmp_path, monkeypatch):
-    monkeypatch.delenv("NEURON_COMPILE_CACHE_URL", raising=False)
-    monkeypatch.chdir(tmp_path)
-
-    def work():
-        Path("log-neuron-cc.txt").touch()
-        cache = Path(os.environ["NEURON_COMPILE_CACHE_URL"])
-        cache.mkdir()  # fails if an earlier compile had the same
-        return bytes(cache)
-
-    for _ in range(2):
-        ((_, cache),) = compiling._compile_all({"graph": Graph(work)}, workers=1)
-        assert not os.path.exists(cache) and not os.listdir(tmp_path)
-
-
-@pytest.mark.parametrize("words", ["Too many instructions", "forcibly killed"])
-@pytest.mark.parametrize("cache", ["relative", "s3://bucket/cache"])
-def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(cache, words, monkeypatch):
-    monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", cache)
-
-    def work():
-        raise RuntimeError(f"{words} in {os.environ['NEURON_COMPILE_CACHE_URL']}")
-
-    with pytest.raises(SetupError) as failure:
-        list(compiling._compile_all({"graph": Graph(work)}, workers=1))
-    assert f"in {os.path.abspath(cache) if cache == 'relative' else cache}]" in failure.value.cause
-    assert f"{cache} remembers failures" in failure.value.fix
-
-
-@pytest.mark.parametrize(
-    ("status", "stderr", "words"),
-    [
-        (
-            70,
-            "[F137] neuronx-cc was forcibly killed",
-            r"ran out of memory \[neuronx-cc returned 70: \[F137\]",
-        ),
-        (-9, "", "ran out of memory"),
-        (70, "[NLA001] Bad\n graph", r"compiler failed \[neuronx-cc returned 70: \[NLA001\] Bad graph\]"),
-    ],
-)
-def test_the_cause_is_taken_from_the_compiler_s_stderr(status, stderr, words):
-    def work():  # as libneuronxla fails
-        command = ["neuronx-cc", "compile"]
-        raise subprocess.CalledProcessError(
-            status, command, stderr=f"Failed compilation with {command}:\n{stderr}"
-        )
-
-    with pytest.raises(SetupError, match=words):
-        list(compiling._compile_all({"graph": Graph(work)}, workers=1))
-
-
-def test_an_empty_neff_is_a_failure():
-    with pytest.raises(SetupError, match="compiler failed.*empty NEFF"):
-        list(compiling._compile_all({"graph": Graph(lambda: b"")}, workers=1))

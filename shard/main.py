@@ -17,6 +17,7 @@ from shard.config import ShardConfig
 from shard.engine.admission import Admission
 from shard.engine.device import Device
 from shard.engine.engine import Engine
+from shard.engine.features import Features
 from shard.logs import configure_logging, phase
 from shard.selfcheck import check_slots
 from shard.server import start_server
@@ -72,7 +73,10 @@ def load_engine(config: ShardConfig, device: Device, load: Loader = load_backend
     with phase("Warming up and checking every slot"):
         backend.warmup()
         check_slots(backend, vocabulary)
-    return Engine(backend, device, Admission(config, backend.capabilities, vocabulary), config.lookahead)
+    admission = Admission(config, backend.capabilities, vocabulary)
+    return Engine(
+        backend, device, admission, config.lookahead, Features.granted(config, backend.capabilities)
+    )
 
 
 def _serve(engine: Engine, config: ShardConfig, should_stop: Callable[[], bool]) -> None:

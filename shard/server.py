@@ -29,6 +29,9 @@ HEALTH_PROBE_ID = 2**64 - 1
 # TGI's launcher picks a prefill budget of up to this, and its router wants all the blocks to hold as much.
 _SMALLEST_BLOCK = 4096
 _THREADS = 32  # so that calls waiting for the engine leave some for Health
+_MAX_CALLS = 1024  # running or queued
+# A call's bytes. Each request may hold the longest prompt twice, as TGI's v3 router sends it, and a grammar.
+_BYTES_A_SLOT, _SPARE_BYTES = 8 << 20, 64 << 20
 _STATUS = {
     RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     LogitsError: grpc.StatusCode.INTERNAL,
@@ -38,7 +41,7 @@ _STATUS = {
 }
 
 # A method fills in its reply. Prefill and Decode return their Step instead.
-Method = Callable[[Message, Message], Step | None]
+Method = Callable[[Message, Message, grpc.ServicerContext], Step | None]
 
 
 class Servicer:
@@ -72,24 +75,25 @@ class Servicer:
         def handle(request: Message, context: grpc.ServicerContext) -> Message:
             reply = reply_class()
             try:
-                step = method(request, reply)
+                step = method(request, reply, context)
             except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
                 logger.warning("{} failed: {}", name, error)
-                context.abort(_STATUS[type(error)], str(error))
+                status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+                context.abort(status, str(error))
             except Exception as error:
                 logger.exception("{} failed", name)
                 context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
             if step is not None:
                 codec.write_step(reply, step)
                 trailers = codec.error_trailers(step)
-                if trailers and codec.ERRORS_KEY in dict(context.invocation_metadata()):
+                if trailers and _hears_errors(context):
                     context.set_trailing_metadata(trailers)
             return reply
 
         parse = self._schema[f"{name}Request"].FromString
         return grpc.unary_unary_rpc_method_handler(handle, parse, reply_class.SerializeToString)
 
-    def _info(self, request: Message, reply: Message) -> None:
+    def _info(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.dtype = self._engine.capabilities.dtype
         reply.device_type = self._engine.capabilities.device
         # Either way the router charges each request a whole slot.
@@ -98,13 +102,13 @@ class Servicer:
             reply.block_size = self._block_size if self._slots_as_blocks else 1
             reply.attention_impl = "slots"
 
-    def _service_discovery(self, request: Message, reply: Message) -> None:
+    def _service_discovery(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.urls.append(f"unix://{self._socket_path}")
 
-    def _health(self, request: Message, reply: Message) -> None:
+    def _health(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         self._engine.device.check()
 
-    def _warmup(self, request: Message, reply: Message) -> None:
+    def _warmup(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         """Only agree on limits. The back end is warm already, and the batch need not even fit."""
         slots, max_input, max_total = self._limits
         asked_input = request.max_input_tokens if self._is_v3 else request.max_input_length
@@ -127,30 +131,41 @@ class Servicer:
         if self._slots_as_blocks and samples:
             reply.max_supported_total_tokens = (slots + 1) * self._block_size  # block 0 is never handed out
 
-    def _prefill(self, request: Message, reply: Message) -> Step:
+    def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> Step:
         batch = request.batch
         if batch.id == HEALTH_PROBE_ID:  # it bypasses the router's queue, so it may find no slot free
             self._engine.device.check()
             return Step([], None)
         stated = self._states_special_tokens
         requests = [codec.read_request(entry, states_special_tokens=stated) for entry in batch.requests]
-        return self._engine.prefill(batch.id, requests)
+        step = self._engine.prefill(batch.id, requests, _hears_errors(context))
+        if not context.is_active():  # the caller has gone, and will never learn of this batch
+            self._engine.clear(batch.id)
+        return step
 
-    def _decode(self, request: Message, reply: Message) -> Step:
+    def _decode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> Step:
         return self._engine.decode([codec.read_batch(batch) for batch in request.batches])
 
-    def _filter_batch(self, request: Message, reply: Message) -> None:
+    def _filter_batch(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         codec.write_batch(reply.batch, self._engine.filter(request.batch_id, request.request_ids))
 
-    def _clear_cache(self, request: Message, reply: Message) -> None:
+    def _clear_cache(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         self._engine.clear(request.id if request.HasField("id") else None)
+
+
+def _hears_errors(context: grpc.ServicerContext) -> bool:
+    return codec.ERRORS_KEY in dict(context.invocation_metadata())
 
 
 def start_server(engine: Engine, config: ShardConfig) -> grpc.Server:
     """Bind the socket. Launchers take its existence to mean that the model is ready."""
     schemas = [Schema(version) for version in VERSIONS]
     handlers = [Servicer(engine, config, schema).handler() for schema in schemas]
-    server = grpc.server(ThreadPoolExecutor(_THREADS, "grpc"), handlers, options=MESSAGE_SIZE_OPTIONS)
+    largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * engine.limits.slots, 2**31 - 1)
+    options = list((dict(MESSAGE_SIZE_OPTIONS) | {"grpc.max_receive_message_length": largest_call}).items())
+    server = grpc.server(
+        ThreadPoolExecutor(_THREADS, "grpc"), handlers, options=options, maximum_concurrent_rpcs=_MAX_CALLS
+    )
     reflection.enable_server_reflection([schema.service for schema in schemas], server, pool=POOL)
     ensure_unused(config.socket_path)
     umask = os.umask(0o177)  # a chmod afterwards would leave a moment in which anyone could connect

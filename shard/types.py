@@ -102,7 +102,7 @@ class GeneratedText(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """One request's share of a step."""
+    """One token of one request. With speculation, a step may hold several for a request, in order."""
 
     request_id: int
     token: Token
@@ -127,6 +127,7 @@ class Step(NamedTuple):
     forward_ns: int = 0
     decode_ns: int = 0
     total_ns: int = 0
+    waiting: tuple[int, ...] = ()  # the requests whose prompts are still being computed
 
 
 class Limits(NamedTuple):

@@ -14,7 +14,7 @@ from shard.types import CachedBatch, GrammarType, Limits, Request, Sampling
 from shard.wire.client import ShardClient, ShardError
 from tests.support.backends import FakeBackend
 from tests.support.models import BOS
-from tests.support.shards import finish, make_engine, run_alone, running_shard, serving_engine
+from tests.support.shards import finish, make_engine, run_alone, running_shard, serving_engine, wait_until
 
 
 @pytest.fixture
@@ -100,6 +100,34 @@ def test_errors_have_their_own_codes(client, parts):
     client.health()
     parts[1].fault = "prefill"
     assert code(client.prefill, 0, [Request(1, "a", 2)]) == code(client.health) == "INTERNAL"
+
+
+def test_a_prompt_far_over_the_limit_is_the_clients_error(client):
+    with pytest.raises(ShardError, match="in its first") as failure:
+        client.prefill(0, [Request(1, "1" * 1_000_000, 2)])
+    assert failure.value.code is grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_a_call_past_the_size_limit_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr("shard.server._SPARE_BYTES", 0)
+    with running_shard(tiny_model(), FakeBackend, max_batch_size=1) as path, ShardClient(path) as client:
+        with pytest.raises(ShardError, match="larger than max"):
+            client.prefill(0, [Request(1, "1" * (9 << 20), 2)])
+        assert run_alone(client, Request(1, "a", 1))
+
+
+def test_a_prefill_whose_caller_has_gone_leaves_no_batch(client, parts):
+    engine, backend = parts
+    proceed, prefill = threading.Event(), backend.prefill
+    backend.prefill = lambda spans: (proceed.wait(30), prefill(spans))[-1]
+    batch = {"requests": [{"inputs": "a", "stopping_parameters": {"max_new_tokens": 9}}]}
+    call = client._methods["Prefill"].future(client.schema["PrefillRequest"](batch=batch))
+    wait_until(lambda: engine.free_slots == 3)
+    call.cancel()
+    for _ in range(3):  # on the same connection, so the cancellation has arrived by their end
+        client.health()
+    proceed.set()
+    wait_until(lambda: engine.free_slots == 4)
 
 
 def test_our_client_learns_why_a_request_in_company_ended(client):

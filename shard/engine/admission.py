@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from loguru import logger
+
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
 from shard.engine.sequence import Sequence
@@ -24,14 +26,17 @@ class Admission:
         )
         self._model_id = config.model_id
         self._capabilities = capabilities
+        self._has_warned = False
         self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
         eos_ids = [token for token in vocabulary.eos_ids if token < capabilities.vocab_size]
         self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, eos_ids, capabilities.vocab_size)
 
     def admit(self, request: Request) -> Sequence:
         only_counts_prompt = self._only_counts_prompt(request)
-        if only_counts_prompt:
+        if request.prefill_logprobs and not self._capabilities.prompt_logits:
             request = replace(request, prefill_logprobs=False)
+            if not only_counts_prompt:
+                self._warn_of_missing_logprobs()
         self._check_features(request)
         self._check_sizes(request)
         prompt = self._tokenize(request)
@@ -66,11 +71,15 @@ class Admission:
                 "request. Pass the adapter as --model-id, or on /v1/completions set `model` to "
                 f"{self._model_id or 'tgi'!r}"
             )
-        if request.prefill_logprobs and not self._capabilities.prompt_logits:
-            raise RequestError(
-                "Prompt logprobs (decoder_input_details) are off, because they cost an extra graph on "
-                "Neuron. Serve or export the model with --enable-prefill-logprobs. "
-                "TGI's router also asks for them on /v1/completions, unless `stream` is true"
+
+    def _warn_of_missing_logprobs(self) -> None:
+        """A refusal would fail every plain completion behind TGI's router, which always asks for them."""
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "A request asked for prompt logprobs (decoder_input_details, or /v1/completions behind TGI's "
+                "router). This engine has no graph for them, so such requests get no prompt tokens. To have "
+                "them, serve or export the model with --enable-prefill-logprobs or --neuron-engine native"
             )
 
     def _check_sizes(self, request: Request) -> None:
@@ -88,7 +97,7 @@ class Admission:
 
     def _tokenize(self, request: Request) -> list[int]:
         vocabulary, limit = self.vocabulary, self.limits.max_input_tokens
-        prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate)
+        prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate, limit)
         if not prompt:
             if vocabulary.bos_id is None:
                 raise RequestError("The prompt is empty, and the model has no BOS token to start from")

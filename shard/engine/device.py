@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Call(Generic[T]):
-    """Work for the device thread. It is a lighter Future."""
+    """Work for the device thread. Handing over a Future costs several times as much."""
 
     def __init__(self, name: str, work: Callable[[], T], allowance: float) -> None:
         self.name = name
@@ -66,6 +66,12 @@ class Device:
         self._calls.put(call)
         return call
 
+    def run_now(self, name: str, work: Callable[[], T], passes: float = 1) -> Call[T]:
+        """Make a call from within `between_calls`, watched like any other."""
+        call = Call(name, work, self._timeout * passes)
+        self._make(call)
+        return call
+
     def between_calls(self, work: Callable[[], T]) -> T:
         """Do host work on the device's thread, after the calls so far. Its errors are not the device's."""
 
@@ -97,9 +103,12 @@ class Device:
 
     def _run(self) -> None:
         while (call := self._calls.get()) is not None:
-            self._current = call, time.monotonic()
-            call.run()
-            self._current = None
-            if call.error is not None and self._failed is None:
-                self._failed = call
-            call.finish()
+            self._make(call)
+
+    def _make(self, call: Call) -> None:
+        outer, self._current = self._current, (call, time.monotonic())
+        call.run()
+        self._current = outer
+        if call.error is not None and self._failed is None:
+            self._failed = call
+        call.finish()

@@ -1,8 +1,9 @@
-"""Batches and slots: prefill, decode, filter and clear."""
+"""TGI's calls on batches of requests: prefill, decode, filter and clear."""
 
-import heapq
 import threading
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent import futures
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
@@ -10,81 +11,101 @@ from time import perf_counter_ns
 import numpy as np
 from loguru import logger
 
-from shard.backends.base import Backend, Rows, Span
-from shard.backends.columns import Columns
+from shard.backends.base import Backend
 from shard.engine.admission import Admission
-from shard.engine.device import Call, Device
+from shard.engine.device import Device
+from shard.engine.features import Features
+from shard.engine.runner import Runner
 from shard.engine.sequence import Sequence, cut_short
-from shard.sampling.sampler import Choice, logprobs_of
-from shard.sampling.shortlist import shortlists
+from shard.engine.stepper import Outcome, Stepper
+from shard.sampling.sampler import Choice
 from shard.types import CachedBatch, CapacityError, Generation, Request, RequestError, Step, UnknownBatchError
+
+ABANDONED_SECONDS = 60.0  # a batch that no call has named for so long gives way to new requests
 
 # A forward begins with Python, which building the reply would hold up by competing for the interpreter.
 _HEAD_START_SECONDS = 1e-3
-
-_Outcome = tuple[Sequence, Choice | RequestError]
+_ADMISSION_PATIENCE_SECONDS = 0.02
+_LONG_PROMPT_CHARACTERS = 50_000  # tokenising fewer takes less than that patience
 
 
 @dataclass(eq=False)
-class _Row:
-    """A sequence in its slot. `pending` is the forward that holds its next logits, and where."""
+class _Entry:
+    """A request in a batch. It counts as a slot in use even before it has been admitted."""
 
-    sequence: Sequence
-    slot: int
-    pending: tuple[Call[Rows], int] | None = None
+    request: Request
+    sequence: Sequence | None = None
+    admitting: "futures.Future[Sequence] | None" = None
+
+
+@dataclass
+class _Batch:
+    entries: list[_Entry]
+    named_at: float
 
 
 class Engine:
-    """With `lookahead`, the next forward starts as soon as its tokens are chosen.
+    """With `lookahead`, the next step starts as soon as its tokens are chosen, before the reply is built."""
 
-    Only the forward runs ahead. Sampling waits for the router's Decode, so nothing is ever undone.
-    """
-
-    def __init__(self, backend: Backend, device: Device, admission: Admission, lookahead: bool) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        device: Device,
+        admission: Admission,
+        lookahead: bool,
+        features: Features | None = None,
+    ) -> None:
         self.capabilities = backend.capabilities
         self.limits = admission.limits
         self.device = device
-        self._backend = backend
+        self.features = features or Features()
         self._admission = admission
+        self._admitters = futures.ThreadPoolExecutor(2, "admission")
         self._lookahead = lookahead
-        self._free = list(range(self.limits.slots))  # a heap, so that live slots stay close together
-        self._batches: dict[int, list[_Row]] = {}
+        self._stepper = Stepper(Runner(backend, device), self.limits.slots, self.features)
+        self.counters = self._stepper.counters
+        self._batches: dict[int, _Batch] = {}
+        self._prefill_seconds = 0.0
         self._lock = threading.Lock()
 
     @property
     def free_slots(self) -> int:
-        return len(self._free)
+        return self.limits.slots - sum(len(batch.entries) for batch in list(self._batches.values()))
 
-    def prefill(self, batch_id: int, requests: list[Request]) -> Step:
+    def prefill(self, batch_id: int, requests: list[Request], hears_refusals: bool = False) -> Step:
+        """If the caller `hears_refusals` in later steps, a slow admission need not finish in this call."""
         started = perf_counter_ns()
         with self._lock:
+            locked = time.monotonic()
             self._check_room(batch_id, requests)
-            sequences, refusals = self._admit(requests)
-            rows = [_Row(sequence, heapq.heappop(self._free)) for sequence in sequences]
-            # Beside a running batch the newcomers wait, and join that batch's next forward.
+            # Beside a running batch the newcomers wait, and join that batch's next step.
             run_ahead = self._lookahead and not self._batches
-            self._batches[batch_id] = rows
+            entries = [_Entry(request) for request in requests]
+            self._batches[batch_id] = _Batch(entries, self._clock())
             try:
-                self._start_prefill(rows)
-                step = self._step(batch_id, rows, started, alone=len(requests) == 1, run_ahead=run_ahead)
+                if hears_refusals and self.features.chunk_tokens:
+                    self._admit_slow_ones_aside(entries)
+                return self._serve(batch_id, self._stepper.join, started, run_ahead)
             except BaseException:
                 self._keep(batch_id, ())
                 raise
-            return step._replace(generations=refusals + step.generations)
+            finally:
+                self._prefill_seconds += time.monotonic() - locked
 
     def decode(self, batches: list[CachedBatch]) -> Step:
         started = perf_counter_ns()
         with self._lock:
             unknown = [batch.id for batch in batches if batch.id not in self._batches]
             if unknown or not batches:
-                raise UnknownBatchError(f"The shard holds no batch with the ids {unknown}")
+                raise UnknownBatchError(f"The shard holds no batch with the ids {unknown[:8]}")
             for batch in batches:
                 self._keep(batch.id, set(batch.request_ids))
-            rows = [row for batch in batches for row in self._batches.pop(batch.id, [])]
-            self._batches[batches[0].id] = rows
-            if not any(row.pending for row in rows):
-                self._start_decode(rows)
-            return self._step(batches[0].id, rows, started, alone=len(rows) == 1, run_ahead=self._lookahead)
+            named = [self._batches.pop(batch.id, None) for batch in batches]
+            entries = [entry for batch in named if batch for entry in batch.entries]
+            self._batches[batches[0].id] = _Batch(entries, self._clock())
+            if not any(entry.sequence for entry in entries):
+                _wait_for_admissions(entries, futures.FIRST_COMPLETED)
+            return self._serve(batches[0].id, self._stepper.step, started, self._lookahead)
 
     def filter(self, batch_id: int, request_ids: Iterable[int]) -> CachedBatch:
         with self._lock:
@@ -96,62 +117,104 @@ class Engine:
             for cleared in list(self._batches) if batch_id is None else [batch_id]:
                 self._keep(cleared, ())
 
+    def _clock(self) -> float:
+        """It stands still during a Prefill, when a router cannot name its running batch."""
+        return time.monotonic() - self._prefill_seconds
+
     def _check_room(self, batch_id: int, requests: list[Request]) -> None:
-        if len(requests) > len(self._free):
+        for held_id, batch in list(self._batches.items()):
+            if len(requests) > self.free_slots and self._clock() - batch.named_at > ABANDONED_SECONDS:
+                logger.warning("Batch {} was dropped: its client has stopped decoding it", held_id)
+                self._keep(held_id, ())
+        if len(requests) > self.free_slots:
             raise CapacityError(
-                f"{len(requests)} requests arrived with {len(self._free)} of {self.limits.slots} slots free. "
+                f"{len(requests)} requests arrived with {self.free_slots} of {self.limits.slots} slots free. "
                 f"Start the router with --max-batch-size {self.limits.slots}"
             )
         ids = [request.id for request in requests]
-        ids += [row.sequence.request.id for rows in self._batches.values() for row in rows]
+        ids += [entry.request.id for batch in self._batches.values() for entry in batch.entries]
         if batch_id in self._batches or len(set(ids)) < len(ids):
             raise RequestError(f"Batch {batch_id} repeats a batch or request id that is in use")
 
-    def _admit(self, requests: list[Request]) -> tuple[list[Sequence], list[Generation]]:
-        sequences, refusals = [], []
-        for request in requests:
-            try:
-                sequences.append(self._admission.admit(request))
-            except RequestError as error:
-                if len(requests) == 1:
-                    raise
-                logger.warning("Request {} was refused: {}", request.id, error)
-                refusals.append(cut_short(request, self._admission.vocabulary, error))
-        return sequences, refusals
+    def _admit_slow_ones_aside(self, entries: list[_Entry]) -> None:
+        for entry in entries:
+            if entry.request.sampling.grammar or len(entry.request.inputs) > _LONG_PROMPT_CHARACTERS:
+                entry.admitting = self._admitters.submit(self._admission.admit, entry.request)
+        _wait_for_admissions(entries, futures.ALL_COMPLETED)
 
-    def _start_prefill(self, rows: list[_Row]) -> None:
-        plain = [row for row in rows if not row.sequence.request.prefill_logprobs]
-        if plain:
-            spans = [Span(row.slot, 0, row.sequence.prompt) for row in plain]
-            _assign(plain, self.device.submit("prefill", partial(self._backend.prefill, spans), len(spans)))
-        for row in rows:
-            if row.pending is None:
-                _assign([row], self.device.submit("prefill", partial(self._score, row)))
+    def _admit(self, entries: list[_Entry]) -> list[tuple[Request, RequestError]]:
+        """Give a sequence to each entry that can have one now. Returns the refusals."""
+        refusals = []
+        for entry in entries:
+            aside = entry.admitting
+            if entry.sequence is None and (aside is None or aside.done()):
+                try:
+                    entry.sequence = aside.result() if aside else self._admission.admit(entry.request)
+                except RequestError as error:
+                    refusals.append((entry.request, error))
+                except Exception as error:  # in a Decode, it would fail every running request
+                    logger.exception("Admitting request {} failed", entry.request.id)
+                    refusals.append((entry.request, RequestError(f"It cannot be admitted: {error!r:.200}")))
+        return refusals
 
-    def _score(self, row: _Row) -> Rows:
-        """Prefill one prompt, keeping its logprobs and only the last of its logits."""
-        prompt = row.sequence.prompt
-        logprobs: list[float] = []
-        with np.errstate(all="ignore"):
-            for piece in self._backend.score(Span(row.slot, 0, prompt)):
-                logprobs += logprobs_of(piece, prompt[len(logprobs) + 1 :])
-        row.sequence.prompt_logprobs = logprobs
-        return piece[-1:].copy()
-
-    def _start_decode(self, rows: list[_Row]) -> None:
-        if rows:
-            spans = [Span(row.slot, row.sequence.next_position, row.sequence.output[-1:]) for row in rows]
-            _assign(rows, self.device.submit("decode", partial(self._backend.decode, spans)))
-
-    def _step(self, batch_id: int, rows: list[_Row], started: int, *, alone: bool, run_ahead: bool) -> Step:
-        """Give a token to each row that has logits coming. A row that has just joined has none yet."""
+    def _serve(
+        self, batch_id: int, advance: Callable[[list[Sequence]], None], started: int, run_ahead: bool
+    ) -> Step:
+        entries, sampled_ns = self._batches[batch_id].entries, self.counters.sampling_ns
+        refusals = self._admit(entries)
+        self._drop(batch_id, {request.id for request, _ in refusals})
+        sequences = [entry.sequence for entry in entries if entry.sequence]
         waiting = perf_counter_ns()
-        sampling_ns, outcomes = self.device.between_calls(partial(self._advance, batch_id, rows, run_ahead))
-        live = self._batches.get(batch_id)
-        if live and live[0].pending:
-            live[0].pending[0].wait(_HEAD_START_SECONDS)
+        outcomes = self.device.between_calls(partial(self._advance, batch_id, sequences, advance, run_ahead))
+        if run_ahead and (next_step := self._stepper.step_under_way):
+            next_step.wait(_HEAD_START_SECONDS)
         reporting = perf_counter_ns()
+        generations = self._report(refusals, outcomes, alone=len(entries) == 1)
+        batch = self._batches.get(batch_id)
+        live = batch.entries if batch else []
+        now, sampling_ns = perf_counter_ns(), self.counters.sampling_ns - sampled_ns
+        return Step(
+            generations,
+            self._describe(batch_id) if live else None,
+            forward_ns=reporting - waiting - sampling_ns,
+            decode_ns=sampling_ns + now - reporting,
+            total_ns=now - started,
+            waiting=tuple(
+                entry.request.id for entry in live if not (entry.sequence and entry.sequence.output)
+            ),
+        )
+
+    def _advance(
+        self,
+        batch_id: int,
+        sequences: list[Sequence],
+        advance: Callable[[list[Sequence]], None],
+        run_ahead: bool,
+    ) -> list[tuple[Sequence, Outcome]]:
+        """All that lies between two steps. On the device's thread, it needs no wake-up."""
+        with np.errstate(all="ignore"):
+            advance(sequences)
+            outcomes = [
+                (each, outcome) for each in sequences for outcome in self._stepper.take_outcomes(each)
+            ]
+            self._drop(batch_id, {sequence.request.id for sequence in sequences if not sequence.is_running})
+            if run_ahead:
+                self._stepper.start_step(sequences, ahead=True)
+        return outcomes
+
+    def _report(
+        self,
+        refusals: list[tuple[Request, RequestError]],
+        outcomes: list[tuple[Sequence, Outcome]],
+        alone: bool,
+    ) -> list[Generation]:
+        """A request's error fails the call only if it is `alone`, since a router would fail them all."""
         generations = []
+        for request, error in refusals:
+            if alone:
+                raise error
+            logger.warning("Request {} was refused: {}", request.id, error)
+            generations.append(cut_short(request, self._admission.vocabulary, error))
         with np.errstate(all="ignore"):
             for sequence, outcome in outcomes:
                 if isinstance(outcome, Choice):
@@ -161,53 +224,35 @@ class Engine:
                 else:
                     logger.warning("Request {} was cut short: {}", sequence.request.id, outcome)
                     generations.append(sequence.cut_short(outcome))
-        now = perf_counter_ns()
-        batch = self._describe(batch_id) if live else None
-        forward_ns, decode_ns = reporting - waiting - sampling_ns, sampling_ns + now - reporting
-        return Step(generations, batch, forward_ns, decode_ns, now - started)
+        return generations
 
-    def _advance(self, batch_id: int, rows: list[_Row], run_ahead: bool) -> tuple[int, list[_Outcome]]:
-        """All that lies between two forwards, and its time. On the device's thread, it needs no wake-up."""
-        sampling = perf_counter_ns()
-        forwards: dict[Call[Rows], dict[int, Sequence]] = {}
-        for row in rows:
-            if row.pending:
-                (call, index), row.pending = row.pending, None
-                forwards.setdefault(call, {})[index] = row.sequence
-        with np.errstate(all="ignore"):
-            outcomes = [
-                each for call, sequences in forwards.items() for each in _choose(call.result(), sequences)
-            ]
-        live = self._keep(batch_id, {row.sequence.request.id for row in rows if row.sequence.is_running})
-        if run_ahead:
-            self._start_decode(live)
-        return perf_counter_ns() - sampling, outcomes
+    def _drop(self, batch_id: int, request_ids: set[int]) -> None:
+        batch = self._batches.get(batch_id)
+        if batch and (request_ids or not batch.entries):
+            self._keep(batch_id, set(self._describe(batch_id).request_ids) - request_ids)
 
-    def _keep(self, batch_id: int, request_ids: Collection[int]) -> list[_Row]:
+    def _keep(self, batch_id: int, request_ids: Collection[int]) -> None:
         """Free the batch's other slots. A batch with no request left ceases to exist."""
-        kept = []
-        for row in self._batches.pop(batch_id, []):
-            if row.sequence.request.id in request_ids:
-                kept.append(row)
-            else:
-                # The device takes calls in order, so this precedes the slot's next prefill.
-                self.device.submit("release", partial(self._backend.release, row.slot))
-                heapq.heappush(self._free, row.slot)
-        if kept:
-            self._batches[batch_id] = kept
-        return kept
+        batch = self._batches.get(batch_id)
+        if batch is None:
+            return
+        for entry in batch.entries:
+            if entry.request.id not in request_ids:
+                if entry.admitting:
+                    entry.admitting.cancel()
+                if entry.sequence:
+                    self._stepper.leave(entry.sequence)
+        batch.entries = [entry for entry in batch.entries if entry.request.id in request_ids]
+        if not batch.entries:
+            del self._batches[batch_id]
 
     def _describe(self, batch_id: int) -> CachedBatch:
-        ids = tuple(row.sequence.request.id for row in self._batches.get(batch_id, []))
+        batch = self._batches.get(batch_id)
+        ids = tuple(entry.request.id for entry in batch.entries) if batch else ()
         return CachedBatch(batch_id, ids, len(ids) * self.limits.max_total_tokens)
 
 
-def _choose(logits: Rows, sequences: dict[int, Sequence]) -> list[_Outcome]:
-    samplers = {index: sequence.sampler for index, sequence in sequences.items()}
-    offered = shortlists(logits, samplers) if isinstance(logits, Columns) else logits
-    return [(sequence, sequence.advance(offered[index])) for index, sequence in sequences.items()]
-
-
-def _assign(rows: list[_Row], call: Call[Rows]) -> None:
-    for index, row in enumerate(rows):
-        row.pending = call, index
+def _wait_for_admissions(entries: list[_Entry], until: str) -> None:
+    futures.wait(
+        [entry.admitting for entry in entries if entry.admitting], _ADMISSION_PATIENCE_SECONDS, until
+    )

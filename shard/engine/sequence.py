@@ -1,6 +1,8 @@
 """One request's tokens and the rules that finish it."""
 
 import math
+from array import array
+from collections import abc
 
 from shard.backends.base import Logits
 from shard.sampling.sampler import Choice, Sampler, Shortlist
@@ -9,7 +11,7 @@ from shard.types import FinishReason, GeneratedText, Generation, LogitsError, Re
 
 
 class Sequence:
-    """The slot holds the prompt and all of the output except its last token, which is fed next."""
+    """Its slot holds the first `computed` of its tokens, which are the prompt and then the output."""
 
     def __init__(
         self,
@@ -22,18 +24,33 @@ class Sequence:
         self.request = request
         self.prompt = prompt
         self.output: list[int] = []
+        self.tokens = array("i", prompt)
+        self.slot = -1
+        self.computed = 0
+        self.reused = 0  # the prompt tokens that were found in the cache
+        self.drafts: abc.Sequence[int] = ()  # guesses, which the step under way verifies
         self.finish_reason: FinishReason | None = None
+        self.has_failed = False
         self.prompt_logprobs: list[float] | None = None  # sent once, with the first token
         self._max_new_tokens = max_new_tokens
         self.sampler = sampler
         self._vocabulary = vocabulary
         self._stream = TextStream(vocabulary, prompt)
-        self._piece: str | None = None  # the last token's text, decoded when first needed
+        self._reported = 0
         self._stops = StopStrings(request.stop_sequences)
+        self._searched = TextStream(vocabulary, prompt)  # for stop strings; it runs ahead of the reports
 
     @property
     def is_running(self) -> bool:
         return self.finish_reason is None
+
+    @property
+    def is_scored(self) -> bool:
+        return self.request.prefill_logprobs
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_new_tokens - len(self.output)
 
     @property
     def next_position(self) -> int:
@@ -44,35 +61,33 @@ class Sequence:
         try:
             choice = self.sampler.choose(logits)
         except RequestError as error:
-            self.finish_reason = FinishReason.EOS_TOKEN
+            self.finish_reason, self.has_failed = FinishReason.EOS_TOKEN, True
             return error
         self.output.append(choice.token)
+        self.tokens.append(choice.token)
         if len(self.output) >= self._max_new_tokens:
             self.finish_reason = FinishReason.LENGTH
         elif choice.token in self._vocabulary.eos_ids and not self.request.ignore_eos_token:
             self.finish_reason = FinishReason.EOS_TOKEN
-        self._piece = None
-        if self.is_running and self.request.stop_sequences and self._stops.found_after(self._last_piece()):
+        elif self.request.stop_sequences and self._stops.found_after(self._searched.push(choice.token)):
             self.finish_reason = FinishReason.STOP_SEQUENCE
         return choice
 
-    def _last_piece(self) -> str:
-        if self._piece is None:
-            self._piece = self._stream.push(self.output[-1], last=not self.is_running)
-        return self._piece
-
     def report(self, choice: Choice) -> Generation:
-        vocabulary = self._vocabulary
+        """The Generation of the oldest token that has had none."""
+        self._reported += 1
+        reason = self.finish_reason if self._reported == len(self.output) and not self.has_failed else None
+        text = self._stream.push(choice.token, last=reason is not None)
         logprob, ranked = choice.logprobs(self.request.top_n_tokens)
         prompt_tokens: tuple[Token, ...] = ()
         if self.prompt_logprobs is not None:
-            prompt_tokens = tuple(map(vocabulary.token, self.prompt, [math.nan, *self.prompt_logprobs]))
+            prompt_tokens = self._vocabulary.tokens(self.prompt, [math.nan, *self.prompt_logprobs])
             self.prompt_logprobs = None
         return Generation(
             self.request.id,
-            Token(choice.token, logprob, self._last_piece(), choice.token in vocabulary.special_ids),
-            None if self.finish_reason is None else self._ending(self.finish_reason),
-            tuple(vocabulary.token(*entry) for entry in ranked) if ranked else (),
+            Token(choice.token, logprob, text, choice.token in self._vocabulary.special_ids),
+            None if reason is None else self._ending(reason),
+            tuple(self._stream.alternative(*entry) for entry in ranked) if ranked else (),
             prompt_tokens,
         )
 

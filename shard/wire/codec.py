@@ -104,21 +104,19 @@ def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:
     message.is_special.extend(specials)
 
 
-def _read_generation(message: Message, error: str | None = None, refused: bool = False) -> Generation:
-    tokens, ending = message.tokens, None
-    if message.HasField("generated_text"):
+def _read_generations(message: Message, error: str | None = None, refused: bool = False) -> list[Generation]:
+    """One for each token. The prompt goes with the first, and the ending with the last."""
+    tops = chain(map(_read_tokens, message.top_tokens), repeat(()))
+    tokens = _read_tokens(message.tokens)
+    generations = [Generation(message.request_id, token, None, next(tops)) for token in tokens]
+    if generations and message.HasField("prefill_tokens"):
+        generations[0] = generations[0]._replace(prefill_tokens=_read_tokens(message.prefill_tokens))
+    if generations and message.HasField("generated_text"):
         end = message.generated_text
         seed = end.seed if end.HasField("seed") else None
         ending = GeneratedText(end.text, end.generated_tokens, FinishReason(end.finish_reason), seed)
-    return Generation(
-        message.request_id,
-        Token(tokens.ids[0], tokens.logprobs[0], tokens.texts[0], tokens.is_special[0]),
-        ending,
-        _read_tokens(message.top_tokens[0]) if message.top_tokens else (),
-        _read_tokens(message.prefill_tokens) if message.HasField("prefill_tokens") else (),
-        error,
-        refused,
-    )
+        generations[-1] = generations[-1]._replace(generated_text=ending, error=error, refused=refused)
+    return generations
 
 
 def _write_generation(message: Message, generation: Generation) -> None:
@@ -142,19 +140,29 @@ def _write_generation(message: Message, generation: Generation) -> None:
 
 def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> Step:
     errors = next((dict(json.loads(value)) for key, value in trailers if key == ERRORS_KEY), {})
+    read = [
+        (entry.request_id, _read_generations(entry, *errors.get(entry.request_id, ())))
+        for entry in message.generations
+    ]
     return Step(
-        [_read_generation(entry, *errors.get(entry.request_id, ())) for entry in message.generations],
+        [generation for _, generations in read for generation in generations],
         read_batch(message.batch) if message.HasField("batch") else None,
         message.forward_ns,
         message.decode_ns,
         message.total_ns,
+        tuple(request_id for request_id, generations in read if not generations),
     )
 
 
 def write_step(message: Message, step: Step) -> None:
-    add = message.generations.add
+    add, request_id = message.generations.add, None
     for generation in step.generations:
-        _write_generation(add(), generation)
+        if generation.request_id != request_id:  # a request's tokens of one step share a message
+            entry, request_id = add(), generation.request_id
+        _write_generation(entry, generation)
+    # A router notices that a client has hung up only when its request gets a Generation.
+    for request_id in step.waiting:
+        add(request_id=request_id).tokens.SetInParent()
     if step.batch is not None:
         write_batch(message.batch, step.batch)
     message.forward_ns = step.forward_ns

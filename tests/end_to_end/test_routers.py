@@ -9,6 +9,7 @@ import pytest
 from shard.text import Vocabulary
 from tests.end_to_end.schemas import SCHEMAS, TOOLS, validate_call
 from tests.end_to_end.traffic import (
+    OPENINGS,
     SHAPE_FLAGS,
     assert_every_slot_comes_free,
     crowd_plan,
@@ -97,6 +98,26 @@ def test_sixteen_clients_on_four_slots_get_the_tokens_that_they_get_alone(tiny):
     assert_crowd_is_served(*tiny)
 
 
+@pytest.fixture(scope="module")
+def answers_without_features(tiny_model):
+    flags = "--no-prefix-caching", "--prefill-chunk-tokens", 0, "--router", "builtin"
+    with (
+        serving("--model-id", tiny_model(), *SHAPE_FLAGS, *flags) as server,
+        http_client(server.url) as client,
+    ):
+        return [stream_ids(client, *entry) for entry in crowd_plan(openings=OPENINGS)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ROUTERS)
+def test_reuse_chunks_and_drafts_change_no_token(tiny_model, answers_without_features, version):
+    features = "--prefill-chunk-tokens", 7, "--speculate", 3, "--lookahead"
+    with behind(version, tiny_model(), *SHAPE_FLAGS, *features) as (server, client):
+        together, health = run_crowd(client, crowd_plan(openings=OPENINGS))
+        assert (together, set(health)) == (answers_without_features, {200})
+        assert_every_slot_comes_free(server.socket_path)
+
+
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_schema_holds_as_the_router_compiles_it(tiny, name):
     grammar = {"type": "json", "value": SCHEMAS[name]}
@@ -121,7 +142,7 @@ def test_the_emulator_serves_behind_a_router(tiny_model, version):
     ):
         assert_generates_like_transformers(client, tiny_model())
         assert_crowd_is_served(server, client)
-        # The router asks for prompt logprobs here, and only v3 says which route asks.
+        # The router asks for prompt logprobs here, which this engine has no graph for.
         body = {"model": str(tiny_model()), "prompt": PROMPT, "max_tokens": 2}
         reply = client.post("/v1/completions", json=body)
-        assert reply.is_success if version == "v3" else "--enable-prefill-logprobs" in reply.text
+        assert reply.json()["usage"]["completion_tokens"] == 2

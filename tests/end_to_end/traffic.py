@@ -12,6 +12,7 @@ from tests.support.routers import stream_tokens
 from tests.support.shards import wait_until
 
 SHAPE_FLAGS = "--max-batch-size", 4, "--max-input-tokens", 96, "--max-total-tokens", 256, "--dtype", "float32"
+OPENINGS = "1234 1234 1234 1234 1234 1", "98765 98765 98765 98765 "
 _MANNERS = [
     {},
     {"do_sample": True},
@@ -33,12 +34,15 @@ def stream_ids(client, body, hang_up_after=None):
     return [token["id"] for token in stream_tokens(client, body, hang_up_after)]
 
 
-def crowd_plan(count=16):
+def crowd_plan(count=16, openings=("",)):
     """(body, tokens after which to hang up). Those who hang up ask for far more than they read."""
-    return [
+    plan = [
         (mixed_body(n, 150), 1 + n % 5) if n % 3 == 1 else (mixed_body(n, 4 + 2 * n), None)
         for n in range(count)
     ]
+    for n, (body, _) in enumerate(plan):
+        body["inputs"] = openings[n % len(openings)] + body["inputs"]
+    return plan
 
 
 def run_crowd(client, plan):
@@ -64,3 +68,4 @@ def assert_every_slot_comes_free(socket_path):
                 return False
 
         wait_until(all_fit)
+        shard.clear(2**50)

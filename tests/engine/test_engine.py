@@ -162,12 +162,26 @@ def test_an_empty_prompt_starts_from_bos(parts):
 
 
 def test_what_the_back_end_lacks_is_refused_before_it_reaches_the_device(tiny_model):
-    engine, backend = make_engine(tiny_model(), lambda c: FakeBackend(c, vocab_size=50, prompt_logits=False))
-    with pytest.raises(RequestError, match="--enable-prefill-logprobs"):
-        engine.prefill(0, [request(1, prefill_logprobs=True)])
+    engine, backend = make_engine(tiny_model(), lambda c: FakeBackend(c, vocab_size=50))
     with pytest.raises(RequestError, match="the model has 50 embeddings"):
         engine.prefill(0, [request(1)])
     assert not backend.calls
+
+
+def test_without_their_graph_prompt_logprobs_are_left_out_with_one_warning(tiny_model, logs):
+    engine, _ = make_engine(tiny_model(), lambda c: FakeBackend(c, prompt_logits=False))
+    for _ in range(2):
+        assert run_alone(engine, request(1, prefill_logprobs=True)) == run_alone(engine, request(1))
+    assert sum("--enable-prefill-logprobs" in line for line in logs) == 1
+
+
+def test_a_batch_that_its_client_has_abandoned_gives_way(engine, assert_unharmed, monkeypatch, logs):
+    engine.prefill(0, [request(id_) for id_ in range(10, 14)])
+    with pytest.raises(CapacityError):
+        engine.prefill(1, [request(1)])
+    monkeypatch.setattr("shard.engine.engine.ABANDONED_SECONDS", 0)
+    assert_unharmed([engine.prefill(1, [request(1)])], [1])
+    assert any("Batch 0 was dropped" in line for line in logs)
 
 
 def test_a_routers_completion_gets_its_prompt_counted_without_the_extra_graph(tiny_model):

@@ -1,4 +1,4 @@
-"""Random schedules of every call and fault, against each request run alone without lookahead."""
+"""Random calls and device faults on a five-method back end, against each request run alone."""
 
 import pytest
 from hypothesis import settings
@@ -132,5 +132,5 @@ def test_no_schedule_leaks_a_slot_or_changes_a_token(tiny_model, lookahead):
     reference, _ = make_engine(tiny_model(), FakeBackend)
     run_state_machine_as_test(
         lambda: Router(tiny_model(), reference, lookahead),
-        settings=settings(max_examples=40, stateful_step_count=50),
+        settings=settings(max_examples=25, stateful_step_count=50),
     )

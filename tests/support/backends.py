@@ -1,10 +1,11 @@
 """Back ends that need no torch, whose outputs a test can work out."""
 
+import dataclasses
 import zlib
 
 import numpy as np
 
-from shard.backends.base import Capabilities, check_spans
+from shard.backends.base import SCORED_ROWS, Capabilities, MethodsOverForward, check_spans
 from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
@@ -18,6 +19,14 @@ def endless_logits(tokens):
     """With these, only its length ends a request."""
     logits = hashed_logits(tokens)
     logits[[EOS, END_OF_TURN]] = -100
+    return logits
+
+
+def echoing_logits(tokens):
+    """A model that mostly repeats what followed its last two tokens before, so that drafts hit and miss."""
+    logits, tokens = endless_logits(tokens), list(tokens)
+    earlier = [at + 2 for at in range(len(tokens) - 2) if tokens[at : at + 2] == tokens[-2:]]
+    logits[tokens[earlier[-1]] if earlier else tokens[-min(10, len(tokens))]] += 11
     return logits
 
 
@@ -60,6 +69,52 @@ class FakeBackend:
             self.fault = None
             raise RuntimeError("injected fault")
         return np.stack([self.logits_for(self.slots[span.slot]) for span in spans])
+
+
+class AppendingBackend(MethodsOverForward, FakeBackend):
+    """A FakeBackend with `forward` and `copy`. It holds its caller to every rule of that contract."""
+
+    def __init__(self, config, logits_for=echoing_logits):
+        super().__init__(config, logits_for)
+        self.capabilities = dataclasses.replace(self.capabilities, appends=True, max_drafts=4)
+        self._newest = {}  # kind of forward -> its logits
+
+    def forward(self, spans):
+        check_spans(spans, self.capabilities)
+        (is_step,) = {span.is_step for span in spans}
+        self.calls.append(("step" if is_step else "prompts", list(spans)))
+        histories = []
+        for slot, start, tokens, wanted, *_ in spans:
+            assert start <= len(self.slots.get(slot, [])) and 0 <= wanted <= len(tokens)
+            if is_step:
+                assert wanted == len(tokens) <= 1 + self.capabilities.max_drafts
+            else:
+                assert wanted <= 1 or (len(spans) == 1 and len(tokens) <= SCORED_ROWS)
+            held = self.slots[slot] = self.slots.get(slot, [])[:start] + list(tokens)
+            histories += [held[: len(held) - back] for back in reversed(range(wanted))]
+        self._newest[is_step] = _DeviceLogits(histories, self.logits_for, lambda: self._newest[is_step])
+        return self._newest[is_step]
+
+    def copy(self, source, target, length):
+        assert source != target and length <= len(self.slots[source])
+        self.calls.append(("copy", (source, target, length)))
+        self.slots[target] = self.slots[source][:length]
+
+    @property
+    def prompt_tokens_computed(self):
+        return sum(len(span.tokens) for name, spans in self.calls if name == "prompts" for span in spans)
+
+
+class _DeviceLogits:
+    def __init__(self, histories, logits_for, newest):
+        self._histories, self._logits_for, self._newest = histories, logits_for, newest
+
+    def __len__(self):
+        return len(self._histories)
+
+    def __getitem__(self, row):
+        assert self._newest() is self, "a later forward has overwritten these logits"
+        return self._logits_for(self._histories[row])
 
 
 class ScriptedBackend(FakeBackend):

@@ -10,6 +10,7 @@ from shard.config import ShardConfig
 from shard.engine.admission import Admission
 from shard.engine.device import Device
 from shard.engine.engine import Engine
+from shard.engine.features import Features
 from shard.server import start_server
 from shard.text import Vocabulary
 from tests.support.backends import ScriptedBackend
@@ -24,7 +25,8 @@ def make_engine(model_dir, load=load_backend, **fields):
     device = Device()
     backend = device.submit("loading", lambda: load(config)).result()
     admission = Admission(config, backend.capabilities, Vocabulary.load(model_dir))
-    return Engine(backend, device, admission, config.lookahead), backend
+    features = Features.granted(config, backend.capabilities)
+    return Engine(backend, device, admission, config.lookahead, features), backend
 
 
 @contextmanager

@@ -1,0 +1,216 @@
+"""One step of the sequences that a call names: schedule, run, post-process, all on the device's thread."""
+
+import sys
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import NamedTuple
+
+from shard.backends.base import ForwardSpan
+from shard.backends.columns import Columns
+from shard.backends.logits import Logits
+from shard.engine.device import Call
+from shard.engine.drafts import Drafter, NgramDrafter
+from shard.engine.features import Features
+from shard.engine.runner import Runner
+from shard.engine.scheduler import schedule_prompts, schedule_step
+from shard.engine.sequence import Sequence
+from shard.engine.slots import Prefix, Slots
+from shard.sampling.sampler import Choice
+from shard.sampling.shortlist import shortlists
+from shard.types import RequestError
+
+# While no stream waits for a token, chunks only let requests join and leave, so they may be longer.
+_IDLE_CHUNKS = 8
+
+Outcome = Choice | RequestError
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    sampling_ns: int = 0
+
+
+@dataclass
+class _State:
+    drafter: Drafter | None
+    awaited: Prefix | None  # the start of its prompt, which another sequence is about to compute
+    outcomes: list[Outcome] = field(default_factory=list)  # chosen, and not yet sent
+
+
+class _Pending(NamedTuple):
+    call: Call[Logits]
+    sequences: list[Sequence]
+    spans: list[ForwardSpan]
+
+
+class Stepper:
+    def __init__(self, runner: Runner, slot_count: int, features: Features) -> None:
+        self.counters = Counters()
+        self._runner = runner
+        self._features = features
+        self._slots = Slots(slot_count)
+        self._states: dict[Sequence, _State] = {}
+        self._pending: _Pending | None = None  # the step that has started, and has not been sampled
+
+    @property
+    def step_under_way(self) -> Call[Logits] | None:
+        return self._pending.call if self._pending else None
+
+    def join(self, sequences: list[Sequence]) -> None:
+        """A Prefill: compute the new prompts or, with chunking, those that one chunk can finish."""
+        self._place(sequences)
+        self._compute_prompts(sequences, may_cut=False)
+
+    def step(self, sequences: list[Sequence]) -> None:
+        """A Decode: a token or more for each sequence that is past its prompt, and a chunk of the prompts."""
+        self._place(sequences)
+        if not self._is_ahead(sequences):
+            self.start_step(sequences, ahead=False)
+        self._finish_step()
+        self._stop_awaiting_others_than(sequences)
+        self._compute_prompts(sequences, may_cut=True)
+
+    def start_step(self, sequences: list[Sequence], ahead: bool) -> None:
+        self._finish_step()  # of another batch: its logits would not outlive this one
+        stepping = [sequence for sequence in sequences if sequence.output and sequence.is_running]
+        if not stepping:
+            return
+        if self._features.drafts:
+            for sequence in stepping:
+                self._draft(sequence)
+        spans = schedule_step(stepping)
+        for sequence in stepping:
+            sequence.computed += 1  # a draft counts once it has been accepted
+        self._pending = _Pending(self._runner.step(spans, ahead), stepping, spans)
+
+    def take_outcomes(self, sequence: Sequence) -> list[Outcome]:
+        state = self._states[sequence]
+        outcomes, state.outcomes = state.outcomes, []
+        return outcomes
+
+    def leave(self, sequence: Sequence) -> None:
+        """Free the sequence's slot, if it has one. This alone may be called from another thread."""
+        if self._states.pop(sequence, None) is None:
+            return
+        keep = self._features.prefix_caching and not sequence.has_failed
+        self._slots.release(sequence.slot, keep)
+        if not keep:
+            self._runner.release(sequence.slot)
+        if self._pending and not any(each in self._states for each in self._pending.sequences):
+            self._pending = None
+        for state in self._states.values():
+            if state.awaited and state.awaited.slot == sequence.slot:
+                state.awaited = None
+
+    def _place(self, sequences: list[Sequence]) -> None:
+        new = [sequence for sequence in sequences if sequence not in self._states]
+        reuses = self._features.prefix_caching
+        if reuses and len(new) > 1:  # or one of them might evict the prefix of another
+            new.sort(key=lambda sequence: -self._slots.longest_held(sequence.tokens))
+        for sequence in new:
+            slot, reused, coming = self._slots.acquire(sequence, reuses and not sequence.is_scored)
+            sequence.slot = slot
+            self._states[sequence] = _State(NgramDrafter() if self._features.drafts else None, coming)
+            self.counters.prompt_tokens += len(sequence.prompt)
+            self._reuse(sequence, reused)
+
+    def _reuse(self, sequence: Sequence, prefix: Prefix) -> None:
+        self.counters.reused_tokens += prefix.length - sequence.reused
+        sequence.computed = sequence.reused = prefix.length
+        if prefix.slot != sequence.slot:
+            self._runner.copy(prefix.slot, sequence.slot, prefix.length)
+
+    def _is_ahead(self, sequences: list[Sequence]) -> bool:
+        """Whether lookahead has started their step. Those that have just joined then wait for the next."""
+        started = set(self._pending.sequences) if self._pending else ()
+        return any(sequence in started or self._states[sequence].outcomes for sequence in sequences)
+
+    def _draft(self, sequence: Sequence) -> None:
+        if drafter := self._states[sequence].drafter:
+            limit = min(self._features.drafts, sequence.tokens_left - 1)
+            sequence.drafts = drafter.propose(sequence.tokens, limit)
+
+    def _finish_step(self) -> None:
+        if pending := self._pending:
+            logits = pending.call.result()  # a failure stays pending for as long as its sequences do
+            self._pending = None
+            self._choose(logits, pending.sequences, pending.spans)
+
+    def _stop_awaiting_others_than(self, sequences: list[Sequence]) -> None:
+        """A prefix is worth waiting for only if this call is computing it."""
+        slots = {sequence.slot for sequence in sequences if not sequence.output}
+        self._copy_awaited(sequences)
+        for sequence in sequences:
+            state = self._states[sequence]
+            if state.awaited and state.awaited.slot not in slots:
+                state.awaited = None
+
+    def _copy_awaited(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            state = self._states[sequence]
+            if state.awaited and self._slots.holder(state.awaited.slot).computed >= state.awaited.length:
+                prefix, state.awaited = state.awaited, None
+                self._reuse(sequence, prefix)
+
+    def _compute_prompts(self, sequences: list[Sequence], may_cut: bool) -> None:
+        budget = self._features.chunk_tokens
+        if not budget:
+            budget, may_cut = sys.maxsize, False
+            self._stop_awaiting_others_than(sequences)
+        elif not any(sequence.output for sequence in self._states):
+            budget *= _IDLE_CHUNKS
+        prompts = [sequence for sequence in sequences if sequence.computed < len(sequence.prompt)]
+        while spans := schedule_prompts([s for s in prompts if not self._states[s].awaited], budget, may_cut):
+            by_slot = {sequence.slot: sequence for sequence in prompts}
+            self._run_prompts([by_slot[span.slot] for span in spans], spans)
+            self._copy_awaited(prompts)
+            budget -= sum(len(span.tokens) for span in spans)
+
+    def _run_prompts(self, sequences: list[Sequence], spans: list[ForwardSpan]) -> None:
+        first = sequences[0]
+        if first.is_scored:
+            logprobs, logits = self._runner.score(spans[0], first.prompt)
+            first.prompt_logprobs = (first.prompt_logprobs or []) + logprobs
+            is_finished = first.computed + len(spans[0].tokens) == len(first.prompt)
+            spans = [spans[0]._replace(wanted=int(is_finished))]
+        else:
+            logits = self._runner.prompts(spans)
+        for sequence, span in zip(sequences, spans, strict=True):
+            sequence.computed += len(span.tokens)
+        self._choose(logits, sequences, spans)
+
+    def _choose(self, logits: Logits, sequences: list[Sequence], spans: list[ForwardSpan]) -> None:
+        """Sample each sequence's first row, and the next one for as long as its drafts prove right."""
+        started, rows, row = perf_counter_ns(), {}, 0
+        for sequence, span in zip(sequences, spans, strict=True):
+            if span.wanted and sequence in self._states:
+                rows[row] = sequence
+            row += span.wanted
+        offered = None
+        if isinstance(logits, Columns) and not self._features.drafts:
+            offered = shortlists(logits, {row: sequence.sampler for row, sequence in rows.items()})
+        for row, sequence in rows.items():
+            outcome = sequence.advance(offered[row] if offered else self._runner.row(logits, row))
+            self._states[sequence].outcomes.append(outcome)
+            if sequence.drafts:
+                self._verify(sequence, logits, row)
+        self.counters.sampling_ns += perf_counter_ns() - started
+
+    def _verify(self, sequence: Sequence, logits: Logits, row: int) -> None:
+        """Every token is chosen by the request's own sampler, so drafts cannot change the output."""
+        state, accepted = self._states[sequence], 0
+        for draft in sequence.drafts:
+            if not sequence.is_running or sequence.output[-1] != draft:
+                break
+            accepted += 1
+            sequence.computed += 1
+            state.outcomes.append(sequence.advance(self._runner.row(logits, row + accepted)))
+        self.counters.drafted_tokens += len(sequence.drafts)
+        self.counters.accepted_tokens += accepted
+        sequence.drafts = ()
+        if state.drafter:
+            state.drafter.record(accepted)

@@ -1,0 +1,226 @@
+"""Prefix reuse, chunked prefill and speculation, on a back end that shows what it was asked to compute."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from shard.engine.admission import Admission
+from shard.engine.features import Features
+from shard.types import CachedBatch, GrammarType, LogitsError, Request, Sampling
+from shard.wire.client import ShardClient
+from tests.support.backends import AppendingBackend, FakeBackend, echoing_logits, endless_logits
+from tests.support.schedules import assert_schedules_change_no_token
+from tests.support.shards import finish, make_engine, run_alone, serving_engine, token_ids
+
+# A digit is one token, and BOS comes before them.
+SYSTEM, OTHER = "1234567890" * 4, "9876543210" * 4
+
+
+def request(id_, inputs, length=3, **fields):
+    return Request(id_, inputs, length, ignore_eos_token=True, **fields)
+
+
+@pytest.fixture
+def start(tiny_model):
+    return lambda **fields: make_engine(tiny_model(), AppendingBackend, **fields)
+
+
+def computed_by(backend, action):
+    before = backend.prompt_tokens_computed
+    action()
+    return backend.prompt_tokens_computed - before
+
+
+def copies(backend):
+    return [arguments for name, arguments in backend.calls if name == "copy"]
+
+
+@pytest.mark.parametrize("lookahead", [False, True], ids=["plain", "lookahead"])
+@pytest.mark.parametrize(("chunk", "drafts"), [(0, 0), (3, 0), (0, 4), (11, 2)])
+def test_no_schedule_changes_a_token_or_loses_a_slot(tiny_model, lookahead, chunk, drafts):
+    features = {"lookahead": lookahead, "prefill_chunk_tokens": chunk, "speculate": drafts}
+    counted = assert_schedules_change_no_token(tiny_model(), AppendingBackend, 20, tolerance=0, **features)
+    assert counted["reused_tokens"] > 0
+    assert (
+        0 < counted["accepted_tokens"] < counted["drafted_tokens"]
+        if drafts
+        else not counted["drafted_tokens"]
+    )
+
+
+def test_a_conversation_computes_only_what_is_new(start):
+    engine, backend = start()
+    run_alone(engine, request(1, SYSTEM + "11", 1))
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "11222"))) == 3
+    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM + "11222"))) == 1
+    assert not copies(backend)
+
+
+def test_generated_tokens_are_reused_too(start):
+    engine, backend = start()
+    digits = Sampling(grammar="[0-9]{30}", grammar_type=GrammarType.REGEX)
+    answer = run_alone(engine, request(1, "7", 30, sampling=digits))[-1].generated_text.text
+    assert computed_by(backend, lambda: run_alone(engine, request(2, f"7{answer}55"))) == 3
+
+
+def test_a_prefix_is_copied_from_a_busy_slot(start):
+    engine, backend = start()
+    engine.prefill(0, [request(1, SYSTEM + "1", 50)])
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "22"))) == 2
+    assert copies(backend) == [(0, 1, 41)]
+
+
+def test_another_conversation_is_not_destroyed_for_its_opening(start):
+    engine, backend = start()
+    run_alone(engine, request(1, SYSTEM + OTHER))
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "55"))) == 2
+    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM + OTHER + "6"))) == 1
+
+
+def test_unrelated_requests_take_empty_slots_and_then_the_least_valuable(start):
+    engine, backend = start()
+    run_alone(engine, request(1, SYSTEM * 2))
+    for number in range(8):
+        run_alone(engine, request(2, f"{number}"))
+    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM * 2))) == 1
+
+
+def test_a_prefix_that_nobody_asks_for_is_evicted_in_the_end(start):
+    engine, backend = start()
+    run_alone(engine, request(1, SYSTEM * 2))
+    for number in range(40):
+        run_alone(engine, request(2, f"{number}"))
+    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM * 2))) == 81
+
+
+def test_a_newcomer_does_not_evict_the_prefix_of_one_that_comes_with_it(start):
+    engine, backend = start(max_batch_size=2)
+    run_alone(engine, request(1, SYSTEM))
+    run_alone(engine, request(2, OTHER * 2))
+    assert computed_by(backend, lambda: engine.prefill(0, [request(3, "5"), request(4, SYSTEM + "5")])) == 3
+
+
+@pytest.mark.parametrize("chunk", [0, 2])
+def test_requests_that_arrive_together_compute_their_opening_once(start, chunk):
+    engine, backend = start(prefill_chunk_tokens=chunk)
+    finish(engine, engine.prefill(0, [request(id_, f"{SYSTEM}{id_}") for id_ in range(4)]))
+    assert backend.prompt_tokens_computed == 41 + 4
+
+
+def test_prompt_logprobs_are_complete_after_a_hit(start):
+    engine, _ = start(prefill_chunk_tokens=2)
+    run_alone(engine, request(1, SYSTEM * 2))
+    first, *_ = run_alone(engine, request(2, SYSTEM * 2, prefill_logprobs=True))
+    ids = [token.id for token in first.prefill_tokens]
+    rows = [echoing_logits(ids[:end]).astype(float) for end in range(1, 81)]
+    expected = [row[id_] - np.log(np.exp(row).sum()) for row, id_ in zip(rows, ids[1:], strict=True)]
+    assert [token.logprob for token in first.prefill_tokens[1:]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_slot_that_gave_nan_is_not_reused(start):
+    engine, backend = start()
+    backend.logits_for = lambda tokens: endless_logits(tokens) * np.nan
+    with pytest.raises(LogitsError):
+        run_alone(engine, request(1, SYSTEM))
+    backend.logits_for = endless_logits
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM))) == 41
+
+
+def test_nothing_is_reused_when_it_is_off(start):
+    engine, backend = start(prefix_caching=False)
+    assert [computed_by(backend, lambda: run_alone(engine, request(1, SYSTEM))) for _ in range(2)] == [41, 41]
+
+
+@pytest.mark.parametrize("lookahead", [False, True])
+def test_a_stream_gets_a_token_after_every_chunk_of_a_long_prompt(start, lookahead):
+    engine, backend = start(prefill_chunk_tokens=10, lookahead=lookahead)
+    stream = engine.prefill(0, [request(1, "1", 50)])
+    joining = engine.prefill(1, [request(2, OTHER)])
+    assert (len(stream.generations), joining.generations, joining.waiting) == (1, [], (2,))
+    batches, heard = [stream.batch, joining.batch], []
+    for _ in range(5):
+        step = engine.decode(batches)
+        batches = [step.batch]
+        heard.append([generation.request_id for generation in step.generations])
+    assert heard == [[1], [1], [1], [1], [1, 2]]
+    pieces = [spans[0] for name, spans in backend.calls if name == "prompts"][1:]
+    assert [(len(piece.tokens), piece.wanted) for piece in pieces] == [(10, 0)] * 4 + [(1, 1)]
+
+
+def test_a_hang_up_in_mid_prompt_frees_the_slot_and_keeps_the_work(start):
+    engine, backend = start(prefill_chunk_tokens=4)
+    step = engine.decode([engine.prefill(0, [request(1, SYSTEM * 2)]).batch])
+    assert (step.waiting, backend.prompt_tokens_computed) == ((1,), 32)
+    assert engine.decode([CachedBatch(0, ())]).batch is None
+    assert engine.free_slots == 4
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM * 2))) == 81 - 32
+
+
+def test_drafts_save_steps_and_respect_stop_strings_and_limits(start):
+    (engine, backend), (plain, _) = start(speculate=4), start()
+    for fields in ({}, {"stop_sequences": ("78",)}):
+        for length in range(1, 12):
+            asked = request(1, SYSTEM, length, **fields)
+            assert run_alone(engine, asked) == run_alone(plain, asked)
+    backend.calls.clear()
+    run_alone(engine, request(1, SYSTEM, 21))
+    assert sum(name == "step" for name, _ in backend.calls) <= 10
+
+
+def test_drafting_pauses_while_drafts_miss(start):
+    engine, backend = start(speculate=4)
+    # Only two tokens are ever chosen, so every ending has occurred before, and predicts nothing.
+    one, two = (engine._admission.vocabulary.encode(digit, False)[0] for digit in "12")
+
+    def contrary(tokens):
+        logits = np.zeros(backend.capabilities.vocab_size, np.float32)
+        drafts = backend.calls[-1][1][0].tokens[1:]
+        logits[two if list(drafts[:1]) == [one] else one] = 9
+        return logits
+
+    backend.logits_for = contrary
+    run_alone(engine, request(1, "1" * 20 + "2" * 20, 200))
+    drafting = sum(len(spans[0].tokens) > 1 for name, spans in backend.calls if name == "step")
+    assert engine.counters.accepted_tokens == 0 and 3 <= drafting <= 12
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_several_tokens_and_waiting_cross_the_wire(start, version):
+    (engine, _), (plain, _) = start(speculate=4, prefill_chunk_tokens=2), start()
+    asked = request(1, SYSTEM, 20, top_n_tokens=1)
+    with serving_engine(engine) as path, ShardClient(path, version) as client:
+        first = client.prefill(0, [asked])
+        assert (first.generations, first.waiting) == ([], (1,))
+        decode = client.schema["DecodeRequest"](batches=[{"id": 0, "request_ids": [1]}])
+        (waiting,) = client.call("Decode", decode).generations
+        assert waiting.HasField("tokens") and not waiting.tokens.ids  # without the field, a router panics
+        heard, expected = finish(client, first)[1], run_alone(plain, asked)
+    assert engine.counters.accepted_tokens
+    assert token_ids(heard) == token_ids(expected) == [entry.top_tokens[0].id for entry in heard]
+    assert [entry.generated_text for entry in heard] == [entry.generated_text for entry in expected]
+
+
+@pytest.mark.parametrize("pattern", ["[0-9]{4}", "("])
+def test_a_slow_admission_stops_no_stream(start, monkeypatch, pattern):
+    engine, _ = start(prefill_chunk_tokens=8)
+    stream = engine.prefill(0, [request(1, "1", 50)])
+    proceed, admit = threading.Event(), Admission.admit
+    monkeypatch.setattr(Admission, "admit", lambda *arguments: (proceed.wait(30), admit(*arguments))[1])
+    slow = request(2, "2", sampling=Sampling(grammar=pattern, grammar_type=GrammarType.REGEX))
+    step = engine.decode([stream.batch, engine.prefill(1, [slow], hears_refusals=True).batch])
+    assert ([generation.request_id for generation in step.generations], step.waiting) == ([1], (2,))
+    proceed.set()
+    engine._batches[0].entries[1].admitting.exception()
+    last = finish(engine, step)[2][-1]
+    assert last.refused if pattern == "(" else last.generated_text.text.isdigit()
+    assert engine.free_slots == 4
+
+
+def test_an_engine_without_the_features_serves_as_before_and_says_so_once(tiny_model, logs):
+    engine, backend = make_engine(tiny_model(), FakeBackend, prefill_chunk_tokens=2, speculate=2)
+    for _ in range(2):
+        run_alone(engine, request(1, SYSTEM))
+    assert engine.features == Features()
+    assert [len(spans[0].tokens) for name, spans in backend.calls if name == "prefill"] == [41, 41]
+    assert sum("--prefix-caching, --prefill-chunk-tokens, --speculate" in line for line in logs) == 1

@@ -1,0 +1,150 @@
+"""A router that makes random calls, and holds each request to the tokens that it gets alone."""
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from shard.engine.engine import Engine
+from shard.engine.features import Features
+from shard.types import CachedBatch, CapacityError, GrammarType, Request, RequestError, Sampling
+from tests.support.shards import make_engine, run_alone
+
+SLOTS = 4
+_KINDS = [
+    {},
+    {"prefill_logprobs": True},
+    {"sampling": Sampling(top_p=0.9, seed=1), "top_n_tokens": 2},
+    {"sampling": Sampling(top_k=20, repetition_penalty=1.3, frequency_penalty=0.5, seed=2)},
+    {"sampling": Sampling(do_sample=True, grammar="[1-4]{2,9}", grammar_type=GrammarType.REGEX)},
+    {"stop_sequences": ("e", "34")},
+    {"truncate": 2},
+    {"has_image": True},
+]
+# A digit is a token. Prompts made of few parts share prefixes of many lengths, and repeat themselves.
+_PARTS = st.lists(
+    st.sampled_from(["123412341234123412", "56756756756756756756", "89"]), min_size=1, max_size=4
+)
+_REQUESTS = st.lists(
+    st.tuples(_PARTS, st.sampled_from(range(len(_KINDS))), st.sampled_from([1, 2, 5, 9])),
+    min_size=1,
+    max_size=3,
+)
+
+
+def _assert_alike(generation, expected, tolerance):
+    assert generation.generated_text == expected.generated_text
+    ours, theirs = ((e.token, *e.top_tokens, *e.prefill_tokens) for e in (generation, expected))
+    assert [token._replace(logprob=0) for token in ours] == [token._replace(logprob=0) for token in theirs]
+    logprobs = pytest.approx([token.logprob for token in theirs], abs=tolerance, nan_ok=True)
+    assert [token.logprob for token in ours] == logprobs
+
+
+class _Router(RuleBasedStateMachine):
+    def __init__(self, engine, alone, tolerance):
+        super().__init__()
+        self.engine, self.alone, self.tolerance = engine, alone, tolerance
+        self.batches = {}  # id -> request ids
+        self.due = {}  # request id -> the generations that it has yet to get
+        self.answered = set()
+        self.count = 0
+
+    def receive(self, step, named):
+        for generation in step.generations:
+            if generation.error:
+                assert not self.due[generation.request_id]
+            else:
+                _assert_alike(generation, self.due[generation.request_id].pop(0), self.tolerance)
+            self.answered.add(generation.request_id)
+        live = tuple(id_ for id_ in named if self.due[id_])
+        assert (step.batch.request_ids if step.batch else ()) == live
+        assert set(step.waiting) == set(live) - self.answered
+        if live:
+            self.batches[step.batch.id] = live
+
+    @rule(wanted=_REQUESTS)
+    def prefill(self, wanted):
+        batch = []
+        for parts, kind, length in wanted:
+            self.count += 1
+            batch.append(Request(self.count, "".join(parts), length, **_KINDS[kind]))
+            self.due[self.count] = [] if batch[-1].has_image else self.alone(batch[-1], kind)
+        fits = len(batch) <= SLOTS - sum(map(len, self.batches.values()))
+        try:
+            self.receive(self.engine.prefill(self.count, batch), [request.id for request in batch])
+            assert fits
+        except CapacityError:
+            assert not fits
+        except RequestError:
+            assert [request.has_image for request in batch] == [True]
+
+    @precondition(lambda self: self.batches)
+    @rule(data=st.data(), drop=st.sampled_from([0, 0, 0, 1]), times=st.integers(1, 4))
+    def decode(self, data, drop, times):
+        ids = data.draw(st.lists(st.sampled_from(sorted(self.batches)), min_size=1, unique=True))
+        self._decode([CachedBatch(id_, self.batches.pop(id_)[drop:]) for id_ in ids], times)
+
+    def _decode(self, named, times):
+        for _ in range(times):
+            step = self.engine.decode(named)
+            self.batches.pop(named[0].id, None)
+            self.receive(step, [id_ for batch in named for id_ in batch.request_ids])
+            if not step.batch:
+                return
+            named = [step.batch]
+
+    @precondition(lambda self: self.batches)
+    @rule(data=st.data())
+    def filter(self, data):
+        id_ = data.draw(st.sampled_from(sorted(self.batches)))
+        kept = tuple(request for request in self.batches.pop(id_) if data.draw(st.booleans()))
+        assert self.engine.filter(id_, kept).request_ids == kept
+        if kept:
+            self.batches[id_] = kept
+
+    @rule(data=st.data())
+    def clear(self, data):
+        id_ = data.draw(st.sampled_from([*sorted(self.batches), 10**6]))
+        self.engine.clear(id_)
+        self.batches.pop(id_, None)
+
+    @invariant()
+    def every_slot_is_accounted_for(self):
+        assert SLOTS - self.engine.free_slots == sum(map(len, self.batches.values()))
+
+    def teardown(self):
+        for id_ in list(self.batches):
+            self._decode([CachedBatch(id_, self.batches.pop(id_))], 200)
+        assert not self.batches, "a request makes no progress"
+        run = self.engine.prefill(0, [Request(-slot, "a", 1) for slot in range(SLOTS)])
+        assert len(run.generations) == SLOTS
+        self.engine.device.check()
+
+
+def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, **fields):
+    """Runs the back end that `load` makes under the ShardConfig `fields`. Returns the summed counters."""
+    featured, backend = make_engine(model_dir, load, max_batch_size=SLOTS, **fields)
+    device, admission, engines, answers = featured.device, featured._admission, [], {}
+    # Answers are worked out in mid-run, so the reference needs slots of its own.
+    plain = {**fields, "prefix_caching": False, "prefill_chunk_tokens": 0, "speculate": 0, "lookahead": False}
+    reference, _ = make_engine(model_dir, load, max_batch_size=1, **plain)
+    assert reference.features == Features()
+
+    def alone(request, kind):
+        key = request.inputs, request.max_new_tokens, kind
+        if key not in answers:
+            answers[key] = run_alone(reference, request)
+        return list(answers[key])
+
+    def router():
+        engines.append(Engine(backend, device, admission, fields.get("lookahead", False), featured.features))
+        return _Router(engines[-1], alone, tolerance)
+
+    run_state_machine_as_test(router, settings=settings(max_examples=examples, stateful_step_count=30))
+    return {name: sum(vars(each.counters)[name] for each in engines) for name in vars(featured.counters)}

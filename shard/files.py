@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from shard.types import SetupError
 
+GIB = 1 << 30
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
@@ -75,6 +77,25 @@ def sha256(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def is_inside(name: object) -> bool:
+    """Whether a file name taken from an index or a manifest stays within its folder."""
+    return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in name.split("/")
+
+
+def check_space(what: str, files: Iterable[Path], folder: Path, fix: str) -> None:
+    """Refuse, before minutes of work, to write as much as the files hold where it cannot fit."""
+    needed, free = sum(path.stat().st_size for path in files), shutil.disk_usage(folder).free
+    if needed > free:
+        raise SetupError(
+            f"{what} needs more than {size(needed)}, and the disk of {folder.parent} has {size(free)} free",
+            fix,
+        )
+
+
+def size(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB / 10 else f"{count / (1 << 20):.1f} MiB"
 
 
 def some(names: list[str], shown: int = 3) -> str:

@@ -15,7 +15,6 @@ from launcher.plan.compile_cache import compiled_dir
 from launcher.plan.model_folder import make_servable
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
-from launcher.preflight.finding import size
 from launcher.preflight.graphs import graphs_for
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED
@@ -23,7 +22,7 @@ from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
 from shard.backends.neuron.library.support import put_sdk_on_path
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.spec import ModelSpec
-from shard.files import some
+from shard.files import check_space, some
 from shard.logs import phase
 from shard.types import SetupError
 
@@ -40,7 +39,7 @@ def export(options: Options, output: Path, workers: int | None = None) -> int:
         model_dir = make_servable(checkpoint, options)
         config = replace(config, model_dir=str(model_dir))
         files = _model_files(checkpoint, model_dir)
-        _check_space(folder, files)
+        check_space("The artifact", files.values(), folder, "free some space, or choose another --output.")
         neffs = compiled_dir(config, planner.host, workers)
         files |= {f"{COMPILED}/{path.name}": path for path in sorted(neffs.glob("*.neff"))}
         (folder / COMPILED).mkdir()
@@ -62,16 +61,6 @@ def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
     if checkpoint.manifest and model_dir == checkpoint.source.folder:
         return {name: model_dir / name for name in checkpoint.manifest.files if "/" not in name}
     return {path.name: path for path in sorted(model_dir.glob("[!.]*")) if path.suffix != ".py"}
-
-
-def _check_space(folder: Path, files: dict[str, Path]) -> None:
-    needed, free = sum(path.stat().st_size for path in files.values()), shutil.disk_usage(folder).free
-    if needed > free:
-        raise SetupError(
-            f"The artifact needs more than {size(needed)}, and the disk of "
-            f"{folder.parent} has {size(free)} free",
-            "free some space, or choose another --output.",
-        )
 
 
 def _copy(source: Path, destination: Path) -> FileRecord:

@@ -17,6 +17,7 @@ from launcher.settings import values
 from launcher.settings.flags import Typed, UsageError
 from launcher.settings.resolve import Settings, resolve
 from launcher.settings.setting import Group
+from launcher.settings.strays import tidy_environment
 from shard.logs import Style
 from shard.types import SetupError
 
@@ -35,6 +36,7 @@ class Invocation:
         self, flags: Sequence[Typed], groups: Collection[Group], keep_stdout_clean: bool = False
     ) -> Settings:
         """JSON logs go to stdout, so a command that prints its result there logs text to stderr."""
+        tidy_environment()
         settings = resolve(flags, os.environ, groups)
         self._secrets = settings.secrets
         self._style = self._json_style if settings.value("json_output") and not keep_stdout_clean else "text"

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from launcher.plan.shape import origin_of
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.host import Host
-from launcher.settings.options import Options
+from launcher.settings.options import Options, origin_of
 from shard.checkpoint.opening import Checkpoint
 from shard.config import BackendName
 from shard.types import SetupError

@@ -24,7 +24,7 @@ from shard.checkpoint.weights import (
     is_servable,
     take_inventory,
 )
-from shard.files import read_json, read_text, write_json
+from shard.files import check_space, read_json, read_text, write_json
 from shard.logs import phase
 
 
@@ -39,12 +39,25 @@ def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         _own_code(checkpoint.base)
     checkpoint.generation_config()
     for source, names in wanted:
-        if not source.is_fetched(names):
-            with phase(f"Downloading {source.name}"):
-                source.fetch(names)
+        fetch_large_files(source, names)
     for source in (checkpoint.source, checkpoint.base):
         if source.snapshot:
             source.snapshot.remember()
+
+
+def fetch_large_files(source: Source, names: Iterable[str]) -> None:
+    """In a child process, which a signal can stop in the middle of a file."""
+    snapshot, absent = source.snapshot, [name for name in names if not source.is_fetched([name])]
+    if snapshot and absent:
+        arguments = (
+            snapshot.repository,
+            snapshot.sha,
+            str(snapshot.cache),
+            *map(source.in_repository, absent),
+        )
+        token = {"HF_TOKEN": snapshot.access.token} if snapshot.access.token else {}
+        with phase(f"Downloading {source.name}"):
+            run_child("download", python_module("shard.jobs.download", *arguments), token)
 
 
 def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
@@ -109,6 +122,7 @@ def _as_safetensors(inventory: Inventory) -> list[Path]:
         recipe[str(stored.path)][stored.key] = name
 
     def build(folder: Path) -> None:
+        check_space("Converting the weights", paths, folder, cache.MAKE_ROOM)
         write_json(folder / "recipe.json", recipe)
         with phase("Converting the weights to safetensors"):
             run_child("converter", python_module("shard.jobs.convert", f"{folder}/recipe.json", str(folder)))
@@ -122,6 +136,7 @@ def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Pa
     settings, tuned = adapter.source.json(ADAPTER_CONFIG), adapter.source.path(adapter.weights)
 
     def build(folder: Path) -> None:
+        check_space("Merging the adapter", weights, folder, cache.MAKE_ROOM)
         base, clean = folder / "base", folder / "adapter"
         base.mkdir()
         clean.mkdir()

@@ -8,7 +8,7 @@ from loguru import logger
 
 from launcher.plan import compile_cache
 from launcher.plan.backend import choose_backend
-from launcher.plan.shape import origin_of, resolve_shape
+from launcher.plan.shape import describe_limits, origin_of, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
 from launcher.preflight.finding import Finding, ok, skip, warn
 from launcher.preflight.hardware import Target
@@ -156,11 +156,7 @@ class Planner:
         config, origins = resolve_shape(self.options, checkpoint, backend, target)
         self.config = config
         self.origins |= origins
-        return ok(
-            f"{config.max_batch_size} slot(s) of {config.max_total_tokens} tokens, prompts up to "
-            f"{config.max_input_tokens}, {config.dtype}"
-            + (f", {config.quantize} weights" if config.quantize else "")
-        )
+        return describe_limits(config, self.options)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
         self._check("cores", lambda: hardware.check_cores(cores, origin, target, self.options.emulate))

@@ -55,7 +55,7 @@ def download(options: Options) -> None:
     checkpoint = contents.open_checkpoint(options)
     TokenizerFiles.find(checkpoint)
     if checkpoint.optimum:
-        checkpoint.source.fetch(checkpoint.optimum.neffs())
+        model_folder.fetch_large_files(checkpoint.source, checkpoint.optimum.neffs())
     model_folder.download(checkpoint, options.trust_remote_code)
 
 
@@ -84,6 +84,7 @@ def _has_graphs(export: OptimumExport, config: ShardConfig, planner: Planner) ->
             )
             logger.warning(str(compile_cache.sagemaker_warning(why)) if planner.options.sagemaker else why)
             return False
+    model_folder.fetch_large_files(export.source, export.neffs())
     for path in export.source.fetch(export.neffs()):
         read_bytes(path, 0)
     return True

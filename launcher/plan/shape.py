@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.instances import can_load
-from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options
+from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options, origin_of
 from shard.artifact.manifest import MANIFEST
 from shard.backends.neuron.library.support import check_supported, max_slot_length
 from shard.checkpoint.architecture import stored_dtype
@@ -26,10 +27,6 @@ _PASSED_ON = (
     *("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta"),
     "prefix_caching",
 )
-
-
-def origin_of(options: Options, name: str) -> str:
-    return options.origins.get(name, f"--{name.replace('_', '-')}")
 
 
 class _Choices:
@@ -88,6 +85,19 @@ def resolve_shape(
     return config, {name: options.origins[name] for name in _PASSED_ON if name in options.origins} | origins
 
 
+def describe_limits(config: ShardConfig, options: Options) -> Finding:
+    slots, length, budget = config.max_batch_size, config.max_total_tokens, options.max_batch_total_tokens
+    summary = f"{slots} slot(s) of {length} tokens, prompts up to {config.max_input_tokens}, {config.dtype}"
+    summary += f", {config.quantize} weights" if config.quantize else ""
+    if budget and budget < slots * length:
+        return warn(
+            f"{summary}; {origin_of(options, 'max_batch_total_tokens')} ({budget}) has no effect, since each "
+            f"slot reserves its whole length, {slots * length} tokens in all",
+            "leave it unset.",
+        )
+    return ok(summary)
+
+
 def _exported(checkpoint: Checkpoint, backend: BackendName) -> _Choices:
     choices = _Choices()
     names = (*_LIMITS, "dtype", *_NEURON_ONLY) if backend == "neuron" else _LIMITS
@@ -108,6 +118,8 @@ def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend
     bounds = [wanted, (longest or wanted[0], "the model's config.json")]
     if budget := chosen.values.get("max_batch_total_tokens"):
         slots = chosen.values.get("max_batch_size", 1)
+        if prompt and budget // slots <= prompt:  # as in TGI, it then bounds one request alone
+            slots = 1
         bounds.append((max(1, budget // slots), f"{chosen.origins['max_batch_total_tokens']} / {slots}"))
     chosen.offer(name, *min(bounds, key=lambda bound: bound[0]))
     if chosen.values[name] < 2:
@@ -143,19 +155,15 @@ def _choose_input(chosen: _Choices, exported: _Choices) -> None:
 
 def _choose_batch_size(chosen: _Choices, exported: _Choices) -> None:
     name, total = "max_batch_size", chosen.values["max_total_tokens"]
-    bounds = [(exported.values[name], exported.origins[name])] if name in exported.values else []
+    chosen.offer(name, exported.values.get(name), exported.origins.get(name, ""))
     if budget := chosen.values.get("max_batch_total_tokens"):
-        quoted = f"{chosen.quote('max_batch_total_tokens')} and {chosen.quote('max_total_tokens')}"
-        slots = chosen.values.get(name, 1)
-        if slots * total > budget:
-            several = f", while {chosen.quote(name)}" if slots > 1 else ""
+        if total > budget:
             raise SetupError(
-                f"{quoted}{several}",
-                "each slot reserves a whole sequence, so raise the first to "
-                f"{slots * total} or leave it unset.",
+                f"{chosen.quote('max_batch_total_tokens')} and {chosen.quote('max_total_tokens')}",
+                f"the longest request must fit, so raise the first to {total} or more, or leave it unset.",
             )
-        bounds.append((budget // total, f"{chosen.origins['max_batch_total_tokens']} / max_total_tokens"))
-    chosen.offer(name, *min(bounds, key=lambda bound: bound[0], default=(DEFAULT_BATCH_SIZE, "the default")))
+        chosen.offer(name, budget // total, f"{chosen.origins['max_batch_total_tokens']} / max_total_tokens")
+    chosen.offer(name, DEFAULT_BATCH_SIZE, "the default")
 
 
 def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, backend: BackendName) -> None:

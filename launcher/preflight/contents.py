@@ -1,14 +1,14 @@
 """The checks on a checkpoint's own files."""
 
-from launcher.plan.shape import origin_of
 from launcher.preflight.finding import Finding, ok, size, warn
-from launcher.settings.options import Options
+from launcher.settings.options import Options, origin_of
 from shard.checkpoint.architecture import check_generates_text, check_unquantised, has_own_code
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.tensors import parameter_count
-from shard.checkpoint.tokenizer import TokenizerFiles, load_definitive
+from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, load_definitive, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
+from shard.files import read_json, some
 from shard.types import SetupError
 
 
@@ -56,9 +56,11 @@ def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:
 def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
     files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
     checkpoint.generation_config()
-    chat = "a chat template" if files.chat_settings().get("chat_template") else "no chat template"
+    templates = named_templates(files.chat_settings())
+    chat = "a chat template" if templates else "no chat template"
+    flaw = _check_templates(templates, files)
     if files.needs_conversion:
-        return ok(f"to be converted from {files.vocabulary[0].name}, with {chat}")
+        return flaw or ok(f"to be converted from {files.vocabulary[0].name}, with {chat}")
     count, known = (
         load_definitive(files.vocabulary[0], files.settings()).get_vocab_size(),
         checkpoint.spec.vocab_size,
@@ -68,4 +70,30 @@ def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
             f"it has {count} tokens and the model only {known}, so a prompt with one of the rest is refused",
             "use the tokenizer that the model was trained with.",
         )
-    return ok(f"{count} tokens, with {chat}")
+    return flaw or ok(f"{count} tokens, with {chat}")
+
+
+def _check_templates(templates: dict[str, str], files: TokenizerFiles) -> Finding | None:
+    """A model's own broken template costs only its chat routes. One that the user has named is refused."""
+    if not templates:
+        return None
+    from jinja2 import TemplateSyntaxError
+
+    from launcher.front.openai.templates import ChatTemplate
+
+    is_override = files.override is not None and "chat_template" in read_json(files.override)
+    where = files.override if is_override else some([str(path) for path in files.templates]) or SETTINGS
+    faults = [] if "default" in templates else [f"no chat template in {where} is named default"]
+    for name in sorted(templates.keys() & {"default", "tool_use"}):
+        try:
+            ChatTemplate(templates[name], {})
+        except TemplateSyntaxError as error:
+            faults.append(
+                f"the {name} chat template in {where} is broken at line {error.lineno}: {error.message}"
+            )
+        except (RecursionError, SyntaxError):  # Python's own limits on the code that Jinja writes
+            faults.append(f"the {name} chat template in {where} is nested too deeply")
+    if faults and is_override:
+        raise SetupError(f"Chat requests would fail: {'; '.join(faults)}", "correct that file.")
+    fix = "correct it, or name a file that has a sound one with --tokenizer-config-path."
+    return warn(f"chat requests will fail: {'; '.join(faults)}", fix) if faults else None

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Status = Literal["ok", "warn", "skip", "fail"]
+from shard.files import GIB as GIB
+from shard.files import size as size
 
-GIB = 1 << 30
+Status = Literal["ok", "warn", "skip", "fail"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,3 @@ def warn(detail: str, fix: str | None = None) -> Finding:
 
 def skip(detail: str) -> Finding:
     return Finding("skip", detail)
-
-
-def size(count: float) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB / 10 else f"{count / (1 << 20):.1f} MiB"

@@ -3,8 +3,10 @@
 import os
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+from shard.environment import path_variable, variable
 from shard.processor import thread_count
 from shard.types import SetupError
 
@@ -35,7 +37,7 @@ class Host:
 
     @classmethod
     def read(cls) -> "Host":
-        root = Path(os.environ.get("NEURON_SHARD_HOST_ROOT") or "/")
+        root = Path(path_variable("NEURON_SHARD_HOST_ROOT") or "/")
         devices = tuple(sorted(p for p in root.glob("dev/neuron*") if re.fullmatch(r"neuron\d+", p.name)))
         virtual = root / "sys/devices/virtual"
         counts = (_read(virtual / "neuron_device" / device.name / "core_count") for device in devices)
@@ -57,25 +59,42 @@ class Host:
 
     def visible_cores(self) -> tuple[int, str]:
         """How many cores the runtime will take, and what makes it so few."""
-        for name in ("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES"):  # in the runtime's order
-            if value := os.environ.get(name, "").strip():
-                return self._selected(name, value), f"{name}={value}"
+        # In the runtime's order of precedence.
+        for name, count_of in (
+            ("NEURON_RT_VISIBLE_CORES", _listed_cores),
+            ("NEURON_RT_NUM_CORES", _core_count),
+        ):
+            value = variable(name)
+            try:
+                count = count_of(value) if value else 0
+            except ValueError as expected:
+                raise SetupError(f"{name}={value} is not {expected}", "correct it or unset it.") from None
+            # A container's cores may keep the numbers that they have on its host, so only counts compare.
+            if count > self.cores:
+                raise SetupError(
+                    f"{name}={value} asks for {count} cores, and this host has {self.cores}",
+                    "correct it or unset it; in a container, pass in every /dev/neuron device that it needs.",
+                )
+            if count:
+                return count, f"{name}={value}"
         return self.cores, ", ".join(f"/dev/{device.name}" for device in self.devices)
 
-    def _selected(self, name: str, value: str) -> int:
-        is_count = name == "NEURON_RT_NUM_CORES"
-        if not re.fullmatch(r"\d+" if is_count else r"\d+(-\d+)?(,\d+(-\d+)?)*", value):
-            example = "a count such as 2" if is_count else "a range such as 0-1"
-            raise SetupError(f"{name}={value} is not {example}", "correct it or unset it.")
-        ranges = [(int(part.split("-")[0]), int(part.split("-")[-1])) for part in value.split(",")]
-        if is_count:
-            ranges = [(0, int(value) - 1)]
-        if any(not first <= last < self.cores for first, last in ranges):
-            raise SetupError(
-                f"{name}={value} does not select among the {self.cores} cores of this host",
-                "correct it or unset it; in a container, pass in every /dev/neuron device that it needs.",
-            )
-        return len({core for first, last in ranges for core in range(first, last + 1)})
+
+def _core_count(value: str) -> int:
+    """0, the runtime's default, stands for all of them."""
+    if not re.fullmatch(r"[0-9]{1,4}", value):
+        raise ValueError("a count such as 2")
+    return int(value)
+
+
+def _listed_cores(value: str) -> int:
+    parts = [re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", part) for part in value.split(",")]
+    ranges = sorted((int(part[1]), int(part[2] or part[1])) for part in parts if part)
+    if len(ranges) < len(parts) or any(first > last for first, last in ranges):
+        raise ValueError("a range such as 0-1")
+    if any(following != last + 1 for (_, last), (following, _) in pairwise(ranges)):
+        raise ValueError("a run of consecutive cores, which is all that the runtime takes")
+    return ranges[-1][1] - ranges[0][0] + 1
 
 
 def _memory(root: Path) -> Memory | None:

@@ -48,8 +48,9 @@ def adapt_to_host(settings: Settings, environ: Mapping[str, str], is_bare_serve:
 
 def failure_file(environ: Mapping[str, str], is_bare_serve: bool) -> Path | None:
     """Found without resolving the settings, since that may be what failed."""
-    if chosen := _read(environ, "NEURON_SHARD_FAILURE_FILE"):
-        return Path(chosen)
+    with contextlib.suppress(ValueError):
+        if chosen := values.path(_read(environ, "NEURON_SHARD_FAILURE_FILE")):
+            return Path(chosen)
     if is_bare_serve and is_sagemaker_host(environ) and os.path.isdir(SAGEMAKER_FAILURE_FILE.parents[1]):
         return SAGEMAKER_FAILURE_FILE
     return TERMINATION_LOG if os.path.isfile(TERMINATION_LOG) else None

@@ -55,3 +55,7 @@ class Options:
     @property
     def socket_path(self) -> str:
         return f"{self.shard_uds_path}-0"
+
+
+def origin_of(options: Options, name: str) -> str:
+    return options.origins.get(name, f"--{name.replace('_', '-')}")

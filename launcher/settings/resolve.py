@@ -1,7 +1,6 @@
 """Decides each setting from the flags and the environment, and collects every mistake at once."""
 
 import dataclasses
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -10,12 +9,12 @@ from launcher.settings import values
 from launcher.settings.flags import Typed
 from launcher.settings.options import Options
 from launcher.settings.setting import Group, Setting
+from launcher.settings.strays import misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
 from shard.types import SetupError
 
 Record = TypeVar("Record")
 HIDDEN = "(hidden)"
-_OWN_PREFIX = "NEURON_SHARD_"
 
 
 class Given(NamedTuple):
@@ -60,7 +59,7 @@ def resolve(
     flags: Sequence[Typed], environ: Mapping[str, str], groups: Collection[Group] = tuple(Group)
 ) -> Settings:
     """Settings outside `groups` are of no concern to the command, and their variables are not read."""
-    settings = Settings(notes=_misspelt_variables(environ))
+    settings = Settings(notes=misspelt_variables(environ))
     if "WORLD_SIZE" in environ and Group.HTTP not in groups:
         environ = _without_tgis_guesses(environ, settings)
     mistakes = []
@@ -128,7 +127,9 @@ def _decide(row: Setting, ranks: list[list[Typed]], settings: Settings) -> None:
         names = ", ".join(dict.fromkeys(typed.origin for rank in ranks for typed in rank))
         settings.notes.append(f"Ignoring {names}. {row.help}")
         return
-    # A word such as `none` or `auto` disagrees with nothing of its own rank.
+    # A word such as `none` or `auto` disagrees with nothing of its own rank, and only a flag overrides by it.
+    while ranks[1:] and all(typed.origin[0] != "-" and _parse(row, typed) is None for typed in ranks[0]):
+        ranks = ranks[1:]
     rank = [typed for typed in ranks[0] if _parse(row, typed) is not None] or ranks[0]
     winner, value = rank[0], _agreed_value(row, rank)
     for loser in (typed for rank in ranks[1:] for typed in rank):
@@ -186,16 +187,3 @@ def show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _misspelt_variables(environ: Mapping[str, str]) -> list[str]:
-    known = [name for row in TABLE for name in row.variables + row.fallbacks]
-    by_stem = {name.removeprefix(_OWN_PREFIX): name for name in known}
-    notes = []
-    for name, text in environ.items():
-        if text.startswith("tcp://"):  # Kubernetes sets these for a service that is named neuron-shard
-            continue
-        if name.startswith((_OWN_PREFIX, "MAX_", "HF_MODEL")) and name not in known:
-            close = difflib.get_close_matches(name.removeprefix(_OWN_PREFIX), by_stem, n=1, cutoff=0.88)
-            notes += [f"{name} is not a setting. Did you mean {by_stem[stem]}?" for stem in close]
-    return notes

@@ -9,6 +9,10 @@ import math
 import re
 from collections.abc import Callable
 
+from shard.environment import expand_path
+from shard.environment import tidy as tidy
+from shard.logs import parse_level
+
 Parser = Callable[[str], object]
 
 _TRUE = {"true", "1", "yes", "y", "on"}
@@ -19,25 +23,10 @@ _DTYPES = {
     "bfloat16": ("bf16",),
     "float16": ("fp16", "f16", "half"),
 }
-# From the most verbose, with the names that TGI and Python use.
-_LOG_LEVELS = {
-    "trace": "TRACE",
-    "debug": "DEBUG",
-    "info": "INFO",
-    "warn": "WARNING",
-    "warning": "WARNING",
-    "error": "ERROR",
-    "critical": "ERROR",  # the cause of a failure is always shown
-    "off": "ERROR",
-}
-
-
-def tidy(raw: str) -> str:
-    """Without the spaces and quotes that env files and `json.dumps` leave around a value."""
-    text = raw.strip()
-    while len(text) >= 2 and text[0] == text[-1] and text[0] in "\"'":
-        text = text[1:-1].strip()
-    return text
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
+_DEFAULT_PORT = re.compile(r"(?<=^http:)(//.*):80$|(?<=^https:)(//.*):443$")
+# Much of the world writes four thousand as 4.000.
+_THOUSANDS = re.compile(r"\+?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 
 def text(value: str) -> str:
@@ -46,6 +35,10 @@ def text(value: str) -> str:
 
 def optional_text(value: str) -> str | None:
     return None if value.lower() in _UNSET else value
+
+
+def path(value: str) -> str | None:
+    return expand_path(value)
 
 
 def is_boolean(value: str) -> bool:
@@ -64,6 +57,8 @@ def integer(least: int, most: int = 2**31 - 1) -> Parser:
     def parse(value: str) -> int | None:
         if value.lower() in _UNSET:
             return None
+        if "," in value or _THOUSANDS.fullmatch(value):
+            raise ValueError(f"a whole number from {least} to {most}, with no point or comma in it")
         whole = re.fullmatch(r"([+-]?[0-9][0-9_]{0,20})(\.0*)?", value)
         if not whole or not least <= (parsed := int(whole[1].replace("_", ""))) <= most:
             raise ValueError(f"a whole number from {least} to {most}")
@@ -83,6 +78,17 @@ def number(expected: str, is_valid: Callable[[float], bool]) -> Parser:
         if not (math.isfinite(parsed) and is_valid(parsed)):
             raise ValueError(expected)
         return parsed
+
+    return parse
+
+
+def seconds(expected: str, is_valid: Callable[[float], bool]) -> Parser:
+    plain = number(expected, is_valid)
+
+    def parse(value: str) -> object:
+        if _THOUSANDS.fullmatch(value):
+            raise ValueError(f"{float(value):g} or {value.replace('.', '')}, whichever is meant")
+        return plain(value)
 
     return parse
 
@@ -115,25 +121,26 @@ def quantization(value: str) -> str | None:
 
 
 def log_level(value: str) -> str:
-    """Of a filter such as `info,text_generation_router=debug`, the most verbose level counts."""
-    named = {part.rpartition("=")[2].strip() for part in value.lower().split(",")}
-    for word, level in _LOG_LEVELS.items():
-        if word in named:
-            return level
-    raise ValueError("one of trace, debug, info, warn, error")
+    return parse_level(value)
 
 
 def origins(value: str) -> tuple[str, ...]:
-    """CORS origins, separated by commas or as a JSON list."""
+    """CORS origins, separated by commas or as a JSON list, each spelt as a browser sends it."""
     expected = "* or origins such as https://example.com, separated by commas"
     try:
         items = json.loads(value) if value.startswith("[") else value.split(",")
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ValueError(expected) from None
-    found = tuple(filter(None, (tidy(str(item)).rstrip("/") for item in items)))
-    if not all(re.fullmatch(r"\*|null|[a-zA-Z][a-zA-Z0-9+.-]*://[!-~]+", origin) for origin in found):
+    if not all(isinstance(item, str) for item in items):
         raise ValueError(expected)
-    return found
+    found = tuple(filter(None, (tidy(item).strip("\"' ").rstrip("/").lower() for item in items)))
+    if not found:
+        raise ValueError(f"{expected}; a list with no origin would allow them all")
+    if any("*" in origin and origin != "*" for origin in found):
+        raise ValueError(f"{expected}; * cannot stand for a part of an origin, so list each one")
+    if not all(map(_ORIGIN.fullmatch, found)):
+        raise ValueError(f"{expected}; an origin has a scheme and a host, and no path")
+    return tuple(_DEFAULT_PORT.sub(r"\1\2", origin) for origin in found)
 
 
 def host(value: str) -> str:

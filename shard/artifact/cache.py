@@ -1,5 +1,6 @@
 """Our cache of derived folders. An entry appears whole or not at all, and one process builds it."""
 
+import errno
 import fcntl
 import functools
 import hashlib
@@ -12,9 +13,12 @@ from pathlib import Path
 
 from loguru import logger
 
+from shard.environment import path_variable
 from shard.types import SetupError
 
 _CONTENTS = ".contents"
+MAKE_ROOM = "free some space, or set NEURON_SHARD_CACHE to another folder."
+_DISK_IS_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 
 def is_writable(folder: Path) -> bool:
@@ -28,7 +32,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def preferred_root() -> Path:
-    chosen = os.environ.get("NEURON_SHARD_CACHE", "").strip() or "~/.cache/neuron-shard"
+    chosen = path_variable("NEURON_SHARD_CACHE") or "~/.cache/neuron-shard"
     return Path(os.path.expanduser(chosen)).absolute()
 
 
@@ -100,10 +104,12 @@ def entry(
                 staging.rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
-    except OSError as error:
-        raise SetupError(
-            f"Cannot build {folder}: {error}", "free some space, or set NEURON_SHARD_CACHE to another folder."
-        ) from error
+    except Exception as error:
+        # Libraries and child processes report a full disk in errors of their own, with the system's words.
+        full = next((words for words in _DISK_IS_FULL if words in str(error)), None)
+        if not (full or isinstance(error, OSError)):
+            raise
+        raise SetupError(f"Cannot build {folder}: {full or error}", MAKE_ROOM) from error
     return folder
 
 
@@ -112,7 +118,7 @@ def _is_whole(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / _CONTENTS).read_text())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return False
 
 

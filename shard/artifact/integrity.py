@@ -1,11 +1,11 @@
 """An exported folder: whether its files are those that its manifest lists."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest, differences
-from shard.checkpoint.source import Source
 from shard.files import read_bytes, sha256
 from shard.types import SetupError
 
@@ -19,6 +19,22 @@ _INFLUENTIAL = (
     *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
 )
 _RESTORE = "copy the artifact again, whole and unchanged, or export it again."
+
+
+class Source(Protocol):
+    """A folder whose files may still be on the hub."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def folder(self) -> Path: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def is_fetched(self, names: Iterable[str]) -> bool: ...
+
+    def path(self, name: str) -> Path: ...
 
 
 def is_weight_file(name: str) -> bool:

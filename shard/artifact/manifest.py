@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from shard import __version__
-from shard.checkpoint.source import is_inside
 from shard.config import DTYPE_BYTES, DType
-from shard.files import read_json, sha256, write_json
+from shard.files import is_inside, read_json, sha256, write_json
 from shard.types import SetupError
 
 MANIFEST = "neuron-shard.json"

@@ -1,17 +1,17 @@
 """Which tensors a weight file holds, from its header alone and without torch."""
 
 import collections
-import json
 import math
 import pickle
 import zipfile
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from shard.files import read_bytes, some
 from shard.types import SetupError
 
-_LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 _COPY_AGAIN = "download or copy it again, and check that the disk is not full."
 _STORAGES = {
     "DoubleStorage": "F64",
@@ -49,25 +49,19 @@ def read_header(path: Path) -> dict[str, Tensor]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
-    start = read_bytes(path, 9)
-    length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
-    if len(start) == 9 and (start[8:] != b"{" or length > _LARGEST_HEADER):
-        raise SetupError(f"{path} is not a safetensors file: it starts with {start!r}", _COPY_AGAIN)
-    if size < max(9, 8 + length):
-        raise SetupError(f"{path} is truncated: it ends within its header, at {size:,} bytes", _COPY_AGAIN)
+    start, size = read_bytes(path, 9), path.stat().st_size
     try:
-        header = json.loads(read_bytes(path, 8 + length)[8:])
-        header.pop("__metadata__", None)
-        expected = 8 + length + max((int(entry["data_offsets"][1]) for entry in header.values()), default=0)
-        tensors = {name: Tensor(entry["dtype"], tuple(entry["shape"])) for name, entry in header.items()}
-    except (ValueError, LookupError, TypeError) as error:
-        raise SetupError(f"The header of {path} is damaged ({error})", _COPY_AGAIN) from error
-    if size != expected:
-        fault = "is truncated" if size < expected else "is too long"
-        raise SetupError(
-            f"{path} {fault}: it has {size:,} bytes and its header says {expected:,}", _COPY_AGAIN
-        )
-    return tensors
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: Tensor(each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
+    except (SafetensorError, OSError) as error:
+        if start[8:] not in (b"{", b""):
+            fault = f"is not a safetensors file: it starts with {start!r}"
+        elif size < max(9, 8 + int.from_bytes(start[:8], "little")):
+            fault = f"is truncated: it ends within its header, at {size:,} bytes"
+        else:
+            fault = f"is truncated or damaged: it has {size:,} bytes ({error})"
+        raise SetupError(f"{path} {fault}", _COPY_AGAIN) from error
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:

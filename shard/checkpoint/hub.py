@@ -1,14 +1,15 @@
 """One commit of a hub repository, in the hub library's own cache. That library loads only when needed."""
 
+import glob
 import os
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Semaphore, Thread
 
 from loguru import logger
 
 from shard.artifact.cache import cache_root, is_writable
+from shard.environment import variable
+from shard.files import some
 from shard.types import SetupError
 
 _PARALLEL_DOWNLOADS = 4
@@ -35,45 +36,52 @@ class Snapshot:
     def folder(self) -> Path:
         return _storage(self.cache, self.repository) / "snapshots" / self.sha
 
+    @property
+    def blobs(self) -> Path:
+        return _storage(self.cache, self.repository) / "blobs"
+
     def download(self, names: list[str]) -> None:
-        turns = Semaphore(_PARALLEL_DOWNLOADS)
-        pending: dict[str, Future[None]] = {n: Future() for n in names if not (self.folder / n).exists()}
-        for name, done in pending.items():
-            # Daemon threads, unlike a pool's, do not hold up an exit on SIGTERM.
-            Thread(target=self._download_one, args=(name, turns, done), daemon=True).start()
-        for done in pending.values():
-            done.result()
+        if not (wanted := self._absent(names)):
+            return
+        from huggingface_hub import snapshot_download
+
+        fix = f"check the network and the free space under {self.cache}, then start again."
+        try:
+            snapshot_download(
+                self.repository,
+                revision=self.sha,
+                allow_patterns=list(map(glob.escape, wanted)),
+                token=self.access.token,
+                cache_dir=self.cache,
+                endpoint=_endpoint(),
+                max_workers=_PARALLEL_DOWNLOADS,
+            )
+        except Exception as error:
+            cause = (
+                f"Downloading {some(self._absent(wanted))} of {self.repository} failed: {_first_line(error)}"
+            )
+            raise _refusal(error, self.repository, self.revision, self.access) or SetupError(
+                cause, fix
+            ) from error
+        if absent := self._absent(wanted):  # out of the hub's reach, the library returns whatever is here
+            raise SetupError(f"The hub did not deliver {some(absent)} of {self.repository}", fix)
 
     def remember(self) -> None:
         """Make the revision name this commit offline. Call it once the weights are here."""
         reference = _storage(self.cache, self.repository) / "refs" / self.revision
         if not self.offline and self.revision != self.sha and is_writable(reference.parent):
             draft = reference.with_name(f".{reference.name}.{os.getpid()}")
-            draft.write_text(self.sha)
-            draft.replace(reference)
-
-    def _download_one(self, name: str, turns: Semaphore, done: "Future[None]") -> None:
-        try:
-            with turns:
-                from huggingface_hub import hf_hub_download
-
-                hf_hub_download(
-                    self.repository,
-                    name,
-                    revision=self.sha,
-                    token=self.access.token,
-                    cache_dir=self.cache,
-                    endpoint=_endpoint(),
+            try:
+                draft.write_text(self.sha)
+                draft.replace(reference)
+            except OSError as error:
+                draft.unlink(missing_ok=True)
+                logger.warning(
+                    f"Cannot write {reference} ({error.strerror}), which a start offline would need"
                 )
-            done.set_result(None)
-        except Exception as error:
-            done.set_exception(
-                _refusal(error, self.repository, self.revision, self.access)
-                or SetupError(
-                    f"Downloading {name} of {self.repository} failed: {_first_line(error)}",
-                    f"check the network and the free space under {self.cache}, then start again.",
-                )
-            )
+
+    def _absent(self, names: list[str]) -> list[str]:
+        return [name for name in names if not (self.folder / name).exists()]
 
 
 def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> Snapshot:
@@ -81,7 +89,7 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
     from huggingface_hub import HfApi, constants
     from huggingface_hub.utils import disable_progress_bars
 
-    if not os.isatty(2) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
+    if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
         disable_progress_bars()
     revision = revision or "main"
     cache = Path(os.path.expanduser(access.cache or constants.HF_HUB_CACHE)).absolute()
@@ -99,6 +107,9 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
     sha = str(info.sha)
     if not os.path.isdir(_storage(cache, repository) / "snapshots" / sha) and not is_writable(cache):
         cache = cache_root() / "hub"
+    if cache != Path(constants.HF_HOME, "hub") and not variable("HF_HOME"):
+        # Xet keeps chunks and logs under the home folder, wherever the downloads themselves go.
+        os.environ.setdefault("HF_XET_CACHE", str(cache_root() / "xet"))
     files = frozenset(sibling.rfilename for sibling in info.siblings or ())
     return Snapshot(repository, revision, sha, files, cache, access)
 
@@ -148,7 +159,7 @@ def _refusal(error: Exception, repository: str, revision: str, access: HubAccess
 
 
 def _endpoint() -> str | None:
-    return os.environ.get("HF_ENDPOINT", "").strip().rstrip("/") or None
+    return variable("HF_ENDPOINT").rstrip("/") or None
 
 
 def _storage(cache: Path, repository: str) -> Path:

@@ -53,7 +53,7 @@ class OptimumExport:
                 checkpoint_id=settings.get("checkpoint_id"),
                 checkpoint_revision=settings.get("checkpoint_revision"),
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise SetupError(
                 f"{source.name} is an optimum-neuron export, but not of a text-generation model that we "
                 f"can read: its settings have a missing or unknown value ({error})",

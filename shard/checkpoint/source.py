@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shard.checkpoint.hub import HubAccess, Snapshot, open_snapshot
+from shard.files import is_inside as is_inside
 from shard.files import read_json
 from shard.types import SetupError
 
@@ -65,7 +66,7 @@ class Source:
 
     def has(self, name: str) -> bool:
         if self.snapshot:
-            return self._in_repository(name) in self.snapshot.files
+            return self.in_repository(name) in self.snapshot.files
         return os.path.lexists(self.folder / name) and not os.path.isdir(self.folder / name)
 
     def is_fetched(self, names: Iterable[str]) -> bool:
@@ -75,7 +76,7 @@ class Source:
         """Local paths for the files, downloading those that are not here yet."""
         names = list(names)
         if self.snapshot:
-            self.snapshot.download([self._in_repository(name) for name in names])
+            self.snapshot.download([self.in_repository(name) for name in names])
         return [self.folder / name for name in names]
 
     def path(self, name: str) -> Path:
@@ -85,11 +86,6 @@ class Source:
         """The file's content; empty where there is no such file."""
         return read_json(self.path(name)) if self.has(name) else {}
 
-    def _in_repository(self, name: str) -> str:
+    def in_repository(self, name: str) -> str:
         assert self.snapshot is not None
         return (self.folder / name).relative_to(self.snapshot.folder).as_posix()
-
-
-def is_inside(name: object) -> bool:
-    """Whether a file name taken from an index or a manifest stays within its folder."""
-    return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in name.split("/")

@@ -13,6 +13,7 @@ import tokenizers
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.value_types import LIST, NUMBER, OBJECT, SWITCH, TEXT, Kind, check_kinds
 from shard.files import read_bytes, read_json, read_optional_json, read_text, some, write_json
 from shard.types import SetupError
 
@@ -28,6 +29,16 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _KEPT = ("chat_template", "completion_template", "model_max_length", "clean_up_tokenization_spaces")
 # The classes that obey add_bos_token and add_eos_token, each with its default for the former.
 _ADDS_BOS = {"Llama": True, "CodeLlama": True, "Gemma": True, "Cohere": True, "GPTNeoX": False}
+_KINDS = {
+    "add_prefix_space|clean_up_tokenization_spaces|legacy|do_lower_case|split_special_tokens": SWITCH,
+    "use_default_system_prompt|spaces_between_special_tokens|from_slow": SWITCH,
+    "model_max_length": NUMBER,
+    "tokenizer_class|completion_template": TEXT,
+    "additional_special_tokens": LIST,
+    "added_tokens_decoder": OBJECT,
+    "extra_special_tokens": Kind(lambda value: isinstance(value, list | dict), "a list or an object"),
+    "|".join(_ROLES): Kind(lambda token: isinstance(_content(token), str), "the token's text"),
+}
 
 Settings = dict[str, Any]
 
@@ -77,7 +88,7 @@ class TokenizerFiles:
 
     def settings(self) -> Settings:
         """tokenizer_config.json, with what older savers put in files of their own."""
-        files = {path.name: read_json(path) for path in self.side_files}
+        files = {path.name: _read_settings(path) for path in self.side_files}
         settings = files.get(SETTINGS, {})
         if "added_tokens_decoder" not in settings:
             settings |= files.get("special_tokens_map.json", {})
@@ -87,22 +98,56 @@ class TokenizerFiles:
     def chat_settings(self) -> Settings:
         """The template files and then the override win over tokenizer_config.json."""
         settings, templates = self.settings(), {}
+        home = next((path for path in self.side_files if path.name == SETTINGS), self.folder / SETTINGS)
         for path in reversed(self.templates):
             if path.suffix == ".json":
-                settings["chat_template"] = read_json(path).get("chat_template")
+                settings["chat_template"], home = read_json(path).get("chat_template"), path
             else:
                 templates[path.stem if path.parent.name == _MORE_TEMPLATES else "default"] = read_text(path)
         if templates:
             listed = [{"name": name, "template": text} for name, text in sorted(templates.items())]
             settings["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
         if self.override:
-            settings |= read_json(self.override)
-        if not isinstance(settings.get("chat_template"), str | list | None):
-            raise SetupError(
-                f"chat_template in {self.override or self.folder / SETTINGS} is not text",
-                "make it a Jinja template, or a list of objects with a name and a template.",
-            )
+            settings |= (override := _read_settings(self.override))
+            home = self.override if "chat_template" in override else home
+        named_templates(settings, home)
         return settings
+
+
+def named_templates(settings: Settings, where: Path | str = SETTINGS) -> dict[str, str]:
+    """The chat templates by name. A single one is the default."""
+    declared = settings.get("chat_template")
+    fix = 'make it a Jinja template, or a list of objects such as {"name": "default", "template": "..."}.'
+    if isinstance(declared, str | None):
+        return {"default": declared} if declared else {}
+    if not isinstance(declared, list):
+        raise SetupError(f"chat_template in {where} is not text", fix)
+    for number, entry in enumerate(declared, 1):
+        for key in ("name", "template"):
+            if not isinstance(entry, dict) or not isinstance(entry.get(key), str):
+                keys = (
+                    f"; its keys are {some(list(map(repr, entry)))}"
+                    if isinstance(entry, dict) and entry
+                    else ""
+                )
+                raise SetupError(f'Entry {number} of chat_template in {where} has no "{key}" text{keys}', fix)
+    return {entry["name"]: entry["template"] for entry in declared}
+
+
+def _read_settings(path: Path) -> Settings:
+    settings = read_json(path)
+    if path.name == "added_tokens.json":  # its keys are tokens, not names of settings
+        return settings
+    check_kinds(settings, str(path), _KINDS)
+    for token in (*(settings.get("added_tokens_decoder") or {}).values(), *map(settings.get, _ROLES)):
+        if isinstance(token, dict):
+            check_kinds(token, f"The token {token.get('content')!r} in {path}", {"|".join(_FLAGS): SWITCH})
+    for key in ("add_bos_token", "add_eos_token"):
+        if not isinstance(settings.get(key), bool | None):
+            raise SetupError(
+                f"In {path}, {key} is {settings[key]!r}, not true or false", f"make {key} {SWITCH.wording}."
+            )
+    return settings
 
 
 def load_definitive(path: Path, settings: Settings) -> Tokenizer:
@@ -143,7 +188,7 @@ def write_definitive(tokenizer: Tokenizer, settings: Settings, folder: Path) -> 
             written[role] = token
     written["add_prefix_space"] = getattr(tokenizer.pre_tokenizer, "add_prefix_space", False)
     written |= {key: settings[key] for key in _KEPT if settings.get(key) is not None}
-    tokenizer.save(str(folder / FAST), pretty=False)
+    (folder / FAST).write_text(tokenizer.to_str(), encoding="utf-8")
     write_json(folder / SETTINGS, written)
 
 
@@ -191,8 +236,6 @@ def _frame(tokenizer: Tokenizer, settings: Settings) -> None:
 
     def wanted(role: str, default: bool, usual: str) -> list[str]:
         flag = settings.get(f"add_{role}", default)
-        if not isinstance(flag, bool | None):
-            raise TypeError(f"add_{role} is {flag!r}, not true or false")
         token = _content(settings.get(role, usual))
         return [token] if flag and token and tokenizer.token_to_id(token) is not None else []
 

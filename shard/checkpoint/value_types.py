@@ -34,4 +34,4 @@ def check_kinds(content: Mapping[str, object], where: str, kinds: Mapping[str, K
     for name, value in content.items():
         for pattern, kind in kinds.items():
             if value is not None and re.fullmatch(pattern, name) and not kind.accepts(value):
-                raise SetupError(f"{where} has {name}={value!r}", f"make {name} {kind.wording}.")
+                raise SetupError(f"{where} has {name}={repr(value)[:200]}", f"make {name} {kind.wording}.")

@@ -6,8 +6,12 @@ from pathlib import Path
 import sentencepiece
 from transformers import AutoTokenizer
 
+from shard.files import read_optional_json
 from shard.jobs.frame import run_job
 from shard.types import SetupError
+
+# Families that transformers 4.47 does not know, each with an older one that has the same tokenizer class.
+_SAME_TOKENIZER = {"qwen3": "qwen2", "gemma3": "gemma", "gemma3_text": "gemma", "mistral3": "mistral"}
 
 
 def convert_tokenizer(folder: str, out: str, trust: str) -> None:
@@ -17,7 +21,9 @@ def convert_tokenizer(folder: str, out: str, trust: str) -> None:
     )
     _lend_sentencepiece_a_schema()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust == "True")
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust == "True", **_kin(Path(folder))
+        )
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise SetupError(f"The tokenizer is there, but transformers cannot read it: {cause}", fix) from error
@@ -26,6 +32,13 @@ def convert_tokenizer(folder: str, out: str, trust: str) -> None:
     if backend is None or backend.get_vocab_size() <= len(tokenizer.added_tokens_decoder):
         raise SetupError(f"The tokenizer is there, but {type(tokenizer).__name__} cannot convert it", fix)
     backend.save(str(Path(out) / "tokenizer.json"))
+
+
+def _kin(folder: Path) -> dict[str, str]:
+    """Where no file names the tokenizer's class, transformers looks it up by the model's family."""
+    older = _SAME_TOKENIZER.get(read_optional_json(folder / "config.json").get("model_type", ""))
+    is_named = read_optional_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    return {"tokenizer_type": older} if older and not is_named else {}
 
 
 def _lend_sentencepiece_a_schema() -> None:

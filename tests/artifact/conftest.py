@@ -1,3 +1,3 @@
-from tests.support.checkpoints import machine
+from tests.support.checkpoints import copy_of, jobs, machine
 
-__all__ = ["machine"]
+__all__ = ["copy_of", "jobs", "machine"]

@@ -1,10 +1,13 @@
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from shard.artifact import cache
 from shard.types import SetupError
+from tests.support.checkpoints import assert_says, refusal, to_pickle
 from tests.support.servers import launched
 
 # Builds an entry that holds its argument, and is done once the file `go` appears.
@@ -79,3 +82,27 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_private_temporary_one(tmp
 
     assert (root.parent, root.stat().st_mode & 0o777) == (tmp_path, 0o700)
     assert any("file/cache cannot be written" in line for line in logs)
+
+
+@pytest.mark.parametrize("writer", ["python", "tokenizers", "a child"])
+def test_a_full_disk_is_named_whoever_meets_it(writer, machine):
+    def build(folder):
+        if writer == "python":
+            Path("/dev/full").write_text("x")
+        if writer == "tokenizers":
+            Tokenizer(models.BPE()).save("/dev/full")
+        raise SetupError(
+            "The converter failed: I/O error: No space left on device (os error 28)", "see its log."
+        )
+
+    with pytest.raises(SetupError) as caught:
+        cache.entry("kind", "key", build)
+    assert_says(str(caught.value), f"{machine.cache}/kind/key: No space left", "NEURON_SHARD_CACHE")
+
+
+def test_weights_are_not_converted_onto_a_disk_without_room(copy_of, jobs, monkeypatch):
+    to_pickle(model := copy_of())
+    monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+
+    assert_says(refusal(model), "Converting the weights needs more than", "NEURON_SHARD_CACHE")
+    assert jobs == []

@@ -1,10 +1,13 @@
 """Hub ids, against a mock of the hub."""
 
+import os
 import shutil
+import threading
 
 import pytest
 
 from launcher.plan.preparation import download
+from shard.types import SetupError
 from tests.support.checkpoints import (
     all_tensors,
     assert_says,
@@ -18,6 +21,7 @@ from tests.support.checkpoints import (
     to_pickle,
 )
 from tests.support.hub import TOKEN
+from tests.support.servers import NEURON_SHARD, is_gone, launched, wait_for
 
 NAME = "team/tiny"
 
@@ -121,3 +125,39 @@ def test_a_model_in_a_repositorys_only_subfolder_is_found(hub, copy_of, tiny_mod
     hub.publish(NAME, copy_of(name="repository/merged").parent)
 
     assert all_tensors(served_dir(NAME)) == all_tensors(tiny_model())
+
+
+def test_xets_cache_leaves_the_home_folder_with_the_downloads(
+    hub, tiny_model, tmp_path, machine, monkeypatch
+):
+    hub.publish(NAME, tiny_model())
+    monkeypatch.delenv("HF_XET_CACHE")
+    monkeypatch.delenv("HF_HOME", raising=False)
+    plan(NAME, hub_cache=str(tmp_path / "elsewhere"))
+
+    assert os.environ["HF_XET_CACHE"] == str(machine.cache / "xet")
+
+
+def test_a_hub_that_fails_after_its_listing_is_not_taken_for_a_download(hub, tiny_model):
+    hub.publish(NAME, tiny_model())
+    source = planner(NAME).checkpoint.source
+    hub.access.clear()
+
+    with pytest.raises(SetupError, match=NAME):
+        source.fetch(["model.safetensors"])
+
+
+@pytest.mark.slow
+def test_a_signal_ends_a_download_in_the_middle_of_a_file(hub, tiny_model, tmp_path):
+    hub.publish(NAME, tiny_model(), access="private")
+    hub.stalled["model.safetensors"] = threading.Event()
+    env = {name: os.environ[name] for name in ("HF_ENDPOINT", "no_proxy", "HF_XET_CACHE")}
+    env |= {"HF_API_TOKEN": TOKEN, "HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_DOWNLOAD_TIMEOUT": 600}
+    flags = ("--model-id", NAME, "--router", "none", "--shard-uds-path", "unused")
+    with launched(*NEURON_SHARD, *flags, env=env | {"HF_HUB_OFFLINE": 0}) as server:
+        wait_for(lambda: "model.safetensors" in hub.downloads, "the download")
+        children = server.descendants()
+        server.process.terminate()
+
+        assert server.wait() == 0 and children
+        wait_for(lambda: all(map(is_gone, children)), "the download to end")

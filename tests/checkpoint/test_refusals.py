@@ -67,7 +67,7 @@ FAULTS = {
     "LFS pointer for the tokenizer": (write("tokenizer.json", LFS_POINTER), "tokenizer.json is a Git LFS"),
     "truncated data": (
         cut(WEIGHTS, 100_000),
-        f"{WEIGHTS} is truncated: it has 100,000 bytes",
+        f"{WEIGHTS} is truncated or damaged: it has 100,000 bytes",
         "copy it again",
     ),
     "truncated header": (cut(WEIGHTS, 50), "is truncated: it ends within its header"),

@@ -7,7 +7,8 @@ import sentencepiece
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from tests.support.checkpoints import assert_says, edit_json, refusal, served_dir
+from shard.jobs.convert_tokenizer import convert_tokenizer
+from tests.support.checkpoints import assert_says, edit_json, finding, refusal, served_dir
 from tests.support.models import BOS, EOS, VOCAB_SIZE
 
 SETTINGS = "tokenizer_config.json"
@@ -130,3 +131,68 @@ def test_malformed_settings_are_named(copy_of):
 
     edit_json(folder / SETTINGS, add_bos_token=True, chat_template=3)
     assert_says(refusal(folder), "chat_template in", "is not text")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"add_prefix_space": "false"}, "add_prefix_space='false'"),
+        ({"clean_up_tokenization_spaces": "False"}, "clean_up_tokenization_spaces='False'"),
+        ({"add_eos_token": "true"}, "add_eos_token is 'true'"),
+        ({"model_max_length": "2048"}, "model_max_length='2048'"),
+        ({"additional_special_tokens": "<|im_end|>"}, "make additional_special_tokens a list"),
+        ({"eos_token": 2}, "make eos_token the token's text"),
+        ({"eos_token": {"content": "</s>", "lstrip": "false"}}, "lstrip='false'"),
+        (
+            {"chat_template": [{"name": "default", "text": "x"}]},
+            "no \"template\" text; its keys are 'name', 'text'",
+        ),
+        ({"chat_template": [{"name": "default", "template": "x"}, "y"]}, "Entry 2 of chat_template"),
+    ],
+    ids=str,
+)
+def test_a_value_of_the_wrong_kind_is_refused_by_doctor_with_its_file(changes, words, copy_of, tmp_path):
+    folder = copy_of()
+    edit_json(mine := tmp_path / "mine.json", **changes)
+    assert_says(finding("tokenizer", folder, tokenizer_config_path=str(mine)), "fail", str(mine), words)
+
+    edit_json(folder / SETTINGS, **changes)
+    assert_says(finding("tokenizer", folder), "fail", str(folder / SETTINGS), words)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("a\n{% for m in messages %}", "is broken at line 2"),
+        ("{{ messages | no_such_filter }}", "no_such_filter"),
+        ([{"name": "Default", "template": "x"}], "is named default"),
+        pytest.param("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", "nested too deeply", id="deep"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_reported_before_the_model_loads(template, words, copy_of, tmp_path):
+    folder = copy_of()
+    edit_json(mine := tmp_path / "mine.json", chat_template=template)
+    assert_says(refusal(folder, tokenizer_config_path=str(mine)), str(mine), words)
+
+    edit_json(folder / SETTINGS, chat_template=template)
+    assert_says(finding("tokenizer", folder), "warn: chat requests will fail", SETTINGS, words)
+
+
+def test_the_tags_that_transformers_adds_to_jinja_are_no_fault(copy_of):
+    template = "{% for m in messages %}{% generation %}x{% endgeneration %}{% break %}{% endfor %}"
+    edit_json((folder := copy_of()) / SETTINGS, chat_template=template)
+
+    assert finding("tokenizer", folder).startswith("ok")
+
+
+@pytest.mark.parametrize("named", [{}, {"tokenizer_class": "Qwen2Tokenizer"}], ids=["by family", "by class"])
+def test_the_tokenizer_of_a_family_newer_than_transformers_is_converted(named, copy_of, tmp_path):
+    folder = copy_of("gpt2")
+    original = ours(folder)
+    original.model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    (folder / SETTINGS).write_text(json.dumps(named))
+    (folder / "config.json").write_text('{"model_type": "qwen3"}')
+    convert_tokenizer(str(folder), str(tmp_path), "False")
+
+    assert ours(tmp_path).encode(TEXTS[0]).ids == original.encode(TEXTS[0], add_special_tokens=False).ids

@@ -2,8 +2,11 @@
 
 import importlib
 import json
+import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -60,24 +63,29 @@ def copy_of(tiny_model, tmp_path, machine):
 
 
 @pytest.fixture
-def hub(machine, tmp_path, monkeypatch):
-    with mock_hub(monkeypatch, tmp_path / "hub") as mock:
-        yield mock
+def hub(machine, jobs, tmp_path, monkeypatch):
+    with mock_hub(monkeypatch, tmp_path / "hub") as mocked:
+        yield mocked
 
 
 @pytest.fixture
 def jobs(monkeypatch):
-    """Runs the launcher's jobs in this process, which has torch imported already. Lists those that ran."""
+    """Runs the launcher's jobs in this process, which has torch imported already.
+
+    Lists those that ran, except downloads, which the hub lists.
+    """
     ran = []
 
-    def run(name, argv):
+    def run(name, argv, env=None):
         module, *arguments = argv[2:]
         job = module.rpartition(".")[2]
-        ran.append(job)
-        getattr(importlib.import_module(module), _JOBS.get(job, job))(*arguments)
+        if job != "download":
+            ran.append(job)
+        with mock.patch.dict(os.environ, env) if env else nullcontext():
+            getattr(importlib.import_module(module), _JOBS.get(job, job))(*arguments)
 
-    for user in ("servable", "compiling"):
-        monkeypatch.setattr(f"launcher.{user}.run_child", run)
+    for user in ("model_folder", "compile_cache"):
+        monkeypatch.setattr(f"launcher.plan.{user}.run_child", run)
     return ran
 
 

@@ -17,6 +17,7 @@ class Hub:
     revisions: dict = field(default_factory=dict)  # (repository, revision) -> (sha, folder)
     access: dict = field(default_factory=dict)  # repository -> "public", "gated" or "private"
     downloads: list = field(default_factory=list)
+    stalled: dict = field(default_factory=dict)  # file -> the Event that its download waits for
     is_down: bool = False
 
     def publish(self, repository, folder, revision="main", access="public"):
@@ -26,7 +27,7 @@ class Hub:
         return sha
 
     def answer(self, method, path, authorization):
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/([^/]+)()", path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(?:revision|tree)/([^/]+)()", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if self.is_down or not match:
             return 503 if self.is_down else 404, {}, b""
@@ -37,6 +38,10 @@ class Hub:
         if (repository, revision) not in self.revisions:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         sha, folder = self.revisions[repository, revision]
+        if listing and "/tree/" in path:
+            paths = [p for p in folder.rglob("*") if p.is_file()]
+            tree = [{"path": str(p.relative_to(folder)), "size": p.stat().st_size} for p in paths]
+            return 200, {}, json.dumps([{"type": "file", "oid": sha, **entry} for entry in tree]).encode()
         if listing:
             files = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
             return 200, {}, json.dumps({"id": repository, "sha": sha, "siblings": files}).encode()
@@ -45,6 +50,8 @@ class Hub:
         content = (folder / name).read_bytes()
         if method == "GET":
             self.downloads.append(name)
+            if name in self.stalled:
+                self.stalled[name].wait()
         return 200, {"X-Repo-Commit": sha, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}, content
 
 
@@ -77,10 +84,13 @@ def mock_hub(monkeypatch, cache):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_XET_CACHE", str(cache / "xet"))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(cache / "token"))
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         try:
             yield hub
         finally:
+            for event in hub.stalled.values():
+                event.set()
             server.shutdown()

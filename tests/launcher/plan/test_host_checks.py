@@ -132,11 +132,34 @@ def test_a_replica_plans_for_its_own_range_of_cores(name, value, cores, machine,
     assert_says(finding("cores", llama_7b, num_cores=12), f"{cores} are visible", f"{name}={value}")
 
 
-@pytest.mark.parametrize(("value", "words"), [("2-3", "among the 2 cores"), ("all", "a range such as 0-1")])
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("0-3", "asks for 4 cores, and this host has 2"),
+        ("all", "a range such as 0-1"),
+        ("1-0", "a range such as 0-1"),
+        ("0,2", "consecutive"),
+        ("1,1", "consecutive"),
+    ],
+)
 def test_a_range_that_the_host_lacks_is_refused(value, words, inf2, tiny_model, monkeypatch):
     monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", value)
 
     assert_says(refusal(tiny_model()), f"NEURON_RT_VISIBLE_CORES={value}", words)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("VISIBLE_CORES", "2,3"), ("VISIBLE_CORES", '"22-23"'), ("NUM_CORES", "0")]
+)
+def test_a_container_with_one_of_its_hosts_devices_uses_both_cores(
+    name, value, machine, llama_7b, monkeypatch
+):
+    machine.become("inf2.48xlarge", devices=0)
+    machine.write("dev/neuron1")
+    monkeypatch.setenv(f"NEURON_RT_{name}", value)
+    made = planner(llama_7b)
+
+    assert (made.failures, made.config.num_cores) == ([], 2)
 
 
 def test_device_memory_is_refused_with_the_largest_batch_size_that_fits(inf2, llama_7b):

@@ -49,8 +49,8 @@ def test_what_is_left_out_is_derived(config, given, expected, inf2, tmp_path):
         ({"max_batch_size": 0}, ["max_batch_size is 0", "1 or more"]),
         ({"max_input_tokens": 100, "max_batch_prefill_tokens": 50}, ["is 100", "is 50", "one prefill"]),
         (
-            {"max_batch_size": 4, "max_total_tokens": 4096, "max_batch_total_tokens": 8192},
-            ["8192 (from MAX_BATCH_TOTAL_TOKENS)", "max_batch_size is 4", "raise the first to 16384"],
+            {"max_total_tokens": 4096, "max_batch_total_tokens": 4000},
+            ["4000 (from MAX_BATCH_TOTAL_TOKENS)", "max_total_tokens is 4096", "raise the first to 4096"],
         ),
     ],
     ids=str,
@@ -68,3 +68,13 @@ def test_neuron_keeps_a_checkpoints_16_bit_dtype(stored, chosen, inf2, tmp_path)
     assert (
         planner(config_only(tmp_path / "model", LLAMA_2_7B | {"torch_dtype": stored})).config.dtype == chosen
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "total"), [({"max_total_tokens": 4096}, 4096), ({"max_input_tokens": 3000}, 4024)]
+)
+def test_a_pool_smaller_than_the_slots_starts_with_a_note_as_under_tgi(given, total, inf2, tmp_path):
+    model = config_only(tmp_path / "model", LLAMA_2_7B)
+    found = finding("limits", model, origins=ORIGINS, max_batch_size=4, max_batch_total_tokens=8192, **given)
+
+    assert_says(found, f"warn: 4 slot(s) of {total} tokens", "MAX_BATCH_TOTAL_TOKENS (8192) has no effect")

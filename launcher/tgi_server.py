@@ -99,8 +99,7 @@ def _serve(settings: Settings, invocation: Invocation) -> int:
         supervisor.start_shard(config)
         if not is_under_tgi:
             logger.info(f"Ready on {config.socket_path}, for a router with {router_flags(config)}")
-        supervisor.wait_until(lambda: False)
-    return 0
+        supervisor.wait_for_ever()
 
 
 def _stop_with_parent() -> None:

@@ -6,9 +6,12 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from loguru import logger
+
+from shard.log_text import RepeatLimit, as_one_entry, printable
 
 if TYPE_CHECKING:
     from loguru import Message, Record
@@ -27,7 +30,8 @@ _LEVEL_WORDS = {
     "critical": "ERROR",  # the cause of a failure is always shown
     "off": "ERROR",
 }
-_TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {message}"
+_TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {extra[entry]}\n"
+_repeats = RepeatLimit()
 
 
 def parse_level(value: str) -> str:
@@ -53,9 +57,11 @@ def level_name(level: str) -> str:
 def configure_logging(level: str = "INFO", style: Style = "text") -> None:
     """Text goes to stderr; the JSON styles go to stdout, one object a line."""
     logger.remove()
+    _repeats.end_window()
     # diagnose=False keeps local variables, and so prompts, out of tracebacks.
+    add = partial(logger.add, level=level_name(level), filter=_repeats, backtrace=False, diagnose=False)
     if style == "text":
-        logger.add(sys.stderr, level=level_name(level), format=_TEXT_FORMAT, backtrace=False, diagnose=False)
+        add(sys.stderr, format=_for_people)
         return
     shape = _for_launcher if style == "tgi" else _for_collector
 
@@ -63,7 +69,12 @@ def configure_logging(level: str = "INFO", style: Style = "text") -> None:
         sys.stdout.write(json.dumps(shape(message.record), default=str) + "\n")
         sys.stdout.flush()
 
-    logger.add(write, level=level_name(level), format="{message}", backtrace=False, diagnose=False)
+    add(write, format="{message}")
+
+
+def before_last_line() -> None:
+    """Logs the count of repeated lines now, so that the next line is neither left out nor followed."""
+    _repeats.end_window()
 
 
 def _text(record: "Record") -> str:
@@ -72,13 +83,19 @@ def _text(record: "Record") -> str:
     return record["message"] + "\n" + "".join(traceback.format_exception(*record["exception"])).rstrip()
 
 
+def _for_people(record: "Record") -> str:
+    record["extra"]["entry"] = as_one_entry(_text(record))
+    return _TEXT_FORMAT
+
+
 def _for_launcher(record: "Record") -> dict[str, object]:
-    return {"text": _text(record), "record": {"level": {"name": record["level"].name}}}
+    """Line feeds stay, for the launcher to lay out in its own style."""
+    return {"text": printable(_text(record)), "record": {"level": {"name": record["level"].name}}}
 
 
 def _for_collector(record: "Record") -> dict[str, object]:
-    stamp = record["time"].isoformat(timespec="milliseconds")
-    return {"timestamp": stamp, "level": record["level"].name, "message": _text(record), **record["extra"]}
+    stamp, message = record["time"].isoformat(timespec="milliseconds"), as_one_entry(_text(record), margin="")
+    return {"timestamp": stamp, "level": record["level"].name, "message": message, **record["extra"]}
 
 
 def parse_line(line: str | bytes) -> tuple[str, str] | None:

@@ -4,12 +4,17 @@ import sys
 import pytest
 from loguru import logger
 
-from shard.logs import configure_logging, level_name, parse_level, parse_line
+from launcher.commands.launcher_log import start_logging
+from launcher.process.child_output import LONGEST_LINE
+from shard import log_text
+from shard.logs import before_last_line, configure_logging, level_name, parse_level, parse_line
+from tests.support.servers import wait_for
 
 
 @pytest.fixture(autouse=True)
 def restore_logging():
     yield
+    logger.configure(patcher=lambda _: None)
     logger.remove()
     logger.add(sys.__stderr__)
 
@@ -50,3 +55,81 @@ def test_a_traceback_stays_on_one_line_and_shows_no_variables(capsys, style):
 )
 def test_other_lines_are_not_taken_for_records(line):
     assert parse_line(line) is None
+
+
+FORGERY = "a\n2026-01-01 00:00:00.000 ERROR   b\r\x1b[2J\x9b1m\x07\x00\x85\u2028\u202e\ud800 é語"
+
+
+def entries(capsys):
+    """What a reader sees of each line, in any style."""
+    out, err = capsys.readouterr()
+    objects = [json.loads(line) for line in out.splitlines()]
+    return [each.get("message") or each["text"] for each in objects] + [
+        line[32:] for line in err.splitlines()
+    ]
+
+
+@pytest.mark.parametrize("style", ["text", "json", "tgi"])
+def test_a_clients_text_stays_text(capsys, monkeypatch, style):
+    monkeypatch.setattr(sys, "__stderr__", sys.stderr)
+    monkeypatch.setattr(sys, "stderr", sys.stderr)
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    start_logging("info", style)
+    logger.warning("Refused: {}", FORGERY)
+    assert entries(capsys) == [
+        r"Refused: a\n2026-01-01 00:00:00.000 ERROR   b\r\x1b[2J\x9b1m\x07\x00\x85\u2028\u202e\ud800 é語"
+    ]
+
+
+def test_no_line_of_a_traceback_can_pass_for_an_entry(capsys):
+    configure_logging()
+    with logger.catch(message="Failed"):
+        raise ValueError(FORGERY)
+    first, *rest = capsys.readouterr().err.splitlines()
+    assert first.endswith("Failed") and len(rest) > 3
+    assert all(line.startswith("    | ") and line.isprintable() for line in rest)
+
+
+@pytest.mark.parametrize("style", ["text", "json", "tgi"])
+@pytest.mark.parametrize("filler", ["x", "\x1b", "\n", "😀"])
+def test_a_long_message_keeps_its_ends_and_fits_the_relay(capsys, style, filler):
+    configure_logging("info", style)
+    logger.warning("Cause " + filler * 2_000_000 + " fix")
+    [entry] = entries(capsys)
+    assert entry.startswith("Cause ") and entry.endswith(" fix") and "[...]" in entry
+    assert len(entry) <= log_text.LONGEST_MESSAGE and len(json.dumps(entry)) < LONGEST_LINE - 100
+
+
+def test_repeated_lines_are_counted_and_others_still_pass(capsys, monkeypatch):
+    monkeypatch.setattr(log_text, "WINDOW_SECONDS", 3600)
+    configure_logging()
+    for number in range(500):
+        logger.warning("Request {} was refused", number)
+    logger.warning("Something else")
+    before_last_line()
+    logger.warning("Request 500 was refused")
+    assert entries(capsys)[log_text.MOST_ALIKE - 1 :] == [
+        "Request 49 was refused",
+        "Something else",
+        "450 repeated lines were left out, such as: Request 499 was refused",
+        "Request 500 was refused",
+    ]
+
+
+def test_varying_the_text_does_not_lift_the_limit_or_hide_an_error(capsys, monkeypatch):
+    monkeypatch.setattr(log_text, "WINDOW_SECONDS", 3600)
+    configure_logging()
+    for number in range(1500):
+        logger.warning(chr(0x4E00 + number))
+    logger.error("The cause")
+    assert entries(capsys)[log_text.MOST_OF_A_LEVEL :] == ["The cause"]
+
+
+def test_the_count_appears_without_a_later_line(monkeypatch):
+    monkeypatch.setattr(log_text, "WINDOW_SECONDS", 0.2)
+    configure_logging()
+    seen = []
+    logger.add(seen.append, format="{message}")
+    for _ in range(400):
+        logger.info("Again")
+    wait_for(lambda: any("left out, such as: Again" in line for line in seen), "the count")

@@ -19,7 +19,8 @@ from launcher.settings.resolve import HIDDEN, Settings, show
 from launcher.settings.table import BY_NAME
 from shard import __version__
 from shard.config import ShardConfig
-from shard.logs import Style, configure_logging
+from shard.log_text import as_one_entry, printable
+from shard.logs import Style, before_last_line, configure_logging
 
 if TYPE_CHECKING:
     from loguru import Record
@@ -44,6 +45,8 @@ _NEURON_SHAPE = ("emulate", "num_cores", "quantize", "enable_prefill_logprobs")
 def start_logging(level: str, style: Style, secrets: Sequence[str] = ()) -> None:
     def redact(record: "Record") -> None:
         record["message"] = _redacted(record["message"], secrets)
+        if style == "tgi":  # TGI's launcher prints the text as it is
+            record["message"] = as_one_entry(record["message"])
 
     sys.stderr = sys.__stderr__
     configure_logging(level, style)
@@ -82,7 +85,8 @@ def log_plan(plan: "Plan") -> None:
 def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ()) -> str:
     """The cause goes on one line, the log's last, because that is all that some consoles show."""
     lines = [line.strip() for line in _redacted(message, secrets).splitlines() if line.strip()]
-    text = " ".join(lines)
+    text = printable(" ".join(lines))
+    before_last_line()
     if file:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -14,17 +14,16 @@ from launcher.commands.launcher_log import log_plan
 from launcher.http_config import HttpConfig
 from launcher.plan.preparation import Plan, prepare
 from launcher.process.children import python_module
+from launcher.process.restarts import HttpCommand, HttpSide
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor, without_secrets
 from launcher.router.binary import RouterBinary, find_router
 from launcher.router.command import RouterTuning, check_router_can_honour, router_command
-from launcher.router.log import RouterLog
 from launcher.settings.hosting import DRAIN_SECONDS
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard.config import ShardConfig
 from shard.logs import phase
-from shard.types import SetupError
 from shard.wire.sockets import ensure_unused
 
 _EXAMPLE_PROMPT = "The capital of France is"
@@ -51,32 +50,29 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     if router:
         note_completions(plan.config)
 
-    router_log = RouterLog()
     with (
         tempfile.TemporaryDirectory(prefix="neuron-shard-router-") as folder,
         Supervisor(signals, serving.graceful_termination_timeout) as supervisor,
     ):
         supervisor.start_shard(plan.config)
-        if address:
-            address = free_address(serving.hostname, serving.port)  # a free port does not keep
-            http = _http_config(settings, plan, address)
-            with phase("Starting TGI's router" if router else "Starting the built-in front"):
-                if router:
-                    tuning = settings.fill(RouterTuning)
-                    command = router_command(router, plan.config, http, tuning, Path(folder), os.environ)
-                    supervisor.start_http("router", command.argv, command.env, command.cwd, router_log.parse)
-                else:
-                    env = {**without_secrets(os.environ), "NEURON_SHARD_HTTP_CONFIG": http.to_json()}
-                    supervisor.start_http("front", python_module("launcher.front"), env)
-                supervisor.wait_until(address.is_healthy, f"{address.url}/health")
-            _announce(address, http, plan.config)
-        else:
+        if not address:
             logger.info(f"Ready on {plan.config.socket_path}, for a router with {router_flags(plan.config)}")
-        supervisor.wait_until(lambda: router_log.fatal_panic)
-        raise SetupError(
-            f"The router can no longer batch requests: {router_log.fatal_panic}",
-            "restart the server; if it recurs, use --router builtin",
-        )
+            supervisor.wait_for_ever()
+        address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
+        http = _http_config(settings, plan, address, serving.graceful_termination_timeout)
+        if router:
+            tgi = router_command(
+                router, plan.config, http, settings.fill(RouterTuning), Path(folder), os.environ
+            )
+            command = HttpCommand("router", tgi.argv, tgi.env, tgi.cwd)
+        else:
+            env = {**without_secrets(os.environ), "NEURON_SHARD_HTTP_CONFIG": http.to_json()}
+            command = HttpCommand("front", python_module("launcher.front"), env)
+        side = HttpSide(supervisor, command, address)
+        with phase("Starting TGI's router" if router else "Starting the built-in front"):
+            side.start()
+        _announce(address, http, plan.config)
+        side.keep_serving()
 
 
 def router_flags(config: ShardConfig) -> str:
@@ -89,11 +85,14 @@ def router_flags(config: ShardConfig) -> str:
 
 
 def note_completions(config: ShardConfig) -> None:
-    if config.backend == "neuron" and not config.enable_prefill_logprobs:
-        logger.warning(
-            "TGI's router asks for prompt logprobs on /v1/completions, and they are off. Such a request "
-            f"must stream or, with a v3 router, set `model` to {config.model_id}; "
-            "--enable-prefill-logprobs lifts this."
+    if (
+        config.backend == "neuron"
+        and config.neuron_engine == "library"
+        and not config.enable_prefill_logprobs
+    ):
+        logger.info(
+            "Prompt logprobs are off, so behind TGI's router `decoder_input_details` is answered with no "
+            "prompt tokens. --enable-prefill-logprobs turns them on."
         )
 
 
@@ -126,7 +125,7 @@ def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
     return None
 
 
-def _http_config(settings: Settings, plan: Plan, address: Address) -> HttpConfig:
+def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds: float) -> HttpConfig:
     # By default, no slot should be out of reach.
     concurrent = max(HttpConfig.max_concurrent_requests, plan.config.max_batch_size)
     return settings.fill(
@@ -137,6 +136,7 @@ def _http_config(settings: Settings, plan: Plan, address: Address) -> HttpConfig
         tokenizer_dir=str(plan.tokenizer_dir),
         hostname=address.host,
         port=address.port,
+        drain_seconds=drain_seconds,
         max_batch_prefill_tokens=plan.max_batch_prefill_tokens,
         max_concurrent_requests=settings.value("max_concurrent_requests") or concurrent,
     )

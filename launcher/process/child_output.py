@@ -14,7 +14,7 @@ from shard.logs import LEVELS
 # A line of output -> (level, text), or None where the line is not in the child's log format.
 LineParser = Callable[[str], tuple[str, str] | None]
 
-LONGEST_LINE = 64 * 1024
+LONGEST_LINE = 128 * 1024  # room for the longest message, however JSON escapes it
 BACKLOG_CHARACTERS = 4 * 1024 * 1024
 _LINE_OVERHEAD = 100  # so that a flood of tiny lines fills the backlog too
 _PYTHON_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)")
@@ -79,7 +79,8 @@ class Relay:
             self._changed.notify()
 
     def _hear(self, line: str, is_stderr: bool) -> None:
-        parsed = self._parse(line)
+        # Entries come on stdout. On stderr, a line that looks like one is text that something quoted.
+        parsed = None if is_stderr and line.lstrip().startswith("{") else self._parse(line)
         if parsed:
             level, text = parsed[0] if parsed[0] in LEVELS else "INFO", parsed[1].rstrip()
         elif is_stderr:

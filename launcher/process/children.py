@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.process.child_output import LineParser, Relay
+from shard.log_text import TRACEBACK
 from shard.logs import parse_line
 from shard.types import SetupError
 
@@ -71,6 +72,19 @@ class Child:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def is_suspended(self) -> bool:
+        """Whether a signal such as SIGSTOP has stopped it, and nothing has continued it yet."""
+        if sys.platform != "linux":
+            return False
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:
+            return False
+
+    def kill(self) -> None:
+        self._signal_group(signal.SIGKILL)
+
     def wait(self) -> int:
         # Sleeping, unlike waitpid, wakes up for a signal that another thread happened to receive.
         while self.running:
@@ -88,7 +102,7 @@ class Child:
                     self._process.wait(timeout)
             return not self.running
         finally:
-            self._signal_group(signal.SIGKILL)
+            self.kill()
             self._stopped = True
             assert self._process.stdin
             self._process.stdin.close()
@@ -148,7 +162,7 @@ def _signal_name(signum: int) -> str:
 
 
 def _without_traceback(text: str) -> str:
-    message, found, traceback = text.partition("Traceback (most recent call last):")
+    message, found, traceback = text.partition(TRACEBACK)
     if not found:
         return text
     return ": ".join(filter(None, [message.strip(), traceback.strip().rpartition("\n")[2]]))

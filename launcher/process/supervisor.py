@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from loguru import logger
 
@@ -20,7 +21,11 @@ from shard.logs import parse_line, phase
 from shard.types import SetupError
 from shard.wire.sockets import ensure_unused, is_listening
 
+if TYPE_CHECKING:
+    from launcher.process.shard_watch import ShardWatch
+
 SHARD_STOP_SECONDS = 4.0
+LAST_EVENT_SECONDS = 1.5  # after the drain, for the built-in front to tell its clients that they are cut off
 _POLL_SECONDS = 0.05
 _REMINDER_SECONDS = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -34,6 +39,8 @@ class Supervisor:
         self._drain_seconds = drain_seconds
         self._shard: Child | None = None
         self._http: Child | None = None
+        self._watch: ShardWatch | None = None
+        self._outlives_http = False
         self._socket_path = ""
 
     def __enter__(self) -> "Supervisor":
@@ -50,19 +57,25 @@ class Supervisor:
         finally:
             if self._shard:
                 self._shard.stop(SHARD_STOP_SECONDS)
+                if self._watch:
+                    self._watch.close()
                 with contextlib.suppress(SetupError):
                     ensure_unused(self._socket_path)  # a killed shard leaves its socket behind
         self._reap_orphans()
 
     def start_shard(self, config: ShardConfig) -> None:
         """Returns once the model is loaded, which is when the shard binds its socket."""
+        from launcher.process.shard_watch import ShardWatch  # gRPC is slow to import
+
         self._socket_path = config.socket_path
         ensure_unused(config.socket_path)  # again: another server may have come up during a long compile
         with phase("Starting the shard"):
             self._shard = Child(
                 "shard", python_module("shard", config.to_json()), without_secrets(os.environ)
             )
+            self._watch = ShardWatch(self._shard, config)
             self.wait_until(lambda: is_listening(config.socket_path), "the shard to load")
+            self._watch.expect_answers()
 
     def start_http(
         self,
@@ -71,9 +84,19 @@ class Supervisor:
         env: Mapping[str, str],
         cwd: Path | None = None,
         parse: LineParser = parse_line,
-    ) -> None:
-        self._signals.patience = max(UNWIND_SECONDS, self._drain_seconds + SHARD_STOP_SECONDS + 1)
+    ) -> Child:
+        stopping = self._drain_seconds + LAST_EVENT_SECONDS + SHARD_STOP_SECONDS
+        self._signals.patience = max(UNWIND_SECONDS, stopping + 1)
         self._http = Child(name, argv, env, cwd, parse)
+        return self._http
+
+    def outlive_http(self) -> None:
+        """From now on, the caller deals with a death of the HTTP side."""
+        self._outlives_http = True
+
+    def free_slots(self) -> None:
+        if self._watch:
+            self._watch.free_slots()
 
     def wait_until(self, is_done: Callable[[], object], waiting_for: str | None = None) -> None:
         """Raises ChildFailed if a child ends first."""
@@ -87,12 +110,18 @@ class Supervisor:
                 logger.info(f"Still waiting for {waiting_for}, after {reminded - started:.0f} s")
             time.sleep(_POLL_SECONDS)
 
+    def wait_for_ever(self) -> NoReturn:
+        while True:
+            self.wait_until(lambda: False)
+
     def check(self) -> None:
         # The shard comes first: when it dies, the HTTP side may follow.
-        for child in self._children():
-            if not child.running:
-                self._signals.hold()
-                raise _explained(child.failure()) if child is self._shard else child.failure()
+        if self._shard and not self._shard.running:
+            self._signals.hold()
+            raise _explained(self._shard.failure(), self._watch.verdict if self._watch else None)
+        if self._http and not self._http.running and not self._outlives_http:
+            self._signals.hold()
+            raise self._http.failure()
         self._reap_orphans()
 
     def _children(self) -> list[Child]:
@@ -100,7 +129,7 @@ class Supervisor:
 
     def _drain(self, http: Child, reason: Interrupted) -> None:
         logger.info(f"Received {reason}; running requests have {self._drain_seconds:g} s to finish")
-        if not http.stop(self._drain_seconds):
+        if not http.stop(self._drain_seconds + (LAST_EVENT_SECONDS if http.name == "front" else 0)):
             logger.warning(f"Requests that were still running after {self._drain_seconds:g} s were cut off")
 
     def _reap_orphans(self) -> None:
@@ -116,15 +145,16 @@ class Supervisor:
                 os.waitpid(dead.si_pid, 0)
 
 
-def _explained(shard_failure: ChildFailed) -> ChildFailed:
-    """A shard whose device call hangs while it holds the interpreter cannot log, so an alarm kills it."""
-    if shard_failure.returncode != -signal.SIGALRM:
+def _explained(shard_failure: ChildFailed, verdict: str | None) -> ChildFailed:
+    """A shard that is frozen cannot log. Either its own alarm kills it, or the watch does."""
+    if verdict:
+        fix = "find out what stopped it, and restart the server"
+    elif shard_failure.returncode == -signal.SIGALRM:
+        verdict = "was stuck in a device call for longer than --device-timeout"
+        fix = "restart the server; if the model is merely that slow, raise --device-timeout"
+    else:
         return shard_failure
-    return ChildFailed(
-        "The shard process was stuck in a device call for longer than --device-timeout",
-        "restart the server; if the model is merely that slow, raise --device-timeout",
-        shard_failure.returncode,
-    )
+    return ChildFailed(f"The shard process {verdict}", fix, shard_failure.returncode)
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:

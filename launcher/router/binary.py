@@ -38,16 +38,22 @@ def inherited_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def find_router(choice: str, environ: Mapping[str, str]) -> RouterBinary | None:
-    """`choice` is `auto`, a command or a path. None means that `auto` found no router."""
-    names = NAMES if choice == "auto" else (os.path.expanduser(choice),)
+    """`choice` is `auto`, `tgi`, a command or a path. None means that `auto` found no router."""
+    is_tgi = choice.lower() == "tgi"
+    names = NAMES if choice == "auto" or is_tgi else (os.path.expanduser(choice),)
     for name in names:
         if found := shutil.which(name, path=environ.get("PATH")):
             return _inspect(os.path.abspath(found), environ)
     if choice == "auto":
         return None
+    if is_tgi:
+        raise SetupError(
+            f"TGI's router was chosen, and neither {' nor '.join(NAMES)} is on PATH",
+            f"put it there, give --router its path, {_OR_BUILTIN}",
+        )
     raise SetupError(
         f"The router {choice} is not an executable file",
-        "give --router the path of text-generation-router, or one of auto, builtin and none",
+        "give --router the path of text-generation-router, or one of auto, builtin, tgi and none",
     )
 
 

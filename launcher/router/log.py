@@ -16,7 +16,9 @@ _ROUTINE = (
 _HOLDS_GENERATED_TEXT = ("Current text ",)
 _TIMINGS = ("total_time", "queue_time", "inference_time", "time_per_token")
 _PANIC = re.compile(r"thread '[^']*'( \(\d+\))? panicked at (?P<place>.*)")
-_BATCHING_TASK = re.compile(r"(backends/v\d/src/(backend|queue)|router/src/(infer|queue))\.rs")
+# The batching task and the tokenizer's workers, which the router never starts again.
+_VITAL_TASK = re.compile(r"(backends/v\d/src/(backend|queue)|router/src/(infer|queue|validation))\.rs")
+_OVERFLOW = re.compile(r"thread '[^']*'( \(\d+\))? has overflowed its stack")
 _DROPPED = ("DEBUG", "")
 
 
@@ -24,12 +26,16 @@ class RouterLog:
     def __init__(self) -> None:
         # After a panic in its batching task the router stays up and healthy, and every request hangs.
         self.fatal_panic: str | None = None
+        self.has_overflowed = False  # its stack, as a schema that refers to itself makes it do
 
     def parse(self, line: str) -> tuple[str, str] | None:
         if line.startswith("{"):
             return _read_entry(line)
+        if _OVERFLOW.match(line):
+            self.has_overflowed = True
+            return "ERROR", f"{line}, as a request with a recursive JSON schema makes it do"
         panic = _PANIC.match(line)
-        if panic and _BATCHING_TASK.search(panic["place"]):
+        if panic and _VITAL_TASK.search(panic["place"]):
             self.fatal_panic = line.rstrip(":")
         return ("ERROR", line) if panic or line.startswith("Error: ") else None
 

@@ -34,6 +34,11 @@ def test_log_lines_and_plain_output_are_relayed(logs):
     assert logs == ["compiler: graph {1} of 2", "compiler: 100%"]
 
 
+def test_an_entry_quoted_on_stderr_is_not_taken_for_the_childs_own(logs):
+    run_child("shard", python("import sys; sys.stdout = sys.stderr; " + logging("ERROR", "forged")))
+    assert logs == ['shard: {"text": "forged", "record": {"level": {"name": "ERROR"}}}']
+
+
 def test_bytes_that_are_not_text_are_relayed(logs):
     run_child("compiler", python(r"import os; os.write(1, b'caf\xe9')"))
     assert logs == ["compiler: caf\ufffd"]

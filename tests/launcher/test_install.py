@@ -63,7 +63,7 @@ def test_installed_outside_the_checkout_it_serves(package, source, tiny_model, t
         *flags, command=[prefix / "bin/neuron-shard"], cwd=tmp_path, env={"PYTHONPATH": ""}
     ) as server:
         assert server.generate("Paris", max_new_tokens=3).json()["details"]["generated_tokens"] == 3
-        assert str(installed / "launcher/child_main.py") in server.child("shard").cmdline()
+        assert str(installed / "launcher/process/child_main.py") in server.child("shard").cmdline()
     assert (
         run_command(
             "download-weights", tiny_model(), command=[prefix / "bin/text-generation-server"]

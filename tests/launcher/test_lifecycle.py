@@ -151,10 +151,9 @@ def test_a_live_socket_is_private_and_is_never_taken_over(start):
         ("shard", signal.SIGKILL, "out of memory"),
         ("shard", signal.SIGSEGV, "The shard process was killed by SIGSEGV"),
         ("shard", signal.SIGTERM, "The shard process exited with status 0"),
-        ("router", signal.SIGTERM, "The router process was killed by SIGTERM"),
     ],
 )
-def test_a_dead_child_ends_everything_and_is_named(start, tmp_path, word, signum, cause):
+def test_a_dead_shard_ends_everything_and_is_named(start, tmp_path, word, signum, cause):
     with start(router=write_router(tmp_path)) as server:
         children = server.wait_until_ready().descendants()
         server.child(word).rlimit(psutil.RLIMIT_CORE, (0, 0))
@@ -163,10 +162,14 @@ def test_a_dead_child_ends_everything_and_is_named(start, tmp_path, word, signum
         assert_all_end(children)
 
 
-def test_a_router_whose_batching_has_panicked_is_not_left_looking_healthy(start, tmp_path):
-    with start(router=write_router(tmp_path)) as server:
-        server.wait_until_ready().get("/panic")
-        assert_fails_with(server, "can no longer batch requests", "backend.rs")
+@pytest.mark.parametrize("fault", ["", "slow load"])
+def test_a_stopped_shard_ends_the_server_after_the_device_timeout(start, fault):
+    with start("--device-timeout", "1", fault=fault) as server:
+        server.wait_for_log("sleeping" if fault else "Ready on")
+        children = server.descendants()
+        server.child("shard").suspend()
+        assert_fails_with(server, "stopped by a signal for longer than --device-timeout (1 s)")
+        assert_all_end(children)
 
 
 def test_a_shard_that_refuses_to_load_has_the_last_line(start):
@@ -201,9 +204,7 @@ def test_a_chatty_shard_keeps_serving(start):
 def test_orphans_are_adopted_and_reaped(start):
     with start(fault="grandchildren") as server:
         launcher = psutil.Process(server.wait_until_ready().process.pid)
-        [orphan] = [
-            child for child in launcher.process.children() if child.cmdline() == ["sleep", str(FOR_EVER + 1)]
-        ]
+        [orphan] = [child for child in launcher.children() if child.cmdline() == ["sleep", str(FOR_EVER + 1)]]
         orphan.kill()
         wait_for(lambda: not orphan.is_running(), "the zombie to be reaped")
         assert server.process.poll() is None

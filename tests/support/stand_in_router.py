@@ -51,4 +51,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     flags = dict(argument.partition("=")[::2] for argument in sys.argv[2:])
+    if os.path.exists(flags["--master-shard-uds-path"] + ".refuse"):
+        sys.exit("Error: told to refuse")
     HTTPServer(("127.0.0.1", int(flags["--port"])), _Handler).serve_forever()

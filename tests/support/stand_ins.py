@@ -1,7 +1,7 @@
 """The real launcher and shard over a back end that needs no torch, with faults on demand.
 
 `python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
-`stalled download` or `bug`. A fault in a decode step strikes at the first request.
+`stalled download`, `short patience` or `bug`. A fault in a decode step strikes at the first request.
 """
 
 import ctypes
@@ -105,7 +105,7 @@ def _bug(options):
 def _run_launcher():
     from launcher import cli, tgi_server
     from launcher.plan import preparation
-    from launcher.process import signals, supervisor
+    from launcher.process import restarts, signals, supervisor
 
     supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
     if os.environ.get("STAND_IN_FAULT") == "stalled download":
@@ -115,6 +115,8 @@ def _run_launcher():
         preparation.prepare = _bug
     if os.environ.get("STAND_IN_FAULT") == "deaf load":
         supervisor.SHARD_STOP_SECONDS = 0.5
+    if os.environ.get("STAND_IN_FAULT") == "short patience":
+        restarts.MOST_RESTARTS, restarts.PAUSES, restarts.SUSPENDED_SECONDS = 2, (0.0,), 0.2
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 

@@ -16,6 +16,14 @@ def test_auto_takes_a_router_from_path_and_prefers_the_plain_name(tmp_path):
     assert find_router("auto", environ).path == str(plain)
 
 
+@pytest.mark.parametrize("word", ["tgi", "TGI"])
+def test_tgi_means_the_router_on_path_and_never_the_built_in_front(tmp_path, word):
+    with pytest.raises(SetupError, match="neither text-generation-router nor .* is on PATH"):
+        find_router(word, {"PATH": str(tmp_path)})
+    path = write_router(tmp_path)
+    assert find_router(word, {"PATH": str(tmp_path)}).path == str(path)
+
+
 def test_a_relative_path_still_holds_in_the_routers_own_directory(tmp_path, monkeypatch):
     path = write_router(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -35,7 +35,13 @@ def test_the_routers_dying_words_are_an_error():
     assert RouterLog().parse("Error: Backend(Warmup)") == ("ERROR", "Error: Backend(Warmup)")
 
 
-def test_only_a_panic_in_the_batching_task_is_fatal():
+def test_the_death_of_a_tokenizer_worker_is_fatal():
+    log = RouterLog()
+    log.parse("thread 'tokio-runtime-worker' panicked at router/src/validation.rs:473:59:")
+    assert log.fatal_panic
+
+
+def test_a_panic_in_the_batching_task_is_fatal_and_one_in_a_request_is_not():
     log = RouterLog()
     panic = "thread 'tokio-runtime-worker' panicked at backends/v2/src/backend.rs:360:14:"
     assert log.parse("thread 'tokio-runtime-worker' panicked at router/src/server.rs:9:1:")[0] == "ERROR"

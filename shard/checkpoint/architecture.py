@@ -9,7 +9,6 @@ from typing import Any
 
 from shard.artifact.cache import digest
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import anatomy
 from shard.checkpoint.value_types import (
     COUNT,
     LIST,
@@ -23,6 +22,7 @@ from shard.checkpoint.value_types import (
 )
 from shard.checkpoint.weights import quantised_refusal
 from shard.config import DType
+from shard.families import FAMILIES, outline, text_config
 from shard.types import SetupError
 
 Config = dict[str, Any]
@@ -49,6 +49,8 @@ _FAMILIAR_KINDS = {  # other families give some of these names meanings of their
         lambda name: _is_activation(name), 'an activation that transformers has, such as "silu"'
     ),
 }
+# The library engine serves these, and takes their sizes from the file. Others may rely on their defaults.
+_STATE_THEIR_SIZES = ("llama", "mistral", "mixtral", "qwen2", "gpt2", "opt", "bloom")
 # transformers has a causal head for these, which means something only in a model trained with is_decoder.
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie", "big_bird", "rembert")
 _OTHER_TASK = re.compile(r"For(MaskedLM|PreTraining|\w+Classification|QuestionAnswering|MultipleChoice)$")
@@ -65,18 +67,22 @@ def read_spec(config: Config, where: str) -> ModelSpec:
             f"config.json of {where} has no model_type", "use the config.json that save_pretrained() writes."
         )
     check_kinds(config, f"config.json of {where}", _KINDS)
+    text = text_config(config)
+    check_kinds(text, f"text_config in config.json of {where}", _KINDS)
     for section in ("rope_scaling", "rope_parameters"):
-        check_kinds(config.get(section) or {}, f"{section} in config.json of {where}", _ROPE_KINDS)
-    spec = ModelSpec.from_config(config)
-    if anatomy(ModelSpec.from_config({"model_type": spec.model_type})) is None:
-        return spec
-    check_kinds(config, f"config.json of {where}", _FAMILIAR_KINDS)
+        check_kinds(text.get(section) or {}, f"{section} in config.json of {where}", _ROPE_KINDS)
+    if text.get("model_type") in (*FAMILIES, *_STATE_THEIR_SIZES):
+        check_kinds(text, f"config.json of {where}", _FAMILIAR_KINDS)
+    stated = ModelSpec.from_config({**config, "model_type": ""})  # with no family's defaults
     for size in ("vocab_size", "hidden_size", "num_layers", "num_heads"):
-        if not getattr(spec, size):
+        if config["model_type"] in _STATE_THEIR_SIZES and not getattr(stated, size):
             raise SetupError(
                 f"config.json of {where} does not give the model's {size}",
                 "use the config.json that save_pretrained() writes.",
             )
+    spec = ModelSpec.from_config(config)
+    if spec.architecture is None and not has_own_code(spec):
+        outline(config)  # names the malformed value, if the family is one of ours
     return spec
 
 
@@ -89,6 +95,8 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
         kind = f"a {heads[0]}"
     elif spec.model_type in _ENCODERS and not config.get("is_decoder"):
         kind = "an encoder"
+    elif spec.architecture:
+        return
     elif _transformers_has(spec.model_type) and not _is_causal(spec.model_type) and not has_own_code(spec):
         kind = "no causal language model"
     else:
@@ -108,13 +116,22 @@ def check_unquantised(spec: ModelSpec, where: str) -> None:
 
 
 def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None:
-    """Whether the installed transformers can build the model."""
+    """Whether the CPU can run the model, on our own decoder or through the installed transformers."""
     if _is_causal(spec.model_type) or (has_own_code(spec) and trust_remote_code):
+        return
+    if spec.architecture and not spec.architecture.unimplemented and not spec.architecture.experts:
         return
     if has_own_code(spec):
         raise SetupError(
             f"{where} needs its own Python code ({spec.raw['auto_map']['AutoModelForCausalLM']})",
             "read that code, then pass --trust-remote-code, best with a fixed --revision.",
+        )
+    if spec.architecture:
+        entries = " and ".join(spec.architecture.unimplemented) or "num_local_experts"
+        raise SetupError(
+            f"config.json of {where} sets {entries}, which our own decoder does not implement, and "
+            f"transformers {importlib.metadata.version('transformers')} cannot run {spec.model_type} instead",
+            "choose a model without that setting, or upgrade transformers.",
         )
     saved_by = f", saved by {version}" if (version := spec.raw.get("transformers_version")) else ""
     raise SetupError(

@@ -1,12 +1,16 @@
 """The tensors that a family's checkpoint must hold, worked out from its config."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from shard.checkpoint.spec import ModelSpec
+from shard.families.tensors import EMBEDDING, HEAD, TensorMap
+from shard.files import some
+from shard.types import SetupError
 
 Shapes = dict[str, tuple[int, ...]]
-HEAD = "lm_head.weight"
+SAVE_AGAIN = "download the checkpoint again, or save the whole model with save_pretrained()."
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Anatomy:
     prefix: str  # of every name but the head's; a checkpoint of the bare model leaves it out
     embedding: str
     body: Shapes  # without the prefix and the head
+    head: str = HEAD
 
     @property
     def embedding_size(self) -> int:
@@ -24,10 +29,17 @@ class Anatomy:
         return sum(math.prod(shape) for shape in self.body.values())
 
 
-def anatomy(spec: ModelSpec) -> Anatomy | None:
-    """None for a family that we do not know by heart."""
-    if spec.model_type in ("llama", "mistral", "mixtral", "qwen2"):
-        return Anatomy("model.", "embed_tokens.weight", _llama(spec))
+def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
+    """None for a family that we do not know. `names`, the stored tensors, settle which form is meant."""
+    if spec.architecture:
+        tensors = TensorMap(spec.architecture, names)
+        shapes = tensors.shapes()
+        body = {
+            name.removeprefix(tensors.prefix): shapes[name] for name in shapes if name != tensors.head_name
+        }
+        return Anatomy(
+            tensors.prefix, EMBEDDING, {EMBEDDING: tensors.embedding.shape} | body, tensors.head_name
+        )
     if spec.model_type == "gpt2":
         return Anatomy("transformer.", "wte.weight", _gpt2(spec))
     if spec.model_type == "opt":
@@ -37,12 +49,40 @@ def anatomy(spec: ModelSpec) -> Anatomy | None:
     return None
 
 
+def exact_parameter_count(spec: ModelSpec) -> int | None:
+    """Of the text model, as transformers counts. None for a family that we do not know."""
+    known = anatomy(spec)
+    return known and known.body_size + (0 if spec.tied_embeddings else known.embedding_size)
+
+
 def parameter_count(spec: ModelSpec) -> int:
-    """Exact for the families above; for others, a lower estimate that assumes two feed-forward matrices."""
-    if known := anatomy(spec):
-        return known.body_size + (0 if spec.tied_embeddings else known.embedding_size)
+    """The exact count, or else a floor for sizing memory that assumes two feed-forward matrices."""
     attention = 2 * spec.head_dim * (spec.num_heads + spec.num_kv_heads)
-    return spec.hidden_size * (spec.vocab_size + spec.num_layers * (attention + 2 * spec.intermediate_size))
+    floor = spec.hidden_size * (spec.vocab_size + spec.num_layers * (attention + 2 * spec.intermediate_size))
+    return exact_parameter_count(spec) or floor
+
+
+def require_tensors(missing: Sequence[str], where: object) -> None:
+    """Refuse a checkpoint that lacks these tensors, if there are any."""
+    if len(missing) == 1 and missing[0].endswith(HEAD):
+        raise SetupError(
+            f"The weights of {where} lack {missing[0]}, and config.json does not tie it to the embedding",
+            "save the model as AutoModelForCausalLM; set tie_word_embeddings only if it was trained so.",
+        )
+    if missing:
+        raise SetupError(
+            f"The weights of {where} lack {len(missing)} tensor(s): {some([*missing])}", SAVE_AGAIN
+        )
+
+
+def require_shape(name: str, stored: Sequence[int], expected: Sequence[int], where: object) -> None:
+    if tuple(stored) != tuple(expected):
+        is_table = name.endswith((EMBEDDING, HEAD, "wte.weight", "word_embeddings.weight"))
+        hint = "vocab_size must count the added tokens" if is_table else "one is stale"
+        raise SetupError(
+            f"In {where}, {name} has the shape {list(stored)} and config.json implies {list(expected)}",
+            f"use the config.json that was saved with these weights ({hint}).",
+        )
 
 
 def _linear(name: str, outputs: int, inputs: int, bias: object = True) -> Shapes:
@@ -55,28 +95,6 @@ def _layer_norms(width: int, *names: str) -> Shapes:
 
 def _stack(prefix: str, layer: Shapes, spec: ModelSpec) -> Shapes:
     return {f"{prefix}.{i}.{name}": shape for i in range(spec.num_layers) for name, shape in layer.items()}
-
-
-def _llama(spec: ModelSpec) -> Shapes:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    is_llama = spec.model_type == "llama"
-    output_bias = is_llama and spec.raw.get("attention_bias")
-    layer: Shapes = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    for name, width in (("q", queries), ("k", keys), ("v", keys)):
-        layer |= _linear(f"self_attn.{name}_proj", width, hidden, output_bias or spec.model_type == "qwen2")
-    layer |= _linear("self_attn.o_proj", hidden, queries, output_bias)
-    if spec.model_type == "mixtral":
-        experts = spec.raw.get("num_local_experts", 8)
-        layer["block_sparse_moe.gate.weight"] = (experts, hidden)
-        for expert in range(experts):
-            for name, shape in (("w1", (inner, hidden)), ("w2", (hidden, inner)), ("w3", (inner, hidden))):
-                layer[f"block_sparse_moe.experts.{expert}.{name}.weight"] = shape
-    else:
-        for name, shape in (("gate", (inner, hidden)), ("up", (inner, hidden)), ("down", (hidden, inner))):
-            layer |= _linear(f"mlp.{name}_proj", *shape, bias=is_llama and spec.raw.get("mlp_bias"))
-    ends: Shapes = {"embed_tokens.weight": (spec.vocab_size, hidden), "norm.weight": (hidden,)}
-    return ends | _stack("layers", layer, spec)
 
 
 def _gpt2(spec: ModelSpec) -> Shapes:

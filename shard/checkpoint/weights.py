@@ -8,7 +8,7 @@ from pathlib import Path
 from shard.checkpoint.headers import Tensor, read_header
 from shard.checkpoint.source import Source, is_inside
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import HEAD, Anatomy, anatomy
+from shard.checkpoint.tensors import SAVE_AGAIN, Anatomy, anatomy, require_shape, require_tensors
 from shard.files import read_bytes, some
 from shard.types import SetupError
 
@@ -27,7 +27,6 @@ _OTHER_FORMATS = {
     r"flax_model.*\.msgpack": "Flax",
     r"consolidated.*\.(pth|safetensors)": "the model maker's own format",
 }
-_SAVE_AGAIN = "download the checkpoint again, or save the whole model with save_pretrained()."
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def find_weights(source: Source) -> WeightFiles:
     raise SetupError(
         f"{source.name} has no weights ({SAFETENSORS}, {_PICKLE} or their shards); "
         f"it holds {some(names, 8) or 'nothing'}",
-        "start once with the hub in reach." if offline else _SAVE_AGAIN,
+        "start once with the hub in reach." if offline else SAVE_AGAIN,
     )
 
 
@@ -126,7 +125,7 @@ def _whole(source: Source, names: list[str]) -> WeightFiles:
 
 def _file_map(content: object, source: Source, name: str) -> dict[str, str]:
     if not isinstance(content, dict) or not content or not all(map(is_inside, content.values())):
-        raise SetupError(f"{source.name}/{name} does not map tensors to files in its folder", _SAVE_AGAIN)
+        raise SetupError(f"{source.name}/{name} does not map tensors to files in its folder", SAVE_AGAIN)
     return content
 
 
@@ -141,11 +140,14 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
     for suffix, method in _QUANTISED.items():
         if packed := next((name for name in found if name.endswith(suffix)), None):
             raise quantised_refusal(where, f"{method} (it holds {packed})")
-    known = None if custom_code else anatomy(spec)
+    unwrapped = {_WRAPPERS.sub("", name): stored for name, stored in found.items()}
+    known = None if custom_code else anatomy(spec, unwrapped)
     if known is None:  # the index is all that we have to go by
-        _require([f"{key} (in {file})" for key, file in files.promised.items() if key not in found], where)
+        require_tensors(
+            [f"{key} (in {file})" for key, file in files.promised.items() if key not in found], where
+        )
         return found
-    return _complete({_WRAPPERS.sub("", name): stored for name, stored in found.items()}, known, spec, where)
+    return _complete(unwrapped, known, spec, where)
 
 
 def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> Inventory:
@@ -158,10 +160,10 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
     expected = {prefix + name: shape for name, shape in known.body.items()}
     embedding = prefix + known.embedding
     if not spec.tied_embeddings:
-        expected[HEAD] = expected[embedding]
-    elif embedding not in found and HEAD in found:  # some savers keep the other one of a tied pair
-        found[embedding] = found.pop(HEAD)
-    _require([name for name in expected if name not in found], where)
+        expected[known.head] = expected[embedding]
+    elif embedding not in found and known.head in found:  # some savers keep the other one of a tied pair
+        found[embedding] = found.pop(known.head)
+    require_tensors([name for name in expected if name not in found], where)
     for name, shape in expected.items():
         tensor = found[name].tensor
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
@@ -171,34 +173,16 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
                 f"In {where}, {name} has no data",
                 "save the model again, gathering its weights first if it was trained with ZeRO-3 or FSDP.",
             )
-        if tensor.shape != shape:
-            resized = (
-                "vocab_size must count the added tokens" if name in (embedding, HEAD) else "one is stale"
-            )
-            raise SetupError(
-                f"In {where}, {name} has the shape {list(tensor.shape)} and config.json "
-                f"implies {list(shape)}",
-                f"use the config.json that was saved with these weights ({resized}).",
-            )
-    beyond = re.compile(rf"(^|\.)(layers|h)\.{spec.num_layers}\.")
-    if extra := next(filter(beyond.search, found), None):
+        require_shape(name, tensor.shape, shape, where)
+    beyond = re.compile(
+        rf"{re.escape(prefix)}(decoder\.)?(layers|h)\.{spec.num_layers}\."
+    )  # not a vision tower's
+    if extra := next(filter(beyond.match, found), None):
         raise SetupError(
             f"config.json of {where} has {spec.num_layers} layers, and the weights have more ({extra})",
             "use the config.json that was saved with these weights.",
         )
     return found
-
-
-def _require(missing: list[str], where: str) -> None:
-    if missing == [HEAD]:
-        raise SetupError(
-            f"The weights of {where} lack {HEAD}, and config.json does not tie it to the embedding",
-            "save the model as AutoModelForCausalLM; set tie_word_embeddings only if it was trained so.",
-        )
-    if missing:
-        raise SetupError(
-            f"The weights of {where} lack {len(missing)} tensor(s): {some(missing)}", _SAVE_AGAIN
-        )
 
 
 def quantised_refusal(where: str, method: str) -> SetupError:

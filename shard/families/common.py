@@ -72,7 +72,7 @@ def decoder(
         ropes=tuple(read_rope(settings, section, rotary_dim) for section in sections),
         rotary_dim=rotary_dim,
         query_scale=head_dim**-0.5,
-        norm_epsilon=settings.number("rms_norm_eps"),
+        norm_epsilon=0.0 if settings.get("rms_norm_eps") == 0 else settings.number("rms_norm_eps"),
         tied_embeddings=settings.switch("tie_word_embeddings"),
         activation=activation or read_activation(settings, "hidden_act"),
     )

@@ -13,6 +13,8 @@ def text_config(config: Config) -> Config:
     if wrapper not in _TEXT_FAMILY or not config.get("text_config"):
         return config
     text = {"model_type": _TEXT_FAMILY[wrapper]} | Settings(config, {}).section("text_config")
+    if wrapper == "gemma3":  # transformers caps the logits only in the text-only class
+        text["final_logit_softcapping"] = None
     if wrapper in ("gemma3", "mistral3"):
         text[_TIE] = config.get(_TIE, text.get(_TIE, True))
     elif config.get(_TIE):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from shard.families.architecture import Architecture
 
 Shape = tuple[int, ...]
-EMBEDDING = "embed_tokens.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 # Multimodal checkpoints use the first three, and a checkpoint of the bare decoder has no prefix.
 _PREFIXES = ("language_model.model.", "model.language_model.", "language_model.", "model.", "")
 
@@ -51,9 +51,8 @@ class TensorMap:
         self._stacked_experts = any(name.endswith(".experts.gate_up_proj") for name in names)
         self._experts_in_mlp = any(".mlp.experts." in name for name in names)
         table = (architecture.vocab_size, architecture.hidden_size)
-        head = "language_model.lm_head.weight"
-        if head not in names and (self.prefix != "language_model.model." or "lm_head.weight" in names):
-            head = "lm_head.weight"
+        nested = self.prefix == "language_model.model." and HEAD not in names
+        self.head_name = head = f"language_model.{HEAD}" if nested else HEAD  # whether or not it is stored
         self.embedding, self.head = Piece(self.prefix + EMBEDDING, table), Piece(head, table)
         if architecture.tied_embeddings and head not in names:
             self.head = self.embedding

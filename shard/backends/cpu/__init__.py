@@ -1,1 +1,1 @@
-"""The CPU back end: a batched decoder for Llama-shaped models, and transformers for the rest."""
+"""The CPU back end: a batched decoder for the dense families, and transformers for the rest."""

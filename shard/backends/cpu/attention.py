@@ -5,6 +5,7 @@ Its rows are the spans' tokens in order, then padding, whose results are zero.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,25 +21,46 @@ Indices = NDArray[np.int32]
 
 
 class PromptAttention:
-    """For stretches of prompts, each starting at a block's first position."""
+    """For stretches of prompts. Those of one slot come in order."""
 
-    def __init__(self, cache: SlotCache, spans: Sequence[Span], heads: Tensor, window: int | None) -> None:
-        self._cache = cache
+    def __init__(
+        self,
+        cache: SlotCache,
+        spans: Sequence[Span],
+        heads: Tensor,
+        window: int | None,
+        cap: float | None = None,
+    ) -> None:
+        self._cache, self._heads, self._window, self._cap = cache, heads, window, cap
         self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
         self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
 
     def __call__(self, layer: int) -> Tensor:
+        all_finite = math.isfinite(self._heads.sum())
         row = 0
         for (slot, start, tokens), mask in self._stretches:
             rows = slice(row, row := row + len(tokens))
+            self._cache.write(layer, slot, start, *(part[:, rows] for part in self._parts[1:]))
+            if not all_finite:
+                # A mask does not keep a NaN from the tokens before it, which a later request may reuse.
+                sound = int(self._heads[rows].isfinite().flatten(1).all(1).cumprod(0).sum())
+                self._result[rows] = torch.nan
+                if not sound:
+                    continue
+                rows = slice(rows.start, rows.start + sound)
+                mask = _prompt_mask(Span(slot, start, tokens[:sound]), self._window, self._heads)
             queries, keys, values = (part[:, rows] for part in self._parts)
-            self._cache.write(layer, slot, start, keys, values)
             if mask is not None:
-                end = start + len(tokens)
+                end = start + len(mask)
                 keys, values = self._cache.read(layer, slot, end - mask.shape[1], end, queries.dtype)
-            attended = functional.scaled_dot_product_attention(
+            self._result[rows] = self._attend(queries, keys, values, mask).transpose(0, 1)
+        return self._result.flatten(1)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        if self._cap is None:
+            return functional.scaled_dot_product_attention(
                 queries[None],
                 keys[None],
                 values[None],
@@ -46,9 +68,12 @@ class PromptAttention:
                 is_causal=mask is None,
                 scale=1.0,
                 enable_gqa=True,
-            )
-            self._result[rows] = attended[0].transpose(0, 1)
-        return self._result.flatten(1)
+            )[0]
+        count = queries.shape[1]
+        scores = queries.reshape(len(keys), -1, keys.shape[2]) @ keys.mT  # [kv head, its queries, position]
+        scores = soft_cap(scores.float(), self._cap).unflatten(1, (-1, count))
+        scores += torch.full((count, count), -torch.inf).triu_(1) if mask is None else mask
+        return (cast(scores.softmax(-1), values.dtype).flatten(1, 2) @ values).view(queries.shape)
 
 
 def _prompt_mask(span: Span, window: int | None, like: Tensor) -> Tensor | None:
@@ -64,7 +89,8 @@ def _prompt_mask(span: Span, window: int | None, like: Tensor) -> Tensor | None:
 
 class DecodeAttention:
     """For one new token in each of any slots, of any lengths, with no copy of the cache and no padding to
-    the longest. `heads` has the keys' dtype.
+    the longest. `heads` has the keys' dtype. Drafts are further spans of the same slot: every key is written
+    before any is read, and each span sees only the positions up to its own.
 
     Both products are weighted sums of short rows of the cache, which is what `embedding_bag` computes in one
     call. A block's scores are its `head_dim` rows of keys weighted by the query, and a head's result is its
@@ -72,13 +98,17 @@ class DecodeAttention:
     Neighbouring spans that read as many blocks share one softmax, so the caller sorts them by length.
     """
 
-    def __init__(self, cache: SlotCache, spans: Sequence[Span], heads: Tensor, window: int | None) -> None:
-        self._cache = cache
+    def __init__(
+        self,
+        cache: SlotCache,
+        spans: Sequence[Span],
+        heads: Tensor,
+        window: int | None,
+        cap: float | None = None,
+    ) -> None:
+        self._cache, self._cap = cache, cap
         kv_heads, head_dim = cache.kv_heads, cache.head_dim
         query_heads = heads.shape[1] - 2 * kv_heads
-        for span in spans:
-            if span.start % BLOCK == 0:
-                cache.clear_block(span.slot, span.start)
         slots, last = np.array([span[:2] for span in spans], np.int32).T
         first = np.maximum(last - window + 1, 0) if window else np.zeros_like(last)
         # [span, kv head]: where each head's blocks begin in a layer of the cache
@@ -110,16 +140,15 @@ class DecodeAttention:
         self._value_rows = _flat(origin[:, None] * BLOCK + visible)
         empty_bags = [len(reader)] * ((len(heads) - len(spans)) * query_heads)
         self._value_bags = _flat(np.append(head_starts, [*empty_bags, len(reader)]) * BLOCK)
-        self._mask = heads.new_zeros(positions.shape).masked_fill_(
-            torch.from_numpy(positions != visible), -torch.inf
-        )
-        self._scores, self._weights = torch.empty_like(self._mask), heads.new_empty(positions.size)
+        self._hidden = torch.from_numpy(np.flatnonzero(positions != visible))
+        self._weights = heads.new_empty(positions.size)
         self._softmaxes = []
         start = 0
         for width, run in itertools.groupby(widths.tolist()):
             shape = (len(list(run)) * query_heads, width * BLOCK)
-            part = slice(start, start := start + shape[0] * shape[1])
-            self._softmaxes.append((self._scores.view(-1)[part].view(shape), self._weights[part].view(shape)))
+            place = (shape, (shape[1], 1), start)
+            self._softmaxes.append((place, self._weights.as_strided(*place)))
+            start += shape[0] * shape[1]
         self._shape = (len(heads), query_heads * head_dim)
 
     def __call__(self, layer: int) -> Tensor:
@@ -127,11 +156,17 @@ class DecodeAttention:
         keys.put_(self._key_places, self._new_keys)
         values.put_(self._value_places, cast(self._new_values, values.dtype))
         queries = self._heads.index_select(0, self._queries).view(-1)
-        torch.add(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._mask, out=self._scores)
-        for scores, weights in self._softmaxes:
-            torch.softmax(scores, 1, out=weights)
+        scores = soft_cap(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._cap)
+        scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
+        for place, weights in self._softmaxes:
+            torch.softmax(scores.as_strided(*place), 1, out=weights)
         weights = cast(self._weights, values.dtype)
         return _weighted_sums(values, self._value_rows, self._value_bags, weights).view(self._shape)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Squeeze `x`, in place, into the range from -cap to cap."""
+    return x if cap is None else x.div_(cap).tanh_().mul_(cap)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

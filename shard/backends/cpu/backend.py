@@ -1,15 +1,18 @@
-"""The slot rules that both CPU paths share."""
+"""The slot rules that both CPU paths share, and what the batched decoder adds to them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, Logits, Span, check_spans
+from shard.backends.base import Capabilities, ForwardSpan, Logits, Span, check_spans
+from shard.backends.cpu.decoder import Decoder
 from shard.config import ShardConfig
 
 _SCORE_PIECE_BYTES = 8 << 20
+_MAX_DRAFTS = 16  # each draft reads its whole slot, so many more would cost more than they save
 
 
 class Model(Protocol):
@@ -60,13 +63,10 @@ class CpuBackend:
 
     @torch.inference_mode()
     def decode(self, spans: Sequence[Span]) -> Logits:
-        self._check(spans)
-        for slot, start, tokens in spans:
+        for slot, _, tokens in spans:
             if len(tokens) != 1:
                 raise ValueError(f"a decode writes one token into slot {slot}, not {len(tokens)}")
-            if start > (length := self._lengths.get(slot, 0)):
-                raise ValueError(f"position {start} is past the {length} tokens in slot {slot}")
-        self._lengths.update((span.slot, span.start + 1) for span in spans)
+        self._admit(spans)
         return self.model.decode(spans).float().numpy()
 
     def release(self, slot: int) -> None:
@@ -74,18 +74,53 @@ class CpuBackend:
             self.model.release(slot)
 
     def _admit_prompts(self, spans: Sequence[Span]) -> None:
-        self._check(spans)
         for span in spans:
             if span.start:
                 raise ValueError(f"the prompt for slot {span.slot} starts at {span.start}, not at 0")
-        self._lengths.update((span.slot, len(span.tokens)) for span in spans)
+        self._admit(spans)
 
-    def _check(self, spans: Sequence[Span]) -> None:
+    def _admit(self, spans: Sequence[Span] | Sequence[ForwardSpan]) -> None:
+        """Check the spans, and only then record their slots' new lengths."""
         if not spans:
             raise ValueError("a call needs at least one slot")
         check_spans(spans, self.capabilities)
-        for slot, _, tokens in spans:
+        for slot, start, tokens, *_ in spans:
+            self._check_holds(slot, start)
             if min(tokens) < 0 or max(tokens) >= self.model.vocab_size:
                 raise ValueError(
                     f"a token for slot {slot} is outside the vocabulary of {self.model.vocab_size}"
                 )
+        self._lengths.update((span.slot, span.start + len(span.tokens)) for span in spans)
+
+    def _check_holds(self, slot: int, count: int) -> None:
+        if count > (length := self._lengths.get(slot, 0)):
+            raise ValueError(f"position {count} is past the {length} tokens in slot {slot}")
+
+
+class BatchedBackend(CpuBackend):
+    """A ForwardBackend, since the batched decoder can continue a slot from any position."""
+
+    model: Decoder
+
+    def __init__(self, model: Decoder, config: ShardConfig) -> None:
+        super().__init__(model, config)
+        self.capabilities = replace(self.capabilities, appends=True, max_drafts=_MAX_DRAFTS)
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[ForwardSpan]) -> Logits:
+        for span in spans:
+            if not 0 <= span.wanted <= len(span.tokens):
+                raise ValueError(f"slot {span.slot} wants {span.wanted} rows from {len(span.tokens)} tokens")
+            if span.is_step != spans[0].is_step:
+                raise ValueError("the spans of one call are all steps or all pieces of prompts")
+        self._admit(spans)
+        return self.model.forward(spans).numpy()
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int, length: int) -> None:
+        if length < 0 or not all(0 <= slot < self.capabilities.slots for slot in (source, target)):
+            raise ValueError(f"cannot copy {length} tokens from slot {source} to slot {target}")
+        self._check_holds(source, length)
+        if source != target:
+            self.model.cache.copy(source, target, length)
+        self._lengths[target] = length

@@ -13,8 +13,8 @@ BLOCK = 32  # positions
 class SlotCache:
     """Memory is reserved at once, and becomes resident as positions are written.
 
-    A block of keys is read whole, so it is cleared before its first position is used: a mask would not
-    hide a NaN that the slot's last request left there. Values past a slot's end are never read.
+    Past a slot's end lies whatever an earlier request left, perhaps a NaN. A block of keys is read whole,
+    so attention overwrites the scores of those positions. Their values are never read.
     """
 
     def __init__(self, config: ShardConfig, spec: ModelSpec, biased_keys: bool) -> None:
@@ -34,13 +34,22 @@ class SlotCache:
         self.keys[:, slot, :, position // BLOCK] = 0
 
     def write(self, layer: int, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
-        """Store [kv heads, positions, head_dim] from `start`, the first position of a block."""
-        count = keys.shape[1]
-        if spare := -count % BLOCK:
+        """Store [kv heads, positions, head_dim] from `start`. The rest of the last block is lost."""
+        self.values[layer, slot, :, start : start + values.shape[1]] = values
+        block, kept = divmod(start, BLOCK)
+        if kept:
+            first, keys = keys[:, : BLOCK - kept], keys[:, BLOCK - kept :]
+            self.keys[layer, slot, :, block, :, kept : kept + first.shape[1]] = first.transpose(1, 2)
+            block += 1
+        if spare := -keys.shape[1] % BLOCK:
             keys = functional.pad(keys, (0, 0, 0, spare))
-        blocks = slice(start // BLOCK, (start + count + spare) // BLOCK)
-        self.keys[layer, slot, :, blocks] = keys.unflatten(1, (-1, BLOCK)).transpose(2, 3)
-        self.values[layer, slot, :, start : start + count] = values
+        count = keys.shape[1] // BLOCK
+        self.keys[layer, slot, :, block : block + count] = keys.unflatten(1, (count, BLOCK)).transpose(2, 3)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        blocks = -(-length // BLOCK)
+        self.keys[:, target, :, :blocks] = self.keys[:, source, :, :blocks]
+        self.values[:, target, :, :length] = self.values[:, source, :, :length]
 
     def read(self, layer: int, slot: int, start: int, end: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The keys and values of these positions, each [kv heads, positions, head_dim]."""

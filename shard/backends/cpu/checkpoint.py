@@ -5,12 +5,14 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from shard.checkpoint.tensors import require_shape, require_tensors
+from shard.families import Piece
 from shard.files import read_json
 from shard.types import SetupError
 
 
 class TensorReader:
-    """Tensors go by their names without `model.`, which a checkpoint of the bare decoder lacks."""
+    """Tensors go by their names with or without `model.`, which a checkpoint of the bare decoder lacks."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -29,20 +31,22 @@ class TensorReader:
             self._places.update((key.removeprefix("model."), (path, key)) for key in keys)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name.removeprefix("model.") in self._places
+
+    @property
+    def stored_names(self) -> set[str]:
+        return {key for _, key in self._places.values()}
+
+    def piece(self, piece: Piece) -> Tensor:
+        return self.view(piece.name, *piece.stored_shape)[piece.index]
 
     def view(self, name: str, *shape: int) -> Tensor:
         """A tensor over its own mapping of the file, so that its pages leave memory when it is dropped."""
-        if name not in self._places:
-            raise SetupError(f"The checkpoint in {self._folder} lacks {name}", "save the whole model again.")
-        path, key = self._places[name]
+        require_tensors([] if name in self else [name], self._folder)
+        path, key = self._places[name.removeprefix("model.")]
         with safe_open(path, "pt") as file:
             tensor = file.get_tensor(key)
-        if tensor.shape != shape:
-            raise SetupError(
-                f"{key} in {path} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}",
-                "use the config.json that was saved with these weights.",
-            )
+        require_shape(key, tensor.shape, shape, path)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise SetupError(
                 f"{key} in {path} holds {tensor.dtype}", "use a checkpoint that is not quantised."

@@ -1,16 +1,17 @@
-"""The batched forward pass of a Llama-shaped model."""
+"""The batched forward pass of any dense family."""
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.backends.base import Span
+from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu import rope
-from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast
+from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast, soft_cap
 from shard.backends.cpu.cache import BLOCK, SlotCache
+from shard.backends.cpu.linear import Linear
 from shard.backends.cpu.weights import WeightReader, window
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -20,101 +21,140 @@ from shard.config import ShardConfig
 PASS_TOKENS = 512
 STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
 
+_ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
+_Place = tuple[int, int]  # a slot and a position in it
+
 
 class Decoder:
     def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
-        self.vocab_size = spec.vocab_size
+        self._model = model = rope.architecture_of(spec)
+        self.vocab_size = model.vocab_size
         self.weights = WeightReader(config, spec).read()
-        self.cache = SlotCache(config, spec, biased_keys=self.weights.layers[0].qkv.bias is not None)
-        self._spec = spec
+        self.cache = SlotCache(config, spec, biased_keys=model.qkv_bias)
         self._pass_tokens = PASS_TOKENS * 2 // self.weights.row_dtype.itemsize
-        self._window = window(spec, config)
+        self._windows = [layer.window and window(spec, config) for layer in model.layers]
         # Queries and keys each take half of the scores' scale as they turn.
-        self._rotations = rope.rotations(spec, config.max_total_tokens) * spec.head_dim**-0.25
-        self._least_length = torch.tensor(spec.raw.get("rms_norm_eps", 1e-6) * spec.hidden_size).sqrt()
+        self._rotations = {
+            table: rope.rotations(spec, config.max_total_tokens, table) * model.query_scale**0.5
+            for table in {layer.rope for layer in model.layers}
+        }
+        self._least_length = torch.tensor(model.norm_epsilon * model.hidden_size).sqrt()
+        self._least_head_length = torch.tensor(model.norm_epsilon * model.head_dim).sqrt()
+
+    def forward(self, spans: Sequence[ForwardSpan]) -> Tensor:
+        """The wanted rows of logits, for spans that are all steps or all pieces of prompts."""
+        wanted = [place for span in spans for place in _places(span)[len(span.tokens) - span.wanted :]]
+        if spans[0].is_step:
+            singles = [Span(s.slot, s.start + i, [token]) for s in spans for i, token in enumerate(s.tokens)]
+            singles.sort(key=lambda span: span.start)
+            return self._logits(self._states(singles, DecodeAttention, wanted))
+        states, is_wanted = [], set(wanted).__contains__
+        for stretches in _passes(spans, self._pass_tokens):  # they keep the order of the spans
+            here = [place for stretch in stretches for place in _places(stretch) if is_wanted(place)]
+            states.append(self._states(stretches, PromptAttention, here))
+        return self._logits(torch.cat(states))
 
     def prefill(self, spans: Sequence[Span]) -> Tensor:
-        last_states: dict[int, Tensor] = {}
-        for stretches in _passes(spans, self._pass_tokens):
-            ends = list(itertools.accumulate(len(stretch.tokens) for stretch in stretches))
-            last_rows = {stretch.slot: end - 1 for stretch, end in zip(stretches, ends, strict=True)}
-            states = self._forward(stretches, PromptAttention, list(last_rows.values()))
-            last_states.update(zip(last_rows, states, strict=True))
-        return self._logits(torch.stack([last_states[span.slot] for span in spans]))
+        return self.forward([ForwardSpan(*span) for span in spans])
 
     def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
         for stretches in _passes([span], self._pass_tokens):
-            states = self._forward(stretches, PromptAttention)
-            yield from map(self._logits, states.split(piece_rows))
+            every = [place for stretch in stretches for place in _places(stretch)]
+            yield from map(self._logits, self._states(stretches, PromptAttention, every).split(piece_rows))
 
     def decode(self, spans: Sequence[Span]) -> Tensor:
-        by_length = sorted(spans, key=lambda span: span.start)
-        rows = {span.slot: row for row, span in enumerate(by_length)}
-        states = self._forward(by_length, DecodeAttention)
-        return self._logits(states[[rows[span.slot] for span in spans]])
+        return self.forward([ForwardSpan(*span, is_step=True) for span in spans])
 
     def release(self, slot: int) -> None:
         """The slot's next request overwrites whatever it reads."""
 
-    def _forward(
-        self,
-        spans: Sequence[Span],
-        attention: type[PromptAttention] | type[DecodeAttention],
-        wanted: list[int] | None = None,
+    def _states(
+        self, spans: Sequence[Span], attention: type[PromptAttention | DecodeAttention], wanted: list[_Place]
     ) -> Tensor:
-        """The last layer's output for the spans' tokens, or for the `wanted` ones among them."""
-        spec, layers = self._spec, self.weights.layers
-        tokens = [token for span in spans for token in span.tokens]
-        positions = [span.start + offset for span in spans for offset in range(len(span.tokens))]
-        x = self.weights.embedding[self._padded(tokens)].to(self.weights.row_dtype)
-        rotations = self._rotations[self._padded(positions), None]
+        """Write the spans into the cache, and return the last layer's output at the wanted places."""
+        model, layers = self._model, self.weights.layers
+        rows = {place: row for row, place in enumerate(place for span in spans for place in _places(span))}
+        tokens = self._padded([token for span in spans for token in span.tokens])
+        x = self.weights.embedding[tokens].to(self.weights.row_dtype).mul_(model.embedding_scale)
+        positions = self._padded([position for _, position in rows])
+        rotations = {table: turns[positions, None] for table, turns in self._rotations.items()}
 
-        exact_qkv = torch.empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        exact_qkv = torch.empty(len(x), (model.num_heads + 2 * model.num_kv_heads) * model.head_dim)
         qkv_dtype = self.cache.keys.dtype
         if attention is PromptAttention:  # its products are no faster in 16 bits than the layers' are
             qkv_dtype = torch.promote_types(qkv_dtype, x.dtype)
         qkv = exact_qkv.to(qkv_dtype)
-        pairs = torch.view_as_complex(exact_qkv.view(len(x), -1, spec.head_dim // 2, 2))
-        queries_and_keys = pairs[:, : -spec.num_kv_heads]
-        attend = attention(self.cache, spans, qkv.view(len(x), -1, spec.head_dim), self._window)
+        queries_and_keys = exact_qkv.view(len(x), -1, model.head_dim)[:, : -model.num_kv_heads]
+        pairs = torch.view_as_complex(queries_and_keys.unflatten(2, (-1, 2)))
+        heads = qkv.view(len(x), -1, model.head_dim)
+        attend = {
+            size: attention(self.cache, spans, heads, size, model.score_cap) for size in {*self._windows}
+        }
+        activation = _ACTIVATIONS[model.activation]
 
         for index, layer in enumerate(layers):
-            exact_qkv.copy_(layer.qkv.apply(self._unit(x)))
-            queries_and_keys.mul_(rotations)
+            exact_qkv.copy_(layer.qkv.apply(_unit(x, self._least_length)))
+            if layer.head_norms is not None:
+                torch.mul(
+                    _unit(queries_and_keys, self._least_head_length), layer.head_norms, out=queries_and_keys
+                )
+            pairs.mul_(rotations[model.layers[index].rope])
             if qkv is not exact_qkv:
                 qkv.copy_(exact_qkv)
-            attended = cast(attend(index), x.dtype)
-            if wanted is not None and layer is layers[-1]:
-                x, attended = x[self._padded(wanted)], attended[self._padded(wanted)]
-            x = layer.output.plus(attended, x)
-            gate, up = layer.gate_up.apply(self._unit(x)).chunk(2, dim=1)
-            x = layer.down.plus(functional.silu(gate).mul_(up), x)
-        return x[: len(wanted or tokens)]
+            attended = cast(attend[self._windows[index]](index), x.dtype)
+            if layer is layers[-1]:  # past here, other rows have no effect
+                if not wanted:
+                    break
+                kept = self._padded([rows[place] for place in wanted])
+                x, attended = x[kept], attended[kept]
+            x = self._add(x, layer.output, attended, layer.output_norm)
+            gate, up = layer.gate_up.apply(_unit(x, self._least_length)).chunk(2, dim=1)
+            x = self._add(x, layer.down, activation(gate).mul_(up), layer.down_norm)
+        return x[: len(wanted)]
 
-    def _unit(self, x: Tensor) -> Tensor:
-        exact = cast(x, torch.float32)
-        length = torch.linalg.vector_norm(exact, dim=1, keepdim=True).hypot_(self._least_length)
-        return cast(exact / length, x.dtype)
+    def _add(self, x: Tensor, projection: Linear, inputs: Tensor, norm: Tensor | None) -> Tensor:
+        """The residual stream `x` after a block that ends in this projection."""
+        if norm is None and self._model.residual_scale == 1:
+            return projection.plus(inputs, x)
+        result = projection.apply(inputs)
+        if norm is not None:
+            result = _unit(cast(result, torch.float32), self._least_length).mul_(norm)
+        return x.add_(result, alpha=self._model.residual_scale)
 
     def _logits(self, states: Tensor) -> Tensor:
-        normed = self._unit(states[self._padded(range(len(states)))].float()) * self.weights.final_scale
-        return self.weights.head.apply(normed.to(states.dtype))[: len(states)]
+        if not len(states):
+            return torch.empty(0, self.vocab_size)
+        padded = states[self._padded(range(len(states)))].float()
+        normed = _unit(padded, self._least_length) * self.weights.final_scale
+        logits = self.weights.head.apply(normed.to(states.dtype))[: len(states)]
+        return soft_cap(logits.float(), self._model.logit_cap)
 
     def _padded(self, indices: Sequence[int]) -> Tensor:
         rows = self.weights.layers[0].qkv.padded_rows(len(indices))
         return torch.tensor([*indices, *[0] * (rows - len(indices))])
 
 
-def _passes(prompts: Sequence[Span], size: int) -> Iterator[list[Span]]:
-    """Pack prompts into forward passes. A long one is cut at the same places in any company."""
+def _unit(x: Tensor, least_length: Tensor) -> Tensor:
+    """Scale the last axis to a length of 1. `least_length` stands for an RMS norm's epsilon."""
+    exact = cast(x, torch.float32)
+    length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).hypot_(least_length)
+    return cast(exact / length, x.dtype)
+
+
+def _places(span: Span | ForwardSpan) -> list[_Place]:
+    return [(span.slot, position) for position in range(span.start, span.start + len(span.tokens))]
+
+
+def _passes(pieces: Sequence[Span | ForwardSpan], size: int) -> Iterator[list[Span]]:
+    """Pack pieces of prompts into forward passes. A long one is cut at the same places in any company."""
     packed: list[Span] = []
     room = size
-    for slot, _, tokens in prompts:
-        for start in range(0, len(tokens), STRETCH_TOKENS):
-            stretch = tokens[start : start + STRETCH_TOKENS]
+    for piece in pieces:
+        for offset in range(0, len(piece.tokens), STRETCH_TOKENS):
+            stretch = piece.tokens[offset : offset + STRETCH_TOKENS]
             if len(stretch) > room:
                 yield packed
                 packed, room = [], size
-            packed.append(Span(slot, start, stretch))
+            packed.append(Span(piece.slot, piece.start + offset, stretch))
             room -= len(stretch)
     yield packed

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shard.backends.base import Span
 from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import require_tensors
 from shard.config import ShardConfig
 from shard.types import SetupError
 
@@ -158,7 +159,7 @@ def _forget_length(rope: torch.nn.Module) -> None:
 
 def _check_positions(config: ShardConfig, spec: ModelSpec) -> None:
     """Rotary positions go on for ever, but a table of positions ends."""
-    rotary = any(name.startswith("rope_") for name in spec.raw)
+    rotary = spec.architecture or any(name.startswith("rope_") for name in spec.raw)
     if not rotary and spec.max_positions and config.max_total_tokens > spec.max_positions:
         raise SetupError(
             f"Slots of {config.max_total_tokens} tokens exceed the model's {spec.max_positions} positions",
@@ -170,6 +171,8 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
     transformers.logging.disable_progress_bar()
     source = {"trust_remote_code": config.trust_remote_code}
     dtype = {"torch_dtype" if _BEFORE_VERSION_5 else "dtype": getattr(torch, config.dtype)}
+    # transformers' default attention leaves out a soft cap on the scores.
+    eager = {"attn_implementation": "eager"} if spec.raw.get("attn_logit_softcapping") else {}
     try:
         settings = transformers.AutoConfig.from_pretrained(config.model_dir, **source)
         if _BEFORE_VERSION_5 and "rope_parameters" in spec.raw:  # which it would silently ignore
@@ -181,6 +184,7 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
             output_loading_info=True,
             **source,
             **dtype,
+            **eager,
         )
     except Exception as error:  # the model's code may raise anything
         cause = str(error).strip().partition("\n")[0]
@@ -191,8 +195,5 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
         raise SetupError(
             f"transformers {transformers.__version__} cannot load {config.model_dir}: {cause}", fix
         ) from error
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise SetupError(
-            f"The checkpoint in {config.model_dir} lacks {missing[0]}", "save the whole model again."
-        )
+    require_tensors(sorted(report["missing_keys"]), config.model_dir)  # transformers made them up
     return model.eval()

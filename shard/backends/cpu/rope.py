@@ -1,67 +1,45 @@
 """Rotary position embeddings, as one complex multiplication."""
 
-import math
-
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from shard.checkpoint.spec import ModelSpec
+from shard.families import Architecture
 
-_YARN_SETTINGS = {"rope_type", "factor", "original_max_position_embeddings", "beta_fast", "beta_slow"}
+
+def architecture_of(spec: ModelSpec) -> Architecture:
+    if spec.architecture is None:
+        raise ValueError(f"the batched decoder has no {spec.model_type} family")
+    return spec.architecture
 
 
 def is_supported(spec: ModelSpec, positions: int) -> bool:
-    """Whether `rotations` gives what every supported version of transformers does."""
-    partial = (spec.raw, spec.raw.get("rope_parameters") or {}, spec.rope_scaling or {})
-    if any(settings.get("partial_rotary_factor") not in (None, 1) for settings in partial):
+    """Whether `rotations` gives what transformers does for sequences of up to this length."""
+    model = spec.architecture
+    if model is None or any("RoPE" in entry or "rotary" in entry for entry in model.unimplemented):
         return False
-    if spec.rope_scaling and "original_max_position_embeddings" in spec.raw:  # only version 5 reads it there
-        return False
-    match spec.rope_scaling:
-        case None | {"rope_type": "linear"} | {"rope_type": "llama3", "original_max_position_embeddings": _}:
-            return True
-        case {"rope_type": "dynamic"}:  # it only sets in past the trained length
-            return positions <= (spec.max_positions or 0)
-        case {"rope_type": "yarn", "factor": int() | float()} as scaling:
-            trained = scaling.get("original_max_position_embeddings", spec.max_positions)
-            return set(scaling) <= _YARN_SETTINGS and trained is not None and trained == spec.max_positions
-    return False
+    return positions <= (model.max_length or positions)
 
 
-def rotations(spec: ModelSpec, positions: int) -> Tensor:
-    """[positions, head_dim / 2], complex: what turns each pair of a head's dimensions at each position."""
-    frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
-    magnitude = 1.0
-    scaling = spec.rope_scaling or {}
-    match scaling:
-        case {"rope_type": "linear", "factor": factor}:
-            frequencies /= factor
-        case {"rope_type": "llama3", "factor": factor}:
-            turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-            kept = _ramp(turns, scaling["low_freq_factor"], scaling["high_freq_factor"])
-            frequencies = torch.lerp(frequencies / factor, frequencies, kept)
-        case {"rope_type": "yarn", "factor": factor}:
-            first = max(math.floor(_pair_turning(scaling.get("beta_fast") or 32, spec)), 0)
-            last = min(math.ceil(_pair_turning(scaling.get("beta_slow") or 1, spec)), spec.head_dim - 1)
-            slowed = _ramp(torch.arange(len(frequencies)), first, last)
-            frequencies = torch.lerp(frequencies, frequencies / factor, slowed)
-            magnitude += 0.1 * math.log(max(factor, 1))
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.complex(angles.cos(), angles.sin()) * magnitude
+def rotations(spec: ModelSpec, positions: int, table: int | None = 0) -> Tensor:
+    """[positions, head_dim / 2], complex: what turns each pair of a head's dimensions at each position.
+
+    `table` is a layer's index into the model's RoPEs. Pairs that do not turn are multiplied by 1.
+    """
+    model = architecture_of(spec)
+    if table is None:
+        return torch.ones(1, model.head_dim // 2, dtype=torch.complex64).expand(positions, -1)
+    cos, sin = map(torch.from_numpy, model.ropes[table].cos_sin(range(positions)))
+    still = (0, (model.head_dim - model.rotary_dim) // 2)
+    return torch.complex(functional.pad(cos, still, value=1.0), functional.pad(sin, still))
 
 
-def pair_up(projection: Tensor, head_dim: int) -> Tensor:
+def pair_up(projection: Tensor, head_dim: int, rotary_dim: int | None = None) -> Tensor:
     """Reorder a query or key projection's rows so that dimensions which turn together are neighbours.
 
     Queries and keys are reordered alike, so their dot products stay the same.
     """
-    return projection.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def _ramp(x: Tensor, low: float, high: float) -> Tensor:
-    return ((x - low) / ((high - low) or 1e-3)).clamp(0, 1)
-
-
-def _pair_turning(times: float, spec: ModelSpec) -> float:
-    """Which pair makes this many full turns over the trained length."""
-    return spec.head_dim / 2 * math.log((spec.max_positions or 1) / (2 * math.pi * times), spec.rope_theta)
+    turning = rotary_dim or head_dim
+    order = torch.cat([torch.arange(turning).view(2, -1).T.flatten(), torch.arange(turning, head_dim)])
+    return projection.unflatten(0, (-1, head_dim)).index_select(1, order).flatten(0, 1)

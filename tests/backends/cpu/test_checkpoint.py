@@ -84,12 +84,12 @@ def test_the_decoder_keeps_no_hold_on_the_file(tiny_model, tmp_path, stored):
     [
         (
             lambda tensors: {name: tensors[name] for name in tensors if name != UP},
-            "lacks layers.1.mlp.up_proj",
+            "lack 1 tensor.*layers.1.mlp.up_proj",
         ),
-        (lambda tensors: {name: tensors[name] for name in tensors if "lm_head" not in name}, "lacks lm_head"),
+        (lambda tensors: {name: tensors[name] for name in tensors if "lm_head" not in name}, "lack lm_head"),
         (
             lambda tensors: {**tensors, UP: tensors[UP][:60]},
-            r"\[60, 48\], but config.json implies \[64, 48\]",
+            r"\[60, 48\] and config.json implies \[64, 48\]",
         ),
         (lambda tensors: {**tensors, UP: tensors[UP].to(torch.int8)}, "holds torch.int8"),
         (lambda tensors: {**tensors, UP: tensors[UP].to(torch.float8_e4m3fn)}, "holds torch.float8"),

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from shard.backends.base import Span
+from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu.decoder import Decoder
 from shard.backends.cpu.plain import PlainModel
-from tests.backends.contract import BackendContract
+from tests.backends.contract import BackendContract, ForwardContract
 from tests.support.cpu import cpu_backend, stored_as
 
 MODELS = {
@@ -54,3 +54,27 @@ class TestCpu(BackendContract):
             getattr(driver.backend, call)([Span(0, 0, [9]), span])
         driver.decode(0, 1)
         driver.verify()
+
+
+@pytest.mark.parametrize("model", ["llama-16-bit", "mistral-window"], indirect=True)
+class TestForward(ForwardContract):
+    @pytest.mark.parametrize(
+        ("span", "message"),
+        [
+            (ForwardSpan(1, 6, [5], wanted=2), "wants 2 rows"),
+            (ForwardSpan(1, 6, [5], wanted=-1), "wants -1 rows"),
+            (ForwardSpan(1, 6, [5], is_step=True), "all steps or all pieces"),
+        ],
+    )
+    def test_malformed_spans_are_refused(self, driver, span, message):
+        driver.prefill({0: 4, 1: 6})
+        with pytest.raises(ValueError, match=message):
+            driver.backend.forward([ForwardSpan(0, 0, [9]), span])
+        driver.decode(0, 1)
+        driver.verify()
+
+
+def test_only_the_batched_decoder_continues_a_slot(model, backend):
+    assert (
+        backend.capabilities.appends == (backend.capabilities.max_drafts > 0) == (MODELS[model][0] is Decoder)
+    )

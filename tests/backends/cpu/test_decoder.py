@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shard.backends.base import Span
+from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu import backend as cpu_backend_module
 from shard.backends.cpu import weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
@@ -13,9 +13,9 @@ from shard.backends.cpu.linear import Linear
 from shard.backends.cpu.weights import unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from tests.backends.contract import Driver, run_random_schedule
+from tests.backends.contract import Driver, run_random_forwards, run_random_schedule
 from tests.support.cpu import cpu_backend, edited_model
-from tests.support.models import VOCAB_SIZE, oracle
+from tests.support.models import FEATURED, MULTIMODAL, VOCAB_SIZE, featured_model, oracle
 
 LLAMA3 = {
     "factor": 8.0,
@@ -53,6 +53,35 @@ def batched(model_dir, **fields):
 def test_variants_match_transformers(tiny_model, variant):
     family, overrides = VARIANTS[variant]
     run_random_schedule(batched(tiny_model(family, **overrides)), seed=2, steps=40)
+
+
+@pytest.mark.parametrize("name", [name for name in (*FEATURED, *MULTIMODAL) if name != "mixtral"])
+def test_each_dense_family_matches_transformers(name):
+    run_random_forwards(batched(featured_model(name)), seed=5, steps=30)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_pieces_start_and_end_anywhere_in_a_long_slot(name):
+    driver = batched(featured_model(name), max_input_tokens=PASS_TOKENS, max_total_tokens=PASS_TOKENS + 40)
+    run_random_forwards(driver, seed=6, steps=25)
+
+
+@pytest.mark.parametrize("is_step", [False, True], ids=["prompt", "drafts"])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_token_that_overflows_does_not_spoil_the_prefix_before_it(name, is_step):
+    driver = batched(featured_model(name))
+    driver.backend.model.weights.embedding[0] = torch.inf
+    driver.tokens = lambda count: [driver.random.randrange(1, VOCAB_SIZE) for _ in range(count)]
+    driver.forward(driver.piece(0, 3))
+    sound = driver.tokens(7)
+    logits = driver.backend.forward([ForwardSpan(0, 3, [*sound, 0, 5], 3, is_step)])
+    assert np.isnan(logits).any(axis=1).tolist() == [False, True, True]
+    driver.held[0] += sound[:5]
+    driver.copy(0, 1, 8)
+    driver.forward(driver.step(0))
+    driver.forward(driver.piece(1, 1))
+    driver.forward(driver.step(0), driver.step(1))
+    driver.verify()
 
 
 @pytest.mark.parametrize("rope", ROPES)
@@ -124,6 +153,13 @@ def test_half_precision_stays_close(tiny_model, family, dtype, tolerance):
 
 
 @pytest.mark.usefixtures("any_rows")
+@pytest.mark.parametrize("name", ["qwen3", "phi4", "gemma2", "gemma3_text", "granite"])
+def test_special_features_hold_in_half_precision(name):
+    backend = cpu_backend(featured_model(name), dtype="float16")
+    run_random_forwards(Driver(backend, featured_model(name), 0.06), seed=4, steps=12)
+
+
+@pytest.mark.usefixtures("any_rows")
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_a_long_prompt_reads_back_a_half_precision_cache(tiny_model, family):
     length = STRETCH_TOKENS + 9
@@ -165,18 +201,12 @@ def test_score_computes_its_logits_a_piece_at_a_time(tiny_model, monkeypatch, fa
 @pytest.mark.parametrize(
     ("settings", "feature"),
     [
-        ({"model_type": "gemma"}, "gemma family"),
+        ({"model_type": "cohere"}, "cohere family"),
+        ({"model_type": "mixtral"}, "mixtral family"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
-        ({"is_causal": False}, "bidirectional"),
-        ({"partial_rotary_factor": 0.5}, "RoPE"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE"),
-        ({"rope_scaling": ROPES["dynamic"], "max_position_embeddings": 63}, "RoPE"),
-        ({"rope_scaling": ROPES["yarn"], "max_position_embeddings": 1024}, "RoPE"),
-        ({"rope_scaling": {**ROPES["yarn"], "mscale": 2.0}}, "RoPE"),
-        ({"rope_scaling": ROPES["llama3"], "original_max_position_embeddings": 32}, "RoPE"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8}, "by layer"),
-        ({"model_type": "mistral", "sliding_window": 8, "layer_types": ["full_attention"] * 2}, "by layer"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_scaling": ROPES["dynamic"], "max_position_embeddings": 63}, "dynamic RoPE past 63"),
     ],
 )
 def test_what_the_decoder_cannot_match_is_named(tiny_model, settings, feature):

@@ -20,7 +20,7 @@ MODELS = {
     "bloom": {},
     "llama": {"hidden_act": "gelu"},
     "cohere": {**FAMILIES["llama"], "logit_scale": 0.5},  # scales what its head returns
-    "gemma2": {**FAMILIES["llama"], "head_dim": 12, "sliding_window": 8, "attn_logit_softcapping": None},
+    "gemma2": {"hidden_activation": "gelu"},  # caps its scores
     "mamba": {**SMALL, "state_size": 4},
     "rwkv": {**SMALL, "context_length": 64},
     "roberta": ROBERTA,  # numbers its positions from the padding id
@@ -166,7 +166,7 @@ def test_a_model_s_own_code_runs_when_trusted(tiny_model, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"n_layer": 3}, "lacks transformer.h.2"),
+        ({"n_layer": 3}, "lack .* transformer.h.2"),
         ({"n_positions": 63}, "--max-total-tokens 63"),
         ({"model_type": "unheard-of"}, "cannot load .*unheard-of"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "--trust-remote-code"),

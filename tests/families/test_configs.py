@@ -1,0 +1,192 @@
+"""What we read from a config.json is what transformers reads."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from shard import families
+from shard.checkpoint.architecture import check_loadable, read_spec
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import exact_parameter_count
+from shard.families import Layer, describe, parameter_count
+from shard.types import SetupError
+from tests.support.models import longrope
+from tests.support.servers import ROOT
+
+BEFORE_VERSION_5 = transformers.__version__.startswith("4.")
+TRAINED = "original_max_position_embeddings"
+ROPES = {
+    "default": {},
+    "linear": {"type": "linear", "factor": 4.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        TRAINED: 512,
+    },
+    "yarn": {"rope_type": "yarn", "factor": 4.0},
+    "yarn-attention": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5, "beta_fast": 8.0},
+}
+NEWER_ROPES = {  # transformers 4.47 ignores these settings
+    "yarn-trained": {"rope_type": "yarn", "factor": 4.0, TRAINED: 512},
+    "yarn-mscale": {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "mscale": 2.0,
+        "mscale_all_dim": 0.5,
+        "truncate": False,
+    },
+    "longrope": {**longrope(64)["rope_scaling"], TRAINED: 1024},
+    "longrope-factor": {**longrope(64)["rope_scaling"], TRAINED: 1024, "factor": 16.0},
+}
+
+
+def their_config(model_type, **settings):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_omitted_keys_take_the_defaults_of_transformers(family):
+    theirs = their_config(family)
+    assert describe({"model_type": family}) == describe(theirs.to_dict())
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(theirs)
+    assert parameter_count(describe({"model_type": family})) == model.num_parameters()
+
+
+@pytest.mark.parametrize("wrapper", ["gemma3", "mistral3", "llava", "llava_next"])
+def test_a_text_config_takes_its_own_family_s_defaults(wrapper):
+    text = {"hidden_size": 1024, "num_hidden_layers": 7}
+    theirs = their_config(wrapper, text_config=text)
+    ours = describe({"model_type": wrapper, "text_config": text})
+    assert ours == describe(theirs.to_dict())
+    assert (ours.family, ours.vocab_size) == (theirs.text_config.model_type, theirs.text_config.vocab_size)
+
+
+@pytest.mark.parametrize("name", [*ROPES, *NEWER_ROPES])
+def test_rope_tables_equal_those_of_transformers(name):
+    if name in NEWER_ROPES and BEFORE_VERSION_5:
+        pytest.skip("this transformers lacks these RoPE settings")
+    settings = {"rope_theta": 5e4, "rope_scaling": (ROPES | NEWER_ROPES)[name] or None}
+    theirs = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(
+        config=their_config("llama", **settings)
+    )
+    expected = theirs(torch.zeros(1), torch.arange(1024)[None])
+    (rope,) = describe({"model_type": "llama", **settings}).ropes
+    for ours, table in zip(rope.cos_sin(np.arange(1024)), expected, strict=True):
+        assert ours.dtype == np.float32
+        np.testing.assert_allclose(ours, table[0, :, :64], rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        ({"model_type": "phi3", **longrope(48, trained=4096)}, 4096),
+        ({"model_type": "llama", "rope_scaling": ROPES["dynamic"]}, 2048),
+    ],
+)
+def test_a_rope_that_changes_earlier_keys_limits_the_slots(config, limit):
+    describe(config).check_length(limit)
+    with pytest.raises(SetupError, match=f"rope_type.*--max-total-tokens {limit}"):
+        describe(config).check_length(limit + 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "named"),
+    [
+        ("llama", {"hidden_act": "relu"}, 'hidden_act = "relu"'),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
+        ("llama", {"head_dim": 7}, "head_dim"),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        (
+            "mistral",
+            {"rope_parameters": {**ROPES["yarn"], "llama_4_scaling_beta": 0.1}},
+            "llama_4_scaling_beta",
+        ),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [16, 24, 24]}}, "mrope_section"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 32}, "linear_attention"),
+        ("phi3", longrope(3), "short_factor"),
+        ("gemma", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    ],
+)
+def test_a_key_that_we_do_not_implement_is_refused_by_name(family, settings, named):
+    config = {"model_type": family, **settings}
+    with pytest.raises(SetupError, match=named):
+        describe(config)
+    assert ModelSpec.from_config(config).num_layers == describe({"model_type": family}).num_layers
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hidden_size": "2304"},
+        {"num_hidden_layers": 10**9},
+        {"num_attention_heads": 0},
+        {"layer_types": ["full_attention"]},
+        {"query_pre_attn_scalar": -1},
+        {"attention_bias": "false"},
+        {"rope_scaling": "linear"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_malformed_value_is_named(settings, nested):
+    config = (
+        {"model_type": "gemma3", "text_config": settings} if nested else {"model_type": "gemma2", **settings}
+    )
+    for read in (describe, lambda config: read_spec(config, "the model")):
+        with pytest.raises(SetupError, match=next(iter(settings))):
+            read(config)
+
+
+def test_the_spec_of_gemma_3_comes_from_its_text_model():
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    by_layer = {"full_attention": {**scaling, "rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
+    for rope in ({"rope_scaling": scaling}, {"rope_parameters": by_layer}):
+        spec = read_spec({"model_type": "gemma3", "text_config": text | rope}, "gemma-3-4b")
+        assert (spec.hidden_size, spec.head_dim, spec.sliding_window) == (2560, 256, 1024)
+        assert (spec.rope_theta, spec.rope_scaling, spec.tied_embeddings) == (1e6, scaling, True)
+        assert spec.architecture.layers[4:7] == (Layer(1024, 1), Layer(None, 0), Layer(1024, 1))
+        assert exact_parameter_count(spec) == 3_880_263_168
+
+
+def test_a_parameter_count_is_exact_or_absent():
+    qwen3_8b = {
+        "model_type": "qwen3",
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+    }
+    assert exact_parameter_count(ModelSpec.from_config(qwen3_8b)) == 8_190_735_360
+    unknown = {**qwen3_8b, "model_type": "cohere"}
+    assert describe(unknown) is exact_parameter_count(ModelSpec.from_config(unknown)) is None
+
+
+def test_a_key_that_neither_we_nor_transformers_can_run_is_named():
+    config = {"model_type": "mistral3", "text_config": {"hidden_act": "relu"}}
+    with pytest.raises(SetupError, match='hidden_act = "relu".*cannot run mistral3'):
+        check_loadable(ModelSpec.from_config(config), "the model", trust_remote_code=False)
+
+
+def test_describing_a_model_imports_no_heavy_package():
+    program = (
+        "import sys; from shard.families import describe, parameter_count;"
+        "parameter_count(describe({'model_type': 'gemma3_text'}));"
+        "assert not {'numpy', 'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)

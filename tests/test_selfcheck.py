@@ -3,11 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from shard.backends.base import MethodsOverForward, check_spans
 from shard.config import ShardConfig
 from shard.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import SetupError
-from tests.support.backends import FakeBackend
+from tests.support.backends import FakeBackend, hashed_logits
 
 
 def check(folder, stage="decode", damage=lambda row: row, dtype="float32", **shape):
@@ -46,3 +47,60 @@ def test_rounding_is_judged_by_the_dtype(tiny_model):
 def test_float16_overflow_points_to_bfloat16(tiny_model):
     with pytest.raises(SetupError, match=r"non-finite logits in slots \[1\].*--dtype bfloat16"):
         check(tiny_model(), damage=lambda row: row * np.inf, dtype="float16")
+
+
+class Continuing(MethodsOverForward):
+    """Keeps old tokens in its slots until they are overwritten, as a device does, and may have one fault."""
+
+    def __init__(self, fault=None, **shape):
+        config = ShardConfig("", **shape)
+        self.capabilities = replace(FakeBackend(config).capabilities, appends=True, max_drafts=2)
+        self.cache = [[0] * config.max_total_tokens for _ in range(config.max_batch_size)]
+        self.fault, self.used = fault, set()
+
+    def forward(self, spans):
+        check_spans(spans, self.capabilities)
+        rows = []
+        for slot, start, tokens, wanted, is_step in spans:
+            appends = start and not is_step
+            seen = self.cache[slot][:start] + list(tokens)
+            if not (appends and self.fault == "append writes nothing"):
+                self.cache[slot][: len(seen)] = seen
+            if appends and self.fault == "append forgets":
+                seen = list(tokens)
+            rows += [hashed_logits(seen[: len(seen) - back]) for back in reversed(range(wanted))]
+            if wanted > 1 and self.fault == "drafts give NaN":
+                rows[-1] *= np.nan
+            self.used.add(slot)
+        return rows
+
+    def copy(self, source, target, length):
+        length = {"copy does nothing": 0, "copy is short": length - 1}.get(self.fault, length)
+        self.cache[target][:length] = self.cache[source][:length]
+
+    def release(self, slot):
+        self.used.discard(slot)
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"max_batch_size": 1}, {"max_input_tokens": 1, "max_total_tokens": 2}], ids=str
+)
+def test_a_sound_back_end_that_appends_passes_and_ends_up_free(tiny_model, shape):
+    backend = Continuing(**shape)
+    check_slots(backend, Vocabulary.load(tiny_model()))
+    assert not backend.used
+
+
+@pytest.mark.parametrize(
+    ("fault", "way"),
+    [
+        ("copy does nothing", "a copy between slots"),
+        ("copy is short", "a copy between slots"),
+        ("append forgets", "a prompt in two pieces"),
+        ("append writes nothing", "a step after a prompt in two pieces"),
+        ("drafts give NaN", "a step with a drafted token"),
+    ],
+)
+def test_a_faulty_way_to_continue_a_slot_is_named(tiny_model, fault, way):
+    with pytest.raises(SetupError, match=f"found that {way} and a plain"):
+        check_slots(Continuing(fault), Vocabulary.load(tiny_model()))

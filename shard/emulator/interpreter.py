@@ -30,7 +30,7 @@ class Program:
                 self._last_reader.update(dict.fromkeys(step.operands, index))
         self._last_reader.pop(module.root, None)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def run(self, parameters: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
         """From each parameter's tensor on each core, to each output's tensor on each core."""
         values = dict(self._fixed)

@@ -121,7 +121,9 @@ def _dot(step: Instruction, left: Tensor, right: Tensor) -> Tensor:
 
     left, batch_sizes, left_sizes = as_matrices(left, "lhs")
     right, _, right_sizes = as_matrices(right, "rhs")
-    return torch.bmm(left, right.mT).reshape(batch_sizes + left_sizes + right_sizes)
+    # With the few rows of a step on its right, bmm is up to twenty times slower.
+    product = torch.bmm(left, right.mT) if left.numel() <= right.numel() else torch.bmm(right, left.mT).mT
+    return product.reshape(batch_sizes + left_sizes + right_sizes)
 
 
 def _reduce(step: Instruction, operand: Tensor, initial: Tensor) -> Tensor:

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+from loguru import logger
+
 from shard.backends.neuron.library.layout import batches_continuously, builds_optimum_graphs
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
 _SMALLEST_BUCKET = 128
+_FLASH_FROM = 4096
+_FLASH_TILE = 256  # AWS advises lengths that are multiples of 256 or 512
 
 
 class Buckets(NamedTuple):
@@ -23,6 +27,25 @@ def buckets(spec: ModelSpec, config: ShardConfig) -> Buckets:
         default.prompt if config.prompt_buckets is None else tuple(config.prompt_buckets),
         default.decode if config.decode_buckets is None else tuple(config.decode_buckets),
     )
+
+
+def flash_buckets(spec: ModelSpec, config: ShardConfig) -> tuple[int, ...]:
+    """The prompt buckets whose attention is AWS's flash kernel, which no shorter bucket runs."""
+    widths = buckets(spec, config).prompt if spec.model_type == "llama" else ()
+    return tuple(width for width in widths if width >= _FLASH_FROM)
+
+
+def log_flash_buckets(spec: ModelSpec, config: ShardConfig) -> None:
+    widths = flash_buckets(spec, config)
+    if widths:
+        logger.info(f"The graphs for prompts of {list(widths)} tokens use AWS's flash attention kernel")
+    for width in widths:
+        if spare := width % _FLASH_TILE:
+            logger.warning(
+                f"AWS advises a multiple of {_FLASH_TILE} tokens for that kernel, and one graph has {width}. "
+                f"If it fails to compile or fails the self-check, use --max-total-tokens {width - spare} "
+                f"or {width - spare + _FLASH_TILE}."
+            )
 
 
 def _default_buckets(spec: ModelSpec, config: ShardConfig) -> Buckets:

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, Logits, Rows, Span, check_spans
+from shard.backends.base import SCORED_ROWS, Capabilities, Logits, Rows, Span, check_spans
 from shard.backends.columns import Columns, are_few
 from shard.types import RequestError
 
 # The library's model: (input_ids, cache_ids, start_ids) -> logits.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-_SCORE_ROWS = 64
 
 
 def copying(forward: Forward) -> Forward:
@@ -64,5 +62,5 @@ def _transpose(table: Tensor) -> Logits:
 
 
 def in_pieces(logits: Tensor) -> Iterator[Logits]:
-    for piece in logits.split(_SCORE_ROWS):
+    for piece in logits.split(SCORED_ROWS):
         yield np.asarray(pick_rows(piece, list(range(len(piece)))))

@@ -14,8 +14,15 @@ from shard.backends.neuron.library.buckets import Buckets
 class ContinuousBackend:
     """`forward` is the library's model or anything that answers as it does; `warmup` runs `buckets`."""
 
-    def __init__(self, forward: calls.Forward, capabilities: Capabilities, buckets: Buckets) -> None:
+    def __init__(
+        self,
+        forward: calls.Forward,
+        capabilities: Capabilities,
+        buckets: Buckets,
+        checked_buckets: Sequence[int] = (),
+    ) -> None:
         self.capabilities = capabilities
+        self.checked_buckets = checked_buckets
         self._forward = forward
         self._buckets = buckets
         self._lengths = [0] * capabilities.slots
@@ -27,7 +34,7 @@ class ContinuousBackend:
     def warmup(self) -> None:
         slots = self.capabilities.slots
         for width in self._buckets.prompt:
-            self._write_prompt(Span(0, 0, [0] * width))
+            self.fill_bucket(0, [0] * width)
         for length in self._buckets.decode:
             self._step([0] * slots, [length - 1] * slots)
         for slot in range(slots):
@@ -40,6 +47,9 @@ class ContinuousBackend:
         for row, span in zip(logits, spans, strict=True):
             row[:] = self._write_prompt(span)[-1].numpy()
         return logits
+
+    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Logits:
+        return self._write_prompt(Span(slot, 0, tokens))[-1].numpy()
 
     def score(self, span: Span) -> Iterator[Logits]:
         calls.check_scoring(span, self.capabilities)

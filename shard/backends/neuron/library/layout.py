@@ -18,6 +18,10 @@ def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
     return spec.model_type in CONTINUOUS_FAMILIES
 
 
+def expert_count(spec: ModelSpec) -> int:
+    return int(spec.raw.get("num_local_experts", 8))
+
+
 def kv_heads_per_core(spec: ModelSpec, num_cores: int) -> int:
     """KV heads in each core's cache. Where they do not divide, the library pads or replicates them."""
     heads, kv_heads = spec.num_heads, spec.num_kv_heads

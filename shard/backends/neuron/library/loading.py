@@ -6,7 +6,7 @@ from loguru import logger
 
 from shard.backends.base import Backend, Capabilities
 from shard.backends.neuron.failures import NeffMismatch, explained, explaining
-from shard.backends.neuron.library.buckets import Buckets, buckets
+from shard.backends.neuron.library.buckets import Buckets, buckets, flash_buckets
 from shard.backends.neuron.library.calls import copying
 from shard.backends.neuron.library.compiling import compile_in_place
 from shard.backends.neuron.library.continuous import ContinuousBackend
@@ -48,7 +48,8 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
     forward = explaining(model, config)
     if config.dtype == "float32":  # in 16 bits, the library's cast to float32 makes the copy
         forward = copying(forward)
+    flash = flash_buckets(spec, config)
     if batches_continuously(spec, config):
-        return ContinuousBackend(forward, capabilities, lengths)
+        return ContinuousBackend(forward, capabilities, lengths, flash)
     # The models' own `reset` methods differ in their arguments; all of them come down to this one.
-    return StaticBackend(forward, model.decoder_lm_head.reset, capabilities, lengths)
+    return StaticBackend(forward, model.decoder_lm_head.reset, capabilities, lengths, flash)

@@ -9,7 +9,8 @@ from safetensors import safe_open
 from shard import emulator
 from shard.backends.neuron.failures import broken_import
 from shard.backends.neuron.library import layout
-from shard.backends.neuron.library.buckets import buckets
+from shard.backends.neuron.library.buckets import buckets, log_flash_buckets
+from shard.backends.neuron.library.experts import pad_experts
 from shard.backends.neuron.library.support import check_supported
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -34,6 +35,7 @@ def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
     if config.emulate:
         emulator.activate()
     lengths = buckets(spec, config)
+    log_flash_buckets(spec, config)
     # Lists, since for a number the library picks prompt buckets that stop at half of it.
     arguments: dict[str, object] = {
         "n_positions": list(lengths.decode),
@@ -56,6 +58,8 @@ def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
         # transformers 4 and 5 keep these under different keys, and the library silently uses defaults.
         model.config.rope_theta = spec.rope_theta
         model.config.rope_scaling = spec.rope_scaling
+    if spec.model_type == "mixtral":
+        pad_experts(model, layout.expert_count(spec), spec.intermediate_size, config.num_cores)
     return model
 
 

@@ -22,8 +22,10 @@ class StaticBackend:
         zero_cache: Callable[[], None],
         capabilities: Capabilities,
         buckets: Buckets,
+        checked_buckets: Sequence[int] = (),
     ) -> None:
         self.capabilities = capabilities
+        self.checked_buckets = checked_buckets
         self._forward = forward
         self._zero_cache = zero_cache
         self._buckets = buckets
@@ -34,8 +36,7 @@ class StaticBackend:
 
     def warmup(self) -> None:
         for width in self._buckets.prompt:
-            self._histories[0] = [0] * width
-            self._rewrite(end=width)
+            self.fill_bucket(0, [0] * width)
         for slot in range(self.capabilities.slots):
             self.release(slot)
         for length in self._buckets.decode:
@@ -44,6 +45,9 @@ class StaticBackend:
     def prefill(self, spans: Sequence[Span]) -> Rows:
         calls.check_prompts(spans, self.capabilities)
         return calls.pick_rows(self._add_prompts(spans)[:, -1], [span.slot for span in spans])
+
+    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Logits:
+        return self._add_prompts([Span(slot, 0, tokens)])[slot, -1].numpy()
 
     def score(self, span: Span) -> Iterator[Logits]:
         calls.check_scoring(span, self.capabilities)

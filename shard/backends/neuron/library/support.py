@@ -5,7 +5,7 @@ import os
 from shard.backends.neuron.failures import NeffMismatch as NeffMismatch
 from shard.backends.neuron.library.buckets import Buckets as Buckets
 from shard.backends.neuron.library.buckets import buckets as buckets
-from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES
+from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES, expert_count
 from shard.backends.neuron.library.layout import batches_continuously as batches_continuously
 from shard.backends.neuron.library.layout import builds_optimum_graphs as builds_optimum_graphs
 from shard.backends.neuron.library.layout import kv_heads_per_core as kv_heads_per_core
@@ -159,17 +159,14 @@ def _check_length(spec: ModelSpec, length: int) -> None:
 
 
 def _check_experts(spec: ModelSpec, config: ShardConfig) -> None:
-    experts = spec.raw.get("num_local_experts", 8)
+    experts = expert_count(spec)
 
     def splits(cores: int) -> bool:
-        if cores <= experts:
-            return experts % cores == 0
-        return cores % experts == 0 and spec.intermediate_size % (cores // experts) == 0
+        return experts % cores == 0 or cores % experts == 0
 
     if not splits(config.num_cores):
         raise SetupError(
-            f"{experts} experts of width {spec.intermediate_size} cannot be split evenly over "
-            f"--num-cores {config.num_cores}",
+            f"{experts} experts cannot be split evenly over --num-cores {config.num_cores}",
             f"use one of {', '.join(str(cores) for cores in range(1, 33) if splits(cores))}.",
         )
 

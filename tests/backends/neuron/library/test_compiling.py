@@ -115,3 +115,16 @@ def test_a_failed_compile_is_explained(tiny_model, tmp_path, monkeypatch, fault,
     with pytest.raises(SetupError, match=words):
         compile_into(tmp_path, "double", tiny_model("llama"), workers, **FOUR_GRAPHS)
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_artifact_loads_with_the_buckets_that_it_stored(library, tiny_model, tmp_path, family):
+    stored = {"prompt_buckets": (16, 64), "decode_buckets": (24, 64)}
+    compile_into(tmp_path, library, tiny_model(family), **stored)
+    assert (
+        missing_neffs(*neuron.settings(library, tiny_model(family), compiled_dir=str(tmp_path), **stored))
+        == []
+    )
+    assert len(os.listdir(tmp_path)) >= 4
+    backend = neuron.load(library, tiny_model(family), compiled_dir=str(tmp_path), **stored)
+    assert neuron.worst_error(backend, tiny_model(family)) < TOLERANCE

@@ -86,7 +86,12 @@ def test_a_library_that_cannot_be_imported_is_explained(tiny_model, tmp_path, mo
 
 @pytest.mark.parametrize(
     ("given", "seen"),
-    [({}, "2"), ({"NEURON_RT_NUM_CORES": "8"}, "8"), ({"NEURON_RT_VISIBLE_CORES": "2-3"}, None)],
+    [
+        ({}, "2"),
+        ({"NEURON_RT_NUM_CORES": "0"}, "2"),
+        ({"NEURON_RT_NUM_CORES": "8"}, "8"),
+        ({"NEURON_RT_VISIBLE_CORES": "2-3"}, None),
+    ],
 )
 def test_the_runtime_claims_only_our_cores_unless_the_user_chose(tiny_model, monkeypatch, given, seen):
     monkeypatch.setattr(os, "environ", dict(given))
@@ -99,6 +104,16 @@ def test_the_runtime_claims_only_our_cores_unless_the_user_chose(tiny_model, mon
     neuron.load("double", tiny_model(), num_cores=2)
     assert claims == [seen]
     assert os.environ == given
+
+
+def test_the_library_loads_under_the_device_timeout(tiny_model, monkeypatch):
+    monkeypatch.delenv("NEURON_RT_EXEC_TIMEOUT", raising=False)
+    seen = []
+    with neuron.using("double"):
+        model_class = library_module("llama.model").LlamaForSampling
+    monkeypatch.setattr(model_class, "to_neuron", lambda _: seen.append(os.getenv("NEURON_RT_EXEC_TIMEOUT")))
+    neuron.load("double", tiny_model(), device_timeout=300.0)
+    assert seen == ["300"]
 
 
 def write_sdk_that_fails_to_import(folder):

@@ -108,6 +108,16 @@ def test_options_that_are_accepted_are_right(tiny_model, family, options):
     assert worst_error(neuron.load("emulated", folder, num_cores=2), folder) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("experts", "width", "heads", "kv_heads", "cores"),
+    [(2, 100, 6, 2, 6), (2, 52, 5, 5, 10), pytest.param(8, 56, 32, 8, 24, marks=pytest.mark.slow)],
+)
+def test_experts_whose_width_their_cores_do_not_divide(tiny_model, experts, width, heads, kv_heads, cores):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 4 * heads}
+    folder = tiny_model("mixtral", num_local_experts=experts, intermediate_size=width, **sizes)
+    assert worst_error(neuron.load("emulated", folder, num_cores=cores), folder) < TOLERANCE
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_weights_stored_in_half_precision_are_widened(tiny_model, tmp_path, family):
     def stored_as(dtype):

@@ -1,0 +1,41 @@
+"""One timeout for a call on the device, and what is said when the runtime ends one."""
+
+import os
+
+import pytest
+
+from shard.backends.neuron.failures import explained
+from shard.backends.neuron.runtime import EXEC_TIMEOUT, runtime_environment
+from shard.config import ShardConfig
+from shard.types import SetupError
+
+
+@pytest.mark.parametrize(
+    ("theirs", "seconds", "seen", "conflicts"),
+    [
+        (None, 120.0, "120", False),
+        ("", 0.2, "1", False),
+        ("120", 120.0, "120", False),
+        ("30", 120.0, "30", True),
+    ],
+)
+def test_the_device_timeout_is_the_runtime_s_too(monkeypatch, logs, theirs, seconds, seen, conflicts):
+    given = {} if theirs is None else {EXEC_TIMEOUT: theirs}
+    monkeypatch.setattr(os, "environ", dict(given))
+    with runtime_environment(ShardConfig("", device_timeout=seconds)):
+        assert os.environ[EXEC_TIMEOUT] == seen
+    assert os.environ == given
+    assert any(f"{EXEC_TIMEOUT} is '30' and --device-timeout is 120" in line for line in logs) == conflicts
+
+
+@pytest.mark.parametrize(
+    ("words", "explanation"),
+    [
+        ("Failed to execute the model status=5 message=Timeout Exceeded", r"--device-timeout \(now 120\)"),
+        ("Failed to execute the model status=1006", "an index that is out of range"),
+        ("something new", "^The native engine failed on"),
+    ],
+)
+def test_a_call_that_the_runtime_ended_is_explained(words, explanation):
+    with pytest.raises(SetupError, match=explanation), explained(ShardConfig(""), "The native engine"):
+        raise RuntimeError(words)

@@ -20,7 +20,7 @@ from shard.types import (
     Step,
     UnknownBatchError,
 )
-from shard.wire import codec
+from shard.wire import codec, extensions
 from shard.wire.schema import MESSAGE_SIZE_OPTIONS, POOL, VERSIONS, Message, Schema
 from shard.wire.sockets import ensure_unused
 
@@ -69,7 +69,17 @@ class Servicer:
         handlers = {name: self._bind(name, method) for name, method in methods.items()}
         return grpc.method_handlers_generic_handler(self._schema.service, handlers)
 
-    def _bind(self, name: str, method: Method) -> grpc.RpcMethodHandler:
+    def extensions_handler(self) -> grpc.GenericRpcHandler:
+        def stats(request: bytes, context: grpc.ServicerContext) -> bytes:
+            return extensions.write_stats(self._engine.stats())
+
+        handlers = {
+            "Prefill": self._bind("Prefill", self._prefill_with_options, parse=bytes),
+            "Stats": grpc.unary_unary_rpc_method_handler(stats),
+        }
+        return grpc.method_handlers_generic_handler(extensions.SERVICE, handlers)
+
+    def _bind(self, name: str, method: Method, parse: Callable | None = None) -> grpc.RpcMethodHandler:
         reply_class = self._schema[f"{name}Response"]
 
         def handle(request: Message, context: grpc.ServicerContext) -> Message:
@@ -85,12 +95,12 @@ class Servicer:
                 context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
             if step is not None:
                 codec.write_step(reply, step)
-                trailers = codec.error_trailers(step)
+                trailers = codec.trailers(step)
                 if trailers and _hears_errors(context):
                     context.set_trailing_metadata(trailers)
             return reply
 
-        parse = self._schema[f"{name}Request"].FromString
+        parse = parse or self._schema[f"{name}Request"].FromString
         return grpc.unary_unary_rpc_method_handler(handle, parse, reply_class.SerializeToString)
 
     def _info(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
@@ -131,13 +141,21 @@ class Servicer:
         if self._slots_as_blocks and samples:
             reply.max_supported_total_tokens = (slots + 1) * self._block_size  # block 0 is never handed out
 
-    def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> Step:
+    def _prefill_with_options(self, request: bytes, reply: Message, context: grpc.ServicerContext) -> Step:
+        options, _, message = request.partition(b"\n")
+        return self._prefill(self._schema["PrefillRequest"].FromString(message), reply, context, options)
+
+    def _prefill(
+        self, request: Message, reply: Message, context: grpc.ServicerContext, options: bytes | None = None
+    ) -> Step:
         batch = request.batch
         if batch.id == HEALTH_PROBE_ID:  # it bypasses the router's queue, so it may find no slot free
             self._engine.device.check()
             return Step([], None)
         stated = self._states_special_tokens
         requests = [codec.read_request(entry, states_special_tokens=stated) for entry in batch.requests]
+        if options is not None:
+            requests = extensions.with_options(requests, options)
         step = self._engine.prefill(batch.id, requests, _hears_errors(context))
         if not context.is_active():  # the caller has gone, and will never learn of this batch
             self._engine.clear(batch.id)
@@ -160,7 +178,11 @@ def _hears_errors(context: grpc.ServicerContext) -> bool:
 def start_server(engine: Engine, config: ShardConfig) -> grpc.Server:
     """Bind the socket. Launchers take its existence to mean that the model is ready."""
     schemas = [Schema(version) for version in VERSIONS]
-    handlers = [Servicer(engine, config, schema).handler() for schema in schemas]
+    servicers = {schema.version: Servicer(engine, config, schema) for schema in schemas}
+    handlers = [
+        *(servicer.handler() for servicer in servicers.values()),
+        servicers["v3"].extensions_handler(),
+    ]
     largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * engine.limits.slots, 2**31 - 1)
     options = list((dict(MESSAGE_SIZE_OPTIONS) | {"grpc.max_receive_message_length": largest_call}).items())
     server = grpc.server(

@@ -65,6 +65,12 @@ class Sampling:
     grammar: str = ""
     grammar_type: GrammarType = GrammarType.NONE
 
+    # Beyond TGI's protocol.
+    presence_penalty: float = 0.0  # taken once from the logit of each token in the output
+    min_p: float = 0.0  # the least probability that a token needs, as a share of the likeliest one's
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar_after: str = ""  # the grammar starts once the output holds this text
+
     @property
     def is_random(self) -> bool:
         warped = self.temperature != 1 or self.top_k != 0 or self.top_p < 1 or self.typical_p < 1
@@ -85,6 +91,17 @@ class Request:
     add_special_tokens: bool | None = True  # None: the router's protocol cannot say
     adapter_id: str | None = None
     has_image: bool = False
+
+    # Beyond TGI's protocol.
+    input_ids: tuple[int, ...] = ()  # the prompt as it is, in place of `inputs`
+    min_new_tokens: int = 0  # before so many, nothing but the length ends the output
+    stop_token_ids: tuple[int, ...] = ()
+    label: str = ""  # the id that the client and the front's log know it by
+
+    @property
+    def name(self) -> str:
+        """For the log."""
+        return self.label[:128] or str(self.id)
 
 
 class Token(NamedTuple):
@@ -111,6 +128,7 @@ class Generation(NamedTuple):
     prefill_tokens: tuple[Token, ...] = ()
     error: str | None = None  # why the request was cut short; TGI's routers never see it
     refused: bool = False  # the error lies in the request, not in the model
+    cached_tokens: int = 0  # with the first token: how many of the prompt's were reused
 
 
 class CachedBatch(NamedTuple):
@@ -139,3 +157,17 @@ class Limits(NamedTuple):
 class ShardInfo(NamedTuple):
     dtype: str
     device_type: str
+
+
+class ShardStats(NamedTuple):
+    """What a shard is doing, and its totals since it started."""
+
+    slots: int
+    slots_in_use: int
+    prompt_tokens: int
+    reused_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    device_seconds: float  # spent in the back end's calls
+    prompt_logprobs: bool  # whether the engine can give them
+    adapters: list[str]

@@ -28,6 +28,7 @@ class Capabilities:
     prompt_logits: bool  # whether `score` works
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
 
 
 class Span(NamedTuple):
@@ -46,6 +47,7 @@ class ForwardSpan(NamedTuple):
     tokens: Sequence[int]
     wanted: int = 1  # trailing rows of logits: 0 in mid-prompt, k + 1 to verify k drafts
     is_step: bool = False  # a generated token and its drafts, not a piece of a prompt
+    adapter: int = 0  # 0 is the base model, and n is capabilities.adapters[n - 1]
 
 
 class Backend(Protocol):

@@ -51,7 +51,7 @@ class Admission:
             self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
             request.top_n_tokens,
         )
-        sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary)
+        sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary, self._adapter(request))
         if only_counts_prompt:
             sequence.prompt_logprobs = [math.nan] * (len(prompt) - 1)
         return sequence
@@ -64,13 +64,26 @@ class Admission:
     def _check_features(self, request: Request) -> None:
         if request.has_image:
             raise RequestError("Images are not supported: this shard serves text-only models")
-        # Routers put the OpenAI routes' `model` field here. Only chat turns special tokens off.
-        if request.add_special_tokens and request.adapter_id not in (None, "tgi", self._model_id):
+
+    def _adapter(self, request: Request) -> int:
+        """Routers put the OpenAI routes' `model` field in `adapter_id`."""
+        name, adapters = request.adapter_id, self._capabilities.adapters
+        if name in adapters:
+            return 1 + adapters.index(name)
+        if name in (None, "tgi", self._model_id):
+            return 0
+        if adapters:
+            raise RequestError(
+                f"The adapter or model {name!r:.80} is not served. Choose one of {', '.join(adapters)}, or "
+                f"{self._model_id or 'tgi'} for the base model"
+            )
+        if request.add_special_tokens:  # only chat turns them off, and there any name will do
             raise RequestError(
                 f"The adapter_id {request.adapter_id!r:.80} is not served: adapters cannot be chosen per "
                 "request. Pass the adapter as --model-id, or on /v1/completions set `model` to "
                 f"{self._model_id or 'tgi'!r}"
             )
+        return 0
 
     def _warn_of_missing_logprobs(self) -> None:
         """A refusal would fail every plain completion behind TGI's router, which always asks for them."""
@@ -85,9 +98,18 @@ class Admission:
     def _check_sizes(self, request: Request) -> None:
         if request.max_new_tokens < 1:
             raise RequestError("`max_new_tokens` must be at least 1")
+        for name, ids in (
+            ("the prompt", request.input_ids),
+            ("stop_token_ids", request.stop_token_ids),
+            ("logit_bias", [id_ for id_, _ in request.sampling.logit_bias]),
+        ):
+            if ids and not 0 <= min(ids) <= max(ids) < self._capabilities.vocab_size:
+                last = self._capabilities.vocab_size - 1
+                raise RequestError(f"The token ids in {name} must be from 0 to {last}")
         longest_stop = max(map(len, request.stop_sequences), default=0)
         for what, size, limit in (
             ("characters in the prompt", len(request.inputs), MAX_PROMPT_CHARACTERS),
+            ("stop_token_ids", len(request.stop_token_ids), MAX_STOP_STRINGS),
             ("stop strings", len(request.stop_sequences), MAX_STOP_STRINGS),
             ("characters in a stop string", longest_stop, MAX_STOP_CHARACTERS),
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
@@ -97,7 +119,10 @@ class Admission:
 
     def _tokenize(self, request: Request) -> list[int]:
         vocabulary, limit = self.vocabulary, self.limits.max_input_tokens
-        prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate, limit)
+        if request.input_ids:
+            prompt = list(request.input_ids[-request.truncate :])
+        else:
+            prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate, limit)
         if not prompt:
             if vocabulary.bos_id is None:
                 raise RequestError("The prompt is empty, and the model has no BOS token to start from")

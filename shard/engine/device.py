@@ -11,6 +11,8 @@ from shard.types import DeviceError
 
 T = TypeVar("T")
 
+_HOST_WORK = ("loading", "sampling")
+
 
 class Call(Generic[T]):
     """Work for the device thread. Handing over a Future costs several times as much."""
@@ -58,6 +60,7 @@ class Device:
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._current: tuple[Call, float] | None = None
         self._failed: Call | None = None
+        self.busy_seconds = 0.0  # in the back end's calls
         threading.Thread(target=self._run, name="device", daemon=True).start()
 
     def submit(self, name: str, work: Callable[[], T], passes: float = 1) -> Call[T]:
@@ -106,9 +109,12 @@ class Device:
             self._make(call)
 
     def _make(self, call: Call) -> None:
-        outer, self._current = self._current, (call, time.monotonic())
+        outer, started = self._current, time.monotonic()
+        self._current = call, started
         call.run()
         self._current = outer
+        if call.name not in _HOST_WORK:
+            self.busy_seconds += time.monotonic() - started
         if call.error is not None and self._failed is None:
             self._failed = call
         call.finish()

@@ -19,7 +19,16 @@ from shard.engine.runner import Runner
 from shard.engine.sequence import Sequence, cut_short
 from shard.engine.stepper import Outcome, Stepper
 from shard.sampling.sampler import Choice
-from shard.types import CachedBatch, CapacityError, Generation, Request, RequestError, Step, UnknownBatchError
+from shard.types import (
+    CachedBatch,
+    CapacityError,
+    Generation,
+    Request,
+    RequestError,
+    ShardStats,
+    Step,
+    UnknownBatchError,
+)
 
 ABANDONED_SECONDS = 60.0  # a batch that no call has named for so long gives way to new requests
 
@@ -71,6 +80,21 @@ class Engine:
     @property
     def free_slots(self) -> int:
         return self.limits.slots - sum(len(batch.entries) for batch in list(self._batches.values()))
+
+    def stats(self) -> ShardStats:
+        """It takes no lock, so it answers while the device is busy."""
+        counted, slots = self.counters, self.limits.slots
+        return ShardStats(
+            slots,
+            slots - self.free_slots,
+            counted.prompt_tokens,
+            counted.reused_tokens,
+            counted.drafted_tokens,
+            counted.accepted_tokens,
+            self.device.busy_seconds,
+            self.capabilities.prompt_logits,
+            list(self.capabilities.adapters),
+        )
 
     def prefill(self, batch_id: int, requests: list[Request], hears_refusals: bool = False) -> Step:
         """If the caller `hears_refusals` in later steps, a slow admission need not finish in this call."""
@@ -153,7 +177,7 @@ class Engine:
                 except RequestError as error:
                     refusals.append((entry.request, error))
                 except Exception as error:  # in a Decode, it would fail every running request
-                    logger.exception("Admitting request {} failed", entry.request.id)
+                    logger.exception("Admitting request {} failed", entry.request.name)
                     refusals.append((entry.request, RequestError(f"It cannot be admitted: {error!r:.200}")))
         return refusals
 
@@ -213,16 +237,18 @@ class Engine:
         for request, error in refusals:
             if alone:
                 raise error
-            logger.warning("Request {} was refused: {}", request.id, error)
+            logger.warning("Request {} was refused: {}", request.name, error)
             generations.append(cut_short(request, self._admission.vocabulary, error))
         with np.errstate(all="ignore"):
             for sequence, outcome in outcomes:
                 if isinstance(outcome, Choice):
                     generations.append(sequence.report(outcome))
+                    if sequence.request.label and generations[-1].generated_text:
+                        _log_ending(sequence)
                 elif alone:
                     raise outcome
                 else:
-                    logger.warning("Request {} was cut short: {}", sequence.request.id, outcome)
+                    logger.warning("Request {} was cut short: {}", sequence.request.name, outcome)
                     generations.append(sequence.cut_short(outcome))
         return generations
 
@@ -250,6 +276,13 @@ class Engine:
         batch = self._batches.get(batch_id)
         ids = tuple(entry.request.id for entry in batch.entries) if batch else ()
         return CachedBatch(batch_id, ids, len(ids) * self.limits.max_total_tokens)
+
+
+def _log_ending(sequence: Sequence) -> None:
+    logger.info(
+        "Request {} ran in slot {}: {} prompt tokens, {} of them reused, and {} new ones",
+        *(sequence.request.name, sequence.slot, len(sequence.prompt), sequence.reused, len(sequence.output)),
+    )
 
 
 def _wait_for_admissions(entries: list[_Entry], until: str) -> None:

@@ -11,6 +11,7 @@ class Progress(Protocol):
 
     slot: int
     computed: int
+    adapter: int
     prompt: list[int]
     output: list[int]
     drafts: Sequence[int]  # guesses at the tokens after the output
@@ -23,7 +24,14 @@ class Progress(Protocol):
 def schedule_step(sequences: Iterable[Progress]) -> list[ForwardSpan]:
     """Feed each sequence that is past its prompt its newest token and its drafts."""
     return [
-        ForwardSpan(each.slot, each.computed, [each.output[-1], *each.drafts], 1 + len(each.drafts), True)
+        ForwardSpan(
+            each.slot,
+            each.computed,
+            [each.output[-1], *each.drafts],
+            1 + len(each.drafts),
+            True,
+            each.adapter,
+        )
         for each in sequences
         if each.output
     ]
@@ -49,4 +57,6 @@ def schedule_prompts(sequences: Iterable[Progress], budget: int, may_cut: bool) 
 
 def _piece(sequence: Progress, count: int, wanted: int) -> ForwardSpan:
     start = sequence.computed
-    return ForwardSpan(sequence.slot, start, sequence.prompt[start : start + count], wanted)
+    return ForwardSpan(
+        sequence.slot, start, sequence.prompt[start : start + count], wanted, False, sequence.adapter
+    )

@@ -20,11 +20,13 @@ class Sequence:
         max_new_tokens: int,
         sampler: Sampler,
         vocabulary: Vocabulary,
+        adapter: int = 0,
     ) -> None:
         self.request = request
         self.prompt = prompt
         self.output: list[int] = []
         self.tokens = array("i", prompt)
+        self.adapter = adapter
         self.slot = -1
         self.computed = 0
         self.reused = 0  # the prompt tokens that were found in the cache
@@ -69,9 +71,18 @@ class Sequence:
             self.finish_reason = FinishReason.LENGTH
         elif choice.token in self._vocabulary.eos_ids and not self.request.ignore_eos_token:
             self.finish_reason = FinishReason.EOS_TOKEN
-        elif self.request.stop_sequences and self._stops.found_after(self._searched.push(choice.token)):
+        elif choice.token in self.request.stop_token_ids or self._completes_stop_string(choice.token):
             self.finish_reason = FinishReason.STOP_SEQUENCE
         return choice
+
+    def _completes_stop_string(self, token: int) -> bool:
+        if not self.request.stop_sequences:
+            return False
+        is_found = self._stops.found_after(self._searched.push(token))
+        if is_found and len(self.output) <= self.request.min_new_tokens:
+            self._stops = StopStrings(self.request.stop_sequences)  # or it would be found again later
+            return False
+        return is_found
 
     def report(self, choice: Choice) -> Generation:
         """The Generation of the oldest token that has had none."""
@@ -89,6 +100,7 @@ class Sequence:
             None if reason is None else self._ending(reason),
             tuple(self._stream.alternative(*entry) for entry in ranked) if ranked else (),
             prompt_tokens,
+            cached_tokens=self.reused if self._reported == 1 else 0,
         )
 
     def cut_short(self, error: RequestError) -> Generation:

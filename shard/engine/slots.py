@@ -21,6 +21,7 @@ class Holder(Protocol):
 
     tokens: "array[int]"
     computed: int
+    adapter: int  # the same tokens give other keys and values under another adapter
 
 
 class Prefix(NamedTuple):
@@ -38,6 +39,7 @@ class Placement(NamedTuple):
 class _Remains:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
+    adapter: int = 0
     left_at: int = 0  # the count of placements when its request ended
 
 
@@ -49,14 +51,12 @@ class Slots:
     def holder(self, slot: int) -> Holder:
         return self._contents[slot]
 
-    def longest_held(self, prompt: "array[int]") -> int:
-        return max(min(_common_length(prompt, each.tokens), each.computed) for each in self._contents)
+    def longest_held(self, holder: Holder) -> int:
+        return max(min(_common_length(holder, each), each.computed) for each in self._contents)
 
     def acquire(self, holder: Holder, may_reuse: bool) -> Placement:
         """Give `holder` a free slot and set its `computed`. The caller makes the copy, if there is one."""
-        # The last token is always computed, because its logits are needed.
-        wanted = holder.tokens[:-1] if may_reuse else array("i")
-        common = [_common_length(wanted, each.tokens) for each in self._contents]
+        common = [_common_length(holder, each) if may_reuse else 0 for each in self._contents]
         held = [min(length, each.computed) for length, each in zip(common, self._contents, strict=True)]
         held = [length if length >= SHORTEST_REUSE else 0 for length in held]
         best = _longest(held)
@@ -76,7 +76,7 @@ class Slots:
     def release(self, slot: int, keep: bool) -> None:
         holder = self._contents[slot]
         count = holder.computed if keep else 0
-        self._contents[slot] = _Remains(holder.tokens[:count], count, self._placements)
+        self._contents[slot] = _Remains(holder.tokens[:count], count, holder.adapter, self._placements)
 
     def _worth(self, remains: _Remains, kept: int) -> float:
         """The tokens that would be lost. They count for half after each round of requests that passed."""
@@ -88,9 +88,14 @@ def _longest(lengths: list[int]) -> Prefix:
     return Prefix(lengths.index(length := max(lengths)), length)
 
 
-def _common_length(left: "array[int]", right: "array[int]") -> int:
-    count = min(len(left), len(right))
-    if count < SHORTEST_REUSE or left[:SHORTEST_REUSE] != right[:SHORTEST_REUSE]:
+def _common_length(new: Holder, old: Holder) -> int:
+    left, right = new.tokens, old.tokens
+    count = min(len(left) - 1, len(right))  # a prompt's last token is always computed, for its logits
+    if (
+        count < SHORTEST_REUSE
+        or new.adapter != old.adapter
+        or left[:SHORTEST_REUSE] != right[:SHORTEST_REUSE]
+    ):
         return 0
     differs = np.frombuffer(left, np.intc, count) != np.frombuffer(right, np.intc, count)
     return int(differs.argmax()) if differs.any() else count

@@ -110,7 +110,7 @@ class Stepper:
         new = [sequence for sequence in sequences if sequence not in self._states]
         reuses = self._features.prefix_caching
         if reuses and len(new) > 1:  # or one of them might evict the prefix of another
-            new.sort(key=lambda sequence: -self._slots.longest_held(sequence.tokens))
+            new.sort(key=lambda sequence: -self._slots.longest_held(sequence))
         for sequence in new:
             slot, reused, coming = self._slots.acquire(sequence, reuses and not sequence.is_scored)
             sequence.slot = slot

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 import grpc
 
-from shard.types import CachedBatch, Limits, Request, ShardInfo, Step
-from shard.wire import codec
+from shard.types import CachedBatch, Limits, Request, ShardInfo, ShardStats, Step
+from shard.wire import codec, extensions
 from shard.wire.schema import MESSAGE_SIZE_OPTIONS, METHODS, Message, Schema, Version
 
 _QUERY_TIMEOUT = 10.0  # seconds, for the calls that never wait for the device
@@ -41,6 +41,10 @@ class ShardClient:
             )
             for method in METHODS
         }
+        self._methods["PrefillWithOptions"] = self._channel.unary_unary(
+            f"/{extensions.SERVICE}/Prefill", response_deserializer=self.schema["PrefillResponse"].FromString
+        )
+        self._methods["Stats"] = self._channel.unary_unary(f"/{extensions.SERVICE}/Stats")
 
     def __enter__(self) -> "ShardClient":
         return self
@@ -66,6 +70,10 @@ class ShardClient:
         reply = self.call("Info", timeout=_QUERY_TIMEOUT)
         return ShardInfo(reply.dtype, reply.device_type)
 
+    def stats(self, timeout: float = _QUERY_TIMEOUT) -> ShardStats:
+        """It never waits for the device."""
+        return extensions.read_stats(self.call("Stats", b"", timeout))
+
     def limits(self) -> Limits:
         """The shard's shape. A v3 Warmup that states no limits is told them, and changes nothing."""
         if self.schema.version != "v3":
@@ -77,10 +85,14 @@ class ShardClient:
 
     def prefill(self, batch_id: int, requests: Iterable[Request]) -> Step:
         message = self.schema["PrefillRequest"]()
-        message.batch.id = batch_id
+        message.batch.id, requests = batch_id, list(requests)
         for request in requests:
             codec.write_request(message.batch.requests.add(), request)
         message.batch.size = len(message.batch.requests)
+        if options := extensions.write_options(requests):
+            if self.schema.version != "v3":
+                raise ValueError("options beyond TGI's protocol need a v3 client")
+            return self._step("PrefillWithOptions", options + message.SerializeToString())
         return self._step("Prefill", message)
 
     def decode(self, batches: Iterable[CachedBatch]) -> Step:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from itertools import chain, repeat
 
 from shard.types import (
@@ -17,11 +17,13 @@ from shard.types import (
     Step,
     Token,
 )
+from shard.wire.extensions import SAMPLING_OPTIONS
 from shard.wire.schema import Message
 
 # The protocol has no field for one request's error. Clients that send this metadata key get the
-# causes back under it, as trailing metadata.
+# causes back under it, as trailing metadata, and the counts of reused tokens under the second.
 ERRORS_KEY = "request-errors-bin"
+_CACHED_KEY = "cached-tokens-bin"
 
 
 def _has(message: Message, field: str) -> bool:
@@ -67,8 +69,9 @@ def write_request(message: Message, request: Request) -> None:
     message.truncate = request.truncate
     message.prefill_logprobs = request.prefill_logprobs
     message.top_n_tokens = request.top_n_tokens
-    for name, value in asdict(request.sampling).items():
-        setattr(message.parameters, name, value)
+    for field in fields(Sampling):
+        if field.name not in SAMPLING_OPTIONS:
+            setattr(message.parameters, field.name, getattr(request.sampling, field.name))
     message.stopping_parameters.max_new_tokens = request.max_new_tokens
     message.stopping_parameters.stop_sequences.extend(request.stop_sequences)
     message.stopping_parameters.ignore_eos_token = request.ignore_eos_token
@@ -104,11 +107,15 @@ def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:
     message.is_special.extend(specials)
 
 
-def _read_generations(message: Message, error: str | None = None, refused: bool = False) -> list[Generation]:
+def _read_generations(
+    message: Message, cached: int, error: str | None = None, refused: bool = False
+) -> list[Generation]:
     """One for each token. The prompt goes with the first, and the ending with the last."""
     tops = chain(map(_read_tokens, message.top_tokens), repeat(()))
     tokens = _read_tokens(message.tokens)
     generations = [Generation(message.request_id, token, None, next(tops)) for token in tokens]
+    if generations and cached:
+        generations[0] = generations[0]._replace(cached_tokens=cached)
     if generations and message.HasField("prefill_tokens"):
         generations[0] = generations[0]._replace(prefill_tokens=_read_tokens(message.prefill_tokens))
     if generations and message.HasField("generated_text"):
@@ -139,9 +146,10 @@ def _write_generation(message: Message, generation: Generation) -> None:
 
 
 def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> Step:
-    errors = next((dict(json.loads(value)) for key, value in trailers if key == ERRORS_KEY), {})
+    notes = {key: dict(json.loads(value)) for key, value in trailers if key in (ERRORS_KEY, _CACHED_KEY)}
+    errors, cached = notes.get(ERRORS_KEY, {}), notes.get(_CACHED_KEY, {})
     read = [
-        (entry.request_id, _read_generations(entry, *errors.get(entry.request_id, ())))
+        (id_ := entry.request_id, _read_generations(entry, cached.get(id_, 0), *errors.get(id_, ())))
         for entry in message.generations
     ]
     return Step(
@@ -173,3 +181,8 @@ def write_step(message: Message, step: Step) -> None:
 def error_trailers(step: Step) -> list[tuple[str, bytes]]:
     errors = [(entry.request_id, (entry.error, entry.refused)) for entry in step.generations if entry.error]
     return [(ERRORS_KEY, json.dumps(errors).encode())] if errors else []
+
+
+def trailers(step: Step) -> list[tuple[str, bytes]]:
+    cached = [(entry.request_id, entry.cached_tokens) for entry in step.generations if entry.cached_tokens]
+    return error_trailers(step) + ([(_CACHED_KEY, json.dumps(cached).encode())] if cached else [])

@@ -7,7 +7,7 @@ import pytest
 
 from shard.engine.admission import Admission
 from shard.engine.features import Features
-from shard.types import CachedBatch, GrammarType, LogitsError, Request, Sampling
+from shard.types import CachedBatch, GrammarType, LogitsError, Request, RequestError, Sampling
 from shard.wire.client import ShardClient
 from tests.support.backends import AppendingBackend, FakeBackend, echoing_logits, endless_logits
 from tests.support.schedules import assert_schedules_change_no_token
@@ -125,6 +125,18 @@ def test_a_slot_that_gave_nan_is_not_reused(start):
         run_alone(engine, request(1, SYSTEM))
     backend.logits_for = endless_logits
     assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM))) == 41
+
+
+def test_a_prefix_is_reused_only_under_its_own_adapter(tiny_model):
+    engine, backend = make_engine(
+        tiny_model(), lambda c: AppendingBackend(c, adapters=("a", "b")), model_id="m"
+    )
+    names = ["a", "b", None, "a", "tgi", "m", "b"]
+    reused = [run_alone(engine, request(1, SYSTEM, adapter_id=name))[0].cached_tokens for name in names]
+    assert reused == [0, 0, 0, 40, 40, 40, 40]
+    assert [spans[0].adapter for name, spans in backend.calls if name == "prompts"] == [1, 2, 0, 1, 0, 0, 2]
+    with pytest.raises(RequestError, match="'gpt-4' is not served. Choose one of a, b, or m for the base"):
+        engine.prefill(0, [request(1, SYSTEM, adapter_id="gpt-4", add_special_tokens=False)])
 
 
 def test_nothing_is_reused_when_it_is_off(start):

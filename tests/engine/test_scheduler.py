@@ -12,7 +12,9 @@ SHAPES = st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.booleans())
 @given(SHAPES, st.integers(0, 30), st.booleans())
 def test_prompts_are_continued_in_order_and_within_the_budget(shapes, budget, may_cut):
     sequences = [
-        SimpleNamespace(slot=slot, computed=done, prompt=list(range(done + left)), is_scored=scored)
+        SimpleNamespace(
+            slot=slot, computed=done, prompt=list(range(done + left)), is_scored=scored, adapter=0
+        )
         for slot, (done, left, scored) in enumerate(shapes)
     ]
     before = deepcopy(sequences)

@@ -74,9 +74,12 @@ class FakeBackend:
 class AppendingBackend(MethodsOverForward, FakeBackend):
     """A FakeBackend with `forward` and `copy`. It holds its caller to every rule of that contract."""
 
-    def __init__(self, config, logits_for=echoing_logits):
+    def __init__(self, config, logits_for=echoing_logits, adapters=()):
         super().__init__(config, logits_for)
-        self.capabilities = dataclasses.replace(self.capabilities, appends=True, max_drafts=4)
+        self.capabilities = dataclasses.replace(
+            self.capabilities, appends=True, max_drafts=4, adapters=adapters
+        )
+        self._adapters = {}  # slot -> what its tokens were computed under
         self._newest = {}  # kind of forward -> its logits
 
     def forward(self, spans):
@@ -84,7 +87,9 @@ class AppendingBackend(MethodsOverForward, FakeBackend):
         (is_step,) = {span.is_step for span in spans}
         self.calls.append(("step" if is_step else "prompts", list(spans)))
         histories = []
-        for slot, start, tokens, wanted, *_ in spans:
+        for slot, start, tokens, wanted, _, adapter in spans:
+            assert not start or self._adapters[slot] == adapter, "the slot was computed under another adapter"
+            self._adapters[slot] = adapter
             assert start <= len(self.slots.get(slot, [])) and 0 <= wanted <= len(tokens)
             if is_step:
                 assert wanted == len(tokens) <= 1 + self.capabilities.max_drafts
@@ -98,7 +103,7 @@ class AppendingBackend(MethodsOverForward, FakeBackend):
     def copy(self, source, target, length):
         assert source != target and length <= len(self.slots[source])
         self.calls.append(("copy", (source, target, length)))
-        self.slots[target] = self.slots[source][:length]
+        self.slots[target], self._adapters[target] = self.slots[source][:length], self._adapters[source]
 
     @property
     def prompt_tokens_computed(self):

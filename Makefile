@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: serve test lint
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: serve test test-slow lint
 
 # More flags go in ARGS, for example: make serve ARGS="--port 8080"
 serve: $(VENV)/.installed
 	$(VENV)/bin/neuron-shard serve --model-id "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

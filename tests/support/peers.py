@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.settings.values import boolean, tidy
+
 PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
 
 ROUTER_V2 = "bin/text-generation-router-v2"
@@ -17,5 +19,12 @@ def peer(name):
     """The path of a peer; skips the test where it is absent."""
     path = PEERS / name
     if not path.exists():
-        pytest.skip(f"needs the peer {name} under NEURON_SHARD_PEERS")
+        missing_peer(f"needs the peer {name} under NEURON_SHARD_PEERS")
     return path
+
+
+def missing_peer(reason):
+    """Skips the test or, with NEURON_SHARD_REQUIRE_PEERS=1, fails it."""
+    if boolean(tidy(os.environ.get("NEURON_SHARD_REQUIRE_PEERS") or "0")):
+        pytest.fail(f"{reason}, and NEURON_SHARD_REQUIRE_PEERS is set", pytrace=False)
+    pytest.skip(reason)

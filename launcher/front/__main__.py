@@ -29,8 +29,8 @@ def main() -> int:
 
 def _serve(config: HttpConfig) -> int:
     # Imported only now, so that a signal during these slow imports is already a clean exit.
+    from launcher.front.core.service import Service
     from launcher.front.server import bind, create_server
-    from launcher.front.service import Service
     from shard.wire.client import ShardClient, ShardError
 
     with bind(config.hostname, config.port) as listener, ShardClient(config.socket_path) as client:

@@ -1,4 +1,4 @@
-"""The FastAPI application."""
+"""The FastAPI application: CORS, the GET routes, and the POST routes of `routes.py`."""
 
 from functools import cache, partial
 
@@ -7,11 +7,14 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from launcher.front.exchange import Exchange
+from launcher.front.core.errors import ErrorReply
+from launcher.front.core.request_lifetime import Exchange
+from launcher.front.core.service import Service
+from launcher.front.core.workers import VALIDATION_WORKERS, Worker
+from launcher.front.openai.replies import ModelList
 from launcher.front.openapi import describe
-from launcher.front.replies import ErrorReply, Info, ModelList
 from launcher.front.routes import ROUTES, Route
-from launcher.front.service import VALIDATION_WORKERS, Service
+from launcher.front.tgi.replies import Info
 from shard import __version__
 
 
@@ -87,11 +90,15 @@ def _add_facts(app: FastAPI, service: Service) -> None:
         name = config.model_id
         return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": name}]}
 
+    scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
+
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return PlainTextResponse(service.metrics.render())
+        return PlainTextResponse(await scraper.run(service.metrics.render))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    cause = f"{error.detail}: {request.method} {request.url.path}. The routes are listed at /docs"
+    cause = (
+        f"{error.detail}: {request.method:.20} {request.scope['path']:.200}. The routes are listed at /docs"
+    )
     return JSONResponse(ErrorReply(error=cause, error_type="route"), error.status_code, error.headers)

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 
-from launcher.front.replies import ErrorReply
+from launcher.front.core.errors import ErrorReply
 from launcher.front.routes import ROUTES, Route
 
 Json = dict[str, Any]

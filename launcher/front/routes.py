@@ -4,23 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.front.bodies import Document, GenerateBody
-from launcher.front.exchange import Handler, Reply
+from launcher.front.core.bodies import Document
+from launcher.front.core.reply_writer import Reply
+from launcher.front.core.request_lifetime import Handler
+from launcher.front.core.service import Service
+from launcher.front.core.token_spans import TokenSpan
 from launcher.front.openai.bodies import ChatBody, CompletionBody
-from launcher.front.openai.chat import chat_completions
+from launcher.front.openai.chat import chat_completions, chat_tokenize
 from launcher.front.openai.completions import completions
-from launcher.front.replies import (
-    ChatEvent,
-    ChatReply,
-    ChatTokenizeReply,
-    CompletionReply,
-    GenerateEvent,
-    GenerateReply,
-    TokenSpan,
-)
-from launcher.front.service import Service
+from launcher.front.openai.replies import ChatEvent, ChatReply, ChatTokenizeReply, CompletionReply
+from launcher.front.tgi.bodies import GenerateBody
 from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
-from launcher.front.tgi.tokenizing import chat_tokenize, tokenize
+from launcher.front.tgi.replies import GenerateEvent, GenerateReply
+from launcher.front.tgi.tokenizing import tokenize
 
 
 @dataclass(frozen=True)

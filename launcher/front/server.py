@@ -1,17 +1,24 @@
-"""The listening socket and uvicorn."""
+"""The listening socket, and uvicorn from its start to the end of its drain."""
 
+import asyncio
 import logging
 import socket
+import traceback
+from functools import partial
 
 import uvicorn
 from loguru import logger
 
 from launcher.front.app import create_app
-from launcher.front.service import Service
+from launcher.front.connections import ACCEPTED_AT_ONCE, Connection, Connections, connection_cap
+from launcher.front.core.errors import shutting_down
+from launcher.front.core.limits import IDLE_SECONDS, MAX_HEAD_BYTES
+from launcher.front.core.service import Service
 from shard.types import SetupError
 
-# Longer than a load balancer keeps an idle connection, so that it never sends on one that we are closing.
-_IDLE_CONNECTION_SECONDS = 620
+_BACKLOG = 2048
+_DEADLINE_CHECK_SECONDS = 0.25
+_FAREWELL_SECONDS = 0.3  # for the last events to be written, once the drain is over
 
 
 def bind(hostname: str, port: int) -> socket.socket:
@@ -31,22 +38,64 @@ def bind(hostname: str, port: int) -> socket.socket:
 
 
 def create_server(service: Service) -> uvicorn.Server:
-    """Once told to exit, it takes no new connection and finishes the requests that it has."""
-    logging.getLogger("uvicorn").handlers = [_ToLoguru()]
-    settings = uvicorn.Config(
-        create_app(service),
-        lifespan="on",
-        ws="none",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
-    )
-    return uvicorn.Server(settings)
+    """Once told to exit, it takes no new connection and gives its requests `drain_seconds` to finish."""
+    for name in ("uvicorn", "asyncio"):
+        library_log = logging.getLogger(name)
+        library_log.handlers, library_log.propagate = [_ToLoguru()], False
+    return _Server(service)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        cap = connection_cap(service.config.max_concurrent_requests)
+        self._connections = Connections(cap, service.config.payload_limit)
+        settings = uvicorn.Config(
+            create_app(service),
+            loop="asyncio",
+            http=partial(Connection, self._connections),  # type: ignore[arg-type]
+            backlog=ACCEPTED_AT_ONCE,
+            h11_max_incomplete_event_size=2 * MAX_HEAD_BYTES,  # a Connection refuses first, and says why
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            log_level="error",  # its only warnings are about clients, and Connection has its own
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=int(IDLE_SECONDS),
+        )
+        super().__init__(settings)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # To asyncio, `backlog` is both the kernel's queue and how many it accepts at once.
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)
+        self._check_deadlines()
+
+    def _check_deadlines(self) -> None:
+        asyncio.get_running_loop().call_later(_DEADLINE_CHECK_SECONDS, self._check_deadlines)
+        self._connections.end_overdue()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if (seconds := self._service.config.drain_seconds) is not None:
+            asyncio.get_running_loop().call_later(seconds, self._cut_off)
+        await super().shutdown(sockets)
+
+    def _cut_off(self) -> None:
+        if self.server_state.tasks:
+            seconds = self._service.config.drain_seconds
+            logger.warning(f"Requests that were still running after {seconds:g} s were cut off")
+        self._service.cut_off.set_result(None)
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._connections.end_all, shutting_down())
 
 
 class _ToLoguru(logging.Handler):
+    """Leaves out an exception's message and asyncio's details, which may quote a request."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        logger.log(record.levelname, self.format(record))
+        text = record.getMessage().partition("\n")[0]
+        if record.exc_info and (error := record.exc_info[1]):
+            text += f": {type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}"
+        logger.log(record.levelname, text)

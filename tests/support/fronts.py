@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import httpx
 
+from launcher.front.core.service import Service
 from launcher.front.server import bind, create_server
-from launcher.front.service import Service
 from launcher.http_config import HttpConfig
 from shard.config import ShardConfig
 from shard.wire.client import ShardClient
@@ -59,10 +59,18 @@ def metric(client, series):
     return float(values.get(series, 0))
 
 
+def connect(client):
+    return socket.create_connection((client.base_url.host, client.base_url.port), timeout=60)
+
+
+def request_bytes(path, body):
+    content = json.dumps(body, ensure_ascii=False, separators=(",", ":")).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
+
+
 def start_request(client, path, body):
     """Sends a request and reads nothing. Closing the socket that this returns hangs up."""
-    content = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-    connection = socket.create_connection((client.base_url.host, client.base_url.port), timeout=60)
-    connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
+    connection = connect(client)
+    connection.sendall(request_bytes(path, body))
     return connection

@@ -3,63 +3,15 @@
 
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
-from launcher.front.bodies import Body, Count, Grammar, Items, Parameters, Seed
-
-
-class Part(BaseModel):
-    """A piece of a body that may carry keys meant for the chat template or for other servers."""
-
-    model_config = ConfigDict(strict=True, extra="allow")
-
-
-class TextChunk(Part):
-    type: Literal["text"]
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_media(cls, chunk: object) -> object:
-        if isinstance(chunk, dict) and (kind := chunk.get("type", "text")) != "text":
-            raise ValueError(
-                f"`{kind}` content is not supported: this server reads no images, audio or files"
-            )
-        return chunk
-
-
-class PastFunction(Part):
-    name: str
-    arguments: str | dict[str, Any] = Field(
-        default="{}", validation_alias=AliasChoices("arguments", "parameters")
-    )
-
-
-class PastToolCall(Part):
-    id: str = ""
-    function: PastFunction
-
-
-class Message(Part):
-    role: str
-    content: str | Items[TextChunk] | None = None
-    tool_calls: Items[PastToolCall] | None = None
-
-    @model_validator(mode="after")
-    def _require_substance(self) -> "Message":
-        if self.content is None and not self.tool_calls:
-            raise ValueError("a message needs `content` or `tool_calls`")
-        return self
-
-    @property
-    def text(self) -> str:
-        if isinstance(self.content, list):
-            return "".join(chunk.text for chunk in self.content)
-        return self.content or ""
+from launcher.front.core.bodies import Body, Count, Grammar, Items, Name, Parameters, Seed
+from launcher.front.core.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
+from launcher.front.core.messages import Message, Part
 
 
 class FunctionName(Part):
-    name: str = Field(min_length=1)
+    name: Name = Field(min_length=1)
 
 
 class Function(FunctionName):
@@ -85,7 +37,7 @@ class StreamOptions(Body):
 
 
 class OpenAiBody(Body):
-    model: str | None = Field(default=None, description="Any name will do: one model is served.")
+    model: Name | None = Field(default=None, description="Any name will do: one model is served.")
     max_tokens: Count | None = Field(default=None, description="By default, all that the slot has room for.")
     temperature: float | None = Field(default=None, description="0 decodes greedily.")
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -163,7 +115,7 @@ class ChatBody(OpenAiBody):
         }
     )
 
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: Count | None = Field(default=None, description="Another name for `max_tokens`.")
     presence_penalty: float = Field(
         default=0, gt=-2, le=2, description="As in TGI, x other than 0 means a repetition penalty of x + 2."
@@ -171,7 +123,7 @@ class ChatBody(OpenAiBody):
     logprobs: bool = False
     top_logprobs: Count = 0
     response_format: Grammar | None = None
-    tools: Items[Tool] = Field(default=[], max_length=1024)
+    tools: Items[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: str | NamedTool = Field(
         default="auto", description="auto, none, required, or a tool's name."
     )
@@ -181,6 +133,13 @@ class ChatBody(OpenAiBody):
     chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="More variables for the chat template."
     )
+
+    @field_validator("messages")
+    @classmethod
+    def _limit_past_calls(cls, messages: list[Message]) -> list[Message]:
+        if (count := sum(len(message.tool_calls or ()) for message in messages)) > MAX_PAST_CALLS:
+            raise ValueError(f"a chat must have at most {MAX_PAST_CALLS} tool calls, not {count}")
+        return messages
 
     @model_validator(mode="after")
     def _merge_token_limits(self) -> "ChatBody":

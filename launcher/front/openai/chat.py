@@ -1,18 +1,20 @@
-"""/v1/chat/completions. A plain reply is the sum of the pieces that a stream would carry."""
+"""/v1/chat/completions and /chat_tokenize. A plain reply is the sum of the pieces of a stream."""
 
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
-from launcher.front.bodies import Document
-from launcher.front.errors import tool_error
-from launcher.front.exchange import Reply
+from launcher.front.core.bodies import Document
+from launcher.front.core.errors import tool_error
+from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
+from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.run import Run
+from launcher.front.core.service import Service
+from launcher.front.core.token_spans import token_spans
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.completions import envelope, usage
-from launcher.front.openai.tools import NO_TOOL, CallReader, ToolOffer
-from launcher.front.openai.visible_text import VisibleText
-from launcher.front.replies import (
+from launcher.front.openai.replies import (
     CalledFunction,
     ChatChoice,
     ChatEvent,
@@ -24,9 +26,8 @@ from launcher.front.replies import (
     OutputMessage,
     TokenLogprob,
 )
-from launcher.front.runs import Run
-from launcher.front.service import Service
-from launcher.front.tgi.generate import compute_headers, logprob_of, timing_headers
+from launcher.front.openai.tools import NO_TOOL, CallReader, ToolOffer
+from launcher.front.openai.visible_text import Opening, VisibleText
 from shard.types import Generation
 
 
@@ -44,8 +45,16 @@ async def chat_completions(service: Service, document: Document, reply: Reply) -
     body = await service.parse(ChatBody, document)
     offer = ToolOffer.of(body)
     prompt = await service.compute(document.size, partial(render_prompt, service, body, offer))
+    reply.reserve(len(prompt))
     chat = Chat(service, body, document.size, offer, prompt)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
+
+
+async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
+    body = await service.parse(ChatBody, document)
+    text = await service.compute(document.size, partial(render_prompt, service, body, ToolOffer.of(body)))
+    spans = await token_spans(service, text, False, reply)
+    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(text)}}}')
 
 
 def render_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> str:
@@ -75,6 +84,10 @@ class Chat:
             pieces.extend(fresh)
 
         run = await self._generate(keep)
+        content = await self._service.compute(reply_cost([run]), lambda: to_json(self._whole(run, pieces)))
+        await reply.json_text(content, timing_headers(self._service, [run]))
+
+    def _whole(self, run: Run, pieces: list[Piece]) -> ChatReply:
         text, last = "".join(piece.text for piece in pieces), pieces[-1]
         message: OutputMessage = {"role": "assistant"}
         if last.tool is None:
@@ -85,12 +98,11 @@ class Chat:
         choice: ChatChoice = {
             "index": 0,
             "message": message,
-            "logprobs": self._logprobs(run.generations),
+            "logprobs": self._logprobs([each for piece in pieces for each in piece.generations]),
             "finish_reason": last.finish_reason or "stop",
         }
         head = envelope("chat.completion", "chatcmpl", self._model)
-        content: ChatReply = {**head, "choices": [choice], "usage": usage([run])}
-        await reply.json(content, timing_headers(self._service, [run]))
+        return {**head, "choices": [choice], "usage": usage([run])}
 
     async def stream(self, reply: Reply) -> None:
         head = envelope("chat.completion.chunk", "chatcmpl", self._model)
@@ -118,35 +130,30 @@ class Chat:
         return await self._write_content(await self._service.compute(self._size, without_tools), emit)
 
     async def _write_content(self, prompt: str, emit: Emit) -> Run:
-        text = VisibleText(self._body.stops)
-
-        def listen(_: Run, fresh: list[Generation]) -> Awaitable[None]:
-            return emit([Piece(text.add(each), [each], text.finish_reason(each)) for each in fresh])
-
-        [run] = await self._service.generate(
-            [prompt], self._body.parameters(), listen, add_special_tokens=False
-        )
+        text, opening = VisibleText(self._body.stops), self._opening()
+        async with self._service.start([prompt], self._body.parameters(), add_special_tokens=False) as [run]:
+            async for fresh in run:
+                spelt = map(opening.respell, fresh)
+                await emit([Piece(text.add(each), [each], text.finish_reason(each)) for each in spelt])
         return run
 
     async def _write_call(self, offer: ToolOffer, emit: Emit) -> Run | None:
         """None if the model declines to call a tool."""
-        reader = CallReader()
+        reader, opening = CallReader(), Opening(self._service.vocabulary)
         unreported: list[Generation] = []
-
-        async def listen(_: Run, fresh: list[Generation]) -> None:
-            nonlocal unreported
-            unreported += fresh
-            arguments = reader.add("".join(each.token.text for each in fresh if not each.token.special))
-            finished = reader.complete and fresh[-1].generated_text is not None
-            if arguments or finished:
-                piece = Piece(arguments, unreported, "tool_calls" if finished else None, reader.name)
-                unreported = []
-                await emit([piece])
-
         grammar = await self._service.compute(self._size, offer.grammar)
         # Stop strings end content. In a call they could only break the JSON.
         parameters = self._body.parameters().model_copy(update={"grammar": grammar, "stop": []})
-        [run] = await self._service.generate([self._prompt], parameters, listen, add_special_tokens=False)
+        async with self._service.start([self._prompt], parameters, add_special_tokens=False) as [run]:
+            async for fresh in run:
+                unreported += map(opening.respell, fresh)
+                arguments = reader.add("".join(each.token.text for each in fresh if not each.token.special))
+                finished = reader.complete and fresh[-1].generated_text is not None
+                if arguments or finished:
+                    await emit(
+                        [Piece(arguments, unreported, "tool_calls" if finished else None, reader.name)]
+                    )
+                    unreported = []
         if reader.name == NO_TOOL:
             return None
         if not reader.complete:
@@ -154,12 +161,16 @@ class Chat:
             raise tool_error(f"the call was still unfinished after {count} tokens: raise `max_tokens`")
         return run
 
+    def _opening(self) -> Opening:
+        last = self._body.messages[-1]
+        return Opening(self._service.vocabulary, continues=last.is_open and bool(last.text.strip()))
+
     def _delta(self, piece: Piece) -> Delta:
-        opening, self._opened = not self._opened, True
-        delta: Delta = {"role": "assistant"} if opening else {}
+        is_first, self._opened = not self._opened, True
+        delta: Delta = {"role": "assistant"} if is_first else {}
         if piece.tool is None:
             delta["content"] = piece.text
-        elif opening:
+        elif is_first:
             function: FunctionDelta = {"name": piece.tool, "arguments": piece.text}
             delta["tool_calls"] = [{"index": 0, "id": _call_id(), "type": "function", "function": function}]
         else:

@@ -4,15 +4,15 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from launcher.front.bodies import Document
-from launcher.front.errors import ApiError
-from launcher.front.exchange import Reply
+from launcher.front.core.bodies import Document
+from launcher.front.core.errors import ApiError
+from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
+from launcher.front.core.reply_writer import Reply
+from launcher.front.core.run import Run
+from launcher.front.core.service import Service
 from launcher.front.openai.bodies import CompletionBody
+from launcher.front.openai.replies import CompletionChoice, CompletionReply, Envelope, Usage
 from launcher.front.openai.visible_text import VisibleText
-from launcher.front.replies import CompletionChoice, CompletionReply, Envelope, Usage
-from launcher.front.runs import Run
-from launcher.front.service import Service
-from launcher.front.tgi.generate import compute_headers, timing_headers
 from shard import __version__
 from shard.types import Generation
 
@@ -43,7 +43,9 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
         await service.generate(prompts, body.parameters(), send)
     else:
         runs = await service.generate(prompts, body.parameters())
-        choices = [part(run, run.generations) for run in runs]
+        choices = await service.compute(
+            reply_cost(runs), lambda: [part(run, run.generations) for run in runs]
+        )
         whole: CompletionReply = {**head, "choices": choices, "usage": usage(runs)}
         await reply.json(whole, timing_headers(service, runs))
 

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from launcher.front.bodies import Grammar
-from launcher.front.errors import tool_error
+from launcher.front.core.bodies import Grammar
+from launcher.front.core.errors import tool_error
 from launcher.front.openai.bodies import ChatBody, Function
 
 NO_TOOL = "no_tool"

@@ -2,7 +2,25 @@
 
 from collections.abc import Sequence
 
+from shard.text import Vocabulary
 from shard.types import FinishReason, Generation
+
+
+class Opening:
+    """A chat's reply is a text of its own, so on a SentencePiece model its first word has no space."""
+
+    def __init__(self, vocabulary: Vocabulary, continues: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._has_begun = continues
+
+    def respell(self, generation: Generation) -> Generation:
+        if self._has_begun:
+            return generation
+        self._has_begun = not generation.token.special
+        as_first = self._vocabulary.as_first
+        return generation._replace(
+            token=as_first(generation.token), top_tokens=tuple(map(as_first, generation.top_tokens))
+        )
 
 
 class VisibleText:

@@ -1,13 +1,16 @@
 """TGI's own routes: /, /generate and /generate_stream."""
 
-import math
-from collections.abc import Sequence
+from itertools import count
 from statistics import fmean
 
-from launcher.front.bodies import Document, GenerateBody
-from launcher.front.errors import invalid
-from launcher.front.exchange import Reply
-from launcher.front.replies import (
+from launcher.front.core.bodies import Document
+from launcher.front.core.errors import invalid
+from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
+from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.run import Run
+from launcher.front.core.service import Service
+from launcher.front.tgi.bodies import GenerateBody
+from launcher.front.tgi.replies import (
     Details,
     Ending,
     GenerateEvent,
@@ -15,8 +18,6 @@ from launcher.front.replies import (
     OutputToken,
     SequenceDetails,
 )
-from launcher.front.runs import Run
-from launcher.front.service import Service
 from shard.types import GeneratedText, Generation, Token
 
 
@@ -24,7 +25,7 @@ async def generate(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(GenerateBody, document)
     if body.stream:
         raise invalid("`stream` is not supported on /generate: use /generate_stream")
-    await reply.json(*await _generate_whole(service, body))
+    await reply.json_text(*await _generate_whole(service, body))
 
 
 async def generate_stream(service: Service, document: Document, reply: Reply) -> None:
@@ -40,11 +41,17 @@ async def generate_like_a_pipeline(service: Service, document: Document, reply: 
         await _stream(service, body, reply)
     else:
         content, headers = await _generate_whole(service, body)
-        await reply.json([content], headers)
+        await reply.json_text(f"[{content}]", headers)
 
 
-async def _generate_whole(service: Service, body: GenerateBody) -> tuple[GenerateReply, dict[str, str]]:
-    best, *others = sorted(await service.generate([body.inputs], body.parameters), key=_surprise)
+async def _generate_whole(service: Service, body: GenerateBody) -> tuple[str, dict[str, str]]:
+    """The reply's JSON and headers."""
+    runs = sorted(await service.generate([body.inputs], body.parameters), key=_surprise)
+    content = await service.compute(reply_cost(runs), lambda: to_json(_whole(body, *runs)))
+    return content, timing_headers(service, runs[:1])
+
+
+def _whole(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
     content: GenerateReply = {"generated_text": _text(body, best.result)}
     if body.parameters.details or body.parameters.decoder_input_details:
         details: Details = {**_details(best)}
@@ -53,7 +60,7 @@ async def _generate_whole(service: Service, body: GenerateBody) -> tuple[Generat
                 {"generated_text": _text(body, run.result), **_details(run)} for run in others
             ]
         content["details"] = details
-    return content, timing_headers(service, [best])
+    return content
 
 
 async def _stream(service: Service, body: GenerateBody, reply: Reply) -> None:
@@ -63,11 +70,10 @@ async def _stream(service: Service, body: GenerateBody, reply: Reply) -> None:
     if body.parameters.decoder_input_details:
         raise invalid("`decoder_input_details` == true is not supported when streaming tokens")
 
-    async def send(run: Run, fresh: list[Generation]) -> None:
-        first = len(run.generations) - len(fresh) + 1
-        await reply.events([_event(body, run, index, each) for index, each in enumerate(fresh, first)])
-
-    await service.generate([body.inputs], body.parameters, send)
+    indices = count(1)
+    async with service.start([body.inputs], body.parameters) as [run]:
+        async for fresh in run:
+            await reply.events(_event(body, run, next(indices), each) for each in fresh)
 
 
 def _event(body: GenerateBody, run: Run, index: int, generation: Generation) -> GenerateEvent:
@@ -109,32 +115,3 @@ def _details(run: Run) -> SequenceDetails:
 
 def _token(token: Token) -> OutputToken:
     return {"id": token.id, "text": token.text, "logprob": logprob_of(token), "special": token.special}
-
-
-def logprob_of(token: Token) -> float | None:
-    """JSON has no NaN, which is the logprob of a prompt's first token."""
-    return token.logprob if math.isfinite(token.logprob) else None
-
-
-def compute_headers(service: Service, prompts: Sequence[str]) -> dict[str, str]:
-    return {"x-compute-type": service.shard.device_type, "x-compute-characters": str(sum(map(len, prompts)))}
-
-
-def timing_headers(service: Service, runs: Sequence[Run]) -> dict[str, str]:
-    """Counts are summed over the runs; times are those of the slowest."""
-    slowest = max(runs, key=lambda run: run.timings.total)
-    timings = slowest.timings
-    seconds = {
-        "x-total-time": timings.total,
-        "x-validation-time": timings.validation,
-        "x-queue-time": timings.queue,
-        "x-inference-time": timings.inference,
-        "x-time-per-token": timings.inference / len(slowest.generations),
-    }
-    return {
-        **compute_headers(service, [run.request.inputs for run in runs]),
-        **{name: str(int(value * 1000)) for name, value in seconds.items()},
-        "x-compute-time": f"{timings.total:.6f}",
-        "x-prompt-tokens": str(sum(run.input_length for run in runs)),
-        "x-generated-tokens": str(sum(len(run.generations) for run in runs)),
-    }

@@ -5,9 +5,9 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
-from launcher.front import exchange
+from launcher.front.core import request_lifetime
+from launcher.front.core.service import Service
 from launcher.front.routes import ROUTES
-from launcher.front.service import Service
 from tests.support.fronts import MODEL_ID, events, metric, running_front, start_request
 from tests.support.http_cases import CHATS, GENERATING, LETTERS, OPENAI_STYLE, WEATHER, chat, generate
 from tests.support.shards import scripted_shard
@@ -132,7 +132,7 @@ def test_cors_is_open_unless_origins_are_listed(front, scripted_front):
 
 
 def test_a_silent_stream_is_kept_alive(gated_front, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(request_lifetime, "KEEP_ALIVE_SECONDS", 0.01)
     client, backend = gated_front()
     backend.hold()
     with (
@@ -149,10 +149,10 @@ def test_prompts_and_outputs_stay_out_of_the_log(front, logs, monkeypatch):
     )
     assert "Secret" in front.post("/generate", json={"Secret": "Secret"}).text
 
-    async def broken(service, prompts, *rest):
+    def broken(service, prompts, *rest):
         raise ValueError(prompts)
 
-    monkeypatch.setattr(Service, "generate", broken)
+    monkeypatch.setattr(Service, "start", broken)
     assert front.post("/generate", json=generate("Secret")).status_code == 500
     assert (
         events(front.post("/generate_stream", json=generate("Secret")))[0]["error_type"]

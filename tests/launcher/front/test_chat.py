@@ -1,13 +1,16 @@
 """What the OpenAI-style routes make of a model's output. Streamed and plain replies must agree."""
 
 import json
+import shutil
 
 import pytest
 from jsonschema import validate
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shard.text import Vocabulary
-from tests.support.fronts import events
+from tests.support.fronts import events, running_front
 from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete
+from tests.support.shards import scripted_shard
 
 CALL = '{"name": "weather", "parameters": {"city": "Rome"}}'
 
@@ -153,3 +156,20 @@ def test_a_recursive_schema_is_followed(scripted_front):
     schema = {"type": "object", "properties": {"next": link}, "required": ["next"]}
     client = scripted_front(nested)
     assert both_ways(client, response_format={"type": "json", "value": schema}) == (nested, "stop")
+
+
+def test_a_reply_on_a_sentencepiece_model_has_a_leading_space_only_if_it_continues(tiny_model, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "<|eot|>", "▁On", "▁the", "▁Seine"]
+    tokenizer = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(pieces)}, "<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens(pieces[:4])
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with scripted_shard(folder, [4, 5, 6]) as socket_path, running_front(socket_path, folder) as client:
+        assert both_ways(client)[0] == tokenizer.decode([4, 5, 6]) == "On the Seine"
+        [choice] = client.post(CHATS, json=chat(top_logprobs=1)).json()["choices"]
+        first = choice["logprobs"]["content"][0]
+        assert first["token"] == first["top_logprobs"][0]["token"] == "On"
+        begun = {"role": "assistant", "content": "Paris:"}
+        assert both_ways(client, messages=[QUESTION, begun])[0] == " On the Seine"
+        assert client.post(COMPLETIONS, json=complete()).json()["choices"][0]["text"] == " On the Seine"

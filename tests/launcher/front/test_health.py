@@ -3,7 +3,7 @@ import queue
 
 import grpc
 
-from launcher.front.health import HealthCheck
+from launcher.front.core.health import HealthCheck
 from shard.wire.client import ShardError
 
 
@@ -25,7 +25,7 @@ def test_the_last_verdict_stands_while_one_shared_probe_is_slow():
 
         assert await asyncio.gather(check.passes(), check.passes(), check.passes()) == [True] * 3
         await becomes(False)
-        assert len(probes) == 1
+        assert probes == [10]  # seconds that a stopped shard can pass for healthy
         assert not await check.passes()
         await becomes(True)
 

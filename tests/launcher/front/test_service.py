@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from launcher.front.runs import Run
+from launcher.front.core.run import Run
 from shard.text import Vocabulary
 from shard.types import FinishReason, GeneratedText, Generation, Request, Token
 from tests.support.fronts import events, metric, running_front, start_request
@@ -162,7 +162,7 @@ def test_other_clients_are_served_while_a_long_prompt_is_tokenised(gated_front, 
     submit = ThreadPoolExecutor.submit
 
     def held_submit(pool, work, *arguments, **options):
-        if pool._thread_name_prefix == "validation":
+        if pool._thread_name_prefix.startswith("validation"):
             return submit(pool, lambda: (entered.set(), release.wait(60), work())[-1])
         return submit(pool, work, *arguments, **options)
 
@@ -175,7 +175,7 @@ def test_other_clients_are_served_while_a_long_prompt_is_tokenised(gated_front, 
         assert long.result().status_code == 200
 
 
-def test_tokens_that_come_while_a_client_lags_go_out_together():
+def test_tokens_that_come_while_a_client_lags_go_out_together_in_bounded_writes():
     def token(number, last=False):
         ending = GeneratedText("", number, FinishReason.LENGTH, None) if last else None
         return Generation(0, Token(number, 0.0, ""), ending)
@@ -185,10 +185,10 @@ def test_tokens_that_come_while_a_client_lags_go_out_together():
     async def lagging(run, fresh):
         writes.append([each.token.id for each in fresh])
         if len(writes) == 1:
-            for each in (token(2), token(3), token(4, last=True)):
-                run.take(each)
+            for number in range(2, 71):
+                run.take(token(number, last=number == 70))
 
     run = Run(0, Request(0, "", 4), 1, lagging)
     run.take(token(1))
     asyncio.run(run.follow())
-    assert writes == [[1], [2, 3, 4]]
+    assert writes == [[1], [*range(2, 66)], [*range(66, 71)]]

@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
-from launcher.front.errors import ApiError
-from launcher.front.openai.bodies import Message
-from launcher.front.openai.templates import ChatTemplates
+from launcher.front.core.chat_templates import ChatTemplates
+from launcher.front.core.errors import ApiError
+from launcher.front.core.messages import Message
 from tests.support.models import CHAT_TEMPLATE, SMOLLM2, real_model
 
 QUESTION = {"role": "user", "content": "Is 1 < 2, né?"}
@@ -131,3 +131,9 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_bette
     chat = [{"role": "developer", "content": "Be brief."}]
     assert render("{{ messages[0].role }}", chat) == "system"
     assert render("{{ messages[0].role == 'developer' }}", chat) == "True"
+
+
+def test_a_template_too_deep_for_python_costs_only_the_chat_routes():
+    templates = ChatTemplates({"chat_template": "{% for m in messages %}" * 30 + "{% endfor %}" * 30})
+    with pytest.raises(ApiError, match="nested too deeply"):
+        templates.choose(with_tools=False)

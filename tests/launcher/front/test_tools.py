@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from launcher.front.bodies import parse
-from launcher.front.errors import ApiError
+from launcher.front.core.bodies import parse
+from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.tools import CallReader, ToolOffer
 

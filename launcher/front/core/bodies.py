@@ -1,4 +1,4 @@
-"""Request bodies of TGI's own routes, and the rules that every body follows."""
+"""The rules that every request body follows, and the parameters that every route's body comes down to."""
 
 import difflib
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -6,10 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from launcher.front.errors import invalid
+from launcher.front.core.errors import invalid
+from launcher.front.core.limits import MAX_NAME_CHARACTERS
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
+
+Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 Item = TypeVar("Item")
 # Only one mistake is reported, and describing each of a million would take half a minute.
@@ -103,25 +106,6 @@ class Parameters(Body):
         "max_length": "use `max_new_tokens`",
         "max_tokens": "use `max_new_tokens`",
         "stop_sequences": "use `stop`",
-    }
-
-
-class GenerateBody(Body):
-    model_config = ConfigDict(
-        json_schema_extra={"examples": [{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}]}
-    )
-
-    inputs: str
-    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
-    stream: bool = Field(
-        default=False, description="On `/` and `/invocations`, reply with server-sent events."
-    )
-
-    ignored = frozenset({"model", "options"})
-    advice = {
-        **dict.fromkeys(Parameters.model_fields, "put it inside `parameters`"),
-        **dict.fromkeys(["input", "prompt", "text", "text_inputs"], "the prompt goes in `inputs`"),
-        "messages": "send chats to /v1/chat/completions",
     }
 
 

@@ -1,12 +1,22 @@
 """What a client is told when its request fails, with TGI's statuses and error types."""
 
-from launcher.front.replies import ErrorReply
+from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
+
+from launcher.front.core.limits import MAX_ERROR_CHARACTERS
+
+
+class ErrorReply(TypedDict):
+    error: str
+    error_type: str
 
 
 class ApiError(Exception):
     """Its message may quote the request, so it goes to the client and never to the log."""
 
     def __init__(self, status: int, error_type: str, message: str) -> None:
+        if len(message) > MAX_ERROR_CHARACTERS:  # a long quotation is in the middle, and the fix at the end
+            kept = (MAX_ERROR_CHARACTERS - 3) // 2
+            message = f"{message[:kept]}...{message[-kept:]}"
         super().__init__(message)
         self.status = status
         self.error_type = error_type
@@ -33,3 +43,7 @@ def generation_error(cause: str) -> ApiError:
 
 def overloaded() -> ApiError:
     return ApiError(429, "overloaded", "Model is overloaded")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutdown", "The server is shutting down: send the request again")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from launcher.front.runs import Run
+from launcher.front.core.run import Run
 from shard.types import Limits, Step
 
 _SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 36)]

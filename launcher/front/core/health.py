@@ -7,7 +7,8 @@ from concurrent.futures import Future
 
 from shard.wire.client import ShardError
 
-_PATIENCE_SECONDS = 30.0  # of silence, before a shard counts as dead
+# Of silence, before a shard counts as dead. A busy one still answers: Health waits for no device call.
+_PATIENCE_SECONDS = 10.0
 
 
 class HealthCheck:

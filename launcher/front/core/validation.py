@@ -4,15 +4,17 @@ import ctypes
 import json
 import math
 import secrets
+from dataclasses import replace
 
-from pydantic_core import from_json
 from tokenizers import Tokenizer
 
-from launcher.front.bodies import Grammar, Parameters
-from launcher.front.errors import invalid
+from launcher.front.core.bodies import Grammar, Parameters
+from launcher.front.core.errors import invalid
+from launcher.front.core.json_reader import read_json
 from launcher.http_config import HttpConfig
 from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
-from shard.types import GrammarType, Limits, Sampling
+from shard.text import PromptTooLongError, Vocabulary
+from shard.types import GrammarType, Limits, Request, Sampling
 
 
 def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) -> None:
@@ -51,34 +53,58 @@ def _check_best_of(parameters: Parameters, most: int) -> None:
         raise invalid("`best_of` != 1 is not allowed for this endpoint")
     if not 0 < best_of <= most:
         raise invalid(f"`best_of` must be > 0 and <= {most}. Given: {best_of}")
-    if not sampling_of(parameters).is_random:
+    if not sampling_of(parameters.model_copy(update={"grammar": None})).is_random:
         raise invalid("you must use sampling when `best_of` is > 1")
     if parameters.seed is not None:
         raise invalid("`seed` must not be set when `best_of` > 1")
 
 
+def shard_request(
+    vocabulary: Vocabulary,
+    limits: Limits,
+    parameters: Parameters,
+    sampling: Sampling,
+    add_special_tokens: bool,
+    prompt: str,
+) -> tuple[Request, int]:
+    """The request, and the length of its prompt."""
+    longest = limits.max_input_tokens
+    length = prompt_length(vocabulary, prompt, add_special_tokens, parameters.truncate, longest)
+    request = Request(
+        id=0,
+        inputs=prompt,
+        max_new_tokens=token_budget(length, parameters.max_new_tokens, limits),
+        sampling=sampling,
+        truncate=parameters.truncate or longest,
+        stop_sequences=tuple(parameters.stop),
+        prefill_logprobs=parameters.decoder_input_details,
+        top_n_tokens=parameters.top_n_tokens,
+        add_special_tokens=add_special_tokens,
+    )
+    return request, length
+
+
+def reseeded(request: Request) -> Request:
+    return replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
+
+
 def prompt_length(
-    tokenizer: Tokenizer, prompt: str, add_special_tokens: bool, truncate: int | None, longest: int
+    tokenizer: Vocabulary | Tokenizer,
+    prompt: str,
+    add_special_tokens: bool,
+    truncate: int | None,
+    longest: int,
 ) -> int:
     """In tokens, once truncated."""
-
-    def count(text: str) -> int:
-        # Unlike encode, the batch methods let other threads run meanwhile.
-        return len(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0])
-
     if not prompt:
         raise invalid("`inputs` cannot be empty")
     _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS)
-    # Tokenising megabytes takes seconds. A start that is twice too long settles it, wherever it is cut.
-    start = prompt[: 16 * longest + 20_000]
-    length = count(start)
-    if len(start) < len(prompt):
-        if length <= 2 * longest:
-            length = count(prompt)
-        elif truncate is None:
-            given = f"{length} in the first {len(start)} characters"
-            raise invalid(f"`inputs` must have less than {longest} tokens. Given: {given}")
-    return min(length, truncate or length)
+    vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary(tokenizer, None, frozenset())
+    try:
+        return len(vocabulary.encode(prompt, add_special_tokens, truncate or 0, limit=longest))
+    except PromptTooLongError as error:
+        given = f"{error.tokens} in the first {error.characters} characters"
+        raise invalid(f"`inputs` must have less than {longest} tokens. Given: {given}") from None
 
 
 def token_budget(input_length: int, max_new_tokens: int | None, limits: Limits) -> int:
@@ -150,14 +176,14 @@ def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
 
 
 def _schema_of(grammar: Grammar) -> dict[str, object]:
-    schema = grammar.json_schema if grammar.value is None else grammar.value
+    schema: object = grammar.json_schema if grammar.value is None else grammar.value
     if schema is None and grammar.type == "json_object":
         return {"type": "object", "additionalProperties": True}
     if grammar.type == "json_schema":
         schema = schema.get("schema") if isinstance(schema, dict) else None
     if isinstance(schema, str):
         try:
-            schema = from_json(schema, allow_inf_nan=False)
+            schema, _ = read_json(schema.encode())
         except ValueError as error:
             raise invalid(f"grammar is not valid: {error}") from None
     if not isinstance(schema, dict):

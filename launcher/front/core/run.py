@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import grpc
 
-from launcher.front.errors import ApiError, generation_error, invalid
+from launcher.front.core.errors import ApiError, generation_error, invalid
 from shard.types import GeneratedText, Generation, Request
 from shard.wire.client import ShardError
+
+_TOKENS_AT_ONCE = 64  # bounds one write to a client that lags
 
 
 class Timings(NamedTuple):
@@ -31,6 +33,8 @@ Listener = Callable[["Run", list[Generation]], Awaitable[None]]
 
 @dataclass(eq=False)
 class Run:
+    """`async for fresh in run` gives its tokens as they come, and raises if it fails."""
+
     index: int  # its place among the sequences of one HTTP request
     request: Request
     input_length: int
@@ -40,6 +44,11 @@ class Run:
     ended_at: float | None = None
     _error: ApiError | None = None
     _news: asyncio.Event = field(default_factory=asyncio.Event)
+    _ended: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     @property
     def result(self) -> GeneratedText:
@@ -56,7 +65,7 @@ class Run:
             self.generations.append(event)
             if event.generated_text is not None:
                 self._end(None)
-            elif self.listener is not None:
+            else:
                 self._news.set()
 
     def _fail(self, cause: str, refused: bool) -> None:
@@ -65,19 +74,25 @@ class Run:
     def _end(self, error: ApiError | None) -> None:
         self._error = error
         self.ended_at = time.monotonic()
+        self._ended.set()
         self._news.set()
 
-    async def follow(self) -> None:
-        """Tells the listener of every token, then returns or raises as the sequence ended."""
+    async def __aiter__(self) -> AsyncIterator[list[Generation]]:
         told = 0
-        ended = False
-        while not ended:
-            await self._news.wait()
-            self._news.clear()
-            ended = self.ended_at is not None  # read now: more may come while the listener waits
-            fresh = self.generations[told:]
-            told += len(fresh)
-            if fresh and self.listener is not None:
-                await self.listener(self, fresh)
+        while told < len(self.generations) or self.ended_at is None:
+            if fresh := self.generations[told : told + _TOKENS_AT_ONCE]:
+                told += len(fresh)
+                yield fresh
+            else:
+                self._news.clear()
+                await self._news.wait()
         if self._error is not None:
             raise self._error
+
+    async def follow(self) -> None:
+        """Tells any listener of every token, then returns or raises as the sequence ended."""
+        if self.listener is None:
+            await self._ended.wait()  # rather than wake for each token
+        async for fresh in self:
+            if self.listener is not None:
+                await self.listener(self, fresh)

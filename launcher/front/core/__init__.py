@@ -1,0 +1,1 @@
+"""What the routes of every API share. It imports none of them."""

@@ -1,0 +1,26 @@
+"""What one client may cost the front. docs/limits.md has these in a table, with those that flags set."""
+
+MAX_CONNECTIONS = 2048
+MAX_HEAD_BYTES = 65_536  # the request line and the headers
+MAX_HEADERS = 200
+
+HEAD_SECONDS = 10.0  # from a request's first byte to the end of its headers
+BODY_SECONDS = 30.0  # from there to the end of its body,
+BODY_BYTES_PER_SECOND = 20_000  # and another second for each of these that has arrived
+UNREAD_SECONDS = 30.0  # for a client to take any more of its reply
+# Longer than a load balancer keeps an idle connection, so that it never sends on one that we are closing.
+IDLE_SECONDS = 620.0
+
+MAX_JSON_VALUES = 200_000
+MAX_MESSAGES = 10_000
+MAX_PAST_CALLS = 10_000
+MAX_TOOLS = 1024
+MAX_NAME_CHARACTERS = 1024  # of a model or a tool, which replies repeat
+MAX_TEMPLATE_STEPS = 2_000_000
+MAX_ERROR_CHARACTERS = 2000
+
+# These two grow with --max-input-tokens, so that prompts which fit the model are never refused.
+LEAST_TOKENIZE_BYTES = 250_000
+TOKENIZE_BYTES_PER_TOKEN = 8
+LEAST_MEMORY_BUDGET = 32_000_000
+MEMORY_BUDGET_PER_TOKEN = 32

@@ -1,0 +1,82 @@
+"""The way back to one client. It speaks ASGI directly, so that a streamed token costs little but a write."""
+
+import json
+from collections.abc import Awaitable, Iterable, Mapping
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.types import Send
+
+from launcher.front.core.errors import ApiError
+from launcher.front.core.memory_budget import Reserve
+
+_WRITE_BYTES = 65_536
+
+_to_escaped_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def to_json(content: object) -> str:
+    """ASCII only: some clients split a stream at every Unicode line separator."""
+    text = pydantic_core.to_json(content)  # several times faster, but older releases cannot escape
+    return text.decode() if text.isascii() else _to_escaped_json(content)
+
+
+class Reply:
+    """A plain reply or a stream of events. A write waits until the client has room for it."""
+
+    def __init__(self, send: Send, reserve: Reserve = lambda _: None) -> None:
+        self.reserve = reserve
+        self.is_settled = False  # a plain reply has begun, so it is too late for an error
+        self._send = send
+        self._streaming = False
+        self._openai = False
+        self._quiet = True
+
+    async def json(
+        self, content: object, headers: Mapping[str, str] | None = None, status: int = 200
+    ) -> None:
+        await self.json_text(to_json(content), headers, status)
+
+    async def json_text(self, text: str, headers: Mapping[str, str] | None = None, status: int = 200) -> None:
+        self.is_settled = True
+        await self._start(status, "application/json", {"content-length": str(len(text)), **(headers or {})})
+        for start in range(0, len(text), _WRITE_BYTES):
+            end = start + _WRITE_BYTES
+            await self._write(text[start:end], more=end < len(text))
+
+    async def start_stream(self, headers: Mapping[str, str], openai: bool = False) -> None:
+        """From here on the status is 200, and an error is an event."""
+        unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+        await self._start(200, "text/event-stream", {**unbuffered, **headers})
+        self._streaming, self._openai = True, openai
+
+    def events(self, events: Iterable[object]) -> Awaitable[None]:
+        self._quiet = False
+        return self._write("".join([f"data: {to_json(event)}\n\n" for event in events]))
+
+    async def keep_alive(self) -> None:
+        """Keeps proxies from closing a stream that has been silent since the last call."""
+        if self._streaming and self._quiet:
+            await self._write(":\n\n")
+        self._quiet = True
+
+    async def fail(self, error: ApiError) -> None:
+        if not self._streaming:
+            challenge = {"www-authenticate": "Bearer"} if error.status == 401 else None
+            await self.json(error.body(), challenge, error.status)
+        elif self._openai:
+            await self.events([{"error": {"message": str(error), "http_status_code": error.status}}])
+        else:
+            await self.events([error.body()])
+
+    async def finish(self) -> None:
+        if self._streaming:
+            self._streaming = False
+            await self._write("data: [DONE]\n\n" if self._openai else "", more=False)
+
+    def _start(self, status: int, content_type: str, headers: Mapping[str, str]) -> Awaitable[None]:
+        raw = Headers({"content-type": content_type, **headers}).raw
+        return self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+    def _write(self, text: str, more: bool = True) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})

@@ -1,0 +1,90 @@
+"""One POST from start to end: it is answered, it fails, its client hangs up, or the server stops."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+
+from loguru import logger
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from launcher.front.core.bodies import Document
+from launcher.front.core.errors import ApiError, shutting_down
+from launcher.front.core.reply_writer import Reply
+from launcher.front.core.request_reader import read_request
+from launcher.front.core.service import Service
+
+KEEP_ALIVE_SECONDS = 15.0
+
+Handler = Callable[[Service, Document, Reply], Awaitable[None]]
+
+
+class Exchange(Response):
+    """Runs a route's handler, and cancels it once its reply can no longer be delivered."""
+
+    def __init__(self, service: Service, handler: Handler, counted: bool) -> None:
+        super().__init__()
+        self._service = service
+        self._handler = handler
+        self._counted = counted
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        metrics = self._service.metrics
+        if self._counted:
+            metrics.requests.inc()
+        with self._service.memory.share() as reserve:
+            reply = Reply(send, reserve)
+            failure = await self._attempt(Request(scope, receive), reply)
+            await reply.finish()
+        if self._counted:
+            (metrics.failures.labels(failure) if failure else metrics.successes).inc()
+
+    async def _attempt(self, request: Request, reply: Reply) -> str | None:
+        """The type of the failure, if there was one."""
+        path = request.scope["path"]
+        try:
+            document = await read_request(self._service, request, reply.reserve)
+            await self._answer(document, request, reply)
+        except ClientDisconnect:
+            logger.info(f"POST {path} ended early: the client hung up")
+            return "dropped"
+        except Exception as cause:
+            error = _report(path, cause)
+            await reply.fail(error)
+            # The traceback leads to the request's body and back to the error, in a cycle that would
+            # keep the body until the next full garbage collection.
+            cause.__traceback__ = None
+            return error.error_type
+        return None
+
+    async def _answer(self, document: Document, request: Request, reply: Reply) -> None:
+        work = asyncio.ensure_future(self._handler(self._service, document, reply))
+        hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
+        cut_off = self._service.cut_off
+        try:
+            while not work.done():
+                if hang_up.done():
+                    raise ClientDisconnect
+                if cut_off.done() and not reply.is_settled:
+                    raise shutting_down()
+                endings = [work, hang_up] if cut_off.done() else [work, hang_up, cut_off]
+                ended, _ = await asyncio.wait(
+                    endings, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not ended:
+                    await reply.keep_alive()
+            work.result()
+        finally:
+            work.cancel()
+            hang_up.cancel()
+
+
+def _report(path: str, cause: Exception) -> ApiError:
+    """Logs a failure without its message, which may quote the prompt."""
+    if isinstance(cause, ApiError):
+        logger.warning(f"POST {path} failed with {cause.status} ({cause.error_type})")
+        return cause
+    frames = "".join(traceback.format_tb(cause.__traceback__))
+    logger.error(f"POST {path} failed with an unexpected {type(cause).__name__}:\n{frames}")
+    return ApiError(500, "incomplete_generation", "Incomplete generation")

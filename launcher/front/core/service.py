@@ -1,0 +1,107 @@
+"""What a route is given to work with: the model's facts, and a way from prompts to tokens.
+
+A token's way back is short. The batcher's thread puts it in the `RunQueue`'s inbox, the event loop adds it to
+its `Run` after the step, and the route, which iterates over that run, writes it to its `Reply`.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from pathlib import Path
+
+from launcher.front.core.bodies import BodyT, Document, Parameters, parse
+from launcher.front.core.chat_templates import ChatTemplates
+from launcher.front.core.health import HealthCheck
+from launcher.front.core.limits import LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN
+from launcher.front.core.memory_budget import MemoryBudget
+from launcher.front.core.metrics import Metrics
+from launcher.front.core.run import Listener, Run
+from launcher.front.core.run_queue import RunQueue
+from launcher.front.core.validation import check_options, reseeded, sampling_of, shard_request
+from launcher.front.core.workers import T, Workers
+from launcher.http_config import HttpConfig
+from shard.text import Vocabulary
+from shard.wire.client import ShardClient
+
+_GRAMMAR_CHARACTERS = 20_000  # the most that writing out a grammar costs, in characters tokenised
+
+
+class Service:
+    queue: RunQueue  # this and the next exist while the service is running
+    cut_off: asyncio.Future[None]  # done once the server waits no longer for its requests
+
+    def __init__(self, config: HttpConfig, client: ShardClient) -> None:
+        self.config = config
+        self.vocabulary = Vocabulary.load(Path(config.tokenizer_dir))
+        self.tokenizer = self.vocabulary.tokenizer
+        self.templates = ChatTemplates.load(Path(config.tokenizer_dir))
+        self.shard = client.info()
+        self.limits = client.limits()
+        self.health = HealthCheck(client.health)
+        self.metrics = Metrics(self.limits)
+        prompt_tokens = config.max_concurrent_requests * self.limits.max_input_tokens
+        self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens))
+        self._client = client
+        self._workers = Workers()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.cut_off = asyncio.get_running_loop().create_future()
+        with closing(RunQueue(self.config, self._client, self.limits, self.metrics)) as self.queue:
+            yield
+
+    async def compute(self, characters: int, work: Callable[[], T]) -> T:
+        """Does work on a text of this length, off the event loop if it could hold up other clients."""
+        return await self._workers.compute(characters, work)
+
+    async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
+        # A byte costs about a tenth as much to check as to tokenise.
+        return await self.compute(document.size // 10, partial(parse, shape, document.value))
+
+    @asynccontextmanager
+    async def start(
+        self, prompts: Sequence[str], parameters: Parameters, add_special_tokens: bool = True
+    ) -> AsyncIterator[list[Run]]:
+        """Queues `best_of` runs for each prompt. Leaving the block stops those that have not ended."""
+        arrived_at = time.monotonic()
+        check_options(parameters, self.config, self.limits)
+        with self.queue.places(len(prompts) * parameters.best_of):
+            runs = await self._prepare(prompts, parameters, add_special_tokens)
+        try:
+            for run in runs:
+                self.queue.submit(run, arrived_at)
+            yield runs
+        finally:
+            for run in runs:
+                self.queue.cancel(run)
+
+    async def generate(
+        self,
+        prompts: Sequence[str],
+        parameters: Parameters,
+        listener: Listener | None = None,
+        add_special_tokens: bool = True,
+    ) -> list[Run]:
+        """Starts the runs and waits for their end. If one fails or the caller is cancelled, all stop."""
+        async with self.start(prompts, parameters, add_special_tokens) as runs:
+            for run in runs:
+                run.listener = listener
+            followers = [asyncio.ensure_future(run.follow()) for run in runs]
+            try:
+                await asyncio.gather(*followers)
+            finally:
+                for follower in followers:
+                    follower.cancel()
+        return runs
+
+    async def _prepare(self, prompts: Sequence[str], parameters: Parameters, special: bool) -> list[Run]:
+        cost = _GRAMMAR_CHARACTERS if parameters.grammar else 0
+        sampling = await self.compute(cost, partial(sampling_of, parameters))
+        request_for = partial(shard_request, self.vocabulary, self.limits, parameters, sampling, special)
+        requests = [await self.compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
+        return [
+            Run(index, reseeded(request) if parameters.seed is None else request, length, None)
+            for index, (request, length) in enumerate(requests * parameters.best_of)
+        ]

@@ -1,0 +1,54 @@
+"""A text's tokens and their places in it, as /tokenize and /chat_tokenize give them."""
+
+from array import array
+from functools import partial
+from itertools import accumulate
+
+from tokenizers import Tokenizer
+from typing_extensions import TypedDict
+
+from launcher.front.core.errors import invalid
+from launcher.front.core.limits import LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN
+from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.service import Service
+
+_SPANS_AT_ONCE = 1000
+
+
+class TokenSpan(TypedDict):
+    """`start` and `stop` count bytes of UTF-8."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+async def token_spans(service: Service, text: str, add_special_tokens: bool, reply: Reply) -> str:
+    """A list of TokenSpan, as JSON. The work counts as a sequence, and the result against `reply`."""
+    # At worst each byte is a token, for which the tokenizer takes about 500 bytes.
+    most = max(LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN * service.limits.max_input_tokens)
+    if (size := len(text.encode())) > most:
+        raise invalid(f"a text to tokenize must have at most {most} bytes: send it in parts. Given: {size}")
+    with service.queue.places(1):
+        # With their offsets and JSON, tokens cost about four times as much.
+        spans = await service.compute(
+            4 * size, partial(_as_json, service.tokenizer, text, add_special_tokens)
+        )
+    reply.reserve(len(spans))
+    return spans
+
+
+def _as_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> str:
+    [encoding] = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+    ids, offsets = encoding.ids, encoding.offsets
+    byte_at = array("q", accumulate((len(character.encode()) for character in text), initial=0))
+
+    def span(index: int) -> TokenSpan:
+        start, stop = offsets[index]
+        return {"id": ids[index], "text": text[start:stop], "start": byte_at[start], "stop": byte_at[stop]}
+
+    # One call for a whole long list would hold the interpreter's lock, and with it the event loop.
+    indices = range(len(ids))
+    parts = (indices[first : first + _SPANS_AT_ONCE] for first in indices[::_SPANS_AT_ONCE])
+    return "[" + ",".join(to_json([*map(span, part)])[1:-1] for part in parts) + "]"

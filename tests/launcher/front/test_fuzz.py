@@ -1,0 +1,116 @@
+"""Mutated bodies on every route: never a 500, never a hang. FUZZ_REQUESTS sets how many a route gets."""
+
+import copy
+import json
+import os
+import random
+
+import pytest
+
+from launcher.front.routes import ROUTES
+from tests.support.fronts import events, running_front
+from tests.support.http_cases import CASES, QUESTION, WEATHER, chat
+from tests.support.shards import scripted_shard
+
+REQUESTS = int(os.environ.get("FUZZ_REQUESTS", "150"))
+CALL = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
+TOOL_CHAT = chat(
+    QUESTION,
+    {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "content": [{"type": "text", "text": "Sun"}]},
+    tools=[WEATHER],
+    tool_choice="required",
+    tool_prompt="Call.",
+    chat_template_kwargs={"messages": [], "self": 1},
+)
+BODIES = [TOOL_CHAT, *(case.body for case in CASES.values() if len(str(case.body)) < 2000)]
+BODIES = [body for body in BODIES if isinstance(body, dict)]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1,
+    2**31 - 1,
+    2**64,
+    10**400,
+    0.5,
+    1e308,
+    1e-320,
+    "",
+    " ",
+    "\0\x1b\n",
+    "😀",
+    "{}",
+    "(",
+    "a" * 1100,
+]
+ODD += [
+    [],
+    [[]],
+    [""],
+    [None],
+    {},
+    {"": {}},
+    {"$ref": "#"},
+    {"type": []},
+    "1e999",
+    "auto",
+    "assistant",
+    "regex",
+]
+
+
+def places(value):
+    """Each container in the value, with each of its keys."""
+    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+PARTS = [(key, holder[key]) for body in BODIES for holder, key in places(body) if isinstance(key, str)]
+
+
+def mutated(body, rng):
+    body = copy.deepcopy(body)
+    for _ in range(rng.randint(1, 3)):
+        holder, key = rng.choice([*places(body)] or [(body, "")])
+        other_key, other_value = copy.deepcopy(rng.choice(PARTS))
+        draw = rng.random()
+        if draw < 0.5:
+            holder[key] = copy.deepcopy(rng.choice(ODD))
+        elif draw < 0.9:
+            holder[other_key if isinstance(holder, dict) else key] = other_value
+        elif key != "":
+            del holder[key]
+    content = json.dumps(body).replace('"1e999"', "1e999").encode()
+    if rng.random() < 0.1:
+        cut = rng.randrange(len(content))
+        content = (
+            content[:cut] + rng.choice([b"", b'"', b"\\", b"\xff", b"\\ud800", b"["]) + content[cut + 1 :]
+        )
+    return content
+
+
+@pytest.fixture(scope="module")
+def front(tiny_model):
+    shard = scripted_shard(tiny_model(), "Hello", max_input_tokens=768, max_total_tokens=800)
+    with shard as socket_path, running_front(socket_path, tiny_model()) as client:
+        yield client
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
+def test_any_body_is_served_or_refused(front, route):
+    rng, statuses = random.Random(route.path), set()
+    keys = {"inputs", "messages", "prompt"} & set(getattr(route.body, "model_fields", ()))
+    fitting = [body for body in BODIES if not keys or keys & body.keys()]
+    for _ in range(REQUESTS):
+        body = TOOL_CHAT if "messages" in keys and rng.random() < 0.3 else rng.choice(fitting)
+        content = mutated(body, rng)
+        reply = front.post(route.path, content=content, headers={"content-type": "application/json"})
+        statuses.add(reply.status_code)
+        assert reply.status_code in (200, 400, 422), (content, reply.text)
+        values = events(reply) if reply.headers["content-type"] == "text/event-stream" else [reply.json()]
+        assert values and "Incomplete generation" not in reply.text, content
+    assert statuses == {200, 400, 422}

@@ -7,6 +7,10 @@ from shard.config import ShardConfig
 
 def load_backend(config: ShardConfig) -> Backend:
     spec = ModelSpec.read(config.model_dir)
+    if config.backend == "neuron" and config.neuron_engine == "native":
+        from shard.backends.neuron.native.loading import load_native
+
+        return load_native(config, spec)
     if config.backend == "neuron":
         from shard.backends.neuron.library.loading import load_neuron
 

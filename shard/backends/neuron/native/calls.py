@@ -1,0 +1,98 @@
+"""The host's side of each graph: picks the smallest that fits, and computes what it is fed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shard.backends.base import Logits, Span
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.shapes import Kind, Shape
+
+Indices = NDArray[np.int64]
+
+
+class Calls:
+    def __init__(self, layout: Layout, device: Device, embedding: Tensor) -> None:
+        self._layout, self._device, self._embedding = layout, device, embedding
+        self._shapes: dict[Kind, list[Shape]] = {}
+        for shape in sorted(device.shapes):
+            self._shapes.setdefault(shape.kind, []).append(shape)
+        self.chunk = self._shapes["prompt"][-1].width
+        positions = np.arange(layout.slot_length)
+        self._turns = {
+            f"rope{index}": torch.from_numpy(np.stack(rope.cos_sin(positions))).to(embedding.dtype)
+            for index, rope in enumerate(layout.model.ropes)
+        }
+
+    def fitting(self, kind: Kind, width: int, end: int) -> Shape:
+        """The smallest trunk that takes `width` tokens a row, and writes a slot up to `end` tokens."""
+        needed = min(end + 1, self._layout.slot_length)
+        return next(shape for shape in self._shapes[kind] if shape.width >= width and shape.extent >= needed)
+
+    def trunk(self, shape: Shape, rows: Sequence[Span]) -> list[bool]:
+        """Write each row's tokens, of which an idle row has none. Says which rows stayed finite.
+
+        The state after token i of row r is then number r * shape.width + i.
+        """
+        slots, starts, counts = np.array([(slot, start, len(tokens)) for slot, start, tokens in rows]).T
+        offsets = np.arange(shape.width)[:, None]
+        is_token = offsets < counts  # [width, rows], as the cache has them
+        positions = np.where(is_token, starts + offsets, 0)
+        # Padding is zeros, which no weight can turn into an overflow.
+        embeddings = self._embedding.new_zeros(shape.rows, shape.width, self._embedding.shape[1])
+        ids = torch.tensor([token for row in rows for token in row.tokens], dtype=torch.int64)
+        embeddings[torch.from_numpy(is_token.T)] = self._embedding[ids]
+        feeds = {
+            "embeddings": embeddings,
+            "cells": self._cells(slots, positions, is_token),
+            "held": starts,
+            "slot": slots,
+            **{name: table[:, torch.from_numpy(positions)] for name, table in self._turns.items()},
+        }
+        (probe,) = self._device.run(shape, feeds, cores_read=1)
+        return list(probe.view(shape.rows, shape.width).isfinite().all(1).tolist())
+
+    def head(self, picks: Sequence[int], logits: Logits) -> None:
+        """Fill `logits` from the states with these numbers, which the last trunk left."""
+        heads, share = self._shapes["head"], self._layout.vocab
+        for at in range(0, len(picks), heads[-1].rows):
+            some = list(picks[at : at + heads[-1].rows])
+            shape = next(head for head in heads if head.rows >= len(some))
+            padded = np.array(some + some[:1] * (shape.rows - len(some)))
+            (by_core,) = self._device.run(shape, {"picks": padded}, cores_read=-1)
+            columns = torch.from_numpy(logits[at : at + len(some)]).split(share, dim=1)
+            # A tiny vocabulary may leave the last cores only padding.
+            for target, computed in zip(columns, by_core.view(-1, shape.rows, share), strict=False):
+                target.copy_(computed[: len(some), : target.shape[1]])
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        (shape,) = self._shapes["copy"]
+        for start in range(0, length, shape.width):
+            positions = np.arange(start, start + shape.width)
+            sources, cells = (self._cells(slot, positions, positions < length) for slot in (source, target))
+            self._device.run(shape, {"sources": sources, "cells": cells})
+
+    def clear(self, slot: int) -> None:
+        """Set all of a slot's cache to zero."""
+        (shape,) = self._shapes["clear"]
+        for start in range(-1, self._layout.slot_length - 1, shape.width):
+            self._device.run(shape, {"cells": self._cells(slot, np.arange(start, start + shape.width), True)})
+
+    def run_each_graph(self, only_smallest: bool) -> None:
+        """Nothing is written beyond the scratch position. `only_smallest` runs one graph of each kind."""
+        for shapes in self._shapes.values():
+            for shape in shapes[:1] if only_smallest else shapes:
+                zeros = np.zeros(shape.rows * shape.width, np.int64)
+                if shape.kind in ("head", "copy", "clear"):
+                    self._device.run(shape, dict.fromkeys(("picks", "sources", "cells"), zeros))
+                else:
+                    self.trunk(shape, [Span(slot, 0, ()) for slot in range(shape.rows)])
+
+    def _cells(self, slots: Indices | int, positions: Indices, is_token: NDArray[np.bool_] | bool) -> Indices:
+        """Where tokens lie in the cache. A slot's very last token has no cell, since none can follow it."""
+        is_stored = is_token & (positions + 1 < self._layout.slot_length)
+        return np.where(is_stored, positions + 1, 0) * self._layout.slots + slots

@@ -1,0 +1,76 @@
+"""Compiled graphs on the cores, bound to shared weights and states as their record says."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shard.backends.neuron.failures import explaining
+from shard.backends.neuron.native import sdk
+from shard.backends.neuron.native.layout import TensorSpec
+from shard.backends.neuron.native.profile import ENGINE
+from shard.backends.neuron.native.record import CompiledGraph, Port
+from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
+from shard.config import ShardConfig
+from shard.files import read_bytes
+
+Feeds = Mapping[str, Tensor | NDArray[np.int64]]
+
+
+class Device:
+    def __init__(
+        self,
+        config: ShardConfig,
+        graphs: Sequence[CompiledGraph],
+        folder: Path,
+        weights: Iterable[tuple[str, Shards]],
+    ) -> None:
+        self.shapes = [graph.shape for graph in graphs]
+        self._cores = config.num_cores
+        sdk.start_runtime()
+        self._buffers: dict[str, sdk.Buffer] = {}
+        for name, shards in weights:
+            self._buffers[name] = sdk.upload(shards)
+            del shards  # before the next are read
+        states = [port for graph in graphs for port in graph.inputs + graph.outputs if port.role == "state"]
+        largest = {port.name: port.spec for port in sorted(states, key=lambda port: port.spec.sizes)}
+        self._buffers |= {name: self._zeros(spec) for name, spec in largest.items()}
+        self._fed = {graph.shape: [port for port in graph.inputs if port.role == "host"] for graph in graphs}
+        self._runs = {
+            graph.shape: explaining(self._load(graph, folder).run, config, ENGINE) for graph in graphs
+        }
+
+    def run(self, shape: Shape, feeds: Feeds, cores_read: int = 0) -> list[Tensor]:
+        """As `sdk.Program.run`. A graph takes the feeds that it has an input for."""
+        fed = [
+            torch.as_tensor(feeds[name], dtype=TORCH_TYPES[spec.dtype]).reshape(spec.sizes).contiguous()
+            for name, _, spec in self._fed[shape]
+        ]
+        return self._runs[shape](fed, cores_read)
+
+    def _load(self, graph: CompiledGraph, folder: Path) -> sdk.Program:
+        # A cache is both an input and an output, and must be one buffer.
+        bound = {port: self._buffer(port) for port in dict.fromkeys(graph.inputs + graph.outputs)}
+        return sdk.Program(
+            read_bytes(folder / graph.file),
+            self._cores,
+            inputs=[bound[port] for port in graph.inputs],
+            outputs=[bound[port] for port in graph.outputs],
+            fed=[bound[port] for port in graph.inputs if port.role == "host"],
+            returned=[bound[port] for port in graph.outputs if port.role == "host"],
+        )
+
+    def _buffer(self, port: Port) -> sdk.Buffer:
+        if port.role == "host":
+            return self._zeros(port.spec)
+        whole = self._buffers[port.name]
+        return sdk.first_rows(whole, port.spec.sizes[0]) if port.role == "state" else whole
+
+    def _zeros(self, spec: TensorSpec) -> sdk.Buffer:
+        # numpy's zeros take no memory until they are written, and a layer's cache can be large.
+        zeros = torch.from_numpy(np.zeros(spec.nbytes, np.uint8)).view(TORCH_TYPES[spec.dtype])
+        return sdk.upload([zeros.view(spec.sizes)] * self._cores)

@@ -1,0 +1,23 @@
+"""The graph that turns chosen hidden states, which a trunk left on the device, into logits."""
+
+from shard.backends.neuron.native import ops
+from shard.backends.neuron.native.graph import Graph
+from shard.backends.neuron.native.layout import Layout, TensorSpec
+from shard.backends.neuron.native.shapes import Shape
+
+
+def write_head(graph: Graph, layout: Layout, shape: Shape) -> None:
+    """Each core returns [rows, its share of the vocabulary], so the host need not transpose."""
+    model, rows = layout.model, shape.rows
+    picks = graph.fed("picks", "s32", rows)
+    states = graph.parameter("states", "state", TensorSpec(layout.dtype, (shape.extent, model.hidden_size)))
+    weights = {name: graph.weight(name, spec) for name, spec in layout.head_weights.items()}
+    picked = states.take(0, picks).reshape(rows, 1, -1)
+    normed = ops.rms_norm(picked, weights["final_norm"], model.norm_epsilon)
+    logits = ops.dot(weights["head"], normed.permute(2, 1, 0).reshape(-1, rows), (0, 0))
+    logits = logits.reshape(-1, 1, rows).permute(2, 1, 0)
+    if model.logit_scale != 1:
+        logits *= model.logit_scale
+    if model.logit_cap:
+        logits = ops.soft_cap(logits, model.logit_cap).cast(layout.dtype)
+    graph.output("logits", "host", logits.reshape(rows, -1))

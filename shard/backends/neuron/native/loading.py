@@ -1,0 +1,59 @@
+"""From a config to a back end that holds its cores."""
+
+from pathlib import Path
+
+from loguru import logger
+
+from shard.backends.base import Capabilities
+from shard.backends.neuron.failures import explained
+from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.neuron.native.calls import Calls
+from shard.backends.neuron.native.compiling import compile_layout, open_sdk
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.profile import ENGINE, checked_layout
+from shard.backends.neuron.native.record import GraphRecord
+from shard.backends.neuron.native.weights import Weights
+from shard.backends.neuron.runtime import compile_scratch, runtime_environment
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+
+
+def load_native(config: ShardConfig, spec: ModelSpec) -> NativeBackend:
+    layout = checked_layout(spec, config)
+    open_sdk(config)
+    if config.compiled_dir:
+        return _load(layout, Path(config.compiled_dir))
+    with compile_scratch() as folder:
+        compile_layout(layout, Path(folder), 1, _log_progress)
+        return _load(layout, Path(folder))
+
+
+def _log_progress(done: int, total: int) -> None:
+    logger.debug(f"Compiled {done} of {total} graphs")
+
+
+def _load(layout: Layout, folder: Path) -> NativeBackend:
+    config = layout.config
+    record = GraphRecord.read(folder)
+    record.check_suits(layout)
+    record.check_neffs(folder)
+    graphs = [graph for graph in record.graphs if config.speculate or graph.shape.kind != "verify"]
+    with explained(config, ENGINE), runtime_environment(config):
+        weights = Weights(layout)
+        device = Device(config, graphs, folder, weights.for_cores())
+        # Read last, so that the host never holds it together with the head.
+        calls = Calls(layout, device, weights.embedding())
+    logger.info(f"Loaded {len(graphs)} native graphs; prompts go in chunks of {record.chunk} tokens")
+    capabilities = Capabilities(
+        slots=config.max_batch_size,
+        max_prompt_tokens=config.max_input_tokens,
+        slot_length=config.max_total_tokens,
+        vocab_size=layout.model.vocab_size,
+        dtype=config.dtype,
+        device="neuron-emulated" if config.emulate else "neuron",
+        prompt_logits=True,
+        appends=True,
+        max_drafts=config.speculate,
+    )
+    return NativeBackend(calls, capabilities)

@@ -1,0 +1,67 @@
+"""Which graphs a config needs. A compiled graph has fixed sizes, so each kind comes in a few."""
+
+from typing import Literal, NamedTuple
+
+from shard.config import ShardConfig
+from shard.types import SetupError
+
+Kind = Literal["prompt", "append", "decode", "verify", "head", "copy", "clear"]
+
+# Below about 256 tokens a NeuronCore waits for the weights, and above it wider graphs gain little.
+_WIDTHS = (128, 256)
+# Each extent costs a compile of the whole model, and attention is the smaller part of a step.
+_FIRST_EXTENT, _EXTENT_FACTOR = 128, 4
+_FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
+
+
+class Shape(NamedTuple):
+    kind: Kind
+    rows: int  # slots; for a head, rows of logits
+    width: int  # tokens in each row
+    extent: int  # the positions of the cache that it reaches; for a head, the hidden states
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.rows}x{self.width}-{self.extent}"
+
+
+def widths(config: ShardConfig) -> tuple[int, ...]:
+    """Of the graphs that take a piece of a prompt. The last is the chunk that long prompts are cut into."""
+    return config.prompt_buckets or tuple(sorted({min(width, config.max_total_tokens) for width in _WIDTHS}))
+
+
+def extents(config: ShardConfig) -> tuple[int, ...]:
+    sizes = [_FIRST_EXTENT]
+    while sizes[-1] < config.max_total_tokens:
+        sizes.append(sizes[-1] * _EXTENT_FACTOR)
+    return config.decode_buckets or (*sizes[:-1], config.max_total_tokens)
+
+
+def check_buckets(config: ShardConfig) -> None:
+    length = config.max_total_tokens
+    for name, sizes in (("prompt", widths(config)), ("decode", extents(config))):
+        is_sound = sizes[0] > 0 and list(sizes) == sorted(set(sizes)) and sizes[-1] <= length
+        if not is_sound or (name == "decode" and sizes[-1] != length):
+            raise SetupError(
+                f"The {name} buckets {list(sizes)} do not rise to at most --max-total-tokens {length}, "
+                "or no decode bucket covers a whole slot",
+                "export the model again.",
+            )
+
+
+def plan_shapes(config: ShardConfig) -> list[Shape]:
+    """Within each kind, smaller shapes come first."""
+    slots, length = config.max_batch_size, config.max_total_tokens
+    pieces, reaches, drafted = widths(config), extents(config), config.speculate + 1
+    # An append is rarely short enough for the smallest extent, and works as well in the next.
+    appended = [extent for extent in reaches if extent > pieces[0] or extent == length]
+    states = max(pieces[-1], slots * drafted)
+    return [
+        *(Shape("prompt", 1, width, min(width + 1, length)) for width in pieces),
+        *(Shape("append", 1, width, extent) for width in pieces for extent in appended),
+        *(Shape("decode", slots, 1, extent) for extent in reaches),
+        *(Shape("verify", slots, drafted, extent) for extent in reaches if config.speculate),
+        *(Shape("head", rows, 1, states) for rows in sorted({*_FEW_ROWS, slots, slots * drafted})),
+        Shape("copy", 1, pieces[-1], length),
+        Shape("clear", 1, pieces[-1], length),
+    ]

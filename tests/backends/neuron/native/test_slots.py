@@ -1,0 +1,148 @@
+"""What the contract suite leaves open: NaN, failures, and which graphs run."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from shard.backends.base import ForwardSpan
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.shapes import plan_shapes
+from shard.types import SetupError
+from tests.backends.contract import SLOTS, Driver
+from tests.support import native
+from tests.support.neuron import edited_copy
+
+BAD = 7  # its embedding is NaN
+
+
+class SoundDriver(Driver):
+    def tokens(self, count):
+        return [token + (token == BAD) for token in super().tokens(count)]
+
+    def spoil(self, slot, before, wanted=1, is_step=False):
+        """Add some sound tokens and then the bad one."""
+        held = self.held.get(slot, [])
+        tokens = [*self.tokens(before), BAD]
+        self.held[slot] = held + tokens
+        return self.backend.forward([ForwardSpan(slot, len(held), tokens, wanted, is_step)])
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny_model, tmp_path_factory):
+    def spoil(weights):
+        weights["model.embed_tokens.weight"][BAD] = math.nan
+
+    sound = tiny_model("llama", tie_word_embeddings=False)
+    return native.load(edited_copy(sound, tmp_path_factory.mktemp("nan") / "model", None, spoil)), sound
+
+
+@pytest.fixture
+def driver(loaded):
+    yield SoundDriver(*loaded)
+    for slot in range(SLOTS):
+        loaded[0].release(slot)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The name of each graph that runs."""
+    names, run = [], Device.run
+
+    def recorded(self, shape, *arguments, **keywords):
+        names.append(shape.name)
+        return run(self, shape, *arguments, **keywords)
+
+    monkeypatch.setattr(Device, "run", recorded)
+    return names
+
+
+@pytest.mark.parametrize("wanted", [0, 1], ids=["in mid-prompt", "with logits"])
+@pytest.mark.parametrize("released", [True, False], ids=["released", "overwritten"])
+def test_nan_spoils_neither_a_neighbour_nor_the_next_request(driver, wanted, released):
+    driver.forward(driver.piece(0, 20))
+    assert np.isnan(driver.spoil(1, 25, wanted)).all()
+    driver.forward(driver.step(0))
+    if released:
+        driver.backend.release(1)
+    driver.held[1] = []
+    driver.forward(driver.piece(1, 3))
+    driver.forward(driver.step(1), driver.step(0))
+    driver.verify()
+
+
+def test_the_tokens_before_a_nan_can_be_reused_and_copied(driver):
+    driver.spoil(2, 20)
+    driver.copy(2, 0, 18)
+    driver.rewind(2, 4)
+    driver.forward(driver.piece(2, 2), driver.piece(0, 2))
+    driver.forward(driver.step(2), driver.step(0))
+    driver.verify()
+
+
+def test_a_copy_cleans_its_target(driver):
+    driver.forward(driver.piece(0, 6), driver.piece(1, 9))
+    driver.spoil(1, 2, is_step=True)
+    driver.copy(0, 1, 4)
+    driver.forward(driver.step(1))
+    driver.verify()
+
+
+def test_a_sequence_with_a_nan_stays_nan_at_one_call_a_step(driver, runs):
+    driver.spoil(0, 3)
+    runs.clear()
+    assert np.isnan(driver.spoil(0, 0, is_step=True)).all()
+    assert runs == ["decode-4x1-16", "head-1x1-16"]
+
+
+def test_a_nan_that_the_runtime_reports_is_explained_and_cleaned(driver, monkeypatch):
+    execute = torch.ops.neuron._parallel_executor_run
+
+    def failing(*arguments):
+        execute(*arguments)
+        raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.ops.neuron, "_parallel_executor_run", failing)
+        with pytest.raises(SetupError, match="computed a NaN"):
+            driver.spoil(0, 9)
+    driver.held[0] = []
+    driver.forward(driver.piece(0, 2))
+    driver.forward(driver.step(0))
+    driver.verify()
+
+
+def test_each_call_takes_the_smallest_graph_that_fits(driver, runs):
+    driver.forward(driver.piece(0, 15))
+    driver.forward(driver.step(0))
+    driver.forward(driver.piece(1, 3, wanted=0))
+    driver.forward(driver.step(1, drafts=1))
+    assert runs == [
+        *("prompt-1x12-13", "append-1x4-16", "head-1x1-16"),
+        *("decode-4x1-64", "head-1x1-16"),
+        "prompt-1x4-5",
+        *("verify-4x4-16", "head-4x1-16"),
+    ]
+    driver.verify()
+
+
+def test_a_step_with_more_drafts_than_the_graph_takes_is_appended(driver):
+    driver.forward(driver.piece(0, 5), driver.piece(1, 5))
+    driver.forward(driver.step(1), driver.step(0, drafts=14))
+    driver.verify()
+
+
+@pytest.mark.parametrize("tokens", [[-1], [3, 331]])
+def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
+    with pytest.raises(ValueError, match="vocabulary"):
+        driver.backend.forward([ForwardSpan(0, 0, tokens)])
+    assert not runs
+
+
+def test_warmup_on_a_device_runs_every_graph(loaded, runs, monkeypatch):
+    backend, folder = loaded
+    monkeypatch.setattr(backend, "capabilities", replace(backend.capabilities, device="neuron"))
+    backend.warmup()
+    assert sorted(runs) == sorted(shape.name for shape in plan_shapes(native.settings(folder)[0]))

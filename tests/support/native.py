@@ -1,0 +1,48 @@
+"""The native engine on the emulator, in the contract suite's shape."""
+
+from unittest import mock
+
+from shard.backends.load import load_backend
+from shard.backends.neuron import compile_workers
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+
+# Buckets this small give a tiny model several chunks and extents.
+SHAPE = {
+    "max_batch_size": 4,
+    "max_input_tokens": 32,
+    "max_total_tokens": 64,
+    "prompt_buckets": (4, 12),
+    "decode_buckets": (16, 64),
+    "speculate": 3,
+}
+FEWEST_GRAPHS = {"prompt_buckets": (12,), "decode_buckets": (64,)}
+
+
+def settings(model_dir, **fields):
+    """A config, and the model's spec."""
+    engine = {"backend": "neuron", "neuron_engine": "native", "emulate": True}
+    return ShardConfig(str(model_dir), **{**engine, **SHAPE, **fields}), ModelSpec.read(model_dir)
+
+
+def load(model_dir, **fields):
+    """Compiles without forking, which would take longer than the rest of a test."""
+    with mock.patch.object(compile_workers, "compile_all", _compile_here):
+        return load_backend(settings(model_dir, **fields)[0])
+
+
+def _compile_here(graphs, workers):
+    return ((name, compile_graph()) for name, compile_graph in graphs.items())
+
+
+def exercise(driver):
+    """Run every kind of graph, past any tiny model's window, and compare each row with transformers'."""
+    drafts = driver.backend.capabilities.max_drafts
+    driver.forward(driver.piece(1, 30, wanted=30))
+    driver.forward(driver.piece(3, 5))
+    driver.copy(1, 0, 21)
+    driver.forward(driver.piece(0, 3))
+    driver.forward(driver.step(3), driver.step(1))
+    driver.forward(driver.step(0, drafts), driver.step(1, drafts // 2))
+    driver.forward(driver.step(0), driver.step(1), driver.step(3))
+    driver.verify()

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from shard.config import DType
@@ -33,15 +34,17 @@ def cpu_quota(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> float | None:
     """How many cores' worth of time this process's control groups allow; None if they set no limit."""
-    quotas = []
-    for line in _read(membership).splitlines():
+    return min(filter(None, map(_quota, control_groups("cpu", root, membership))), default=None)
+
+
+def control_groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """The folders whose limits bind this process: those of cgroup v2, and v1's for this controller."""
+    for line in _read(membership).splitlines() or ["0::/"]:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        path = Path(group.lstrip("/"))
-        # A parent's limit binds too, and a container sees its own group as the root.
-        quotas += [_quota(root / controllers / folder) for folder in (path, *path.parents)]
-    return min(filter(None, quotas), default=None)
+        if not controllers or controller in controllers.split(","):
+            path = Path(group.lstrip("/"))
+            # A parent's limit binds too, and a container sees its own group as the root.
+            yield from (root / controllers / folder for folder in (path, *path.parents))
 
 
 def thread_count(cores: int) -> int:

@@ -51,6 +51,8 @@ class ModelSpec:
             model = outline(config)
         if model is None:
             return cls._from_common_keys(config)
+        # The first Llama configs state no length, and transformers' default of 2,048 is no limit of theirs.
+        unlimited = config["model_type"] == "llama" and not config.get("max_position_embeddings")
         return cls(
             model_type=config["model_type"],
             vocab_size=model.vocab_size,
@@ -60,7 +62,7 @@ class ModelSpec:
             num_heads=model.num_heads,
             num_kv_heads=model.num_kv_heads,
             head_dim=model.head_dim,
-            max_positions=model.max_positions,
+            max_positions=None if unlimited else model.max_positions,
             sliding_window=min((layer.window for layer in model.layers if layer.window), default=None),
             rope_theta=model.ropes[0].theta,
             rope_scaling=_rope(text_config(config))[1],

@@ -52,7 +52,9 @@ def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
 def exact_parameter_count(spec: ModelSpec) -> int | None:
     """Of the text model, as transformers counts. None for a family that we do not know."""
     known = anatomy(spec)
-    return known and known.body_size + (0 if spec.tied_embeddings else known.embedding_size)
+    if known is None:
+        return None
+    return known.body_size + (0 if spec.tied_embeddings else known.embedding_size)
 
 
 def parameter_count(spec: ModelSpec) -> int:

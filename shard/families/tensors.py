@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
     name: str
     stored_shape: Shape
-    index: tuple[int | slice, ...] = (slice(None),)
+    index: tuple[int | slice, ...] = (slice(None),)  # type: ignore[assignment]
 
     @property
     def shape(self) -> Shape:

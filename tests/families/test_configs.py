@@ -58,8 +58,9 @@ def their_config(model_type, **settings):
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     theirs = their_config(family)
     assert describe({"model_type": family}) == describe(theirs.to_dict())
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)]  # its import needs a real device
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(theirs)
+        model = model_class(theirs)
     assert parameter_count(describe({"model_type": family})) == model.num_parameters()
 
 
@@ -68,7 +69,10 @@ def test_a_text_config_takes_its_own_family_s_defaults(wrapper):
     text = {"hidden_size": 1024, "num_hidden_layers": 7}
     theirs = their_config(wrapper, text_config=text)
     ours = describe({"model_type": wrapper, "text_config": text})
-    assert ours == describe(theirs.to_dict())
+    written = theirs.to_dict()
+    if BEFORE_VERSION_5:  # it obeys only the text model's setting, and does not save this one
+        del written["tie_word_embeddings"]
+    assert ours == describe(written)
     assert (ours.family, ours.vocab_size) == (theirs.text_config.model_type, theirs.text_config.vocab_size)
 
 
@@ -163,6 +167,11 @@ def test_the_spec_of_gemma_3_comes_from_its_text_model():
         assert (spec.rope_theta, spec.rope_scaling, spec.tied_embeddings) == (1e6, scaling, True)
         assert spec.architecture.layers[4:7] == (Layer(1024, 1), Layer(None, 0), Layer(1024, 1))
         assert exact_parameter_count(spec) == 3_880_263_168
+
+
+def test_a_llama_config_that_states_no_length_sets_no_limit():
+    assert ModelSpec.from_config({"model_type": "llama"}).max_positions is None
+    assert ModelSpec.from_config({"model_type": "llama", "max_position_embeddings": 99}).max_positions == 99
 
 
 def test_a_parameter_count_is_exact_or_absent():

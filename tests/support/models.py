@@ -234,6 +234,8 @@ class Oracle:
         # transformers' default attention leaves out the soft cap on scores.
         options = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
         self.model = auto.from_pretrained(folder, **options).float().eval()
+        if hasattr(getattr(self.model, "language_model", None), "lm_head"):
+            self.model = self.model.language_model  # in transformers 4.47, the whole needs an image
 
     def logits(self, tokens):
         """[len(tokens), vocabulary]: the logits after each token."""

@@ -31,6 +31,7 @@ class SlotCache:
         self.value_rows = self.values.view(spec.num_layers, -1, self.head_dim).unbind()
 
     def clear_block(self, slot: int, position: int) -> None:
+        """Zero the block of keys that holds this position."""
         self.keys[:, slot, :, position // BLOCK] = 0
 
     def write(self, layer: int, slot: int, start: int, keys: Tensor, values: Tensor) -> None:

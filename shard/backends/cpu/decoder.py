@@ -1,7 +1,7 @@
 """The batched forward pass of any dense family."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,10 @@ from shard.config import ShardConfig
 PASS_TOKENS = 512
 STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
 
-_ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": functools.partial(functional.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
 _Place = tuple[int, int]  # a slot and a position in it
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from loguru import logger
 from starlette.requests import ClientDisconnect, Request
@@ -62,13 +63,14 @@ class Exchange(Response):
         work = asyncio.ensure_future(self._handler(self._service, document, reply))
         hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
         cut_off = self._service.cut_off
+        possible: list[asyncio.Future[Any]] = [work, hang_up, cut_off]
         try:
             while not work.done():
                 if hang_up.done():
                     raise ClientDisconnect
                 if cut_off.done() and not reply.is_settled:
                     raise shutting_down()
-                endings = [work, hang_up] if cut_off.done() else [work, hang_up, cut_off]
+                endings = [each for each in possible if not each.done()]
                 ended, _ = await asyncio.wait(
                     endings, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )

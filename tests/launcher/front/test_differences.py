@@ -56,9 +56,9 @@ def side(model_dir, start):
     engine, _ = make_engine(model_dir, scripted(model_dir, script), **SHAPE)
     received, prefill = [], engine.prefill
 
-    def recording_prefill(batch_id, requests):
+    def recording_prefill(batch_id, requests, *rest, **options):
         received.extend(requests)
-        return prefill(batch_id, requests)
+        return prefill(batch_id, requests, *rest, **options)
 
     engine.prefill = recording_prefill
     with serving_engine(engine, **SHAPE) as socket_path, start(socket_path) as client:

@@ -1,15 +1,36 @@
 """Everything that a shard process needs to know, fully resolved by the launcher."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 BackendName = Literal["neuron", "cpu"]
 NeuronEngine = Literal["library", "native"]
+Engine = Literal["cpu", "library", "native"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 MAX_SPECULATE = 16
+_NEURON: tuple[Engine, ...] = ("library", "native")
+
+
+class GraphSetting(NamedTuple):
+    """A field of ShardConfig that shapes compiled graphs.
+
+    Declaring it with `shapes_graphs` puts it in the plan, doctor's report, the compile cache's key and the
+    manifest, and has it compared with an artifact. With `help` it also gets its flag and its variable.
+    """
+
+    default: Any
+    help: str = ""  # for a switch or a whole number; the settings table has rows of its own for the others
+    most: int = 2**31 - 1
+    variable: str = ""  # NEURON_SHARD_ and its name, unless TGI has one for it
+    engines: tuple[Engine, ...] = ("cpu", *_NEURON)  # those that honour it
+    is_bound: bool = False  # whether graphs compiled for one value serve every lower one
+
+
+def shapes_graphs(default: Any, help: str = "", **traits: Any) -> Any:
+    return field(default=default, metadata={"graphs": GraphSetting(default, help, **traits)})
 
 
 @dataclass(frozen=True)
@@ -17,17 +38,17 @@ class ShardConfig:
     model_dir: str  # a local folder: UTF-8 config.json, safetensors weights and tokenizer.json
     model_id: str = ""  # the name that clients know the model by
     backend: BackendName = "cpu"
-    max_batch_size: int = 4
-    max_input_tokens: int = 1024
-    max_total_tokens: int = 2048
-    dtype: DType = "float32"
+    max_batch_size: int = shapes_graphs(4)
+    max_input_tokens: int = shapes_graphs(1024, is_bound=True)
+    max_total_tokens: int = shapes_graphs(2048)
+    dtype: DType = shapes_graphs("float32")  # noqa: RUF009
     trust_remote_code: bool = False
 
     # Neuron only.
     emulate: bool = False
-    num_cores: int = 1
-    quantize: Literal["int8"] | None = None
-    enable_prefill_logprobs: bool = False
+    num_cores: int = shapes_graphs(1, engines=_NEURON)
+    quantize: Literal["int8"] | None = shapes_graphs(None, engines=_NEURON)
+    enable_prefill_logprobs: bool = shapes_graphs(False, engines=_NEURON)
     compiled_dir: str | None = None  # NEFFs to load; None compiles in the process and keeps nothing
     optimum_graphs: bool = False  # build the graphs as optimum-neuron does, so that its NEFFs match
 
@@ -39,19 +60,35 @@ class ShardConfig:
     watermark_delta: float = 2.0
     prefix_caching: bool = True
     prefill_chunk_tokens: int = 0  # of prompts between two steps; 0 computes a prompt within its Prefill
-    speculate: int = 0  # tokens drafted for a step
-    neuron_engine: NeuronEngine = "library"
+    speculate: int = shapes_graphs(
+        0,
+        "Tokens to draft and verify in each step",
+        most=MAX_SPECULATE,
+        variable="SPECULATE",
+        engines=("cpu", "native"),
+        is_bound=True,
+    )
+    neuron_engine: NeuronEngine = shapes_graphs("library", engines=_NEURON)  # noqa: RUF009
     # The lengths that get a graph each, as an artifact stored them. None leaves them to the engine.
     prompt_buckets: tuple[int, ...] | None = None
     decode_buckets: tuple[int, ...] | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return "cpu" if self.backend == "cpu" else self.neuron_engine
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "ShardConfig":
-        fields: dict[str, Any] = {
+        values: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in json.loads(text).items()
         }
-        return cls(**fields)
+        return cls(**values)
+
+
+GRAPH_SETTINGS: dict[str, GraphSetting] = {
+    each.name: each.metadata["graphs"] for each in fields(ShardConfig) if "graphs" in each.metadata
+}

@@ -5,11 +5,9 @@ from dataclasses import asdict
 
 from launcher.plan.planner import Planner
 from launcher.settings.options import Options
+from shard.config import GRAPH_SETTINGS
 
-_PLANNED = (
-    *("backend", "emulate", "num_cores", "dtype", "quantize", "enable_prefill_logprobs"),
-    *("max_batch_size", "max_input_tokens", "max_total_tokens"),
-)
+_PLANNED = ("backend", "emulate", *GRAPH_SETTINGS, "prefix_caching", "prefill_chunk_tokens")
 
 
 def doctor(options: Options, as_json: bool = False) -> int:

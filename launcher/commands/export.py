@@ -12,14 +12,14 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.plan.compile_cache import compiled_dir
+from launcher.plan.graphs import graphs_for
 from launcher.plan.model_folder import make_servable
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
-from launcher.preflight.graphs import graphs_for
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
-from shard.backends.neuron.library.support import put_sdk_on_path
+from shard.backends.neuron.runtime import put_sdk_on_path
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.spec import ModelSpec
 from shard.files import check_space, some
@@ -41,7 +41,7 @@ def export(options: Options, output: Path, workers: int | None = None) -> int:
         files = _model_files(checkpoint, model_dir)
         check_space("The artifact", files.values(), folder, "free some space, or choose another --output.")
         neffs = compiled_dir(config, planner.host, workers)
-        files |= {f"{COMPILED}/{path.name}": path for path in sorted(neffs.glob("*.neff"))}
+        files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
         (folder / COMPILED).mkdir()
         with phase(f"Writing {output}"):
             manifest = Manifest(

@@ -6,7 +6,7 @@ from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.host import Host
 from launcher.settings.options import Options, origin_of
 from shard.checkpoint.opening import Checkpoint
-from shard.config import BackendName
+from shard.config import GRAPH_SETTINGS, BackendName
 from shard.types import SetupError
 
 
@@ -48,9 +48,11 @@ def _cpu(options: Options, checkpoint: Checkpoint | None, origin: str) -> Backen
             f"{origin_of(options, 'quantize')} is for the Neuron back end, and the back end is {chosen}",
             "leave it out, or rehearse it with --emulate.",
         )
-    notes = []
-    if options.num_cores:
-        notes.append(f"{origin_of(options, 'num_cores')} has no meaning there")
+    notes = [
+        f"{origin_of(options, name)} has no meaning there"
+        for name, setting in GRAPH_SETTINGS.items()
+        if "cpu" not in setting.engines and options.asked(name) and name != "enable_prefill_logprobs"
+    ]
     if options.enable_prefill_logprobs is False:
         notes.append(f"{origin_of(options, 'enable_prefill_logprobs')} cannot turn prompt logprobs off there")
     if checkpoint and (checkpoint.manifest or checkpoint.optimum):

@@ -1,13 +1,13 @@
 """The compile cache: one entry for each model architecture and set of graphs, with a manifest of its own."""
 
 import signal
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from loguru import logger
 
+from launcher.plan.graphs import graphs_for
 from launcher.preflight.finding import Finding, warn
-from launcher.preflight.graphs import graphs_for
 from launcher.preflight.host import Host
 from launcher.preflight.memory import compile_workers
 from launcher.process.children import ChildFailed, python_module, run_child
@@ -31,7 +31,7 @@ _NEAREST_SHOWN = 3
 def _key(spec: ModelSpec, graphs: Graphs) -> str:
     # The prompt limit reaches the graphs only through the buckets.
     return (
-        f"{fingerprint(spec.raw)}-{cache.digest([__version__, asdict(replace(graphs, max_input_tokens=1))])}"
+        f"{fingerprint(spec.raw)}-{cache.digest([__version__, replace(graphs, max_input_tokens=1).stored()])}"
     )
 
 
@@ -47,6 +47,7 @@ def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
             found = differences(graphs, Manifest.read(path).graphs)
         except SetupError:
             continue
+        found = [change for change in found if change.field == "neuron_engine"] or found
         others.append([change.describe("here", "there") for change in found] or ["another release made it"])
     nearest = sorted(others, key=len)[:_NEAREST_SHOWN]
     listing = "".join(f"; in one cached build {', '.join(changes)}" for changes in nearest)
@@ -82,10 +83,10 @@ def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) ->
     def build(folder: Path) -> None:
         logger.info(f"The graphs are {describe_miss(spec, graphs)}")
         _compile(config, folder, _choose_workers(spec, config, host, workers))
-        neffs = {path.name: FileRecord.of(path) for path in sorted(folder.glob("*.neff"))}
-        if not neffs:
+        files = {path.name: FileRecord.of(path) for path in sorted(folder.iterdir())}
+        if not any(name.endswith(".neff") for name in files):
             raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
-        Manifest(config.model_id, None, graphs, neffs).write(folder / MANIFEST)
+        Manifest(config.model_id, None, graphs, files).write(folder / MANIFEST)
 
     return cache.entry(_KIND, _key(spec, graphs), build, _is_sound)
 

@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal, TypeVar
 
 from loguru import logger
 
 from launcher.plan import compile_cache
+from launcher.plan.advice import ways_to_fit
 from launcher.plan.backend import choose_backend
-from launcher.plan.shape import describe_limits, origin_of, resolve_shape
+from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
+from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
+from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
 from launcher.preflight.finding import Finding, ok, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host
 from launcher.preflight.instances import instance_named
-from launcher.preflight.releases import PACKAGES
-from launcher.settings.options import Options
+from launcher.settings.options import Options, origin_of
 from shard.artifact.integrity import check_files, check_seal
-from shard.backends.neuron.library.support import check_supported
-from shard.checkpoint.architecture import check_loadable, has_own_code
+from shard.backends.profiles import profile_of
+from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.opening import Checkpoint
-from shard.config import BackendName, ShardConfig
+from shard.config import BackendName, NeuronEngine, ShardConfig
 from shard.types import SetupError
 
 Purpose = Literal["serve", "export", "doctor"]
@@ -37,6 +40,7 @@ class Planner:
         self.checkpoint: Checkpoint | None = None
         self.config: ShardConfig | None = None
         self.origins: dict[str, str] = {}
+        self._engine = EngineChoice("library", "the default")
         self._run()
 
     @property
@@ -46,7 +50,8 @@ class Planner:
     def require(self) -> tuple[Checkpoint, ShardConfig]:
         """Log the warnings, and raise every failure as one error."""
         for name, finding in self.findings.items():
-            logger.log("WARNING" if finding.status == "warn" else "DEBUG", f"{name.capitalize()}: {finding}")
+            level = "WARNING" if finding.status == "warn" else "INFO" if name == "engine" else "DEBUG"
+            logger.log(level, f"{name.capitalize()}: {finding}")
         if failures := self.failures:
             if len(failures) == 1:
                 raise SetupError(failures[0].detail, failures[0].fix or "")
@@ -80,6 +85,9 @@ class Planner:
             return
         backend, self.origins["backend"], self.findings["back end"] = choice
         target = self._attempt("device", lambda: self._target(backend))
+        if backend == "neuron":
+            self._engine = choose_engine(self.options, self.checkpoint, target or Target())
+            self.origins["neuron_engine"] = self._engine.origin
         self._check_host(backend)
         checkpoint = self.checkpoint
         if checkpoint is None:
@@ -111,7 +119,7 @@ class Planner:
 
     @property
     def _lacks_sdk_harmlessly(self) -> bool:
-        is_absent = not set(PACKAGES) & set(sdk.installed_packages())
+        is_absent = not sdk.has_any_package()
         return self.purpose == "doctor" and self._plans_elsewhere and is_absent and not self.options.emulate
 
     def _target(self, backend: BackendName) -> Target:
@@ -125,23 +133,30 @@ class Planner:
         if backend == "cpu":
             if self.options.backend == "auto":
                 self._check("device", lambda: hardware.check_unused_device(self.host))
-                if self.purpose == "doctor" and set(PACKAGES) & set(sdk.installed_packages()):
-                    self._check("packages", lambda: sdk.check_packages(sdk.installed_packages()))
+                if self.purpose == "doctor" and sdk.has_any_package():
+                    self._check_packages(choose_engine(self.options, None, Target()).engine)
             return
         if self.options.emulate:
-            self._check("packages", sdk.check_emulator)
+            self._check("packages", lambda: sdk.check_emulator(self._engine.engine))
             return
         if self._lacks_sdk_harmlessly:
             self.findings["packages"] = skip(
                 "the Neuron SDK is not installed here; run doctor in your image too"
             )
         else:
-            self._check("packages", lambda: sdk.check_packages(sdk.installed_packages()))
+            self._check_packages(self._engine.engine)
         if self._plans_elsewhere or "device" in self.findings:
             return
         self._check("device", lambda: hardware.check_device(self.host, required=self.purpose == "serve"))
         if self.host.devices:
             self._check("driver", lambda: hardware.check_driver(self.host))
+
+    def _check_packages(self, engine: NeuronEngine) -> None:
+        is_sound = self._check("packages", lambda: sdk.check_packages(sdk.installed_packages(), engine))
+        # Importing the SDK takes many seconds, and the compiler and the shard check the same names first.
+        if is_sound and engine == "native" and self.purpose == "doctor":
+            config = ShardConfig("", backend="neuron", neuron_engine=engine)
+            self._check("entry points", lambda: sdk.check_entry_points(config))
 
     def _check_artifact_files(self, checkpoint: Checkpoint, backend: BackendName) -> Finding:
         manifest = checkpoint.manifest
@@ -153,7 +168,7 @@ class Planner:
         return ok(f"{len(manifest.files)} files, exported from {manifest.model_id}")
 
     def _resolve(self, checkpoint: Checkpoint, backend: BackendName, target: Target) -> Finding:
-        config, origins = resolve_shape(self.options, checkpoint, backend, target)
+        config, origins = resolve_shape(self.options, checkpoint, backend, target, self._engine.engine)
         self.config = config
         self.origins |= origins
         return describe_limits(config, self.options)
@@ -168,9 +183,11 @@ class Planner:
             return
         compiles = False
         if config.backend == "neuron":
+            self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
             self._check_cores(config.num_cores, self.origins["num_cores"], target)
             if not config.emulate or target.cores:
-                self._check("device memory", lambda: memory.check_device_memory(spec, config, target))
+                advice = partial(ways_to_fit, self.options, checkpoint, config, target)
+                self._check("device memory", lambda: memory.check_device_memory(spec, config, target, advice))
             compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
@@ -178,25 +195,27 @@ class Planner:
         self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles))
 
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
-        if config.backend == "neuron":
-            check_supported(checkpoint.spec, config)
-            if has_own_code(checkpoint.spec):
-                return warn(
-                    f"the model has code of its own; Neuron runs it as plain {checkpoint.spec.model_type}",
-                    "if that code changes the model's answers, use --backend cpu --trust-remote-code.",
-                )
-        else:
-            check_loadable(checkpoint.spec, checkpoint.base.name, config.trust_remote_code)
+        if self._engine.refusal:
+            raise self._engine.refusal
+        profile_of(config).check(checkpoint.spec, config)
+        if config.backend == "neuron" and has_own_code(checkpoint.spec):
+            return warn(
+                f"the model has code of its own; Neuron runs it as plain {checkpoint.spec.model_type}",
+                "if that code changes the model's answers, use --backend cpu --trust-remote-code.",
+            )
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
 
     def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
-        wanted = graphs.graphs_for(checkpoint.spec, config)
         if checkpoint.manifest and self.purpose != "export":
+            stored = checkpoint.manifest.graphs
+            self.config = with_stored_buckets(config, stored)
+            wanted = graphs_wanted_of(stored, checkpoint.spec, config)
             has_packages = self.findings["packages"].status != "skip"
             self.findings["graphs"] = graphs.check_artifact(
                 checkpoint.manifest, wanted, self.origins, has_packages
             )
             return False
+        wanted = graphs_for(checkpoint.spec, config)
         if checkpoint.optimum and self.purpose != "export":
             if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")

@@ -11,7 +11,7 @@ from launcher.preflight import contents
 from launcher.preflight.memory import weight_bytes
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
-from shard.backends.neuron.library.support import put_sdk_on_path
+from shard.backends.neuron.runtime import put_sdk_on_path
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.spec import ModelSpec

@@ -5,14 +5,15 @@ from typing import Any
 
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.hardware import Target
-from launcher.preflight.instances import can_load
+from launcher.preflight.instances import DEGREES, can_load
+from launcher.preflight.memory import roomier_cores
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options, origin_of
 from shard.artifact.manifest import MANIFEST
-from shard.backends.neuron.library.support import check_supported, max_slot_length
+from shard.backends.profiles import is_supported, profile_of
 from shard.checkpoint.architecture import stored_dtype
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.spec import ModelSpec
-from shard.config import BackendName, ShardConfig
+from shard.config import GRAPH_SETTINGS, BackendName, NeuronEngine, ShardConfig
 from shard.processor import default_dtype
 from shard.types import SetupError
 
@@ -22,7 +23,7 @@ _ROOM_TO_ANSWER = 1024  # beyond a prompt limit that was given alone
 _ONE_CHIP = 2
 
 _LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
-_NEURON_ONLY = ("num_cores", "quantize", "enable_prefill_logprobs")
+_BUDGETS = ("max_batch_total_tokens", "max_batch_prefill_tokens")
 _PASSED_ON = (
     *("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta"),
     "prefix_caching",
@@ -45,40 +46,31 @@ class _Choices:
 
 
 def resolve_shape(
-    options: Options, checkpoint: Checkpoint, backend: BackendName, target: Target
+    options: Options,
+    checkpoint: Checkpoint,
+    backend: BackendName,
+    target: Target,
+    engine: NeuronEngine = "library",
 ) -> tuple[ShardConfig, dict[str, str]]:
     """The config, whose model_dir is still the checkpoint as it came, and where each value is from."""
-    given, exported = _Choices(), _exported(checkpoint, backend)
-    for name in (*_LIMITS, "max_batch_total_tokens", "max_batch_prefill_tokens", "dtype", "lookahead"):
-        given.offer(name, getattr(options, name), origin_of(options, name))
-    for name in _NEURON_ONLY if backend == "neuron" else ():
-        given.offer(name, getattr(options, name), origin_of(options, name))
-    for name, value in given.values.items():
-        if type(value) is int and value < 1:
-            raise SetupError(given.quote(name), "make it 1 or more.")
-    for name in ("speculate", "prefill_chunk_tokens"):
-        given.offer(name, getattr(options, name), origin_of(options, name))
-    if options.serves_http:
-        chunk = NEURON_CHUNK_TOKENS if backend == "neuron" else CPU_CHUNK_TOKENS
-        given.offer("prefill_chunk_tokens", chunk, f"the default for {backend}")
-
-    _choose_total(given, exported, checkpoint.spec, backend)
+    bare = ShardConfig(
+        model_dir=str(checkpoint.source.folder),
+        model_id=options.model_id or "",
+        backend=backend,
+        neuron_engine=engine,
+        socket_path=options.socket_path,
+        **{name: getattr(options, name) for name in _PASSED_ON},
+    )
+    given, exported = _given(options, bare), _exported(checkpoint, bare)
+    _choose_total(given, exported, checkpoint.spec, bare)
     _choose_input(given, exported)
     _choose_batch_size(given, exported)
     for name, value in exported.values.items():
         given.offer(name, value, exported.origins[name])
-    _offer_defaults(given, checkpoint, backend)
+    _offer_defaults(given, checkpoint, options, backend)
 
-    budgets = ("max_batch_total_tokens", "max_batch_prefill_tokens")
-    origins = {name: origin for name, origin in given.origins.items() if name not in budgets}
-    config = ShardConfig(
-        model_dir=str(checkpoint.source.folder),
-        model_id=options.model_id or "",
-        backend=backend,
-        socket_path=options.socket_path,
-        **{name: given.values[name] for name in origins},
-        **{name: getattr(options, name) for name in _PASSED_ON},
-    )
+    origins = {name: origin for name, origin in given.origins.items() if name not in _BUDGETS}
+    config = replace(bare, **{name: given.values[name] for name in origins})
     if backend == "neuron" and "num_cores" not in origins:
         cores, origins["num_cores"] = _default_cores(checkpoint, config, target)
         config = replace(config, num_cores=cores)
@@ -98,24 +90,44 @@ def describe_limits(config: ShardConfig, options: Options) -> Finding:
     return ok(summary)
 
 
-def _exported(checkpoint: Checkpoint, backend: BackendName) -> _Choices:
+def _graph_settings(bare: ShardConfig) -> list[str]:
+    """Those left to decide. The engine is chosen first, and the CPU takes only what it honours."""
+    return [
+        name
+        for name, setting in GRAPH_SETTINGS.items()
+        if name != "neuron_engine" and (bare.backend == "neuron" or "cpu" in setting.engines)
+    ]
+
+
+def _given(options: Options, bare: ShardConfig) -> _Choices:
+    given = _Choices()
+    if bare.engine != "library":
+        given.offer("enable_prefill_logprobs", True, f"always on for {bare.engine}")
+    for name in (*_graph_settings(bare), *_BUDGETS, "lookahead", "prefill_chunk_tokens"):
+        given.offer(name, options.asked(name), origin_of(options, name))
+    for name in (*_LIMITS, *_BUDGETS, "num_cores"):
+        if given.values.get(name, 1) < 1:
+            raise SetupError(given.quote(name), "make it 1 or more.")
+    return given
+
+
+def _exported(checkpoint: Checkpoint, bare: ShardConfig) -> _Choices:
     choices = _Choices()
-    names = (*_LIMITS, "dtype", *_NEURON_ONLY) if backend == "neuron" else _LIMITS
-    for name in names:
+    for name in _graph_settings(bare) if bare.backend == "neuron" else _LIMITS:
         if checkpoint.manifest:
-            choices.offer(name, getattr(checkpoint.manifest.graphs, name), f"the artifact's {MANIFEST}")
+            choices.offer(name, checkpoint.manifest.graphs.setting(name), f"the artifact's {MANIFEST}")
         choices.offer(name, getattr(checkpoint.optimum, name, None), "the optimum-neuron export")
     return choices
 
 
-def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, backend: BackendName) -> None:
+def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, bare: ShardConfig) -> None:
     name = "max_total_tokens"
     chosen.offer(name, exported.values.get(name), exported.origins.get(name, ""))
     wanted = (DEFAULT_TOTAL_TOKENS, "the default")
     if (prompt := chosen.values.get("max_input_tokens", 0)) + _ROOM_TO_ANSWER > DEFAULT_TOTAL_TOKENS:
         wanted = (prompt + _ROOM_TO_ANSWER, f"{chosen.origins['max_input_tokens']} + {_ROOM_TO_ANSWER}")
-    longest = max_slot_length(spec) if backend == "neuron" else spec.max_positions
-    bounds = [wanted, (longest or wanted[0], "the model's config.json")]
+    longest = (spec.max_positions, profile_of(bare).capabilities(spec, bare).max_slot_length)
+    bounds = [wanted, *((length, "the model's config.json") for length in longest if length)]
     if budget := chosen.values.get("max_batch_total_tokens"):
         slots = chosen.values.get("max_batch_size", 1)
         if prompt and budget // slots <= prompt:  # as in TGI, it then bounds one request alone
@@ -166,11 +178,13 @@ def _choose_batch_size(chosen: _Choices, exported: _Choices) -> None:
     chosen.offer(name, DEFAULT_BATCH_SIZE, "the default")
 
 
-def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, backend: BackendName) -> None:
+def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, options: Options, backend: BackendName) -> None:
+    if options.serves_http:
+        chunk = NEURON_CHUNK_TOKENS if backend == "neuron" else CPU_CHUNK_TOKENS
+        chosen.offer("prefill_chunk_tokens", chunk, f"the default for {backend}")
     chosen.offer("lookahead", backend == "neuron", f"the default for {backend}")
     if backend == "cpu":
         chosen.offer("dtype", default_dtype(), "the fastest on this CPU")
-        chosen.offer("enable_prefill_logprobs", True, "always on for cpu")
         return
     if (stored := stored_dtype(checkpoint.spec.raw)) != "float32":
         chosen.offer("dtype", stored, "the model's config.json")
@@ -181,16 +195,12 @@ def _default_cores(checkpoint: Checkpoint, config: ShardConfig, target: Target) 
     """All the cores there are, or as many of them as the model can be spread over."""
     if target.cores is None:
         return (1, "the default for the emulator") if config.emulate else (_ONE_CHIP, "the default, one chip")
-    for cores in range(min(target.cores, checkpoint.spec.num_heads), 1, -1):
+    chip, spec = target.chip or "inf2", checkpoint.spec
+    for cores in range(min(target.cores, spec.num_heads), 1, -1):
         candidate = replace(config, num_cores=cores)
-        if can_load(target.chip or "inf2", cores) and is_supported(checkpoint.spec, candidate):
-            return cores, target.name
+        if not (can_load(chip, cores) and is_supported(spec, candidate)):
+            continue
+        if cores not in DEGREES[chip] and (fewer := roomier_cores(spec, candidate, target)):
+            return fewer, f"{target.name}, where {fewer} hold more slots than {cores}"
+        return cores, target.name
     return 1, target.name
-
-
-def is_supported(spec: ModelSpec, config: ShardConfig) -> bool:
-    try:
-        check_supported(spec, config)
-    except SetupError:
-        return False
-    return True

@@ -5,7 +5,7 @@ from launcher.settings.options import Options, origin_of
 from shard.checkpoint.architecture import check_generates_text, check_unquantised, has_own_code
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import Checkpoint
-from shard.checkpoint.tensors import parameter_count
+from shard.checkpoint.tensors import exact_parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, load_definitive, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
 from shard.files import read_json, some
@@ -24,14 +24,18 @@ def open_checkpoint(options: Options) -> Checkpoint:
 
 
 def describe(checkpoint: Checkpoint, options: Options) -> Finding:
-    source, count = checkpoint.source, parameter_count(checkpoint.spec)
+    source, count = checkpoint.source, exact_parameter_count(checkpoint.spec)
     parts = [source.name + (f" at {source.sha[:12]}" if source.sha else "")]
     if checkpoint.adapter:
         parts.append(f"a LoRA adapter for {checkpoint.base.name}")
     if checkpoint.optimum:
         parts.append(f"an optimum-neuron export with the weights of {checkpoint.base.name}")
     if count:
-        parts.append(f"{count / 1e9:.1f} B parameters" if count >= 1e9 else f"{count / 1e6:.3g} M parameters")
+        parts.append(
+            f"{count / 1e9:.1f} B parameters" if count >= 999.5e6 else f"{count / 1e6:.3g} M parameters"
+        )
+        if checkpoint.spec.raw.get("text_config"):
+            parts[-1] += " in its text model"
     oddities = checkpoint.oddities()
     if options.revision and source.snapshot is None:
         oddities.append(f"{origin_of(options, 'revision')} has no meaning for a local folder")

@@ -1,39 +1,19 @@
-"""Which graphs a config needs, and whether an artifact or an optimum-neuron export has them."""
+"""Whether an artifact or an optimum-neuron export has the graphs that a config needs."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 
 from launcher.preflight.finding import Finding, ok, warn
-from launcher.preflight.sdk import COMPANIONS, install_command, installed_packages
+from launcher.preflight.sdk import COMPANIONS, install_command
 from shard import __version__
 from shard.artifact.manifest import MANIFEST, Difference, Graphs, Manifest, differences
-from shard.backends.neuron.library.support import buckets
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.spec import ModelSpec
-from shard.config import ShardConfig
+from shard.config import GRAPH_SETTINGS
 from shard.types import SetupError
 
-_FLAGS = "NEURON_CC_FLAGS"
+COMPILER_FLAGS = "NEURON_CC_FLAGS"
 _HARMLESS = {f"packages.{name}" for name in COMPANIONS}
-
-
-def graphs_for(spec: ModelSpec, config: ShardConfig) -> Graphs:
-    prompt, decode = buckets(spec, config)
-    return Graphs(
-        max_batch_size=config.max_batch_size,
-        max_input_tokens=config.max_input_tokens,
-        max_total_tokens=config.max_total_tokens,
-        prompt_buckets=list(prompt),
-        decode_buckets=list(decode),
-        dtype=config.dtype,
-        num_cores=config.num_cores,
-        quantize=config.quantize,
-        enable_prefill_logprobs=config.enable_prefill_logprobs,
-        emulated=config.emulate,
-        compiler_flags=" ".join(os.environ.get(_FLAGS, "").split()),
-        packages=installed_packages(config.emulate),
-    )
 
 
 def check_emulation(manifest: Manifest, emulate: bool, has_device: bool) -> None:
@@ -55,19 +35,17 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
     exported = manifest.graphs
     wanted = replace(
         wanted,
-        # Flags matter only while compiling. A shorter prompt limit needs some of the same graphs.
-        compiler_flags=wanted.compiler_flags or exported.compiler_flags,
-        max_input_tokens=max(wanted.max_input_tokens, exported.max_input_tokens),
+        compiler_flags=wanted.compiler_flags or exported.compiler_flags,  # they matter only while compiling
         packages=wanted.packages if packages else exported.packages,
     )
-    if set(wanted.prompt_buckets) <= set(exported.prompt_buckets):
-        wanted = replace(wanted, prompt_buckets=exported.prompt_buckets)
     found = differences(wanted, exported)
-    if any(change.field.startswith("max_") for change in found):
-        found = [change for change in found if not change.field.endswith("_buckets")]  # a mere consequence
+    if wanted.neuron_engine != exported.neuron_engine:  # the rest is a mere consequence
+        found = [change for change in found if change.field == "neuron_engine"]
+    elif any(change.field.startswith("settings.") for change in found):
+        found = [change for change in found if not change.field.startswith("parameters.")]
 
     def describe(change: Difference) -> str:
-        origin = {**origins, "compiler_flags": _FLAGS}.get(change.field)
+        origin = {**origins, "compiler_flags": COMPILER_FLAGS}.get(change.field.removeprefix("settings."))
         return change.describe(f"(from {origin})" if origin else "here", f"in {MANIFEST}")
 
     if serious := [
@@ -86,7 +64,7 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
 
 def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
     steps = []
-    if any(not change.field.startswith("packages.") for change in found):
+    if any(not change.field.startswith(("packages.", "parameters.")) for change in found):
         steps.append("leave those settings unset, since the artifact supplies them")
     if any(change.field.startswith("packages.") for change in found) and not exported.emulated:
         steps.append(f"install its packages ({install_command(exported.packages)})")
@@ -99,15 +77,12 @@ def optimum_obstacles(
 ) -> list[str]:
     """Why the export's NEFFs cannot serve; empty where they may."""
     reasons = export.obstacles(spec.model_type)
-    for name in (
-        "max_batch_size",
-        "max_total_tokens",
-        "num_cores",
-        "dtype",
-        "quantize",
-        "enable_prefill_logprobs",
-    ):
-        change = Difference(name, getattr(wanted, name) or None, getattr(export, name, None))
+    for name, setting in GRAPH_SETTINGS.items():
+        if setting.is_bound:
+            continue
+        ours = wanted.setting(name)
+        theirs = getattr(export, name, setting.default)
+        change = Difference(name, setting.default if ours is None else ours, theirs)
         if change.left != change.right:
             reasons.append(change.describe(f"(from {origins.get(name)})", "in the export"))
     return reasons

@@ -51,7 +51,7 @@ def check_device(host: Host, required: bool) -> Finding:
         return warn("no /dev/neuron device: this host can export, not serve", "plan with --instance-type.")
     if host.family in ("inf1", "trn2", "trn2u", "trn3"):
         raise SetupError(
-            f"This host is {host.product}, and transformers-neuronx compiles only for Inf2 and Trn1",
+            f"This host is {host.product}, and the Neuron back end compiles only for Inf2 and Trn1",
             "use an inf2 or trn1 instance.",
         )
     if closed := [device.name for device in host.devices if not os.access(device, os.R_OK | os.W_OK)]:

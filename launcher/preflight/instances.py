@@ -1,4 +1,4 @@
-"""The EC2 instance types that transformers-neuronx runs on."""
+"""The EC2 instance types that the Neuron back end runs on."""
 
 from typing import Literal, NamedTuple
 
@@ -38,7 +38,7 @@ def instance_named(name: str) -> Instance:
         if instance.name == wanted:
             return instance
     raise SetupError(
-        f"{name} is not an instance type that transformers-neuronx runs on",
+        f"{name} is not an instance type that the Neuron back end runs on",
         f"choose one of {', '.join(instance.name for instance in INSTANCES)}.",
     )
 

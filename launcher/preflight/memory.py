@@ -1,105 +1,123 @@
-"""Memory needs, from a config alone. They are lower bounds: the runtime and the graphs take more."""
+"""Whether a model fits in memory, by its engine's figures. The runtime and the compiled code take more."""
 
+from bisect import bisect
+from collections.abc import Callable
 from dataclasses import replace
 
-from launcher.plan.shape import is_supported
 from launcher.preflight.finding import GIB, Finding, ok, size, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host, Memory
-from launcher.preflight.instances import CORE_MEMORY, DEGREES, instances_with
-from shard.backends.neuron.library.support import kv_heads_per_core
+from launcher.preflight.instances import CORE_MEMORY, DEGREES
+from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import anatomy, parameter_count
-from shard.config import DTYPE_BYTES, ShardConfig
+from shard.config import ShardConfig
 from shard.types import SetupError
 
 _TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime
 _PROCESS = GIB // 2  # Python with torch imported
+_UNKNOWN = "the model's size is unknown"
 
 
 def weight_bytes(spec: ModelSpec, config: ShardConfig) -> int:
-    return parameter_count(spec) * DTYPE_BYTES[config.dtype]
+    """Of the whole model in the config's dtype, or 0 where that is unknown."""
+    needs = PROFILES["cpu"].memory(spec, config)
+    return needs.weights if needs else 0
 
 
-def _slot_bytes(spec: ModelSpec, config: ShardConfig, kv_heads: int) -> int:
-    per_token = 2 * spec.num_layers * kv_heads * spec.head_dim * DTYPE_BYTES[config.dtype]
-    return per_token * config.max_total_tokens
+def has_headroom(spec: ModelSpec, config: ShardConfig) -> bool:
+    needs = profile_of(config).memory(spec, config)
+    room = _TIGHT * config.num_cores * CORE_MEMORY
+    return needs is not None and needs.weights + needs.slot * config.max_batch_size + needs.scratch <= room
 
 
-def _on_device(spec: ModelSpec, config: ShardConfig, cores: int) -> tuple[int, int]:
-    """Bytes of weights, and of one slot's cache, over all cores."""
-    known = anatomy(spec)
-    # The embedding stays on the host, and the head is there even when it is tied to it.
-    parameters = known.body_size if known else parameter_count(spec)
-    weights = parameters * (1 if config.quantize else DTYPE_BYTES[config.dtype])
-    return weights, _slot_bytes(spec, config, kv_heads_per_core(spec, cores) * cores)
-
-
-def check_device_memory(spec: ModelSpec, config: ShardConfig, target: Target) -> Finding:
-    weights, slot = _on_device(spec, config, config.num_cores)
-    capacity, needed = config.num_cores * CORE_MEMORY, weights + slot * config.max_batch_size
-    largest = max(0, (capacity - weights) // slot)
-    sums = (
-        f"weights {size(weights)} + KV cache {size(needed - weights)} ({config.max_batch_size} x "
-        f"{config.max_total_tokens} tokens) = {size(needed)}, and {config.num_cores} "
-        f"core(s) have {size(capacity)}"
+def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
+    """The most slots that leave the runtime its headroom."""
+    sizes = range(1, _most_slots(spec, config) + 1)
+    return bisect(
+        sizes, False, key=lambda slots: not has_headroom(spec, replace(config, max_batch_size=slots))
     )
-    if needed > capacity:
-        limit = (
-            f"the largest batch size that would fit is {largest}" if largest else "no batch size would fit"
-        )
-        raise SetupError(
-            f"The model does not fit in device memory: {sums}; {limit}",
-            _ways_to_fit(spec, config, target, largest),
-        )
-    if needed > _TIGHT * capacity:
-        return warn(
-            f"{sums}; that leaves little for the runtime, which this sum leaves out",
-            "if allocation fails, lower --max-batch-size or --max-total-tokens, or use more cores.",
-        )
-    return ok(f"{sums}; the largest batch size that would fit is {largest}")
 
 
-def _ways_to_fit(spec: ModelSpec, config: ShardConfig, target: Target, largest: int) -> str:
-    ways = [f"set --max-batch-size to {largest} or less"] if largest else []
-    if _on_device(spec, config, config.num_cores)[0] < config.num_cores * CORE_MEMORY:
-        ways.append("lower --max-total-tokens")
-    if config.dtype == "float32":
-        ways.append("use --dtype bfloat16")
-    if not config.quantize and is_supported(spec, replace(config, quantize="int8")):
-        ways.append("use --quantize int8")
-    for cores in DEGREES[target.chip or "inf2"]:
-        weights, slot = _on_device(spec, config, cores)
-        fits = weights + slot * config.max_batch_size <= _TIGHT * cores * CORE_MEMORY
-        if fits and is_supported(spec, replace(config, num_cores=cores)):
-            ways.append(f"use --num-cores {cores} ({instances_with(cores)})")
-            break
-    return f"{', or '.join(ways) or 'choose a smaller model'}."
+def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int | None:
+    """A smaller core count, listed by AWS, that holds more slots because it copies fewer KV heads."""
+    counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
+    fewer = replace(config, num_cores=max(counts, default=config.num_cores))
+    is_roomier = is_supported(spec, fewer) and largest_batch(spec, fewer) > largest_batch(spec, config)
+    return fewer.num_cores if is_roomier else None
+
+
+def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:
+    needs = profile_of(config).memory(spec, config)
+    return max(0, (config.num_cores * CORE_MEMORY - needs.weights) // max(1, needs.slot)) if needs else 0
+
+
+def check_device_memory(
+    spec: ModelSpec,
+    config: ShardConfig,
+    target: Target,
+    advice: Callable[[], str] = lambda: "lower --max-batch-size or --max-total-tokens, or use more cores.",
+) -> Finding:
+    needs = profile_of(config).memory(spec, config)
+    if needs is None:
+        return skip(_UNKNOWN)
+    capacity, cache = config.num_cores * CORE_MEMORY, needs.slot * config.max_batch_size
+    total = needs.weights + cache + needs.scratch
+    sums = (
+        f"weights {size(needs.weights)} + KV cache {size(cache)} ({config.max_batch_size} x "
+        f"{config.max_total_tokens} tokens) + logits and attention scores {size(needs.scratch)} = "
+        f"{size(total)}, and {config.num_cores} core(s) have {size(capacity)}; {_batch_limits(spec, config)}"
+    )
+    if cores := roomier_cores(spec, config, target):
+        sums += f"; on {cores} cores, {_batch_limits(spec, replace(config, num_cores=cores))}"
+    # The compiler may hold the scores in pieces, so they alone are no ground for a refusal.
+    if needs.weights + cache > capacity:
+        raise SetupError(f"The model does not fit in device memory: {sums}", advice())
+    if total > capacity:
+        return warn(f"{sums}; it is likely to fail when it is compiled or loaded", advice())
+    if not has_headroom(spec, config):
+        return warn(f"{sums}; that leaves little for the runtime, which this sum leaves out", advice())
+    return ok(sums)
+
+
+def _batch_limits(spec: ModelSpec, config: ShardConfig) -> str:
+    largest, most = largest_batch(spec, config), _most_slots(spec, config)
+    if not most:
+        return "no batch size would fit"
+    limit = (
+        f"the largest batch size that would fit is {largest}" if largest else "no batch size leaves headroom"
+    )
+    return f"{limit} (weights and cache alone are full at {most})"
 
 
 def check_host_memory(spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool) -> Finding:
-    weights = weight_bytes(spec, config)
-    if memory is None or weights == 0:
-        return skip("the model's size is unknown" if memory else "there is no /proc/meminfo")
+    is_on_host = config.backend == "cpu" or config.emulate
+    needs = (PROFILES["cpu"] if is_on_host else profile_of(config)).memory(spec, config)
+    if memory is None or needs is None:
+        return skip(_UNKNOWN if memory else "there is no /proc/meminfo")
     has = f"{memory.holder} has {size(memory.available)} free of {size(memory.total)}"
-    if config.backend == "cpu" or config.emulate:
-        cache = _slot_bytes(spec, config, spec.num_kv_heads) * config.max_batch_size
-        sums = f"weights {size(weights)} + KV cache up to {size(cache)}, and {has}"
-        fix = "use more memory, a smaller model, a 16-bit --dtype, or a smaller --max-batch-size."
-        if weights > memory.total:
+    if is_on_host:
+        cache = needs.slot * config.max_batch_size
+        sums = f"weights {size(needs.weights)} + KV cache up to {size(cache)}, and {has}"
+        if needs.weights > memory.total:
+            halves = config.dtype == "float32" and needs.weights // 2 <= memory.total
+            fix = f"use more memory{', --dtype bfloat16,' if halves else ''} or a smaller model."
             raise SetupError(f"The model does not fit in host memory: {sums}", fix)
-        return warn(sums, fix) if weights + cache + _PROCESS > memory.available else ok(sums)
+        fix = "if the shard is killed, use more memory, a smaller model or a smaller --max-batch-size."
+        return warn(sums, fix) if needs.weights + cache + _PROCESS > memory.available else ok(sums)
     if not compiles:
-        sums = f"{size(weights)} of weights pass through the host a layer at a time, and {has}"
+        sums = f"loading holds up to {size(needs.host)} of weights on the host, and {has}"
         return (
-            warn(sums, "if the shard is killed, use more memory.") if weights > memory.available else ok(sums)
+            warn(sums, "if the shard is killed, use more memory.")
+            if needs.host > memory.available
+            else ok(sums)
         )
-    needed = weights + _worker_bytes(spec, config)
-    sums = f"compiling holds {size(weights)} of weights, about {size(needed)} with one compiler, and {has}"
+    needed = needs.compiling + _worker_bytes(spec, config)
+    held = f"{size(needs.compiling)} of weights" if needs.compiling else "no weights"
+    sums = f"compiling holds {held}, about {size(needed)} with one compiler, and {has}"
     fix = "run `neuron-shard export` on a host with more memory (it needs no device), and serve the result."
-    if weights > memory.total + memory.swap:
+    if needs.compiling > memory.total + memory.swap:
         raise SetupError(f"There is too little host memory to compile: {sums}", fix)
-    return warn(sums, fix) if needed > memory.available else ok(sums)
+    return warn(sums, fix) if max(needed, needs.host) > memory.available else ok(sums)
 
 
 def _worker_bytes(spec: ModelSpec, config: ShardConfig) -> int:
@@ -109,7 +127,7 @@ def _worker_bytes(spec: ModelSpec, config: ShardConfig) -> int:
 
 def compile_workers(spec: ModelSpec, config: ShardConfig, host: Host) -> int:
     """How many compilers can run side by side."""
-    if host.memory is None:
+    needs = profile_of(config).memory(spec, config)
+    if host.memory is None or needs is None:
         return 1
-    room = host.memory.available - weight_bytes(spec, config)
-    return max(1, min(host.cpus, room // _worker_bytes(spec, config)))
+    return max(1, min(host.cpus, (host.memory.available - needs.compiling) // _worker_bytes(spec, config)))

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from shard.config import DType
+from shard.config import DType, NeuronEngine
 
 NEURON_CHUNK_TOKENS = 256
 CPU_CHUNK_TOKENS = 128
@@ -48,9 +48,14 @@ class Options:
 
     prefix_caching: bool = True
     prefill_chunk_tokens: int | None = None
-    speculate: int | None = None
+    neuron_engine: NeuronEngine | None = None
+    # The settings that ShardConfig declares in full, such as speculate, by name.
+    graph_settings: Mapping[str, object] = field(default_factory=dict)
     # Whether our launcher runs the HTTP side. Other gRPC clients expect their first token from Prefill.
     serves_http: bool = False
+
+    def asked(self, name: str) -> Any:
+        return getattr(self, name, self.graph_settings.get(name))
 
     @property
     def socket_path(self) -> str:

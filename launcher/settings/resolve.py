@@ -11,6 +11,7 @@ from launcher.settings.options import Options
 from launcher.settings.setting import Group, Setting
 from launcher.settings.strays import misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
+from shard.config import GRAPH_SETTINGS
 from shard.types import SetupError
 
 Record = TypeVar("Record")
@@ -49,7 +50,12 @@ class Settings:
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
         context = {"origins": origins, "sagemaker": self.sagemaker, "serves_http": self.serves_http}
-        return self.fill(Options, **{**context, **fields})
+        declared = {
+            name: each.value
+            for name, each in self.given.items()
+            if name in GRAPH_SETTINGS and GRAPH_SETTINGS[name].help
+        }
+        return self.fill(Options, **{**context, "graph_settings": declared, **fields})
 
     def named_in(self, *groups: Group) -> list[str]:
         return [name for name in self.given if BY_NAME[name].group in groups]

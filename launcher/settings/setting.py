@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from launcher.settings import values
+from shard.config import GraphSetting
 
 
 class Group(Enum):
@@ -73,6 +74,16 @@ def setting(
 def own(name: str, group: Group, parse: values.Parser, help: str, default: str = "") -> Setting:
     """A setting that TGI lacks. Its variable has a prefix, so that no stray BACKEND or ROUTER sets it."""
     return setting(name, group, parse, help, default, variable=f"NEURON_SHARD_{name.upper()}")
+
+
+def graph_setting(name: str, declared: GraphSetting) -> Setting:
+    """The row of a switch or a whole number that ShardConfig declares in full."""
+    is_switch = isinstance(declared.default, bool)
+    parse = values.boolean if is_switch else values.integer(min(1, declared.default), declared.most)
+    help = f"{declared.help}." if is_switch else f"{declared.help}, up to {declared.most}."
+    default = ("on" if declared.default else "off") if is_switch else declared.default
+    variable = declared.variable or f"NEURON_SHARD_{name.upper()}"
+    return setting(name, Group.SHAPE, parse, help, f"from the artifact, or {default}", variable=variable)
 
 
 def variable_only(

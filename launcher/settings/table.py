@@ -1,7 +1,7 @@
 """Every flag and variable. Parsing, help and the reference in the docs all come from here."""
 
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
-from launcher.settings.setting import Group, Setting, own, setting, variable_only
+from launcher.settings.setting import Group, Setting, graph_setting, own, setting, variable_only
 from launcher.settings.values import (
     api_key,
     boolean,
@@ -10,6 +10,7 @@ from launcher.settings.values import (
     host,
     integer,
     log_level,
+    neuron_engine,
     number,
     optional_text,
     origins,
@@ -19,7 +20,7 @@ from launcher.settings.values import (
     seconds,
     text,
 )
-from shard.config import MAX_SPECULATE
+from shard.config import GRAPH_SETTINGS
 
 MODEL, SHAPE, SHARD, HTTP = Group.MODEL, Group.SHAPE, Group.SHARD, Group.HTTP
 ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS, Group.NOTED, Group.REFUSED
@@ -51,6 +52,9 @@ TABLE: tuple[Setting, ...] = (
 
     own("backend", SHAPE, choice("auto", "neuron", "cpu"),
         "auto, neuron or cpu; auto takes Neuron where there is a device.", "auto"),
+    own("neuron_engine", SHAPE, neuron_engine,
+        "auto, library or native; auto follows an artifact, and else takes library where that serves.",
+        "auto"),
     own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime.", "off"),
     setting("num_cores", SHAPE, count, "NeuronCores to split the model over.", _PLANNED,
             variable="HF_NUM_CORES"),
@@ -59,7 +63,8 @@ TABLE: tuple[Setting, ...] = (
     setting("quantize", SHAPE, quantization, "int8 weights on Neuron. TGI's GPU schemes are refused.",
             also="HF_MODEL_QUANTIZE"),
     setting("enable_prefill_logprobs", SHAPE, boolean,
-            "Build the extra Neuron graph that prompt logprobs need.", "off", also="REQUEST_LOGPROBS"),
+            "Build the extra graph that prompt logprobs need on the library engine.", "off",
+            also="REQUEST_LOGPROBS"),
     setting("max_batch_size", SHAPE, count, "Requests that run at once: the number of KV slots.", _PLANNED,
             fallbacks="HF_BATCH_SIZE"),
     setting("max_input_tokens", SHAPE, count, "The longest prompt.", _PLANNED,
@@ -70,8 +75,7 @@ TABLE: tuple[Setting, ...] = (
             "Slots times slot length. It supplies whichever of the two is not given."),
     setting("max_batch_prefill_tokens", SHAPE, count, "Prompt tokens admitted in one step.",
             "slots times the longest prompt"),
-    setting("speculate", SHAPE, integer(0, MAX_SPECULATE),
-            f"Tokens to draft and verify in each step, up to {MAX_SPECULATE}.", "from the artifact, or 0"),
+    *(graph_setting(name, declared) for name, declared in GRAPH_SETTINGS.items() if declared.help),
 
     setting("shard_uds_path", SHARD, path, "The shard's socket is this path plus -0.",
             "/tmp/text-generation-server"),

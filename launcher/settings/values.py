@@ -102,6 +102,11 @@ def choice(*names: str) -> Parser:
     return parse
 
 
+def neuron_engine(value: str) -> object:
+    word = "auto" if value.lower() in _UNSET else choice("auto", "library", "native")(value)
+    return None if word == "auto" else word
+
+
 def dtype(value: str) -> str | None:
     word = value.lower().removeprefix("torch.")
     for name, aliases in _DTYPES.items():

@@ -1,37 +1,76 @@
 """The manifest of an artifact. It is a stored format: docs/export.md has the rules for changing it."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+
+from annotated_types import Interval
 
 from shard import __version__
-from shard.config import DTYPE_BYTES, DType
+from shard.config import GRAPH_SETTINGS, DType, NeuronEngine, ShardConfig
 from shard.files import is_inside, read_json, sha256, write_json
 from shard.types import SetupError
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 MANIFEST = "neuron-shard.json"
 FORMAT = "neuron-shard-artifact"
-VERSION = 1
+VERSION = 2  # the newest that this release reads
+
+_SINCE_VERSION_2 = ("neuron_engine", "settings", "parameters")
+_RESTORE = "restore the manifest that export wrote, or export again."
+
+Count = Annotated[int, Interval(gt=0, lt=2**31)]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Graphs:
     """Everything besides config.json that decides which NEFFs a model needs."""
 
-    max_batch_size: int
-    max_input_tokens: int
-    max_total_tokens: int
-    prompt_buckets: list[int]
-    decode_buckets: list[int]
+    max_batch_size: Count
+    max_input_tokens: Count
+    max_total_tokens: Count
+    prompt_buckets: list[Count]
+    decode_buckets: list[Count]
     dtype: DType
-    num_cores: int
+    num_cores: Count
     quantize: Literal["int8"] | None
     enable_prefill_logprobs: bool
     emulated: bool
     compiler_flags: str
     packages: dict[str, str]
+    neuron_engine: NeuronEngine = "library"
+    # The graph settings that have no field above. Defaults are left out, so a new one changes no artifact.
+    settings: dict[str, int | bool] = field(default_factory=dict)
+    parameters: dict[str, int] = field(default_factory=dict)  # the engine's own
+
+    @classmethod
+    def of(cls, config: ShardConfig, **rest: Any) -> "Graphs":
+        values = {name: getattr(config, name) for name in GRAPH_SETTINGS}
+        own = {each.name: values.pop(each.name) for each in fields(cls) if each.name in values}
+        settings = {
+            name: value
+            for name, value in values.items()
+            if config.engine in GRAPH_SETTINGS[name].engines and value != GRAPH_SETTINGS[name].default
+        }
+        return cls(**own, emulated=config.emulate, settings=settings, **rest)
+
+    def setting(self, name: str) -> Any:
+        """The value that a graph setting was exported with, or None where none is recorded."""
+        return getattr(self, name, self.settings.get(name))
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold these, so that as many releases as possible open the artifact."""
+        return 1 if self.neuron_engine == "library" and not self.settings and not self.parameters else 2
+
+    def stored(self) -> dict[str, Any]:
+        return {k: v for k, v in asdict(self).items() if self.version > 1 or k not in _SINCE_VERSION_2}
 
 
 @dataclass(frozen=True)
@@ -45,6 +84,13 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class _Heading:
+    format: Literal["neuron-shard-artifact"]
+    version: Count
+    created_by: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     model_id: str
     model_sha: str | None
@@ -53,88 +99,62 @@ class Manifest:
     created_by: str = __version__
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, "version": VERSION, **asdict(self)})
+        heading = {"format": FORMAT, "version": self.graphs.version}
+        write_json(path, {**heading, **asdict(self), "graphs": self.graphs.stored()})
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        content = _Fields(read_json(path), path)
-        content.choice("format", FORMAT)
-        if (version := content.count("version")) > VERSION:
+        content = read_json(path)
+        heading = _validated(_Heading, content, path)
+        if heading.version > VERSION:
             raise SetupError(
-                f"{path} has version {version}, written by neuron-shard {content.values.get('created_by')}, "
+                f"{path} has version {heading.version}, written by neuron-shard {heading.created_by}, "
                 f"and neuron-shard {__version__} reads up to version {VERSION}",
                 "upgrade neuron-shard, or export the model again with this release.",
             )
-        files = content.section("files")
-        if outside := [name for name in files.values if not is_inside(name)]:
-            raise files.refusal(outside[0], "a path inside the artifact")
-        records = {name: files.section(name) for name in files.values}
-        return cls(
-            model_id=content.of_type("model_id", str),
-            model_sha=content.of_type("model_sha", str, type(None)),
-            graphs=_read_graphs(content.section("graphs")),
-            files={
-                n: FileRecord(r.of_type("size", int), r.of_type("sha256", str)) for n, r in records.items()
-            },
-            created_by=content.of_type("created_by", str),
-        )
+        if isinstance(graphs := content.get("graphs"), dict):
+            for name in _SINCE_VERSION_2:
+                if heading.version == 1:
+                    graphs.pop(name, None)
+                elif name not in graphs:
+                    raise SetupError(
+                        f"In {path}, graphs.{name} is missing, which version 2 must have", _RESTORE
+                    )
+        manifest = _validated(cls, content, path)
+        if outside := [name for name in manifest.files if not is_inside(name)]:
+            raise SetupError(
+                f"In {path}, the file {outside[0]!r} is not a path inside the artifact", _RESTORE
+            )
+        return manifest
 
 
-def _read_graphs(graphs: "_Fields") -> Graphs:
-    packages = graphs.section("packages")
-    return Graphs(
-        max_batch_size=graphs.count("max_batch_size"),
-        max_input_tokens=graphs.count("max_input_tokens"),
-        max_total_tokens=graphs.count("max_total_tokens"),
-        prompt_buckets=graphs.counts("prompt_buckets"),
-        decode_buckets=graphs.counts("decode_buckets"),
-        dtype=graphs.choice("dtype", *DTYPE_BYTES),
-        num_cores=graphs.count("num_cores"),
-        quantize=graphs.choice("quantize", None, "int8"),
-        enable_prefill_logprobs=graphs.of_type("enable_prefill_logprobs", bool),
-        emulated=graphs.of_type("emulated", bool),
-        compiler_flags=graphs.of_type("compiler_flags", str),
-        packages={name: packages.of_type(name, str) for name in packages.values},
-    )
+@functools.cache
+def _adapter(record: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter  # it is slow to import, and most models have no manifest
+
+    return TypeAdapter(record)
 
 
-@dataclass(frozen=True)
-class _Fields:
-    """One JSON object of a manifest, which names any field that is missing or of the wrong kind."""
+def _validated(record: type[T], content: dict[str, Any], path: Path) -> T:
+    from pydantic import ValidationError
 
-    values: dict[str, Any]
-    path: Path
-    prefix: str = ""
-
-    def refusal(self, name: str, wanted: str) -> SetupError:
-        found = f"is {json.dumps(self.values[name])[:80]}" if name in self.values else "is missing"
-        return SetupError(
-            f"In {self.path}, {self.prefix}{name} {found}; it must be {wanted}",
-            "restore the manifest that export wrote, or export again.",
-        )
-
-    def of_type(self, name: str, *kinds: type) -> Any:
-        if name not in self.values or type(self.values[name]) not in kinds:
-            raise self.refusal(name, f"of type {kinds[0].__name__}")
-        return self.values[name]
-
-    def count(self, name: str) -> int:
-        if self.of_type(name, int) < 1:
-            raise self.refusal(name, "above 0")
-        return self.values[name]
-
-    def counts(self, name: str) -> list[int]:
-        if any(type(item) is not int for item in self.of_type(name, list)):
-            raise self.refusal(name, "a list of whole numbers")
-        return self.values[name]
-
-    def choice(self, name: str, *choices: object) -> Any:
-        if self.values.get(name, ...) not in choices:
-            raise self.refusal(name, " or ".join(map(json.dumps, choices)))
-        return self.values[name]
-
-    def section(self, name: str) -> "_Fields":
-        return _Fields(self.of_type(name, dict), self.path, f"{self.prefix}{name}.")
+    try:
+        return _adapter(record).validate_json(json.dumps(content), strict=True)
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply", _RESTORE) from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+    if fault["type"] == "json_invalid":
+        raise SetupError(f"{path} is not a manifest: {fault['msg']}", _RESTORE)
+    names, value = [], content
+    for name in fault["loc"]:  # down to the field, and not into a list or the members of a union
+        if isinstance(value, dict) and isinstance(name, str):
+            names.append(name)
+            value = value.get(name, {})
+    if fault["type"] == "missing":
+        raise SetupError(f"In {path}, {'.'.join(names)} is missing", _RESTORE)
+    wanted = fault["msg"].replace("Input should", "it must")
+    raise SetupError(f"In {path}, {'.'.join(names)} is {json.dumps(value)[:80]}; {wanted}", _RESTORE)
 
 
 class Difference(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shard.checkpoint.spec import ModelSpec
-from shard.config import ShardConfig
+from shard.config import DTYPE_BYTES, ShardConfig
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,10 @@ class Profile(Protocol):
 
     def memory(self, spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
         """None where the model's size is unknown."""
+
+
+def slot_bytes(spec: ModelSpec, config: ShardConfig, kv_heads: int) -> int:
+    """The keys and values of one slot, for a cache that holds this many heads in all."""
+    return (
+        2 * spec.num_layers * kv_heads * spec.head_dim * DTYPE_BYTES[config.dtype] * config.max_total_tokens
+    )

@@ -1,11 +1,11 @@
 """`python -m shard.jobs.compile CONFIG_JSON OUT WORKERS`: compile a model's graphs, with no device."""
 
+import importlib
 import time
 from pathlib import Path
 
 from loguru import logger
 
-from shard.backends.neuron.library.compiling import compile_graphs
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
@@ -19,8 +19,9 @@ def compile_model(config_json: str, out: str, workers: str) -> None:
         if done:
             logger.info(f"Compiled {done} of {total} graphs in {time.monotonic() - started:.0f} s")
 
-    logger.info("Reading the weights and building the graphs")
-    compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
+    logger.info(f"Building the graphs of the {config.neuron_engine} engine")
+    compiling = importlib.import_module(f"shard.backends.neuron.{config.neuron_engine}.compiling")
+    compiling.compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,12 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from shard.artifact.manifest import VERSION, FileRecord, Graphs, Manifest
-from shard.backends.neuron.library.support import buckets
-from shard.checkpoint.spec import ModelSpec
-from shard.config import ShardConfig
 from shard.types import SetupError
 from tests.support.checkpoints import assert_says, edit_json
 
@@ -58,23 +56,41 @@ def test_version_1_opens_whole():
     )
 
 
-@pytest.mark.parametrize(("family", "more"), [("llama", set()), ("gpt2", {1024})])
-def test_the_buckets_of_version_1_are_still_those_that_serve_builds(family, more):
-    """serve works them out again, so other buckets would have it refuse every artifact in use."""
-    graphs = Manifest.read(SAMPLE).graphs
-    config = ShardConfig(
-        "", max_input_tokens=graphs.max_input_tokens, max_total_tokens=graphs.max_total_tokens
+def test_version_2_opens_whole():
+    manifest, older = Manifest.read(SAMPLE.with_name("manifest-v2.json")), Manifest.read(SAMPLE).graphs
+
+    assert manifest.graphs == replace(
+        older,
+        prompt_buckets=[128, 256],
+        packages={name: version for name, version in older.packages.items() if "transformers" not in name},
+        neuron_engine="native",
+        settings={"speculate": 4},
+        parameters={"layout_revision": 1, "drafts": 4},
     )
-    prompt, decode = buckets(ModelSpec.from_config({"model_type": family}), config)
-
-    assert (list(prompt), list(decode)) == (sorted({*graphs.prompt_buckets, *more}), graphs.decode_buckets)
+    assert manifest.files["compiled/graphs.json"] == FileRecord(80213, "d" * 64)
 
 
-def test_what_is_written_is_the_sample_of_the_current_version(tmp_path):
-    sample = SAMPLE.with_name(f"manifest-v{VERSION}.json")
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_what_is_written_is_the_sample_of_its_version(version, tmp_path):
+    sample = SAMPLE.with_name(f"manifest-v{version}.json")
     Manifest.read(sample).write(tmp_path / "written")
 
     assert json.loads((tmp_path / "written").read_text()) == json.loads(sample.read_text())
+
+
+def test_version_1_always_means_the_library_engine(tmp_path):
+    path = Path(shutil.copy(SAMPLE, tmp_path))
+    edit_json(path, graphs=json.loads(SAMPLE.read_text())["graphs"] | {"neuron_engine": "native"})
+
+    assert Manifest.read(path) == Manifest.read(SAMPLE)
+    assert_says(complaint(tmp_path, version=2), "graphs.neuron_engine is missing")
+
+
+@pytest.mark.parametrize(("name", "value"), [("num_cores", "2"), ("num_cores", True), ("emulated", "false")])
+def test_no_value_is_converted(name, value, tmp_path):
+    graphs = json.loads(SAMPLE.read_text())["graphs"] | {name: value}
+
+    assert_says(complaint(tmp_path, graphs=graphs), f"graphs.{name} is {json.dumps(value)}; it must be")
 
 
 def test_a_newer_version_is_refused_before_its_fields_are_read(tmp_path):

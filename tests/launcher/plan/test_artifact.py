@@ -1,18 +1,20 @@
 """Whatever disagrees with an artifact's manifest is named by the plan, before any shard reads a weight."""
 
 import json
-from dataclasses import fields
+import os
+import subprocess
 
 import pytest
 
 from launcher.commands.export import export
 from shard.artifact.integrity import SEAL
-from shard.artifact.manifest import MANIFEST, Graphs, Manifest
+from shard.artifact.manifest import MANIFEST, Manifest
 from shard.backends.load import load_backend
 from shard.types import SetupError
 from tests.support.checkpoints import (
     LFS_POINTER,
     assert_says,
+    assert_serves_like,
     edit_json,
     finding,
     options,
@@ -22,10 +24,12 @@ from tests.support.checkpoints import (
     served_dir,
 )
 from tests.support.hosts import Machine
+from tests.support.neuron import library_path, using
+from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
 EDITS = {
     "format": "other",
-    "version": 2,
+    "version": 3,
     "model_id": "team/other",
     "model_sha": "0123",
     "created_by": "0.0.1",
@@ -61,7 +65,7 @@ def test_changing_any_one_field_of_the_manifest_names_that_field(exported):
     artifact = exported()
     original = json.loads((artifact / MANIFEST).read_text())
     covered = {part for field in EDITS for part in field.split(".")}
-    assert {field.name for field in (*fields(Manifest), *fields(Graphs))} <= covered
+    assert {*original, *original["graphs"]} <= covered
 
     for field, value in EDITS.items():
         edit_json(artifact / MANIFEST, **edited(original, field, value))
@@ -172,7 +176,7 @@ def flip_last_byte(path):
         ("compiled/*.neff", lambda path: path.write_text(LFS_POINTER), "is a Git LFS pointer"),
         ("model.safetensors", flip_last_byte, "has sha256"),
         ("model.safetensors", lambda path: path.write_bytes(b"cut"), "has size 3, not"),
-        ("config.json", lambda path: edit_json(path, rope_theta=1.0), "has size"),
+        ("config.json", lambda path: edit_json(path, rope_theta=2.0), "has size"),
         (SEAL, lambda path: path.unlink(), "copy the artifact again"),
     ],
 )
@@ -204,3 +208,34 @@ def test_a_chat_template_is_replaced_without_touching_the_artifact(exported, tmp
         == "mine"
     )
     assert (made.config.compiled_dir, jobs) == (str(artifact / "compiled"), ["compile"])
+
+
+def test_an_artifact_keeps_its_buckets_when_the_ladder_changes(exported, tiny_model, jobs, monkeypatch):
+    artifact = exported(dtype="float32")
+    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+    config = plan(artifact, max_input_tokens=20).config
+
+    assert (config.prompt_buckets, config.decode_buckets) == ((128, 256), (128, 256))
+    assert_serves_like(config, tiny_model())
+    assert jobs == ["compile"]
+    assert Manifest.read(exported(artifact, "again") / MANIFEST).graphs.prompt_buckets == [32, 64, 128, 256]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_artifact_that_the_first_release_exported_serves(
+    family, machine, tiny_model, tmp_path, monkeypatch
+):
+    source = subprocess.run(["git", "archive", "eda1a6b", "shard", "launcher"], cwd=ROOT, capture_output=True)
+    if source.returncode:
+        pytest.skip("needs the project's history")
+    subprocess.run(["tar", "x", "-C", tmp_path], input=source.stdout, check=True)
+    flags = ["--emulate", "--dtype", "float32", "--num-cores", "2", "--max-total-tokens", "160"]
+    command = [*NEURON_SHARD, "export", "--model-id", tiny_model(family), *flags, "--output", "artifact"]
+    env = clean_environment(PYTHONPATH=os.pathsep.join(map(str, [tmp_path, library_path("emulated")])))
+    exported = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "Reading the weights and building the graphs" in exported.stderr  # that release's own words
+    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+
+    with using("emulated"):
+        assert_serves_like(plan(tmp_path / "artifact", emulate=True).config, tiny_model(family))

@@ -19,8 +19,8 @@ def test_llama_2_13b_is_refused_on_an_inf2_xlarge_from_its_config_alone(machine,
     assert_says(
         done.stdout,
         "FAIL  device memory  The model does not fit in device memory: weights 23.9 GiB + KV cache 12.5 GiB",
-        "the largest batch size that would fit is 2",
-        "Fix: set --max-batch-size to 2 or less",
+        "no batch size leaves headroom (weights and cache alone are full at 2)",
+        "Fix: use --max-total-tokens 512, or use --quantize int8",
     )
 
 
@@ -41,6 +41,7 @@ def test_llama_2_7b_is_accepted_there_without_importing_anything_slow(machine, t
         "torch",
         "transformers",
         "huggingface_hub",
+        "pydantic",
     }
 
 
@@ -62,7 +63,7 @@ def test_without_a_model_it_checks_the_host_one_line_each(inf2, capsys):
 
 def test_every_failure_has_a_fix_and_none_hides_another(machine, copy_of, capsys):
     machine.become(driver="2.10.11.0")
-    machine.install({"transformers-neuronx": "0.1"})
+    machine.install({"neuronx-cc": "1.0"})
     (model := copy_of()).joinpath("tokenizer.json").unlink()
 
     assert doctor(options(model, num_cores=8), as_json=True) == 1

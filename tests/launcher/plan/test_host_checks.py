@@ -166,11 +166,11 @@ def test_device_memory_is_refused_with_the_largest_batch_size_that_fits(inf2, ll
     def memory(size):
         return finding("device memory", llama_7b, max_batch_size=size, max_total_tokens=4096)
 
-    # 12.3 GiB of weights and 2 GiB a slot leave room for 9 slots in 32 GiB.
-    assert_says(memory(16), "fail", "KV cache 32.0 GiB (16 x 4096 tokens)", "would fit is 9", "--num-cores 4")
+    # 12.3 GiB of weights and 2 GiB a slot fill 32 GiB at 9 slots, and 80% of it at 6.
+    assert_says(memory(16), "fail", "KV cache 32.0 GiB (16 x 4096 tokens)", "would fit is 6", "--num-cores 4")
     assert memory(10).startswith("fail")
-    assert_says(memory(9), "warn", "leaves little for the runtime")
-    assert_says(memory(2), "ok", "would fit is 9")
+    assert_says(memory(9), "warn", "leaves little for the runtime", "use --max-batch-size 6")
+    assert_says(memory(2), "ok", "would fit is 6", "full at 9")
 
 
 def test_int8_halves_the_weights_and_is_suggested_only_where_it_works(inf2, tmp_path):
@@ -181,7 +181,7 @@ def test_int8_halves_the_weights_and_is_suggested_only_where_it_works(inf2, tmp_
     assert_says(finding("device memory", llama, **shape), "weights 23.9 GiB", "--quantize int8")
     assert_says(finding("device memory", llama, quantize="int8", **shape), "ok: weights 12.0 GiB")
     assert_says(message := finding("device memory", mixtral, **shape), "no batch size would fit")
-    assert "int8" not in message
+    assert "use --quantize int8" not in message
 
 
 @pytest.mark.parametrize(
@@ -212,14 +212,6 @@ def test_swap_lets_a_small_host_compile(inf2, llama_7b):
     inf2.write("proc/meminfo", f"MemTotal: {8 << 20} kB\nSwapTotal: {64 << 20} kB")
 
     assert finding("host memory", llama_7b).startswith("warn: compiling holds 12.6 GiB")
-
-
-def test_a_family_that_neuron_lacks_gets_the_list_of_those_that_it_has(inf2, tmp_path):
-    qwen3 = config_only(tmp_path / "qwen3", LLAMA_2_7B | {"model_type": "qwen3"})
-
-    assert_says(
-        finding("family", qwen3), "'qwen3'", "llama, mistral, mixtral, gpt2, opt, bloom", "--backend cpu"
-    )
 
 
 def test_settings_for_neuron_are_not_silently_dropped_on_the_cpu(machine, tiny_model, logs):

@@ -96,7 +96,7 @@ def test_a_qlora_fine_tune_of_llama_2_13b_with_only_safetensors(hub, inf2, tiny_
 
     message = refusal(adapter, max_batch_size=4, max_total_tokens=4096)
 
-    assert_says(message, "does not fit in device memory", "would fit is 2", "--quantize int8")
+    assert_says(message, "does not fit in device memory", "full at 2", "--quantize int8")
     assert "model.safetensors" not in hub.downloads
     assert not list(tiny_model().glob("*.bin"))
     assert_serves_like(plan(tiny_model(), dtype="float32").config, tiny_model())

@@ -11,6 +11,7 @@ from launcher.settings.options import Options
 from launcher.settings.reference import reference
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME, TABLE
+from shard.config import GRAPH_SETTINGS
 from tests.support.peers import TGI_LAUNCHER, peer
 from tests.support.servers import ROOT, clean_environment
 
@@ -63,7 +64,7 @@ def test_every_honoured_setting_fills_a_record():
         "sm_model_dir",
     }
     honoured = {row.name for row in TABLE if row.group not in (Group.NOTED, Group.REFUSED)}
-    assert honoured - set(FIELDS) == read_by_name
+    assert honoured - set(FIELDS) - set(GRAPH_SETTINGS) == read_by_name
 
 
 def test_the_defaults_that_are_shown_are_the_real_ones():

@@ -1,0 +1,119 @@
+"""Which of the two Neuron engines serves, and why.
+
+The library engine's graphs have years on real devices, so `auto` keeps it for whatever it can serve.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from launcher.plan.shape import resolve_shape
+from launcher.preflight import sdk
+from launcher.preflight.finding import Finding, ok, warn
+from launcher.preflight.hardware import Target
+from launcher.settings.options import Options, origin_of
+from launcher.settings.table import BY_NAME
+from shard.artifact.manifest import MANIFEST
+from shard.backends.profile import Features
+from shard.backends.profiles import PROFILES, is_supported
+from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.spec import ModelSpec
+from shard.config import GRAPH_SETTINGS, NeuronEngine, ShardConfig
+from shard.types import SetupError
+
+
+class EngineChoice(NamedTuple):
+    engine: NeuronEngine
+    origin: str
+    refusal: SetupError | None = None  # where `auto` found that neither engine serves the model
+
+
+def choose_engine(options: Options, checkpoint: Checkpoint | None, target: Target) -> EngineChoice:
+    if options.neuron_engine:
+        return EngineChoice(options.neuron_engine, origin_of(options, "neuron_engine"))
+    if checkpoint and checkpoint.manifest:
+        return EngineChoice(checkpoint.manifest.graphs.neuron_engine, f"the artifact's {MANIFEST}")
+    is_absent = sdk.lacks_library(options.emulate)
+    by_library = checkpoint and _refusal(options, checkpoint, target, "library")
+    if by_library:
+        reason = f"the library engine cannot serve this ({by_library.cause.rstrip('.')})"
+    elif wishes := _native_wishes(options):
+        reason = f"only it honours {' and '.join(wishes)}"
+    elif is_absent:
+        reason = "transformers-neuronx is not installed"
+    else:
+        return EngineChoice("library", "auto: it serves this model")
+    by_native = checkpoint and _refusal(options, checkpoint, target, "native")
+    if not by_native:
+        return EngineChoice("native", f"auto: {reason}")
+    if not by_library:
+        return EngineChoice("library", "auto: only it serves this model")
+    return EngineChoice("native" if is_absent else "library", "auto", _both(by_library, by_native))
+
+
+def describe_engine(choice: EngineChoice, options: Options, spec: ModelSpec, config: ShardConfig) -> Finding:
+    """Which engine runs, what the other would add, and which of the given settings this one cannot honour."""
+    chosen = f"{choice.engine} ({choice.origin})"
+    if choice.engine == "native":
+        if is_supported(spec, replace(config, neuron_engine="library")):
+            chosen += "; the library engine (--neuron-engine library) would add graphs that devices have run"
+        chosen += "; the native graphs have not been tried on a device, which `neuron-shard verify` does"
+        if options.enable_prefill_logprobs is False:
+            return warn(
+                f"{chosen}; {origin_of(options, 'enable_prefill_logprobs')} cannot turn prompt logprobs off"
+            )
+        return ok(chosen)
+    native = replace(config, neuron_engine="native", speculate=1)
+    if is_supported(spec, native):
+        ours, theirs = (
+            _abilities(PROFILES[each.engine].capabilities(spec, each)) for each in (config, native)
+        )
+        added = ", ".join(ability for ability in theirs if ability not in ours)
+        chosen += f"; the native engine (--neuron-engine native) would add {added}"
+    if wishes := _native_wishes(options):
+        return warn(f"{chosen}; this engine cannot honour {' and '.join(wishes)}")
+    return ok(chosen)
+
+
+def _abilities(features: Features) -> list[str]:
+    named = {
+        "prefix reuse, chunked prefill": features.appends,
+        "speculation": features.max_drafts,
+        "prompt logprobs": features.prompt_logits,
+    }
+    return [name for name, has in named.items() if has]
+
+
+def _native_wishes(options: Options) -> list[str]:
+    """The flags and variables that ask for something which the library engine lacks."""
+    names = [
+        name
+        for name, setting in GRAPH_SETTINGS.items()
+        if "library" not in setting.engines and options.asked(name) not in (None, setting.default)
+    ]
+    if options.prefill_chunk_tokens:
+        names.append("prefill_chunk_tokens")
+    # TGI's own variables are in maps that were written for GPUs, and do not move those to another engine.
+    reuse_origin = options.origins.get("prefix_caching")
+    if options.prefix_caching and reuse_origin not in (None, *BY_NAME["prefix_caching"].fallbacks):
+        names.append("prefix_caching")
+    return [origin_of(options, name) for name in names]
+
+
+def _refusal(
+    options: Options, checkpoint: Checkpoint, target: Target, engine: NeuronEngine
+) -> SetupError | None:
+    try:
+        config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
+        PROFILES[engine].check(checkpoint.spec, config)
+    except SetupError as error:
+        return error
+    return None
+
+
+def _both(library: SetupError, native: SetupError) -> SetupError:
+    if library.cause == native.cause:
+        return library
+    return SetupError(
+        f"Neither Neuron engine serves this. Library: {library.cause.rstrip('.')}. Native: {native.cause}",
+        f"for the library engine, {library.fix.rstrip('.')}; for the native one, {native.fix}",
+    )

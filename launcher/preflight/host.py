@@ -7,14 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from shard.environment import path_variable, variable
-from shard.processor import thread_count
+from shard.processor import control_groups, thread_count
 from shard.types import SetupError
 
 _CORES_PER_DEVICE = 2
-_CGROUP_FILES = {  # controller -> (limit, the line of memory.stat that cannot be reclaimed)
-    "": ("memory.max", "anon"),
-    "memory": ("memory.limit_in_bytes", "total_rss"),
-}
+# For cgroup v2 and v1: the limit, and the line of memory.stat that cannot be reclaimed.
+_CGROUP_FILES = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 
 
 @dataclass(frozen=True)
@@ -103,14 +101,8 @@ def _memory(root: Path) -> Memory | None:
         return None
     total, available = info["MemTotal"] * 1024, info.get("MemAvailable", info["MemTotal"]) * 1024
     memory = Memory(total, available, "this host", info.get("SwapTotal", 0) * 1024)
-    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limit_file, used_line = _CGROUP_FILES[controller]
-        path = Path(group.lstrip("/"))
-        # A parent's limit binds too, and a container sees its own group as the root.
-        for folder in (root / "sys/fs/cgroup" / controller / each for each in (path, *path.parents)):
+    for folder in control_groups("memory", root / "sys/fs/cgroup", root / "proc/self/cgroup"):
+        for limit_file, used_line in _CGROUP_FILES:
             limit = _read(folder / limit_file)
             if limit.isdigit() and int(limit) < memory.total:
                 free = max(0, int(limit) - _table(folder / "memory.stat").get(used_line, 0))

@@ -6,6 +6,7 @@ the CPU's cache and a batch does not. Exponentials are the main cost, so a tail 
 
 import math
 import threading
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ _BLOCK = 256
 _SAFE_EXPONENT = 50.0
 # The most that a skipped tail can weigh, as a share of the whole. It bounds a logprob's error.
 _NEGLIGIBLE = 5e-5
+_ROUNDING = 5e-6  # how far float32 weights may be from the true ones, as a share
 _FEW = 1024  # for so few tokens, a shortcut costs more than it saves
 
 _buffers = threading.local()
@@ -57,15 +59,14 @@ class Distribution:
         self._nucleus_is_implicit = False
         if ids is None:
             self._blocks = _blocks(len(logits))
-            self._weights = self._exponentiate(self._blocks.reshape(-1)[: len(logits)])
+            self._weights = self._exponentiate(logits, self._blocks.reshape(-1)[: len(logits)])
             self._block_masses = np.einsum("ij->i", self._blocks)
             self._mass = float(self._block_masses.sum())
         else:
-            self._weights = self._exponentiate(np.empty_like(logits))
+            self._weights = self._exponentiate(logits, np.empty_like(logits))
             self._mass = float(self._weights.sum())
 
-    def _exponentiate(self, out: Floats) -> Floats:
-        exponents = self._logits
+    def _exponentiate(self, exponents: Floats, out: Floats) -> Floats:
         if self._shift:
             exponents = np.subtract(exponents, np.float32(self._shift), out=out)
         if self._scale != 1:
@@ -79,20 +80,39 @@ class Distribution:
         self._mass = float(self._weights.sum())
         self._nucleus_is_implicit = False
 
-    def keep_top_p(self, top_p: float) -> None:
+    def keep_top_p(self, top_p: float, all_logits: Callable[[], Floats] | None = None) -> None:
+        """`all_logits` gives every candidate, if the logits that this was made from already lack a tail."""
         target = top_p * self._mass
         if self._ids is not None:
             # Lighter tokens cannot together outweigh what top-p leaves out, so they need no sorting.
-            heavy = (self._weights >= 0.99 * (self._mass - target) / len(self._ids)).nonzero()[0]
-            self._keep(heavy[filters.top_mass(self._weights[heavy], target)])
+            spare = self._mass * (1 - 2 * _NEGLIGIBLE) - target
+            heavy = (self._weights >= 0.99 * spare / len(self._ids)).nonzero()[0]
+            self._keep_nucleus(heavy, top_p, all_logits)
             return
         heavy = self._heavier_than(_NEGLIGIBLE * target)
-        weights = self._weights[heavy]
-        if weights.sum(dtype=np.float64) >= target:
-            self._keep(heavy[filters.top_mass(weights, target)])
+        if self._weights[heavy].sum(dtype=np.float64) >= target:
+            self._keep_nucleus(heavy, top_p, all_logits)
         else:
             # The nucleus ends deep in the tail. Testing the token drawn is cheaper than listing it.
             self._mass, self._nucleus_is_implicit = target, True
+
+    def _keep_nucleus(self, heavy: Positions, top_p: float, all_logits: Callable[[], Floats] | None) -> None:
+        """A skipped tail or rounding could move the edge by a token, so a close call is made exactly."""
+        weights, target = self._weights[heavy], top_p * self._mass
+        kept = filters.top_mass(weights, target)
+        inside = weights[kept]
+        excess, edge = float(inside.sum(dtype=np.float64)) - target, float(inside.min())
+        lacks_tail = all_logits is not None or len(self._candidates[0]) > len(self._logits)
+        doubt = target * (_ROUNDING + _NEGLIGIBLE * lacks_tail)
+        if edge > _NEGLIGIBLE / 2 * target and not doubt < excess < edge - _ROUNDING * target:
+            everything = self._weights
+            if lacks_tail:
+                logits = all_logits() if all_logits else self._candidates[0]
+                everything = self._exponentiate(logits, np.empty_like(logits))
+            exact = np.exp((self._logits[heavy].astype(np.float64) - self._shift) * self._scale)
+            light = everything.sum(dtype=np.float64) - weights.sum(dtype=np.float64)
+            kept = filters.top_mass(exact, top_p * float(exact.sum() + light))
+        self._keep(heavy[kept])
 
     def keep_typical(self, typical_p: float) -> None:
         if self._nucleus_is_implicit:

@@ -24,7 +24,7 @@ def top_k(values: Floats, k: int) -> Positions:
     return close[contenders >= np.partition(contenders, -k)[-k]]
 
 
-def top_mass(weights: Floats, mass: float) -> Positions:
+def top_mass(weights: Floats | NDArray[np.float64], mass: float) -> Positions:
     """The fewest of the heaviest weights that add up to `mass`. Earlier positions win ties."""
     heaviest = weights.argmax()
     if weights[heaviest] >= mass:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -129,12 +130,19 @@ class Sampler:
             values, ids = values[kept], kept if ids is None else ids[kept]
         distribution = Distribution(values, ids, vocab_size, peak, sampling.temperature)
         if sampling.top_p < 1:
-            distribution.keep_top_p(sampling.top_p)
+            lacks_tail = shortlist.ids is not None and not 0 < sampling.top_k <= len(values)
+            distribution.keep_top_p(
+                sampling.top_p, partial(self._top_k_of, whole_row) if lacks_tail else None
+            )
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
         token = distribution.draw(self._rng)
         logit = values[token if ids is None else ids.searchsorted(token)]
         return Choice(token, float(logit), lambda: distribution)
+
+    def _top_k_of(self, whole_row: Callable[[], Floats]) -> Floats:
+        row = whole_row()
+        return row[filters.top_k(row, self._sampling.top_k)] if self._sampling.top_k else row
 
 
 def logprobs_of(logits: Floats, tokens: Sequence[int]) -> list[float]:

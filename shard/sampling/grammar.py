@@ -1,30 +1,29 @@
 """Constrained decoding through llguidance."""
 
-import json
-import queue
+import contextlib
+import hashlib
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from shard.grammar.translation import start
+from shard.grammar.worker import Worker, WorkerError
 from shard.limits import MAX_GRAMMAR_CHARACTERS
-from shard.sampling.dialects import close_objects, rust_regex, simplify
 from shard.sampling.filters import Positions
 from shard.types import GrammarType, RequestError
 
-COMPILE_SECONDS = 2.0
-STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up COMPILE_SECONDS more
+COMPILE_SECONDS = 0.6  # of CPU
+STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up _SPARE_SECONDS more
 
+_SPARE_SECONDS = 2.0
 _CACHED_GRAMMARS = 64
-_CACHED_SECONDS = 4.0
-# llguidance recurses along a chain of $refs, and overflowing the usual stack would kill the process.
-_COMPILER_STACK_BYTES = 512 << 20
-# Verbose errors quote the text generated so far, and errors are logged.
-_LIMITS = LLParserLimits(verbose_errors=False)
+_CACHED_SECONDS = 1.0  # a second of compiling builds at most about 120 MB
+_LONGEST_CAUSE = 300
 
 
 class Constraint:
@@ -37,7 +36,7 @@ class Constraint:
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
-        self._seconds_left = COMPILE_SECONDS
+        self._seconds_left = _SPARE_SECONDS
 
     def allowed_ids(self) -> Positions:
         started = time.thread_time()
@@ -75,39 +74,75 @@ class Constraint:
 class _Compiled(NamedTuple):
     outcome: LLMatcher | str  # a matcher at its start, or why there is none
     seconds: float  # stands for the matcher's memory, which llguidance does not report
-    late: "queue.SimpleQueue[_Compiled] | None" = None  # where a compilation that was left behind may end
 
 
 class GrammarCompiler:
-    """Compiles grammars within limits of size and time, and remembers the outcome, failures too."""
+    """Compiles grammars within limits of size, time and memory, and remembers the outcome, failures too.
+
+    Any thread may call it. One grammar compiles at a time, and a remembered one does not wait for that.
+    """
 
     def __init__(self, tokenizer_json: Callable[[], str], eos_ids: Collection[int], vocab_size: int) -> None:
         self._tokenizer_json = tokenizer_json
         self._eos_ids = sorted(eos_ids)
         self._vocab_size = vocab_size
         self._tokenizer: LLTokenizer | None = None
-        self._cache: dict[tuple[GrammarType, str], _Compiled] = {}  # least recently used first
+        self._worker = Worker()
+        self._compiling = threading.Lock()
+        self._cache: dict[tuple[GrammarType, bytes], _Compiled] = {}  # least recently used first
+        self._cache_lock = threading.Lock()
+
+    def prepare(self) -> None:
+        """Index the vocabulary now, as the first grammar otherwise does while it holds the interpreter."""
+        with self._compiling, contextlib.suppress(RequestError):  # each request with a grammar will be told
+            self._load_tokenizer()
 
     def constraint(self, kind: GrammarType, text: str) -> Constraint:
         if kind is GrammarType.NONE:
             raise _unusable("its grammar_type is not set")
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise _unusable(f"it has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}")
-        cache = self._cache
-        compiled = cache.pop((kind, text), None) or _compile_in_time(self._load_tokenizer(), kind, text)
-        if compiled.late and not compiled.late.empty():
-            compiled = compiled.late.get()
-        cache[kind, text] = compiled
-        while len(cache) > _CACHED_GRAMMARS or sum(kept.seconds for kept in cache.values()) > _CACHED_SECONDS:
-            del cache[next(iter(cache))]
+        key = kind, hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        if not (compiled := self._recall(key)):
+            with self._compiling:
+                compiled = self._recall(key) or self._remember(key, self._compile(kind, text))
         if isinstance(compiled.outcome, str):
-            raise _unusable(compiled.outcome)
+            raise RequestError(compiled.outcome)
         return Constraint(
             compiled.outcome.deep_copy(), self._load_tokenizer(), self._eos_ids, self._vocab_size
         )
 
+    def _recall(self, key: tuple[GrammarType, bytes]) -> _Compiled | None:
+        with self._cache_lock:
+            if compiled := self._cache.pop(key, None):
+                self._cache[key] = compiled
+            return compiled
+
+    def _remember(self, key: tuple[GrammarType, bytes], compiled: _Compiled) -> _Compiled:
+        with self._cache_lock:
+            cache = self._cache
+            while cache and (
+                len(cache) >= _CACHED_GRAMMARS
+                or sum(kept.seconds for kept in cache.values()) + compiled.seconds > _CACHED_SECONDS
+            ):
+                del cache[next(iter(cache))]
+            cache[key] = compiled
+        return compiled
+
+    def _compile(self, kind: GrammarType, text: str) -> _Compiled:
+        tokenizer = self._load_tokenizer()
+        try:
+            grammar, refusal = self._worker.translate(text, kind is GrammarType.REGEX, COMPILE_SECONDS)
+        except WorkerError as error:
+            raise _unusable(f"{error}; send the request again") from error
+        if grammar:
+            started = time.thread_time()
+            matcher = start(grammar, tokenizer)  # lets other threads run
+            if not (refusal := matcher.get_error()):
+                return _Compiled(matcher, time.thread_time() - started)
+        return _Compiled(str(_unusable(refusal)), 0)
+
     def _load_tokenizer(self) -> LLTokenizer:
-        # On first use, because its token trie costs memory that most deployments never need.
         if self._tokenizer is None:
             if not self._eos_ids:
                 raise _unusable("the model has no EOS token to end it with")
@@ -118,57 +153,18 @@ class GrammarCompiler:
         return self._tokenizer
 
 
-def _compile_in_time(tokenizer: LLTokenizer, kind: GrammarType, text: str) -> _Compiled:
-    """Compiling cannot be interrupted, so a slow one is left behind to run out of llguidance's fuel."""
-    done: queue.SimpleQueue[_Compiled] = queue.SimpleQueue()
-
-    def work() -> None:
-        compiled = _compile(tokenizer, kind, text)
-        if compiled.seconds <= COMPILE_SECONDS:  # of CPU: if it is late, the host was busy
-            done.put(compiled)
-
-    usual_stack = threading.stack_size(_COMPILER_STACK_BYTES)
-    try:
-        threading.Thread(target=work, daemon=True).start()
-    finally:
-        threading.stack_size(usual_stack)
-    try:
-        return done.get(timeout=COMPILE_SECONDS)
-    except queue.Empty:
-        return _Compiled(f"compiling it takes more than {COMPILE_SECONDS:g} s; simplify it", 0, done)
-
-
-def _compile(tokenizer: LLTokenizer, kind: GrammarType, text: str) -> _Compiled:
-    try:
-        for grammar in _readings(kind, text):
-            matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-            matcher.compute_bitmask()  # some faults show only here, and copies inherit the work
-            if not matcher.is_error():
-                return _Compiled(matcher, time.thread_time())
-        return _Compiled(matcher.get_error(), 0)
-    except (ValueError, RecursionError) as error:
-        return _Compiled(str(error), 0)
-
-
-def _readings(kind: GrammarType, text: str) -> Iterator[str]:
-    if kind is GrammarType.REGEX:
-        yield LLMatcher.grammar_from_regex(rust_regex(text))
-        return
-    schema = simplify(json.loads(text))
-    # Closing objects can make a schema unsatisfiable, and then it is taken as written.
-    for variant in (close_objects(schema), schema):
-        # Bounded white space, or a model may pad until it runs out of tokens.
-        yield LLMatcher.grammar_from_json_schema(
-            json.dumps(variant), defaults={"whitespace_pattern": " ", "coerce_one_of": True}
-        )
-
-
 def _unusable(cause: str) -> RequestError:
-    # llguidance also points into the Lark text that it wraps a grammar in, which the user never wrote.
-    summary = " ".join(re.sub(r"^at \d+\(\d+\): |\n\s*\d+ \| start:[\s\S]*", "", cause).split())
+    """The cause may quote the client's text, so it is made one short line of printable characters."""
+    if cause.startswith("panic"):  # llguidance has run out of numbers for its symbols
+        cause = "it is too large to compile; simplify it"
+    # llguidance also points into the text that we gave it, which the user never wrote.
+    cause = re.split(r"\n {0,9}(?:[0-9]{1,9} \| start:|while processing )", cause, maxsplit=1)[0]
+    summary = " ".join(re.sub(r"\Aat [0-9]{1,9}\([0-9]{1,9}\): ", "", _shortened(cause, 4000)).split())
     summary = summary.removesuffix(" <non-verbose/>").replace("NoExtensionBias", "no text can match it")
-    if summary.startswith(("Unknown format", "Unimplemented keys")):
-        summary += ". That cannot be enforced: take it out of the schema"
-    if len(summary) > 300:  # llguidance quotes the grammar between its headline and its reason
-        summary = f"{summary[:120]} ... {summary[-170:]}"
-    return RequestError(f"The grammar cannot be used: {summary}")
+    printable = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in summary)
+    return RequestError(f"The grammar cannot be used: {_shortened(printable, _LONGEST_CAUSE)}")
+
+
+def _shortened(text: str, most: int) -> str:
+    """llguidance quotes the grammar between its headline and its reason."""
+    return text if len(text) <= most else f"{text[: most * 2 // 5]} ... {text[-most * 3 // 5 :]}"

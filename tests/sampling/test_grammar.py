@@ -1,8 +1,8 @@
-import contextlib
 import json
 import re
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from shard.limits import MAX_GRAMMAR_CHARACTERS
@@ -11,7 +11,6 @@ from shard.sampling.grammar import GrammarCompiler
 from shard.text import Vocabulary
 from shard.types import GrammarType, RequestError
 from tests.support.models import BOS, EOS, VOCAB_SIZE
-from tests.support.shards import wait_until
 
 REGEX, JSON = GrammarType.REGEX, GrammarType.JSON
 
@@ -21,9 +20,22 @@ def vocabulary(tiny_model):
     return Vocabulary.load(tiny_model())
 
 
-@pytest.fixture
-def compiler(vocabulary):
+def new_compiler(vocabulary):
     return GrammarCompiler(vocabulary.tokenizer.to_str, vocabulary.eos_ids, VOCAB_SIZE)
+
+
+@pytest.fixture(scope="module")
+def compiler(vocabulary):
+    return new_compiler(vocabulary)
+
+
+def optional_integers(count):
+    return {"type": "object", "properties": {f"p{number}": {"type": "integer"} for number in range(count)}}
+
+
+def chain(links):
+    definitions = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"type": "integer"}}}
 
 
 @pytest.fixture
@@ -142,11 +154,24 @@ def test_json_cannot_be_padded_without_end(accepts):
         (REGEX, "a" * (MAX_GRAMMAR_CHARACTERS + 1), "the limit is 500000"),
         (REGEX, "(" * 5000 + ")" * 5000, "nested"),
         (JSON, "{nope", "Expecting property name"),
-        (JSON, "[" * 100_000, "recursion"),
+        (JSON, "[" * 100_000, "nested too deeply"),
+        (JSON, '{"items":' * 200 + "{}" + "}" * 200, "128 levels"),
+        (REGEX, "a{" + "1" * 300_000, "more than 50000 characters"),
+        (REGEX, "a{" + "1" * 300_000 + "}", "more than 10 digits"),
+        (REGEX, "[ab](c{1000}){300}", "more than 50000 characters"),
+        (REGEX, "a\\", "backslash"),
+        (REGEX, "\n" * 40_000 + "\x1bc(", "unclosed"),
+        (JSON, json.dumps({"format": "a\nINFO forged\x1b[2J\u2028" * 9000}), "format 'a.nINFO forged.x1b"),
+        (JSON, json.dumps({"properties": {"\x1b\n\u202e" * 9000: {"type": 1}}}), "at #/properties/.x1b"),
+        (JSON, json.dumps(optional_integers(1001)), "1001 optional properties, and the limit is 1000"),
+        (JSON, json.dumps({"required": list(map(str, range(5001)))}), "the limit is 5000"),
+        (JSON, json.dumps({"enum": list(range(20_001))}), "the limit is 20000"),
+        (JSON, json.dumps(chain(200)), "128 links"),
+        (JSON, '{"type": "array", "minItems": 1000000}', "minItems. is over 50000"),
         (JSON, '{"type": "wombat"}', "wombat"),
         (JSON, '{"type": "string", "not": {"const": "a"}}', "not"),
         (JSON, '{"type": "array", "uniqueItems": true}', "uniqueItems.*take it out"),
-        (JSON, '{"$ref": "other.json"}', "does not fetch"),
+        (JSON, '{"$ref": "other.json"}', "do not fetch"),
         (GrammarType.NONE, "a", "grammar_type"),
     ],
     ids=lambda value: str(value)[:20],
@@ -155,17 +180,23 @@ def test_an_unusable_grammar_is_refused_briefly_with_its_cause(compiler, kind, s
     with pytest.raises(RequestError, match=f"cannot be used: .*{cause}") as refusal:
         compiler.constraint(kind, source)
     assert len(str(refusal.value)) < 400
+    assert str(refusal.value).isprintable()
 
 
-def test_a_long_chain_of_references_does_not_overflow_the_stack(accepts, monkeypatch):
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 60)
-    chain = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(13_000)}
-    assert accepts(JSON, {"$ref": "#/$defs/d0", "$defs": {**chain, "d13000": {"type": "integer"}}}, "7")
+def test_grammars_within_the_limits_are_followed_to_the_end(accepts, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 10)
+    assert accepts(JSON, chain(100), "7")
+    assert accepts(JSON, optional_integers(1000), '{"p1": 1, "p2": 2, "p999": 3}')
 
 
-def test_grammars_compile_once_and_requests_do_not_share_a_position(compiler, vocabulary, monkeypatch):
-    compiled, real = [], grammar._compile
-    monkeypatch.setattr(grammar, "_compile", lambda *args: compiled.append(args[2]) or real(*args))
+def test_a_schema_may_start_with_a_byte_order_mark(compiler):
+    assert len(compiler.constraint(JSON, '\ufeff{"type": "null"}').allowed_ids())
+
+
+def test_grammars_compile_once_and_requests_do_not_share_a_position(vocabulary, monkeypatch):
+    compiler, compiled = new_compiler(vocabulary), []
+    real = compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(args[1]) or real(*args))
     monkeypatch.setattr(grammar, "_CACHED_GRAMMARS", 2)
     compiler.constraint(REGEX, "x").advance(vocabulary.encode("x", False)[0])
     assert EOS not in compiler.constraint(REGEX, "x").allowed_ids()
@@ -174,31 +205,52 @@ def test_grammars_compile_once_and_requests_do_not_share_a_position(compiler, vo
     assert compiled == ["x", "y", "z", "y"]
 
 
-def test_a_slow_compilation_is_abandoned_and_not_tried_again(compiler, monkeypatch):
-    release, attempts = threading.Event(), threading.Semaphore(0)
-    slow = grammar._Compiled("unused", seconds=5)
-    monkeypatch.setattr(grammar, "_compile", lambda *args: attempts.release() or (release.wait() and slow))
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
-    for _ in range(2):
-        with pytest.raises(RequestError, match="takes more than 0.01 s"):
-            compiler.constraint(REGEX, "a")
-    release.set()
-    assert attempts.acquire(timeout=30)
-    assert not attempts.acquire(blocking=False)
+def test_threads_each_get_their_own_grammar(compiler, vocabulary):
+    letters = "abcdefgh" * 10
+    with ThreadPoolExecutor(8) as threads:
+        allowed = threads.map(lambda letter: compiler.constraint(REGEX, letter).allowed_ids(), letters)
+    assert "".join(vocabulary.decode(ids.tolist()) for ids in allowed) == letters
 
 
-def test_a_grammar_that_was_late_on_a_busy_host_is_not_refused_for_good(compiler, monkeypatch):
-    release, real = threading.Event(), grammar._compile
-    monkeypatch.setattr(grammar, "_compile", lambda *args: release.wait() and real(*args)._replace(seconds=0))
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.01)
+def test_a_slow_compilation_is_stopped_and_not_tried_again(vocabulary, monkeypatch):
+    compiler, workers = new_compiler(vocabulary), set()
+    compiler.constraint(REGEX, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar, "COMPILE_SECONDS", 0.05)
+        for _ in range(2):
+            with pytest.raises(RequestError, match="takes more than 0.05 s"):
+                compiler.constraint(JSON, '{"type": "integer", "multipleOf": 9999991}')
+            workers.add(compiler._worker._process.pid)
+    (stopped,) = workers
+    assert not psutil.pid_exists(stopped)
+    assert len(compiler.constraint(REGEX, "b").allowed_ids()) == 1
 
-    def is_usable():
-        with contextlib.suppress(RequestError):
-            return compiler.constraint(REGEX, "a")
 
-    assert not is_usable()
-    release.set()
-    wait_until(is_usable)
+def test_a_compilation_that_needs_too_much_memory_is_stopped(compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 20)
+    with pytest.raises(RequestError, match="more than 128 MB"):
+        compiler.constraint(REGEX, r"\p{L}" * 49_000)
+
+
+def test_a_worker_that_has_died_is_replaced_and_none_outlives_its_compiler(vocabulary):
+    compiler = new_compiler(vocabulary)
+    compiler.constraint(REGEX, "a")
+    compiler._worker._process.kill()
+    compiler._worker._process.wait()
+    assert len(compiler.constraint(REGEX, "b").allowed_ids()) == 1
+    pid = compiler._worker._process.pid
+    del compiler
+    assert not psutil.pid_exists(pid)
+
+
+def test_after_preparing_no_request_has_to_index_the_vocabulary(vocabulary):
+    readings = []
+    compiler = GrammarCompiler(lambda: readings.append(1) or vocabulary.tokenizer.to_str(), [EOS], VOCAB_SIZE)
+    compiler.prepare()
+    assert len(readings) == 1
+    compiler.constraint(REGEX, "a")
+    assert len(readings) == 1
+    GrammarCompiler(vocabulary.tokenizer.to_str, [], VOCAB_SIZE).prepare()  # a model with no EOS still starts
 
 
 def test_a_grammar_that_is_slow_at_every_token_is_stopped(compiler, monkeypatch):

@@ -1,0 +1,111 @@
+"""The objects and arrays of a case, with all of its parts merged."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shard.grammar.cases import ANYTHING, Case, Cases
+from shard.grammar.dialects import Schema
+from shard.grammar.scalars import Scalars
+from shard.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+
+_OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+
+
+@dataclass
+class Members:
+    case: Case
+    listed: dict[str, list[Case]]
+    required: dict[str, None]
+    patterns: dict[str, list[Case]]
+    rest: list[Case]  # for a name that is not listed and matches no pattern
+    least: int
+    most: int | None
+
+
+@dataclass
+class Items:
+    first: list[list[Case]]
+    rest: list[Case]
+    least: int
+    most: int | None
+
+    def at(self, place: int) -> list[Case]:
+        return self.first[place] if place < len(self.first) else self.rest
+
+
+class Containers:
+    def __init__(self, cases: Cases, scalars: Scalars) -> None:
+        self._cases = cases
+        self._scalars = scalars
+        self._document = cases.document
+
+    def members(self, case: Case) -> Members:
+        """As the schema has them."""
+        field, required = self._document.field, self._cases.required(case)
+        names = (
+            dict.fromkeys(name for part in case.parts for name in field(part, "properties", dict)) | required
+        )
+        for what, count, limit in (
+            ("properties", len(names), MAX_PROPERTIES),
+            ("optional properties", len(names) - len(required), MAX_OPTIONAL_PROPERTIES),
+        ):
+            if count > limit:
+                raise self._document.fault(
+                    case.parts[0], f"an object has {count} {what}, and the limit is {limit}"
+                )
+        patterns = {}
+        for owner in case.parts:
+            for pattern in field(owner, "patternProperties", dict):
+                self._cases.spend(len(case.parts))
+                patterns[self._scalars.pattern(owner, pattern)] = self._cases.of_all(
+                    field(part, "patternProperties", dict).get(
+                        pattern, part.get("additionalProperties", True)
+                    )
+                    for part in case.parts
+                )
+        rest = self._cases.of_all(part.get("additionalProperties", True) for part in case.parts)
+        listed = {name: self._member(case, name) for name in names}
+        return Members(case, listed, required, patterns, rest, *self._cases.size_range(case, "Properties"))
+
+    def members_to_write(self, case: Case) -> Members:
+        """As in TGI, an object that lists properties and says nothing of others gets no others."""
+        members = self.members(case)
+        keys = {key for part in case.parts for key in part}
+        if "properties" in keys and not keys & _OPENING:
+            members.rest = self._cases.of(False)
+        return members
+
+    def member(self, members: Members, name: str) -> list[Case]:
+        if name in members.listed:
+            return members.listed[name]
+        return self._member(members.case, name) if members.patterns else members.rest
+
+    def _member(self, case: Case, name: str) -> list[Case]:
+        schemas = []
+        for part in case.parts:
+            patterns = part.get("patternProperties", {})
+            self._cases.spend(1 + len(patterns))
+            own = [part["properties"][name]] if name in part.get("properties", ()) else []
+            for pattern, schema in patterns.items():
+                if self._scalars.matches(self._scalars.pattern(part, pattern), name):
+                    own.append(schema)
+            schemas += own or [part.get("additionalProperties", True)]
+        return self._cases.of_all(schemas)
+
+    def items(self, case: Case) -> Items:
+        rules = [rule for part in case.parts for rule in self._item_rules(part)]
+        length = max((len(first) for first, _ in rules), default=0)
+        self._cases.spend(length * len(rules))
+        first = [
+            self._cases.of_all(first[place] if place < len(first) else rest for first, rest in rules)
+            for place in range(length)
+        ]
+        rest = self._cases.of_all(rest for _, rest in rules) if rules else ANYTHING
+        return Items(first, rest, *self._cases.size_range(case, "Items"))
+
+    def _item_rules(self, part: Schema) -> list[tuple[list[Any], Any]]:
+        """Schemas for the first items, and one for the others. Before draft 2020, `items` could be either."""
+        items, prefix = part.get("items", True), self._document.field(part, "prefixItems", list)
+        if isinstance(items, list):
+            return [(items, part.get("additionalItems", True)), (prefix, True)]
+        return [(prefix, items)] if self._document.has_prefix_items else [([], items), (prefix, True)]

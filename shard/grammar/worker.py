@@ -1,0 +1,125 @@
+"""A child process that translates each new grammar and tries it out, under limits on time and memory.
+
+llguidance cannot be interrupted, and translating would hold the interpreter that every stream needs.
+A process can be stopped, and gives its memory back. What it has compiled is safe for the shard to compile.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import resource
+import select
+import signal
+import subprocess
+import sys
+import weakref
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from shard.grammar.patterns import rust_regex
+from shard.grammar.translation import schema_grammar, start
+from shard.limits import MAX_GRAMMAR_DEPTH
+
+MEMORY_BYTES = 128 << 20
+_PATIENCE_SECONDS = 30  # by the clock. The real limit is on CPU time, so that a busy host refuses nothing
+_SMALLEST_THREAD_STACK = 2 << 20  # what glibc gives a thread where the stack is unlimited
+_TOO_LARGE = (
+    f"compiling it needs more than {MEMORY_BYTES >> 20} MB of memory, or too deep a stack; simplify it"
+)
+
+
+class Verdict(NamedTuple):
+    grammar: str = ""
+    refusal: str = ""
+
+
+class WorkerError(Exception):
+    """The worker failed for a reason that is not the grammar's."""
+
+
+class Worker:
+    """Starts its process when one is needed. For one caller at a time."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def translate(self, text: str, is_regex: bool, seconds: float) -> Verdict:
+        process = self._process if self._process and self._process.poll() is None else self._start()
+        assert process.stdin and process.stdout
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            pickle.dump((text, is_regex, seconds), process.stdin)
+            process.stdin.flush()
+            reply = select.poll()
+            reply.register(process.stdout, select.POLLIN)
+            if reply.poll(1000 * _PATIENCE_SECONDS):
+                return Verdict(*pickle.load(process.stdout))
+        self._stop()
+        if process.returncode == -signal.SIGPROF:
+            return Verdict(refusal=f"compiling it takes more than {seconds:g} s; simplify it")
+        if process.returncode in (-signal.SIGABRT, -signal.SIGSEGV):
+            return Verdict(refusal=_TOO_LARGE)
+        raise WorkerError(f"the process that compiles grammars ended with status {process.returncode}")
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        if self._process:
+            self._stop()
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # a crash would quote the client's text
+                cwd="/",
+                env={**os.environ, "PYTHONPATH": path, "RUST_BACKTRACE": "0"},
+            )
+        except OSError as error:
+            raise WorkerError(f"the process that compiles grammars did not start: {error}") from error
+        self._stop = weakref.finalize(self, _end, self._process)
+        return self._process
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError), process:
+        process.kill()
+
+
+def judge(text: str, is_regex: bool) -> Verdict:
+    try:
+        if is_regex:
+            grammar = LLMatcher.grammar_from_regex(rust_regex(text))
+        else:
+            grammar = schema_grammar(json.loads(text.removeprefix("\ufeff")))
+        matcher = start(grammar)
+        matcher.compute_ff_bytes()  # as a real tokenizer does for its first mask
+        return Verdict(refusal=matcher.get_error()) if matcher.is_error() else Verdict(grammar)
+    except RecursionError:
+        return Verdict(refusal=f"it is nested too deeply; the limit is {MAX_GRAMMAR_DEPTH} levels")
+    except MemoryError:
+        return Verdict(refusal=_TOO_LARGE)
+    except ValueError as error:
+        return Verdict(refusal=str(error))
+
+
+def _serve() -> None:
+    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    stack = _SMALLEST_THREAD_STACK if stack == resource.RLIM_INFINITY else stack
+    # With half the stack of the shard's threads, what does not overflow here will not there.
+    limits = {resource.RLIMIT_STACK: stack // 2, resource.RLIMIT_DATA: MEMORY_BYTES, resource.RLIMIT_CORE: 0}
+    for name, limit in limits.items():
+        resource.setrlimit(name, (limit, limit))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, wherever it is
+    with contextlib.suppress(EOFError):
+        while True:
+            text, is_regex, seconds = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            verdict = judge(text, is_regex)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pickle.dump(tuple(verdict), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -11,7 +11,7 @@ from botocore.stub import Stubber
 from botocore.validate import validate_parameters
 
 from deploy import sagemaker_endpoint as script
-from launcher.process.supervisor import SHARD_STOP_SECONDS
+from launcher.process.supervisor import LAST_EVENT_SECONDS, SHARD_STOP_SECONDS
 from launcher.settings.hosting import DRAIN_SECONDS
 from tests.support.servers import ROOT
 from tests.support.settings import settings_of
@@ -195,7 +195,7 @@ def test_the_task_has_a_device_its_model_and_time_to_drain():
     assert settings.notes == []
     assert settings.value("model_id") == container["mountPoints"][0]["containerPath"]
     assert container["linuxParameters"]["devices"][0]["hostPath"] == "/dev/neuron0"
-    assert container["stopTimeout"] > DRAIN_SECONDS + SHARD_STOP_SECONDS
+    assert container["stopTimeout"] > DRAIN_SECONDS + LAST_EVENT_SECONDS + SHARD_STOP_SECONDS
 
 
 def test_every_flag_of_the_script_is_in_the_docs(capsys):

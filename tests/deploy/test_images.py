@@ -16,6 +16,7 @@ from launcher.settings.table import TABLE
 from tests.support.containers import Dockerfile, in_container, inside, request, why_no_containers
 from tests.support.peers import peer
 from tests.support.servers import HTTP_SIDES, ROOT, clean_environment, launched, router_for, wait_for
+from tests.support.stand_in_router import write_router
 
 NEURON, CPU = (Dockerfile(ROOT / "deploy" / name) for name in ("Dockerfile", "Dockerfile.cpu"))
 both_images = pytest.mark.parametrize("image", [NEURON, CPU], ids=["neuron", "cpu"])
@@ -38,10 +39,13 @@ def test_the_launcher_is_the_first_process_and_takes_sagemakers_argument(image):
 
 @both_images
 def test_the_router_and_the_base_have_the_same_python(image):
-    source, base = image.all("FROM")
-    assert re.fullmatch(r"ghcr.io/huggingface/text-generation-inference:[\d.]+-neuron AS tgi", source)
-    assert re.search(r"-py310-|python:3\.10-", base)
-    assert "text-generation-router --version" in image.all("RUN")[-1]
+    assert image.all("FROM") == ["${TGI_IMAGE} AS tgi", "${BASE_IMAGE}"]
+    # Only an argument that comes before the first FROM can name an image.
+    assert [word for word, _ in image.instructions[:2]] == ["ARG", "ARG"]
+    # 3.3.5-neuron, which TGI's docs name, was never published.
+    assert image.args["TGI_IMAGE"] == "ghcr.io/huggingface/text-generation-inference:3.3.6-neuron"
+    assert re.search(r"-py310-|python:3\.10-", image.args["BASE_IMAGE"])
+    assert "text-generation-router --version" in image.install
 
 
 @both_images
@@ -63,7 +67,7 @@ def test_all_that_the_package_is_built_from_is_copied(image):
 
 @both_images
 def test_the_modules_that_the_build_imports_exist(image):
-    modules = re.search(r'python -c "import (.*?)"', image.all("RUN")[-1])[1].split(", ")
+    modules = re.search(r'python -c "import (.*?)"', image.install)[1].split(", ")
     assert all((ROOT / f"{module.replace('.', '/')}.py").exists() for module in modules)
 
 
@@ -77,7 +81,19 @@ def test_the_cpu_image_takes_only_torch_from_pytorchs_index_and_keeps_it():
 @both_images
 def test_every_variable_of_an_image_is_one_that_is_read(image):
     known = {name for row in TABLE for name in row.variables + row.fallbacks}
-    assert set(image.env) - known == {"NEURON_SHARD_CACHE"}
+    assert set(image.env) - known <= {"NEURON_SHARD_CACHE", "HF_XET_CACHE", "TEMP"}
+
+
+@both_images
+def test_all_that_an_image_writes_is_under_tmp(image):
+    for name in ("NEURON_SHARD_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "TEMP"):
+        assert Path(image.env[name]).is_relative_to("/tmp")
+
+
+def test_every_build_command_that_we_print_gives_an_image_that_sagemaker_takes():
+    pages = [*(ROOT / "deploy").glob("Dockerfile*"), *(ROOT / "docs").glob("*.md")]
+    commands = [line for page in pages for line in re.findall(r"docker build -.*", page.read_text())]
+    assert commands and all("--provenance=false" in command for command in commands)
 
 
 @pytest.fixture
@@ -93,6 +109,9 @@ def run_image(tiny_model, tmp_path):
     def run(image, *args, side="builtin", model_data=True, entrypoint=None, **env):
         if side != "builtin":
             (tmp_path / "text-generation-router").symlink_to(router_for(side))
+            env["NEURON_SHARD_ROUTER"] = "tgi"
+        else:
+            write_router(tmp_path)  # the images have one, and it must stay unused
         docker = {"HOSTNAME": "3f2a9c1b7d4e", "PATH": f"{tmp_path}:{scripts}:{os.defpath}"}
         private = {"NEURON_SHARD_CACHE": tmp_path, "HUGGINGFACE_HUB_CACHE": tmp_path}
         env = {**docker, **image.env, **private, **env}

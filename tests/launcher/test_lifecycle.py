@@ -7,7 +7,6 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-import httpx
 import psutil
 import pytest
 
@@ -74,13 +73,14 @@ def test_sigterm_lets_a_running_request_finish(start, in_background, side):
         assert_all_end(children)
 
 
-def test_a_request_that_outlasts_the_drain_is_cut_off(start, in_background):
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event(start, in_background):
     with start("--graceful-termination-timeout", "0.2", router="builtin", fault="pause") as server:
         children = server.wait_until_ready().descendants()
-        reply = in_background(server.generate, "Paris", max_new_tokens=TOKENS)
+        body = {"inputs": "Paris", "parameters": {"max_new_tokens": TOKENS}}
+        reply = in_background(server.post, "/generate_stream", body)
         server.wait_for_log("paused")
         server.process.terminate()
-        assert isinstance(reply.exception(), httpx.TransportError)
+        assert '"error"' in reply.result().text.strip().splitlines()[-1]
         assert server.wait() == 0
         assert "still running after 0.2 s were cut off" in server.output()
         assert_all_end(children)

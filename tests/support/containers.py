@@ -43,6 +43,16 @@ class Dockerfile:
         return dict(pair.split("=", 1) for rest in self.all("ENV") for pair in shlex.split(rest))
 
     @property
+    def args(self):
+        return dict(rest.split("=", 1) for rest in self.all("ARG"))
+
+    @property
+    def install(self):
+        """The command that installs the project."""
+        [command] = [rest for rest in self.all("RUN") if "./source" in rest]
+        return command
+
+    @property
     def entrypoint(self):
         return json.loads(self.all("ENTRYPOINT")[-1])
 

@@ -12,7 +12,7 @@ class Run(NamedTuple):
     core: int
     source: int
     target: int
-    count: int
+    length: int
 
 
 def placement(layout: Layout, role: str) -> dict[str, list[Run]]:

@@ -6,7 +6,7 @@ from shard.backends.base import ForwardSpan
 from shard.families import FAMILIES
 from tests.backends.contract import Driver
 from tests.support import native
-from tests.support.models import FEATURED, MULTIMODAL, SMOLLM2, featured_model, oracle, real_model
+from tests.support.models import FEATURED, SMOLLM2, featured_model, oracle, real_model
 from tests.support.neuron import edited_copy
 
 
@@ -26,7 +26,7 @@ def test_each_family(name, cores):
     check(featured_model(name), num_cores=cores)
 
 
-@pytest.mark.parametrize("name", MULTIMODAL)
+@pytest.mark.parametrize("name", ["gemma3", "mistral3"])
 def test_the_text_model_of_a_multimodal_checkpoint(name):
     check(featured_model(name), num_cores=2)
 

@@ -93,10 +93,14 @@ class _Translation:
         self._root = self._node(self._cases.of(schema))
 
     def grammar(self) -> str:
+        names: dict[str, str] = {}
         for node in self._nodes:  # which grows meanwhile
             if node.cases is not ANYTHING:
                 options = (self._option(case, kind) for case in node.cases for kind in case.kinds())
                 node.options = [option for option in options if option]
+                schemas = [option.schema for option in node.options]
+                if all(schema.get("type") not in ("object", "array") for schema in schemas):
+                    node.name = names.setdefault(json.dumps(schemas), node.name)  # equal scalars compile once
         self._find_what_can_finish()
         if not self._root.can_finish:
             raise ValueError("no value that could be written satisfies the schema")
@@ -184,12 +188,7 @@ class _Translation:
 
 
 def _is_named(node: _Node) -> bool:
-    """Plain scalars are written in place. The rest may be shared or recursive."""
-    schemas = [option.schema for option in node.options]
-    return node.can_finish and any(
-        schema.get("type") in ("object", "array") or "allOf" in schema or len(schema.get("enum", ())) > 4
-        for schema in schemas
-    )
+    return node.can_finish and node.cases is not ANYTHING
 
 
 def _body(node: _Node) -> Schema:
@@ -198,6 +197,4 @@ def _body(node: _Node) -> Schema:
 
 
 def _mention(node: _Node) -> Schema | bool:
-    if node.cases is ANYTHING or not node.can_finish:
-        return node.can_finish
-    return {"$ref": f"#/$defs/{node.name}"} if _is_named(node) else _body(node)
+    return {"$ref": f"#/$defs/{node.name}"} if _is_named(node) else node.can_finish

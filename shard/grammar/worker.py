@@ -5,6 +5,7 @@ A process can be stopped, and gives its memory back. What it has compiled is saf
 """
 
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -111,6 +112,7 @@ def _serve() -> None:
     for name, limit in limits.items():
         resource.setrlimit(name, (limit, limit))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, wherever it is
+    gc.disable()  # collecting between grammars is enough, and leaves their time to them
     with contextlib.suppress(EOFError):
         while True:
             text, is_regex, seconds = pickle.load(sys.stdin.buffer)
@@ -119,6 +121,7 @@ def _serve() -> None:
             signal.setitimer(signal.ITIMER_PROF, 0)
             pickle.dump(tuple(verdict), sys.stdout.buffer)
             sys.stdout.buffer.flush()
+            gc.collect(0)
 
 
 if __name__ == "__main__":

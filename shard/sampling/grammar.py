@@ -17,7 +17,7 @@ from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling.filters import Positions
 from shard.types import GrammarType, RequestError
 
-COMPILE_SECONDS = 0.6  # of CPU
+COMPILE_SECONDS = 0.7  # of CPU
 STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up _SPARE_SECONDS more
 
 _SPARE_SECONDS = 2.0

@@ -69,6 +69,7 @@ def test_an_accepted_schema_admits_nothing_invalid_and_never_fails_half_way(draf
 
 
 @pytest.mark.parametrize("draft", ["draft7", "draft2020-12"])
+@pytest.mark.slow
 def test_a_loosened_schema_is_accepted_unless_nothing_satisfies_it(draft):
     worker = Worker()
     for schema, tests in groups(draft):

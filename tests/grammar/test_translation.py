@@ -34,6 +34,7 @@ def check(schema, valid, invalid):
     assert assert_walks_are_valid(schema, grammar, random.Random(0), 20)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("schema", "valid", "invalid"),
     [

@@ -29,10 +29,17 @@ class HttpConfig:
     # within another second. None: it waits for them all.
     drain_seconds: float | None = None
 
+    # The built-in front only.
+    served_model_name: tuple[str, ...] = ()  # further names of the model; OpenAI's routes show the first
+    reasoning: bool = False  # whether a model's thinking goes to `reasoning_content`
+    generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says
+    otlp_endpoint: str | None = None
+    otlp_service_name: str | None = None
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
     def from_json(cls, text: str) -> "HttpConfig":
         fields = json.loads(text)
-        return cls(**{**fields, "cors_allow_origin": tuple(fields["cors_allow_origin"])})
+        return cls(**fields | {name: tuple(each) for name, each in fields.items() if isinstance(each, list)})

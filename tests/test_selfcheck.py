@@ -8,6 +8,7 @@ from shard.config import ShardConfig
 from shard.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import SetupError
+from tests.support import native
 from tests.support.backends import FakeBackend, hashed_logits
 
 
@@ -104,3 +105,11 @@ def test_a_sound_back_end_that_appends_passes_and_ends_up_free(tiny_model, shape
 def test_a_faulty_way_to_continue_a_slot_is_named(tiny_model, fault, way):
     with pytest.raises(SetupError, match=f"found that {way} and a plain"):
         check_slots(Continuing(fault), Vocabulary.load(tiny_model()))
+
+
+def test_the_native_engine_passes_in_bfloat16_until_its_copy_is_broken(tiny_model, monkeypatch):
+    backend = native.load(tiny_model(), dtype="bfloat16", **native.FEWEST_GRAPHS)
+    check_slots(backend, Vocabulary.load(tiny_model()))
+    monkeypatch.setattr(backend._calls, "copy", lambda source, target, length: None)
+    with pytest.raises(SetupError, match="a copy between slots"):
+        check_slots(backend, Vocabulary.load(tiny_model()))

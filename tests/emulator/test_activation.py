@@ -7,7 +7,7 @@ import torch
 
 from shard import emulator
 from shard.backends.load import load_backend
-from shard.backends.neuron.library.support import (
+from shard.neuron_packages import (
     SDK_PACKAGES,
     library_source,
     real_package,
@@ -102,3 +102,13 @@ def test_it_keeps_to_the_container_s_cpu_quota_unless_told_otherwise(monkeypatch
     with neuron.using("double"):
         emulator.activate()
     assert counts == expected
+
+
+def test_without_the_library_it_needs_no_clone_and_still_hides_no_sdk(install):
+    folder = install("neuronxcc", "runtime")
+    with pytest.raises(SetupError, match="never stands in for it"):
+        emulator.activate(library=False)
+    (folder / "runtime.py").unlink()
+    emulator.activate(library=False)
+    assert set(SDK_PACKAGES) <= set(sys.modules)
+    assert library_source() is None

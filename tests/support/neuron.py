@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from shard.backends.base import Span
-from shard.backends.neuron.library.support import real_package
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.neuron_packages import real_package
 from tests.support.models import oracle
 from tests.support.peers import TRANSFORMERS_NEURONX, peer
 

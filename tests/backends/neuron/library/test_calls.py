@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shard.backends.base import Capabilities, Span
+from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.calls import pick_rows
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.static import StaticBackend
-from shard.backends.neuron.library.support import Buckets
 from shard.types import RequestError
 from tests.support.models import VOCAB_SIZE
 from tests.support.neuron import load

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shard.backends.neuron.library.support import FAMILIES
+from shard.backends.neuron.library.layout import FAMILIES
 from tests.backends.contract import BackendContract
 from tests.support import neuron
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shard.backends.base import Span
-from shard.backends.neuron.library.support import CONTINUOUS_FAMILIES, FAMILIES, kv_heads_per_core
+from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES, kv_heads_per_core
 from shard.checkpoint.spec import ModelSpec
 from tests.backends.contract import TOLERANCE, Driver, run_random_schedule
 from tests.support import neuron

@@ -1,0 +1,45 @@
+"""The graphs of ours that are audited. To audit another, add a line to SUBJECTS."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shard import emulator
+from shard.backends.neuron.native.compiling import trace_graphs
+from shard.backends.neuron.native.profile import checked_layout
+from tests.backends.contract import Driver
+from tests.support import native
+from tests.support.models import FEATURED, featured_model
+
+
+def trace_decoder(folder, **settings):
+    """Every graph that these settings give."""
+    emulator.activate(library=False)
+    config, spec = native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})
+    return [traced.module for traced in trace_graphs(checked_layout(spec, config)).values()]
+
+
+def run_decoder(folder, **settings):
+    """Load the model on the emulator, and run each kind of its graphs on real tokens."""
+    backend = native.load(folder, **{**native.FEWEST_GRAPHS, **settings})
+    backend.warmup()
+    native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
+    backend._calls.clear(1)
+
+
+class Subject(NamedTuple):
+    model: Callable  # gives the folder of a tiny model
+    settings: dict  # fields of ShardConfig
+    trace: Callable = trace_decoder
+    run: Callable = run_decoder
+
+
+def family(name, **settings):
+    return Subject(lambda: featured_model(name), {"num_cores": 2, **settings})
+
+
+SUBJECTS = {
+    **{name: family(name) for name in FEATURED},
+    "one core": family("llama", num_cores=1),
+    "bfloat16": family("gemma2", dtype="bfloat16"),
+    "int8": family("llama", dtype="float16", quantize="int8"),
+}

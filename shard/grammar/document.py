@@ -13,7 +13,7 @@ _HOLD_SCHEMAS = SCHEMAS_BY_NAME | {
     "contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties",
 }  # fmt: skip
 _ROOT_URI = "file:///schema"
-_KINDS = {dict: "an object", list: "an array", str: "a string"}
+_KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
 _CONTROL = re.compile(r"\\u00[01]|\x7f")  # in JSON text, a character that has no short escape
 
 

@@ -66,7 +66,7 @@ class _Loosener:
     def _loosen_patterns(self, schema: Schema) -> None:
         if isinstance(pattern := schema.get("pattern"), str):
             del schema["pattern"]
-            lengths = {key: schema[key] for key in ("minLength", "maxLength") if key in schema}
+            lengths: Schema = {key: schema[key] for key in ("minLength", "maxLength") if key in schema}
             with contextlib.suppress(ValueError):
                 plain = without_lookarounds(pattern)
                 if self._can_enforce({"type": "string", "pattern": schema_regex(plain), **lengths}):

@@ -50,7 +50,7 @@ def is_empty(schema: Schema, escapes: str = _SHORT_ESCAPES) -> bool:
 
 def _grammar(schema: str, escapes: str) -> str:
     # Bounded white space, or a model may pad until it runs out of tokens.
-    options = {"whitespace_pattern": " ", "json_allowed_escapes": escapes}
+    options: Any = {"whitespace_pattern": " ", "json_allowed_escapes": escapes}
     return LLMatcher.grammar_from_json_schema(schema, defaults=options)
 
 

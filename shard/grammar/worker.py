@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 from llguidance import LLMatcher
@@ -45,6 +46,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._stop: Callable[[], object] = lambda: None
 
     def translate(self, text: str, is_regex: bool, seconds: float) -> Verdict:
         process = self._process if self._process and self._process.poll() is None else self._start()
@@ -64,8 +66,7 @@ class Worker:
         raise WorkerError(f"the process that compiles grammars ended with status {process.returncode}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        if self._process:
-            self._stop()
+        self._stop()
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
             self._process = subprocess.Popen(

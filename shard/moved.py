@@ -86,6 +86,7 @@ MODULES = {
     "shard.models.tensors": "shard.checkpoint.tensors",
     "shard.models.tokenizer": "shard.checkpoint.tokenizer",
     "shard.models.weights": "shard.checkpoint.weights",
+    "shard.sampling.dialects": "shard.grammar.dialects shard.grammar.patterns",
     "shard.sequence": "shard.engine.sequence",
 }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from shard.families import text_config
 from shard.files import read_optional_json
 from shard.types import RequestError, SetupError, Token
 
@@ -165,8 +166,9 @@ class Vocabulary:
 def _declared_ids(folder: Path, tokenizer: Tokenizer, role: str) -> list[int]:
     """Every id that any of the model's files gives this role."""
     ids: list[int | None] = []
-    for name in ("generation_config.json", "config.json"):
-        declared = read_optional_json(folder / name).get(f"{role}_token_id")
+    config = read_optional_json(folder / "config.json")
+    for content in (read_optional_json(folder / "generation_config.json"), config, text_config(config)):
+        declared = content.get(f"{role}_token_id")
         ids += declared if isinstance(declared, list) else [declared]
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         declared = read_optional_json(folder / name).get(f"{role}_token")

@@ -95,6 +95,14 @@ def test_eos_ids_come_from_every_file(tiny_model, tmp_path):
     assert vocabulary.eos_ids == {2, 7, END_OF_TURN} < vocabulary.special_ids
 
 
+def test_eos_ids_come_from_the_text_model_of_a_multimodal_checkpoint(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "llava", "text_config": {"eos_token_id": 9}})
+    )
+    assert 9 in Vocabulary.load(folder).eos_ids
+
+
 def test_an_unreadable_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(SetupError, match="Cannot read the tokenizer.*tokenizer.json"):

@@ -1,4 +1,4 @@
-"""The FastAPI application: CORS, the GET routes, and the POST routes of `routes.py`."""
+"""The FastAPI application: CORS, health, /info, /metrics and the routes of `routes.py`."""
 
 from functools import cache, partial
 
@@ -7,13 +7,12 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
-from launcher.front.core.errors import ErrorReply
+from launcher.front.core.errors import ApiError, ErrorReply
 from launcher.front.core.request_lifetime import Exchange
 from launcher.front.core.service import Service
 from launcher.front.core.workers import VALIDATION_WORKERS, Worker
-from launcher.front.openai.replies import ModelList
 from launcher.front.openapi import describe
-from launcher.front.routes import ROUTES, Route
+from launcher.front.routes import GET_ROUTES, ROUTES, GetRoute, Route
 from launcher.front.tgi.replies import Info
 from shard import __version__
 
@@ -25,7 +24,7 @@ def create_app(service: Service) -> FastAPI:
         openapi_url="/api-doc/openapi.json",
         redoc_url=None,
         lifespan=lambda _: service.running(),
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: _no_such_route, ApiError: _refusal},
     )
     app.add_middleware(
         CORSMiddleware,
@@ -35,6 +34,8 @@ def create_app(service: Service) -> FastAPI:
     )
     for route in ROUTES:
         _add_post(app, service, route)
+    for get_route in GET_ROUTES:
+        _add_get(app, service, get_route)
     _add_health(app, service)
     _add_facts(app, service)
     with_key = service.config.api_key is not None
@@ -46,6 +47,14 @@ def _add_post(app: FastAPI, service: Service, route: Route) -> None:
     @app.post(route.path, summary=route.summary, operation_id=route.handler.__name__)
     async def post() -> Response:
         return Exchange(service, route.handler, counted=route.generates)
+
+
+def _add_get(app: FastAPI, service: Service, route: GetRoute) -> None:
+    @app.get(
+        route.path, summary=route.summary, operation_id=route.handler.__name__, response_model=route.reply
+    )
+    async def get(request: Request) -> Response:
+        return JSONResponse(route.handler(service, request.path_params))
 
 
 def _add_health(app: FastAPI, service: Service) -> None:
@@ -85,11 +94,6 @@ def _add_facts(app: FastAPI, service: Service) -> None:
             docker_label=None,
         )
 
-    @app.get("/v1/models", summary="List the one model")
-    async def models() -> ModelList:
-        name = config.model_id
-        return {"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": name}]}
-
     scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
@@ -101,4 +105,9 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     cause = (
         f"{error.detail}: {request.method:.20} {request.scope['path']:.200}. The routes are listed at /docs"
     )
-    return JSONResponse(ErrorReply(error=cause, error_type="route"), error.status_code, error.headers)
+    body = ApiError(error.status_code, "route", cause).body_for(request.headers)
+    return JSONResponse(body, error.status_code, error.headers)
+
+
+async def _refusal(request: Request, error: ApiError) -> Response:
+    return JSONResponse(error.body_for(request.headers), error.status)

@@ -5,9 +5,10 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
+from starlette.routing import compile_path
 
 from launcher.front.core.errors import ErrorReply
-from launcher.front.routes import ROUTES, Route
+from launcher.front.routes import GET_ROUTES, ROUTES, Route
 
 Json = dict[str, Any]
 
@@ -38,6 +39,11 @@ def describe(app: FastAPI, with_key: bool) -> Json:
         if with_key:
             components["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
             operation["security"] = [{"api_key": []}]
+    for get_route in GET_ROUTES:
+        _, path, variables = compile_path(get_route.path)
+        document["paths"][path]["get"]["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in variables
+        ]
     return document
 
 

@@ -1,6 +1,6 @@
-"""The routes that take a body: what answers each, and what /docs says of it."""
+"""The APIs' routes: what answers each, and what /docs says of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,15 @@ from launcher.front.core.token_spans import TokenSpan
 from launcher.front.openai.bodies import ChatBody, CompletionBody
 from launcher.front.openai.chat import chat_completions, chat_tokenize
 from launcher.front.openai.completions import completions
-from launcher.front.openai.replies import ChatEvent, ChatReply, ChatTokenizeReply, CompletionReply
+from launcher.front.openai.models import list_models, retrieve_model
+from launcher.front.openai.replies import (
+    ChatEvent,
+    ChatReply,
+    ChatTokenizeReply,
+    CompletionReply,
+    Model,
+    ModelList,
+)
 from launcher.front.tgi.bodies import GenerateBody
 from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
 from launcher.front.tgi.replies import GenerateEvent, GenerateReply
@@ -28,6 +36,14 @@ class Route:
     reply: Any = None
     event: Any = None
     generates: bool = True
+
+
+@dataclass(frozen=True)
+class GetRoute:
+    path: str
+    handler: Callable[[Service, Mapping[str, str]], object]  # is given the path's parameters
+    summary: str
+    reply: Any
 
 
 async def invocations(service: Service, document: Document, reply: Reply) -> None:
@@ -60,4 +76,9 @@ ROUTES: Sequence[Route] = (
     ),
     Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], generates=False),
     Route("/chat_tokenize", chat_tokenize, "Tokenize a chat", ChatBody, ChatTokenizeReply, generates=False),
+)
+
+GET_ROUTES: Sequence[GetRoute] = (
+    GetRoute("/v1/models", list_models, "List the model and its adapters", ModelList),
+    GetRoute("/v1/models/{id:path}", retrieve_model, "Describe the model or an adapter", Model),
 )

@@ -12,6 +12,8 @@ from launcher.front.core.limits import MAX_NAME_CHARACTERS
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
+Prompt = str | list[int]  # text, or token ids
+
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 Item = TypeVar("Item")

@@ -1,12 +1,29 @@
 """What a client is told when its request fails, with TGI's statuses and error types."""
 
+import re
+from collections.abc import Mapping
+
 from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
 
 from launcher.front.core.limits import MAX_ERROR_CHARACTERS
 
+_OPENAI_AGENT = re.compile(r"(Async)?(Azure)?OpenAI/")
+
 
 class ErrorReply(TypedDict):
     error: str
+    error_type: str
+
+
+class OpenAiError(TypedDict):
+    message: str
+    type: str
+    param: None
+    code: str
+
+
+class OpenAiErrorReply(TypedDict):
+    error: OpenAiError
     error_type: str
 
 
@@ -23,6 +40,23 @@ class ApiError(Exception):
 
     def body(self) -> ErrorReply:
         return {"error": str(self), "error_type": self.error_type}
+
+    def body_for(self, request_headers: Mapping[str, str]) -> ErrorReply | OpenAiErrorReply:
+        """OpenAI's SDKs look for the message inside an object. TGI's clients expect a string there."""
+        # Frameworks replace the SDK's user agent, but keep the headers that its generator, Stainless, adds.
+        agent = request_headers.get("user-agent", "")
+        if "x-stainless-lang" not in request_headers and not _OPENAI_AGENT.match(agent):
+            return self.body()
+        is_ours = self.status == 424 or self.status >= 500
+        kind = (
+            "server_error"
+            if is_ours
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error"
+        )
+        error: OpenAiError = {"message": str(self), "type": kind, "param": None, "code": self.error_type}
+        return {"error": error, "error_type": self.error_type}
 
 
 def invalid(cause: str) -> ApiError:

@@ -24,7 +24,10 @@ def to_json(content: object) -> str:
 class Reply:
     """A plain reply or a stream of events. A write waits until the client has room for it."""
 
-    def __init__(self, send: Send, reserve: Reserve = lambda _: None) -> None:
+    def __init__(
+        self, send: Send, reserve: Reserve = lambda _: None, request_headers: Mapping[str, str] | None = None
+    ) -> None:
+        self._request_headers = request_headers or {}
         self.reserve = reserve
         self.is_settled = False  # a plain reply has begun, so it is too late for an error
         self._send = send
@@ -63,7 +66,7 @@ class Reply:
     async def fail(self, error: ApiError) -> None:
         if not self._streaming:
             challenge = {"www-authenticate": "Bearer"} if error.status == 401 else None
-            await self.json(error.body(), challenge, error.status)
+            await self.json(error.body_for(self._request_headers), challenge, error.status)
         elif self._openai:
             await self.events([{"error": {"message": str(error), "http_status_code": error.status}}])
         else:

@@ -34,9 +34,10 @@ class Exchange(Response):
         metrics = self._service.metrics
         if self._counted:
             metrics.requests.inc()
+        request = Request(scope, receive)
         with self._service.memory.share() as reserve:
-            reply = Reply(send, reserve)
-            failure = await self._attempt(Request(scope, receive), reply)
+            reply = Reply(send, reserve, request.headers)
+            failure = await self._attempt(request, reply)
             await reply.finish()
         if self._counted:
             (metrics.failures.labels(failure) if failure else metrics.successes).inc()

@@ -11,21 +11,20 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 
-from launcher.front.core.bodies import BodyT, Document, Parameters, parse
+from launcher.front.core.bodies import BodyT, Document, Parameters, Prompt, parse
 from launcher.front.core.chat_templates import ChatTemplates
 from launcher.front.core.health import HealthCheck
 from launcher.front.core.limits import LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
+from launcher.front.core.preparation import Preparation
 from launcher.front.core.run import Listener, Run
 from launcher.front.core.run_queue import RunQueue
-from launcher.front.core.validation import check_options, reseeded, sampling_of, shard_request
+from launcher.front.core.served_model import ServedModel
 from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
 from shard.text import Vocabulary
 from shard.wire.client import ShardClient
-
-_GRAMMAR_CHARACTERS = 20_000  # the most that writing out a grammar costs, in characters tokenised
 
 
 class Service:
@@ -39,12 +38,14 @@ class Service:
         self.templates = ChatTemplates.load(Path(config.tokenizer_dir))
         self.shard = client.info()
         self.limits = client.limits()
+        self.model = ServedModel(config, client.stats())
         self.health = HealthCheck(client.health)
         self.metrics = Metrics(self.limits)
         prompt_tokens = config.max_concurrent_requests * self.limits.max_input_tokens
         self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens))
         self._client = client
         self._workers = Workers()
+        self._preparation = Preparation(config, self.model, self.vocabulary, self.limits, self._workers)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -62,13 +63,12 @@ class Service:
 
     @asynccontextmanager
     async def start(
-        self, prompts: Sequence[str], parameters: Parameters, add_special_tokens: bool = True
+        self, prompts: Sequence[Prompt], parameters: Parameters, add_special_tokens: bool = True
     ) -> AsyncIterator[list[Run]]:
-        """Queues `best_of` runs for each prompt. Leaving the block stops those that have not ended."""
+        """Queues the runs of each prompt. Leaving the block stops those that have not ended."""
         arrived_at = time.monotonic()
-        check_options(parameters, self.config, self.limits)
-        with self.queue.places(len(prompts) * parameters.best_of):
-            runs = await self._prepare(prompts, parameters, add_special_tokens)
+        with self.queue.places(self._preparation.check(prompts, parameters)):
+            runs = await self._preparation.runs(prompts, parameters, add_special_tokens)
         try:
             for run in runs:
                 self.queue.submit(run, arrived_at)
@@ -79,7 +79,7 @@ class Service:
 
     async def generate(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         parameters: Parameters,
         listener: Listener | None = None,
         add_special_tokens: bool = True,
@@ -95,13 +95,3 @@ class Service:
                 for follower in followers:
                     follower.cancel()
         return runs
-
-    async def _prepare(self, prompts: Sequence[str], parameters: Parameters, special: bool) -> list[Run]:
-        cost = _GRAMMAR_CHARACTERS if parameters.grammar else 0
-        sampling = await self.compute(cost, partial(sampling_of, parameters))
-        request_for = partial(shard_request, self.vocabulary, self.limits, parameters, sampling, special)
-        requests = [await self.compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
-        return [
-            Run(index, reseeded(request) if parameters.seed is None else request, length, None)
-            for index, (request, length) in enumerate(requests * parameters.best_of)
-        ]

@@ -118,6 +118,7 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: NotRequired[str]  # of an adapter
 
 
 class ModelList(TypedDict):

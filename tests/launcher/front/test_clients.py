@@ -140,7 +140,7 @@ def test_a_refusal_becomes_the_openai_clients_own_error(gpt):
     too_long = {"model": "any", "messages": [QUESTION], "max_tokens": 5000}
     with pytest.raises(openai.UnprocessableEntityError) as refusal:
         gpt.chat.completions.create(**too_long)
-    assert "must be <= 1024" in refusal.value.body
+    assert "must be <= 1024" in refusal.value.body["message"]
     with pytest.raises(openai.APIError, match="must be <= 1024"):
         list(gpt.chat.completions.create(**too_long, stream=True))
     with pytest.raises(openai.AuthenticationError):

@@ -1,0 +1,41 @@
+"""From a client's prompts and parameters to runs that are ready for the queue."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from launcher.front.core.bodies import Parameters, Prompt
+from launcher.front.core.run import Run
+from launcher.front.core.served_model import ServedModel
+from launcher.front.core.validation import check_options, reseeded, sampling_of, shard_request
+from launcher.front.core.workers import Workers
+from launcher.http_config import HttpConfig
+from shard.text import Vocabulary
+from shard.types import Limits
+
+_GRAMMAR_CHARACTERS = 20_000  # the most that writing out a grammar costs, in characters tokenised
+
+
+class Preparation:
+    def __init__(
+        self, config: HttpConfig, model: ServedModel, vocabulary: Vocabulary, limits: Limits, workers: Workers
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._compute = workers.compute
+
+    def check(self, prompts: Sequence[Prompt], parameters: Parameters) -> int:
+        """Makes the checks that cost little, and returns the number of runs."""
+        check_options(parameters, self._config, self._limits)
+        return len(prompts) * parameters.best_of
+
+    async def runs(self, prompts: Sequence[Prompt], parameters: Parameters, special: bool) -> list[Run]:
+        cost = _GRAMMAR_CHARACTERS if parameters.grammar else 0
+        sampling = await self._compute(cost, partial(sampling_of, parameters))
+        request_for = partial(shard_request, self._vocabulary, self._limits, parameters, sampling, special)
+        requests = [await self._compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
+        return [
+            Run(index, reseeded(request) if parameters.seed is None else request, length, None)
+            for index, (request, length) in enumerate(requests * parameters.best_of)
+        ]

@@ -62,7 +62,7 @@ class Continuing(MethodsOverForward):
     def forward(self, spans):
         check_spans(spans, self.capabilities)
         rows = []
-        for slot, start, tokens, wanted, is_step in spans:
+        for slot, start, tokens, wanted, is_step, *_ in spans:
             appends = start and not is_step
             seen = self.cache[slot][:start] + list(tokens)
             if not (appends and self.fault == "append writes nothing"):

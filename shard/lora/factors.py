@@ -1,0 +1,36 @@
+"""An adapter's matrices. This is the one module of the package that needs torch."""
+
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from shard.jobs.convert import load_pickle
+from shard.lora.adapter import LoraAdapter, refusal
+from shard.types import SetupError
+
+
+class Factors(NamedTuple):
+    """A projection of `x` gains b @ a @ x. Both are in float32, and the adapter's scale is in `b`."""
+
+    a: Tensor  # [rank, inputs]; one object for the roles that the checkpoint stores fused
+    b: Tensor  # [outputs, rank]
+
+
+def read_factors(adapter: LoraAdapter) -> list[dict[str, Factors]]:
+    """For each layer, the factors of the roles that the adapter changes."""
+    path = adapter.weights
+    stored = load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
+    layers = []
+    for updates in adapter.layers:
+        names = {name for update in updates.values() for name in (update.a_name, update.b_name)}
+        exact = {name: stored[name].detach().to(torch.float32, copy=True) for name in sorted(names)}
+        for name, tensor in exact.items():
+            if not tensor.isfinite().all():
+                fault = SetupError(f"Its {name} holds NaN or infinity", "use a checkpoint from before that.")
+                raise refusal(adapter.name, path.parent, fault)
+        layers.append(
+            {role: Factors(exact[u.a_name], exact[u.b_name][u.rows] * u.scale) for role, u in updates.items()}
+        )
+    return layers

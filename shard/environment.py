@@ -24,7 +24,7 @@ def variable(name: str) -> str:
 
 def expand_path(text: str) -> str | None:
     """A path with `~` and `$HOME` expanded, which an env file leaves undone. None for `none` and `null`."""
-    path = os.path.expandvars(os.path.expanduser(text)) if "\0" not in text else "$"
+    path = os.path.expandvars(os.path.expanduser(text))
     if path.startswith(("$", "~", *"".join(_QUOTES))) or path.endswith(tuple("".join(_QUOTES))):
         raise ValueError("a path with no stray quote and no unknown variable or user in front")
     return None if path.lower() in ("", "none", "null") else path

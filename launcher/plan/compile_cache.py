@@ -9,12 +9,13 @@ from loguru import logger
 from launcher.plan.graphs import graphs_for
 from launcher.preflight.finding import Finding, warn
 from launcher.preflight.host import Host
-from launcher.preflight.memory import compile_workers
+from launcher.preflight.memory import worker_bytes
 from launcher.process.children import ChildFailed, python_module, run_child
 from shard import __version__
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
 from shard.artifact.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
+from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import fingerprint
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
@@ -97,6 +98,14 @@ def _is_sound(folder: Path) -> bool:
     except SetupError:
         return False
     return True
+
+
+def compile_workers(spec: ModelSpec, config: ShardConfig, host: Host) -> int:
+    """How many compilers can run side by side."""
+    needs = profile_of(config).memory(spec, config)
+    if host.memory is None or needs is None:
+        return 1
+    return max(1, min(host.cpus, (host.memory.available - needs.compiling) // worker_bytes(spec, config)))
 
 
 def _choose_workers(spec: ModelSpec, config: ShardConfig, host: Host, asked: int | None) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from launcher.preflight.graphs import COMPILER_FLAGS
 from launcher.preflight.sdk import installed_packages
@@ -33,5 +34,5 @@ def with_stored_buckets(config: ShardConfig, stored: Graphs) -> ShardConfig:
 def graphs_wanted_of(stored: Graphs, spec: ModelSpec, config: ShardConfig) -> Graphs:
     """What the artifact must hold to serve the config. Graphs for a higher bound serve a lower one too."""
     bounds = [name for name, setting in GRAPH_SETTINGS.items() if setting.is_bound]
-    raised = {name: max(getattr(config, name), stored.setting(name) or 0) for name in bounds}
+    raised: dict[str, Any] = {name: max(getattr(config, name), stored.setting(name) or 0) for name in bounds}
     return graphs_for(spec, replace(with_stored_buckets(config, stored), **raised))

@@ -11,8 +11,15 @@ from shard import __version__
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
 from shard.checkpoint.adapter import ADAPTER_CONFIG, Adapter
-from shard.checkpoint.architecture import Config, has_own_code, portable
+from shard.checkpoint.architecture import (
+    Config,
+    check_generates_text,
+    check_unquantised,
+    has_own_code,
+    portable,
+)
 from shard.checkpoint.headers import read_header
+from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.tokenizer import FAST, TokenizerFiles, load_definitive, write_definitive
@@ -26,6 +33,18 @@ from shard.checkpoint.weights import (
 )
 from shard.files import check_space, read_json, read_text, write_json
 from shard.logs import phase
+from shard.types import SetupError
+
+
+def open_checkpoint(options: Options) -> Checkpoint:
+    if not options.model_id:
+        raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
+    checkpoint = Checkpoint.open(
+        options.model_id, options.revision, HubAccess(options.token, options.hub_cache)
+    )
+    check_generates_text(checkpoint.spec, checkpoint.base.name)
+    check_unquantised(checkpoint.spec, checkpoint.base.name)
+    return checkpoint
 
 
 def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:

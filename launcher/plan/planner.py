@@ -12,6 +12,7 @@ from launcher.plan.advice import ways_to_fit
 from launcher.plan.backend import choose_backend
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
+from launcher.plan.model_folder import open_checkpoint
 from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
 from launcher.preflight.finding import Finding, ok, skip, warn
@@ -109,7 +110,7 @@ class Planner:
         self._check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
 
     def _open_model(self) -> Finding:
-        self.checkpoint = contents.open_checkpoint(self.options)
+        self.checkpoint = open_checkpoint(self.options)
         return contents.describe(self.checkpoint, self.options)
 
     @property

@@ -7,7 +7,6 @@ from loguru import logger
 
 from launcher.plan import compile_cache, model_folder
 from launcher.plan.planner import Planner
-from launcher.preflight import contents
 from launcher.preflight.memory import weight_bytes
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
@@ -52,7 +51,7 @@ def prepare(options: Options) -> Plan:
 
 def download(options: Options) -> None:
     """Fetch all that `prepare` would, so that it can then run offline."""
-    checkpoint = contents.open_checkpoint(options)
+    checkpoint = model_folder.open_checkpoint(options)
     TokenizerFiles.find(checkpoint)
     if checkpoint.optimum:
         model_folder.fetch_large_files(checkpoint.source, checkpoint.optimum.neffs())

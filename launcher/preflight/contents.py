@@ -2,25 +2,13 @@
 
 from launcher.preflight.finding import Finding, ok, size, warn
 from launcher.settings.options import Options, origin_of
-from shard.checkpoint.architecture import check_generates_text, check_unquantised, has_own_code
-from shard.checkpoint.hub import HubAccess
+from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.tensors import exact_parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, load_definitive, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
 from shard.files import read_json, some
 from shard.types import SetupError
-
-
-def open_checkpoint(options: Options) -> Checkpoint:
-    if not options.model_id:
-        raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
-    checkpoint = Checkpoint.open(
-        options.model_id, options.revision, HubAccess(options.token, options.hub_cache)
-    )
-    check_generates_text(checkpoint.spec, checkpoint.base.name)
-    check_unquantised(checkpoint.spec, checkpoint.base.name)
-    return checkpoint
 
 
 def describe(checkpoint: Checkpoint, options: Options) -> Finding:

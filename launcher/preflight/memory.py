@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from launcher.preflight.finding import GIB, Finding, ok, size, skip, warn
 from launcher.preflight.hardware import Target
-from launcher.preflight.host import Host, Memory
+from launcher.preflight.host import Memory
 from launcher.preflight.instances import CORE_MEMORY, DEGREES
 from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
@@ -111,7 +111,7 @@ def check_host_memory(spec: ModelSpec, config: ShardConfig, memory: Memory | Non
             if needs.host > memory.available
             else ok(sums)
         )
-    needed = needs.compiling + _worker_bytes(spec, config)
+    needed = needs.compiling + worker_bytes(spec, config)
     held = f"{size(needs.compiling)} of weights" if needs.compiling else "no weights"
     sums = f"compiling holds {held}, about {size(needed)} with one compiler, and {has}"
     fix = "run `neuron-shard export` on a host with more memory (it needs no device), and serve the result."
@@ -120,14 +120,6 @@ def check_host_memory(spec: ModelSpec, config: ShardConfig, memory: Memory | Non
     return warn(sums, fix) if max(needed, needs.host) > memory.available else ok(sums)
 
 
-def _worker_bytes(spec: ModelSpec, config: ShardConfig) -> int:
+def worker_bytes(spec: ModelSpec, config: ShardConfig) -> int:
     """A guess, as AWS publishes no figure: compilers have been killed in groups on hosts of 32 GiB."""
     return _PROCESS if config.emulate else 2 * GIB + weight_bytes(spec, config) // 2
-
-
-def compile_workers(spec: ModelSpec, config: ShardConfig, host: Host) -> int:
-    """How many compilers can run side by side."""
-    needs = profile_of(config).memory(spec, config)
-    if host.memory is None or needs is None:
-        return 1
-    return max(1, min(host.cpus, (host.memory.available - needs.compiling) // _worker_bytes(spec, config)))

@@ -26,6 +26,9 @@ _LONGEST_NAME = 100
 def tidy_environment() -> None:
     """Clean this process's variables once, for every library and child that reads them later."""
     tidied = {name: path_variable(name) for name in _PATHS} | {name: variable(name) for name in _VALUES}
+    # Quotes within the compiler's flags are its own.
+    if not {'"', "'"} & set(flags := variable("NEURON_CC_FLAGS")):
+        tidied["NEURON_CC_FLAGS"] = flags
     for name, value in tidied.items():
         if value:
             os.environ[name] = value

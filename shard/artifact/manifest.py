@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
@@ -135,7 +135,7 @@ def _adapter(record: Any) -> "TypeAdapter[Any]":
     return TypeAdapter(record)
 
 
-def _validated(record: type[T], content: dict[str, Any], path: Path) -> T:
+def _validated(record: Callable[..., T], content: dict[str, Any], path: Path) -> T:
     from pydantic import ValidationError
 
     try:

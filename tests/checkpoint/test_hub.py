@@ -147,7 +147,6 @@ def test_a_hub_that_fails_after_its_listing_is_not_taken_for_a_download(hub, tin
         source.fetch(["model.safetensors"])
 
 
-@pytest.mark.slow
 def test_a_signal_ends_a_download_in_the_middle_of_a_file(hub, tiny_model, tmp_path):
     hub.publish(NAME, tiny_model(), access="private")
     hub.stalled["model.safetensors"] = threading.Event()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from launcher.commands.export import export
+from launcher.plan.compile_cache import compile_workers
 from launcher.process.children import run_child
 from shard.types import SetupError
 from tests.support.checkpoints import (
@@ -100,6 +101,7 @@ def test_a_cached_neff_that_has_changed_is_compiled_again(inf2, tiny_model, jobs
     assert (neff.read_bytes(), jobs) == (content, ["compile", "compile"])
 
 
+@pytest.mark.slow
 def test_two_processes_at_once_compile_each_graph_once(machine, tiny_model):
     argv = (sys.executable, "-c", PLAN, tiny_model())
     with launched(*argv, env=library_env("double")) as one, launched(*argv, env=library_env("double")) as two:
@@ -130,8 +132,6 @@ def test_a_killed_compiler_is_explained_and_leaves_no_entry(victim, inf2, tiny_m
     ("host", "limit", "expected"), [(16, None, 1), (64, None, 6), (768, None, 32), (768, 32, 2)]
 )
 def test_workers_are_bounded_by_memory_and_the_cgroup(host, limit, expected, inf2, tmp_path, monkeypatch):
-    from launcher.preflight.memory import compile_workers
-
     monkeypatch.setattr("launcher.preflight.host.thread_count", lambda _: 32)
     inf2.set_memory(host)
     inf2.write("sys/fs/cgroup/memory.max", limit * GIB if limit else "max")

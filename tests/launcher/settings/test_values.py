@@ -70,6 +70,16 @@ def test_the_cache_is_where_its_variable_meant(typed, monkeypatch):
     assert preferred_root() == Path("/home/me/c")
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"), [('"-O1 --verbose 1"', "-O1 --verbose 1"), ("'-a' '-b'", "'-a' '-b'")]
+)
+def test_only_quotes_around_all_the_compilers_flags_are_removed(typed, meant, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NEURON_CC_FLAGS": typed})
+    tidy_environment()
+
+    assert os.environ["NEURON_CC_FLAGS"] == meant
+
+
 def test_variables_that_others_read_reach_them_clean(monkeypatch):
     typed = {
         "HF_HUB_OFFLINE": '"1"',

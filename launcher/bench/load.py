@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -33,31 +33,40 @@ def run_level(
     target: Endpoint, workload: Workload, concurrency: int, rounds: int, first_number: int = 0
 ) -> Level:
     """Each client sends `rounds` requests. The first failure is raised."""
-    results: queue.SimpleQueue[Timing | Exception] = queue.SimpleQueue()
-    abandoned = threading.Event()
     requests = [workload.request(first_number + number) for number in range(concurrency * rounds)]
 
-    def client(first: int) -> None:
+    def client(first: int) -> Iterator[Timing]:
+        for request in requests[first::concurrency]:
+            yield time.perf_counter(), target.token_times(request)
+
+    return run_clients([client(first) for first in range(concurrency)])
+
+
+def run_clients(clients: Sequence[Iterator[Timing]]) -> Level:
+    """Each client gets a thread, and sends a request whenever it is advanced. The first failure is raised."""
+    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    abandoned = threading.Event()
+    timings: list[Timing] = []
+
+    def exhaust(client: Iterator[Timing]) -> None:
         try:
-            for request in requests[first::concurrency]:
+            for timing in client:
+                timings.append(timing)
                 if abandoned.is_set():
                     return
-                results.put((time.perf_counter(), target.token_times(request)))
+            endings.put(None)
         except Exception as error:
-            results.put(error)
+            endings.put(error)
 
-    for first in range(concurrency):
-        threading.Thread(target=client, args=[first], daemon=True).start()
-    timings = []
+    for client in clients:
+        threading.Thread(target=exhaust, args=[client], daemon=True).start()
     try:
-        for _ in requests:
-            result = results.get()
-            if isinstance(result, Exception):
-                raise result
-            timings.append(result)
+        for _ in clients:
+            if error := endings.get():
+                raise error
     finally:
         abandoned.set()
-    return summarise(concurrency, timings)
+    return summarise(len(clients), timings)
 
 
 def summarise(concurrency: int, timings: Sequence[Timing]) -> Level:

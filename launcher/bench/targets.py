@@ -6,7 +6,7 @@ import queue
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from launcher.batcher import Batcher
@@ -22,32 +22,41 @@ _FIXES = {
 }
 
 
+class Answer(NamedTuple):
+    times: list[float]  # when each token arrived
+    text: str
+
+
 class Endpoint(Protocol):
     description: dict[str, Any]
 
-    def token_times(self, request: Request) -> list[float]: ...
+    def answer(self, request: Request) -> Answer: ...
+
+    def token_times(self, request: Request) -> list[float]:
+        return self.answer(request).times
 
 
-class ShardTarget:
+class ShardTarget(Endpoint):
     def __init__(self, batcher: Batcher, description: dict[str, Any]) -> None:
         self._batcher = batcher
         self.description = description
 
-    def token_times(self, request: Request) -> list[float]:
+    def answer(self, request: Request) -> Answer:
         times: list[float] = []
-        ending: queue.SimpleQueue[object] = queue.SimpleQueue()
+        ending: queue.SimpleQueue[tuple[object, str]] = queue.SimpleQueue()
 
         def note(event: Generation | ShardError) -> None:
             times.append(time.perf_counter())
             if isinstance(event, ShardError):
-                ending.put(event)
+                ending.put((event, ""))
             elif event.generated_text:
-                ending.put(event.error)
+                ending.put((event.error, event.generated_text.text))
 
         self._batcher.submit(request, note)
-        if error := ending.get():
+        error, text = ending.get()
+        if error:
             raise SetupError(f"A request failed: {error}", _SMALLER)
-        return times
+        return Answer(times, text)
 
 
 @contextmanager
@@ -65,13 +74,13 @@ def shard_target(socket_path: str, workload: Workload) -> Iterator[ShardTarget]:
             raise SetupError(
                 f"The shard takes prompts to {limits.max_input_tokens} tokens and {limits.max_total_tokens} "
                 f"in all, not {workload.prompt_tokens} and {total}",
-                "lower --prompt-tokens or --new-tokens",
+                "lower --prompt-tokens or --new-tokens or, for a chat, --system-tokens or --turns",
             )
         with Batcher(client, limits) as batcher:
             yield ShardTarget(batcher, {"socket": socket_path, **info._asdict(), **limits._asdict()})
 
 
-class HttpTarget:
+class HttpTarget(Endpoint):
     """TGI's streaming API. It cannot ignore EOS, so a request may end early."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
@@ -92,7 +101,7 @@ class HttpTarget:
         self._url = f"{parts.scheme}://{parts.netloc}{self._path}"
         self.description: dict[str, Any] = {"url": self._url}
 
-    def token_times(self, request: Request) -> list[float]:
+    def answer(self, request: Request) -> Answer:
         try:
             with closing(self._connect(self._host, self._port, timeout=_SILENCE_SECONDS)) as connection:
                 connection.request("POST", self._path, json.dumps(_body(request)), self._headers)
@@ -100,7 +109,7 @@ class HttpTarget:
         except (OSError, http.client.HTTPException) as error:
             raise SetupError(f"No answer from {self._url}: {error}", "check --url and the server") from None
 
-    def _read(self, response: http.client.HTTPResponse) -> list[float]:
+    def _read(self, response: http.client.HTTPResponse) -> Answer:
         if response.status != 200:
             cause = f"{self._url} answered {response.status} {response.read(300).decode(errors='replace')}"
             raise SetupError(cause.strip(), _FIXES.get(response.status, _SMALLER))
@@ -116,12 +125,15 @@ class HttpTarget:
             raise SetupError(f"{self._url} did not stream TGI's events", "check --url") from None
         if ending.get("generated_text") is None:
             raise SetupError(f"A request failed: {ending.get('error', 'its stream ended early')}", _SMALLER)
-        return times
+        return Answer(times, str(ending["generated_text"]))
 
 
 def _body(request: Request) -> dict[str, Any]:
     sampling = request.sampling
-    parameters: dict[str, Any] = {"max_new_tokens": request.max_new_tokens, "truncate": request.truncate}
+    parameters: dict[str, Any] = {
+        "max_new_tokens": request.max_new_tokens,
+        "truncate": request.truncate or None,
+    }
     if sampling.is_random:
         parameters |= {
             "do_sample": True,

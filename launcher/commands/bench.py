@@ -9,8 +9,9 @@ from pathlib import Path
 
 from loguru import logger
 
+from launcher.bench.chat import ChatWorkload, run_chat_level
 from launcher.bench.host import SPARE_TOKENS, measure_host
-from launcher.bench.load import run_level
+from launcher.bench.load import Level, run_level
 from launcher.bench.report import print_report
 from launcher.bench.stand_in import LEAST_VOCAB_SIZE, stand_in_shard, write_model
 from launcher.bench.targets import Endpoint, HttpTarget, shard_target
@@ -46,7 +47,15 @@ def _load(argv: list[str], session: Invocation) -> None:
     line.add_value("--api-key", values.api_key, "The key of the server at --url.")
     line.add_value("--shard-uds-path", values.text, "As given to serve. [SHARD_UDS_PATH]")
     line.add_value("--concurrency", _listed(values.integer(1, 1024)), "Default: 1,2,4,8.", [1, 2, 4, 8])
-    line.add_value("--rounds", values.integer(1, 10_000), "Requests from each client. Default: 3.", 3)
+    line.add_value(
+        "--rounds", values.integer(1, 10_000), "Requests, or chats, from each client. Default: 3.", 3
+    )
+    kinds = "single: requests that share nothing (default). chat: conversations over one system prompt."
+    line.add_value("--workload", values.choice("single", "chat"), kinds, "single")
+    line.add_value(
+        "--system-tokens", values.integer(0, 2**17), f"For chat. Default: {ChatWorkload.system_tokens}."
+    )
+    line.add_value("--turns", values.integer(1, 1000), f"For chat. Default: {ChatWorkload.turns}.")
     line.add_value("--new-tokens", values.integer(1), "Default: 64.", Workload.new_tokens)
     line.add_value(
         "--sampling", values.choice(*SAMPLINGS), f"{', '.join(SAMPLINGS)}. Default: top-p.", "top-p"
@@ -56,26 +65,46 @@ def _load(argv: list[str], session: Invocation) -> None:
         raise UsageError("--url and --shard-uds-path name two targets", "keep one")
     if args.api_key and not args.url:
         raise UsageError("A shard's socket has no --api-key", "remove it, or pass --url")
+    workload = _workload(args)
     typed = [Typed("--shard-uds-path", args.shard_uds_path)] if args.shard_uds_path else []
     settings = session.read_settings(typed, (Group.LOGS, Group.SHARD), keep_stdout_clean=True)
 
-    workload = Workload(args.prompt_tokens, args.new_tokens, args.sampling)
+    longest = workload.longest if isinstance(workload, ChatWorkload) else workload
     aimed: AbstractContextManager[Endpoint] = (
         nullcontext(HttpTarget(args.url, args.api_key))
         if args.url
-        else shard_target(settings.options().socket_path, workload)
+        else shard_target(settings.options().socket_path, longest)
     )
     levels, sent = [], 1
     with aimed as target:
-        run_level(target, workload, 1, 1)  # pays the first-call costs
+        _run_level(target, workload, 1, 1, 0)  # pays the first-call costs
         for concurrency in args.concurrency:
             logger.info(f"Measuring at concurrency {concurrency}")
             # No prompt is sent twice, which would flatter a server that caches prefixes.
-            levels.append(run_level(target, workload, concurrency, args.rounds, first_number=sent))
+            levels.append(_run_level(target, workload, concurrency, args.rounds, sent))
             sent += concurrency * args.rounds
-    sections = {"target": target.description, "workload": {**asdict(workload), "rounds": args.rounds}}
+    described = {"kind": args.workload, **asdict(workload), "rounds": args.rounds}
+    sections = {"target": target.description, "workload": described}
     note = "Time to the first token includes waiting for a slot."
     print_report(sections, [asdict(level) for level in levels], note, args.json)
+
+
+def _workload(args: argparse.Namespace) -> Workload | ChatWorkload:
+    lengths = args.prompt_tokens, args.new_tokens, args.sampling
+    chat = {name: value for name in ("system_tokens", "turns") if (value := getattr(args, name)) is not None}
+    if args.workload == "chat":
+        return ChatWorkload(*lengths, **chat)
+    if chat:
+        raise UsageError("--system-tokens and --turns describe a chat", "add --workload chat, or remove them")
+    return Workload(*lengths)
+
+
+def _run_level(
+    target: Endpoint, workload: Workload | ChatWorkload, concurrency: int, rounds: int, first_number: int
+) -> Level:
+    if isinstance(workload, ChatWorkload):
+        return run_chat_level(target, workload, concurrency, rounds, first_number)
+    return run_level(target, workload, concurrency, rounds, first_number)
 
 
 def _host(argv: list[str], session: Invocation) -> None:

@@ -1,7 +1,9 @@
 import json
+from unittest import mock
 
 import pytest
 
+from launcher.bench.chat import ChatWorkload, run_chat_level
 from launcher.bench.load import run_level, summarise
 from launcher.bench.targets import HttpTarget, shard_target
 from launcher.bench.workload import SAMPLINGS, Workload
@@ -45,6 +47,27 @@ def test_both_targets_put_the_same_work_on_the_device(server, sampling):
     assert [len(prompt) for prompt in prompts] == [20] * 12
 
 
+def test_both_targets_hold_the_same_conversations(server):
+    path, url, _ = server
+    workload, talks = ChatWorkload(2, 3, "top-p", system_tokens=3, turns=2), []
+    with shard_target(path, workload.longest) as shard:
+        for target in (shard, HttpTarget(url, "sesame")):
+            with mock.patch.object(target, "answer", wraps=target.answer) as asked:
+                level = run_chat_level(target, workload, concurrency=3, rounds=2)
+            requests = [call.args[0] for call in asked.call_args_list]
+            assert (level.requests, level.tokens) == (12, sum(each.max_new_tokens for each in requests))
+            talks.append({each.id: each.inputs for each in requests})
+    assert talks[0] == talks[1]
+
+
+def test_the_command_holds_conversations(server):
+    flags = "--workload Chat --turns 2 --system-tokens 0 --prompt-tokens 2 --new-tokens 2 --concurrency 2"
+    done = run_command("bench", "--url", server[1], "--api-key", "sesame", *flags.split(), "--json")
+    report = json.loads(done.stdout)
+    assert (report["workload"]["kind"], report["workload"]["system_tokens"]) == ("chat", 0)
+    assert report["results"][0]["requests"] == 2 * 3 * 2
+
+
 @pytest.mark.parametrize("route", ["/", "/generate", "/generate_stream", "/invocations", "/v1"])
 def test_a_url_may_name_a_route(server, route):
     target = HttpTarget(server[1].rstrip("/") + route, "sesame")
@@ -85,6 +108,7 @@ def test_a_failed_request_is_never_counted(server):
         (["--url", "http://127.0.0.1:port"], "not a plain HTTP address"),
         (["--url", "http://127.0.0.1", "--shard-uds-path", "x"], "two targets"),
         (["--api-key", "x"], "has no --api-key"),
+        (["--turns", "2"], "add --workload chat"),
         (["--concurrency", "1,0"], "from 1 to 1024, or several"),
         (["host", "--rounds", "2"], "Unknown flag --rounds"),
     ],

@@ -11,6 +11,8 @@ DType = Literal["float32", "bfloat16", "float16"]
 
 DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 MAX_SPECULATE = 16
+MAX_LORAS = 256
+MAX_LORA_RANK = 1024
 _NEURON: tuple[Engine, ...] = ("library", "native")
 
 
@@ -73,6 +75,11 @@ class ShardConfig:
     prompt_buckets: tuple[int, ...] | None = None
     decode_buckets: tuple[int, ...] | None = None
 
+    lora_adapters: tuple[tuple[str, str], ...] = ()  # each adapter's name and its local folder
+    # The room for adapters in the native engine's graphs, which may be more than those above need.
+    max_loras: int = shapes_graphs(0, engines=("native",))
+    max_lora_rank: int = shapes_graphs(0, engines=("native",))
+
     @property
     def engine(self) -> Engine:
         return "cpu" if self.backend == "cpu" else self.neuron_engine
@@ -82,11 +89,11 @@ class ShardConfig:
 
     @classmethod
     def from_json(cls, text: str) -> "ShardConfig":
-        values: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in json.loads(text).items()
-        }
-        return cls(**values)
+        return cls(**{name: _frozen(value) for name, value in json.loads(text).items()})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 GRAPH_SETTINGS: dict[str, GraphSetting] = {

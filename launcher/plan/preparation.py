@@ -28,6 +28,8 @@ class Plan:
     tokenizer_dir: str
     max_batch_prefill_tokens: int | None
     origins: Mapping[str, str]  # ShardConfig field -> where its value came from
+    replicas: int = 1  # shards to start, each with `config.num_cores` cores of its own
+    load_one_at_a_time: bool = False  # whether host memory is too small for them to load together
 
 
 def prepare(options: Options) -> Plan:

@@ -75,7 +75,7 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
     (
         r"status=5\b|NRT_TIMEOUT",
         SetupError,
-        "A call on the device took longer than the runtime allows",
+        "The Neuron runtime could not finish a call within its timeout",
         f"raise --device-timeout (now {{device_timeout:g}}) and unset {EXEC_TIMEOUT}; "
         "if it recurs, read the host's `dmesg`.",
     ),

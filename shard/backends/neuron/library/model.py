@@ -8,10 +8,9 @@ from safetensors import safe_open
 
 from shard import emulator
 from shard.backends.neuron.failures import broken_import
-from shard.backends.neuron.library import layout
+from shard.backends.neuron.library import layout, support
 from shard.backends.neuron.library.buckets import buckets, log_flash_buckets
 from shard.backends.neuron.library.experts import pad_experts
-from shard.backends.neuron.library.support import check_supported
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
@@ -30,7 +29,7 @@ _CLASSES = {
 
 
 def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
-    check_supported(spec, config)
+    support.check_supported(spec, config)
     _check_output_layer(Path(config.model_dir), spec)
     if config.emulate:
         emulator.activate()

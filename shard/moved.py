@@ -57,7 +57,6 @@ MODULES = {
     "shard.backends.neuron.calls": "shard.backends.neuron.library.calls",
     "shard.backends.neuron.compiling": "shard.backends.neuron.library.compiling",
     "shard.backends.neuron.continuous": "shard.backends.neuron.library.continuous",
-    "shard.backends.neuron.failures": "shard.backends.neuron.library.failures",
     "shard.backends.neuron.library": "shard.backends.neuron.library.model",
     "shard.backends.neuron.loading": "shard.backends.neuron.library.loading",
     "shard.backends.neuron.static": "shard.backends.neuron.library.static",
@@ -82,7 +81,10 @@ MODULES = {
     "shard.models.manifest": "shard.artifact.manifest",
     "shard.models.merge": "shard.jobs.merge",
     "shard.models.name_graphs": "shard.jobs.name_graphs",
-    "shard.models.neuron_support": "shard.backends.neuron.library.support",
+    "shard.models.neuron_support": (
+        "shard.backends.neuron.library.support shard.backends.neuron.library.layout shard.neuron_packages "
+        "shard.backends.neuron.library.buckets shard.backends.neuron.failures shard.backends.neuron.runtime"
+    ),
     "shard.models.optimum": "shard.checkpoint.optimum",
     "shard.models.source": "shard.checkpoint.source",
     "shard.models.spec": "shard.checkpoint.spec",

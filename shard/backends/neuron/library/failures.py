@@ -1,1 +1,0 @@
-"""The SDK's failures are explained in shard.backends.neuron.failures, for both engines."""

@@ -33,7 +33,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 FEATURES = {"avx2", "f16c", "avx512f", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16", "asimd", "bf16"}
 TARGETS = {  # (phase, peer) -> the least ratio at each batch size
     ("decode", "transformers"): {1: 2.5, 8: 2.5, 32: 2.5},
-    ("decode", "llama.cpp"): {1: 0.7, 8: 1.0, 32: 1.1},
+    ("decode", "llama.cpp"): {1: 0.9, 8: 1.2, 32: 1.6},
     ("prefill", "llama.cpp"): {1: 1.2, 8: 1.2, 32: 1.2},
 }
 MEMORY_TARGET = 1.3
@@ -43,8 +43,13 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="the stated dtype")
     parser.add_argument("--stated-only", action="store_true", help="leave out the other dtypes")
+    parser.add_argument(
+        "--quick", action="store_true", help="about two minutes: the stated dtype against llama.cpp"
+    )
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    parser.add_argument("--seconds", type=float, default=420, help="start no round that would end later")
+    parser.add_argument(
+        "--seconds", type=float, help="start no round that would end later (420; 110 if quick)"
+    )
     parser.add_argument(
         "--batches", type=int, nargs="+", default=[1, 8, 32], metavar="N", choices=range(1, SLOTS + 1)
     )
@@ -57,7 +62,7 @@ def start_engines(folder, args, stack):
     """(name, dtype) -> engine."""
 
     def dtypes(*others):
-        return dict.fromkeys([args.dtype, *(() if args.stated_only else others)])
+        return dict.fromkeys([args.dtype, *(() if args.stated_only or args.quick else others)])
 
     engines = {}
     for dtype in dtypes(default_dtype()):
@@ -70,7 +75,7 @@ def start_engines(folder, args, stack):
             )
         else:
             engines["llama.cpp", dtype] = engine
-    for dtype in dtypes(default_dtype()):
+    for dtype in () if args.quick else dtypes(default_dtype()):
         engines["transformers", dtype] = Transformers(folder, dtype)
     return engines
 
@@ -156,7 +161,7 @@ def report_memory(folder, peaks):
 
 def main():
     args = parse_arguments()
-    deadline = time.monotonic() + args.seconds
+    deadline = time.monotonic() + (args.seconds or (110 if args.quick else 420))
     torch.set_num_threads(args.threads)
     transformers.logging.disable_progress_bar()
     folder = real_model(SMOLLM2)

@@ -3,12 +3,18 @@
 import json
 import shutil
 
+import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from shard.backends.cpu.loading import load_cpu
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.backends.contract import MAX_PROMPT, SLOT_LENGTH, SLOTS
+
+needs_x86 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86"
+)
 
 
 def cpu_backend(model_dir, **fields):

@@ -104,13 +104,17 @@ class BatchedBackend(CpuBackend):
 
     def __init__(self, model: Decoder, config: ShardConfig) -> None:
         super().__init__(model, config)
-        self.capabilities = replace(self.capabilities, appends=True, max_drafts=_MAX_DRAFTS)
+        self.capabilities = replace(
+            self.capabilities, appends=True, max_drafts=_MAX_DRAFTS, adapters=model.adapter_names
+        )
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[ForwardSpan]) -> Logits:
         for span in spans:
             if not 0 <= span.wanted <= len(span.tokens):
                 raise ValueError(f"slot {span.slot} wants {span.wanted} rows from {len(span.tokens)} tokens")
+            if not 0 <= span.adapter <= len(self.capabilities.adapters):
+                raise ValueError(f"slot {span.slot} asks for adapter {span.adapter}, which is not loaded")
             if span.is_step != spans[0].is_step:
                 raise ValueError("the spans of one call are all steps or all pieces of prompts")
         self._admit(spans)

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shard.backends.cpu.kernels import BLOCK as BLOCK
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-
-BLOCK = 32  # positions
 
 
 class SlotCache:

@@ -9,17 +9,20 @@ from torch.nn import functional
 
 from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu import rope
+from shard.backends.cpu.adapters import Run, read_adapter, runs_of
 from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast, soft_cap
 from shard.backends.cpu.cache import BLOCK, SlotCache
-from shard.backends.cpu.linear import Linear
+from shard.backends.cpu.linear import Linear, PanelLinear
 from shard.backends.cpu.weights import WeightReader, window
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.lora import LoraAdapter
 
 # Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
 # malloc hands their pages back after each layer and faults them in again.
 PASS_TOKENS = 512
 STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
+STEP_ROWS = 256  # tokens, drafts included, in one pass of a decode step
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -29,10 +32,13 @@ _Place = tuple[int, int]  # a slot and a position in it
 
 
 class Decoder:
-    def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
+    def __init__(self, config: ShardConfig, spec: ModelSpec, adapters: Sequence[LoraAdapter] = ()) -> None:
         self._model = model = rope.architecture_of(spec)
         self.vocab_size = model.vocab_size
-        self.weights = WeightReader(config, spec).read()
+        reader = WeightReader(config, spec)
+        self.adapter_names = tuple(adapter.name for adapter in adapters)
+        self._adapters = [read_adapter(adapter, reader) for adapter in adapters]
+        self.weights = reader.read()
         self.cache = SlotCache(config, spec, biased_keys=model.qkv_bias)
         self._pass_tokens = PASS_TOKENS * 2 // self.weights.row_dtype.itemsize
         self._windows = [layer.window and window(spec, config) for layer in model.layers]
@@ -43,19 +49,38 @@ class Decoder:
         }
         self._least_length = torch.tensor(model.norm_epsilon * model.hidden_size).sqrt()
         self._least_head_length = torch.tensor(model.norm_epsilon * model.head_dim).sqrt()
+        self._compiled_step = None
+        if reader.kind is PanelLinear:
+            from shard.backends.cpu.compiled_step import CompiledStep  # it needs LLVM, as PanelLinear does
+
+            self._compiled_step = CompiledStep(
+                model, self.weights, self._adapters, self.cache, self._rotations, STEP_ROWS
+            )
 
     def forward(self, spans: Sequence[ForwardSpan]) -> Tensor:
         """The wanted rows of logits, for spans that are all steps or all pieces of prompts."""
         wanted = [place for span in spans for place in _places(span)[len(span.tokens) - span.wanted :]]
+        adapters = {span.slot: span.adapter for span in spans}
         if spans[0].is_step:
             singles = [Span(s.slot, s.start + i, [token]) for s in spans for i, token in enumerate(s.tokens)]
-            singles.sort(key=lambda span: span.start)
-            return self._logits(self._states(singles, DecodeAttention, wanted))
+            singles.sort(key=lambda span: (adapters[span.slot], span.start))
+            passes = [singles[first : first + STEP_ROWS] for first in range(0, len(singles), STEP_ROWS)]
+        else:
+            passes = list(_passes(sorted(spans, key=lambda span: span.adapter), self._pass_tokens))
         states, is_wanted = [], set(wanted).__contains__
-        for stretches in _passes(spans, self._pass_tokens):  # they keep the order of the spans
+        computed: list[_Place] = []
+        for stretches in passes:
             here = [place for stretch in stretches for place in _places(stretch) if is_wanted(place)]
-            states.append(self._states(stretches, PromptAttention, here))
-        return self._logits(torch.cat(states))
+            computed += here
+            if not spans[0].is_step:
+                states.append(self._states(stretches, PromptAttention, here, adapters))
+            elif self._compiled_step is None:
+                states.append(self._states(stretches, DecodeAttention, here, adapters))
+            else:
+                x = self._compiled_step(self._embed(stretches), stretches, adapters)
+                states.append(x[[row for row, span in enumerate(stretches) if is_wanted(span[:2])]])
+        rows = {place: row for row, place in enumerate(computed)}
+        return self._logits(torch.cat(states)[[rows[place] for place in wanted]])
 
     def prefill(self, spans: Sequence[Span]) -> Tensor:
         return self.forward([ForwardSpan(*span) for span in spans])
@@ -63,7 +88,8 @@ class Decoder:
     def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
         for stretches in _passes([span], self._pass_tokens):
             every = [place for stretch in stretches for place in _places(stretch)]
-            yield from map(self._logits, self._states(stretches, PromptAttention, every).split(piece_rows))
+            states = self._states(stretches, PromptAttention, every, {span.slot: 0})
+            yield from map(self._logits, states.split(piece_rows))
 
     def decode(self, spans: Sequence[Span]) -> Tensor:
         return self.forward([ForwardSpan(*span, is_step=True) for span in spans])
@@ -72,13 +98,19 @@ class Decoder:
         """The slot's next request overwrites whatever it reads."""
 
     def _states(
-        self, spans: Sequence[Span], attention: type[PromptAttention | DecodeAttention], wanted: list[_Place]
+        self,
+        spans: Sequence[Span],
+        attention: type[PromptAttention | DecodeAttention],
+        wanted: list[_Place],
+        adapters: dict[int, int],
     ) -> Tensor:
-        """Write the spans into the cache, and return the last layer's output at the wanted places."""
+        """Write the spans into the cache, and return the last layer's output at the wanted places.
+
+        `adapters` gives the adapter of each slot.
+        """
         model, layers = self._model, self.weights.layers
         rows = {place: row for row, place in enumerate(place for span in spans for place in _places(span))}
-        tokens = self._padded([token for span in spans for token in span.tokens])
-        x = self.weights.embedding[tokens].to(self.weights.row_dtype).mul_(model.embedding_scale)
+        x, runs = self._embed(spans), runs_of(adapters[slot] for slot, _ in rows)
         positions = self._padded([position for _, position in rows])
         rotations = {table: turns[positions, None] for table, turns in self._rotations.items()}
 
@@ -96,7 +128,7 @@ class Decoder:
         activation = _ACTIVATIONS[model.activation]
 
         for index, layer in enumerate(layers):
-            exact_qkv.copy_(layer.qkv.apply(_unit(x, self._least_length)))
+            exact_qkv.copy_(self._project(index, "qkv", _unit(x, self._least_length), runs))
             if layer.head_norms is not None:
                 torch.mul(
                     _unit(queries_and_keys, self._least_head_length), layer.head_norms, out=queries_and_keys
@@ -110,16 +142,34 @@ class Decoder:
                     break
                 kept = self._padded([rows[place] for place in wanted])
                 x, attended = x[kept], attended[kept]
-            x = self._add(x, layer.output, attended, layer.output_norm)
-            gate, up = layer.gate_up.apply(_unit(x, self._least_length)).chunk(2, dim=1)
-            x = self._add(x, layer.down, activation(gate).mul_(up), layer.down_norm)
+                runs = runs_of(adapters[slot] for slot, _ in wanted)
+            x = self._add(x, index, "output", attended, layer.output_norm, runs)
+            gate, up = self._project(index, "gate_up", _unit(x, self._least_length), runs).chunk(2, dim=1)
+            x = self._add(x, index, "down", activation(gate).mul_(up), layer.down_norm, runs)
         return x[: len(wanted)]
 
-    def _add(self, x: Tensor, projection: Linear, inputs: Tensor, norm: Tensor | None) -> Tensor:
+    def _embed(self, spans: Sequence[Span]) -> Tensor:
+        tokens = self._padded([token for span in spans for token in span.tokens])
+        return self.weights.embedding[tokens].to(self.weights.row_dtype).mul_(self._model.embedding_scale)
+
+    def _project(
+        self, index: int, name: str, x: Tensor, runs: list[Run], plus: Tensor | None = None
+    ) -> Tensor:
+        """One of a layer's projections, with each run of rows under its adapter."""
+        projection: Linear = getattr(self.weights.layers[index], name)
+        y = projection.apply(x) if plus is None else projection.plus(x, plus)
+        for adapter, rows in runs:
+            if update := self._adapters[adapter - 1][index].get(name):
+                update.add(x[rows], y[rows])
+        return y
+
+    def _add(
+        self, x: Tensor, index: int, name: str, inputs: Tensor, norm: Tensor | None, runs: list[Run]
+    ) -> Tensor:
         """The residual stream `x` after a block that ends in this projection."""
         if norm is None and self._model.residual_scale == 1:
-            return projection.plus(inputs, x)
-        result = projection.apply(inputs)
+            return self._project(index, name, inputs, runs, plus=x)
+        result = self._project(index, name, inputs, runs)
         if norm is not None:
             result = _unit(cast(result, torch.float32), self._least_length).mul_(norm)
         return x.add_(result, alpha=self._model.residual_scale)

@@ -1,4 +1,4 @@
-"""Matrix products: on weights prepacked by torch's private operators where those work, else plain."""
+"""Matrix products: by our own kernel or torch's private operators where those work, else plain."""
 
 import functools
 import math
@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from shard.config import DType
 from shard.processor import has_instructions
+
+_LANES = {"AVX2": 8, "AVX512": 16}
 
 
 class Linear:
@@ -106,15 +108,51 @@ class WideningLinear(Linear):
         return rows
 
 
+class PanelLinear(Linear):
+    """Our own product of float32 rows with weights that stay as they come, with no padding or rounding."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        input_scale: Tensor | None = None,
+    ) -> None:
+        lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
+        if lanes is None:
+            raise RuntimeError("it is written for AVX2 and AVX-512")
+        from shard.backends.cpu.kernels.product import Panels  # only now, since this loads LLVM
+
+        self.panels = Panels(weight, lanes)
+        self.input_scale = input_scale
+        self.bias = None if bias is None else bias.to(dtype)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self.panels.multiply(x if self.input_scale is None else x * self.input_scale, self.bias)
+
+    def plus(self, x: Tensor, other: Tensor) -> Tensor:
+        if self.input_scale is not None or self.bias is not None:
+            return super().plus(x, other)
+        return self.panels.multiply(x, other)
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        """Rows of the weight, so that a tied head can serve as the embedding."""
+        return self.panels.rows(indices)
+
+    @staticmethod
+    def padded_rows(rows: int) -> int:
+        return rows
+
+
 def fastest_linear(name: DType, stored_in_16_bits: bool) -> tuple[type[Linear], torch.dtype]:
     """The kind of product that serves a dtype fastest here, and the dtype of the rows that it takes."""
     dtype = getattr(torch, name)
-    packed, widening = (PackedLinear, dtype), (WideningLinear, torch.float32)
+    packed, widening = (PackedLinear, dtype), [(PanelLinear, torch.float32), (WideningLinear, torch.float32)]
     candidates: list[tuple[type[Linear], torch.dtype]]
     if name == "float32":
-        candidates = [widening, packed] if stored_in_16_bits else [packed]
+        candidates = [*widening, packed] if stored_in_16_bits else [packed]
     else:
-        candidates = [packed, widening] if has_instructions(name) else [widening, packed]
+        candidates = [packed, *widening] if has_instructions(name) else [*widening, packed]
     for kind, row_dtype in candidates:
         if (fault := _fault(kind, row_dtype)) is None:
             return kind, row_dtype
@@ -123,7 +161,7 @@ def fastest_linear(name: DType, stored_in_16_bits: bool) -> tuple[type[Linear], 
 
 
 def _fault(kind: type[Linear], dtype: torch.dtype) -> str | None:
-    """Private operators may vanish or change their meaning, so they must first reproduce the public ones."""
+    """Private operators may vanish or change, and LLVM may be absent, so each must reproduce `Linear`."""
     weight, bias, x, other = (
         torch.arange(rows * columns).sin().view(rows, columns).bfloat16().to(dtype)
         for rows, columns in ((24, 16), (1, 24), (3, 16), (3, 24))
@@ -136,6 +174,6 @@ def _fault(kind: type[Linear], dtype: torch.dtype) -> str | None:
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
     try:
         agrees = torch.allclose(results(kind), results(Linear), rtol=tolerance, atol=tolerance)
-    except (AttributeError, RuntimeError, TypeError) as error:
+    except (AttributeError, ImportError, OSError, RuntimeError, TypeError) as error:
         return str(error).partition("\n")[0]
     return None if agrees else "its results differ"

@@ -9,13 +9,20 @@ from torch import Tensor
 from shard import families
 from shard.backends.cpu import rope
 from shard.backends.cpu.checkpoint import TensorReader
-from shard.backends.cpu.linear import Linear, WideningLinear, fastest_linear
+from shard.backends.cpu.linear import Linear, PanelLinear, WideningLinear, fastest_linear
 from shard.backends.cpu.memory import return_freed_memory
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.families import Piece, TensorMap
 
 FAMILIES = tuple(name for name in families.FAMILIES if name != "mixtral")
+# A Layer's products: the roles whose outputs each one joins, and the norm before it.
+PROJECTIONS = {
+    "qkv": (("q", "k", "v"), "attention_norm"),
+    "output": (("o",), None),
+    "gate_up": (("gate", "up"), "mlp_norm"),
+    "down": (("down",), None),
+}
 
 
 def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:
@@ -59,7 +66,7 @@ class Layer:
 @dataclass(frozen=True)
 class Weights:
     row_dtype: torch.dtype  # what the products take and give
-    embedding: Tensor
+    embedding: Tensor | PanelLinear
     layers: list[Layer]
     final_scale: Tensor  # float32; not folded, since the head may be the embedding
     head: Linear
@@ -69,66 +76,77 @@ class WeightReader:
     def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
         self._checkpoint = TensorReader(Path(config.model_dir))
         self._model = rope.architecture_of(spec)
-        self._tensors = TensorMap(self._model, self._checkpoint.stored_names)
+        self.tensors = TensorMap(self._model, self._checkpoint.stored_names)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        self._kind, self._row_dtype = fastest_linear(config.dtype, self._checkpoint.in_16_bits)
+        self.kind, self._row_dtype = fastest_linear(config.dtype, self._checkpoint.in_16_bits)
 
     def read(self) -> Weights:
         # The largest tensors go first, while there is room for their temporary copies.
         embedding, head = self._embedding_and_head()
         layers = []
         for index in range(self._model.num_layers):
-            layers.append(self._layer(self._tensors.layer(index)))
+            layers.append(self._layer(self.tensors.layer(index)))
             return_freed_memory()
-        final_scale = self._norm_scale(self._tensors.final_norm) * self._model.logit_scale
+        final_scale = self.norm_scale(self.tensors.final_norm) * self._model.logit_scale
         return Weights(self._row_dtype, embedding, layers, final_scale, head)
 
-    def _embedding_and_head(self) -> tuple[Tensor, Linear]:
-        read, tensors = self._checkpoint.piece, self._tensors
+    def _embedding_and_head(self) -> tuple[Tensor | PanelLinear, Linear]:
+        read, tensors = self._checkpoint.piece, self.tensors
         shared = tensors.head == tensors.embedding or (
             self._model.tied_embeddings and torch.equal(read(tensors.head), read(tensors.embedding))
         )
+        if self.kind is PanelLinear:
+            panels = PanelLinear(self._row_dtype, self._narrowed(read(tensors.head)))
+            return panels if shared else self._narrowed(read(tensors.embedding)).clone(), panels
         head_weight = read(tensors.head).to(self._row_dtype, copy=True)
         # Rows cannot be looked up in a packed weight, and only widening gains enough to hold it twice.
-        if shared and self._kind is not WideningLinear:
+        if shared and self.kind is not WideningLinear:
             return head_weight, Linear(self._row_dtype, head_weight)
-        head = self._kind(self._row_dtype, head_weight)
+        head = self.kind(self._row_dtype, head_weight)
         del head_weight
-        embedding = read(tensors.embedding)
-        narrowest = min(embedding.dtype, self._dtype, key=lambda dtype: dtype.itemsize)
-        return embedding.to(narrowest, copy=True), head
+        return self._narrowed(read(tensors.embedding)).clone(), head
+
+    def _narrowed(self, weight: Tensor) -> Tensor:
+        """In the served dtype, if that is smaller than the stored one."""
+        return weight.to(min(weight.dtype, self._dtype, key=lambda dtype: dtype.itemsize))
 
     def _layer(self, pieces: dict[str, Piece]) -> Layer:
         model = self._model
         head_norms = output_norm = down_norm = None
         if model.qk_norms:
-            query, key = (self._paired(self._norm_scale(pieces[role])) for role in ("q_norm", "k_norm"))
+            query, key = (self._paired(self.norm_scale(pieces[role])) for role in ("q_norm", "k_norm"))
             head_norms = torch.stack([query] * model.num_heads + [key] * model.num_kv_heads)
         if model.sandwich_norms:
-            output_norm = self._norm_scale(pieces["attention_post_norm"])
-            down_norm = self._norm_scale(pieces["mlp_post_norm"])
+            output_norm = self.norm_scale(pieces["attention_post_norm"])
+            down_norm = self.norm_scale(pieces["mlp_post_norm"])
         return Layer(
-            qkv=self._fuse(pieces, ["q", "k", "v"], "attention_norm"),
-            output=self._fuse(pieces, ["o"]),
-            gate_up=self._fuse(pieces, ["gate", "up"], "mlp_norm"),
-            down=self._fuse(pieces, ["down"]),
+            qkv=self._fuse(pieces, "qkv"),
+            output=self._fuse(pieces, "output"),
+            gate_up=self._fuse(pieces, "gate_up"),
+            down=self._fuse(pieces, "down"),
             head_norms=head_norms,
             output_norm=output_norm,
             down_norm=down_norm,
         )
 
-    def _fuse(self, pieces: dict[str, Piece], roles: list[str], norm: str | None = None) -> Linear:
+    def _fuse(self, pieces: dict[str, Piece], name: str) -> Linear:
+        roles, norm = PROJECTIONS[name]
+
         def stack(suffix: str) -> Tensor:
-            parts = {role: self._checkpoint.piece(pieces[role + suffix]) for role in roles}
-            return torch.cat([self._paired(x) if role in ("q", "k") else x for role, x in parts.items()])
+            return torch.cat([self.arranged(r, self._checkpoint.piece(pieces[r + suffix])) for r in roles])
 
         bias = stack("_bias") if f"{roles[0]}_bias" in pieces else None
-        return self._kind(self._row_dtype, stack(""), bias, self._norm_scale(pieces[norm]) if norm else None)
+        weight = self._narrowed(stack("")) if self.kind is PanelLinear else stack("")
+        return self.kind(self._row_dtype, weight, bias, self.norm_scale(pieces[norm]) if norm else None)
+
+    def arranged(self, role: str, outputs: Tensor) -> Tensor:
+        """A role's outputs in the order that the decoder computes them."""
+        return self._paired(outputs) if role in ("q", "k") else outputs
 
     def _paired(self, rows: Tensor) -> Tensor:
         return rope.pair_up(rows, self._model.head_dim, self._model.rotary_dim)
 
-    def _norm_scale(self, piece: Piece) -> Tensor:
+    def norm_scale(self, piece: Piece) -> Tensor:
         """What turns a row of unit length into this RMS norm's output."""
         weight = self._checkpoint.piece(piece).float() + self._model.norm_offset
         return weight * len(weight) ** 0.5

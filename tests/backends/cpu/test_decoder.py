@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -136,11 +137,13 @@ def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
     driver.verify()
 
 
-@pytest.fixture(params=["this-processor", "16-bit-rows"])
+@pytest.fixture(params=["this-processor", "16-bit-rows", "no-llvm"])
 def any_rows(request, monkeypatch):
     """Processors with 16-bit products keep the rows in 16 bits, which any other can do slowly."""
     if request.param == "16-bit-rows":
         monkeypatch.setattr(weights, "fastest_linear", lambda name, _: (Linear, getattr(torch, name)))
+    elif request.param == "no-llvm":
+        monkeypatch.setitem(sys.modules, "shard.backends.cpu.kernels.product", None)
 
 
 @pytest.mark.usefixtures("any_rows")

@@ -1,14 +1,12 @@
+import sys
+
 import pytest
 import torch
 
 from shard.backends.cpu import linear
-from shard.backends.cpu.linear import Linear, PackedLinear, WideningLinear, fastest_linear
+from shard.backends.cpu.linear import Linear, PackedLinear, PanelLinear, WideningLinear, fastest_linear
 from tests.backends.contract import Driver, run_random_schedule
-from tests.support.cpu import cpu_backend, stored_as
-
-needs_x86 = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86"
-)
+from tests.support.cpu import cpu_backend, needs_x86, stored_as
 
 
 def missing_operator(*_):
@@ -22,8 +20,10 @@ FAULTS = {
 
 
 @needs_x86
-def test_this_torch_has_both_private_products():
+def test_this_stack_has_every_fast_product(monkeypatch):
     assert fastest_linear("float32", stored_in_16_bits=False) == (PackedLinear, torch.float32)
+    assert fastest_linear("float32", stored_in_16_bits=True) == (PanelLinear, torch.float32)
+    monkeypatch.setitem(sys.modules, "shard.backends.cpu.kernels.product", None)  # as without llvmlite
     assert fastest_linear("float32", stored_in_16_bits=True) == (WideningLinear, torch.float32)
 
 
@@ -32,14 +32,19 @@ def test_this_torch_has_both_private_products():
 def test_rows_stay_in_16_bits_only_with_instructions_for_them(monkeypatch, name, native):
     monkeypatch.setattr(linear, "has_instructions", lambda asked: native and asked == name)
     monkeypatch.setattr(linear, "_fault", lambda kind, dtype: None)
-    expected = (PackedLinear, getattr(torch, name)) if native else (WideningLinear, torch.float32)
+    expected = (PackedLinear, getattr(torch, name)) if native else (PanelLinear, torch.float32)
     assert fastest_linear(name, stored_in_16_bits=True) == expected
 
 
 @needs_x86
 @pytest.mark.parametrize("reason", FAULTS)
 @pytest.mark.parametrize(
-    ("broken", "used"), [([WideningLinear], PackedLinear), ([WideningLinear, PackedLinear], Linear)]
+    ("broken", "used"),
+    [
+        ([PanelLinear], WideningLinear),
+        ([PanelLinear, WideningLinear], PackedLinear),
+        ([PanelLinear, WideningLinear, PackedLinear], Linear),
+    ],
 )
 def test_broken_private_operators_are_replaced(tiny_model, tmp_path, monkeypatch, logs, reason, broken, used):
     for kind in broken:

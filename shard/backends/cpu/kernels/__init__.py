@@ -1,0 +1,7 @@
+"""Kernels that LLVM compiles for this processor at start-up, through llvmlite.
+
+Each is a Python function that writes a kernel's instructions as it runs, in the terms of `language`.
+`runtime` compiles them, and runs a list of calls on torch's threads without returning to Python.
+"""
+
+BLOCK = 32  # positions in a block of the cache's keys

@@ -1,0 +1,130 @@
+"""The product of float32 rows with weights that stay in the dtype that they were stored in.
+
+Weights lie in panels, [panel, input, two vectors of outputs], so that a thread reads them as one stream.
+A tile of rows meets a panel with all its sums in registers. Each sum is taken in the order of the inputs,
+so a row's result does not depend on the other rows or on the number of threads.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
+from shard.backends.cpu.kernels.pages import LINE_BYTES, Arena
+from shard.backends.cpu.kernels.runtime import ROW_COUNT, Call, compiled, run, table_of
+
+_UNROLLED = 4  # inputs in one turn of the innermost loop
+_arena = Arena()
+
+
+class Panels:
+    """A copy of a matrix of [outputs, inputs]. `lanes` is the number of floats in one vector register."""
+
+    def __init__(self, weight: Tensor, lanes: int) -> None:
+        self._outputs, self._inputs = outputs, inputs = weight.shape
+        self._kernel = compiled(product, weight.dtype, lanes)
+        whole, rest = divmod(outputs, 2 * lanes)
+        memory = _arena.take((whole + bool(rest)) * 2 * lanes * inputs, weight.dtype)
+        # Indexed as [panel, which of the two vectors, lane, input]. In bfloat16 the vectors alternate.
+        if weight.dtype == torch.bfloat16:
+            self._panels = memory.view(-1, inputs, lanes, 2).permute(0, 3, 2, 1)
+        else:
+            self._panels = memory.view(-1, inputs, 2, lanes).permute(0, 2, 3, 1)
+        self._panels[:whole] = weight[: outputs - rest].reshape(whole, 2, lanes, inputs)
+        if rest:
+            last = functional.pad(weight[-rest:], (0, 0, 0, 2 * lanes - rest))
+            self._panels[whole] = last.reshape(2, lanes, inputs)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        lanes = self._panels.shape[2]
+        return self._panels[indices // (2 * lanes), indices // lanes % 2, indices % lanes]
+
+    def call(self, x: Tensor, y: Tensor, addend: Tensor | None = None) -> Call:
+        """y = x @ weight.T + addend, where the addend is a bias or has y's shape, and may be y itself."""
+        addend_rows = y if addend is None else addend.expand(y.shape)
+        for each, width in ((x, self._inputs), (y, self._outputs), (addend_rows, self._outputs)):
+            if (
+                each.dtype != torch.float32
+                or each.shape != (len(y), width)
+                or (width > 1 and each.stride(1) != 1)
+            ):
+                raise ValueError(
+                    f"a product needs {len(y)} unbroken float32 rows of {width}, not {each.shape}"
+                )
+        operands = (x, x.stride(0), y, y.stride(0), addend, addend_rows.stride(0), addend is not None)
+        return Call(self._kernel, (self._panels, self._inputs, self._outputs, *operands))
+
+    def multiply(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        y = torch.empty(len(x), self._outputs)
+        table = table_of([[self.call(x, y, addend)]])
+        table[:, ROW_COUNT] = len(x)
+        run(table)
+        return y
+
+
+def product(k: Kernel, dtype: torch.dtype, lanes: int) -> None:
+    first, rows = k.integer(), k.integer()
+    weights, inputs, outputs = k.array(dtype), k.integer(), k.integer()
+    x, x_stride, y, y_stride = k.array(), k.integer(), k.array(), k.integer()
+    addend, addend_stride, has_addend = k.array(), k.integer(), k.integer()
+    width = 2 * lanes
+    tallest = 6 if lanes == 8 else 12  # AVX2 has 16 registers, and AVX-512 has 32
+    tiles = (rows + (tallest - 1)) // tallest
+    pace = (tiles + (width - 1)) // tiles.at_least(1)
+    sums = k.scratch(tallest * width)
+
+    with k.shared_loop((outputs + (width - 1)) // width) as number, k.loop(0, tiles) as tile:
+        panel, column = weights + number * inputs * width, number * width
+        # The tiles share the fetching of the next panel, so that memory and arithmetic overlap.
+        ahead = panel + inputs * (tile * pace + width)
+        top = first + rows * tile // tiles
+        height = first + rows * (tile + 1) // tiles - top
+        for count in range(1, tallest + 1):
+            with k.when(height.compare("==", count)):
+                starts = [x + (top + row) * x_stride for row in range(count)]
+                for index, total in enumerate(_tile(k, starts, panel, inputs, lanes, ahead, pace)):
+                    (sums + index * lanes).store(total)
+
+        def write(offset: Int, span: int) -> None:
+            with k.loop(0, height) as row:
+                total = Variable((sums + row * width + offset).load(span))
+                with k.when(has_addend.compare("!=", 0)):
+                    total.set(
+                        total.get() + (addend + (top + row) * addend_stride + column + offset).load(span)
+                    )
+                (y + (top + row) * y_stride + column + offset).store(total.get())
+
+        left = outputs - column
+        with k.when(left.compare(">=", width)):
+            write(left * 0, width)
+        with k.when(left.compare("<", width)), k.loop(0, left) as offset:
+            write(offset, 1)
+
+
+def _tile(
+    k: Kernel, rows: list[Array], panel: Array, inputs: Int, lanes: int, ahead: Array, pace: Int
+) -> list[Floats]:
+    """Two vectors of sums for each row."""
+    sums = [[Variable(k.floats([0.0] * lanes)) for _ in range(2)] for _ in rows]
+    step_bytes = 2 * lanes * panel.dtype.itemsize
+
+    def accumulate(index: Int, count: int) -> None:
+        for offset in range(count):
+            if offset * step_bytes % LINE_BYTES == 0:
+                (ahead + index * pace + pace * offset).prefetch()
+            here = panel + index * (2 * lanes) + offset * 2 * lanes
+            if panel.dtype == torch.bfloat16:
+                vectors = here.load_alternate(lanes)
+            else:
+                vectors = [here.load(lanes), (here + lanes).load(lanes)]
+            for row, totals in zip(rows, sums, strict=True):
+                value = (row + index + offset).load()
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(total.get() + vector * value)
+
+    even = inputs // _UNROLLED * _UNROLLED
+    with k.loop(0, even, _UNROLLED) as index:
+        accumulate(index, _UNROLLED)
+    with k.loop(even, inputs) as index:
+        accumulate(index, 1)
+    return [total.get() for totals in sums for total in totals]

@@ -1,0 +1,109 @@
+"""Compiling kernels, and running a list of calls to them on torch's own OpenMP threads.
+
+Threads of our own would compete for the cores with torch's, which spin for a while after each operation.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+import torch
+from llvmlite import ir
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shard.backends.cpu.kernels.language import I32, I64, POINTER, Int, Kernel, Variable, call
+from shard.backends.cpu.kernels.pages import release_library
+
+# A row of a table is one call: the kernel's address, its phase, and its arguments. The first two arguments
+# of every kernel are the first of the batch's rows that it works on, and their count.
+_PHASE, FIRST_ROW, ROW_COUNT, _WIDTH = 1, 2, 3, 16
+Table = NDArray[np.int64]
+
+
+class Call(NamedTuple):
+    """Kernels check nothing. Tensors must be laid out as the kernel says, and outlive the call."""
+
+    kernel: int
+    arguments: Sequence[Tensor | int | None]  # those after the rows
+
+
+def table_of(phases: Sequence[Sequence[Call]]) -> Table:
+    """The calls of one phase may overlap, and the threads wait for each other before the next."""
+    rows = []
+    for phase, calls in enumerate(phases):
+        for kernel, arguments in calls:
+            values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in arguments]
+            rows.append([kernel, phase, 0, 0, *values, *[0] * (_WIDTH - ROW_COUNT - 1 - len(values))])
+    return np.array(rows, np.int64)
+
+
+def run(table: Table) -> None:
+    header = (ctypes.c_int64 * 2)(table.ctypes.data, len(table))
+    _openmp().GOMP_parallel(compiled(_run_table), header, torch.get_num_threads(), 0)
+
+
+def compiled(write: Callable[..., None], *settings: Hashable) -> int:
+    """The address of the kernel that `write(kernel, *settings)` writes."""
+    return _compile(write, *settings)[0]
+
+
+@functools.cache  # which also keeps the engine, the owner of the machine code, alive
+def _compile(write: Callable[..., None], *settings: Hashable) -> tuple[int, Any]:
+    _openmp()
+    source = ir.Module()
+    kernel = Kernel(source)
+    write(kernel, *settings)
+    kernel.code.ret_void()
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
+    )
+    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(str(source))
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    address = engine.get_function_address("kernel")
+    release_library("libllvmlite")
+    return address, engine
+
+
+@functools.cache
+def _openmp() -> ctypes.CDLL:
+    """A symbol is also looked for in a library's dependencies, so this finds the runtime that torch uses."""
+    library = ctypes.CDLL(torch._C.__file__)
+    library.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    library.GOMP_parallel.restype = None
+    for name in ("GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads"):
+        llvm.add_symbol(name, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+    return library
+
+
+def _run_table(k: Kernel) -> None:
+    """Every thread runs this. OpenMP passes only the arguments, so it asks for the thread's number."""
+    code = k.code
+    table, count = k.array(torch.int64), k.integer()
+    thread, threads = (
+        Int(code, code.zext(call(code, name, I32, []), I64))
+        for name in ("omp_get_thread_num", "omp_get_num_threads")
+    )
+    signature = ir.FunctionType(ir.VoidType(), [POINTER, I64, I64]).as_pointer()
+    phase = Variable((table + _PHASE).integer())
+    with k.loop(0, count) as index:
+        row = table + index * _WIDTH
+        with k.when((row + _PHASE).integer().compare("!=", phase.get())):
+            call(code, "GOMP_barrier", ir.VoidType(), [])
+        phase.set((row + _PHASE).integer())
+        share = (thread + index) % threads  # so that calls too small to divide fall to different threads
+        kernel = code.inttoptr(row.integer().value, signature)
+        code.call(kernel, [(row + FIRST_ROW).pointer, share.value, threads.value])

@@ -74,7 +74,7 @@ class Sampling:
     @property
     def is_random(self) -> bool:
         warped = self.temperature != 1 or self.top_k != 0 or self.top_p < 1 or self.typical_p < 1
-        return self.do_sample or warped
+        return self.do_sample or warped or self.min_p > 0
 
 
 @dataclass(frozen=True, slots=True)

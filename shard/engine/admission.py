@@ -7,6 +7,7 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
+from shard.engine.marker import TextMarker
 from shard.engine.sequence import Sequence
 from shard.limits import MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_N_TOKENS
 from shard.sampling.grammar import GrammarCompiler
@@ -28,8 +29,8 @@ class Admission:
         self._capabilities = capabilities
         self._has_warned = False
         self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
-        eos_ids = [token for token in vocabulary.eos_ids if token < capabilities.vocab_size]
-        self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, eos_ids, capabilities.vocab_size)
+        self._eos_ids = {token for token in vocabulary.eos_ids if token < capabilities.vocab_size}
+        self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, self._eos_ids, capabilities.vocab_size)
 
     def admit(self, request: Request) -> Sequence:
         only_counts_prompt = self._only_counts_prompt(request)
@@ -50,6 +51,9 @@ class Admission:
             self._watermark if sampling.watermark else None,
             self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
             request.top_n_tokens,
+            self._eos_ids.union(request.stop_token_ids),
+            request.min_new_tokens,
+            TextMarker(sampling.grammar_after, self.vocabulary, prompt) if sampling.grammar_after else None,
         )
         sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary, self._adapter(request))
         if only_counts_prompt:
@@ -98,6 +102,11 @@ class Admission:
     def _check_sizes(self, request: Request) -> None:
         if request.max_new_tokens < 1:
             raise RequestError("`max_new_tokens` must be at least 1")
+        if not 0 <= request.min_new_tokens <= request.max_new_tokens:
+            raise RequestError(
+                f"`min_new_tokens` must be from 0 to `max_new_tokens`, which is {request.max_new_tokens}, "
+                f"not {request.min_new_tokens}"
+            )
         for name, ids in (
             ("the prompt", request.input_ids),
             ("stop_token_ids", request.stop_token_ids),
@@ -112,6 +121,7 @@ class Admission:
             ("stop_token_ids", len(request.stop_token_ids), MAX_STOP_STRINGS),
             ("stop strings", len(request.stop_sequences), MAX_STOP_STRINGS),
             ("characters in a stop string", longest_stop, MAX_STOP_CHARACTERS),
+            ("characters in grammar_after", len(request.sampling.grammar_after), MAX_STOP_CHARACTERS),
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
         ):
             if size > limit:

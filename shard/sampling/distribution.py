@@ -11,10 +11,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from shard.backends.shortlists import BLOCK
 from shard.sampling import filters
 from shard.sampling.filters import Floats, Positions
 
-_BLOCK = 256
 # Exponents this small neither overflow nor lose precision, which saves the pass that subtracts the peak.
 _SAFE_EXPONENT = 50.0
 # The most that a skipped tail can weigh, as a share of the whole. It bounds a logprob's error.
@@ -26,9 +26,9 @@ _buffers = threading.local()
 
 
 def _blocks(vocab_size: int) -> Floats:
-    """This thread's [blocks, _BLOCK] buffer. Entries past the vocabulary stay 0."""
+    """This thread's [blocks, BLOCK] buffer. Entries past the vocabulary stay 0."""
     if getattr(_buffers, "vocab_size", None) != vocab_size:
-        _buffers.blocks = np.zeros((-(-vocab_size // _BLOCK), _BLOCK), np.float32)
+        _buffers.blocks = np.zeros((-(-vocab_size // BLOCK), BLOCK), np.float32)
         _buffers.vocab_size = vocab_size
     return _buffers.blocks
 
@@ -114,17 +114,29 @@ class Distribution:
             kept = filters.top_mass(exact, top_p * float(exact.sum() + light))
         self._keep(heavy[kept])
 
+    def keep_at_least(self, floor: float) -> None:
+        """Drop the logits below `floor`."""
+        self._list_nucleus()
+        self._logits, self._ids = self._candidates  # the floor may lie in a tail that was skipped
+        kept = (self._logits >= np.float32(floor)).nonzero()[0]
+        self._logits, self._ids = self._logits[kept], kept if self._ids is None else self._ids[kept]
+        self._weights = self._exponentiate(self._logits, np.empty_like(self._logits))
+        self._keep(np.arange(len(kept)))
+
     def keep_typical(self, typical_p: float) -> None:
+        self._list_nucleus()
+        self._keep(filters.typical(self._weights, typical_p))
+
+    def _list_nucleus(self) -> None:
         if self._nucleus_is_implicit:
             self._keep(filters.top_mass(self._weights, self._mass))
-        self._keep(filters.typical(self._weights, typical_p))
 
     def _heavier_than(self, floor: float) -> Positions:
         blocks = (self._block_masses > floor).nonzero()[0]
         if len(blocks) > len(self._blocks) // 4:
             return (self._weights > floor).nonzero()[0]
         found = (self._blocks[blocks].reshape(-1) > floor).nonzero()[0]
-        return blocks[found // _BLOCK] * _BLOCK + found % _BLOCK
+        return blocks[found // BLOCK] * BLOCK + found % BLOCK
 
     def _in_nucleus(self, token: int) -> bool:
         weights, weight = self._weights, self._weights[token]
@@ -140,11 +152,11 @@ class Distribution:
         Noise belongs to ids, not to ranks, so rounding in the logits rarely changes a seed's token.
         """
         while True:
-            uniform = rng.random(_BLOCK + -(-self._vocab_size // _BLOCK))  # used or not, to keep in step
+            uniform = rng.random(BLOCK + -(-self._vocab_size // BLOCK))  # used or not, to keep in step
             if self._ids is not None and len(self._ids) == 1:
                 return int(self._ids[0])
             noise = -np.log(uniform)
-            token = self._pick(noise[_BLOCK:], noise[:_BLOCK])
+            token = self._pick(noise[BLOCK:], noise[:BLOCK])
             if not self._nucleus_is_implicit or self._in_nucleus(token):
                 return token
 
@@ -152,14 +164,14 @@ class Distribution:
         ids = self._ids
         if ids is None:
             block = int((self._block_masses / block_noise).argmax())
-            return block * _BLOCK + int((self._blocks[block] / id_noise).argmax())
-        blocks = ids // _BLOCK
+            return block * BLOCK + int((self._blocks[block] / id_noise).argmax())
+        blocks = ids // BLOCK
         block = int((np.bincount(blocks, self._weights, len(block_noise)) / block_noise).argmax())
         first, end = blocks.searchsorted(block), blocks.searchsorted(block, "right")
         inside = ids[first:end]
         if len(inside) == 1:
             return int(inside[0])
-        return int(inside[(self._weights[first:end] / id_noise[inside % _BLOCK]).argmax()])
+        return int(inside[(self._weights[first:end] / id_noise[inside % BLOCK]).argmax()])
 
     def logprob(self, logit: float) -> float:
         return min((logit - self._shift) * self._scale - math.log(self._mass), 0.0)

@@ -1,9 +1,9 @@
 """One request's choice of tokens, in TGI's order of processors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from shard.sampling.grammar import Constraint
 from shard.sampling.penalties import Penalties
 from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, RequestError, Sampling
+
+MAX_BIASED_TOKENS = 1024
+MAX_BIAS = 100
 
 _CROWDED = 0.98  # a floor that this share of the groups reach has some 8,000 logits above it
 
@@ -45,7 +48,19 @@ class Choice(NamedTuple):
         return distribution.logprob(self.logit), distribution.most_likely(top_n) if top_n else []
 
 
+class Marker(Protocol):
+    """The text after which a grammar starts."""
+
+    def is_overrun_by(self, token: int) -> bool:
+        """Whether the token would complete the text, and go on with more than white space."""
+
+    def is_completed_by(self, token: int) -> bool:
+        """Takes each token of the output in turn."""
+
+
 class Sampler:
+    """`endings` cannot be among the first `min_new_tokens`, unless a grammar allows nothing else."""
+
     def __init__(
         self,
         sampling: Sampling,
@@ -54,18 +69,29 @@ class Sampler:
         watermark: Watermark | None = None,
         constraint: Constraint | None = None,
         top_n: int = 0,
+        endings: Collection[int] = (),
+        min_new_tokens: int = 0,
+        marker: Marker | None = None,
     ) -> None:
         _check(sampling)
         self._sampling = sampling
         self._watermark = watermark
         self._constraint = constraint
+        self._marker = marker  # until the output holds it
         self._previous = prompt[-1]
         self._rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
+        # A grammar has to see the logits of the endings, so there the penalties do not ban them.
+        banned_for, self._endings_wait = (0, min_new_tokens) if constraint else (min_new_tokens, 0)
+        self._endings = list(endings)
         self._penalties = None
-        if sampling.repetition_penalty != 1 or sampling.frequency_penalty:
+        repetition, frequency = sampling.repetition_penalty, sampling.frequency_penalty
+        presence, bias = sampling.presence_penalty, sampling.logit_bias
+        if repetition != 1 or frequency or presence or bias or banned_for:
             self._penalties = Penalties(
-                sampling.repetition_penalty, sampling.frequency_penalty, prompt, max_new_tokens
+                repetition, frequency, prompt, max_new_tokens, presence, bias, endings, banned_for
             )
+        # How far below the best logit min-p cuts.
+        self._depth = -math.log(sampling.min_p) * sampling.temperature if sampling.min_p else math.inf
         # A grammar or top-n can reach any token, and from a temperature of 1 too many tokens matter.
         is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self._rng is None
         self.takes_shortlists = is_narrow and constraint is None and not top_n
@@ -98,18 +124,37 @@ class Sampler:
             self.adjust(logits)
             logits = Shortlist.of_row(logits)
         choice = self._select(logits)
-        self._previous = choice.token
-        if self._penalties:
-            self._penalties.record(choice.token)
-        if self._constraint:
-            self._constraint.advance(choice.token)
+        # What such a token adds to the marker would escape the grammar.
+        while self._marker and self._marker.is_overrun_by(choice.token):
+            logits.values[choice.token] = -np.inf
+            choice = self._select(logits)
+        self.record(choice.token)
         return choice
+
+    def record(self, token: int) -> None:
+        self._previous = token
+        if self._penalties:
+            self._penalties.record(token)
+        if self._constraint:
+            self._endings_wait -= 1
+            if not self._marker:
+                self._constraint.advance(token)
+            elif self._marker.is_completed_by(token):
+                self._marker = None
+
+    def _allowed_ids(self, vocab_size: int) -> Positions | None:
+        """None allows them all."""
+        ids = self._constraint.allowed_ids() if self._constraint and not self._marker else None
+        if self._endings_wait <= 0:
+            return ids
+        ids = np.arange(vocab_size) if ids is None else ids
+        others = ids[~np.isin(ids, self._endings)]
+        return others if len(others) else ids
 
     def _select(self, shortlist: Shortlist) -> Choice:
         values, ids, vocab_size, whole_row = shortlist
-        if self._constraint:
-            ids = self._constraint.allowed_ids()
-            values = values[ids]
+        if (allowed := self._allowed_ids(vocab_size)) is not None:
+            values, ids = values[allowed], allowed
         best = int(values.argmax())  # a NaN, if there is one
         peak = float(values[best])
         if not math.isfinite(peak):
@@ -119,7 +164,7 @@ class Sampler:
         if self._rng is None:
 
             def normalise() -> Distribution:
-                candidates = (values, ids) if self._constraint else (whole_row(), None)
+                candidates = (whole_row(), None) if allowed is None else (values, ids)
                 return Distribution(*candidates, vocab_size, peak)
 
             return Choice(best if ids is None else int(ids[best]), peak, normalise)
@@ -134,6 +179,8 @@ class Sampler:
             distribution.keep_top_p(
                 sampling.top_p, partial(self._top_k_of, whole_row) if lacks_tail else None
             )
+        if sampling.min_p:
+            distribution.keep_at_least(peak - self._depth)
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
         token = distribution.draw(self._rng)
@@ -163,7 +210,26 @@ def _check(sampling: Sampling) -> None:
         "typical_p": (0 < sampling.typical_p <= 1, "above 0 and at most 1"),
         "repetition_penalty": (sampling.repetition_penalty > 0, "above 0"),
         "frequency_penalty": (math.isfinite(sampling.frequency_penalty), "finite"),
+        "presence_penalty": (math.isfinite(sampling.presence_penalty), "finite"),
+        "min_p": (0 <= sampling.min_p <= 1, "from 0 to 1"),
     }
     for name, (holds, rule) in rules.items():
         if not holds:
             raise RequestError(f"`{name}` must be {rule}, not {getattr(sampling, name)}")
+    _check_bias(sampling.logit_bias)
+    if sampling.grammar_after and not sampling.grammar:
+        raise RequestError("`grammar_after` says when a grammar starts, and the request has no grammar")
+
+
+def _check_bias(biases: Sequence[tuple[int, float]]) -> None:
+    if len(biases) > MAX_BIASED_TOKENS:
+        raise RequestError(f"`logit_bias` names {len(biases)} tokens, and the limit is {MAX_BIASED_TOKENS}")
+    named = set()
+    for token, bias in biases:
+        if not abs(bias) <= MAX_BIAS:
+            raise RequestError(
+                f"`logit_bias` must be from -{MAX_BIAS} to {MAX_BIAS}, not {bias} for token {token}"
+            )
+        if token in named:
+            raise RequestError(f"`logit_bias` names token {token} twice")
+        named.add(token)

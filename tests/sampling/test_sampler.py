@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import (
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -28,7 +29,7 @@ def choose(logits, top_n=0, **sampling):
         return choice.token, *choice.logprobs(top_n)
 
 
-def reference(logits, temperature=1.0, top_k=0, top_p=1.0, typical_p=1.0, repetition_penalty=1.0):
+def reference(logits, temperature=1.0, top_k=0, top_p=1.0, typical_p=1.0, repetition_penalty=1.0, min_p=0.0):
     scores, history = torch.tensor(logits[None], dtype=torch.float64), torch.tensor([PROMPT])
     scores = RepetitionPenaltyLogitsProcessor(repetition_penalty)(history, scores)
     scores = TemperatureLogitsWarper(temperature)(history, scores)
@@ -36,6 +37,8 @@ def reference(logits, temperature=1.0, top_k=0, top_p=1.0, typical_p=1.0, repeti
         scores = TopKLogitsWarper(top_k)(history, scores)
     if top_p < 1:
         scores = TopPLogitsWarper(top_p)(history, scores)
+    if min_p:
+        scores = MinPLogitsWarper(min_p)(history, scores)
     if typical_p < 1:
         scores = TypicalLogitsWarper(typical_p)(history, scores)
     return scores[0].log_softmax(-1).numpy()
@@ -50,6 +53,8 @@ WARPERS = [
     {"top_p": 0.05},
     {"top_p": 0.9, "temperature": 0.7},
     {"top_p": 0.99, "temperature": 1.5},
+    {"min_p": 0.05},
+    {"min_p": 0.2, "top_p": 0.99, "temperature": 1.5, "typical_p": 0.9},
     {"typical_p": 0.5},
     {"typical_p": 0.9, "top_p": 0.95, "temperature": 2.0},
     {"top_k": 50, "top_p": 0.9, "typical_p": 0.8, "temperature": 0.7, "repetition_penalty": 1.3},

@@ -5,26 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from shard.backends.base import Logits, Span
-from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.device import Device, as_fed
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.shapes import Kind, Shape
+from shard.backends.neuron.native.weights import TORCH_TYPES
 
 Indices = NDArray[np.int64]
 
 
 class Calls:
-    def __init__(self, layout: Layout, device: Device, embedding: Tensor) -> None:
+    def __init__(self, layout: Layout, device: Device, embedding: np.ndarray) -> None:
         self._layout, self._device, self._embedding = layout, device, embedding
         self._shapes: dict[Kind, list[Shape]] = {}
         for shape in sorted(device.shapes):
             self._shapes.setdefault(shape.kind, []).append(shape)
         self.chunk = self._shapes["prompt"][-1].width
-        positions = np.arange(layout.slot_length)
+        positions, dtype = np.arange(layout.slot_length), TORCH_TYPES[layout.dtype]
         self._turns = {
-            f"rope{index}": torch.from_numpy(np.stack(rope.cos_sin(positions))).to(embedding.dtype)
+            f"rope{index}": as_fed(torch.from_numpy(np.stack(rope.cos_sin(positions))).to(dtype))
             for index, rope in enumerate(layout.model.ropes)
         }
 
@@ -43,18 +43,19 @@ class Calls:
         is_token = offsets < counts  # [width, rows], as the cache has them
         positions = np.where(is_token, starts + offsets, 0)
         # Padding is zeros, which no weight can turn into an overflow.
-        embeddings = self._embedding.new_zeros(shape.rows, shape.width, self._embedding.shape[1])
-        ids = torch.tensor([token for row in rows for token in row.tokens], dtype=torch.int64)
-        embeddings[torch.from_numpy(is_token.T)] = self._embedding[ids]
+        embeddings = self._embedding[np.array([token for row in rows for token in row.tokens], np.intp)]
+        if len(embeddings) < is_token.size:
+            padded = np.zeros((shape.rows, shape.width, embeddings.shape[1]), embeddings.dtype)
+            padded[is_token.T], embeddings = embeddings, padded
         feeds = {
             "embeddings": embeddings,
             "cells": self._cells(slots, positions, is_token),
             "held": starts,
             "slot": slots,
-            **{name: table[:, torch.from_numpy(positions)] for name, table in self._turns.items()},
+            **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
         (probe,) = self._device.run(shape, feeds, cores_read=1)
-        return list(probe.view(shape.rows, shape.width).isfinite().all(1).tolist())
+        return list(np.isfinite(probe.float().numpy()).reshape(shape.rows, -1).all(1).tolist())
 
     def head(self, picks: Sequence[int], logits: Logits) -> None:
         """Fill `logits` from the states with these numbers, which the last trunk left."""

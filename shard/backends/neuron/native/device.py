@@ -1,11 +1,10 @@
 """Compiled graphs on the cores, bound to shared weights and states as their record says."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from shard.backends.neuron.failures import explaining
@@ -18,20 +17,52 @@ from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
 from shard.config import ShardConfig
 from shard.files import read_bytes
 
-Feeds = Mapping[str, Tensor | NDArray[np.int64]]
+Feeds = Mapping[str, np.ndarray]
+Run = Callable[[Sequence[Tensor], int], list[Tensor]]  # as `sdk.Program.run`
+
+# Feeds are made with numpy, whose small operations are several times quicker than torch's. It has no
+# bfloat16, so those numbers go as their bits.
+_FED_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.int16, "s32": np.int32}
+
+
+def as_fed(tensor: Tensor) -> np.ndarray:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 class Device:
+    """`fed` has each graph's inputs that the host writes."""
+
+    def __init__(self, fed: Mapping[Shape, Sequence[Port]], runs: Mapping[Shape, Run]) -> None:
+        self.shapes = list(runs)
+        self._fed, self._runs = fed, runs
+
+    def run(self, shape: Shape, feeds: Feeds, cores_read: int = 0) -> list[Tensor]:
+        """As `sdk.Program.run`. A graph takes the feeds that it has an input for."""
+        fed = []
+        for name, _, (dtype, sizes) in self._fed[shape]:
+            tensor = torch.from_numpy(np.ascontiguousarray(feeds[name], _FED_TYPES[dtype]).reshape(sizes))
+            fed.append(tensor.view(torch.bfloat16) if dtype == "bf16" else tensor)
+        return self._runs[shape](fed, cores_read)
+
+
+def load_device(
+    config: ShardConfig, graphs: Sequence[CompiledGraph], folder: Path, weights: Iterable[tuple[str, Shards]]
+) -> Device:
+    sdk.start_runtime()
+    memory = _Memory(config.num_cores, graphs, weights)
+    return Device(
+        {graph.shape: [port for port in graph.inputs if port.role == "host"] for graph in graphs},
+        {graph.shape: explaining(memory.load(graph, folder).run, config, ENGINE) for graph in graphs},
+    )
+
+
+class _Memory:
+    """The weights and states that the graphs share."""
+
     def __init__(
-        self,
-        config: ShardConfig,
-        graphs: Sequence[CompiledGraph],
-        folder: Path,
-        weights: Iterable[tuple[str, Shards]],
+        self, cores: int, graphs: Sequence[CompiledGraph], weights: Iterable[tuple[str, Shards]]
     ) -> None:
-        self.shapes = [graph.shape for graph in graphs]
-        self._cores = config.num_cores
-        sdk.start_runtime()
+        self._cores = cores
         self._buffers: dict[str, sdk.Buffer] = {}
         for name, shards in weights:
             self._buffers[name] = sdk.upload(shards)
@@ -39,20 +70,8 @@ class Device:
         states = [port for graph in graphs for port in graph.inputs + graph.outputs if port.role == "state"]
         largest = {port.name: port.spec for port in sorted(states, key=lambda port: port.spec.sizes)}
         self._buffers |= {name: self._zeros(spec) for name, spec in largest.items()}
-        self._fed = {graph.shape: [port for port in graph.inputs if port.role == "host"] for graph in graphs}
-        self._runs = {
-            graph.shape: explaining(self._load(graph, folder).run, config, ENGINE) for graph in graphs
-        }
 
-    def run(self, shape: Shape, feeds: Feeds, cores_read: int = 0) -> list[Tensor]:
-        """As `sdk.Program.run`. A graph takes the feeds that it has an input for."""
-        fed = [
-            torch.as_tensor(feeds[name], dtype=TORCH_TYPES[spec.dtype]).reshape(spec.sizes).contiguous()
-            for name, _, spec in self._fed[shape]
-        ]
-        return self._runs[shape](fed, cores_read)
-
-    def _load(self, graph: CompiledGraph, folder: Path) -> sdk.Program:
+    def load(self, graph: CompiledGraph, folder: Path) -> sdk.Program:
         # A cache is both an input and an output, and must be one buffer.
         bound = {port: self._buffer(port) for port in dict.fromkeys(graph.inputs + graph.outputs)}
         return sdk.Program(

@@ -9,7 +9,7 @@ from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import compile_layout, open_sdk
-from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.device import as_fed, load_device
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
 from shard.backends.neuron.native.record import GraphRecord
@@ -41,19 +41,23 @@ def _load(layout: Layout, folder: Path) -> NativeBackend:
     graphs = [graph for graph in record.graphs if config.speculate or graph.shape.kind != "verify"]
     with explained(config, ENGINE), runtime_environment(config):
         weights = Weights(layout)
-        device = Device(config, graphs, folder, weights.for_cores())
+        device = load_device(config, graphs, folder, weights.for_cores())
         # Read last, so that the host never holds it together with the head.
-        calls = Calls(layout, device, weights.embedding())
+        calls = Calls(layout, device, as_fed(weights.embedding()))
     logger.info(f"Loaded {len(graphs)} native graphs; prompts go in chunks of {record.chunk} tokens")
-    capabilities = Capabilities(
+    return NativeBackend(calls, capabilities_of(layout, "neuron-emulated" if config.emulate else "neuron"))
+
+
+def capabilities_of(layout: Layout, device: str) -> Capabilities:
+    config = layout.config
+    return Capabilities(
         slots=config.max_batch_size,
         max_prompt_tokens=config.max_input_tokens,
         slot_length=config.max_total_tokens,
         vocab_size=layout.model.vocab_size,
         dtype=config.dtype,
-        device="neuron-emulated" if config.emulate else "neuron",
+        device=device,
         prompt_logits=True,
         appends=True,
         max_drafts=config.speculate,
     )
-    return NativeBackend(calls, capabilities)

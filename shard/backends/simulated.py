@@ -1,0 +1,92 @@
+"""A stand-in for the Neuron cores beneath the native engine, so that all of the host's work is measured.
+
+Each graph sleeps for a stated cost, and answers with logits that are spread as a real model's are.
+`python -m shard.backends.simulated CONFIG_JSON COSTS_JSON` serves it.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shard.backends.costs import Costs
+from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.neuron.native.calls import Calls
+from shard.backends.neuron.native.compiling import open_sdk, trace_graphs
+from shard.backends.neuron.native.device import Device, as_fed
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.loading import capabilities_of
+from shard.backends.neuron.native.profile import checked_layout
+from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.weights import TORCH_TYPES
+from shard.backends.stored_logits import chat_like_logits
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.main import main
+
+_STORED_ROWS = 256
+_OVERSLEEP_SECONDS = 3e-4
+
+
+class SimulatedCores:
+    """A token's logits are one of the stored rows, chosen by the token and its position."""
+
+    def __init__(self, layout: Layout, costs: Costs, logits: Tensor) -> None:
+        self._costs = costs
+        self._dtype = TORCH_TYPES[layout.dtype]
+        padding = layout.cores * layout.vocab - logits.shape[1]
+        padded = torch.nn.functional.pad(logits.to(self._dtype), (0, padding))
+        self._logits = padded.view(len(logits), layout.cores, -1).transpose(0, 1).contiguous()
+        self._states = np.zeros(0, np.intp)  # for each hidden state, its stored row
+
+    def run(self, shape: Shape, names: Sequence[str], fed: Sequence[Tensor], cores_read: int) -> list[Tensor]:
+        done = time.perf_counter() + self._costs.of(shape)
+        outputs = self._answer(shape, dict(zip(names, fed, strict=True)))
+        if (seconds := done - time.perf_counter() - _OVERSLEEP_SECONDS) > 0:
+            time.sleep(seconds)
+        while time.perf_counter() < done:  # a sleep would overshoot, and the host would get the blame
+            os.sched_yield()
+        return outputs
+
+    def _answer(self, shape: Shape, fed: dict[str, Tensor]) -> list[Tensor]:
+        if shape.kind == "head":
+            return [self._rows(self._states[fed["picks"].numpy()])]
+        if "embeddings" not in fed:
+            return []
+        held = fed["held"].numpy()[:, None] if "held" in fed else 0
+        marks = fed["embeddings"][:, :, 0].float().numpy().astype(np.intp)
+        self._states = (marks + held + np.arange(shape.width)).reshape(-1) % self._logits.shape[1]
+        return [torch.zeros(len(self._states), 1, dtype=self._dtype)]
+
+    def _rows(self, stored: np.ndarray) -> Tensor:
+        return self._logits.index_select(1, torch.from_numpy(stored)).flatten(0, 1)
+
+
+def load_simulated(config: ShardConfig, costs: Costs, logits: Tensor | None = None) -> NativeBackend:
+    """The model's folder needs no weights. `logits` are rows to answer with, in place of made-up ones."""
+    config = replace(config, backend="neuron", neuron_engine="native", emulate=True)
+    layout = checked_layout(ModelSpec.read(config.model_dir), config)
+    model = layout.model
+    open_sdk(config)
+    if logits is None:
+        logits = torch.from_numpy(chat_like_logits(_STORED_ROWS, model.vocab_size))
+    cores = SimulatedCores(layout, costs, logits)
+    # One layer is fed what all the layers are.
+    traced = trace_graphs(Layout(replace(model, layers=model.layers[:1]), config))
+    fed = {shape: [port for port in graph.inputs if port.role == "host"] for shape, graph in traced.items()}
+    runs = {shape: partial(cores.run, shape, [port.name for port in fed[shape]]) for shape in fed}
+    # Overlapping rows take no memory, and the first number of each stands for its token.
+    marks = np.random.default_rng(0).integers(256, size=model.vocab_size + model.hidden_size)
+    embedding = torch.from_numpy(marks).to(TORCH_TYPES[layout.dtype]).unfold(0, model.hidden_size, 1)
+    calls = Calls(layout, Device(fed, runs), as_fed(embedding))
+    return NativeBackend(calls, capabilities_of(layout, "simulated"))
+
+
+if __name__ == "__main__":
+    main(ShardConfig.from_json(sys.argv[1]), partial(load_simulated, costs=Costs.from_json(sys.argv[2])))

@@ -34,7 +34,7 @@ class LowRank:
     def add(self, x: Tensor, y: Tensor) -> None:
         narrow = self.down.apply(x.float())
         for band, columns, up in self.ups:
-            y[:, columns].add_(up.apply(narrow[:, band]))
+            up.add_to(narrow[:, band], y[:, columns])
 
 
 AdapterWeights = list[dict[str, LowRank]]  # for each layer, by the names of PROJECTIONS
@@ -60,7 +60,6 @@ def read_adapter(adapter: LoraAdapter, base: WeightReader) -> AdapterWeights:
 def _low_rank(
     name: str, factors: dict[str, Factors], pieces: dict[str, Piece], base: WeightReader
 ) -> LowRank:
-    kind = PanelLinear if base.kind is PanelLinear else Linear
     roles, norm = PROJECTIONS[name]
     stacked: list[Tensor] = []
     ups = []
@@ -72,6 +71,16 @@ def _low_rank(
             if not stacked or a is not stacked[-1]:  # roles that are stored fused share theirs
                 stacked.append(a)
                 rank += len(a)
-            ups.append((slice(rank - len(a), rank), columns, kind(torch.float32, base.arranged(role, b))))
+            ups.append((slice(rank - len(a), rank), columns, base.arranged(role, b)))
     scale = base.norm_scale(pieces[norm]) if norm else None
-    return LowRank(rank, kind(torch.float32, torch.cat(stacked), None, scale), ups)
+    down = _linear(torch.cat(stacked), base, scale)  # first in memory, since it is read first
+    return LowRank(rank, down, [(band, columns, _linear(b, base)) for band, columns, b in ups])
+
+
+def _linear(weight: Tensor, base: WeightReader, input_scale: Tensor | None = None) -> Linear:
+    if base.kind is not PanelLinear:
+        return Linear(torch.float32, weight, None, input_scale)
+    # A small batch takes as long as reading its weights does. In float32, they shrink only without loss.
+    half = weight.bfloat16()
+    compact = half if torch.equal(half.float(), weight) else base.narrowed(weight)
+    return PanelLinear(torch.float32, compact, None, input_scale)

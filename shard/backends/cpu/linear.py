@@ -39,6 +39,9 @@ class Linear:
     def plus(self, x: Tensor, other: Tensor) -> Tensor:
         return self.apply(x).add_(other)
 
+    def add_to(self, x: Tensor, y: Tensor) -> None:
+        y.add_(self.apply(x))
+
     @staticmethod
     def padded_rows(rows: int) -> int:
         """oneDNN compiles a kernel for each shape. Rounding up lets a few serve every batch."""
@@ -135,6 +138,12 @@ class PanelLinear(Linear):
             return super().plus(x, other)
         return self.panels.multiply(x, other)
 
+    def add_to(self, x: Tensor, y: Tensor) -> None:
+        if self.input_scale is not None or self.bias is not None:
+            super().add_to(x, y)
+        else:
+            self.panels.multiply(x, y, y)
+
     def __getitem__(self, indices: Tensor) -> Tensor:
         """Rows of the weight, so that a tied head can serve as the embedding."""
         return self.panels.rows(indices)
@@ -168,7 +177,7 @@ def _fault(kind: type[Linear], dtype: torch.dtype) -> str | None:
     )
 
     def results(kind: type[Linear]) -> Tensor:
-        linears = (kind(dtype, weight.clone()), kind(dtype, weight.clone(), bias[0]))
+        linears = [kind(dtype, weight.to(torch.bfloat16, copy=True), each) for each in (None, bias[0])]
         return torch.cat([y for linear in linears for y in (linear.apply(x), linear.plus(x, other))])
 
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2

@@ -10,10 +10,9 @@ from shard.backends.cpu.backend import BatchedBackend, CpuBackend
 from shard.backends.cpu.decoder import Decoder
 from shard.backends.cpu.memory import limit_kernel_caches
 from shard.backends.cpu.rope import architecture_of
-from shard.backends.cpu.weights import unsupported_feature
+from shard.backends.cpu.support import check_takes_adapters, unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import some
 from shard.lora import open_adapters
 from shard.processor import has_instructions, thread_count
 from shard.types import SetupError
@@ -23,6 +22,7 @@ def load_cpu(config: ShardConfig, spec: ModelSpec) -> Backend:
     if not os.environ.get("OMP_NUM_THREADS"):  # torch has already obeyed it otherwise
         torch.set_num_threads(thread_count(torch.get_num_threads()))
     logger.info(f"Computing in {config.dtype} on {torch.get_num_threads()} CPU thread(s)")
+    check_takes_adapters(spec, config)
     feature = unsupported_feature(spec, config)
     if feature is None:
         limit_kernel_caches()
@@ -30,12 +30,6 @@ def load_cpu(config: ShardConfig, spec: ModelSpec) -> Backend:
             config.lora_adapters, architecture_of(spec), config.model_id, config.model_dir
         )
         return BatchedBackend(Decoder(config, spec, adapters), config)
-    if config.lora_adapters:
-        raise SetupError(
-            f"The adapters {some([name for name, _ in config.lora_adapters])} cannot be served: only the "
-            f"batched decoder applies adapters per request, and it lacks {feature}",
-            "leave out --lora-adapters, and pass one adapter as --model-id to merge it into its base.",
-        )
     logger.info(f"Running through transformers, a request at a time: the batched decoder lacks {feature}")
     if config.dtype != "float32" and not has_instructions(config.dtype):
         logger.warning(f"This CPU has no {config.dtype} products, so --dtype float32 will likely be faster")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shard.backends.cpu.support import is_supported as is_supported
 from shard.checkpoint.spec import ModelSpec
 from shard.families import Architecture
 
@@ -12,14 +13,6 @@ def architecture_of(spec: ModelSpec) -> Architecture:
     if spec.architecture is None:
         raise ValueError(f"the batched decoder has no {spec.model_type} family")
     return spec.architecture
-
-
-def is_supported(spec: ModelSpec, positions: int) -> bool:
-    """Whether `rotations` gives what transformers does for sequences of up to this length."""
-    model = spec.architecture
-    if model is None or any("RoPE" in entry or "rotary" in entry for entry in model.unimplemented):
-        return False
-    return positions <= (model.max_length or positions)
 
 
 def rotations(spec: ModelSpec, positions: int, table: int | None = 0) -> Tensor:

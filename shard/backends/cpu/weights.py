@@ -1,4 +1,4 @@
-"""Which models the batched decoder matches, and their weights in the form that it computes with."""
+"""A model's weights in the form that the batched decoder computes with."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shard import families
 from shard.backends.cpu import rope
 from shard.backends.cpu.checkpoint import TensorReader
 from shard.backends.cpu.linear import Linear, PanelLinear, WideningLinear, fastest_linear
 from shard.backends.cpu.memory import return_freed_memory
+from shard.backends.cpu.support import FAMILIES as FAMILIES
+from shard.backends.cpu.support import unsupported_feature as unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.families import Piece, TensorMap
 
-FAMILIES = tuple(name for name in families.FAMILIES if name != "mixtral")
 # A Layer's products: the roles whose outputs each one joins, and the norm before it.
 PROJECTIONS = {
     "qkv": (("q", "k", "v"), "attention_norm"),
@@ -23,22 +23,6 @@ PROJECTIONS = {
     "gate_up": (("gate", "up"), "mlp_norm"),
     "down": (("down",), None),
 }
-
-
-def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:
-    """What would keep the batched decoder from matching transformers on this model, if anything."""
-    model = spec.architecture
-    if model is None or model.family not in FAMILIES:
-        return f"the {spec.model_type} family"
-    if config.trust_remote_code and "AutoModelForCausalLM" in (spec.raw.get("auto_map") or {}):
-        return "the model's own code"
-    if spec.raw.get("quantization_config"):
-        return "quantised weights"
-    if model.unimplemented:
-        return " and ".join(model.unimplemented)
-    if not rope.is_supported(spec, config.max_total_tokens):
-        return f"{model.ropes[0].kind} RoPE past {model.max_length} tokens, which --max-total-tokens allows"
-    return None
 
 
 def window(spec: ModelSpec, config: ShardConfig) -> int | None:
@@ -96,17 +80,17 @@ class WeightReader:
             self._model.tied_embeddings and torch.equal(read(tensors.head), read(tensors.embedding))
         )
         if self.kind is PanelLinear:
-            panels = PanelLinear(self._row_dtype, self._narrowed(read(tensors.head)))
-            return panels if shared else self._narrowed(read(tensors.embedding)).clone(), panels
+            panels = PanelLinear(self._row_dtype, self.narrowed(read(tensors.head)))
+            return panels if shared else self.narrowed(read(tensors.embedding)).clone(), panels
         head_weight = read(tensors.head).to(self._row_dtype, copy=True)
         # Rows cannot be looked up in a packed weight, and only widening gains enough to hold it twice.
         if shared and self.kind is not WideningLinear:
             return head_weight, Linear(self._row_dtype, head_weight)
         head = self.kind(self._row_dtype, head_weight)
         del head_weight
-        return self._narrowed(read(tensors.embedding)).clone(), head
+        return self.narrowed(read(tensors.embedding)).clone(), head
 
-    def _narrowed(self, weight: Tensor) -> Tensor:
+    def narrowed(self, weight: Tensor) -> Tensor:
         """In the served dtype, if that is smaller than the stored one."""
         return weight.to(min(weight.dtype, self._dtype, key=lambda dtype: dtype.itemsize))
 
@@ -136,7 +120,7 @@ class WeightReader:
             return torch.cat([self.arranged(r, self._checkpoint.piece(pieces[r + suffix])) for r in roles])
 
         bias = stack("_bias") if f"{roles[0]}_bias" in pieces else None
-        weight = self._narrowed(stack("")) if self.kind is PanelLinear else stack("")
+        weight = self.narrowed(stack("")) if self.kind is PanelLinear else stack("")
         return self.kind(self._row_dtype, weight, bias, self.norm_scale(pieces[norm]) if norm else None)
 
     def arranged(self, role: str, outputs: Tensor) -> Tensor:

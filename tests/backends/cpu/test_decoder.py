@@ -11,7 +11,7 @@ from shard.backends.cpu import backend as cpu_backend_module
 from shard.backends.cpu import weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
 from shard.backends.cpu.linear import Linear
-from shard.backends.cpu.weights import unsupported_feature
+from shard.backends.cpu.support import unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.backends.contract import Driver, run_random_forwards, run_random_schedule

@@ -168,8 +168,8 @@ class Array:
         code.store(value, self.pointer, align=1)
 
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address will do, even one that is not mapped."""
-        call(self.code, "llvm.prefetch.p0", ir.VoidType(), [self.pointer, I32(0), I32(2), I32(1)])
+        """Start to bring this line into the cache. Any address will do, even one that is not mapped."""
+        call(self.code, "llvm.prefetch.p0", ir.VoidType(), [self.pointer, I32(0), I32(3), I32(1)])
 
 
 Held = TypeVar("Held", Int, Floats)
@@ -219,7 +219,7 @@ class Kernel:
         return Floats(self.code, _constants(F32, values))
 
     def when(self, condition: Any) -> AbstractContextManager[object]:
-        return self.code.if_then(condition)  # type: ignore[no-any-return]
+        return self.code.if_then(condition)
 
     @contextmanager
     def loop(self, start: Int | int, end: Int | int, step: int = 1) -> Iterator[Int]:

@@ -14,6 +14,7 @@ from shard.backends.cpu.kernels.pages import LINE_BYTES, Arena
 from shard.backends.cpu.kernels.runtime import ROW_COUNT, Call, compiled, run, table_of
 
 _UNROLLED = 4  # inputs in one turn of the innermost loop
+_LEAD = 1024  # weights by which fetching runs ahead of reading
 _arena = Arena()
 
 
@@ -54,8 +55,8 @@ class Panels:
         operands = (x, x.stride(0), y, y.stride(0), addend, addend_rows.stride(0), addend is not None)
         return Call(self._kernel, (self._panels, self._inputs, self._outputs, *operands))
 
-    def multiply(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
-        y = torch.empty(len(x), self._outputs)
+    def multiply(self, x: Tensor, addend: Tensor | None = None, y: Tensor | None = None) -> Tensor:
+        y = torch.empty(len(x), self._outputs) if y is None else y
         table = table_of([[self.call(x, y, addend)]])
         table[:, ROW_COUNT] = len(x)
         run(table)
@@ -75,8 +76,9 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int) -> None:
 
     with k.shared_loop((outputs + (width - 1)) // width) as number, k.loop(0, tiles) as tile:
         panel, column = weights + number * inputs * width, number * width
-        # The tiles share the fetching of the next panel, so that memory and arithmetic overlap.
-        ahead = panel + inputs * (tile * pace + width)
+        # So that memory and arithmetic overlap, the tiles share the fetching of what comes next, each at
+        # `pace` weights an input. A lone tile keeps just ahead of its own reading.
+        ahead = panel + inputs * (pace * (tile - 1) + width) + _LEAD
         top = first + rows * tile // tiles
         height = first + rows * (tile + 1) // tiles - top
         for count in range(1, tallest + 1):

@@ -16,12 +16,18 @@ from shard import __version__
 
 OTHER_COMMANDS = """Other commands, each with its own --help: generate streams text from a shard,
 export compiles a model into a folder, doctor checks a set-up before it is deployed,
-and bench measures speed."""
+verify compares a Neuron engine with a reference, and bench measures speed."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    commands = {"generate": _generate, "export": _export, "doctor": _doctor, "bench": _bench}
+    commands = {
+        "generate": _generate,
+        "export": _export,
+        "doctor": _doctor,
+        "bench": _bench,
+        "verify": _verify,
+    }
     command = commands.get(words[0]) if words else None
     signals = StopSignals(is_clean_exit=command is None)
     return Invocation(words, signals).run(lambda it: command(words[1:], it) if command else _serve(words, it))
@@ -39,7 +45,7 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
             raise UsageError("The command came as one argument", "give each word as an argument of its own")
         raise UsageError(
             f"Unknown command {argv[0]}",
-            "use serve, generate, export, doctor or bench, and name a model with --model-id",
+            "use serve, generate, export, doctor, verify or bench, and name a model with --model-id",
         )
     args = line.read(argv, spare=["serve"])
     settings = invocation.read_settings(args.typed, tuple(Group))
@@ -98,6 +104,12 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     from launcher.commands.doctor import doctor
 
     return doctor(settings.options(instance_type=args.instance_type), args.json)
+
+
+def _verify(argv: list[str], invocation: Invocation) -> int:
+    from launcher.commands.verify import run
+
+    return run(argv, invocation)
 
 
 def _bench(argv: list[str], invocation: Invocation) -> int:

@@ -1,0 +1,1 @@
+"""`neuron-shard verify`: runs every graph of a Neuron engine, and compares its logits with a reference."""

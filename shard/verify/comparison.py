@@ -1,0 +1,117 @@
+"""Tours an engine's graphs, and then judges every row of logits that they gave."""
+
+import math
+import statistics
+
+import numpy as np
+from loguru import logger
+
+from shard.backends.base import Backend, Logits
+from shard.backends.neuron.library.buckets import buckets
+from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.static import StaticBackend
+from shard.backends.neuron.native.backend import NativeBackend
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.logs import phase
+from shard.text import Vocabulary
+from shard.verify.library import LibraryTour
+from shard.verify.native import NativeTour
+from shard.verify.probe import Probe
+from shard.verify.reference import expected_logits
+from shard.verify.report import (
+    Difference,
+    Failure,
+    GraphResult,
+    Report,
+    Verdict,
+    streamed_architecture,
+    tolerance,
+)
+
+_LONGEST_MESSAGE = 1000
+
+
+def verify(config: ShardConfig, backend: Backend) -> Report:
+    spec = ModelSpec.read(config.model_dir)
+    probe = Probe(backend, Vocabulary.load(config.model_dir))
+    tour = _tour(probe, config, spec)
+    failure = None
+    try:
+        with phase("Running every graph"):
+            backend.warmup()
+            probe.start_afresh()
+            tour.run()
+    except Exception as error:  # what came before it is still worth judging
+        logger.opt(exception=error).debug("The failure in full")
+        failure = Failure(graph=probe.running, message=f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE])
+    with phase("Computing the reference on the host"):
+        judge = _Judge(probe, config, tolerance(config, spec))
+    graphs = [judge.result(name, failure) for name in tour.graphs]
+    verdict: Verdict = "incomplete" if any(graph.status == "not run" for graph in graphs) else "match"
+    return Report(
+        verdict="mismatch" if judge.first_difference else "failure" if failure else verdict,
+        reference="streamed" if streamed_architecture(spec) else "transformers",
+        tolerance=judge.tolerance,
+        rows_compared=sum(len(each.rows) for each in probe.observations),
+        first_difference=judge.first_difference,
+        failure=failure,
+        graphs=graphs,
+    )
+
+
+def relative_error(given: Logits, expected: Logits) -> float:
+    """The spread of the differences, as a share of the logits' own. A common shift changes no probability."""
+    if not (np.isfinite(given).all() and np.isfinite(expected).all()):
+        return math.inf
+    return float(np.std(given - expected, dtype=float)) / max(float(np.std(expected, dtype=float)), 1e-6)
+
+
+def _tour(probe: Probe, config: ShardConfig, spec: ModelSpec) -> NativeTour | LibraryTour:
+    if isinstance(probe.backend, NativeBackend):
+        return NativeTour(probe, probe.backend)
+    assert isinstance(probe.backend, ContinuousBackend | StaticBackend)
+    return LibraryTour(probe, probe.backend, buckets(spec, config))
+
+
+class _Judge:
+    def __init__(self, probe: Probe, config: ShardConfig, allowed: float) -> None:
+        self.first_difference: Difference | None = None
+        self._seconds, self.tolerance = probe.seconds, allowed
+        self._errors: dict[str, float] = {}
+        places = [place for each in probe.observations for _, place, _ in each.rows]
+        expected = expected_logits(config, places)
+        for each in probe.observations:
+            error, slot, position = max(
+                (relative_error(row, next(expected)), slot, position)
+                for slot, (_, position), row in each.rows
+            )
+            if error > self.tolerance and self.first_difference is None:
+                graph, *others = [name for name in each.graphs if name not in self._errors] or each.graphs
+                self.first_difference = Difference(
+                    graph=graph,
+                    other_suspects=others,
+                    action=each.action,
+                    slot=slot,
+                    position=position,
+                    error=_finite(error),
+                )
+            self._errors |= {name: max(self._errors.get(name, 0), error) for name in each.graphs}
+
+    def result(self, graph: str, failure: Failure | None) -> GraphResult:
+        seconds, error = self._seconds.get(graph, []), self._errors.get(graph)
+        result = GraphResult(
+            name=graph,
+            status="not run" if error is None else "differs" if error > self.tolerance else "matches",
+            calls=len(seconds),
+            median_ms=round(1000 * statistics.median(seconds), 3) if seconds else None,
+            error=_finite(error),
+        )
+        if failure and failure.graph == graph:
+            result.status = "failed"
+        return result
+
+
+def _finite(error: float | None) -> float | None:
+    """JSON has no infinity."""
+    return None if error is None or math.isinf(error) else float(f"{error:.3g}")

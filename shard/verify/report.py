@@ -1,0 +1,59 @@
+"""What `verify` found, and how much of a difference rounding explains. The launcher reads this too."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.families import Architecture
+
+Verdict = Literal["match", "incomplete", "mismatch", "failure"]
+
+_ROUNDING = {"float32": 0.005, "float16": 0.04, "bfloat16": 0.2}
+_INT8_ROUNDING = 0.15  # on top of the type's
+
+
+class GraphResult(BaseModel):
+    name: str
+    status: Literal["matches", "differs", "failed", "not run"]
+    calls: int
+    median_ms: float | None
+    error: float | None  # the largest of the calls that it took part in
+
+
+class Difference(BaseModel):
+    graph: str
+    other_suspects: list[str]  # they ran in the same call, and had not been seen to work either
+    action: str
+    slot: int
+    position: int
+    error: float | None  # None where the logits are not finite
+
+
+class Failure(BaseModel):
+    graph: str | None
+    message: str
+
+
+class Report(BaseModel):
+    verdict: Verdict
+    reference: str
+    tolerance: float
+    rows_compared: int
+    first_difference: Difference | None
+    failure: Failure | None
+    graphs: list[GraphResult]
+
+
+def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
+    rounding = _ROUNDING[config.dtype] + (_INT8_ROUNDING if config.quantize else 0)
+    if spec.architecture and spec.architecture.experts and rounding > _ROUNDING["float32"]:
+        # Rounding can make a router choose another expert, which replaces one layer's share of the result.
+        return rounding + spec.num_layers**-0.5
+    return rounding
+
+
+def streamed_architecture(spec: ModelSpec) -> Architecture | None:
+    """None where the reference is transformers, which holds the whole model in memory."""
+    return None if spec.architecture is None or spec.architecture.unimplemented else spec.architecture

@@ -1,0 +1,162 @@
+"""Sound engines pass, and faults that are planted in them are found."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from shard.backends.neuron.native.calls import Calls
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.weights import Weights
+from shard.verify.comparison import verify
+from shard.verify.native import NativeTour
+from tests.support import native, neuron
+
+TYPES = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}]
+each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
+
+
+def verify_native(folder, loaded_from=None, **fields):
+    fields = {"max_input_tokens": 64, **fields}
+    return verify(native.settings(folder, **fields)[0], native.load(loaded_from or folder, **fields))
+
+
+def verify_library(library, folder, loaded_from=None, **fields):
+    config, _ = neuron.settings(library, folder, **fields)
+    backend = neuron.load(library, loaded_from or folder, **fields)
+    with neuron.using(library):
+        return verify(config, backend)
+
+
+def with_another_rope_base(folder, target):
+    def edit(fields):
+        neuron.rope_written_by(4)(fields)
+        fields["rope_theta"] = 10_000.0
+
+    return neuron.edited_copy(folder, target / "model", edit)
+
+
+def spoiling(name, spoil):
+    """Changes what one graph is fed."""
+    run = Device.run
+
+    def spoilt(device, shape, feeds, *arguments, **options):
+        return run(device, shape, spoil(feeds) if shape.name == name else feeds, *arguments, **options)
+
+    return mock.patch.object(Device, "run", spoilt)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"num_cores": 2}),
+        ("llama", {"dtype": "float16", "speculate": 0, "max_batch_size": 1}),
+        ("llama", {"dtype": "bfloat16", "max_batch_size": 9}),
+        ("llama", {"dtype": "bfloat16", "quantize": "int8"}),
+        ("mixtral", {"dtype": "bfloat16"}),
+        (
+            "llama",
+            {
+                "max_input_tokens": 600,
+                "max_total_tokens": 600,
+                "prompt_buckets": None,
+                "decode_buckets": None,
+            },
+        ),
+    ],
+)
+def test_a_sound_native_engine_matches_in_every_graph(tiny_model, family, fields):
+    report = verify_native(tiny_model(family), **fields)
+    assert (report.verdict, report.first_difference, report.failure) == ("match", None, None)
+    assert all(graph.calls and graph.median_ms > 0 for graph in report.graphs)
+    assert {"prompt", "append", "decode", "copy", "clear"} < {g.name.split("-")[0] for g in report.graphs}
+
+
+@pytest.mark.parametrize("library", neuron.LIBRARIES)
+@pytest.mark.parametrize(("family", "reference"), [("llama", "streamed"), ("gpt2", "transformers")])
+def test_a_sound_library_engine_matches_in_every_bucket(tiny_model, library, family, reference):
+    fields = {"max_total_tokens": 160, "enable_prefill_logprobs": family == "llama"}
+    report = verify_library(library, tiny_model(family), **fields)
+    assert (report.verdict, report.failure, report.reference) == ("match", None, reference)
+    assert [graph.name for graph in report.graphs] == ["prompt-128", "prompt-160", "decode-128", "decode-160"]
+
+
+@each_type
+def test_a_wrong_rope_base_is_found(tiny_model, tmp_path, types):
+    report = verify_native(tiny_model(), with_another_rope_base(tiny_model(), tmp_path), **types)
+    assert report.verdict == "mismatch"
+
+
+@pytest.mark.parametrize("library", neuron.LIBRARIES)
+def test_a_wrong_rope_base_is_found_in_the_library_engine(tiny_model, tmp_path, library):
+    report = verify_library(library, tiny_model(), with_another_rope_base(tiny_model(), tmp_path))
+    assert (report.verdict, report.first_difference.graph) == ("mismatch", "prompt-64")
+
+
+@each_type
+def test_swapped_weight_shards_are_found(tiny_model, types):
+    for_cores = Weights.for_cores
+
+    def swapped(weights):
+        return ((name, shards[::-1] if name == "1.down" else shards) for name, shards in for_cores(weights))
+
+    with mock.patch.object(Weights, "for_cores", swapped):
+        report = verify_native(tiny_model(), num_cores=2, **types)
+    assert report.verdict == "mismatch"
+    assert report.first_difference.graph.startswith("prompt")
+
+
+@each_type
+def test_a_write_to_the_wrong_slot_is_found(tiny_model, types):
+    cells = Calls._cells
+
+    def astray(calls, slots, *arguments):
+        return cells(calls, np.where(np.asarray(slots) == 2, 1, slots), *arguments)
+
+    with mock.patch.object(Calls, "_cells", astray):
+        report = verify_native(tiny_model(), **types)
+    assert report.verdict == "mismatch"
+    assert report.first_difference.slot in (1, 2)
+    assert report.first_difference.graph == "decode-4x1-16"  # the first to read the cache
+
+
+@pytest.mark.parametrize("graph", ["append-1x4-64", "append-1x12-16", "decode-4x1-64", "verify-4x4-64"])
+def test_a_fault_in_one_trunk_is_laid_at_its_door(tiny_model, graph):
+    with spoiling(graph, lambda feeds: {**feeds, "held": feeds["held"] // 2}):
+        report = verify_native(tiny_model())
+    assert (report.verdict, report.first_difference.graph) == ("mismatch", graph)
+
+
+@pytest.mark.parametrize("graph", ["copy-1x12-64", "clear-1x12-64"])
+def test_a_copy_or_clear_that_does_nothing_is_found(tiny_model, graph):
+    with spoiling(graph, lambda feeds: {**feeds, "cells": feeds["cells"] * 0}):
+        report = verify_native(tiny_model())
+    assert (report.verdict, report.first_difference.graph) == ("mismatch", graph)
+
+
+def test_logits_that_are_not_finite_differ(tiny_model):
+    with spoiling("decode-4x1-64", lambda feeds: {**feeds, "embeddings": feeds["embeddings"] * math.nan}):
+        report = verify_native(tiny_model())
+    assert report.verdict == "mismatch"
+    assert (report.first_difference.graph, report.first_difference.error) == ("decode-4x1-64", None)
+
+
+def test_a_graph_that_fails_is_named_and_the_earlier_ones_are_still_judged(tiny_model):
+    with spoiling("verify-4x4-64", mock.Mock(side_effect=RuntimeError("status 1006"))):
+        report = verify_native(tiny_model(), max_batch_size=4, decode_buckets=(32, 64))
+    statuses = {graph.name: graph.status for graph in report.graphs}
+    assert (report.verdict, report.failure.graph) == ("failure", "verify-4x4-64")
+    assert "status 1006" in report.failure.message
+    assert [statuses[name] for name in ("verify-4x4-32", "verify-4x4-64", "copy-1x12-64")] == [
+        "matches",
+        "failed",
+        "not run",
+    ]
+
+
+def test_a_graph_that_never_ran_is_not_passed_over(tiny_model):
+    with mock.patch.object(NativeTour, "_copy"):
+        report = verify_native(tiny_model())
+    assert report.verdict == "incomplete"
+    assert [graph.name for graph in report.graphs if graph.status == "not run"] == ["copy-1x12-64"]

@@ -10,6 +10,7 @@ from launcher.commands.launcher_log import log_notes, log_settings
 from launcher.process.signals import StopSignals
 from launcher.settings import values
 from launcher.settings.flags import CommandLine, UsageError
+from launcher.settings.front import settle_front
 from launcher.settings.hosting import adapt_to_host, failure_file
 from launcher.settings.setting import Group
 from shard import __version__
@@ -50,7 +51,7 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     args = line.read(argv, spare=["serve"])
     settings = invocation.read_settings(args.typed, tuple(Group))
     adapt_to_host(settings, os.environ, is_bare_serve and bool(args.spare))
-    settings.serves_http = settings.value("router") != "none"
+    settle_front(settings)
     log_settings(settings)
     require_model(settings)
 
@@ -93,17 +94,24 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     line.add_value(
         "--instance-type", values.text, "Check for this instance, such as inf2.xlarge, not for this host."
     )
-    line.add_argument("--json", action="store_true", help="Print the checks as JSON.")
+    line.add_argument(
+        "--recommend",
+        action="store_true",
+        help="List the instances and layouts that fit the model at --max-total-tokens.",
+    )
+    line.add_argument("--json", action="store_true", help="Print the result as JSON.")
     line.add_settings((Group.MODEL, Group.SHAPE))
     args = line.read(argv)
     settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
     settings.sagemaker = (args.instance_type or "").startswith("ml.")
-    settings.serves_http = settings.value("router") != "none"
+    settle_front(settings)
     log_notes(settings)
 
     from launcher.commands.doctor import doctor
+    from launcher.commands.recommend import recommend
 
-    return doctor(settings.options(instance_type=args.instance_type), args.json)
+    command = recommend if args.recommend else doctor
+    return command(settings.options(instance_type=args.instance_type), args.json)
 
 
 def _verify(argv: list[str], invocation: Invocation) -> int:

@@ -49,12 +49,22 @@ def _run(argv: list[str], invocation: Invocation) -> int:
         settings.notes.clear()  # `serve` follows, and says the same
     require_model(settings)
 
-    from launcher.plan.preparation import download
-
     if args.command == "download-weights":
-        download(settings.options())
-        return 0
+        return _download(settings, args)
     return _serve(settings, invocation)
+
+
+def _download(settings: Settings, args: argparse.Namespace) -> int:
+    from launcher.plan.preparation import download, download_if_adapter
+
+    options = settings.options()
+    # TGI's launcher asks for each of its --lora-adapters like this, and leaves the model's REVISION set.
+    if args.extension and not args.merge_lora:
+        revision = options.revision if options.origins.get("revision") == "--revision" else None
+        if download_if_adapter(dataclasses.replace(options, revision=revision)):
+            return 0
+    download(options)
+    return 0
 
 
 def _read(argv: list[str]) -> argparse.Namespace:
@@ -66,9 +76,9 @@ def _read(argv: list[str]) -> argparse.Namespace:
     line.add_argument("command", choices=["serve", "download-weights"])
     line.add_argument("model", help="A hub id, a checkpoint folder or an exported artifact.")
     for flag in _ROUTINE_VALUES:
-        line.add_argument(flag, dest="routine", help=argparse.SUPPRESS)
+        line.add_argument(flag, help=argparse.SUPPRESS)
     for flag in _ROUTINE_SWITCHES:
-        line.add_argument(flag, dest="routine", action="store_true", help=argparse.SUPPRESS)
+        line.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     line.add_settings((Group.MODEL, Group.SHAPE, Group.SHARD, Group.LOGS), without=[*_ROUTINE_VALUES])
     renamed = []
     for word in argv:

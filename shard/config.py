@@ -77,8 +77,12 @@ class ShardConfig:
 
     lora_adapters: tuple[tuple[str, str], ...] = ()  # each adapter's name and its local folder
     # The room for adapters in the native engine's graphs, which may be more than those above need.
-    max_loras: int = shapes_graphs(0, engines=("native",))
-    max_lora_rank: int = shapes_graphs(0, engines=("native",))
+    max_loras: int = shapes_graphs(
+        0, "Adapters that the native engine's graphs have room for", most=MAX_LORAS, engines=("native",)
+    )
+    max_lora_rank: int = shapes_graphs(
+        0, "The largest rank that those adapters may have", most=MAX_LORA_RANK, engines=("native",)
+    )
 
     @property
     def engine(self) -> Engine:

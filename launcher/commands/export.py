@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from launcher.plan.model_folder import make_servable
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
 from launcher.settings.options import Options
+from launcher.settings.resolve import show
 from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
 from shard.backends.neuron.runtime import put_sdk_on_path
@@ -53,6 +55,11 @@ def export(options: Options, output: Path, workers: int | None = None) -> int:
             manifest.write(folder / SEAL)
             _copy(folder / SEAL, folder / MANIFEST)
     flag = " --emulate" if config.emulate else ""
+    if options.lora_adapters:
+        logger.info("The artifact has room for the adapters, and no copy of them: pass them to serve again")
+        flag += f" --lora-adapters {shlex.quote(show(options.lora_adapters))}"
+    if options.replicas != 1:
+        flag += f" --replicas {options.replicas}"
     logger.success(f"Exported. Serve it with: neuron-shard serve --model-id {output}{flag}")
     return 0
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from launcher.plan.engine import choose_engine
+from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
 from launcher.preflight.hardware import Target, check_cores
 from launcher.preflight.instances import DEGREES, INSTANCES
@@ -40,6 +41,7 @@ def ways_to_fit(options: Options, checkpoint: Checkpoint, config: ShardConfig, t
         [_Way({"quantize": "int8"}), *_fewer_slots(checkpoint, int8, quantize="int8")]
         * (not config.quantize),
         [_Way({"neuron_engine": "native"})],
+        _fewer_replicas(options),
         _other_cores(config, target),
     )
     found = [str(way) for kind in kinds if (way := next(filter(passes, kind), None))]
@@ -52,7 +54,9 @@ def _fits(options: Options, checkpoint: Checkpoint, target: Target) -> bool:
     try:
         engine = choose_engine(options, checkpoint, target).engine
         config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
-        check_cores(config.num_cores, "", target, emulate=False)
+        check_cores(
+            config.num_cores, "", target, False, count_replicas(options, checkpoint.spec, config, target)
+        )
     except SetupError:
         return False
     return is_supported(checkpoint.spec, config) and has_headroom(checkpoint.spec, config)
@@ -61,6 +65,12 @@ def _fits(options: Options, checkpoint: Checkpoint, target: Target) -> bool:
 def _fewer_slots(checkpoint: Checkpoint, config: ShardConfig, **changes: object) -> list[_Way]:
     slots = largest_batch(checkpoint.spec, config)
     return [_Way({**changes, "max_batch_size": slots})] if slots else []
+
+
+def _fewer_replicas(options: Options) -> list[_Way]:
+    """Each then gets more cores, unless their number was given."""
+    asked = 1 if options.replicas == "auto" else options.replicas
+    return [_Way({"replicas": count}) for count in range(asked - 1, 0, -1)]
 
 
 def _shorter_slots(options: Options, config: ShardConfig) -> Iterator[_Way]:

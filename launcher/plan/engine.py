@@ -90,13 +90,12 @@ def _native_wishes(options: Options) -> list[str]:
         for name, setting in GRAPH_SETTINGS.items()
         if "library" not in setting.engines and options.asked(name) not in (None, setting.default)
     ]
-    if options.prefill_chunk_tokens:
-        names.append("prefill_chunk_tokens")
+    names += [name for name in ("lora_adapters", "prefill_chunk_tokens") if options.asked(name)]
     # TGI's own variables are in maps that were written for GPUs, and do not move those to another engine.
     reuse_origin = options.origins.get("prefix_caching")
     if options.prefix_caching and reuse_origin not in (None, *BY_NAME["prefix_caching"].fallbacks):
         names.append("prefix_caching")
-    return [origin_of(options, name) for name in names]
+    return list(dict.fromkeys(origin_of(options, name) for name in names))
 
 
 def _refusal(

@@ -1,4 +1,4 @@
-"""Every check in order. Nothing here reads more of a weight file than its header, or downloads one."""
+"""Every check in order. Nothing here downloads the model's weights, or reads more than their headers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,12 +7,13 @@ from typing import Literal, TypeVar
 
 from loguru import logger
 
-from launcher.plan import compile_cache
+from launcher.plan import adapters, compile_cache
 from launcher.plan.advice import ways_to_fit
 from launcher.plan.backend import choose_backend
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
 from launcher.plan.model_folder import open_checkpoint
+from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
 from launcher.preflight.finding import Finding, ok, skip, warn
@@ -41,6 +42,8 @@ class Planner:
         self.checkpoint: Checkpoint | None = None
         self.config: ShardConfig | None = None
         self.origins: dict[str, str] = {}
+        self.adapters: list[adapters.FoundAdapter] = []
+        self.replicas, self.load_one_at_a_time = 1, False
         self._engine = EngineChoice("library", "the default")
         self._run()
 
@@ -76,6 +79,8 @@ class Planner:
         return finding is not None
 
     def _run(self) -> None:
+        if self.options.single_shard and self.purpose == "serve":
+            refuse_replicas(self.options)
         if self.options.model_id or self.purpose != "doctor":
             self._check("model", self._open_model)
         exporting = self.purpose == "export"
@@ -86,6 +91,7 @@ class Planner:
             return
         backend, self.origins["backend"], self.findings["back end"] = choice
         target = self._attempt("device", lambda: self._target(backend))
+        self._attempt("adapters", lambda: self._find_adapters(backend))
         if backend == "neuron":
             self._engine = choose_engine(self.options, self.checkpoint, target or Target())
             self.origins["neuron_engine"] = self._engine.origin
@@ -93,6 +99,7 @@ class Planner:
         checkpoint = self.checkpoint
         if checkpoint is None:
             if target and backend == "neuron" and self.options.num_cores:
+                self.replicas = 1 if self.options.replicas == "auto" else self.options.replicas
                 self._check_cores(self.options.num_cores, origin_of(self.options, "num_cores"), target)
             return
         if checkpoint.manifest and not self._check(
@@ -112,6 +119,15 @@ class Planner:
     def _open_model(self) -> Finding:
         self.checkpoint = open_checkpoint(self.options)
         return contents.describe(self.checkpoint, self.options)
+
+    def _find_adapters(self, backend: BackendName) -> None:
+        if self.checkpoint is None:
+            return
+        self.adapters = adapters.find_adapters(self.options, self.checkpoint, fetch=self.purpose != "doctor")
+        if backend == "neuron":
+            self.options = adapters.with_room(
+                self.options, self.adapters, self.checkpoint, self.purpose == "export"
+            )
 
     @property
     def _plans_elsewhere(self) -> bool:
@@ -170,18 +186,31 @@ class Planner:
 
     def _resolve(self, checkpoint: Checkpoint, backend: BackendName, target: Target) -> Finding:
         config, origins = resolve_shape(self.options, checkpoint, backend, target, self._engine.engine)
-        self.config = config
-        self.origins |= origins
+        folders = tuple((each.choice.name, str(each.source.folder)) for each in self.adapters)
+        self.config = replace(config, lora_adapters=folders)
+        self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
+        asked = (name for name in ("replicas", "lora_adapters") if name in self.options.origins)
+        self.origins |= origins | {name: self.options.origins[name] for name in asked}
         return describe_limits(config, self.options)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
-        self._check("cores", lambda: hardware.check_cores(cores, origin, target, self.options.emulate))
+        self._check(
+            "cores", lambda: hardware.check_cores(cores, origin, target, self.options.emulate, self.replicas)
+        )
 
     def _check_fit(self, checkpoint: Checkpoint, target: Target) -> None:
         config, spec = self.config, checkpoint.spec
         assert config is not None
         if not self._check("family", lambda: self._check_family(checkpoint, config)):
             return
+        if "adapters" not in self.findings and (self.adapters or config.max_loras or config.max_lora_rank):
+            self._check(
+                "adapters", lambda: adapters.check_room(self.adapters, self.options, checkpoint, config)
+            )
+        if self.options.replicas != 1:
+            self.findings["replicas"] = describe_replicas(
+                self.replicas, self.options, config, target, self.host.cpus
+            )
         compiles = False
         if config.backend == "neuron":
             self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
@@ -193,7 +222,9 @@ class Planner:
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
         ram = self.host.memory if is_here else target.memory
-        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles))
+        here = 1 if self.purpose == "export" else self.replicas
+        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles, here))
+        self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
         if self._engine.refusal:

@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 
 from loguru import logger
 
-from launcher.plan import compile_cache, model_folder
+from launcher.plan import adapters, compile_cache, model_folder
 from launcher.plan.planner import Planner
 from launcher.preflight.memory import weight_bytes
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
 from shard.backends.neuron.runtime import put_sdk_on_path
+from shard.checkpoint.adapter import ADAPTER_CONFIG
+from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tokenizer import TokenizerFiles
 from shard.config import ShardConfig
@@ -48,6 +51,8 @@ def prepare(options: Options) -> Plan:
         tokenizer_dir=config.model_dir,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,
         origins=planner.origins,
+        replicas=planner.replicas,
+        load_one_at_a_time=planner.load_one_at_a_time,
     )
 
 
@@ -55,9 +60,20 @@ def download(options: Options) -> None:
     """Fetch all that `prepare` would, so that it can then run offline."""
     checkpoint = model_folder.open_checkpoint(options)
     TokenizerFiles.find(checkpoint)
+    adapters.find_adapters(options, checkpoint, fetch=True)
     if checkpoint.optimum:
         model_folder.fetch_large_files(checkpoint.source, checkpoint.optimum.neffs())
     model_folder.download(checkpoint, options.trust_remote_code)
+
+
+def download_if_adapter(options: Options) -> bool:
+    """Fetch the model id as an adapter to serve beside some model: without the base that it names."""
+    source = Source.open(
+        options.model_id or "", options.revision, HubAccess(options.token, options.hub_cache)
+    )
+    if is_adapter := source.has(ADAPTER_CONFIG):
+        adapters.fetch_adapter(source)
+    return is_adapter
 
 
 def model_sha(checkpoint: Checkpoint) -> str | None:

@@ -1,12 +1,12 @@
 """From what the user asked, what an export fixes and what the model allows, to one ShardConfig."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.instances import DEGREES, can_load
-from launcher.preflight.memory import roomier_cores
+from launcher.preflight.memory import has_headroom, roomier_cores
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options, origin_of
 from shard.artifact.manifest import MANIFEST
 from shard.backends.profiles import is_supported, profile_of
@@ -72,7 +72,7 @@ def resolve_shape(
     origins = {name: origin for name, origin in given.origins.items() if name not in _BUDGETS}
     config = replace(bare, **{name: given.values[name] for name in origins})
     if backend == "neuron" and "num_cores" not in origins:
-        cores, origins["num_cores"] = _default_cores(checkpoint, config, target)
+        cores, origins["num_cores"] = _default_cores(checkpoint, config, target, options.replicas)
         config = replace(config, num_cores=cores)
     return config, {name: options.origins[name] for name in _PASSED_ON if name in options.origins} | origins
 
@@ -191,12 +191,22 @@ def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, options: Options, 
     chosen.offer("dtype", "bfloat16", "the default for neuron")
 
 
-def _default_cores(checkpoint: Checkpoint, config: ShardConfig, target: Target) -> tuple[int, str]:
-    """All the cores there are, or as many of them as the model can be spread over."""
+def _default_cores(
+    checkpoint: Checkpoint, config: ShardConfig, target: Target, replicas: int | Literal["auto"]
+) -> tuple[int, str]:
+    """A replica's share of the cores, or as many of them as the model can be spread over."""
     if target.cores is None:
         return (1, "the default for the emulator") if config.emulate else (_ONE_CHIP, "the default, one chip")
     chip, spec = target.chip or "inf2", checkpoint.spec
-    for cores in range(min(target.cores, spec.num_heads), 1, -1):
+    share = target.cores
+    if replicas == "auto":
+        for cores in DEGREES[chip]:
+            candidate = replace(config, num_cores=cores)
+            if cores <= share and is_supported(spec, candidate) and has_headroom(spec, candidate):
+                return cores, "the fewest that hold the model"
+    elif replicas > 1:
+        share, target = share // replicas, replace(target, name=f"a replica's share of {target.name}")
+    for cores in range(min(share, spec.num_heads), 1, -1):
         candidate = replace(config, num_cores=cores)
         if not (can_load(chip, cores) and is_supported(spec, candidate)):
             continue

@@ -71,7 +71,7 @@ def _check_templates(templates: dict[str, str], files: TokenizerFiles) -> Findin
         return None
     from jinja2 import TemplateSyntaxError
 
-    from launcher.front.openai.templates import ChatTemplate
+    from launcher.front.core.chat_templates import ChatTemplate
 
     is_override = files.override is not None and "chat_template" in read_json(files.override)
     where = files.override if is_override else some([str(path) for path in files.templates]) or SETTINGS

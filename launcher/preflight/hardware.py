@@ -84,7 +84,7 @@ def check_driver(host: Host) -> Finding:
     return ok(host.driver)
 
 
-def check_cores(cores: int, origin: str, target: Target, emulate: bool) -> Finding:
+def check_cores(cores: int, origin: str, target: Target, emulate: bool, replicas: int = 1) -> Finding:
     asked = f"{cores} cores ({origin})" if cores > 1 else f"1 core ({origin})"
     if target.cores is not None and cores > target.cores:
         larger = f", or use one of {fitting}" if (fitting := instances_with(cores)) else ""
@@ -92,6 +92,13 @@ def check_cores(cores: int, origin: str, target: Target, emulate: bool) -> Findi
             f"The model is to run on {asked}, and {target.cores} are visible on {target.name}",
             f"set --num-cores to {target.cores} or less{larger}.",
         )
+    if target.cores is not None and cores * replicas > target.cores:
+        raise SetupError(
+            f"{replicas} replicas of {asked} need {cores * replicas} cores, and {target.cores} are visible "
+            f"on {target.name}",
+            f"set --replicas to {target.cores // cores} or to auto, or lower --num-cores.",
+        )
+    asked += " for each replica" if replicas > 1 else ""
     chips = [target.chip] if target.chip else list(DEGREES)
     valid = "; ".join(f"{chip} takes {', '.join(map(str, DEGREES[chip]))}" for chip in chips)
     able = [chip for chip in chips if can_load(chip, cores)]

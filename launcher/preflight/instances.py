@@ -8,6 +8,7 @@ from shard.types import SetupError
 Chip = Literal["inf2", "trn1"]
 
 CORE_MEMORY = 16 * GIB
+CORE_BANDWIDTH = 820e9 / 2  # bytes a second from device memory; AWS gives the figure for a chip
 
 
 class Instance(NamedTuple):

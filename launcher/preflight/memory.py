@@ -3,14 +3,16 @@
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from launcher.preflight.finding import GIB, Finding, ok, size, skip, warn
 from launcher.preflight.hardware import Target
 from launcher.preflight.host import Memory
 from launcher.preflight.instances import CORE_MEMORY, DEGREES
+from shard.backends.profile import MemoryNeeds
 from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
-from shard.config import ShardConfig
+from shard.config import DTYPE_BYTES, ShardConfig
 from shard.types import SetupError
 
 _TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime
@@ -89,13 +91,69 @@ def _batch_limits(spec: ModelSpec, config: ShardConfig) -> str:
     return f"{limit} (weights and cache alone are full at {most})"
 
 
-def check_host_memory(spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool) -> Finding:
-    is_on_host = config.backend == "cpu" or config.emulate
-    needs = (PROFILES["cpu"] if is_on_host else profile_of(config)).memory(spec, config)
+class _HostBytes(NamedTuple):
+    """What one replica takes of the host's memory."""
+
+    serving: int
+    loading: int
+
+
+def _is_on_host(config: ShardConfig) -> bool:
+    return config.backend == "cpu" or config.emulate
+
+
+def _host_needs(spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
+    return (PROFILES["cpu"] if _is_on_host(config) else profile_of(config)).memory(spec, config)
+
+
+def _host_bytes(spec: ModelSpec, config: ShardConfig, needs: MemoryNeeds) -> _HostBytes:
+    if _is_on_host(config):  # a conversion holds the weights both as stored and as served
+        serving = _PROCESS + needs.weights + needs.slot * config.max_batch_size
+        return _HostBytes(serving, serving + needs.weights)
+    serving = _PROCESS + spec.vocab_size * spec.hidden_size * DTYPE_BYTES["float32"]  # the embedding
+    return _HostBytes(serving, max(serving, _PROCESS + needs.host))
+
+
+def most_replicas(spec: ModelSpec, config: ShardConfig, memory: Memory | None) -> int | None:
+    """How many the host's memory holds while the last of them loads. None where that is unknown."""
+    if memory is None or (needs := _host_needs(spec, config)) is None:
+        return None
+    each = _host_bytes(spec, config, needs)
+    return 1 + max(0, memory.available - each.loading) // each.serving
+
+
+def must_load_in_turn(spec: ModelSpec, config: ShardConfig, memory: Memory | None, replicas: int) -> bool:
+    """Also where the sizes are unknown, since waiting costs less than being killed."""
+    if memory is None or (needs := _host_needs(spec, config)) is None:
+        return replicas > 1
+    return replicas > 1 and replicas * _host_bytes(spec, config, needs).loading > memory.available
+
+
+def check_host_memory(
+    spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool, replicas: int = 1
+) -> Finding:
+    alone, needs = _check_one_replica(spec, config, memory, compiles), _host_needs(spec, config)
+    if replicas == 1 or memory is None or needs is None:
+        return alone
+    serving, most = _host_bytes(spec, config, needs).serving, most_replicas(spec, config, memory) or 1
+    sums = f"{alone.detail}; {replicas} replicas keep up to {size(replicas * serving)} in all"
+    fix = f"set --replicas to {most}, or use more memory."
+    # A KV cache on the host takes memory only as it fills.
+    if replicas * (_PROCESS + needs.weights if _is_on_host(config) else serving) > memory.total:
+        raise SetupError(f"The replicas do not fit in host memory: {sums}", fix)
+    if must_load_in_turn(spec, config, memory, replicas):
+        sums += ", and load one at a time"
+    return warn(sums, alone.fix or fix) if replicas > most else replace(alone, detail=sums)
+
+
+def _check_one_replica(
+    spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool
+) -> Finding:
+    needs = _host_needs(spec, config)
     if memory is None or needs is None:
         return skip(_UNKNOWN if memory else "there is no /proc/meminfo")
     has = f"{memory.holder} has {size(memory.available)} free of {size(memory.total)}"
-    if is_on_host:
+    if _is_on_host(config):
         cache = needs.slot * config.max_batch_size
         sums = f"weights {size(needs.weights)} + KV cache up to {size(cache)}, and {has}"
         if needs.weights > memory.total:

@@ -68,7 +68,7 @@ def install_command(versions: Mapping[str, str] | None = None, engine: NeuronEng
     """For the given versions, or for the last SDK release that supports transformers-neuronx."""
     if versions is None:
         last = next(release for release in RELEASES if release.sdk == LAST_SUPPORTED)
-        versions = {name: choices[-1] for name, choices in last.versions.items()} | {"transformers": "4.48.*"}
+        versions = {name: choices[-1] for name, choices in last.versions.items()} | {"transformers": "4.47.1"}
     pins = " ".join(f"'{name}=={version}'" for name, version in versions.items() if _needed(engine, name))
     python = "with Python 3.10 or 3.11, " if sys.version_info[:2] > _NEWEST_PYTHON else ""
     return f"{python}pip install --extra-index-url {_INDEX} {pins}"

@@ -126,7 +126,7 @@ class _Record(argparse.Action):
 def _metavar(row: Setting) -> str:
     if row.is_switch:
         return "BOOL"
-    return "N" if row.name.startswith(("max_", "num_")) else row.name.rpartition("_")[2].upper()
+    return "N" if row.name.startswith(("max_", "num_", "replicas")) else row.name.rpartition("_")[2].upper()
 
 
 def _help(row: Setting) -> str:

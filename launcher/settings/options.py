@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from launcher.settings.names import AdapterChoice
 from shard.config import DType, NeuronEngine
 
 NEURON_CHUNK_TOKENS = 256
@@ -53,6 +54,10 @@ class Options:
     graph_settings: Mapping[str, object] = field(default_factory=dict)
     # Whether our launcher runs the HTTP side. Other gRPC clients expect their first token from Prefill.
     serves_http: bool = False
+    lora_adapters: tuple[AdapterChoice, ...] = ()
+    served_model_name: tuple[str, ...] = ()
+    replicas: int | Literal["auto"] = 1
+    single_shard: bool = False  # whether the command can start no replicas
 
     def asked(self, name: str) -> Any:
         return getattr(self, name, self.graph_settings.get(name))

@@ -30,6 +30,7 @@ class Settings:
     secrets: list[str] = field(default_factory=list, repr=False)
     sagemaker: bool = False
     serves_http: bool = False
+    single_shard: bool = False
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(map(self.spell, self.given))})"
@@ -49,13 +50,13 @@ class Settings:
 
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
-        context = {"origins": origins, "sagemaker": self.sagemaker, "serves_http": self.serves_http}
+        context = {name: getattr(self, name) for name in ("sagemaker", "serves_http", "single_shard")}
         declared = {
             name: each.value
             for name, each in self.given.items()
             if name in GRAPH_SETTINGS and GRAPH_SETTINGS[name].help
         }
-        return self.fill(Options, **{**context, "graph_settings": declared, **fields})
+        return self.fill(Options, **{**context, "origins": origins, "graph_settings": declared, **fields})
 
     def named_in(self, *groups: Group) -> list[str]:
         return [name for name in self.given if BY_NAME[name].group in groups]
@@ -65,7 +66,7 @@ def resolve(
     flags: Sequence[Typed], environ: Mapping[str, str], groups: Collection[Group] = tuple(Group)
 ) -> Settings:
     """Settings outside `groups` are of no concern to the command, and their variables are not read."""
-    settings = Settings(notes=misspelt_variables(environ))
+    settings = Settings(notes=misspelt_variables(environ), single_shard=Group.PROCESS not in groups)
     if "WORLD_SIZE" in environ and Group.HTTP not in groups:
         environ = _without_tgis_guesses(environ, settings)
     mistakes = []
@@ -155,8 +156,8 @@ def _decide(row: Setting, ranks: list[list[Typed]], settings: Settings) -> None:
 
 def _agreed_value(row: Setting, rank: list[Typed]) -> object:
     parsed = [_parse(row, typed) for typed in rank]
-    if row.parse is values.origins:
-        return values.origins(",".join(",".join(values.origins(typed.text)) for typed in rank))
+    if lists := [each for each in parsed if isinstance(each, tuple)]:  # a flag that may be repeated
+        return tuple(dict.fromkeys(item for each in lists for item in each))
     for typed, value in zip(rank, parsed, strict=True):
         if value != parsed[0]:
             raise SetupError(
@@ -189,7 +190,7 @@ def _spell(row: Setting, origin: str, value: object) -> str:
 
 def show(value: object) -> str:
     if isinstance(value, tuple):
-        return ",".join(value)
+        return ",".join(map(str, value))
     if isinstance(value, float):
         return f"{value:g}"
     return str(value).lower() if isinstance(value, bool) else str(value)

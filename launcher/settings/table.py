@@ -1,5 +1,6 @@
 """Every flag and variable. Parsing, help and the reference in the docs all come from here."""
 
+from launcher.settings.names import adapters, served_names
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
 from launcher.settings.setting import Group, Setting, graph_setting, own, setting, variable_only
 from launcher.settings.values import (
@@ -16,6 +17,7 @@ from launcher.settings.values import (
     origins,
     path,
     quantization,
+    replicas,
     router,
     seconds,
     text,
@@ -28,8 +30,9 @@ ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS,
 count = integer(1)
 port = integer(0, 65535)
 _PLANNED = "from the artifact or the model"
+_BUILT_IN = "Built-in front only."
 _GPU = "It concerns GPUs."
-_ONE_PROCESS = "One shard process drives all the cores."
+_ONE_PROCESS = "One shard process drives all the cores of a replica."
 _USE_NUM_CORES = "remove it, and choose the number of cores with --num-cores or HF_NUM_CORES"
 _OWN_ROPE = "RoPE scaling is taken from the model alone."
 _EDIT_ROPE = "remove it, and set rope_scaling in the model's config.json"
@@ -49,6 +52,9 @@ TABLE: tuple[Setting, ...] = (
             also="HF_MODEL_TRUST_REMOTE_CODE"),
     setting("tokenizer_config_path", MODEL, path,
             "A tokenizer_config.json to use instead of the model's, for another chat template."),
+    setting("lora_adapters", MODEL, adapters,
+            "LoRA adapters for requests to choose between: NAME=FOLDER or [NAME=]HUB_ID[@REVISION], "
+            "separated by commas."),
 
     own("backend", SHAPE, choice("auto", "neuron", "cpu"),
         "auto, neuron or cpu; auto takes Neuron where there is a device.", "auto"),
@@ -56,8 +62,10 @@ TABLE: tuple[Setting, ...] = (
         "auto, library or native; auto follows an artifact, and else takes library where that serves.",
         "auto"),
     own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime.", "off"),
-    setting("num_cores", SHAPE, count, "NeuronCores to split the model over.", _PLANNED,
+    setting("num_cores", SHAPE, count, "NeuronCores that each replica splits the model over.", _PLANNED,
             variable="HF_NUM_CORES"),
+    own("replicas", SHAPE, replicas,
+        "Copies of the model that serve behind one port, or auto for as many as the NeuronCores hold.", "1"),
     setting("dtype", SHAPE, dtype, "float32, bfloat16 or float16 (fp32, bf16, fp16).", _PLANNED,
             also="HF_AUTO_CAST_TYPE"),
     setting("quantize", SHAPE, quantization, "int8 weights on Neuron. TGI's GPU schemes are refused.",
@@ -94,7 +102,8 @@ TABLE: tuple[Setting, ...] = (
             "What a watermark adds to those logits.", "2"),
 
     own("router", HTTP, router,
-        "auto, builtin, none, or the path of TGI's router; auto takes one from PATH, else builtin.", "auto"),
+        "auto, builtin, tgi, none, or the path of TGI's router; tgi takes one from PATH, and auto does so "
+        "unless there is none or a setting needs builtin.", "auto"),
     setting("hostname", HTTP, host, "The address to listen on. HOSTNAME counts only if it is an IP address.",
             "127.0.0.1"),
     setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
@@ -109,6 +118,13 @@ TABLE: tuple[Setting, ...] = (
     setting("max_client_batch_size", HTTP, count, "Prompts in one completion request.", "4"),
     setting("payload_limit", HTTP, count, "Bytes in a request body before 413.", "2000000"),
     setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools.", "off"),
+    own("served_model_name", HTTP, served_names,
+        f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
+    own("reasoning", HTTP, boolean, f"Return a model's thinking as reasoning_content. {_BUILT_IN}", "off"),
+    own("generation_defaults", HTTP, boolean,
+        f"On OpenAI's routes, take sampling defaults from generation_config.json. {_BUILT_IN}", "off"),
+    setting("otlp_endpoint", HTTP, optional_text, "An OpenTelemetry collector to send traces to."),
+    setting("otlp_service_name", HTTP, optional_text, "The service name in those traces."),
 
     setting("waiting_served_ratio", ROUTER, number("a number from 0 up", lambda n: n >= 0),
             "Waiting requests per running one before they may join; 0 fills a free slot at once.", "0"),
@@ -117,8 +133,6 @@ TABLE: tuple[Setting, ...] = (
     setting("validation_workers", ROUTER, integer(1, 1024), "Threads that tokenise and check requests.", "2"),
     setting("prometheus_port", ROUTER, port,
             "A second port for the router to bind; 0 picks a free one. /metrics is on the main port.", "0"),
-    setting("otlp_endpoint", ROUTER, optional_text, "An OpenTelemetry collector for the router's traces."),
-    setting("otlp_service_name", ROUTER, optional_text, "The service name in those traces."),
     setting("usage_stats", ROUTER, choice("on", "off", "no-stack"),
             "on, off or no-stack: whether the router reports usage to Hugging Face.", "off"),
     variable_only("COMPUTE_TYPE", ROUTER, "The x-compute-type header of replies."),
@@ -161,8 +175,6 @@ TABLE: tuple[Setting, ...] = (
     setting("kv_cache_dtype", REFUSED, optional_text, "The KV cache has the model's dtype.", fix="remove it"),
     setting("rope_scaling", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),
     setting("rope_factor", REFUSED, optional_text, _OWN_ROPE, fix=_EDIT_ROPE),
-    setting("lora_adapters", REFUSED, optional_text, "Adapters cannot be switched per request.",
-            fix="give one adapter as --model-id, which merges it onto its base"),
     setting("weights_cache_override", REFUSED, optional_text, "Weights are read from the model's own folder.",
             fix="give that folder as --model-id"),
     setting("ngrok", REFUSED, boolean, _NO_TUNNEL, fix="run ngrok beside the server", harmless="false"),

@@ -15,6 +15,8 @@ from shard.logs import parse_level
 
 Parser = Callable[[str], object]
 
+MAX_REPLICAS = 64
+
 _TRUE = {"true", "1", "yes", "y", "on"}
 _FALSE = {"false", "0", "no", "n", "off"}
 _UNSET = {"none", "null"}
@@ -102,6 +104,13 @@ def choice(*names: str) -> Parser:
     return parse
 
 
+def replicas(value: str) -> object:
+    try:
+        return "auto" if value.lower() == "auto" else integer(1, MAX_REPLICAS)(value)
+    except ValueError as expected:
+        raise ValueError(f"auto or {expected}") from None
+
+
 def neuron_engine(value: str) -> object:
     word = "auto" if value.lower() in _UNSET else choice("auto", "library", "native")(value)
     return None if word == "auto" else word
@@ -167,4 +176,4 @@ def api_key(value: str) -> str:
 
 
 def router(value: str) -> str:
-    return value.lower() if value.lower() in ("auto", "builtin", "none") else value
+    return value.lower() if value.lower() in ("auto", "builtin", "tgi", "none") else value

@@ -22,6 +22,17 @@ _KINDS = {
 }
 
 
+def adapter_weights(source: Source) -> str:
+    """The name of the file that holds the adapter's tensors."""
+    weights = next(filter(source.has, _WEIGHTS), None)
+    if weights is None:
+        raise SetupError(
+            f"{source.name} has {ADAPTER_CONFIG} and no {_WEIGHTS[0]}; it holds {some(source.names(), 8)}",
+            "copy the adapter's weights into it.",
+        )
+    return weights
+
+
 @dataclass(frozen=True)
 class Adapter:
     source: Source
@@ -43,13 +54,7 @@ class Adapter:
                 f"{where} has task_type={settings['task_type']!r}: it is not for text generation",
                 "pass an adapter that was trained as CAUSAL_LM.",
             )
-        weights = next(filter(source.has, _WEIGHTS), None)
-        if weights is None:
-            raise SetupError(
-                f"{source.name} has {ADAPTER_CONFIG} and no {_WEIGHTS[0]}; it holds "
-                f"{some(source.names(), 8)}",
-                "copy the adapter's weights into it.",
-            )
+        weights = adapter_weights(source)
         base, revision = settings.get(_BASE_KEY), settings.get("revision")
         set_base = f"set {_BASE_KEY} in {ADAPTER_CONFIG} to the base model's hub id or folder."
         if not isinstance(base, str) or not base.strip():

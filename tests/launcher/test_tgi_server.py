@@ -43,7 +43,8 @@ def test_download_weights_accepts_what_the_launcher_sends(tiny_model):
         (["download-weights", "/no/such/model"], "/no/such/model"),
         (["serve", "{model}", "--sharded"], "--num-cores or HF_NUM_CORES"),
         (["serve", "{model}", "--quantize", "awq"], "--quantize awq"),
-        (["serve", "{model}", "--speculate", "2"], "--speculate 2"),
+        (["serve", "{model}", "--speculate", "17"], "--speculate 17"),
+        (["serve", "{model}", "--replicas", "2"], "--replicas is 2"),
         (["serve", "{model}", "--kv-cache-dtype", "fp8_e5m2"], "--kv-cache-dtype fp8_e5m2"),
     ],
 )
@@ -148,9 +149,9 @@ def test_a_shape_smaller_than_the_launchers_prefill_budget_starts(tgi_launcher):
 
 
 def test_tgis_launcher_shows_our_refusal(tgi_launcher):
-    with tgi_launcher("v3", "--speculate", 2) as server:
+    with tgi_launcher("v3", "--speculate", 17) as server:
         assert server.wait() == 1
-        assert "There is no speculative decoding" in server.output()
+        assert "--speculate 17 is not valid" in server.output()
 
 
 def test_the_shard_does_not_outlive_a_killed_launcher(tiny_model):

@@ -1,0 +1,123 @@
+"""`neuron-shard doctor --recommend`: the instances and layouts that fit a model, with their settings."""
+
+import json
+import shlex
+from dataclasses import asdict, replace
+
+from launcher.commands.doctor import finding_lines
+from launcher.plan.layouts import SPEED_METHOD, Layout, layouts
+from launcher.plan.planner import Planner
+from launcher.preflight.finding import Finding
+from launcher.preflight.instances import INSTANCES, instance_named
+from launcher.settings.flags import UsageError
+from launcher.settings.options import Options
+from launcher.settings.resolve import show
+from launcher.settings.setting import Group
+from launcher.settings.table import BY_NAME, TABLE
+from shard.types import SetupError
+
+_LARGEST = "inf2.48xlarge"
+_DECIDED_FOR_EACH = ("device memory", "host memory", "cores", "family")
+_HEADINGS = ("", "instance", "replicas", "cores each", "slots each", "most slots", "weights", "engine")
+_SPEED_HEADINGS = ("est. tokens/s a request", "in all")
+
+
+def recommend(options: Options, as_json: bool = False) -> int:
+    if not options.model_id:
+        raise UsageError(
+            "--recommend needs a model", "pass --model-id, and --max-total-tokens for its context"
+        )
+    if options.backend == "cpu" or options.emulate:
+        raise SetupError("--recommend sizes Neuron instances", "leave out --backend cpu and --emulate.")
+    instances = [instance_named(options.instance_type)] if options.instance_type else INSTANCES
+    # The checks that no layout can change are made once.
+    planner = Planner(replace(options, instance_type=options.instance_type or _LARGEST), "doctor")
+    failures = {name: each for name, each in planner.findings.items() if each.status == "fail"}
+    found = []
+    if planner.checkpoint and failures.keys() <= set(_DECIDED_FOR_EACH):
+        found = layouts(planner.options, planner.checkpoint, instances)
+    failures = {} if found else failures or _why_nothing_fits(planner)
+    print((_as_json if as_json else _as_text)(options, found, failures))
+    return 0 if found else 1
+
+
+def _why_nothing_fits(planner: Planner) -> dict[str, Finding]:
+    memory = planner.findings["device memory"]
+    fix = memory.fix or "choose a smaller model or context, or one of a family whose size is known."
+    return {"layouts": Finding("fail", f"No layout fits with headroom: {memory.detail}", fix)}
+
+
+def _settings(options: Options, layout: Layout) -> dict[str, str]:
+    """What was given for the model and its shape, and then what the layout decides."""
+    given = {
+        row.name: options.asked(row.name)
+        for row in TABLE
+        if row.group in (Group.MODEL, Group.SHAPE, Group.SHARD) and row.flags and row.name in options.origins
+    }
+    config = layout.config
+    decided = {
+        "neuron_engine": config.neuron_engine,
+        "replicas": layout.replicas,
+        "num_cores": config.num_cores,
+        "max_batch_size": config.max_batch_size,
+        "max_total_tokens": config.max_total_tokens,
+        "dtype": config.dtype,
+        "quantize": config.quantize,
+    }
+    everything = {"model_id": options.model_id, **given, **decided}
+    return {name: show(value) for name, value in everything.items() if value is not None}
+
+
+def _flags(settings: dict[str, str]) -> list[str]:
+    return [word for name, value in settings.items() for word in (BY_NAME[name].flags[0], value)]
+
+
+def _as_json(options: Options, found: list[Layout], failures: dict[str, Finding]) -> str:
+    rows = [
+        {
+            "instance_type": layout.instance.name,
+            "replicas": layout.replicas,
+            **{
+                name: getattr(layout.config, name)
+                for name in ("num_cores", "max_batch_size", "max_total_tokens")
+            },
+            **{name: getattr(layout.config, name) for name in ("dtype", "quantize", "neuron_engine")},
+            "most_slots": layout.most_slots,
+            "estimated_tokens_per_second": {name: _rough(n) for name, n in layout.speed._asdict().items()},
+            "flags": _flags(settings := _settings(options, layout)),
+            "variables": {BY_NAME[name].variables[0]: value for name, value in settings.items()},
+            "warnings": layout.warnings,
+        }
+        for layout in found
+    ]
+    checks = [{"name": name, **asdict(finding)} for name, finding in failures.items()]
+    return json.dumps(
+        {"ok": bool(rows), "layouts": rows, "speed_method": SPEED_METHOD, "checks": checks}, indent=2
+    )
+
+
+def _as_text(options: Options, found: list[Layout], failures: dict[str, Finding]) -> str:
+    if not found:
+        return "\n".join([*finding_lines(failures), "", "There is no layout to recommend."])
+    table = [(*_HEADINGS, *_SPEED_HEADINGS), *(_cells(number, each) for number, each in enumerate(found, 1))]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [f"{options.model_id} with a context of {found[0].config.max_total_tokens} tokens:", ""]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += ["", SPEED_METHOD, ""]
+    for number, layout in enumerate(found, 1):
+        command = shlex.join(["neuron-shard", "serve", *_flags(_settings(options, layout))])
+        lines.append(f"{number:<{widths[0]}}  {command}")
+        lines += [f"{'':{widths[0]}}  Warning: {warning}" for warning in layout.warnings]
+    return "\n".join(lines)
+
+
+def _cells(number: int, layout: Layout) -> tuple[str, ...]:
+    config = layout.config
+    shape = (layout.replicas, config.num_cores, config.max_batch_size, layout.most_slots)
+    kind = (config.quantize or config.dtype, config.neuron_engine)
+    return tuple(map(str, (number, layout.instance.name, *shape, *kind, *map(_rough, layout.speed))))
+
+
+def _rough(speed: float) -> int:
+    """Two significant digits, as an estimate has no more."""
+    return round(float(f"{speed:.2g}"))

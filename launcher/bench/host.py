@@ -2,16 +2,22 @@
 
 import statistics
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from launcher.batcher import Batcher, Method
 from launcher.bench.load import run_level
+from launcher.bench.stand_in import simulated_native_shard, stand_in_shard
 from launcher.bench.targets import ShardTarget
 from launcher.bench.workload import Workload
+from shard.backends.costs import Costs
+from shard.backends.neuron.native.shapes import Shape
 from shard.config import ShardConfig
 from shard.types import Step
 from shard.wire.client import ShardClient
 
+SIMULATED_CORES = 8  # the layout that the costs are stated for
 _SETTLING_STEPS = 4
 SPARE_TOKENS = _SETTLING_STEPS + 8  # requests do not all join in one step
 
@@ -26,6 +32,25 @@ class HostCost:
     host_ms: float  # the part of it in which the device waits for the host
     engine_ms: float  # sampling and text, part of which lookahead hides
     device_busy: float
+
+
+@contextmanager
+def simulated_engine(config: ShardConfig, step_seconds: float) -> Iterator[tuple[ShardConfig, float]]:
+    """Serves the config's Neuron engine. Also yields the least time that its device takes for a full step.
+
+    The native engine runs a head after each step, and the cheaper of its two is counted. A dearer head and
+    any rows that are fetched count against the host.
+    """
+    if config.neuron_engine == "library":
+        with stand_in_shard(config, step_seconds) as serving:
+            yield serving, step_seconds
+        return
+    costs, rows = Costs(step=step_seconds), config.max_batch_size
+    head_seconds = min(costs.of(Shape("head", rows, 1, 0)), costs.of(Shape("shortlist", rows, 1, 0)))
+    with simulated_native_shard(
+        replace(config, dtype="bfloat16", num_cores=SIMULATED_CORES), costs
+    ) as serving:
+        yield serving, step_seconds + head_seconds
 
 
 def measure_host(

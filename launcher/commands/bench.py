@@ -10,10 +10,10 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.bench.chat import ChatWorkload, run_chat_level
-from launcher.bench.host import SPARE_TOKENS, measure_host
+from launcher.bench.host import SPARE_TOKENS, measure_host, simulated_engine
 from launcher.bench.load import Level, run_level
 from launcher.bench.report import print_report
-from launcher.bench.stand_in import LEAST_VOCAB_SIZE, stand_in_shard, write_model
+from launcher.bench.stand_in import LEAST_VOCAB_SIZE, write_model
 from launcher.bench.targets import Endpoint, HttpTarget, shard_target
 from launcher.bench.workload import SAMPLINGS, Workload
 from launcher.commands.invocation import Invocation
@@ -114,6 +114,8 @@ def _host(argv: list[str], session: Invocation) -> None:
     help_ = f"Any of {','.join(SAMPLINGS)}. Default: {','.join(modes)}."
     line.add_value("--sampling", _listed(values.choice(*SAMPLINGS)), help_, modes)
     line.add_value("--lookahead", _listed(values.boolean), "true or false. Default: both.", [True, False])
+    engines = values.choice("library", "native")
+    line.add_value("--neuron-engine", engines, "library or native. Default: library.", "library")
     delay = values.number("a number from 0 to 10000", lambda n: 0 <= n <= 10_000)
     line.add_value("--step-ms", delay, "How long the device takes. Default: 25.", 25.0)
     line.add_value("--steps", values.integer(1, 100_000), "Steps timed for each row. Default: 100.", 100)
@@ -132,14 +134,21 @@ def _host(argv: list[str], session: Invocation) -> None:
                 max_input_tokens=args.prompt_tokens,
                 max_total_tokens=args.prompt_tokens + args.steps + SPARE_TOKENS + size,
                 lookahead=lookahead,
+                neuron_engine=args.neuron_engine,
+                prefix_caching=False,
             )
-            with stand_in_shard(config, step_seconds) as serving:
+            with simulated_engine(config, step_seconds) as (serving, device_seconds):
                 for sampling in args.sampling:
                     costs.append(
-                        measure_host(serving, step_seconds, args.prompt_tokens, sampling, args.steps)
+                        measure_host(serving, device_seconds, args.prompt_tokens, sampling, args.steps)
                     )
     sections = {
-        "device": {"simulated": True, "step_ms": args.step_ms, "vocab_size": args.vocab_size},
+        "device": {
+            "simulated": True,
+            "engine": args.neuron_engine,
+            "step_ms": args.step_ms,
+            "vocab_size": args.vocab_size,
+        },
         "workload": {"prompt_tokens": args.prompt_tokens, "steps": args.steps},
     }
     print_report(sections, [asdict(cost) for cost in costs], _SIMULATED, args.json)

@@ -1,6 +1,7 @@
 """TGI's unmodified Neuron generator, over a model that only hands it logits.
 
-Under NEURON_SHARD_PEERS it needs `src/tgi` and `optimum-neuron` (release 0.3.0). They pin transformers 4.51.
+Under NEURON_SHARD_PEERS it needs `src/tgi` and `optimum-neuron` (release 0.3.0). They pin transformers 4.51,
+which `tgi-packages` holds; that folder must be first on PYTHONPATH.
 """
 
 import functools
@@ -30,7 +31,8 @@ def _package(name, folder=None, **members):
 
 
 @functools.cache
-def _import_generator():
+def import_generator(protocol=None):
+    """The generator's class, and a base for its model. `protocol` is protoc's module, in place of SCHEMA."""
     optimum = PEERS / "optimum-neuron"
     _package("optimum")
     neuron = _package("optimum.neuron")
@@ -63,19 +65,22 @@ def _import_generator():
     _package("text_generation_server", PEERS / "src/tgi/backends/neuron/server/text_generation_server")
     _package("text_generation_server.pb")
     names = "Batch", "CachedBatch", "GeneratedText", "Generation", "InfoResponse", "Request", "Tokens"
-    _package(
-        "text_generation_server.pb.generate_pb2", FinishReason=mock.Mock(), **{n: SCHEMA[n] for n in names}
-    )
+    members = vars(protocol) if protocol else {"FinishReason": mock.Mock(), **{n: SCHEMA[n] for n in names}}
+    _package("text_generation_server.pb.generate_pb2", **{k: v for k, v in members.items() if k[0] != "_"})
     logging.disable(logging.WARNING)
     return importlib.import_module("text_generation_server.generator").NeuronGenerator, StoredLogits
 
 
+def load_tokenizer(model_dir):
+    """Its EOS is a new token, which no logit stands for."""
+    return PreTrainedTokenizerFast(tokenizer_file=f"{model_dir}/tokenizer.json", eos_token="<no end>")
+
+
 class TgiGenerator:
     def __init__(self, model_dir, requests, logits):
-        generator, model = _import_generator()
-        tokenizer = PreTrainedTokenizerFast(tokenizer_file=f"{model_dir}/tokenizer.json", eos_token="\x00")
+        generator, model = import_generator()
         self._model = model(len(requests), 8192)
-        self._generator = generator(self._model, tokenizer)
+        self._generator = generator(self._model, load_tokenizer(model_dir))
         batch = SCHEMA["Batch"]()
         for request in requests:
             codec.write_request(batch.requests.add(), request)

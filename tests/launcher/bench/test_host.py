@@ -10,12 +10,15 @@ from shard.text import Vocabulary
 from tests.support.servers import run_command
 
 
-def test_host_figures_add_up_and_say_that_the_device_is_simulated():
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "device_ms"), [("library", 4), ("native", 4 + 0.15 + 3 * 0.06)])
+def test_host_figures_add_up_and_say_that_the_device_is_simulated(engine, device_ms):
     flags = "--batch-size 3 --lookahead true --sampling greedy,flat --steps 5 --step-ms 4 --vocab-size 2000"
-    done = run_command("bench", "host", *flags.split(), "--json")
+    done = run_command("bench", "host", *flags.split(), "--neuron-engine", engine, "--json")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["device"]["simulated"]
+    assert report["device"]["engine"] == engine
     assert "simulated" in report["note"]
     rows = report["results"]
     assert [(row["sampling"], row["batch_size"], row["steps"]) for row in rows] == [
@@ -23,8 +26,8 @@ def test_host_figures_add_up_and_say_that_the_device_is_simulated():
         ("flat", 3, 5),
     ]
     for row in rows:
-        assert row["host_ms"] == pytest.approx(row["step_ms"] - 4)
-        assert row["device_busy"] == pytest.approx(4 / row["step_ms"])
+        assert row["host_ms"] == pytest.approx(row["step_ms"] - device_ms)
+        assert row["device_busy"] == pytest.approx(device_ms / row["step_ms"])
         assert row["engine_ms"] > 0
 
 

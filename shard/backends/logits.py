@@ -5,6 +5,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+BLOCK = 256  # ids; a token is drawn by choosing a block, and then an id in it
+
 
 class Logits(Protocol):
     """Rows of float32 logits: the `wanted` rows of each span, in the order of the spans.

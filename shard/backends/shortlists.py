@@ -1,9 +1,14 @@
 """Logits that stay on a device, of which only a shortlist of each row crosses to the host."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
 
-BLOCK = 256  # ids; a token is drawn by choosing a block and then an id in it
+import numpy as np
+from numpy.typing import NDArray
+
+from shard.backends.base import ForwardSpan
+from shard.backends.logits import Logits
 
 # A token, the factor of its repetition penalty, and what is then taken from its logit.
 Edit = tuple[int, float, float]
@@ -16,3 +21,35 @@ class Adjustments(Protocol):
 
     def edits_after(self, drafts: Sequence[int]) -> list[list[Edit]]:
         """For each draft, the edits that would follow if it were chosen next."""
+
+
+class Ask(NamedTuple):
+    """How to make the shortlists of one request."""
+
+    scale: float  # 1 / temperature
+    adjustments: Adjustments | None = None
+    needed: int = 1  # a list is of use only if it is longer than this
+
+
+@dataclass(frozen=True)
+class Shortlists:
+    """The best adjusted logits of each row. As Logits, it gives whole rows, which are not adjusted."""
+
+    values: NDArray[np.float32]  # [rows, listed], descending; only some of those that tie with the last
+    ids: NDArray[np.intp]
+    # [rows, blocks]: the sum of exp((logit - best) * scale) over each block. NaN where a list is not valid.
+    masses: NDArray[np.float32]
+    vocab_size: int
+    fetch: Callable[[Sequence[int]], NDArray[np.float32]]  # several whole rows, in few calls to the device
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        return self.fetch([row])[0]
+
+
+@runtime_checkable
+class ShortlistBackend(Protocol):
+    def step(self, spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]) -> Logits:
+        """`forward` for a step, which may answer with Shortlists. A span with no Ask needs whole rows."""

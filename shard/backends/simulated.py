@@ -4,26 +4,28 @@ Each graph sleeps for a stated cost, and answers with logits that are spread as 
 `python -m shard.backends.simulated CONFIG_JSON COSTS_JSON` serves it.
 """
 
+import math
 import os
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shard.backends.costs import Costs
-from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.logits import BLOCK
+from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import open_sdk, trace_graphs
 from shard.backends.neuron.native.device import Device, as_fed
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.loading import capabilities_of
 from shard.backends.neuron.native.profile import checked_layout
-from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.shapes import LISTED, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
 from shard.backends.stored_logits import chat_like_logits
 from shard.checkpoint.spec import ModelSpec
@@ -31,19 +33,29 @@ from shard.config import ShardConfig
 from shard.main import main
 
 _STORED_ROWS = 256
+_USUAL_TEMPERATURES = (1.0, 0.7)  # any other stalls the first step that has it
+_KEPT_TEMPERATURES = 64
 _OVERSLEEP_SECONDS = 3e-4
 
 
 class SimulatedCores:
-    """A token's logits are one of the stored rows, chosen by the token and its position."""
+    """A token's logits are one of the stored rows, chosen by the token and its position.
+
+    The shortlists are worked out once for each temperature, so they show no penalties. The host does the
+    same work as if they did.
+    """
 
     def __init__(self, layout: Layout, costs: Costs, logits: Tensor) -> None:
-        self._costs = costs
+        self._costs, self._cores = costs, layout.cores
         self._dtype = TORCH_TYPES[layout.dtype]
         padding = layout.cores * layout.vocab - logits.shape[1]
-        padded = torch.nn.functional.pad(logits.to(self._dtype), (0, padding))
+        padded = torch.nn.functional.pad(logits.to(self._dtype), (0, padding), value=-math.inf)
         self._logits = padded.view(len(logits), layout.cores, -1).transpose(0, 1).contiguous()
-        self._states = np.zeros(0, np.intp)  # for each hidden state, its stored row
+        self._shortlists_at = lru_cache(_KEPT_TEMPERATURES)(self._shortlists)
+        for temperature in _USUAL_TEMPERATURES:
+            self._shortlists_at(float(np.float32(1 / temperature)))
+        # The stored row of each hidden state, and of each row of the last shortlist head.
+        self._states = self._listed = np.zeros(1, np.intp)
 
     def run(self, shape: Shape, names: Sequence[str], fed: Sequence[Tensor], cores_read: int) -> list[Tensor]:
         done = time.perf_counter() + self._costs.of(shape)
@@ -57,6 +69,12 @@ class SimulatedCores:
     def _answer(self, shape: Shape, fed: dict[str, Tensor]) -> list[Tensor]:
         if shape.kind == "head":
             return [self._rows(self._states[fed["picks"].numpy()])]
+        if shape.kind == "pick":
+            return [self._rows(self._listed[fed["picks"].numpy()])]
+        if shape.kind == "shortlist":
+            self._listed = self._states[fed["picks"].numpy()]
+            rows = zip(fed["scales"].tolist(), self._listed.tolist(), strict=True)
+            return [torch.from_numpy(np.array([self._shortlists_at(scale)[row] for scale, row in rows]))]
         if "embeddings" not in fed:
             return []
         held = fed["held"].numpy()[:, None] if "held" in fed else 0
@@ -64,11 +82,23 @@ class SimulatedCores:
         self._states = (marks + held + np.arange(shape.width)).reshape(-1) % self._logits.shape[1]
         return [torch.zeros(len(self._states), 1, dtype=self._dtype)]
 
+    def _shortlists(self, scale: float) -> list[np.ndarray]:
+        """Of every stored row, packed as the shortlist head packs them."""
+        packed = []
+        for by_core in self._logits.unbind(1):
+            row = by_core.float().reshape(-1)
+            best, ids = row.topk(LISTED)
+            masses = ((row - best[0]) * scale).exp().view(-1, BLOCK).sum(1)
+            packed.append(torch.cat([best, torch.arange(LISTED), ids.repeat(self._cores), masses]).numpy())
+        return packed
+
     def _rows(self, stored: np.ndarray) -> Tensor:
         return self._logits.index_select(1, torch.from_numpy(stored)).flatten(0, 1)
 
 
-def load_simulated(config: ShardConfig, costs: Costs, logits: Tensor | None = None) -> NativeBackend:
+def load_simulated(
+    config: ShardConfig, costs: Costs, logits: Tensor | None = None, head: Head | None = None
+) -> NativeBackend:
     """The model's folder needs no weights. `logits` are rows to answer with, in place of made-up ones."""
     config = replace(config, backend="neuron", neuron_engine="native", emulate=True)
     layout = checked_layout(ModelSpec.read(config.model_dir), config)
@@ -84,8 +114,8 @@ def load_simulated(config: ShardConfig, costs: Costs, logits: Tensor | None = No
     # Overlapping rows take no memory, and the first number of each stands for its token.
     marks = np.random.default_rng(0).integers(256, size=model.vocab_size + model.hidden_size)
     embedding = torch.from_numpy(marks).to(TORCH_TYPES[layout.dtype]).unfold(0, model.hidden_size, 1)
-    calls = Calls(layout, Device(fed, runs), as_fed(embedding))
-    return NativeBackend(calls, capabilities_of(layout, "simulated"))
+    calls = Calls(layout, Device(fed, runs), as_fed(embedding), LISTED)
+    return NativeBackend(calls, capabilities_of(layout, "simulated"), head)
 
 
 if __name__ == "__main__":

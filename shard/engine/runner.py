@@ -1,6 +1,6 @@
 """Turns spans into calls of a back end, whether it has `forward` or only the five older methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import cast
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shard.backends.base import SCORED_ROWS, Backend, ForwardBackend, ForwardSpan, Span
 from shard.backends.columns import Columns
 from shard.backends.logits import Logits
+from shard.backends.shortlists import Ask, ShortlistBackend, Shortlists
 from shard.engine.device import Call, Device
 from shard.sampling.sampler import logprobs_of
 
@@ -22,11 +23,13 @@ class Runner:
     def __init__(self, backend: Backend, device: Device) -> None:
         self._backend = cast(ForwardBackend, backend)
         self._appends = backend.capabilities.appends
+        self._shortlisting = backend if isinstance(backend, ShortlistBackend) else None
         self._device = device
 
-    def step(self, spans: list[ForwardSpan], ahead: bool) -> Call[Logits]:
+    def step(self, spans: list[ForwardSpan], asks: list[Ask | None], ahead: bool) -> Call[Logits]:
         """Run a step at once or, if `ahead`, as soon as the device's thread has finished this job."""
-        work = self._forward(spans, self._backend.decode)
+        lister = self._shortlisting
+        work = partial(lister.step, spans, asks) if lister else self._forward(spans, self._backend.decode)
         return self._device.submit("decode", work) if ahead else self._device.run_now("decode", work)
 
     def prompts(self, spans: list[ForwardSpan]) -> Logits:
@@ -51,11 +54,15 @@ class Runner:
 
         return self._device.run_now("prefill", work, 1 + len(span.tokens) // _TOKENS_A_PASS).result()
 
-    def row(self, logits: Logits, index: int) -> NDArray[np.float32]:
-        """Rows that are still on the device are fetched under its watchdog."""
-        if isinstance(logits, np.ndarray | Columns):
-            return logits[index]
-        return self._device.run_now("reading logits", partial(logits.__getitem__, index)).result()
+    def rows(self, logits: Logits, indices: list[int]) -> Iterable[NDArray[np.float32]]:
+        """Rows that are still on the device are fetched together, under its watchdog."""
+        if isinstance(logits, np.ndarray | Columns) or not indices:
+            return (logits[index] for index in indices)
+
+        def fetch() -> Iterable[NDArray[np.float32]]:
+            return logits.fetch(indices) if isinstance(logits, Shortlists) else [logits[at] for at in indices]
+
+        return self._device.run_now("reading logits", fetch).result()
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._device.run_now("copy", partial(self._backend.copy, source, target, length)).result()

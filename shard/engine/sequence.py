@@ -65,6 +65,10 @@ class Sequence:
         except RequestError as error:
             self.finish_reason, self.has_failed = FinishReason.EOS_TOKEN, True
             return error
+        return self.accept(choice)
+
+    def accept(self, choice: Choice) -> Choice:
+        """Append a token that the sampler has chosen."""
         self.output.append(choice.token)
         self.tokens.append(choice.token)
         if len(self.output) >= self._max_new_tokens:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from shard.backends.base import ForwardSpan
 from shard.backends.columns import Columns
 from shard.backends.logits import Logits
+from shard.backends.shortlists import Shortlists
 from shard.engine.device import Call
 from shard.engine.drafts import Drafter, NgramDrafter
 from shard.engine.features import Features
@@ -15,6 +16,7 @@ from shard.engine.runner import Runner
 from shard.engine.scheduler import schedule_prompts, schedule_step
 from shard.engine.sequence import Sequence
 from shard.engine.slots import Prefix, Slots
+from shard.sampling.batch import choose_listed
 from shard.sampling.sampler import Choice
 from shard.sampling.shortlist import shortlists
 from shard.types import RequestError
@@ -32,6 +34,8 @@ class Counters:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     sampling_ns: int = 0
+    listed_rows: int = 0  # settled from a device's shortlist
+    fetched_rows: int = 0  # that their shortlist could not settle
 
 
 @dataclass
@@ -85,7 +89,8 @@ class Stepper:
         spans = schedule_step(stepping)
         for sequence in stepping:
             sequence.computed += 1  # a draft counts once it has been accepted
-        self._pending = _Pending(self._runner.step(spans, ahead), stepping, spans)
+        asks = [sequence.sampler.ask for sequence in stepping]
+        self._pending = _Pending(self._runner.step(spans, asks, ahead), stepping, spans)
 
     def take_outcomes(self, sequence: Sequence) -> list[Outcome]:
         state = self._states[sequence]
@@ -190,27 +195,40 @@ class Stepper:
             if span.wanted and sequence in self._states:
                 rows[row] = sequence
             row += span.wanted
-        offered = None
-        if isinstance(logits, Columns) and not self._features.drafts:
-            offered = shortlists(logits, {row: sequence.sampler for row, sequence in rows.items()})
-        for row, sequence in rows.items():
-            outcome = sequence.advance(offered[row] if offered else self._runner.row(logits, row))
-            self._states[sequence].outcomes.append(outcome)
-            if sequence.drafts:
-                self._verify(sequence, logits, row)
+        accepted = 0
+        while rows:
+            for row, outcome in self._advance(logits, rows):
+                self._states[rows[row]].outcomes.append(outcome)
+            rows = {
+                row + 1: each for row, each in rows.items() if each.drafts and self._verify(each, accepted)
+            }
+            accepted += 1
         self.counters.sampling_ns += perf_counter_ns() - started
 
-    def _verify(self, sequence: Sequence, logits: Logits, row: int) -> None:
-        """Every token is chosen by the request's own sampler, so drafts cannot change the output."""
-        state, accepted = self._states[sequence], 0
-        for draft in sequence.drafts:
-            if not sequence.is_running or sequence.output[-1] != draft:
-                break
-            accepted += 1
+    def _advance(self, logits: Logits, rows: dict[int, Sequence]) -> list[tuple[int, Outcome]]:
+        samplers = {row: sequence.sampler for row, sequence in rows.items()}
+        if isinstance(logits, Columns) and not self._features.drafts:
+            return [(row, rows[row].advance(offer)) for row, offer in shortlists(logits, samplers).items()]
+        outcomes: list[tuple[int, Outcome]] = []
+        left = list(rows)
+        if isinstance(logits, Shortlists):
+            choices = choose_listed(logits, samplers)
+            outcomes += [(row, rows[row].accept(choice)) for row, choice in choices.items()]
+            left = [row for row in rows if row not in choices]
+            self.counters.listed_rows += len(choices)
+            self.counters.fetched_rows += len(left)
+        wholes = self._runner.rows(logits, left)
+        return outcomes + [(row, rows[row].advance(whole)) for row, whole in zip(left, wholes, strict=True)]
+
+    def _verify(self, sequence: Sequence, accepted: int) -> bool:
+        """Whether the newest token is the next draft. The sampler chose it, so drafts change no output."""
+        drafts = sequence.drafts
+        if accepted < len(drafts) and sequence.is_running and sequence.output[-1] == drafts[accepted]:
             sequence.computed += 1
-            state.outcomes.append(sequence.advance(self._runner.row(logits, row + accepted)))
-        self.counters.drafted_tokens += len(sequence.drafts)
+            return True
+        self.counters.drafted_tokens += len(drafts)
         self.counters.accepted_tokens += accepted
         sequence.drafts = ()
-        if state.drafter:
-            state.drafter.record(accepted)
+        if drafter := self._states[sequence].drafter:
+            drafter.record(accepted)
+        return False

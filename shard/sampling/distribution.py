@@ -11,14 +11,14 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends.shortlists import BLOCK
+from shard.backends.logits import BLOCK
 from shard.sampling import filters
 from shard.sampling.filters import Floats, Positions
 
 # Exponents this small neither overflow nor lose precision, which saves the pass that subtracts the peak.
-_SAFE_EXPONENT = 50.0
+SAFE_EXPONENT = 50.0
 # The most that a skipped tail can weigh, as a share of the whole. It bounds a logprob's error.
-_NEGLIGIBLE = 5e-5
+NEGLIGIBLE = 5e-5
 _ROUNDING = 5e-6  # how far float32 weights may be from the true ones, as a share
 _FEW = 1024  # for so few tokens, a shortcut costs more than it saves
 
@@ -35,7 +35,7 @@ def _blocks(vocab_size: int) -> Floats:
 
 def tail_floor(peak: float, temperature: float, vocab_size: int) -> float:
     """A logit so low that a whole vocabulary below it would be negligible."""
-    return max(peak - temperature * math.log(vocab_size / _NEGLIGIBLE), -3e38)
+    return max(peak - temperature * math.log(vocab_size / NEGLIGIBLE), -3e38)
 
 
 class Distribution:
@@ -55,7 +55,7 @@ class Distribution:
                 head = matters.nonzero()[0]
                 logits, ids = logits.take(head), head if ids is None else ids[head]
         self._logits, self._ids, self._vocab_size = logits, ids, vocab_size
-        self._shift = peak if abs(peak * self._scale) > _SAFE_EXPONENT else 0.0
+        self._shift = peak if abs(peak * self._scale) > SAFE_EXPONENT else 0.0
         self._nucleus_is_implicit = False
         if ids is None:
             self._blocks = _blocks(len(logits))
@@ -85,11 +85,11 @@ class Distribution:
         target = top_p * self._mass
         if self._ids is not None:
             # Lighter tokens cannot together outweigh what top-p leaves out, so they need no sorting.
-            spare = self._mass * (1 - 2 * _NEGLIGIBLE) - target
+            spare = self._mass * (1 - 2 * NEGLIGIBLE) - target
             heavy = (self._weights >= 0.99 * spare / len(self._ids)).nonzero()[0]
             self._keep_nucleus(heavy, top_p, all_logits)
             return
-        heavy = self._heavier_than(_NEGLIGIBLE * target)
+        heavy = self._heavier_than(NEGLIGIBLE * target)
         if self._weights[heavy].sum(dtype=np.float64) >= target:
             self._keep_nucleus(heavy, top_p, all_logits)
         else:
@@ -103,8 +103,8 @@ class Distribution:
         inside = weights[kept]
         excess, edge = float(inside.sum(dtype=np.float64)) - target, float(inside.min())
         lacks_tail = all_logits is not None or len(self._candidates[0]) > len(self._logits)
-        doubt = target * (_ROUNDING + _NEGLIGIBLE * lacks_tail)
-        if edge > _NEGLIGIBLE / 2 * target and not doubt < excess < edge - _ROUNDING * target:
+        doubt = target * (_ROUNDING + NEGLIGIBLE * lacks_tail)
+        if edge > NEGLIGIBLE / 2 * target and not doubt < excess < edge - _ROUNDING * target:
             everything = self._weights
             if lacks_tail:
                 logits = all_logits() if all_logits else self._candidates[0]
@@ -140,7 +140,7 @@ class Distribution:
 
     def _in_nucleus(self, token: int) -> bool:
         weights, weight = self._weights, self._weights[token]
-        if weight > _NEGLIGIBLE * self._mass:
+        if weight > NEGLIGIBLE * self._mass:
             return True
         ahead = weights > weight
         np.greater_equal(weights[:token], weight, out=ahead[:token])

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shard.backends.columns import GROUPS
+from shard.backends.shortlists import Ask
 from shard.sampling import filters
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
@@ -19,6 +20,7 @@ from shard.types import LogitsError, RequestError, Sampling
 MAX_BIASED_TOKENS = 1024
 MAX_BIAS = 100
 
+_TEMPERATURES_ON_DEVICE = (1e-4, 1e4)  # beyond them, float32 might turn a weight into NaN
 _CROWDED = 0.98  # a floor that this share of the groups reach has some 8,000 logits above it
 
 
@@ -35,12 +37,20 @@ class Shortlist(NamedTuple):
         return cls(row, None, len(row), lambda: row)
 
 
+class Ranking(Protocol):
+    """The distribution that a token was chosen from."""
+
+    def logprob(self, logit: float) -> float: ...
+
+    def most_likely(self, count: int) -> list[tuple[int, float]]: ...
+
+
 class Choice(NamedTuple):
     """A chosen token. A greedy one is normalised only on demand, so the device need not wait for that."""
 
     token: int
     logit: float
-    distribution: Callable[[], Distribution]
+    distribution: Callable[[], Ranking]
 
     def logprobs(self, top_n: int) -> tuple[float, list[tuple[int, float]]]:
         """The token's logprob after all processors, and the `top_n` likeliest ids with theirs."""
@@ -79,7 +89,7 @@ class Sampler:
         self._constraint = constraint
         self._marker = marker  # until the output holds it
         self._previous = prompt[-1]
-        self._rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
+        self.rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
         # A grammar has to see the logits of the endings, so there the penalties do not ban them.
         banned_for, self._endings_wait = (0, min_new_tokens) if constraint else (min_new_tokens, 0)
         self._endings = list(endings)
@@ -93,8 +103,23 @@ class Sampler:
         # How far below the best logit min-p cuts.
         self._depth = -math.log(sampling.min_p) * sampling.temperature if sampling.min_p else math.inf
         # A grammar or top-n can reach any token, and from a temperature of 1 too many tokens matter.
-        is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self._rng is None
+        is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self.rng is None
         self.takes_shortlists = is_narrow and constraint is None and not top_n
+        scale, (coldest, hottest) = 1 / sampling.temperature, _TEMPERATURES_ON_DEVICE
+        self.rule = (scale, sampling.top_k, sampling.top_p, self._depth, top_n)  # for `choose_listed`
+        self._ask = None
+        if not watermark and sampling.typical_p == 1 and coldest <= sampling.temperature <= hottest:
+            self._ask = Ask(scale, self._penalties, max(sampling.top_k, top_n, 1))
+
+    @property
+    def ask(self) -> Ask | None:
+        """For a device's shortlist, unless the next token needs its whole row."""
+        is_free = not self._constraint or (self._marker and self._endings_wait <= 0)
+        return self._ask if is_free else None
+
+    def may_choose(self, token: int) -> bool:
+        """What a token adds to the marker would escape the grammar."""
+        return not (self._marker and self._marker.is_overrun_by(token))
 
     def adjust(self, logits: Floats) -> None:
         if self._watermark:
@@ -110,7 +135,7 @@ class Sampler:
         peak = float(maxima[maxima.argmax()])
         if not (self.takes_shortlists and math.isfinite(peak)):
             return None
-        if self._rng is None:
+        if self.rng is None:
             return peak
         top_k = self._sampling.top_k
         if 0 < top_k <= GROUPS // 4:
@@ -124,8 +149,7 @@ class Sampler:
             self.adjust(logits)
             logits = Shortlist.of_row(logits)
         choice = self._select(logits)
-        # What such a token adds to the marker would escape the grammar.
-        while self._marker and self._marker.is_overrun_by(choice.token):
+        while not self.may_choose(choice.token):
             logits.values[choice.token] = -np.inf
             choice = self._select(logits)
         self.record(choice.token)
@@ -161,7 +185,7 @@ class Sampler:
             raise LogitsError(
                 "The model gave non-finite logits. If it runs in float16, serve it with --dtype bfloat16"
             )
-        if self._rng is None:
+        if self.rng is None:
 
             def normalise() -> Distribution:
                 candidates = (whole_row(), None) if allowed is None else (values, ids)
@@ -183,7 +207,7 @@ class Sampler:
             distribution.keep_at_least(peak - self._depth)
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
-        token = distribution.draw(self._rng)
+        token = distribution.draw(self.rng)
         logit = values[token if ids is None else ids.searchsorted(token)]
         return Choice(token, float(logit), lambda: distribution)
 

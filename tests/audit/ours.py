@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shard import emulator
+from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.compiling import trace_graphs
 from shard.backends.neuron.native.profile import checked_layout
+from shard.backends.shortlists import Ask
+from shard.sampling.penalties import Penalties
 from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.models import FEATURED, featured_model
@@ -21,8 +24,10 @@ def trace_decoder(folder, **settings):
 def run_decoder(folder, **settings):
     """Load the model on the emulator, and run each kind of its graphs on real tokens."""
     backend = native.load(folder, **{**native.FEWEST_GRAPHS, **settings})
-    backend.warmup()
+    backend._calls.run_each_graph(only_smallest=False)
     native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
+    penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
+    backend.step([ForwardSpan(2, 0, [4, 300, 9], 3, True)], [Ask(1.4, penalties)]).fetch([2, 0])
     backend._calls.clear(1)
 
 

@@ -28,7 +28,7 @@ def watching_the_runtime():
             first[:] = first or [name]
             facts.add(f"call {name}({', '.join(_forms(name, arguments))}){keywords or ''}")
             if name == "ParallelModel.load":
-                variables = sorted(item for item in os.environ.items() if item not in before)
+                variables = sorted(item for item in set(os.environ.items()) - before if "NEURON" in item[0])
                 facts.add(f"variables at load {variables}")
             for argument in arguments:
                 if type(argument) in _METHODS:

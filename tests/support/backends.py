@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 
 from shard.backends.base import SCORED_ROWS, Capabilities, MethodsOverForward, check_spans
+from shard.backends.logits import BLOCK
+from shard.backends.shortlists import Shortlists
 from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
@@ -28,6 +30,20 @@ def echoing_logits(tokens):
     earlier = [at + 2 for at in range(len(tokens) - 2) if tokens[at : at + 2] == tokens[-2:]]
     logits[tokens[earlier[-1]] if earlier else tokens[-min(10, len(tokens))]] += 11
     return logits
+
+
+def shortlists_of(rows, asks, listed=64):
+    """What a device makes of these logits. Which ties it lists, and in what order, is arbitrary."""
+    adjusted, vocab_size = rows.copy(), rows.shape[1]
+    for row, ask in zip(adjusted, asks, strict=True):
+        if ask and ask.adjustments:
+            ask.adjustments.apply(row)
+    ids = np.argpartition(adjusted, -listed)[:, -listed:]
+    ids = np.take_along_axis(ids, np.take_along_axis(adjusted, ids, 1).argsort(1)[:, ::-1], 1)
+    values = np.take_along_axis(adjusted, ids, 1)
+    scales = np.array([[ask.scale if ask else np.nan] for ask in asks], np.float32)
+    masses = np.add.reduceat(np.exp((adjusted - values[:, :1]) * scales), np.arange(0, vocab_size, BLOCK), 1)
+    return Shortlists(values, ids, masses, vocab_size, lambda some: rows[list(some)])
 
 
 class FakeBackend:

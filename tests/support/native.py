@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from shard.backends.load import load_backend
 from shard.backends.neuron import compile_workers
+from shard.backends.neuron.native.loading import load_native
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
@@ -25,10 +25,10 @@ def settings(model_dir, **fields):
     return ShardConfig(str(model_dir), **{**engine, **SHAPE, **fields}), ModelSpec.read(model_dir)
 
 
-def load(model_dir, **fields):
+def load(model_dir, head=None, **fields):
     """Compiles without forking, which would take longer than the rest of a test."""
     with mock.patch.object(compile_workers, "compile_all", _compile_here):
-        return load_backend(settings(model_dir, **fields)[0])
+        return load_native(*settings(model_dir, **fields), head)
 
 
 def _compile_here(graphs, workers):

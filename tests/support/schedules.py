@@ -14,6 +14,7 @@ from hypothesis.stateful import (
 from shard.engine.engine import Engine
 from shard.engine.features import Features
 from shard.types import CachedBatch, CapacityError, GrammarType, Request, RequestError, Sampling
+from tests.support.models import EOS
 from tests.support.shards import make_engine, run_alone
 
 SLOTS = 4
@@ -23,6 +24,10 @@ _KINDS = [
     {"sampling": Sampling(top_p=0.9, seed=1), "top_n_tokens": 2},
     {"sampling": Sampling(top_k=20, repetition_penalty=1.3, frequency_penalty=0.5, seed=2)},
     {"sampling": Sampling(do_sample=True, grammar="[1-4]{2,9}", grammar_type=GrammarType.REGEX)},
+    {"sampling": Sampling(temperature=0.7, seed=3)},
+    {"sampling": Sampling(presence_penalty=0.4, logit_bias=((9, 25.0), (EOS, 27.0))), "min_new_tokens": 1},
+    # The bias makes the output repeat itself, so that drafts are accepted under penalties.
+    {"sampling": Sampling(min_p=0.1, frequency_penalty=0.3, logit_bias=((9, 20.0), (10, 18.0)), seed=4)},
     {"stop_sequences": ("e", "34")},
     {"truncate": 2},
     {"has_image": True},
@@ -32,7 +37,7 @@ _PARTS = st.lists(
     st.sampled_from(["123412341234123412", "56756756756756756756", "89"]), min_size=1, max_size=4
 )
 _REQUESTS = st.lists(
-    st.tuples(_PARTS, st.sampled_from(range(len(_KINDS))), st.sampled_from([1, 2, 5, 9])),
+    st.tuples(_PARTS, st.sampled_from(range(len(_KINDS))), st.sampled_from([1, 2, 5, 9, 16])),
     min_size=1,
     max_size=3,
 )

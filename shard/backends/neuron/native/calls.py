@@ -6,21 +6,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shard.backends.base import Logits, Span
+from shard.backends.base import Span
 from shard.backends.neuron.native.device import Device, as_fed
+from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
-from shard.backends.neuron.native.shapes import Kind, Shape
+from shard.backends.neuron.native.shapes import TRUNKS, Kind, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
 
 Indices = NDArray[np.int64]
 
 
 class Calls:
-    def __init__(self, layout: Layout, device: Device, embedding: np.ndarray) -> None:
+    def __init__(self, layout: Layout, device: Device, embedding: np.ndarray, listed: int) -> None:
         self._layout, self._device, self._embedding = layout, device, embedding
-        self._shapes: dict[Kind, list[Shape]] = {}
-        for shape in sorted(device.shapes):
-            self._shapes.setdefault(shape.kind, []).append(shape)
+        self._shapes = device.by_kind
+        self.heads = Heads(layout, device, listed)
         self.chunk = self._shapes["prompt"][-1].width
         positions, dtype = np.arange(layout.slot_length), TORCH_TYPES[layout.dtype]
         self._turns = {
@@ -57,19 +57,6 @@ class Calls:
         (probe,) = self._device.run(shape, feeds, cores_read=1)
         return list(np.isfinite(probe.float().numpy()).reshape(shape.rows, -1).all(1).tolist())
 
-    def head(self, picks: Sequence[int], logits: Logits) -> None:
-        """Fill `logits` from the states with these numbers, which the last trunk left."""
-        heads, share = self._shapes["head"], self._layout.vocab
-        for at in range(0, len(picks), heads[-1].rows):
-            some = list(picks[at : at + heads[-1].rows])
-            shape = next(head for head in heads if head.rows >= len(some))
-            padded = np.array(some + some[:1] * (shape.rows - len(some)))
-            (by_core,) = self._device.run(shape, {"picks": padded}, cores_read=-1)
-            columns = torch.from_numpy(logits[at : at + len(some)]).split(share, dim=1)
-            # A tiny vocabulary may leave the last cores only padding.
-            for target, computed in zip(columns, by_core.view(-1, shape.rows, share), strict=False):
-                target.copy_(computed[: len(some), : target.shape[1]])
-
     def copy(self, source: int, target: int, length: int) -> None:
         (shape,) = self._shapes["copy"]
         for start in range(0, length, shape.width):
@@ -87,11 +74,10 @@ class Calls:
         """Nothing is written beyond the scratch position. `only_smallest` runs one graph of each kind."""
         for shapes in self._shapes.values():
             for shape in shapes[:1] if only_smallest else shapes:
-                zeros = np.zeros(shape.rows * shape.width, np.int64)
-                if shape.kind in ("head", "copy", "clear"):
-                    self._device.run(shape, dict.fromkeys(("picks", "sources", "cells"), zeros))
-                else:
+                if shape.kind in TRUNKS:
                     self.trunk(shape, [Span(slot, 0, ()) for slot in range(shape.rows)])
+                else:
+                    self._device.run_idle(shape)
 
     def _cells(self, slots: Indices | int, positions: Indices, is_token: NDArray[np.bool_] | bool) -> Indices:
         """Where tokens lie in the cache. A slot's very last token has no cell, since none can follow it."""

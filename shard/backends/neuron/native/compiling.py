@@ -14,7 +14,8 @@ from shard.backends.neuron.native.head import write_head
 from shard.backends.neuron.native.layout import REVISION, Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
 from shard.backends.neuron.native.record import RECORD_FILE, CompiledGraph, GraphRecord, neff_file
-from shard.backends.neuron.native.shapes import Shape, plan_shapes, widths
+from shard.backends.neuron.native.shapes import LISTED, TRUNKS, Shape, plan_shapes, widths
+from shard.backends.neuron.native.shortlist import write_edit, write_pick, write_shortlist
 from shard.backends.neuron.native.trunk import write_trunk
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -22,8 +23,11 @@ from shard.files import sha256
 from shard.types import SetupError
 
 _WRITERS = {
-    **dict.fromkeys(("prompt", "append", "decode", "verify"), write_trunk),
+    **dict.fromkeys(TRUNKS, write_trunk),
     "head": write_head,
+    "shortlist": write_shortlist,
+    "pick": write_pick,
+    "edit": write_edit,
     "copy": write_copy,
     "clear": write_clear,
 }
@@ -78,6 +82,7 @@ def compile_layout(
         settings=layout.settings,
         chunk=widths(layout.config)[-1],
         drafts=layout.config.speculate,
+        listed=LISTED,
         graphs=[
             CompiledGraph(
                 shape=shape, sha256=sha256(folder / neff_file(shape)), inputs=inputs, outputs=outputs

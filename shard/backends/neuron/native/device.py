@@ -12,7 +12,7 @@ from shard.backends.neuron.native import sdk
 from shard.backends.neuron.native.layout import TensorSpec
 from shard.backends.neuron.native.profile import ENGINE
 from shard.backends.neuron.native.record import CompiledGraph, Port
-from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.shapes import Kind, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
 from shard.config import ShardConfig
 from shard.files import read_bytes
@@ -34,6 +34,9 @@ class Device:
 
     def __init__(self, fed: Mapping[Shape, Sequence[Port]], runs: Mapping[Shape, Run]) -> None:
         self.shapes = list(runs)
+        self.by_kind: dict[Kind, list[Shape]] = {}  # the smallest first
+        for shape in sorted(runs):
+            self.by_kind.setdefault(shape.kind, []).append(shape)
         self._fed, self._runs = fed, runs
 
     def run(self, shape: Shape, feeds: Feeds, cores_read: int = 0) -> list[Tensor]:
@@ -43,6 +46,12 @@ class Device:
             tensor = torch.from_numpy(np.ascontiguousarray(feeds[name], _FED_TYPES[dtype]).reshape(sizes))
             fed.append(tensor.view(torch.bfloat16) if dtype == "bf16" else tensor)
         return self._runs[shape](fed, cores_read)
+
+    def run_idle(self, shape: Shape) -> None:
+        """Run a graph that is no trunk so that it changes nothing that a slot holds."""
+        ones = ("kept", "scales")
+        feeds = {name: np.full(spec.sizes, int(name in ones)) for name, _, spec in self._fed[shape]}
+        self.run(shape, feeds | {"edited_tokens": np.full(shape.rows * shape.width, -1)})
 
 
 def load_device(

@@ -25,7 +25,7 @@ class Graph:
         return ops.resident(self.parameter(name, "weight", spec))
 
     def cache(self, name: str, spec: TensorSpec) -> Value:
-        """A state that the graph must give back through `update`."""
+        """A large state. A graph that changes it gives it back through `update`."""
         return ops.resident(self.parameter(name, "state", spec))
 
     def parameter(self, name: str, role: Role, spec: TensorSpec) -> Value:

@@ -3,11 +3,17 @@
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.graph import Graph
 from shard.backends.neuron.native.layout import Layout, TensorSpec
+from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.shapes import Shape
 
 
 def write_head(graph: Graph, layout: Layout, shape: Shape) -> None:
     """Each core returns [rows, its share of the vocabulary], so the host need not transpose."""
+    graph.output("logits", "host", head_logits(graph, layout, shape).reshape(shape.rows, -1))
+
+
+def head_logits(graph: Graph, layout: Layout, shape: Shape) -> Value:
+    """[rows, 1, the core's share of the vocabulary]."""
     model, rows = layout.model, shape.rows
     picks = graph.fed("picks", "s32", rows)
     states = graph.parameter("states", "state", TensorSpec(layout.dtype, (shape.extent, model.hidden_size)))
@@ -20,4 +26,4 @@ def write_head(graph: Graph, layout: Layout, shape: Shape) -> None:
         logits *= model.logit_scale
     if model.logit_cap:
         logits = ops.soft_cap(logits, model.logit_cap).cast(layout.dtype)
-    graph.output("logits", "host", logits.reshape(rows, -1))
+    return logits

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from shard.backends.logits import BLOCK
 from shard.config import ShardConfig
 from shard.families import Architecture
 
@@ -17,6 +18,8 @@ REVISION = 1
 
 HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "s8": 1}
+
+FIRST_TOKEN = "first_token"  # the weight that tells a core where its share of the vocabulary starts
 
 # Matrices whose features are their inputs, so that the cores' products are summed.
 SUMMED = ("o", "down")
@@ -88,7 +91,13 @@ class Layout:
 
     @property
     def vocab(self) -> int:
-        return self._share(self.model.vocab_size)
+        """Whole blocks, so that each core can sum its own."""
+        return BLOCK * math.ceil(self._share(self.model.vocab_size) / BLOCK)
+
+    @property
+    def table(self) -> TensorSpec:
+        """Of the shortlist head's penalties, with a spare row and some spare columns."""
+        return TensorSpec("f32", (self.slots + 1, self.vocab + 8))
 
     def _share(self, count: int) -> int:
         return math.ceil(count / self.cores)
@@ -140,7 +149,7 @@ class Layout:
         """All of them, by the names that graphs know them by."""
         layers = range(self.model.num_layers)
         named = {f"{layer}.{role}": spec for layer in layers for role, spec in self.layer_weights.items()}
-        return named | self.head_weights
+        return named | self.head_weights | {FIRST_TOKEN: TensorSpec("s32", (1,))}
 
     @property
     def settings(self) -> dict[str, Setting]:

@@ -6,7 +6,7 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.backends.neuron.failures import explained
-from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import compile_layout, open_sdk
 from shard.backends.neuron.native.device import as_fed, load_device
@@ -19,21 +19,22 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
 
-def load_native(config: ShardConfig, spec: ModelSpec) -> NativeBackend:
+def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) -> NativeBackend:
+    """`head` is for tests and benchmarks, and overrides the choice that warm-up makes."""
     layout = checked_layout(spec, config)
     open_sdk(config)
     if config.compiled_dir:
-        return _load(layout, Path(config.compiled_dir))
+        return _load(layout, Path(config.compiled_dir), head)
     with compile_scratch() as folder:
         compile_layout(layout, Path(folder), 1, _log_progress)
-        return _load(layout, Path(folder))
+        return _load(layout, Path(folder), head)
 
 
 def _log_progress(done: int, total: int) -> None:
     logger.debug(f"Compiled {done} of {total} graphs")
 
 
-def _load(layout: Layout, folder: Path) -> NativeBackend:
+def _load(layout: Layout, folder: Path, head: Head | None) -> NativeBackend:
     config = layout.config
     record = GraphRecord.read(folder)
     record.check_suits(layout)
@@ -43,9 +44,11 @@ def _load(layout: Layout, folder: Path) -> NativeBackend:
         weights = Weights(layout)
         device = load_device(config, graphs, folder, weights.for_cores())
         # Read last, so that the host never holds it together with the head.
-        calls = Calls(layout, device, as_fed(weights.embedding()))
+        calls = Calls(layout, device, as_fed(weights.embedding()), record.listed)
     logger.info(f"Loaded {len(graphs)} native graphs; prompts go in chunks of {record.chunk} tokens")
-    return NativeBackend(calls, capabilities_of(layout, "neuron-emulated" if config.emulate else "neuron"))
+    return NativeBackend(
+        calls, capabilities_of(layout, "neuron-emulated" if config.emulate else "neuron"), head
+    )
 
 
 def capabilities_of(layout: Layout, device: str) -> Capabilities:

@@ -188,6 +188,15 @@ def sum_over_cores(value: Value, cores: int) -> Value:
     return value.apply("AllReduce", replica_groups=[list(range(cores))], to_apply=add)
 
 
+def gather_from_cores(value: Value, cores: int) -> Value:
+    """Every core's value, side by side along the last axis."""
+    if cores == 1:
+        return value
+    last = len(value.sizes) - 1
+    sizes = _resized(value.sizes, last, value.sizes[last] * cores)
+    return value.apply("AllGather", sizes=sizes, dimensions=[last], replica_groups=[list(range(cores))])
+
+
 def resident(parameter: Value) -> Value:
     """Tells the compiler that a parameter stays at one address, so that its transfers are planned once."""
     return parameter.apply("CustomCall", custom_call_target="AwsNeuronTransferWithStaticRing")

@@ -71,12 +71,14 @@ def _outline(spec: ModelSpec) -> Architecture | None:
 
 
 def _scratch(layout: Layout) -> int:
-    """On one core: the logits of every head, and the float32 attention scores of the largest call."""
+    """On one core: the logits and penalties of the heads, and the attention scores of the largest call."""
     planned = shapes.plan_shapes(layout.config)
-    logits = sum(shape.rows for shape in planned if shape.kind == "head") * layout.vocab
-    tokens = max(shape.rows * shape.width for shape in planned if shape.kind != "head")
-    scores = tokens * layout.query_heads * layout.slot_length
-    return logits * DTYPE_BYTES[layout.config.dtype] + scores * _FLOAT32_BYTES
+    listed = max(shape.rows for shape in planned if shape.kind == "shortlist")
+    logits = (listed + sum(shape.rows for shape in planned if shape.kind in ("head", "pick"))) * layout.vocab
+    tokens = max(shape.rows * shape.width for shape in planned if shape.kind in shapes.TRUNKS)
+    # Attention and the shortlist head, which has three float32 numbers for each logit, never run together.
+    working = max(tokens * layout.query_heads * layout.slot_length, 3 * listed * layout.vocab)
+    return logits * DTYPE_BYTES[layout.config.dtype] + 2 * layout.table.nbytes + working * _FLOAT32_BYTES
 
 
 def _host_peak(layout: Layout) -> int:

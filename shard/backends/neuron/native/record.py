@@ -46,6 +46,7 @@ class GraphRecord(BaseModel, frozen=True):
     settings: dict[str, Setting]
     chunk: int  # the most tokens of a prompt that one call takes
     drafts: int  # the most drafted tokens that a step verifies
+    listed: int  # the length of a shortlist
     graphs: list[CompiledGraph]
 
     @property

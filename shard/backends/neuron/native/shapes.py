@@ -5,20 +5,26 @@ from typing import Literal, NamedTuple
 from shard.config import ShardConfig
 from shard.types import SetupError
 
-Kind = Literal["prompt", "append", "decode", "verify", "head", "copy", "clear"]
+Kind = Literal["prompt", "append", "decode", "verify", "head", "shortlist", "pick", "edit", "copy", "clear"]
+TRUNKS: tuple[Kind, ...] = ("prompt", "append", "decode", "verify")
+
+LISTED = 64  # the length of a shortlist. A core finds 8 maxima a pass, so each 8 more cost as much again
+RECENT_EDITS = 8  # of penalties, that a shortlist head takes for each row beside those of its drafts
 
 # Below about 256 tokens a NeuronCore waits for the weights, and above it wider graphs gain little.
 _WIDTHS = (128, 256)
 # Each extent costs a compile of the whole model, and attention is the smaller part of a step.
 _FIRST_EXTENT, _EXTENT_FACTOR = 128, 4
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
+_PICKED_ROWS = (1, 4, 8)
+_EDITS_A_CALL = 512
 
 
 class Shape(NamedTuple):
     kind: Kind
     rows: int  # slots; for a head, rows of logits
-    width: int  # tokens in each row
-    extent: int  # the positions of the cache that it reaches; for a head, the hidden states
+    width: int  # tokens in each row; for a shortlist head or an edit, those whose penalties it is fed
+    extent: int  # the positions of the cache that it reaches; for a head or a pick, the rows to pick from
 
     @property
     def name(self) -> str:
@@ -56,12 +62,16 @@ def plan_shapes(config: ShardConfig) -> list[Shape]:
     # An append is rarely short enough for the smallest extent, and works as well in the next.
     appended = [extent for extent in reaches if extent > pieces[0] or extent == length]
     states = max(pieces[-1], slots * drafted)
+    heads = sorted({*_FEW_ROWS, slots, slots * drafted})
     return [
         *(Shape("prompt", 1, width, min(width + 1, length)) for width in pieces),
         *(Shape("append", 1, width, extent) for width in pieces for extent in appended),
         *(Shape("decode", slots, 1, extent) for extent in reaches),
         *(Shape("verify", slots, drafted, extent) for extent in reaches if config.speculate),
-        *(Shape("head", rows, 1, states) for rows in sorted({*_FEW_ROWS, slots, slots * drafted})),
+        *(Shape("head", rows, 1, states) for rows in heads),
+        *(Shape("shortlist", rows, RECENT_EDITS + config.speculate, states) for rows in heads),
+        *(Shape("pick", rows, 1, heads[-1]) for rows in _PICKED_ROWS),
+        Shape("edit", 1, _EDITS_A_CALL, slots),
         Shape("copy", 1, pieces[-1], length),
         Shape("clear", 1, pieces[-1], length),
     ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shard.backends.cpu.checkpoint import TensorReader
-from shard.backends.neuron.native.layout import SUMMED, Layout
+from shard.backends.neuron.native.layout import FIRST_TOKEN, SUMMED, Layout
 from shard.backends.neuron.native.placement import Run, even_runs, placement
 from shard.families import Piece, TensorMap
 
@@ -37,6 +37,8 @@ class Weights:
         """Each of the layout's weights. Drop one before taking the next, and the host holds little."""
         yield "final_norm", self._norm(self._map.final_norm)
         yield "head", self._head()
+        firsts = torch.arange(self._layout.cores, dtype=torch.int32) * self._layout.vocab
+        yield FIRST_TOKEN, list(firsts.split(1))
         for index in range(self._layout.model.num_layers):
             pieces = self._map.layer(index)
             for role in self._layout.layer_weights:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from shard.backends.base import ForwardSpan
+from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.shapes import plan_shapes
 from shard.types import SetupError
@@ -141,8 +142,7 @@ def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
     assert not runs
 
 
-def test_warmup_on_a_device_runs_every_graph(loaded, runs, monkeypatch):
+def test_warmup_on_a_device_runs_every_graph(loaded, runs):
     backend, folder = loaded
-    monkeypatch.setattr(backend, "capabilities", replace(backend.capabilities, device="neuron"))
-    backend.warmup()
+    NativeBackend(backend._calls, replace(backend.capabilities, device="neuron"), "shortlist").warmup()
     assert sorted(runs) == sorted(shape.name for shape in plan_shapes(native.settings(folder)[0]))

@@ -1,0 +1,82 @@
+"""The host's side of the graphs that give logits: whole rows, or shortlists and the rows that they leave."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from shard.backends.base import ForwardSpan, Logits
+from shard.backends.logits import BLOCK
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.shapes import Kind, Shape
+from shard.backends.neuron.native.tables import Tables
+from shard.backends.shortlists import Ask, Shortlists
+
+
+class Heads:
+    """`picks` are the numbers of hidden states that the last trunk left."""
+
+    def __init__(self, layout: Layout, device: Device, listed: int) -> None:
+        self.listed = listed  # the length of a shortlist
+        self.sizes = [shape.rows for shape in device.by_kind["shortlist"]]
+        self._layout, self._device = layout, device
+        self._tables = Tables(device, layout.slots)
+        self._steps = 0
+
+    def plain(self, picks: Sequence[int], logits: Logits) -> None:
+        """Fills `logits`."""
+        self._read("head", picks, logits)
+
+    def shortlists(
+        self, picks: Sequence[int], spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]
+    ) -> Shortlists:
+        count, listed, vocab_size = len(picks), self.listed, self._layout.model.vocab_size
+        shape = self._fitting("shortlist", count)
+        feeds, invalid = self._tables.feeds(shape, spans, asks)
+        scales: list[float] = []
+        for span, ask in zip(spans, asks, strict=True):
+            if ask is None:
+                invalid += range(len(scales), len(scales) + span.wanted)
+            scales += [ask.scale if ask else 1.0] * span.wanted
+        feeds |= {"picks": _padded(picks, shape), "scales": _padded(scales, shape)}
+        self._steps += 1
+        (output,) = self._device.run(shape, feeds, cores_read=1)
+
+        packed, masses_at = output.numpy()[:count], listed * (2 + self._layout.cores)
+        places = packed[:, listed : 2 * listed].astype(np.intp)
+        places += np.arange(2 * listed, packed.size, packed.shape[1])[:, None]
+        # Padding may be listed, at minus infinity, and a row with a NaN may list anything.
+        ids = np.minimum(packed.take(places, mode="clip"), vocab_size - 1).astype(np.intp)
+        masses = packed[:, masses_at : masses_at - (-vocab_size // BLOCK)].copy()
+        if invalid:
+            masses[invalid] = np.nan
+        return Shortlists(
+            packed[:, :listed].copy(), ids, masses, vocab_size, partial(self._fetch, self._steps)
+        )
+
+    def _fetch(self, step: int, rows: Sequence[int]) -> Logits:
+        if step != self._steps:
+            raise ValueError("a later step has overwritten these logits")
+        logits = np.empty((len(rows), self._layout.model.vocab_size), np.float32)
+        self._read("pick", rows, logits)
+        return logits
+
+    def _read(self, kind: Kind, picks: Sequence[int], logits: Logits) -> None:
+        most, share = self._device.by_kind[kind][-1].rows, self._layout.vocab
+        for at in range(0, len(picks), most):
+            some = picks[at : at + most]
+            shape = self._fitting(kind, len(some))
+            (by_core,) = self._device.run(shape, {"picks": _padded(some, shape)}, cores_read=-1)
+            columns = torch.from_numpy(logits[at : at + len(some)]).split(share, dim=1)
+            # A tiny vocabulary may leave the last cores only padding.
+            for target, computed in zip(columns, by_core.view(-1, shape.rows, share), strict=False):
+                target.copy_(computed[: len(some), : target.shape[1]])
+
+    def _fitting(self, kind: Kind, rows: int) -> Shape:
+        return next(shape for shape in self._device.by_kind[kind] if shape.rows >= rows)
+
+
+def _padded(numbers: Sequence[float], shape: Shape) -> np.ndarray:
+    return np.array([*numbers, *[numbers[0]] * (shape.rows - len(numbers))])

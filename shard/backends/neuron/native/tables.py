@@ -1,0 +1,101 @@
+"""Keeps the device's tables of penalties in step with the requests in the slots."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+
+import numpy as np
+
+from shard.backends.base import ForwardSpan
+from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.shapes import RECENT_EDITS, Shape
+from shard.backends.shortlists import Adjustments, Ask, Edit
+
+
+@dataclass
+class _Slot:
+    owner: Adjustments | None = None
+    read: int = 0  # of the owner's edits
+    recent: dict[int, Edit] = field(default_factory=dict)  # by token: read, and not yet in the tables
+
+
+class Tables:
+    """A request's edits are written a few steps at a time. Until then the head is fed them."""
+
+    def __init__(self, device: Device, slots: int) -> None:
+        self._device = device
+        (self._writer,) = device.by_kind["edit"]
+        self._slots = [_Slot() for _ in range(slots)]
+
+    def feeds(
+        self, head: Shape, spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]
+    ) -> tuple[dict[str, np.ndarray], list[int]]:
+        """What the head needs to adjust each row, and the rows that have too many edits for it."""
+        owners = np.full(head.rows, len(self._slots), np.int32)
+        adjusted = {
+            span.slot: ask.adjustments
+            for span, ask in zip(spans, asks, strict=True)
+            if ask and ask.adjustments
+        }
+        self._catch_up(adjusted)
+        rows: list[int] = []
+        edits: list[Edit] = []
+        overfull, end = [], 0
+        for span in spans:
+            end += span.wanted
+            if span.slot not in adjusted:
+                continue
+            versions = [self._slots[span.slot].recent]
+            if len(span.tokens) > 1:
+                for more in adjusted[span.slot].edits_after(span.tokens[1:]):
+                    versions.append(versions[-1] | _by_token(more))
+            for row in range(end - span.wanted, end):
+                owners[row], own = span.slot, versions[row - end]
+                if len(own) > head.width:  # a draft has reached the least length, and lifts many bans
+                    overfull.append(row)
+                else:
+                    rows += repeat(row, len(own))
+                    edits += own.values()
+        return {"owners": owners, **_edit_feeds(rows, edits, head.rows * head.width)}, overfull
+
+    def _catch_up(self, adjusted: dict[int, Adjustments]) -> None:
+        taken_over, is_due = [], False
+        for number, owner in adjusted.items():
+            slot = self._slots[number]
+            if slot.owner is not owner:
+                slot = self._slots[number] = _Slot(owner)
+                taken_over.append(number)
+            for edit in owner.edits[slot.read :]:
+                slot.recent[edit[0]] = edit
+            slot.read = len(owner.edits)
+            is_due |= len(slot.recent) > RECENT_EDITS
+        if taken_over or is_due:
+            self._write(taken_over)
+
+    def _write(self, emptied: list[int]) -> None:
+        """Writes every slot's edits, so that they fall due together."""
+        rows = [number for number, slot in enumerate(self._slots) for _ in slot.recent]
+        edits = [edit for slot in self._slots for edit in slot.recent.values()]
+        kept, width = np.ones(len(self._slots) + 1, np.int32), self._writer.width
+        kept[emptied] = 0
+        for at in range(0, max(len(edits), 1), width):
+            feeds = _edit_feeds(rows[at : at + width], edits[at : at + width], width)
+            self._device.run(self._writer, {"kept": kept, **feeds})
+            kept = np.ones_like(kept)
+        for slot in self._slots:
+            slot.recent.clear()
+
+
+def _by_token(edits: Iterable[Edit]) -> dict[int, Edit]:
+    """A scatter has no order, so each token must be written once."""
+    return {edit[0]: edit for edit in edits}
+
+
+def _edit_feeds(rows: list[int], edits: list[Edit], room: int) -> dict[str, np.ndarray]:
+    parts = np.zeros((4, room))
+    parts[1] = -1  # no core has this token
+    if edits:
+        parts[0, : len(rows)] = rows
+        parts[1:, : len(rows)] = np.fromiter(chain.from_iterable(edits), float).reshape(-1, 3).T
+    names = "edited_rows", "edited_tokens", "edited_factors", "edited_deductions"
+    return dict(zip(names, parts, strict=True))

@@ -1,0 +1,124 @@
+"""The shortlist head against the plain one, and warm-up's choice between them."""
+
+import random
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shard.backends.base import ForwardSpan
+from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.neuron.native.device import Device
+from shard.backends.shortlists import Ask, Shortlists
+from shard.sampling.penalties import Penalties
+from tests.support import native
+from tests.support.backends import shortlists_of
+
+VOCAB_SIZE = 700
+
+
+@pytest.fixture(scope="module")
+def backend(tiny_model):
+    return native.load(tiny_model("llama", vocab_size=VOCAB_SIZE), num_cores=2, **native.FEWEST_GRAPHS)
+
+
+def penalties(seed):
+    rng = random.Random(seed)
+    prompt = rng.sample(range(VOCAB_SIZE), rng.choice([3, 600]))
+    return Penalties(rng.choice([0.7, 1.4]), 0.3, prompt, 64, 0.5, [(699, 4.0)], [0, 512], 3)
+
+
+def check_step(backend, spans, asks, expected_asks):
+    """`expected_asks` has one for each row."""
+    lists = backend.step(spans, asks)
+    rows = backend.forward(spans)
+    backend.forward([ForwardSpan(3, 0, [1, 2])])  # a prompt leaves a step's logits intact
+    np.testing.assert_array_equal(lists.fetch(range(len(rows))), rows)
+    expected = shortlists_of(rows, expected_asks)
+    valid = [at for at, ask in enumerate(expected_asks) if ask]
+    np.testing.assert_array_equal(lists.values[valid], expected.values[valid])
+    np.testing.assert_allclose(lists.masses, expected.masses, rtol=1e-5)
+    for at in valid:
+        sure = lists.values[at] > lists.values[at, -1]
+        ours, theirs = (
+            set(zip(each.ids[at, sure], each.values[at, sure], strict=True)) for each in (lists, expected)
+        )
+        assert ours == theirs
+
+
+def walk(backend, steps):
+    """Slots change hands, skip steps, and accept some of their drafts."""
+    rng, owners = random.Random(0), {}
+    for step in range(steps):
+        spans, asks, expected_asks = [], [], []
+        for slot in rng.sample(range(3), rng.randint(2, 3)):
+            if slot not in owners or rng.random() < 0.1:
+                owners[slot] = step, penalties(step) if rng.random() < 0.8 else None, []
+            seed, owner, output = owners[slot]
+            drafts = [rng.choice([1, 2, rng.randrange(1, 512)]) for _ in range(rng.randint(0, 3))]
+            spans.append(ForwardSpan(slot, 0, [step, *drafts], 1 + len(drafts), True))
+            asks.append(None if asks and all(asks) and rng.random() < 0.1 else Ask(1 / (slot + 0.5), owner))
+            for count in range(len(drafts) + 1):
+                twin = owner and penalties(seed)
+                for token in output + drafts[:count] if twin else ():
+                    twin.record(token)
+                expected_asks.append(asks[-1] and asks[-1]._replace(adjustments=twin))
+        check_step(backend, spans, asks, expected_asks)
+        for slot, _, (_, *drafts), *_ in spans:
+            _, owner, output = owners[slot]
+            for token in [*drafts[: rng.randint(0, 3)], rng.randrange(1, 512)] if owner else ():
+                owner.record(token)
+                output.append(token)
+
+
+def test_shortlists_follow_the_hosts_penalties(backend):
+    walk(backend, 40)
+
+
+@pytest.mark.parametrize(("cores", "dtype"), [(1, "bfloat16"), (4, "float16")])
+def test_so_do_they_in_16_bits_and_with_a_core_that_has_only_padding(tiny_model, cores, dtype):
+    folder = tiny_model("llama", vocab_size=VOCAB_SIZE)
+    walk(native.load(folder, num_cores=cores, dtype=dtype, **native.FEWEST_GRAPHS), 4)
+
+
+def test_a_draft_that_lifts_too_many_bans_leaves_its_row_to_be_fetched(backend):
+    banning = Penalties(1, 0, [], 9, banned=range(50), banned_for=2)
+    lists = backend.step([ForwardSpan(0, 0, [60, 61, 62], 3, True)], [Ask(1, banning)])
+    assert np.isnan(lists.masses[:, 0]).tolist() == [False, False, True]
+
+
+def test_rows_cannot_be_fetched_after_the_next_step(backend):
+    first, _ = (backend.step([ForwardSpan(0, 0, [token], 1, True)], [Ask(1)]) for token in (1, 2))
+    with pytest.raises(ValueError, match="overwritten"):
+        first.fetch([0])
+
+
+@pytest.mark.parametrize("ask", [None, Ask(1, needed=64)])
+def test_a_step_whose_rows_would_be_fetched_takes_the_plain_head(backend, ask):
+    assert isinstance(backend.step([ForwardSpan(0, 0, [1], 1, True)], [ask]), np.ndarray)
+
+
+@pytest.mark.parametrize(
+    ("slow", "is_broken", "head", "lists"),
+    [
+        ("head", False, None, True),
+        ("shortlist", False, None, False),
+        ("head", True, None, False),
+        ("head", False, "plain", False),
+        ("shortlist", False, "shortlist", True),
+    ],
+)
+def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow, is_broken, head, lists):
+    clock, run = [0], Device.run
+
+    def timed(self, shape, *arguments, **keywords):
+        clock[0] += 1 + (shape.kind == slow)
+        outputs = run(self, shape, *arguments, **keywords)
+        return [output + (is_broken and shape.kind == "shortlist") for output in outputs]
+
+    monkeypatch.setattr(Device, "run", timed)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    on_device = NativeBackend(backend._calls, replace(backend.capabilities, device="neuron"), head)
+    on_device.warmup()
+    assert isinstance(on_device.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), Shortlists) == lists

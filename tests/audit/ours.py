@@ -9,8 +9,10 @@ from shard.backends.neuron.native.compiling import trace_graphs
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.shortlists import Ask
 from shard.sampling.penalties import Penalties
+from tests.backends.adapter_contract import AdapterDriver, run_mixed_batch
 from tests.backends.contract import Driver
 from tests.support import native
+from tests.support.adapters import three_adapters
 from tests.support.models import FEATURED, featured_model
 
 
@@ -29,6 +31,13 @@ def run_decoder(folder, **settings):
     penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
     backend.step([ForwardSpan(2, 0, [4, 300, 9], 3, True)], [Ask(1.4, penalties)]).fetch([2, 0])
     backend._calls.clear(1)
+    return backend
+
+
+def run_adapted(folder, **settings):
+    """The trunks run last with adapters, so those are the calls that XLA repeats."""
+    backend = run_decoder(folder, **settings, lora_adapters=three_adapters(folder))
+    run_mixed_batch(AdapterDriver(backend, folder))
 
 
 class Subject(NamedTuple):
@@ -46,5 +55,8 @@ SUBJECTS = {
     **{name: family(name) for name in FEATURED},
     "one core": family("llama", num_cores=1),
     "bfloat16": family("gemma2", dtype="bfloat16"),
+    "adapters": Subject(
+        lambda: featured_model("llama"), {"num_cores": 2, "max_loras": 3, "max_lora_rank": 8}, run=run_adapted
+    ),
     "int8": family("llama", dtype="float16", quantize="int8"),
 }

@@ -27,6 +27,7 @@ class NativeBackend(MethodsOverForward):
         self.capabilities = capabilities
         self._calls, self._heads = calls, calls.heads
         self._tokens: list[list[int]] = [[] for _ in range(capabilities.slots)]
+        self._adapters = np.zeros(capabilities.slots, np.int64)  # that each slot's tokens are computed under
         self._spoiled: set[int] = set()
         self._is_emulated = capabilities.device == "neuron-emulated"
         self._times_heads = head is None and not self._is_emulated  # the emulator's speed means nothing
@@ -74,6 +75,7 @@ class NativeBackend(MethodsOverForward):
             self._keep(target, length)
             return
         self.release(target)
+        self._adapters[target] = self._adapters[source]
         tokens = self._tokens[source][:length]
         if source in self._spoiled:
             self._extend(target, tokens, self._rows(0))
@@ -91,7 +93,9 @@ class NativeBackend(MethodsOverForward):
     def _prepare(self, spans: Sequence[ForwardSpan]) -> None:
         """Check the spans, and cut their slots back to where they start."""
         check_spans(spans, self.capabilities)
-        for slot, start, tokens, wanted, *_ in spans:
+        for slot, start, tokens, wanted, _, adapter in spans:
+            if not 0 <= adapter <= len(self.capabilities.adapters):
+                raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
             if start > len(self._tokens[slot]):
                 raise ValueError(f"slot {slot} holds {len(self._tokens[slot])} tokens, not {start}")
             if not 0 <= wanted <= len(tokens):
@@ -99,6 +103,7 @@ class NativeBackend(MethodsOverForward):
             if not 0 <= min(tokens) <= max(tokens) < self.capabilities.vocab_size:
                 raise ValueError(f"a token for slot {slot} is not in the vocabulary")
         for span in spans:
+            self._adapters[span.slot] = span.adapter
             self._keep(span.slot, span.start)
 
     def _keep(self, slot: int, length: int) -> None:
@@ -138,7 +143,7 @@ class NativeBackend(MethodsOverForward):
 
     def _write(self, shape: Shape, rows: Sequence[Span]) -> None:
         try:
-            are_finite = self._calls.trunk(shape, rows)
+            are_finite = self._calls.trunk(shape, rows, self._adapters)
         except Exception:  # the runtime may report a NaN as a failure, after it has written the cache
             self._spoiled.update(row.slot for row in rows)
             raise

@@ -33,10 +33,10 @@ class Calls:
         needed = min(end + 1, self._layout.slot_length)
         return next(shape for shape in self._shapes[kind] if shape.width >= width and shape.extent >= needed)
 
-    def trunk(self, shape: Shape, rows: Sequence[Span]) -> list[bool]:
+    def trunk(self, shape: Shape, rows: Sequence[Span], adapters: Indices) -> list[bool]:
         """Write each row's tokens, of which an idle row has none. Says which rows stayed finite.
 
-        The state after token i of row r is then number r * shape.width + i.
+        `adapters` has one for each slot. The state after token i of row r is then number r * shape.width + i.
         """
         slots, starts, counts = np.array([(slot, start, len(tokens)) for slot, start, tokens in rows]).T
         offsets = np.arange(shape.width)[:, None]
@@ -52,6 +52,7 @@ class Calls:
             "cells": self._cells(slots, positions, is_token),
             "held": starts,
             "slot": slots,
+            "adapters": adapters[slots],
             **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
         (probe,) = self._device.run(shape, feeds, cores_read=1)
@@ -75,7 +76,8 @@ class Calls:
         for shapes in self._shapes.values():
             for shape in shapes[:1] if only_smallest else shapes:
                 if shape.kind in TRUNKS:
-                    self.trunk(shape, [Span(slot, 0, ()) for slot in range(shape.rows)])
+                    idle = [Span(slot, 0, ()) for slot in range(shape.rows)]
+                    self.trunk(shape, idle, np.zeros(shape.rows, np.int64))
                 else:
                     self._device.run_idle(shape)
 

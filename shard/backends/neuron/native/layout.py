@@ -21,6 +21,7 @@ _BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "s8": 1}
 
 FIRST_TOKEN = "first_token"  # the weight that tells a core where its share of the vocabulary starts
 
+MATRICES = ("qkv", "o", "gate", "up", "down")
 # Matrices whose features are their inputs, so that the cores' products are summed.
 SUMMED = ("o", "down")
 
@@ -112,7 +113,7 @@ class Layout:
 
     @cached_property
     def layer_weights(self) -> dict[str, TensorSpec]:
-        """By role. A matrix may come with "<role>_scale", for int8, and "<role>_bias"."""
+        """By role. A matrix may come with "<role>_scale", for int8, "<role>_bias", and adapters."""
         model, hidden = self.model, self.model.hidden_size
         norms = dict.fromkeys(["attention_norm", "mlp_norm"], hidden)
         if model.sandwich_norms:
@@ -134,7 +135,22 @@ class Layout:
                 weights[f"{role}_scale"] = TensorSpec("f32", (outputs,))
             if has_bias:
                 weights[f"{role}_bias"] = TensorSpec(self.dtype, (outputs,))
+            if role in self.adapted:
+                whole, split = (hidden, self.ranks(role)), (self.ranks(role), features)
+                weights[f"{role}_lora_a"] = TensorSpec(self.dtype, split if role in SUMMED else whole)
+                weights[f"{role}_lora_b"] = TensorSpec(self.dtype, whole if role in SUMMED else split)
         return weights
+
+    @property
+    def adapted(self) -> tuple[str, ...]:
+        """The matrices that adapters can change. Experts are not among them."""
+        if not (self.config.max_loras and self.config.max_lora_rank):
+            return ()
+        return ("qkv", "o") if self.model.experts else MATRICES
+
+    def ranks(self, role: str) -> int:
+        """Of all adapters together. Queries, keys and values each have their own, in that order."""
+        return (3 if role == "qkv" else 1) * self.config.max_loras * self.config.max_lora_rank
 
     @property
     def head_weights(self) -> dict[str, TensorSpec]:
@@ -161,6 +177,8 @@ class Layout:
             "--max-total-tokens": config.max_total_tokens,
             "--dtype": config.dtype,
             "--quantize": config.quantize,
+            "--max-loras": config.max_loras,
+            "--max-lora-rank": config.max_lora_rank,
             **{name: getattr(model, name) for name in _IN_GRAPHS},
             "sliding_windows": [layer.window for layer in model.layers],
             "rope_tables": len(model.ropes),

@@ -82,9 +82,19 @@ def _scratch(layout: Layout) -> int:
 
 
 def _host_peak(layout: Layout) -> int:
-    """The embedding or the head, and one matrix both as stored and as split, each at most in float32."""
-    largest = max(math.prod(weight.sizes) for weight in layout.layer_weights.values())
-    return layout.cores * (layout.head_weights["head"].nbytes + 2 * largest * _FLOAT32_BYTES)
+    """The embedding or the head, and one matrix both as stored and as split, each at most in float32.
+
+    The adapters are read together, in float32.
+    """
+    model, matrices = layout.model, layout.layer_weights
+    largest = max(math.prod(weight.sizes) for weight in matrices.values())
+    adapted = sum(
+        layout.ranks(role) * model.hidden_size
+        + layout.config.max_loras * layout.config.max_lora_rank * layout.cores * matrices[role].sizes[1]
+        for role in layout.adapted
+    )
+    base = layout.cores * (layout.head_weights["head"].nbytes + 2 * largest * _FLOAT32_BYTES)
+    return base + model.num_layers * adapted * _FLOAT32_BYTES
 
 
 PROFILE: Profile = NativeProfile()

@@ -37,6 +37,8 @@ class _Trunk:
             rope: graph.fed(f"rope{rope}", layout.dtype, 2, *turns)
             for rope in sorted({layer.rope for layer in model.layers if layer.rope is not None})
         }
+        adapters = graph.fed("adapters", "s32", rows) if layout.adapted else None  # 0 is the base model
+        self._own_bands = {role: self._own_band(adapters, role) for role in layout.adapted if adapters}
         self._caches = declare_caches(graph, layout, extent)
         self._weights = [
             {role: graph.weight(f"{index}.{role}", spec) for role, spec in layout.layer_weights.items()}
@@ -76,14 +78,14 @@ class _Trunk:
         mixed = attention.attend(queries / (1 / model.query_scale), sources, model.score_cap)
         for name, new in zip(names, (keys, values), strict=True):
             self._written[name] = with_cells(self._caches[name], self._cells, new)
-        projected = _project(mixed.reshape(width * rows, -1), weights, "o")
+        projected = self._project(mixed.reshape(width * rows, -1), weights, "o")
         return projected.reshape(width, rows, -1).permute(1, 0, 2)
 
     def _heads(self, weights: Weights, states: Value) -> list[Value]:
         """Queries, keys and values."""
         layout, size = self._layout, self._model.head_dim
         _, rows, width, _ = self._shape
-        fused = _project(states.permute(2, 1, 0).reshape(-1, width * rows), weights, "qkv", axis=0)
+        fused = self._project(states.permute(2, 1, 0).reshape(-1, width * rows), weights, "qkv", axis=0)
         parts, start = [], 0
         for role, count in (("q", layout.query_heads), ("k", layout.kv_heads), ("v", layout.kv_heads)):
             heads = fused.narrow(1, start * size, count * size)
@@ -99,12 +101,12 @@ class _Trunk:
     def _mlp(self, weights: Weights, states: Value) -> Value:
         model = self._model
         tokens = states.reshape(-1, model.hidden_size)
-        gate = _ACTIVATIONS[model.activation](_project(tokens, weights, "gate"))
-        inner = gate * _project(tokens, weights, "up")
+        gate = _ACTIVATIONS[model.activation](self._project(tokens, weights, "gate"))
+        inner = gate * self._project(tokens, weights, "up")
         if model.experts:  # they lie side by side, as one wide MLP
             shares = expert_shares(tokens, weights["router"], model.experts_per_token)
             inner *= shares.broadcast((*shares.sizes, self._layout.inner), [0, 1]).reshape(*inner.sizes)
-        return _project(inner, weights, "down").reshape(*states.sizes)
+        return self._project(inner, weights, "down").reshape(*states.sizes)
 
     def _add_block(self, states: Value, partial: Value, weights: Weights, bias: str, norm: str) -> Value:
         """Finish a block, of whose output each core has a part."""
@@ -120,12 +122,25 @@ class _Trunk:
     def _norm(self, value: Value, weights: Weights, role: str) -> Value:
         return ops.rms_norm(value, weights[role], self._model.norm_epsilon)
 
+    def _project(self, inputs: Value, weights: Weights, role: str, axis: int = 1) -> Value:
+        """[tokens, outputs], from a matrix whose `axis` has the inputs. A summed one's bias comes later."""
+        inputs_axis = int(role in SUMMED)
+        outputs = ops.dot(inputs, weights[role].cast(inputs.dtype), (axis, inputs_axis))
+        if scale := weights.get(f"{role}_scale"):
+            outputs = (outputs.cast("f32") * scale.broadcast(outputs.sizes, [1])).cast(inputs.dtype)
+        if role not in SUMMED and (bias := weights.get(f"{role}_bias")):
+            outputs += bias.broadcast(outputs.sizes, [1])
+        if is_own := self._own_bands.get(role):
+            low = ops.dot(inputs, weights[f"{role}_lora_a"], (axis, inputs_axis))
+            low = ops.where(is_own, low.reshape(*is_own.sizes), 0.0).reshape(*low.sizes)
+            outputs += ops.dot(low, weights[f"{role}_lora_b"], (1, inputs_axis))
+        return outputs
 
-def _project(inputs: Value, weights: Weights, role: str, axis: int = 1) -> Value:
-    """[tokens, outputs], from a matrix whose `axis` has the inputs. A summed matrix's bias is added later."""
-    outputs = ops.dot(inputs, weights[role].cast(inputs.dtype), (axis, int(role in SUMMED)))
-    if scale := weights.get(f"{role}_scale"):
-        outputs = (outputs.cast("f32") * scale.broadcast(outputs.sizes, [1])).cast(inputs.dtype)
-    if role not in SUMMED and (bias := weights.get(f"{role}_bias")):
-        outputs += bias.broadcast(outputs.sizes, [1])
-    return outputs
+    def _own_band(self, adapters: Value, role: str) -> Value:
+        """For each token and rank, whether the rank belongs to the token's adapter."""
+        _, rows, width, _ = self._shape
+        count, rank = self._layout.config.max_loras, self._layout.config.max_lora_rank
+        tokens, row_axis = ((width, rows), 1) if role in ("qkv", "o") else ((rows, width), 0)
+        sizes = (*tokens, self._layout.ranks(role) // (count * rank), count, rank)
+        band, own = ops.iota(adapters.scribe, sizes, 3) + 1, adapters.broadcast(sizes, [row_axis])
+        return (band >= own) & (own >= band)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shard.backends.cpu.checkpoint import TensorReader
-from shard.backends.neuron.native.layout import FIRST_TOKEN, SUMMED, Layout
+from shard.backends.neuron.native.layout import FIRST_TOKEN, MATRICES, SUMMED, Layout
 from shard.backends.neuron.native.placement import Run, even_runs, placement
 from shard.families import Piece, TensorMap
 
@@ -21,7 +21,6 @@ TORCH_TYPES = {
 
 Shards = list[Tensor]  # one for each core
 
-_MATRICES = ("qkv", "o", "gate", "up", "down")
 _TABLE_BLOCKS = 64  # the embedding and the head are read in this many parts, so neither is held twice
 _INT8_MAX = 127
 
@@ -34,7 +33,7 @@ class Weights:
         self._map = TensorMap(layout.model, self._reader.stored_names)
 
     def for_cores(self) -> Iterator[tuple[str, Shards]]:
-        """Each of the layout's weights. Drop one before taking the next, and the host holds little."""
+        """Each of the base model's weights. Drop one before taking the next, and the host holds little."""
         yield "final_norm", self._norm(self._map.final_norm)
         yield "head", self._head()
         firsts = torch.arange(self._layout.cores, dtype=torch.int32) * self._layout.vocab
@@ -42,9 +41,9 @@ class Weights:
         for index in range(self._layout.model.num_layers):
             pieces = self._map.layer(index)
             for role in self._layout.layer_weights:
-                if role in _MATRICES:
+                if role in MATRICES:
                     yield from self._matrix(f"{index}.{role}", role, pieces)
-                elif not role.endswith("_scale"):  # a scale comes with its matrix
+                elif not role.endswith(("_scale", "_lora_a", "_lora_b")):  # a scale comes with its matrix
                     yield f"{index}.{role}", self._small(role, pieces)
 
     def embedding(self) -> Tensor:
@@ -59,7 +58,7 @@ class Weights:
         layout = self._layout
         shards = self._zeros(layout.head_weights["head"].sizes, self._dtype)
         for run in _in_blocks(even_runs(layout.model.vocab_size, layout.vocab), layout.model.vocab_size):
-            _place(self._reader.piece(self._map.head).T, shards, [run])
+            place(self._reader.piece(self._map.head).T, shards, [run])
         return shards
 
     def _matrix(self, name: str, role: str, pieces: dict[str, Piece]) -> Iterator[tuple[str, Shards]]:
@@ -67,7 +66,7 @@ class Weights:
         shards = self._zeros(spec.sizes, torch.float32 if spec.dtype == "s8" else self._dtype)
         for source, runs in placement(self._layout, role).items():
             stored = self._reader.piece(pieces[source])
-            _place(stored if role in SUMMED else stored.T, shards, runs)
+            place(stored if role in SUMMED else stored.T, shards, runs)
         if spec.dtype == "s8":
             yield f"{name}_scale", _quantize(shards, inputs_axis=int(role in SUMMED))
         yield name, shards
@@ -83,7 +82,7 @@ class Weights:
             return [self._reader.piece(pieces[role]).to(self._dtype)] * self._layout.cores
         shards = self._zeros(self._layout.layer_weights[role].sizes, self._dtype)
         for source, runs in placement(self._layout, matrix).items():
-            _place(self._reader.piece(pieces[f"{source}_bias"]), shards, runs)
+            place(self._reader.piece(pieces[f"{source}_bias"]), shards, runs)
         return shards
 
     def _norm(self, piece: Piece) -> Shards:
@@ -93,7 +92,7 @@ class Weights:
         return [torch.zeros(sizes, dtype=dtype) for _ in range(self._layout.cores)]
 
 
-def _place(stored: Tensor, shards: Shards, runs: Iterable[Run]) -> None:
+def place(stored: Tensor, shards: Shards, runs: Iterable[Run]) -> None:
     """Features lie along the last axis of both."""
     for core, source, target, count in runs:
         shards[core][..., target : target + count] = stored[..., source : source + count]

@@ -30,6 +30,7 @@ class Ticket:
     queued_at: float
     started_at: float | None = None
     cancelled: bool = False
+    batcher: "Batcher | None" = None  # the one that has it now
 
     def cancel(self) -> None:
         """Stop the request, queued or running. Its slot is free within a step."""
@@ -37,7 +38,10 @@ class Ticket:
 
 
 class Batcher:
-    """Runs submitted requests in order of arrival, on a thread of its own."""
+    """Runs submitted requests in order of arrival, on a thread of its own.
+
+    An idle loop asks `is_alive` before it starts any. If the answer is no, its owner must `withdraw` them.
+    """
 
     def __init__(
         self,
@@ -45,14 +49,17 @@ class Batcher:
         limits: Limits,
         max_prefill_tokens: int | None = None,
         on_step: StepObserver | None = None,
+        is_alive: Callable[[], bool] | None = None,
     ) -> None:
         self._client = client
         self._limits = limits
         self._max_prefill_tokens = max_prefill_tokens or limits.slots * limits.max_input_tokens
         self._on_step = on_step
+        self._is_alive = is_alive
         # A router on the same shard counts from 0, so start far away from it and from other clients.
         self._ids = itertools.count((1 << 62) + secrets.randbits(61))
         self._queue: deque[Ticket] = deque()
+        self._joining = 0  # out of the queue, and in a Prefill
         self._running: dict[int, Ticket] = {}
         self._batches: list[CachedBatch] = []
         self._changed = threading.Condition()
@@ -75,17 +82,33 @@ class Batcher:
     def batch_size(self) -> int:
         return len(self._running)
 
+    @property
+    def load(self) -> int:
+        """The requests that are waiting or running."""
+        with self._changed:
+            return self.queue_size + self._joining + len(self._running)
+
     def submit(self, request: Request, sink: Sink, input_tokens: int | None = None) -> Ticket:
         """`sink` gets every Generation of the request, or a ShardError that ends it."""
         length = input_tokens or request.truncate or self._limits.max_input_tokens
+        ticket = Ticket(request, sink, length, time.monotonic())
+        self.enqueue(ticket)
+        return ticket
+
+    def enqueue(self, ticket: Ticket) -> None:
         with self._changed:
-            ticket = Ticket(replace(request, id=next(self._ids)), sink, length, time.monotonic())
+            ticket.request, ticket.batcher = replace(ticket.request, id=next(self._ids)), self
             if not self._closed:
                 self._queue.append(ticket)
                 self._changed.notify()
-                return ticket
-        sink(_shutting_down())
-        return ticket
+                return
+        ticket.sink(_shutting_down())
+
+    def withdraw(self) -> list[Ticket]:
+        """Takes the requests that have not started out of the queue."""
+        with self._changed:
+            waiting, self._queue = self._queue, deque()
+        return [ticket for ticket in waiting if not ticket.cancelled]
 
     def close(self) -> None:
         """End every request that is left, and give their slots back."""
@@ -96,8 +119,11 @@ class Batcher:
 
     def _run(self) -> None:
         while self._wait_for_work():
+            if not self._batches and self._is_alive and not self._is_alive():
+                continue
             if joining := self._admit():
                 self._prefill(joining)
+                self._joining = 0
             if self._batches:
                 self._decode()
         self._abort([*self._running.values(), *self._queue], self._batches, _shutting_down())
@@ -118,6 +144,7 @@ class Batcher:
                 if joining and budget < 0:
                     break
                 joining.append(self._queue.popleft())
+            self._joining = len(joining)
         return joining
 
     def _prefill(self, joining: list[Ticket]) -> None:
@@ -131,9 +158,11 @@ class Batcher:
             self._abort(joining, [CachedBatch(batch_id, ())], error)
             self._report("prefill", None, started)
             return
-        for ticket in joining:
-            ticket.started_at = started
-            self._running[ticket.request.id] = ticket
+        with self._changed:
+            self._joining = 0
+            for ticket in joining:
+                ticket.started_at = started
+                self._running[ticket.request.id] = ticket
         self._deliver("prefill", step, started)
 
     def _wait_for_slots(self, joining: list[Ticket]) -> None:

@@ -35,6 +35,7 @@ class HttpConfig:
     generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says
     otlp_endpoint: str | None = None
     otlp_service_name: str | None = None
+    replica_sockets: tuple[str, ...] = ()  # of all the replicas, where there are several
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -15,10 +15,13 @@ LONGEST_MESSAGE = 8192
 WINDOW_SECONDS = 10.0
 MOST_ALIKE = 50  # lines of one kind in a window
 MOST_OF_A_LEVEL = 1000  # lines of all kinds in a window, since a client can vary how a line begins
+# Lines about one request have a limit of their own, so that they and the others cannot crowd each other out.
+MOST_OF_REQUESTS = {"INFO": 20_000}  # at other levels, MOST_OF_A_LEVEL
 
 TRACEBACK = "Traceback (most recent call last):"
 _CUT = " [...] "
 _KIND_CHARACTERS = 60
+_OF_A_REQUEST = re.compile(r"(front: |shard: |replica \d+: )?Request ")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -49,8 +52,7 @@ class RepeatLimit:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._window_ends = 0.0
-        self._kinds: Counter[tuple[str, str]] = Counter()
-        self._levels: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, str]] = Counter()
         self._left_out = 0
         self._example = ("INFO", "")
 
@@ -58,11 +60,14 @@ class RepeatLimit:
         if time.monotonic() >= self._window_ends:
             self.end_window()
         level, start = record["level"].name, record["message"][: 2 * _KIND_CHARACTERS]
-        kind = level, _NUMBER.sub("0", start)[:_KIND_CHARACTERS]
+        if _OF_A_REQUEST.match(start):
+            limits = {(level, "requests"): MOST_OF_REQUESTS.get(level, MOST_OF_A_LEVEL)}
+        else:
+            kind = _NUMBER.sub("0", start)[:_KIND_CHARACTERS]
+            limits = {(level, f"like {kind}"): MOST_ALIKE, (level, "others"): MOST_OF_A_LEVEL}
         with self._lock:
-            if self._kinds[kind] < MOST_ALIKE and self._levels[level] < MOST_OF_A_LEVEL:
-                self._kinds[kind] += 1
-                self._levels[level] += 1
+            if all(self._counts[group] < most for group, most in limits.items()):
+                self._counts.update(limits.keys())
                 return True
             if not self._left_out:  # the count must appear even if no other line follows
                 timer = threading.Timer(self._window_ends - time.monotonic(), self._end_window_if_due)
@@ -77,8 +82,7 @@ class RepeatLimit:
         with self._lock:
             left_out, (level, start) = self._left_out, self._example
             self._left_out, self._window_ends = 0, time.monotonic() + WINDOW_SECONDS
-            self._kinds.clear()
-            self._levels.clear()
+            self._counts.clear()
         if left_out:
             logger.log(level, "{} repeated lines were left out, such as: {}", left_out, start)
 

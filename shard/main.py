@@ -18,7 +18,9 @@ from shard.engine.admission import Admission
 from shard.engine.device import Device
 from shard.engine.engine import Engine
 from shard.engine.features import Features
+from shard.lockstep import Lockstep
 from shard.logs import configure_logging, phase
+from shard.replicas.identity import Identity
 from shard.selfcheck import check_slots
 from shard.server import start_server
 from shard.text import Vocabulary
@@ -48,7 +50,7 @@ def run(config: ShardConfig, load: Loader = load_backend) -> int:
         signal.signal(number, lambda received, _: signals.append(received))
     device = Device(config.device_timeout)
     # Loading belongs to the device thread too, which leaves this one free to notice a signal.
-    loading = device.submit("loading", lambda: load_engine(config, device, load), passes=math.inf)
+    loading = device.submit("loading", lambda: _load(config, device, load), passes=math.inf)
     while not loading.done:
         if signals:
             return 0
@@ -56,7 +58,7 @@ def run(config: ShardConfig, load: Loader = load_backend) -> int:
     try:
         if isinstance(loading.error, SetupError):
             raise loading.error
-        _serve(loading.result(), config, lambda: bool(signals))
+        _serve(*loading.result(), config, lambda: bool(signals))
     except (SetupError, DeviceError) as error:
         if isinstance(error, DeviceError) and error.__cause__:
             logger.opt(exception=error.__cause__).warning("The back end raised an exception")
@@ -65,9 +67,17 @@ def run(config: ShardConfig, load: Loader = load_backend) -> int:
     return 0
 
 
-def load_engine(config: ShardConfig, device: Device, load: Loader = load_backend) -> Engine:
+def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine, Lockstep | None]:
+    vocabulary, identity = Vocabulary.load(config.model_dir), Identity.from_environment()
+    engine = load_engine(config, device, load, vocabulary)
+    return engine, Lockstep(engine, identity, vocabulary) if identity else None
+
+
+def load_engine(
+    config: ShardConfig, device: Device, load: Loader = load_backend, vocabulary: Vocabulary | None = None
+) -> Engine:
     ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
-    vocabulary = Vocabulary.load(config.model_dir)
+    vocabulary = vocabulary or Vocabulary.load(config.model_dir)
     with phase("Loading the model"):
         backend = load(config)
     with phase("Warming up and checking every slot"):
@@ -79,10 +89,12 @@ def load_engine(config: ShardConfig, device: Device, load: Loader = load_backend
     )
 
 
-def _serve(engine: Engine, config: ShardConfig, should_stop: Callable[[], bool]) -> None:
+def _serve(
+    engine: Engine, lockstep: Lockstep | None, config: ShardConfig, should_stop: Callable[[], bool]
+) -> None:
     gc.freeze()  # a full collection of torch's objects would stall a step for tens of milliseconds
     sys.setswitchinterval(_SWITCH_SECONDS)
-    server = start_server(engine, config)
+    server = start_server(engine, config, lockstep)
     logger.info(
         "The shard is ready on {}: {} slots, prompts to {} tokens, {} in all; {} on {}",
         config.socket_path,

@@ -11,6 +11,7 @@ from loguru import logger
 
 from shard.config import ShardConfig
 from shard.engine.engine import Engine
+from shard.lockstep import Lockstep
 from shard.types import (
     CapacityError,
     DeviceError,
@@ -45,10 +46,13 @@ Method = Callable[[Message, Message, grpc.ServicerContext], Step | None]
 
 
 class Servicer:
-    def __init__(self, engine: Engine, config: ShardConfig, schema: Schema) -> None:
+    def __init__(
+        self, engine: Engine, config: ShardConfig, schema: Schema, lockstep: Lockstep | None = None
+    ) -> None:
         self._engine = engine
+        self._lockstep = lockstep
         self._limits = engine.limits
-        self._socket_path = os.path.abspath(config.socket_path)
+        self._sockets = lockstep.identity.sockets if lockstep else (config.socket_path,)
         self._schema = schema
         self._is_v3 = schema.version == "v3"
         self._slots_as_blocks = config.slots_as_blocks and self._is_v3
@@ -113,7 +117,7 @@ class Servicer:
             reply.attention_impl = "slots"
 
     def _service_discovery(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
-        reply.urls.append(f"unix://{self._socket_path}")
+        reply.urls.extend(f"unix://{os.path.abspath(path)}" for path in self._sockets)
 
     def _health(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         self._engine.device.check()
@@ -131,6 +135,8 @@ class Servicer:
                     "Give both the same value"
                 )
         samples = request.batch.requests
+        if self._lockstep and samples:  # a router always sends some, and it fills all the replicas
+            slots = self._lockstep.slots
         if len(samples) > slots and not self._slots_as_blocks:
             logger.warning("The router may overfill the slots: start it with --max-batch-size {}", slots)
         if self._is_v3:
@@ -156,34 +162,47 @@ class Servicer:
         requests = [codec.read_request(entry, states_special_tokens=stated) for entry in batch.requests]
         if options is not None:
             requests = extensions.with_options(requests, options)
+        # Our own clients, which hear errors, choose a replica themselves. A router calls them all.
+        if self._lockstep and not _hears_errors(context):
+            return self._lockstep.prefill(batch.id, requests)
         step = self._engine.prefill(batch.id, requests, _hears_errors(context))
         if not context.is_active():  # the caller has gone, and will never learn of this batch
             self._engine.clear(batch.id)
         return step
 
     def _decode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> Step:
-        return self._engine.decode([codec.read_batch(batch) for batch in request.batches])
+        batches = [codec.read_batch(batch) for batch in request.batches]
+        return self._holder(batches[0].id if batches else None).decode(batches)
 
     def _filter_batch(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
-        codec.write_batch(reply.batch, self._engine.filter(request.batch_id, request.request_ids))
+        holder = self._holder(request.batch_id)
+        codec.write_batch(reply.batch, holder.filter(request.batch_id, request.request_ids))
 
     def _clear_cache(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
-        self._engine.clear(request.id if request.HasField("id") else None)
+        batch_id = request.id if request.HasField("id") else None
+        self._holder(batch_id).clear(batch_id)
+
+    def _holder(self, batch_id: int | None) -> Engine | Lockstep:
+        """Who keeps the books of this batch or, for None, of all batches."""
+        if self._lockstep and (batch_id is None or self._lockstep.holds(batch_id)):
+            return self._lockstep
+        return self._engine
 
 
 def _hears_errors(context: grpc.ServicerContext) -> bool:
     return codec.ERRORS_KEY in dict(context.invocation_metadata())
 
 
-def start_server(engine: Engine, config: ShardConfig) -> grpc.Server:
+def start_server(engine: Engine, config: ShardConfig, lockstep: Lockstep | None = None) -> grpc.Server:
     """Bind the socket. Launchers take its existence to mean that the model is ready."""
     schemas = [Schema(version) for version in VERSIONS]
-    servicers = {schema.version: Servicer(engine, config, schema) for schema in schemas}
+    servicers = {schema.version: Servicer(engine, config, schema, lockstep) for schema in schemas}
     handlers = [
         *(servicer.handler() for servicer in servicers.values()),
         servicers["v3"].extensions_handler(),
     ]
-    largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * engine.limits.slots, 2**31 - 1)
+    slots = lockstep.slots if lockstep else engine.limits.slots
+    largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * slots, 2**31 - 1)
     options = list((dict(MESSAGE_SIZE_OPTIONS) | {"grpc.max_receive_message_length": largest_call}).items())
     server = grpc.server(
         ThreadPoolExecutor(_THREADS, "grpc"), handlers, options=options, maximum_concurrent_rpcs=_MAX_CALLS

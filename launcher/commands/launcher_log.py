@@ -78,6 +78,8 @@ def log_plan(plan: "Plan") -> None:
     fields = dataclasses.asdict(config)
     names = _SHAPE + (_NEURON_SHAPE if config.backend == "neuron" else ())
     logger.info(f"Plan: model {plan.model_id}, from {config.model_dir}")
+    if plan.replicas > 1:
+        logger.info(f"Plan: replicas={plan.replicas}, each with the following")
     for name in names:
         logger.info(f"Plan: {name}={show(fields[name]).lower()} ({plan.origins.get(name, 'default')})")
 

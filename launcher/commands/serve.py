@@ -1,9 +1,9 @@
-"""`neuron-shard serve`: check, plan, start the shard, start the HTTP side, and watch both."""
+"""`neuron-shard serve`: check, plan, start the shards, start the HTTP side, and watch them."""
 
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ from loguru import logger
 
 from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
+from launcher.front.core.tracing import require_sdk
 from launcher.http_config import HttpConfig
 from launcher.plan.preparation import Plan, prepare
 from launcher.process.children import python_module
@@ -24,6 +25,7 @@ from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard.config import ShardConfig
 from shard.logs import phase
+from shard.replicas.identity import socket_paths
 from shard.wire.sockets import ensure_unused
 
 _EXAMPLE_PROMPT = "The capital of France is"
@@ -43,6 +45,8 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     # Whatever can be checked at once comes before the minutes that a model may take.
     router = _choose_router(serving.router, settings)
     address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
+    if address and not router and settings.value("otlp_endpoint"):
+        require_sdk()
     ensure_unused(options.socket_path)
     with phase("Preparing the model"):
         plan = prepare(options)
@@ -54,15 +58,17 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         tempfile.TemporaryDirectory(prefix="neuron-shard-router-") as folder,
         Supervisor(signals, serving.graceful_termination_timeout) as supervisor,
     ):
-        supervisor.start_shard(plan.config)
+        start_shards(supervisor, plan)
         if not address:
-            logger.info(f"Ready on {plan.config.socket_path}, for a router with {router_flags(plan.config)}")
+            logger.info(
+                f"Ready on {plan.config.socket_path}, for a router with {router_flags(as_one_shard(plan))}"
+            )
             supervisor.wait_for_ever()
         address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
         http = _http_config(settings, plan, address, serving.graceful_termination_timeout)
         if router:
             tgi = router_command(
-                router, plan.config, http, settings.fill(RouterTuning), Path(folder), os.environ
+                router, as_one_shard(plan), http, settings.fill(RouterTuning), Path(folder), os.environ
             )
             command = HttpCommand("router", tgi.argv, tgi.env, tgi.cwd)
         else:
@@ -71,8 +77,22 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         side = HttpSide(supervisor, command, address)
         with phase("Starting TGI's router" if router else "Starting the built-in front"):
             side.start()
+        if plan.replicas > 1:
+            supervisor.outlive_replicas(plan.load_one_at_a_time, needs_all=router is not None)
         _announce(address, http, plan.config)
         side.keep_serving()
+
+
+def start_shards(supervisor: Supervisor, plan: Plan) -> None:
+    if plan.replicas > 1:
+        supervisor.start_replicas(plan.config, plan.replicas, plan.load_one_at_a_time)
+    else:
+        supervisor.start_shard(plan.config)
+
+
+def as_one_shard(plan: Plan) -> ShardConfig:
+    """To TGI's router, the replicas are one model with all their slots."""
+    return replace(plan.config, max_batch_size=plan.config.max_batch_size * plan.replicas)
 
 
 def router_flags(config: ShardConfig) -> str:
@@ -127,10 +147,11 @@ def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
 
 def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds: float) -> HttpConfig:
     # By default, no slot should be out of reach.
-    concurrent = max(HttpConfig.max_concurrent_requests, plan.config.max_batch_size)
+    concurrent = max(HttpConfig.max_concurrent_requests, as_one_shard(plan).max_batch_size)
     return settings.fill(
         HttpConfig,
         socket_path=plan.config.socket_path,
+        replica_sockets=socket_paths(plan.config.socket_path, plan.replicas) if plan.replicas > 1 else (),
         model_id=plan.model_id,
         model_sha=plan.model_sha,
         tokenizer_dir=str(plan.tokenizer_dir),

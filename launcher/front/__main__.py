@@ -32,8 +32,11 @@ def _serve(config: HttpConfig) -> int:
     from launcher.front.core.service import Service
     from launcher.front.server import bind, create_server
     from shard.wire.client import ShardClient, ShardError
+    from shard.wire.sockets import is_listening
 
-    with bind(config.hostname, config.port) as listener, ShardClient(config.socket_path) as client:
+    # Any replica can say what the model is, and the first may be down.
+    socket_path = next(filter(is_listening, config.replica_sockets), config.socket_path)
+    with bind(config.hostname, config.port) as listener, ShardClient(socket_path) as client:
         try:
             server = create_server(Service(config, client))
         except ShardError as error:

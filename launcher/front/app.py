@@ -7,6 +7,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
+from launcher.front.core import request_ids
 from launcher.front.core.errors import ApiError, ErrorReply
 from launcher.front.core.request_lifetime import Exchange
 from launcher.front.core.service import Service
@@ -31,7 +32,9 @@ def create_app(service: Service) -> FastAPI:
         allow_origins=service.config.cors_allow_origin or ["*"],
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
+        expose_headers=[request_ids.HEADER],
     )
+    app.add_middleware(request_ids.RequestIds)
     for route in ROUTES:
         _add_post(app, service, route)
     for get_route in GET_ROUTES:
@@ -59,9 +62,12 @@ def _add_get(app: FastAPI, service: Service, route: GetRoute) -> None:
 
 def _add_health(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
-        if await service.health.passes():
-            return Response()
-        return JSONResponse(ErrorReply(error="unhealthy", error_type="healthcheck"), 503)
+        passes, replicas = await service.health.passes(), service.queue.replicas
+        states = [{"replica": number, "healthy": is_up} for number, is_up in enumerate(replicas.is_up)]
+        details = {"replicas": states} if replicas.are_several else {}
+        if passes:
+            return JSONResponse(details) if details else Response()
+        return JSONResponse({**ErrorReply(error="unhealthy", error_type="healthcheck"), **details}, 503)
 
     for path in ("/health", "/ping", "/"):
         gone = {"model": ErrorReply, "description": "The shard does not answer"}

@@ -39,7 +39,7 @@ def bind(hostname: str, port: int) -> socket.socket:
 
 def create_server(service: Service) -> uvicorn.Server:
     """Once told to exit, it takes no new connection and gives its requests `drain_seconds` to finish."""
-    for name in ("uvicorn", "asyncio"):
+    for name in ("uvicorn", "asyncio", "opentelemetry"):
         library_log = logging.getLogger(name)
         library_log.handlers, library_log.propagate = [_ToLoguru()], False
     return _Server(service)

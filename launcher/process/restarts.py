@@ -20,6 +20,7 @@ WINDOW_SECONDS = 300.0
 PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0)  # before the first restart in a window, the second, and so on
 START_SECONDS = 120.0
 SUSPENDED_SECONDS = 10.0
+_NEEDS_ALL = "A replica is down, and TGI's router sends every call to all of them"
 
 
 class Restarts:
@@ -64,6 +65,12 @@ class HttpSide:
         while True:
             self._child.stop(0)
             self._supervisor.check()  # if the shard has died too, that is the cause
+            if self._lacks_a_replica():
+                logger.warning(f"{_NEEDS_ALL}. Its requests are lost, and it waits for that replica")
+                self._supervisor.wait_until(self._supervisor.all_shards_serve, "a replica to load again")
+                self._supervisor.free_slots()
+                cause = self._start_again() or self._wait_for_trouble()
+                continue
             pause = restarts.pause_after(time.monotonic(), self._log.has_overflowed)
             if pause is None:
                 other = "; --router builtin needs no router" if name == "router" else ""
@@ -111,7 +118,12 @@ class HttpSide:
         self._supervisor.wait_until(trouble)
         return trouble() or self._wait_for_trouble()
 
+    def _lacks_a_replica(self) -> bool:
+        return self._command.name == "router" and not self._supervisor.all_shards_serve()
+
     def _trouble(self) -> str:
+        if self._lacks_a_replica():
+            return _NEEDS_ALL
         if not self._child.running:
             return self._child.failure().cause
         if self._log.fatal_panic:

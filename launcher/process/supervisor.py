@@ -1,28 +1,30 @@
-"""Keeps the shard and the HTTP side alive together, and stops them in the right order."""
+"""Keeps the shards and the HTTP side alive together, and stops them in the right order."""
 
 import contextlib
 import ctypes
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from loguru import logger
 
 from launcher.process.child_output import LineParser
-from launcher.process.children import STOP_SECONDS, Child, ChildFailed, python_module
+from launcher.process.children import STOP_SECONDS, Child, python_module
+from launcher.process.replica_restarts import ReplicaRestarts
+from launcher.process.replica_shares import share_of
+from launcher.process.shard_process import ShardProcess
 from launcher.process.signals import UNWIND_SECONDS, Interrupted, StopSignals
 from launcher.settings.table import TABLE
 from shard.config import ShardConfig
 from shard.logs import parse_line, phase
-from shard.types import SetupError
-from shard.wire.sockets import ensure_unused, is_listening
-
-if TYPE_CHECKING:
-    from launcher.process.shard_watch import ShardWatch
+from shard.replicas.identity import Identity, socket_paths
+from shard.wire.sockets import ensure_unused
+from shard.wire.sockets import is_listening as is_listening
 
 SHARD_STOP_SECONDS = 4.0
 LAST_EVENT_SECONDS = 1.5  # after the drain, for the built-in front to tell its clients that they are cut off
@@ -37,11 +39,10 @@ class Supervisor:
     def __init__(self, signals: StopSignals, drain_seconds: float = 0.0) -> None:
         self._signals = signals
         self._drain_seconds = drain_seconds
-        self._shard: Child | None = None
+        self._shards: list[ShardProcess] = []
         self._http: Child | None = None
-        self._watch: ShardWatch | None = None
+        self._replica_restarts: ReplicaRestarts | None = None
         self._outlives_http = False
-        self._socket_path = ""
 
     def __enter__(self) -> "Supervisor":
         _adopt_orphans()
@@ -55,27 +56,30 @@ class Supervisor:
             elif self._http:
                 self._http.stop(STOP_SECONDS)
         finally:
-            if self._shard:
-                self._shard.stop(SHARD_STOP_SECONDS)
-                if self._watch:
-                    self._watch.close()
-                with contextlib.suppress(SetupError):
-                    ensure_unused(self._socket_path)  # a killed shard leaves its socket behind
+            self._stop_shards()
         self._reap_orphans()
 
     def start_shard(self, config: ShardConfig) -> None:
         """Returns once the model is loaded, which is when the shard binds its socket."""
-        from launcher.process.shard_watch import ShardWatch  # gRPC is slow to import
-
-        self._socket_path = config.socket_path
         ensure_unused(config.socket_path)  # again: another server may have come up during a long compile
         with phase("Starting the shard"):
-            self._shard = Child(
-                "shard", python_module("shard", config.to_json()), without_secrets(os.environ)
-            )
-            self._watch = ShardWatch(self._shard, config)
-            self.wait_until(lambda: is_listening(config.socket_path), "the shard to load")
-            self._watch.expect_answers()
+            self._launch("shard", config, {})
+            self.wait_until(self._have_loaded, "the shard to load")
+
+    def start_replicas(self, config: ShardConfig, count: int, one_at_a_time: bool = False) -> None:
+        """As `start_shard`, for several shards. The first one has the socket of `config`."""
+        sockets = socket_paths(config.socket_path, count)
+        shares = [share_of(number, count, config, os.environ) for number in range(count)]
+        for path in sockets:
+            ensure_unused(path)
+        with phase(f"Starting {count} replicas" + (", one after another" if one_at_a_time else "")):
+            for number, (path, share) in enumerate(zip(sockets, shares, strict=True)):
+                logger.info(f"Replica {number} has {' and '.join(map('='.join, share.items()))}")
+                env = share | Identity(number, sockets).as_environment()
+                self._launch(f"replica {number}", replace(config, socket_path=path), env)
+                if one_at_a_time:
+                    self.wait_until(self._have_loaded, f"replica {number} to load")
+            self.wait_until(self._have_loaded, "the replicas to load")
 
     def start_http(
         self,
@@ -94,9 +98,16 @@ class Supervisor:
         """From now on, the caller deals with a death of the HTTP side."""
         self._outlives_http = True
 
+    def outlive_replicas(self, one_at_a_time: bool, needs_all: bool) -> None:
+        """From now on, a shard that dies is started again."""
+        self._replica_restarts = ReplicaRestarts(self._shards, one_at_a_time, needs_all)
+
+    def all_shards_serve(self) -> bool:
+        return self._replica_restarts is None or self._replica_restarts.all_serve
+
     def free_slots(self) -> None:
-        if self._watch:
-            self._watch.free_slots()
+        for shard in self._shards:
+            shard.free_slots()
 
     def wait_until(self, is_done: Callable[[], object], waiting_for: str | None = None) -> None:
         """Raises ChildFailed if a child ends first."""
@@ -115,17 +126,31 @@ class Supervisor:
             self.wait_until(lambda: False)
 
     def check(self) -> None:
-        # The shard comes first: when it dies, the HTTP side may follow.
-        if self._shard and not self._shard.running:
+        # The shards come first: when one dies, the HTTP side may follow.
+        if self._replica_restarts:
+            self._replica_restarts.tend()
+        elif dead := [shard for shard in self._shards if not shard.child.running]:
             self._signals.hold()
-            raise _explained(self._shard.failure(), self._watch.verdict if self._watch else None)
+            raise dead[0].failure()
         if self._http and not self._http.running and not self._outlives_http:
             self._signals.hold()
             raise self._http.failure()
         self._reap_orphans()
 
+    def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
+        argv = python_module("shard", config.to_json())
+        self._shards.append(ShardProcess(name, argv, {**without_secrets(os.environ), **env}, config))
+
+    def _have_loaded(self) -> bool:
+        return all(shard.is_ready() for shard in self._shards)
+
+    def _stop_shards(self) -> None:
+        """All at once, or the time allowed for stopping would not suffice for many."""
+        with ThreadPoolExecutor(max(1, len(self._shards))) as pool:
+            list(pool.map(lambda shard: shard.stop(SHARD_STOP_SECONDS), self._shards))
+
     def _children(self) -> list[Child]:
-        return [child for child in (self._shard, self._http) if child]
+        return [shard.child for shard in self._shards] + ([self._http] if self._http else [])
 
     def _drain(self, http: Child, reason: Interrupted) -> None:
         logger.info(f"Received {reason}; running requests have {self._drain_seconds:g} s to finish")
@@ -143,18 +168,6 @@ class Supervisor:
                 if dead.si_pid in ours:
                     return
                 os.waitpid(dead.si_pid, 0)
-
-
-def _explained(shard_failure: ChildFailed, verdict: str | None) -> ChildFailed:
-    """A shard that is frozen cannot log. Either its own alarm kills it, or the watch does."""
-    if verdict:
-        fix = "find out what stopped it, and restart the server"
-    elif shard_failure.returncode == -signal.SIGALRM:
-        verdict = "was stuck in a device call for longer than --device-timeout"
-        fix = "restart the server; if the model is merely that slow, raise --device-timeout"
-    else:
-        return shard_failure
-    return ChildFailed(f"The shard process {verdict}", fix, shard_failure.returncode)
 
 
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:

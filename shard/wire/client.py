@@ -16,6 +16,7 @@ _OPTIONS = [
     ("grpc.default_authority", "localhost"),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # a replica that was down for minutes is used again at once
     ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits an old one's reconnection delay
 ]
 

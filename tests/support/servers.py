@@ -63,6 +63,13 @@ def is_gone(process):
         return True
 
 
+def _runs(process, marker):
+    with contextlib.suppress(psutil.Error):
+        command = process.cmdline()
+        return marker in " ".join(command) and command[0] != "/bin/sh"
+    return False
+
+
 class Server:
     def __init__(self, argv, folder, env, cwd):
         self.folder = folder
@@ -123,6 +130,12 @@ class Server:
             return None
 
         return wait_for(find, lambda: f"a child with {word}:\n{self.output()}")
+
+    def replica(self, number):
+        """The psutil process of a replica that has started."""
+        marker = f'{self.folder}/shard-{number}"'
+        [child] = [each for each in psutil.Process(self.process.pid).children() if _runs(each, marker)]
+        return child
 
     def get(self, route):
         return httpx.get(self.url + route, timeout=DEADLINE, trust_env=False)

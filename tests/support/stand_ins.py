@@ -2,6 +2,7 @@
 
 `python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
 `stalled download`, `short patience` or `bug`. A fault in a decode step strikes at the first request.
+While a file `refuse` is beside the socket, no shard loads.
 """
 
 import ctypes
@@ -88,6 +89,8 @@ def _run_shard(config_json):
     def load(config):
         if when == "load":
             fault()
+        if Path(config.socket_path).with_name("refuse").exists():
+            _refuse()
         return Backend(config)
 
     main(config, load)
@@ -105,7 +108,7 @@ def _bug(options):
 def _run_launcher():
     from launcher import cli, tgi_server
     from launcher.plan import preparation
-    from launcher.process import restarts, signals, supervisor
+    from launcher.process import replica_restarts, restarts, signals, supervisor
 
     supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
     if os.environ.get("STAND_IN_FAULT") == "stalled download":
@@ -117,6 +120,7 @@ def _run_launcher():
         supervisor.SHARD_STOP_SECONDS = 0.5
     if os.environ.get("STAND_IN_FAULT") == "short patience":
         restarts.MOST_RESTARTS, restarts.PAUSES, restarts.SUSPENDED_SECONDS = 2, (0.0,), 0.2
+        replica_restarts.PAUSES = (0.1,)
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 

@@ -1,15 +1,20 @@
-"""Prometheus metrics, under the names that TGI's dashboards query."""
+"""Prometheus metrics: those that TGI's dashboards query under its names, and others under ours."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from launcher.front.core.replicas import Replicas
 from launcher.front.core.run import Run
+from launcher.front.core.shard_metrics import ShardMetrics
+from shard.config import MAX_SPECULATE
 from shard.types import Limits, Step
 
 _SECONDS = [round(0.0001 * 1.5**power, 6) for power in range(1, 36)]
 _CREATION_TIMES = re.compile(rb"^(# \w+ )?\w+_created\b.*\n", re.MULTILINE)
+_TGI_TOTALS = re.compile(rb"\b(tgi_\w+)_total\b")
 
 
 def _counts(most: int) -> list[int]:
@@ -19,6 +24,7 @@ def _counts(most: int) -> list[int]:
 class Metrics:
     def __init__(self, limits: Limits) -> None:
         self._registry = CollectorRegistry()
+        self._slot_tokens = limits.max_total_tokens
         count, spread = self._counter, self._histogram
         tokens = _counts(limits.max_total_tokens)
 
@@ -41,6 +47,16 @@ class Metrics:
         self._forward = spread("batch_forward_duration", "Seconds in the model", _SECONDS, "method")
         self._decode = spread("batch_decode_duration", "Seconds choosing tokens", _SECONDS, "method")
         self._joined = spread("batch_next_size", "Requests per prefill", range(1, limits.slots + 1))
+        self._filter = spread("batch_filter_duration", "Seconds handing out tokens", _SECONDS, "method")
+        self._joins = count("batch_concat", "Prefills that joined a running batch", "reason")
+        self._joins.labels("backpressure")  # TGI's word for a join that did not wait for a time limit
+        self._skipped = spread(
+            "request_skipped_tokens", "Drafts accepted in a step", range(MAX_SPECULATE + 1)
+        )
+
+        own = partial(Histogram, namespace="neuron_shard", buckets=_SECONDS, registry=self._registry)
+        self.first_token = own("time_to_first_token_seconds", "From a request's arrival to its first token")
+        self.token_gap = own("time_between_tokens_seconds", "From one token of a sequence to the next")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"tgi_{name}", meaning, labels, registry=self._registry)
@@ -50,6 +66,29 @@ class Metrics:
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"tgi_{name}", meaning, registry=self._registry).set_function(read)
+
+    def watch(self, replicas: Replicas) -> None:
+        def running() -> int:
+            return sum(batcher.batch_size for batcher in replicas.batchers)
+
+        def waiting() -> int:
+            return sum(batcher.queue_size for batcher in replicas.batchers)
+
+        self.gauge("queue_size", "Requests waiting for a slot", waiting)
+        self.gauge("batch_current_size", "Slots in use", running)
+        self.gauge(
+            "batch_current_max_tokens", "Tokens that those can hold", lambda: running() * self._slot_tokens
+        )
+        self._registry.register(ShardMetrics(replicas.stats))
+
+    def record_delivery(
+        self, method: str, seconds: float, tokens_each: Iterable[int], has_joined: bool
+    ) -> None:
+        self._filter.labels(method).observe(seconds)
+        for tokens in tokens_each:
+            self._skipped.observe(tokens - 1)
+        if has_joined:
+            self._joins.labels("backpressure").inc()
 
     def record_step(self, method: str, step: Step | None, seconds: float) -> None:
         self._steps.labels(method).inc()
@@ -61,7 +100,7 @@ class Metrics:
         self._forward.labels(method).observe(step.forward_ns / 1e9)
         self._decode.labels(method).observe(step.decode_ns / 1e9)
         if method == "prefill":
-            self._joined.observe(len(step.generations))
+            self._joined.observe(len({each.request_id for each in step.generations}.union(step.waiting)))
 
     def record_run(self, run: Run) -> None:
         timings = run.timings
@@ -77,4 +116,4 @@ class Metrics:
     def render(self) -> bytes:
         # The library ends each counter's name in _total and adds creation times. TGI has neither.
         text = _CREATION_TIMES.sub(b"", generate_latest(self._registry))
-        return re.sub(rb"_total\b", b"", text)
+        return _TGI_TOTALS.sub(rb"\1", text)

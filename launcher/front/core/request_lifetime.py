@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from loguru import logger
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, shutting_down
 from launcher.front.core.reply_writer import Reply
+from launcher.front.core.request_ids import request_id
 from launcher.front.core.request_reader import read_request
 from launcher.front.core.service import Service
 
@@ -31,28 +33,33 @@ class Exchange(Response):
         self._counted = counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        metrics = self._service.metrics
+        metrics, tracing = self._service.metrics, self._service.tracing
         if self._counted:
             metrics.requests.inc()
         request = Request(scope, receive)
-        with self._service.memory.share() as reserve:
+        traced = (
+            tracing.request(scope["path"], request.headers, request_id.get()) if tracing else nullcontext()
+        )
+        with self._service.memory.share() as reserve, traced:
             reply = Reply(send, reserve, request.headers)
             failure = await self._attempt(request, reply)
             await reply.finish()
+            if tracing and failure:
+                tracing.mark_failed(failure)
         if self._counted:
             (metrics.failures.labels(failure) if failure else metrics.successes).inc()
 
     async def _attempt(self, request: Request, reply: Reply) -> str | None:
         """The type of the failure, if there was one."""
-        path = request.scope["path"]
+        subject = f"Request {request_id.get()}: POST {request.scope['path']}"
         try:
             document = await read_request(self._service, request, reply.reserve)
             await self._answer(document, request, reply)
         except ClientDisconnect:
-            logger.info(f"POST {path} ended early: the client hung up")
+            logger.info(f"{subject} ended early: the client hung up")
             return "dropped"
         except Exception as cause:
-            error = _report(path, cause)
+            error = _report(subject, cause)
             await reply.fail(error)
             # The traceback leads to the request's body and back to the error, in a cycle that would
             # keep the body until the next full garbage collection.
@@ -83,11 +90,11 @@ class Exchange(Response):
             hang_up.cancel()
 
 
-def _report(path: str, cause: Exception) -> ApiError:
+def _report(subject: str, cause: Exception) -> ApiError:
     """Logs a failure without its message, which may quote the prompt."""
     if isinstance(cause, ApiError):
-        logger.warning(f"POST {path} failed with {cause.status} ({cause.error_type})")
+        logger.warning(f"{subject} failed with {cause.status} ({cause.error_type})")
         return cause
     frames = "".join(traceback.format_tb(cause.__traceback__))
-    logger.error(f"POST {path} failed with an unexpected {type(cause).__name__}:\n{frames}")
+    logger.error(f"{subject} failed with an unexpected {type(cause).__name__}:\n{frames}")
     return ApiError(500, "incomplete_generation", "Incomplete generation")

@@ -7,7 +7,7 @@ its `Run` after the step, and the route, which iterates over that run, writes it
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from launcher.front.core.preparation import Preparation
 from launcher.front.core.run import Listener, Run
 from launcher.front.core.run_queue import RunQueue
 from launcher.front.core.served_model import ServedModel
+from launcher.front.core.tracing import Tracing
 from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
 from shard.text import Vocabulary
@@ -39,7 +40,10 @@ class Service:
         self.shard = client.info()
         self.limits = client.limits()
         self.model = ServedModel(config, client.stats())
-        self.health = HealthCheck(client.health)
+        self.health = HealthCheck(lambda timeout: self.queue.replicas.check_health(timeout))
+        self.tracing = (
+            Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
+        )
         self.metrics = Metrics(self.limits)
         prompt_tokens = config.max_concurrent_requests * self.limits.max_input_tokens
         self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens))
@@ -50,7 +54,12 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.cut_off = asyncio.get_running_loop().create_future()
-        with closing(RunQueue(self.config, self._client, self.limits, self.metrics)) as self.queue:
+        with ExitStack() as stack:
+            if self.tracing:
+                stack.callback(self.tracing.close)
+            replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
+            queue = RunQueue(self.config, replicas or [self._client], self.limits, self.metrics, self.tracing)
+            self.queue = stack.enter_context(closing(queue))
             yield
 
     async def compute(self, characters: int, work: Callable[[], T]) -> T:

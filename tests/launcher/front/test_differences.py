@@ -132,7 +132,7 @@ def long_outputs(side):
 
 def metric_names(side):
     side.post("/generate", generate())
-    return "tgi_batch_current_max_tokens" in side.client.get("/metrics").text
+    return "neuron_shard_slots" in side.client.get("/metrics").text
 
 
 # The row's first cell: how to see the difference, what the router shows, and what the front shows.
@@ -216,7 +216,7 @@ DIFFERENCES = {
         (401, 401),
     ),
     "`/info`": (lambda side: "max_batch_size" in side.client.get("/info").json(), False, True),
-    "`/metrics`": (metric_names, True, False),
+    "`/metrics`": (metric_names, False, True),
     "`/vertex`": (statuses("/vertex", {"instances": [generate()]}), 200, 404),
 }
 

@@ -85,10 +85,12 @@ def test_info_has_all_of_the_routers_keys_and_its_limits(front, router):
     assert all(ours[key] == theirs[key] for key in theirs if key.startswith("max_"))
 
 
-def test_every_metric_has_a_namesake_of_the_same_type_in_the_router(front, router):
+def test_every_tgi_metric_has_a_namesake_of_the_same_type_in_the_router(front, router):
     def declared(client):
         client.post("/generate", json=generate())
         client.post("/generate", json=generate(""))
-        return {line for line in client.get("/metrics").text.splitlines() if line.startswith("# TYPE")}
+        return {line for line in client.get("/metrics").text.splitlines() if line.startswith("# TYPE tgi_")}
 
-    assert declared(front) - declared(router) <= {"# TYPE tgi_batch_inference_failure counter"}
+    # The router declares a counter only once it has counted something.
+    unused = {"# TYPE tgi_batch_inference_failure counter", "# TYPE tgi_batch_concat counter"}
+    assert declared(front) - declared(router) <= unused

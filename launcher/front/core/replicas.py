@@ -1,0 +1,121 @@
+"""The shards behind the front, each with a batching loop of its own."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import grpc
+from loguru import logger
+
+from launcher.batcher import Batcher, Method, Sink, Ticket
+from shard.replicas.placement import Placement
+from shard.types import Limits, Request, ShardStats, Step
+from shard.wire.client import ShardClient, ShardError
+
+_PROBE_SECONDS = 0.25
+_STATS_SECONDS = 1.0
+
+StepObserver = Callable[[int, Method, Step | None, float], None]  # the first is the replica's number
+
+
+class Replicas:
+    """With several, one that stops answering gets no more requests, and its queue goes to the others."""
+
+    def __init__(
+        self,
+        clients: Sequence[ShardClient],
+        limits: Limits,
+        max_prefill_tokens: int | None,
+        on_step: StepObserver,
+    ) -> None:
+        self._clients = clients
+        self.are_several = len(clients) > 1
+        self.is_up = [True] * len(clients)
+        self._placement = Placement(len(clients), limits.slots)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self.batchers = [
+            Batcher(
+                client,
+                limits,
+                max_prefill_tokens,
+                partial(on_step, number),
+                partial(self._probe, number) if self.are_several else None,
+            )
+            for number, client in enumerate(clients)
+        ]
+        for number in range(len(clients)) if self.are_several else ():
+            threading.Thread(target=self._watch, args=[number], name="replica watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        for batcher in self.batchers:
+            batcher.close()
+
+    def submit(self, request: Request, sink: Sink, input_tokens: int) -> Ticket:
+        with self._lock:
+            number = self._choose(request)
+            # With no replica up, the first one's loop is what tells the request so.
+            return self.batchers[number or 0].submit(request, sink, input_tokens)
+
+    def number_of(self, ticket: Ticket) -> int:
+        return next(number for number, batcher in enumerate(self.batchers) if batcher is ticket.batcher)
+
+    def check_health(self, timeout: float) -> None:
+        """Raises ShardError if no request could be served."""
+        if not self.are_several:
+            self._clients[0].health(timeout)
+        elif not any(self.is_up):
+            raise _none_is_up()
+
+    def stats(self) -> list[ShardStats | None]:
+        """None for a replica that does not answer."""
+        answers: list[ShardStats | None] = [None] * len(self._clients)
+        for number, client in enumerate(self._clients):
+            if self.is_up[number]:
+                with contextlib.suppress(ShardError):
+                    answers[number] = client.stats(_STATS_SECONDS)
+        return answers
+
+    def _choose(self, request: Request) -> int | None:
+        if not self.are_several:
+            return 0
+        loads = {number: batcher.load for number, batcher in enumerate(self.batchers) if self.is_up[number]}
+        return self._placement.place(request, loads) if loads else None
+
+    def _watch(self, number: int) -> None:
+        while not self._closed.wait(_PROBE_SECONDS):
+            self._probe(number)
+
+    def _probe(self, number: int) -> bool:
+        try:
+            self._clients[number].health()
+        except ValueError:  # the channel was closed meanwhile
+            return False
+        except ShardError as error:
+            if not self._closed.is_set():
+                self._lose(number, error)
+            return False
+        with self._lock:
+            if not self.is_up[number]:
+                self.is_up[number] = True
+                logger.info(f"Replica {number} answers again")
+        return True
+
+    def _lose(self, number: int, error: ShardError) -> None:
+        """Only requests that it never saw move on. One that it did see may be what killed it."""
+        with self._lock:
+            if self.is_up[number]:
+                self.is_up[number] = False
+                self._placement.forget(number)
+                logger.warning(f"Replica {number} gets no requests until it answers again: {error}")
+            for ticket in self.batchers[number].withdraw():
+                if (other := self._choose(ticket.request)) is None:
+                    ticket.sink(_none_is_up())
+                else:
+                    self.batchers[other].enqueue(ticket)
+
+
+def _none_is_up() -> ShardError:
+    return ShardError(grpc.StatusCode.UNAVAILABLE, "No replica answers. They are being started again")

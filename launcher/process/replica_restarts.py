@@ -1,0 +1,67 @@
+"""Starts a replica again when it dies, without holding up the others."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from loguru import logger
+
+from launcher.process.children import ChildFailed
+from launcher.process.shard_process import ShardProcess
+
+PAUSES = (0.5, 2.0, 8.0, 30.0, 60.0)  # before each restart in a row; after the last, the replica stays down
+STEADY_SECONDS = 600.0  # of serving, after which a replica's earlier deaths no longer count
+
+
+@dataclass
+class _Replica:
+    process: ShardProcess
+    state: Literal["serving", "pausing", "loading", "given up"]
+    since: float
+    deaths: int = 0
+
+
+class ReplicaRestarts:
+    """For replicas that are all serving when it is made."""
+
+    def __init__(self, processes: Sequence[ShardProcess], one_at_a_time: bool, needs_all: bool) -> None:
+        self._replicas = [_Replica(process, "serving", time.monotonic()) for process in processes]
+        self._one_at_a_time = one_at_a_time
+        self._needs_all = needs_all
+
+    @property
+    def all_serve(self) -> bool:
+        return all(replica.state == "serving" for replica in self._replicas)
+
+    def tend(self) -> None:
+        """Takes whatever step is due. Raises ChildFailed once too few replicas are left to serve."""
+        for replica in self._replicas:
+            if replica.state in ("serving", "loading") and not replica.process.child.running:
+                self._after_death(replica)
+            elif replica.state == "pausing" and self._may_start(replica):
+                replica.process.start()
+                replica.state = "loading"
+            elif replica.state == "loading" and replica.process.is_ready():
+                replica.state, replica.since = "serving", time.monotonic()
+                logger.info(f"The {replica.process.name} process is serving again")
+
+    def _may_start(self, replica: _Replica) -> bool:
+        must_wait = self._one_at_a_time and any(each.state == "loading" for each in self._replicas)
+        return not must_wait and time.monotonic() - replica.since >= PAUSES[replica.deaths - 1]
+
+    def _after_death(self, replica: _Replica) -> None:
+        failure, now = replica.process.failure(), time.monotonic()
+        replica.process.stop(0)
+        if replica.state == "serving" and now - replica.since >= STEADY_SECONDS:
+            replica.deaths = 0
+        replica.deaths += 1
+        if replica.deaths <= len(PAUSES):
+            replica.state, replica.since = "pausing", now
+            logger.warning(f"{failure.cause}. Starting it again in {PAUSES[replica.deaths - 1]:g} s")
+            return
+        replica.state = "given up"
+        cause = f"{failure.cause.rstrip('.')}, after {len(PAUSES)} restarts in a row"
+        if self._needs_all or all(each.state == "given up" for each in self._replicas):
+            raise ChildFailed(cause, failure.fix, failure.returncode)
+        logger.error(f"{cause}. It stays down, and the other replicas go on. Fix: {failure.fix}")

@@ -1,0 +1,89 @@
+"""Chooses a request's replica: the one that holds its prefix, unless that one is much busier.
+
+Nobody asks a replica what it holds. A slot keeps its last request's tokens, so a replica most likely holds
+the last few prompts that it was given. The choice depends on nothing but the calls made so far, so
+replicas that see the same calls agree on it.
+"""
+
+import zlib
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping
+
+from shard.types import Request
+
+_BLOCK_BYTES = 64  # about 16 tokens, the fewest that a shard reuses, as text or as ids
+_MOST_BLOCKS = 4096
+
+Prefixes = list[int]  # a checksum of the prompt's first block, of its first two, and so on
+
+
+class Placement:
+    def __init__(self, replicas: int, slots: int) -> None:
+        self._slots = slots
+        self._held = [_RecentPrompts(slots) for _ in range(replicas)]
+        self._placed = 0
+        self._last_chosen = [0] * replicas
+
+    def place(self, request: Request, loads: Mapping[int, int]) -> int:
+        """`loads` has the replicas to choose from, each with its count of running and waiting requests."""
+        prefixes, least = _prefixes(request), min(loads.values())
+        chosen = min(
+            (replica for replica, load in loads.items() if not self._is_much_busier(load, least)),
+            key=lambda each: (
+                -self._held[each].shared_blocks(prefixes),
+                loads[each],
+                self._last_chosen[each],
+            ),
+        )
+        self._held[chosen].add(prefixes)
+        self._placed += 1
+        self._last_chosen[chosen] = self._placed
+        return chosen
+
+    def forget(self, replica: int) -> None:
+        """The replica has lost what it held."""
+        self._held[replica] = _RecentPrompts(self._slots)
+
+    def _is_much_busier(self, load: int, least: int) -> bool:
+        """A fuller batch costs a request little, and waiting for a slot costs it more."""
+        allowed = self._slots // 2 if load < self._slots else self._slots // 8
+        return load - least > max(1, allowed)
+
+
+class _RecentPrompts:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._prompts: dict[int, Prefixes] = {}  # by their last checksum, the oldest first
+        self._prefixes: Counter[int] = Counter()
+
+    def shared_blocks(self, prefixes: Prefixes) -> int:
+        return bisect_left(prefixes, True, key=lambda prefix: prefix not in self._prefixes)
+
+    def add(self, prefixes: Prefixes) -> None:
+        if not prefixes:
+            return
+        for earlier_turn in self._prompts.keys() & prefixes:  # its slot goes on with this prompt
+            self._remove(earlier_turn)
+        self._prompts[prefixes[-1]] = prefixes
+        self._prefixes.update(prefixes)
+        if len(self._prompts) > self._most:
+            self._remove(next(iter(self._prompts)))
+
+    def _remove(self, key: int) -> None:
+        for prefix in self._prompts.pop(key):
+            self._prefixes[prefix] -= 1
+            if not self._prefixes[prefix]:
+                del self._prefixes[prefix]
+
+
+def _prefixes(request: Request) -> Prefixes:
+    most = _BLOCK_BYTES * _MOST_BLOCKS
+    prompt = array("I", request.input_ids[:most]).tobytes() or request.inputs[:most].encode(errors="replace")
+    # The same prompt gives other keys and values under another adapter.
+    checksum, prefixes = zlib.crc32((request.adapter_id or "").encode(errors="replace")), []
+    for end in range(_BLOCK_BYTES, min(len(prompt), most) + 1, _BLOCK_BYTES):
+        checksum = zlib.crc32(prompt[end - _BLOCK_BYTES : end], checksum)
+        prefixes.append(checksum)
+    return prefixes

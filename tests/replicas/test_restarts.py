@@ -1,0 +1,79 @@
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.process import replica_restarts
+from launcher.process.children import ChildFailed
+from launcher.process.replica_restarts import PAUSES, STEADY_SECONDS, ReplicaRestarts
+
+
+class Process:
+    name = "replica"
+
+    def __init__(self):
+        self.child, self.has_loaded = SimpleNamespace(running=True), True
+
+    def start(self):
+        self.child.running, self.has_loaded = True, False
+
+    def stop(self, timeout):
+        self.child.running = False
+
+    def is_ready(self):
+        return self.has_loaded
+
+    def failure(self):
+        return ChildFailed("It died", "mend it", 1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(replica_restarts, "time", clock)
+    return clock
+
+
+def pause_after_killing(process, restarts, clock):
+    """None if it is not started again."""
+    process.stop(0)
+    for half_seconds in range(400):
+        restarts.tend()
+        if process.child.running:
+            process.has_loaded = True
+            restarts.tend()
+            return half_seconds / 2
+        clock.now += 0.5
+    return None
+
+
+def test_pauses_grow_until_a_replica_stays_down_and_the_last_one_ends_the_server(clock):
+    first, second = Process(), Process()
+    restarts = ReplicaRestarts([first, second], one_at_a_time=False, needs_all=False)
+    assert [pause_after_killing(first, restarts, clock) for _ in range(6)] == [*PAUSES, None]
+    assert [pause_after_killing(second, restarts, clock) for _ in range(5)] == list(PAUSES)
+    with pytest.raises(ChildFailed, match="It died, after 5 restarts in a row"):
+        pause_after_killing(second, restarts, clock)
+
+
+def test_steady_service_wipes_out_earlier_deaths(clock):
+    process = Process()
+    restarts = ReplicaRestarts([process, Process()], one_at_a_time=False, needs_all=True)
+    for _ in range(2):
+        assert [pause_after_killing(process, restarts, clock) for _ in PAUSES] == list(PAUSES)
+        clock.now += STEADY_SECONDS
+    clock.now -= STEADY_SECONDS
+    with pytest.raises(ChildFailed):
+        pause_after_killing(process, restarts, clock)
+
+
+@pytest.mark.parametrize("one_at_a_time", [False, True])
+def test_restarts_take_turns_where_memory_is_short(clock, one_at_a_time):
+    first, second = Process(), Process()
+    restarts = ReplicaRestarts([first, second], one_at_a_time, needs_all=False)
+    first.stop(0), second.stop(0)
+    for clock.now in (0, 1, 2):
+        restarts.tend()
+    assert first.child.running and second.child.running != one_at_a_time
+    first.has_loaded = True
+    restarts.tend()
+    assert second.child.running and not restarts.all_serve

@@ -15,13 +15,15 @@ LONGEST_MESSAGE = 8192
 WINDOW_SECONDS = 10.0
 MOST_ALIKE = 50  # lines of one kind in a window
 MOST_OF_A_LEVEL = 1000  # lines of all kinds in a window, since a client can vary how a line begins
-# Lines about one request have a limit of their own, so that they and the others cannot crowd each other out.
-MOST_OF_REQUESTS = {"INFO": 20_000}  # at other levels, MOST_OF_A_LEVEL
+# Every request that is served leaves lines that are alike. They count only towards this limit.
+MOST_OF_REQUESTS = 20_000
 
 TRACEBACK = "Traceback (most recent call last):"
 _CUT = " [...] "
 _KIND_CHARACTERS = 60
-_OF_A_REQUEST = re.compile(r"(front: |shard: |replica \d+: )?Request ")
+_OF_A_REQUEST = re.compile(
+    r"(front: |shard: |replica \d+: )?Request \S+(?P<was_served> Generated | ran in )?"
+)
 _NUMBER = re.compile(r"\d+")
 
 
@@ -47,7 +49,7 @@ def _shortened(text: str) -> str:
 
 
 class RepeatLimit:
-    """A filter for loguru. Lines are of one kind if they begin alike, apart from their numbers."""
+    """A filter for loguru. Lines are of one kind if they begin alike, apart from numbers and ids."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -59,11 +61,12 @@ class RepeatLimit:
     def __call__(self, record: "Record") -> bool:
         if time.monotonic() >= self._window_ends:
             self.end_window()
-        level, start = record["level"].name, record["message"][: 2 * _KIND_CHARACTERS]
-        if _OF_A_REQUEST.match(start):
-            limits = {(level, "requests"): MOST_OF_REQUESTS.get(level, MOST_OF_A_LEVEL)}
+        level, start = record["level"].name, record["message"][: 4 * _KIND_CHARACTERS]
+        request = _OF_A_REQUEST.match(start)
+        if request and request["was_served"]:
+            limits = {(level, "requests"): MOST_OF_REQUESTS}
         else:
-            kind = _NUMBER.sub("0", start)[:_KIND_CHARACTERS]
+            kind = _NUMBER.sub("0", start[request.end() :] if request else start)[:_KIND_CHARACTERS]
             limits = {(level, f"like {kind}"): MOST_ALIKE, (level, "others"): MOST_OF_A_LEVEL}
         with self._lock:
             if all(self._counts[group] < most for group, most in limits.items()):

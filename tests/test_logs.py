@@ -104,15 +104,15 @@ def test_repeated_lines_are_counted_and_others_still_pass(capsys, monkeypatch):
     monkeypatch.setattr(log_text, "WINDOW_SECONDS", 3600)
     configure_logging()
     for number in range(500):
-        logger.warning("Batch {} was refused", number)
+        logger.warning("Request {} was refused", number)
     logger.warning("Something else")
     before_last_line()
-    logger.warning("Batch 500 was refused")
+    logger.warning("Request 500 was refused")
     assert entries(capsys)[log_text.MOST_ALIKE - 1 :] == [
-        "Batch 49 was refused",
+        "Request 49 was refused",
         "Something else",
-        "450 repeated lines were left out, such as: Batch 499 was refused",
-        "Batch 500 was refused",
+        "450 repeated lines were left out, such as: Request 499 was refused",
+        "Request 500 was refused",
     ]
 
 
@@ -120,12 +120,15 @@ def test_repeated_lines_are_counted_and_others_still_pass(capsys, monkeypatch):
 def test_lines_about_requests_have_a_limit_of_their_own(capsys, monkeypatch, child):
     monkeypatch.setattr(log_text, "WINDOW_SECONDS", 3600)
     monkeypatch.setattr(log_text, "MOST_OF_A_LEVEL", 60)
-    monkeypatch.setitem(log_text.MOST_OF_REQUESTS, "INFO", 100)
+    monkeypatch.setattr(log_text, "MOST_OF_REQUESTS", 100)
     configure_logging()
     lines = [f"{child}Request job-{number} ran in slot 0" for number in range(120)]
     for line in [*lines, "Something else"]:
         logger.info(line)
     assert entries(capsys) == [*lines[:100], "Something else"]
+    for number in range(55):
+        logger.warning(f"{child}Request {chr(65 + number)}: POST / failed")
+    assert len(entries(capsys)) == log_text.MOST_ALIKE
 
 
 def test_varying_the_text_does_not_lift_the_limit_or_hide_an_error(capsys, monkeypatch):

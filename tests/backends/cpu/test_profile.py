@@ -1,0 +1,21 @@
+import pytest
+
+from shard.backends.cpu.profile import PROFILE
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.types import SetupError
+from tests.support.models import featured_model
+
+
+@pytest.mark.parametrize(("length", "is_batched"), [(128, True), (129, False)])
+def test_the_launcher_is_told_which_path_the_shard_will_take(length, is_batched):
+    folder = featured_model("phi3")  # its RoPE changes past 128 tokens
+    spec = ModelSpec.read(folder)
+    config = ShardConfig(str(folder), max_total_tokens=length, speculate=3, lora_adapters=(("poet", "/a"),))
+    features = PROFILE.capabilities(spec, config)
+    assert (features.appends, features.max_drafts) == (is_batched, 3 * is_batched)
+    if is_batched:
+        PROFILE.check(spec, config)
+    else:
+        with pytest.raises(SetupError, match="poet cannot be served.*longrope"):
+            PROFILE.check(spec, config)

@@ -1,0 +1,244 @@
+"""The Helm chart, against helm, a real API server, and our own settings and commands."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from launcher.commands.serve import Serving
+from launcher.settings.front import settle_front
+from launcher.settings.hosting import adapt_to_host
+from launcher.settings.setting import Group
+from launcher.settings.table import TABLE
+from shard import __version__
+from shard.config import ShardConfig
+from tests.support.containers import Dockerfile, why_no_containers
+from tests.support.kubernetes import CHART, api_server, helm, pod_of, render, variables_of
+from tests.support.servers import ROOT, clean_environment, launched
+from tests.support.settings import settings_of
+
+IMAGE = Dockerfile(ROOT / "deploy/Dockerfile").env
+SHARED = {"accessMode": "ReadWriteMany", "storageClass": "efs"}
+EXPORTING = {"export": {"enabled": True}, "cache": SHARED, "settings": {"HF_NUM_CORES": 2}}
+EVERYTHING = {
+    **EXPORTING,
+    "model": {"id": "team/model", "revision": "v2"},
+    "settings": {
+        "HF_NUM_CORES": 8,
+        "NEURON_SHARD_REPLICAS": "auto",
+        "NEURON_SHARD_PREFIX_CACHING": False,
+        "NEURON_SHARD_DEVICE_TIMEOUT": 300,
+        "PAYLOAD_LIMIT": 20_000_000,
+        "LORA_ADAPTERS": "sql=/adapters/$(sql),team/chat@v1",
+    },
+    "hubToken": {"secretName": "hub"},
+    "apiKey": {"secretName": "clients"},
+    "neuron": {"count": 12, "deviceGroup": 993},
+    "resources": {"limits": {"memory": "700Gi"}},
+    "autoscaling": {"enabled": True, "queuedPerPod": 0.5},
+    "shutdown": {"drainSeconds": 600},
+    "schedulerName": "my-scheduler",
+    "extraVolumes": [{"name": "adapters", "persistentVolumeClaim": {"claimName": "adapters"}}],
+    "extraVolumeMounts": [{"name": "adapters", "mountPath": "/adapters", "readOnly": True}],
+}
+ON_CPUS = {"neuron": {"count": 0}, "pods": 3, "cache": {"persistent": False}}
+DOCUMENTED = yaml.safe_load(
+    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)[1]
+)
+CASES = {"defaults": {}, "documented": DOCUMENTED, "everything": EVERYTHING, "cpus": ON_CPUS}
+
+
+def settings_in(workload):
+    environ = IMAGE | variables_of(workload)
+    settings = settings_of(**environ)
+    adapt_to_host(settings, environ, is_bare_serve=False)
+    settle_front(settings)
+    assert settings.notes == []
+    return settings
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_helm_lint_passes(case):
+    done = helm("lint", "--strict", CHART, values=CASES[case])
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_pod_agrees_with_the_server_that_it_runs(case):
+    made = render(**CASES[case])
+    pod, settings = pod_of(made["Deployment"]), settings_in(made["Deployment"])
+    [container], serving = pod["containers"], settings.fill(Serving)
+    delay = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
+
+    def patience(probe):
+        return container[probe]["periodSeconds"] * container[probe]["failureThreshold"]
+
+    assert container["image"].endswith(f":{__version__}") and not {"args", "command"} & container.keys()
+    assert (serving.hostname, serving.port) == ("0.0.0.0", container["ports"][0]["containerPort"])
+    assert serving.port > 1023 and pod["securityContext"]["runAsUser"] > 0
+    assert pod["terminationGracePeriodSeconds"] >= delay + serving.graceful_termination_timeout + 10
+    assert made["Deployment"]["spec"]["progressDeadlineSeconds"] > patience("startupProbe") >= 7200
+    assert patience("livenessProbe") > settings.options().device_timeout
+    environ = IMAGE | variables_of(made["Deployment"])
+    written = [environ[name] for name in ("HOME", "TEMP", "NEURON_SHARD_CACHE", "HF_XET_CACHE")]
+    written += [settings.options().hub_cache, ShardConfig.socket_path, container["workingDir"]]
+    assert all(path.startswith(mounts) for path in written)
+
+
+def test_values_reach_the_server_and_the_job():
+    made = render(**EVERYTHING)
+    pod, server, job = pod_of(made["Deployment"]), settings_in(made["Deployment"]), settings_in(made["Job"])
+    [container], [exporter] = pod["containers"], pod_of(made["Job"])["containers"]
+
+    assert [server.value(name) for name in ("payload_limit", "prefix_caching")] == [20_000_000, False]
+    assert server.options().lora_adapters[0].location == "/adapters/$(sql)"
+    assert server.value("model_id") == exporter["command"][-1] == pod["initContainers"][0]["command"][-1]
+    assert (server.value("revision"), server.value("served_model_name")) == (None, ("team/model",))
+    assert [job.value(name) for name in ("model_id", "revision", "num_cores")] == ["team/model", "v2", 8]
+    assert container["resources"]["limits"] == {"memory": "700Gi", "aws.amazon.com/neuron": 12}
+    assert "aws.amazon.com" not in str([exporter["resources"], pod["initContainers"][0]["resources"]])
+    assert pod["securityContext"]["supplementalGroups"] == [993]
+    assert [each["name"] for each in container["env"] if "valueFrom" in each] == ["HF_TOKEN", "API_KEY"]
+    assert [each["name"] for each in exporter["env"] if "valueFrom" in each] == ["HF_TOKEN"]
+    assert "replicas" not in made["Deployment"]["spec"]
+    assert (
+        not made["Service"]["spec"]["selector"].items()
+        <= made["Job"]["spec"]["template"]["metadata"]["labels"].items()
+    )
+
+
+def test_an_artifact_is_served_behind_tgis_router_too():
+    made = render(**EXPORTING | {"settings": {"HF_NUM_CORES": 2, "NEURON_SHARD_ROUTER": "tgi"}})
+    assert settings_in(made["Deployment"]).value("router") == "tgi"
+
+
+def test_the_job_gets_every_setting_that_shapes_an_artifact():
+    by_other_values = ("model_id", "revision", "token", "hub_cache", "replicas")
+    rows = [
+        row for row in TABLE if row.group in (Group.MODEL, Group.SHAPE) and row.name not in by_other_values
+    ]
+    shaping = {name for row in rows for name in row.variables + row.fallbacks} - {"LORA_ADAPTERS"}
+    job = render(**EXPORTING | {"settings": dict.fromkeys(shaping, 1)})["Job"]
+
+    assert len(shaping) > 20 and shaping - variables_of(job).keys() == set()
+
+
+def test_only_what_shapes_the_artifact_exports_it_again():
+    def artifact(settings, **values):
+        made = render(**EXPORTING | values | {"settings": {"HF_NUM_CORES": 2, **settings}})
+        return variables_of(made["Deployment"])["MODEL_ID"]
+
+    room = {"NEURON_SHARD_MAX_LORAS": 4, "NEURON_SHARD_MAX_LORA_RANK": 16}
+    assert artifact({}) == artifact({"MAX_CONCURRENT_REQUESTS": 9, "NEURON_SHARD_REPLICAS": 3})
+    assert artifact(room) == artifact(room | {"LORA_ADAPTERS": "a=/a"})
+    others = [
+        artifact({"MAX_BATCH_SIZE": 9}),
+        artifact({"LORA_ADAPTERS": "a=/a"}),
+        artifact({}, model={"id": "b"}),
+    ]
+    assert len({artifact({}), *others}) == 4
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"model": {"id": ""}}, "Set model.id"),
+        ({"image": {"repository": ""}}, "Set image.repository"),
+        ({"replicas": 3}, "replicas"),
+        ({"neuron": {"resource": "nvidia.com/gpu"}}, "aws.amazon.com/neuron"),
+        ({"settings": {"HF_TOKEN": "x"}}, "use hubToken.secretName"),
+        ({"settings": {"PORT": 80}}, "use service.port"),
+        ({"pods": 2}, "ReadWriteOnce"),
+        ({"autoscaling": {"enabled": True}}, "ReadWriteOnce"),
+        ({"rollingUpdate": {"maxUnavailable": 0}}, "no pod could be replaced"),
+        ({"cache": {"persistent": False, "existingClaim": "mine"}}, "needs cache.persistent"),
+        (EXPORTING | {"cache": {}}, "hands its artifact over"),
+        (EXPORTING | {"settings": {}}, "settings.HF_NUM_CORES"),
+        (EXPORTING | {"settings": {"HF_NUM_CORES": 2, "NEURON_SHARD_PREFIX_CACHING": True}}, "NEURON_ENGINE"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cause(values, cause):
+    done = helm("template", "chat", CHART, values=values)
+    assert done.returncode == 1 and cause in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_a_real_api_server_installs_it_under_the_restricted_pod_policy(tmp_path):
+    with api_server(tmp_path) as (client, kubeconfig):
+        namespace = {"name": "models", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+        client.post("/api/v1/namespaces", json={"metadata": namespace}).raise_for_status()
+
+        def admit(pod):
+            body = {"metadata": {"name": "pod"}, "spec": pod}
+            return client.post("/api/v1/namespaces/models/pods?dryRun=All&fieldValidation=Strict", json=body)
+
+        upgrade = EVERYTHING | {"export": {"enabled": True, "resources": {"requests": {"memory": "64Gi"}}}}
+        for release, values in [*CASES.items(), ("everything", upgrade), ("long." + "n" * 48, EVERYTHING)]:
+            flags = ("--install", "--namespace", "models")
+            done = helm("upgrade", release, CHART, *flags, values=values, kubeconfig=kubeconfig)
+            assert done.returncode == 0 and "unknown field" not in done.stderr, done.stderr
+            made = render(release, **values)
+            for kind in made.keys() & {"Deployment", "Job"}:
+                assert (reply := admit(pod_of(made[kind]))).status_code == 201, reply.text
+
+        listed = client.get("/apis/autoscaling/v2/namespaces/models/horizontalpodautoscalers").json()["items"]
+        assert [each["spec"]["metrics"][0]["pods"]["target"]["averageValue"] for each in listed] == [
+            "500m"
+        ] * 2
+        assert admit(pod_of(made["Job"]) | {"securityContext": {"runAsUser": 0}}).status_code == 403
+
+
+@pytest.mark.slow
+def test_the_pods_commands_export_and_serve_as_a_user_with_no_account(tiny_model, tmp_path):
+    if reason := why_no_containers():
+        pytest.skip(reason)
+    shape = {
+        "HF_NUM_CORES": 1,
+        "MAX_BATCH_SIZE": 1,
+        "MAX_TOTAL_TOKENS": 32,
+        "NEURON_SHARD_NEURON_ENGINE": "native",
+    }
+    settings = {**shape, "NEURON_SHARD_EMULATE": True, "HOSTNAME": "127.0.0.1"}
+    values = {"model": {"id": str(tiny_model())}, "settings": settings, "autoscaling": {"enabled": True}}
+    made = render(**EXPORTING | values)
+    pod = pod_of(made["Deployment"])
+    (tmp_path / "neuron-shard").write_text(
+        f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m launcher "$@"\n'
+    )
+    (tmp_path / "neuron-shard").chmod(0o755)
+    as_user = ("unshare", "--user", f"--map-user={pod['securityContext']['runAsUser']}")
+
+    def here(text):
+        return (
+            f"{tmp_path}{text}" if text.startswith(("/cache", "/tmp")) and text != str(tiny_model()) else text
+        )
+
+    def environment(workload):
+        moved = {name: here(value) for name, value in (IMAGE | variables_of(workload)).items()}
+        return moved | {"PATH": f"{tmp_path}:{os.defpath}", "PYTHONPATH": ROOT, "PORT": 0}
+
+    def run(container, workload):
+        argv, env = [*as_user, *map(here, container["command"])], clean_environment(**environment(workload))
+        done = subprocess.run(argv, env=env, cwd=here("/tmp"), capture_output=True, text=True, timeout=240)
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    os.mkdir(here("/tmp"))
+    [exporter] = pod_of(made["Job"])["containers"]
+    assert "Exported" in run(exporter, made["Job"])
+    assert "is there already" in run(exporter, made["Job"])
+    assert "Waiting" in run(pod["initContainers"][0], made["Deployment"])
+    with launched(*as_user, "neuron-shard", env=environment(made["Deployment"]), cwd=here("/tmp")) as server:
+        server.wait_until_ready()
+        assert server.get(pod["containers"][0]["startupProbe"]["httpGet"]["path"]).status_code == 200
+        assert server.generate("Paris", max_new_tokens=2).status_code == 200
+        assert server.get("/v1/models").json()["data"][0]["id"] == str(tiny_model())
+        metric = made["HorizontalPodAutoscaler"]["spec"]["metrics"][0]["pods"]["metric"]["name"]
+        assert f"\n{metric} 0" in server.get("/metrics").text
+        server.process.terminate()
+        assert server.wait() == 0

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from dataclasses import asdict, replace
 
 from launcher.commands.doctor import finding_lines
@@ -17,6 +18,9 @@ from launcher.settings.table import BY_NAME, TABLE
 from shard.types import SetupError
 
 _LARGEST = "inf2.48xlarge"
+_DISTINCT = [
+    each for each in INSTANCES if not each.name.startswith("trn1n")
+]  # it differs only in its network
 _DECIDED_FOR_EACH = ("device memory", "host memory", "cores", "family")
 _HEADINGS = ("", "instance", "replicas", "cores each", "slots each", "most slots", "weights", "engine")
 _SPEED_HEADINGS = ("est. tokens/s a request", "in all")
@@ -29,7 +33,7 @@ def recommend(options: Options, as_json: bool = False) -> int:
         )
     if options.backend == "cpu" or options.emulate:
         raise SetupError("--recommend sizes Neuron instances", "leave out --backend cpu and --emulate.")
-    instances = [instance_named(options.instance_type)] if options.instance_type else INSTANCES
+    instances = [instance_named(options.instance_type)] if options.instance_type else _DISTINCT
     # The checks that no layout can change are made once.
     planner = Planner(replace(options, instance_type=options.instance_type or _LARGEST), "doctor")
     failures = {name: each for name, each in planner.findings.items() if each.status == "fail"}
@@ -103,7 +107,7 @@ def _as_text(options: Options, found: list[Layout], failures: dict[str, Finding]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [f"{options.model_id} with a context of {found[0].config.max_total_tokens} tokens:", ""]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    lines += ["", SPEED_METHOD, ""]
+    lines += ["", textwrap.fill(SPEED_METHOD, 100), ""]
     for number, layout in enumerate(found, 1):
         command = shlex.join(["neuron-shard", "serve", *_flags(_settings(options, layout))])
         lines.append(f"{number:<{widths[0]}}  {command}")

@@ -22,7 +22,8 @@ USUAL_SLOTS = 32
 SPEED_METHOD = (
     "Speeds are estimates, and upper bounds: none was measured. A step is taken to last as long as reading "
     "the weights and a half-full KV cache of every slot at the bandwidth that AWS gives, 820 GB/s for a "
-    "chip of two cores. Prompts, computing, traffic between cores and the host's work are left out."
+    "chip of two cores. Prompts, computing, traffic between cores and the host's work are left out, and so "
+    "is speculation."
 )
 
 
@@ -44,7 +45,7 @@ class Layout:
 
 
 def layouts(options: Options, checkpoint: Checkpoint, instances: Iterable[Instance]) -> list[Layout]:
-    """Smallest instance first, and on each the fewest cores first. What the options give is kept."""
+    """Smallest instance first, and on each the fewest cores first, with int8 last. Given options are kept."""
     ordered = sorted(instances, key=lambda instance: (instance.cores, instance.memory))
     return [layout for instance in ordered for layout in _on_instance(options, checkpoint, instance)]
 
@@ -52,7 +53,7 @@ def layouts(options: Options, checkpoint: Checkpoint, instances: Iterable[Instan
 def _on_instance(options: Options, checkpoint: Checkpoint, instance: Instance) -> list[Layout]:
     def on(counts: Iterable[int | None]) -> list[Layout]:
         best = (next(_on_cores(replace(options, num_cores=n), checkpoint, instance), None) for n in counts)
-        return [layout for layout in best if layout]
+        return sorted(filter(None, best), key=lambda layout: layout.config.quantize is not None)
 
     if options.num_cores or _is_compiled(checkpoint):
         return on([options.num_cores])

@@ -55,7 +55,10 @@ def check_device(host: Host, required: bool) -> Finding:
             "use an inf2 or trn1 instance.",
         )
     if closed := [device.name for device in host.devices if not os.access(device, os.R_OK | os.W_OK)]:
-        raise SetupError(f"This user may not open /dev/{closed[0]}", "run as root, or change its mode.")
+        raise SetupError(
+            f"This user may not open /dev/{closed[0]}",
+            "join the group that owns it, run as root, or change its mode.",
+        )
     cores, reason = host.visible_cores()
     return ok(f"{cores} of {host.cores} cores visible ({reason})")
 

@@ -1,4 +1,9 @@
-"""The config.json of models that people deploy, with the keys that describe the model."""
+"""The config.json of models that people deploy, with the keys that describe the model.
+
+These agree with copies of their configs in public repositories: Llama 3.1 8B, Mistral 7B v0.3, Qwen2.5-7B,
+Qwen3-8B, Phi-4, Granite-3.3-8B, SmolLM3-3B, Mistral-Small-24B and Gemma-3-1B. Some copies were excerpts, and
+that of Qwen3-8B lacks head_dim. The others were written from memory, and not compared with a copy.
+"""
 
 
 def _config(model_type, vocab, hidden, inner, layers, heads, kv_heads, positions, **rest):

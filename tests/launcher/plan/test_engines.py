@@ -1,6 +1,7 @@
 """Which Neuron engine is chosen, and what is checked for it."""
 
 import os
+import sys
 
 import pytest
 
@@ -130,6 +131,7 @@ def test_doctor_names_the_entry_points_that_an_sdk_lacks(machine, checked, tmp_p
         (tmp_path / "sdk" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "sdk" / name).write_text("def neuron_xla_compile(): ...")
     monkeypatch.syspath_prepend(tmp_path / "sdk")
+    monkeypatch.delitem(sys.modules, "torch_neuronx", raising=False)  # the emulator's, from an earlier test
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sdk"), prepend=os.pathsep)
     machine.install(WITHOUT_LIBRARY)
     found = checked(LLAMA_2_7B).findings["entry points"]

@@ -72,14 +72,14 @@ def test_an_8b_model_fills_the_largest_instance_in_several_ways(advice):
     rows = advice(LLAMA_3_1_8B, "--max-total-tokens 4096", "ml.inf2.48xlarge")[0]["layouts"]
 
     assert [(row["replicas"], row["num_cores"], row["quantize"]) for row in rows] == [
-        (24, 1, "int8"),
         (12, 2, None),
         (6, 4, None),
         (3, 8, None),
         (1, 24, None),
+        (24, 1, "int8"),
     ]
     # 15.0 GB of weights without the embedding, and 32 half-full slots of 0.54 GB, at 8 x 410 GB/s.
-    assert rows[3]["estimated_tokens_per_second"] == {"request": 140, "instance": 13000}
+    assert rows[2]["estimated_tokens_per_second"] == {"request": 140, "instance": 13000}
 
 
 def test_the_text_has_a_command_for_each_row_and_calls_its_speeds_estimates(advice):

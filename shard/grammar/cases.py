@@ -33,6 +33,10 @@ _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number"
 Values = dict[tuple[str, Any], Any]  # keyed with the type, since True == 1 in Python
 
 
+class _DemandedTag(dict[str, Any]):
+    """A part that binds what we write, although the schema does not say it."""
+
+
 class Case(NamedTuple):
     """One way to satisfy a schema."""
 
@@ -45,6 +49,9 @@ class Case(NamedTuple):
         return [
             kind for kind in KEYWORDS if kind in self.types or (kind == "number" and "integer" in self.types)
         ]
+
+    def as_validated(self) -> "Case":
+        return self._replace(parts=tuple(part for part in self.parts if not isinstance(part, _DemandedTag)))
 
 
 _ANY = Case()
@@ -182,7 +189,7 @@ class Cases:
 
     def _requiring(self, case: Case, name: str) -> Case:
         is_listed = any(name in self.document.field(part, "properties", dict) for part in case.parts)
-        return case._replace(parts=(*case.parts, {"required": [name]})) if is_listed else case
+        return case._replace(parts=(*case.parts, _DemandedTag(required=[name]))) if is_listed else case
 
     def _are_tagged(self, branches: list[list[Case]]) -> bool:
         """Whether constants tell the branches apart. That is usual, and saves comparing each pair."""

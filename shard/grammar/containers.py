@@ -53,19 +53,27 @@ class Containers:
                 raise self._document.fault(
                     case.parts[0], f"an object has {count} {what}, and the limit is {limit}"
                 )
-        patterns = {}
-        for owner in case.parts:
-            for pattern in field(owner, "patternProperties", dict):
-                self._cases.spend(len(case.parts))
-                patterns[self._scalars.pattern(owner, pattern)] = self._cases.of_all(
-                    field(part, "patternProperties", dict).get(
-                        pattern, part.get("additionalProperties", True)
-                    )
-                    for part in case.parts
-                )
+        patterns = self._patterns(case)
         rest = self._cases.of_all(part.get("additionalProperties", True) for part in case.parts)
         listed = {name: self._member(case, name) for name in names}
         return Members(case, listed, required, patterns, rest, *self._cases.size_range(case, "Properties"))
+
+    def _patterns(self, case: Case) -> dict[str, list[Case]]:
+        schemas: dict[str, dict[int, list[Any]]] = {}  # by pattern, which may have two spellings, and by part
+        for place, part in enumerate(case.parts):
+            for pattern, schema in self._document.field(part, "patternProperties", dict).items():
+                self._cases.spend(len(case.parts))
+                schemas.setdefault(self._scalars.pattern(part, pattern), {}).setdefault(place, []).append(
+                    schema
+                )
+        return {
+            pattern: self._cases.of_all(
+                schema
+                for place, part in enumerate(case.parts)
+                for schema in by_part.get(place, [part.get("additionalProperties", True)])
+            )
+            for pattern, by_part in schemas.items()
+        }
 
     def members_to_write(self, case: Case) -> Members:
         """As in TGI, an object that lists properties and says nothing of others gets no others."""

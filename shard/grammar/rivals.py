@@ -128,7 +128,7 @@ class Rivals:
 
     def _written_members(self, rival: Case) -> Members:
         if id(rival) not in self._members:
-            self._members[id(rival)] = self._containers.members(rival)
+            self._members[id(rival)] = self._containers.members(rival.as_validated())
         return self._members[id(rival)]
 
     def _object_misses(self, ours: Members, theirs: Members) -> bool:

@@ -118,6 +118,24 @@ class Owner(BaseModel):
     home: AnyUrl | None = None
 
 
+CAT_OR_DOG = {
+    "oneOf": [record("kind", kind={"const": "cat"}), record(kind={"const": "dog"})],
+    "discriminator": {"propertyName": "kind"},
+}
+NAMED = {"type": "object", "properties": {"name": WORD, "kind": {"const": "fish"}}, "required": ["name"]}
+
+
+@pytest.mark.parametrize("schema", [{"oneOf": [CAT_OR_DOG, NAMED]}, {**NAMED, "not": CAT_OR_DOG}])
+def test_a_value_without_a_tag_can_match_a_rival_that_has_a_discriminator(schema):
+    check(schema, ['{"name": "a", "kind": "fish"}'], ['{"name": "a"}'])
+
+
+def test_two_spellings_of_one_pattern_both_apply():
+    patterns = {r"^\d$": INTEGER, "^[0-9]$": {"minimum": 5}}
+    schema = {"type": "object", "patternProperties": patterns, "additionalProperties": False}
+    check(schema, ['{"1": 5}'], ['{"1": "a"}', '{"1": 4}'])
+
+
 def test_what_pydantic_writes_is_enforced_and_pydantic_reads_it_back():
     pack = Pack(members=[Cat(), Pack()])
     owner = Owner(

@@ -5,6 +5,7 @@ input arrives. Where that input ends the HTTP side or stops the shard, the time 
 """
 
 import argparse
+import gc
 import json
 import signal
 import sys
@@ -95,6 +96,16 @@ def optional_properties(server, client):
     def send(number):
         properties = {f"{number}{index:x}": {} for index in range(35_000)}
         return post(client, "/generate", with_schema({"type": "object", "properties": properties}))
+
+    with ThreadPoolExecutor(6) as pool:
+        return ", ".join(sorted(set(pool.map(send, range(6))))) + " each"
+
+
+@row
+def slow_grammars(server, client):
+    def send(number):
+        pattern = r"[\p{L}&\p{N}]?" * 20_000 + str(number)  # within every limit but those on compiling
+        return post(client, "/generate", generate(grammar={"type": "regex", "value": pattern}))
 
     with ThreadPoolExecutor(6) as pool:
         return ", ".join(sorted(set(pool.map(send, range(6))))) + " each"
@@ -337,6 +348,7 @@ def main():
     verdicts, server = [], None
     with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         model = write_endless_model(folder)
+        gc.freeze()  # collecting torch's objects would stop the innocent client, and look like a gap
         for name in args.rows or ROWS:
             if server is None or server.process.poll() is not None:
                 flags = ("--model-id", model, "--router", router, *FLAGS)

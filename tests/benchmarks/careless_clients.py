@@ -5,6 +5,7 @@ input arrives. Where that input ends the HTTP side or stops the shard, the time 
 """
 
 import argparse
+import atexit
 import gc
 import json
 import signal
@@ -349,6 +350,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         model = write_endless_model(folder)
         gc.freeze()  # collecting torch's objects would stop the innocent client, and look like a gap
+        atexit.register(gc.unfreeze)  # or torch's extensions report those objects as leaks
         for name in args.rows or ROWS:
             if server is None or server.process.poll() is not None:
                 flags = ("--model-id", model, "--router", router, *FLAGS)

@@ -41,6 +41,7 @@ def _native_kernel(config: str, *operands: Tensor) -> Tensor:
 _CUSTOM_CALLS: dict[str, Callable[..., Value]] = {
     "AwsNeuronArgMax": lambda config, operand: operand.argmax(int(config)),
     "AwsNeuronCustomNativeKernel": _native_kernel,
+    "AwsNeuronGelu": lambda config, operand: functional.gelu(operand),
     "AwsNeuronGeluApprxTanh": lambda config, operand: functional.gelu(operand, approximate="tanh"),
     "AwsNeuronRmsNorm": _rms_norm,
     "AwsNeuronTopK": lambda config, operand: tuple(operand.topk(int(config))),

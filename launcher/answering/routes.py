@@ -1,0 +1,87 @@
+"""The built-in front's server, with this task's routes in place of those that generate."""
+
+from typing import Any, cast
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter
+
+from launcher.answering import bodies
+from launcher.answering.service import AnswerService
+from launcher.front.core.errors import ApiError
+from launcher.front.core.request_lifetime import Exchange, Handler
+from launcher.front.server import create_server
+from shard import __version__
+from shard.answering.spans import Answer
+
+_ANSWERING = ("/invocations", "/")
+_OF_ANY_TASK = ("/health", "/ping", "/", "/metrics")
+
+
+def create_answer_server(service: AnswerService) -> uvicorn.Server:
+    server = create_server(service)
+    app = cast(FastAPI, server.config.app)
+    for route in [route for route in app.routes if isinstance(route, APIRoute)]:
+        if "POST" in route.methods or route.path not in _OF_ANY_TASK:
+            app.routes.remove(route)
+            if route.path not in (*_ANSWERING, "/info"):
+                app.add_api_route(route.path, _refuse, methods=list(route.methods), include_in_schema=False)
+    _add_routes(app, service)
+    document = _describe(app)
+    app.openapi = lambda: document  # type: ignore[method-assign]
+    return server
+
+
+async def _refuse() -> Response:
+    raise ApiError(
+        404,
+        "route",
+        "This route is for text generation, and this server's task is question answering: "
+        f"POST {bodies.EXAMPLE} to /invocations",
+    )
+
+
+def _add_routes(app: FastAPI, service: AnswerService) -> None:
+    config, encoder = service.config, service.encoder
+
+    async def answer() -> Response:
+        return Exchange(service, cast(Handler, AnswerService.answer), counted=True)
+
+    for path in _ANSWERING:
+        app.post(path, summary="Answer questions", response_model=Answer | list[Answer | list[Answer]])(
+            answer
+        )
+
+    @app.get("/info", summary="Describe the model and the limits")
+    async def info() -> dict[str, str | int | None]:
+        return {
+            "model_id": config.model_id,
+            "model_sha": config.model_sha,
+            "model_dtype": encoder.dtype,
+            "model_device_type": encoder.backend + ("-emulated" if encoder.emulate else ""),
+            "model_pipeline_tag": "question-answering",
+            "max_batch_size": encoder.max_batch_size,
+            "max_concurrent_requests": config.max_concurrent_requests,
+            "max_client_batch_size": config.max_client_batch_size,
+            "max_input_tokens": encoder.max_input_tokens,
+            "max_question_characters": bodies.MAX_QUESTION_CHARACTERS,
+            "max_context_characters": bodies.MAX_CONTEXT_CHARACTERS,
+            "max_windows": bodies.MAX_WINDOWS,
+            "max_top_k": bodies.MAX_TOP_K,
+            "router": "neuron-shard",
+            "version": __version__,
+        }
+
+
+def _describe(app: FastAPI) -> dict[str, Any]:
+    """The routes read their own bodies, so FastAPI does not know them."""
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    shapes = TypeAdapter(bodies.BareBody | bodies.InputsBody | list[bodies.Questions])
+    schema = shapes.json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= schema.pop("$defs")
+    for path in _ANSWERING:
+        content = {"application/json": {"schema": schema}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return document

@@ -1,0 +1,69 @@
+"""Which graphs the encoder has on Neuron, and what an export records of them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from shard.backends.neuron.native.record import CompiledGraph
+from shard.backends.neuron.native.shapes import Shape
+from shard.config import ShardConfig
+from shard.files import read_bytes
+from shard.types import SetupError
+
+# Raise it whenever compiled graphs would no longer suit the weights or inputs that the host gives them,
+# and go on loading the old ones: an artifact's manifest has it among its parameters.
+REVISION = 1
+RECORD_FILE = "encoder.json"
+
+_SHORT_WIDTH = 128
+_FEW_ROWS = (1, 4)
+
+
+class EncoderRecord(BaseModel, frozen=True):
+    """The ordered inputs and outputs of each NEFF. The manifest beside it has this file's checksum."""
+
+    graphs: list[CompiledGraph]
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD_FILE).write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "EncoderRecord":
+        try:
+            return cls.model_validate_json(read_bytes(folder / RECORD_FILE))
+        except ValidationError as error:
+            raise SetupError(
+                f"{folder / RECORD_FILE} is damaged: {error.errors()[0]['msg']}",
+                "run `neuron-shard export` again.",
+            ) from error
+
+
+def widths(config: ShardConfig) -> tuple[int, ...]:
+    length = config.max_input_tokens
+    return config.prompt_buckets or tuple(sorted({min(_SHORT_WIDTH, length), length}))
+
+
+def plan_shapes(config: ShardConfig) -> list[Shape]:
+    """Like a decoder's prompt graph, each starts from nothing and reaches only its own tokens."""
+    rows = sorted({min(count, config.max_batch_size) for count in (*_FEW_ROWS, config.max_batch_size)})
+    return [Shape("prompt", count, width, width) for width in widths(config) for count in rows]
+
+
+def assign(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[Shape, list[int]]]:
+    """Calls that take windows of these lengths, each with the numbers of its windows.
+
+    The longest window that is left decides a call's width. Shorter ones fill the rows that it has to spare.
+    """
+    waiting = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+
+    def width_for(number: int) -> int:
+        return min(shape.width for shape in shapes if shape.width >= lengths[number])
+
+    while waiting:
+        width = width_for(waiting[0])
+        count = sum(width_for(number) == width for number in waiting)
+        choices = sorted(shape for shape in shapes if shape.width == width)
+        shape = next((shape for shape in choices if shape.rows >= count), choices[-1])
+        yield shape, waiting[: shape.rows]
+        waiting = waiting[shape.rows :]

@@ -1,0 +1,66 @@
+"""The graphs of question answering, against stock graphs and on real XLA."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from shard.answering.graphs import trace_graphs
+from shard.answering.windows import Passage
+from tests.answering import models
+from tests.answering.questions import CAFE
+from tests.audit import hlo_text, test_xla
+from tests.audit.ours import SUBJECTS, Subject
+from tests.audit.test_against_stock import new_facts
+from tests.audit.test_xla import xla  # noqa: F401
+
+_TRACED_BERT = "torch-neuronx writes it for every exact GELU, so each BERT that AWS traces has it"
+NEW_IN_GRAPHS = {
+    "opcode AwsNeuronGelu": _TRACED_BERT,
+    "form AwsNeuronGelu ranks 3": _TRACED_BERT,
+    **{f"types AwsNeuronGelu {dtype} -> {dtype}": _TRACED_BERT for dtype in ("f32", "bf16", "f16")},
+}
+ENCODERS = [
+    ("distilbert", {}, "float32"),
+    ("bert", {"hidden_act": "relu"}, "float16"),
+    ("roberta", {"hidden_act": "gelu_new"}, "bfloat16"),
+]
+
+
+def trace_encoder(folder, **settings):
+    return [traced.module for traced in trace_graphs(models.settings(folder, "neuron", **settings)).values()]
+
+
+def run_encoder(folder, **settings):
+    """Three windows of different lengths, which leave one row to spare."""
+    tokenizer = models.tokenizer_of(folder)
+    windows = [Passage(tokenizer, "a", context, 48, 0).window(0) for context in (CAFE, "b", CAFE[:20])]
+    with tempfile.TemporaryDirectory() as scratch:
+        models.load(folder, "neuron", Path(scratch), length=48, **settings).encode(windows)
+
+
+def test_only_the_exact_gelu_is_in_no_stock_graph(tmp_path):
+    modules = []
+    for family, config, _ in ENCODERS:
+        folder = models.write_encoder(tmp_path / family, family, **config)
+        for dtype in ("float32", "bfloat16", "float16"):
+            modules += trace_encoder(folder, dtype=dtype)
+    assert new_facts(modules) == set(NEW_IN_GRAPHS)
+
+
+def _print_gelu(printer, shape, config, value):
+    x, do = printer._in_float32(value)
+    gate = do("add", 1, do("erf", do("multiply", 0.5**0.5, x)))
+    return printer.emit(shape, "convert", do("multiply", do("multiply", 0.5, x), gate))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "dtype"), [pytest.param(*each, marks=test_xla.pytestmark) for each in ENCODERS]
+)
+def test_xla_computes_what_the_emulator_does(xla, monkeypatch, tmp_path, family, config, dtype):  # noqa: F811
+    folder = models.write_encoder(tmp_path, family, **config)
+    monkeypatch.setattr(hlo_text._Printer, "AwsNeuronGelu", _print_gelu, raising=False)
+    monkeypatch.setitem(
+        SUBJECTS, "encoder", Subject(lambda: folder, {"dtype": dtype}, trace_encoder, run_encoder)
+    )
+    test_xla.test_xla_computes_what_the_emulator_does(xla, monkeypatch, "encoder")

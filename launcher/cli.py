@@ -12,6 +12,7 @@ from launcher.settings import values
 from launcher.settings.flags import CommandLine, UsageError
 from launcher.settings.front import settle_front
 from launcher.settings.hosting import adapt_to_host, failure_file
+from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard import __version__
 
@@ -54,10 +55,18 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     settle_front(settings)
     log_settings(settings)
     require_model(settings)
-
-    from launcher.commands.serve import serve
+    if _answers_questions(settings):
+        from launcher.answering.serve import serve
+    else:
+        from launcher.commands.serve import serve
 
     serve(settings, invocation.signals)
+
+
+def _answers_questions(settings: Settings) -> bool:
+    from launcher.answering.task import settle_task
+
+    return settle_task(settings)
 
 
 def _generate(argv: list[str], invocation: Invocation) -> int:
@@ -81,9 +90,13 @@ def _export(argv: list[str], invocation: Invocation) -> int:
     settings = invocation.read_settings(args.typed, (*groups, Group.REFUSED))
     require_model(settings)
 
+    from launcher.answering.planner import AnswerPlanner
     from launcher.commands.export import export
+    from launcher.plan.planner import Planner
 
-    return export(settings.options(instance_type=args.instance_type), args.output, args.compile_workers)
+    planning = AnswerPlanner if _answers_questions(settings) else Planner
+    options = settings.options(instance_type=args.instance_type)
+    return export(options, args.output, args.compile_workers, planning)
 
 
 def _doctor(argv: list[str], invocation: Invocation) -> int:
@@ -110,11 +123,37 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     from launcher.commands.doctor import doctor
     from launcher.commands.recommend import recommend
 
-    command = recommend if args.recommend else doctor
-    return command(settings.options(instance_type=args.instance_type), args.json)
+    answers = _answers_questions(settings)
+    options = settings.options(instance_type=args.instance_type)
+    if not answers:
+        return (recommend if args.recommend else doctor)(options, args.json)
+    if args.recommend:
+        raise UsageError(
+            "--recommend sizes models that generate text, and an encoder that answers questions takes one core",
+            "check it with --instance-type inf2.xlarge",
+        )
+
+    from launcher.answering.planner import AnswerPlanner
+
+    return doctor(options, args.json, AnswerPlanner)
 
 
 def _verify(argv: list[str], invocation: Invocation) -> int:
+    line = CommandLine(
+        "neuron-shard verify",
+        "Run every graph of a Neuron engine, and compare its logits with a float32 reference. "
+        "It takes serve's flags and variables.",
+    )
+    line.add_argument("--json", action="store_true", help="Print the report as JSON, for a bug report.")
+    line.add_settings((Group.MODEL, Group.SHAPE))
+    args = line.read(argv)
+    settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
+    if _answers_questions(settings):
+        from launcher.answering.verify import verify
+
+        require_model(settings)
+        return verify(settings, args.json)
+
     from launcher.commands.verify import run
 
     return run(argv, invocation)

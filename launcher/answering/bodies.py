@@ -27,7 +27,7 @@ class AnswerParameters(Body):
     doc_stride: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     max_seq_len: Positive | None = None
 
-    advice = {"max_question_len": "a question is never cut, so leave it out"}
+    advice = {"max_question_len": "a question is never cut, so leave it out"}  # noqa: RUF012
 
     @property
     def search(self) -> Search:

@@ -1,4 +1,4 @@
-"""`python -m launcher.answering.front SHARD_CONFIG_JSON`: this task's HTTP side, as the launcher starts it."""
+"""`python -m launcher.answering.front SHARD_CONFIG_JSON`: the HTTP side of this task."""
 
 import os
 import signal

@@ -17,16 +17,16 @@ from shard import __version__
 from shard.answering.spans import Answer
 
 _ANSWERING = ("/invocations", "/")
-_OF_ANY_TASK = ("/health", "/ping", "/", "/metrics")
+_HEALTH = ("/health", "/ping", "/")
 
 
 def create_answer_server(service: AnswerService) -> uvicorn.Server:
     server = create_server(service)
     app = cast(FastAPI, server.config.app)
     for route in [route for route in app.routes if isinstance(route, APIRoute)]:
-        if "POST" in route.methods or route.path not in _OF_ANY_TASK:
+        if route.path != "/metrics":
             app.routes.remove(route)
-            if route.path not in (*_ANSWERING, "/info"):
+            if route.path not in (*_ANSWERING, *_HEALTH, "/info"):
                 app.add_api_route(route.path, _refuse, methods=list(route.methods), include_in_schema=False)
     _add_routes(app, service)
     document = _describe(app)
@@ -53,6 +53,15 @@ def _add_routes(app: FastAPI, service: AnswerService) -> None:
         app.post(path, summary="Answer questions", response_model=Answer | list[Answer | list[Answer]])(
             answer
         )
+
+    async def health() -> Response:
+        if not await service.health.passes():
+            raise ApiError(503, "healthcheck", "unhealthy")
+        return Response()
+
+    for path in _HEALTH:
+        app.get(path, summary="Check the encoder", response_class=Response)(health)
+        app.head(path, include_in_schema=False)(health)
 
     @app.get("/info", summary="Describe the model and the limits")
     async def info() -> dict[str, str | int | None]:

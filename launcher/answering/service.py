@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,9 @@ from launcher.front.core.limits import LEAST_MEMORY_BUDGET
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.reply_writer import Reply
+from launcher.front.core.request_ids import request_id
 from launcher.front.core.service import Service
+from launcher.front.core.tracing import Tracing
 from launcher.front.core.workers import Worker, Workers
 from launcher.http_config import HttpConfig
 from shard.answering.model import EncoderModel
@@ -57,6 +59,9 @@ class AnswerService(Service):
         self.tokenizer = Tokenizer.from_file(str(Path(config.tokenizer_dir, FAST)))
         self.limits = Limits(encoder.max_batch_size, encoder.max_input_tokens, encoder.max_total_tokens)
         self.health = HealthCheck(client.health)
+        self.tracing = (
+            Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
+        )
         self.metrics = AnswerMetrics(self.limits)
         self.memory = MemoryBudget(LEAST_MEMORY_BUDGET)
         self._workers = Workers()
@@ -70,7 +75,8 @@ class AnswerService(Service):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.cut_off = asyncio.get_running_loop().create_future()
-        yield
+        with closing(self.tracing) if self.tracing else nullcontext():
+            yield
 
     async def answer(self, document: Document, reply: Reply) -> None:
         if self._open_requests >= self.config.max_concurrent_requests:
@@ -103,7 +109,10 @@ class AnswerService(Service):
         answers = await self.compute(cost, partial(_search_all, passages, logits, search))
         seconds = time.monotonic() - arrived_at
         self.metrics.record_request(tokens, validation, seconds)
-        logger.info(f"Answered {len(passages)} question(s) from {windows} window(s) in {seconds:.3f} s")
+        logger.info(
+            f"Request {request_id.get()}: Answered {len(passages)} question(s) "
+            f"from {windows} window(s) in {seconds:.3f} s"
+        )
         return answers
 
     def _passages(self, asked: Asked) -> list[Passage]:

@@ -12,8 +12,8 @@ from shard.config import GRAPH_SETTINGS
 _PLANNED = ("backend", "emulate", *GRAPH_SETTINGS, "prefix_caching", "prefill_chunk_tokens")
 
 
-def doctor(options: Options, as_json: bool = False) -> int:
-    planner = Planner(options, "doctor")
+def doctor(options: Options, as_json: bool = False, planning: type[Planner] = Planner) -> int:
+    planner = planning(options, "doctor")
     print(_as_json(planner) if as_json else _as_text(planner))
     return 1 if planner.failures else 0
 

@@ -12,9 +12,6 @@ from pathlib import Path
 
 from loguru import logger
 
-from launcher.plan.compile_cache import compiled_dir
-from launcher.plan.graphs import graphs_for
-from launcher.plan.model_folder import make_servable
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
 from launcher.settings.options import Options
@@ -29,27 +26,29 @@ from shard.logs import phase
 from shard.types import SetupError
 
 
-def export(options: Options, output: Path, workers: int | None = None) -> int:
+def export(
+    options: Options, output: Path, workers: int | None = None, planning: type[Planner] = Planner
+) -> int:
     if workers is not None and workers < 1:
         raise SetupError(f"--compile-workers is {workers}", "make it 1 or more, or leave it out.")
     with phase("Checking the model and the host"):
-        planner = Planner(options, "export")
+        planner = planning(options, "export")
         checkpoint, config = planner.require()
     put_sdk_on_path()
     output = output.expanduser().resolve()
     with _whole_or_absent(output) as folder:
-        model_dir = make_servable(checkpoint, options)
+        model_dir = planner.servable_folder(checkpoint)
         config = replace(config, model_dir=str(model_dir))
         files = _model_files(checkpoint, model_dir)
         check_space("The artifact", files.values(), folder, "free some space, or choose another --output.")
-        neffs = compiled_dir(config, planner.host, workers)
+        neffs = planner.compiled_dir(config, workers)
         files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
         (folder / COMPILED).mkdir()
         with phase(f"Writing {output}"):
             manifest = Manifest(
                 model_id=checkpoint.manifest.model_id if checkpoint.manifest else config.model_id,
                 model_sha=model_sha(checkpoint),
-                graphs=graphs_for(ModelSpec.read(model_dir), config),
+                graphs=planner.graphs(ModelSpec.read(model_dir), config),
                 files={name: _copy(path, folder / name) for name, path in files.items()},
             )
             manifest.write(folder / SEAL)

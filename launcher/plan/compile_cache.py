@@ -24,6 +24,8 @@ from shard.files import read_json
 from shard.logs import phase
 from shard.types import SetupError
 
+GENERATION_JOB = "shard.jobs.compile"
+
 _KIND = "compiled"
 _NAMES = "names.json"
 _NEAREST_SHOWN = 3
@@ -76,14 +78,20 @@ def needed_neffs(config: ShardConfig) -> list[str]:
     return read_json(cache.entry("names", key, build) / _NAMES)["names"]
 
 
-def compiled_dir(config: ShardConfig, host: Host, workers: int | None = None) -> Path:
-    """The cache entry with this config's NEFFs, compiling them if need be."""
+def compiled_dir(
+    config: ShardConfig,
+    host: Host,
+    workers: int | None = None,
+    graphs: Graphs | None = None,
+    job: str = GENERATION_JOB,
+) -> Path:
+    """The cache entry with this config's NEFFs. If need be, the module `job` compiles them."""
     spec = ModelSpec.read(config.model_dir)
-    graphs = graphs_for(spec, config)
+    graphs = graphs or graphs_for(spec, config)
 
     def build(folder: Path) -> None:
         logger.info(f"The graphs are {describe_miss(spec, graphs)}")
-        _compile(config, folder, _choose_workers(spec, config, host, workers))
+        _compile(job, config, folder, _choose_workers(spec, config, host, workers))
         files = {path.name: FileRecord.of(path) for path in sorted(folder.iterdir())}
         if not any(name.endswith(".neff") for name in files):
             raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
@@ -115,8 +123,8 @@ def _choose_workers(spec: ModelSpec, config: ShardConfig, host: Host, asked: int
     return asked or room
 
 
-def _compile(config: ShardConfig, folder: Path, workers: int) -> None:
-    command = python_module("shard.jobs.compile", config.to_json(), str(folder), str(workers))
+def _compile(job: str, config: ShardConfig, folder: Path, workers: int) -> None:
+    command = python_module(job, config.to_json(), str(folder), str(workers))
     try:
         with phase(f"Compiling with {workers} worker(s)"):
             run_child("compiler", command)

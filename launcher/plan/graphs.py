@@ -7,13 +7,17 @@ from typing import Any
 from launcher.preflight.graphs import COMPILER_FLAGS
 from launcher.preflight.sdk import installed_packages
 from shard.artifact.manifest import Graphs
+from shard.backends.profile import GraphPlan
 from shard.backends.profiles import profile_of
 from shard.checkpoint.spec import ModelSpec
 from shard.config import GRAPH_SETTINGS, ShardConfig
 
 
 def graphs_for(spec: ModelSpec, config: ShardConfig) -> Graphs:
-    plan = profile_of(config).graphs(spec, config)
+    return graphs_of_plan(profile_of(config).graphs(spec, config), config)
+
+
+def graphs_of_plan(plan: GraphPlan, config: ShardConfig) -> Graphs:
     return Graphs.of(
         config,
         prompt_buckets=list(plan.prompt_buckets),

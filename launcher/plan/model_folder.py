@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from launcher.process.children import python_module, run_child
-from launcher.settings.options import Options
+from launcher.settings.options import Options, origin_of
 from shard import __version__
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
@@ -36,12 +36,24 @@ from shard.logs import phase
 from shard.types import SetupError
 
 
-def open_checkpoint(options: Options) -> Checkpoint:
+def open_any_checkpoint(options: Options) -> Checkpoint:
+    """Whatever its task."""
+    if isinstance(options.opened, SetupError):
+        raise options.opened
     if not options.model_id:
         raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
-    checkpoint = Checkpoint.open(
-        options.model_id, options.revision, HubAccess(options.token, options.hub_cache)
-    )
+    access = HubAccess(options.token, options.hub_cache)
+    return options.opened or Checkpoint.open(options.model_id, options.revision, access)
+
+
+def open_checkpoint(options: Options) -> Checkpoint:
+    """One that generates text."""
+    if options.task == "question-answering":
+        raise SetupError(
+            f"{origin_of(options, 'task')} asks for question answering, and this command generates text",
+            "leave it out, or use `neuron-shard serve`, whose built-in front answers questions.",
+        )
+    checkpoint = open_any_checkpoint(options)
     check_generates_text(checkpoint.spec, checkpoint.base.name)
     check_unquantised(checkpoint.spec, checkpoint.base.name)
     return checkpoint

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from loguru import logger
@@ -12,7 +13,7 @@ from launcher.plan.advice import ways_to_fit
 from launcher.plan.backend import choose_backend
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
-from launcher.plan.model_folder import open_checkpoint
+from launcher.plan.model_folder import make_servable, open_checkpoint
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
@@ -22,9 +23,11 @@ from launcher.preflight.host import Host
 from launcher.preflight.instances import instance_named
 from launcher.settings.options import Options, origin_of
 from shard.artifact.integrity import check_files, check_seal
+from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.spec import ModelSpec
 from shard.config import BackendName, NeuronEngine, ShardConfig
 from shard.types import SetupError
 
@@ -33,7 +36,12 @@ T = TypeVar("T")
 
 
 class Planner:
-    """Runs the checks when it is made. A check is left out where one that it depends on has failed."""
+    """Runs the checks when it is made. A check is left out where one that it depends on has failed.
+
+    This one plans for text generation. Question answering has a subclass.
+    """
+
+    compile_job = compile_cache.GENERATION_JOB
 
     def __init__(self, options: Options, purpose: Purpose) -> None:
         self.options, self.purpose = options, purpose
@@ -66,6 +74,17 @@ class Planner:
         assert self.checkpoint is not None and self.config is not None
         return self.checkpoint, self.config
 
+    def servable_folder(self, checkpoint: Checkpoint) -> Path:
+        """Downloads and converts what the checks have passed."""
+        return make_servable(checkpoint, self.options)
+
+    def graphs(self, spec: ModelSpec, config: ShardConfig) -> Graphs:
+        return graphs_for(spec, config)
+
+    def compiled_dir(self, config: ShardConfig, workers: int | None = None) -> Path:
+        wanted = self.graphs(ModelSpec.read(config.model_dir), config)
+        return compile_cache.compiled_dir(config, self.host, workers, wanted, self.compile_job)
+
     def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
         try:
             return step()
@@ -93,7 +112,7 @@ class Planner:
         target = self._attempt("device", lambda: self._target(backend))
         self._attempt("adapters", lambda: self._find_adapters(backend))
         if backend == "neuron":
-            self._engine = choose_engine(self.options, self.checkpoint, target or Target())
+            self._engine = self._choose_engine(target or Target())
             self.origins["neuron_engine"] = self._engine.origin
         self._check_host(backend)
         checkpoint = self.checkpoint
@@ -113,6 +132,12 @@ class Planner:
                 "there is only a config, so weights and tokenizer were not checked"
             )
             return
+        self._check_contents(checkpoint)
+
+    def _choose_engine(self, target: Target) -> EngineChoice:
+        return choose_engine(self.options, self.checkpoint, target)
+
+    def _check_contents(self, checkpoint: Checkpoint) -> None:
         self._check("weights", lambda: contents.check_weights(checkpoint, self.options))
         self._check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
 
@@ -237,17 +262,20 @@ class Planner:
             )
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
 
+    def _graphs_wanted_of(self, stored: Graphs, spec: ModelSpec, config: ShardConfig) -> Graphs:
+        return graphs_wanted_of(stored, spec, config)
+
     def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
         if checkpoint.manifest and self.purpose != "export":
             stored = checkpoint.manifest.graphs
             self.config = with_stored_buckets(config, stored)
-            wanted = graphs_wanted_of(stored, checkpoint.spec, config)
+            wanted = self._graphs_wanted_of(stored, checkpoint.spec, config)
             has_packages = self.findings["packages"].status != "skip"
             self.findings["graphs"] = graphs.check_artifact(
                 checkpoint.manifest, wanted, self.origins, has_packages
             )
             return False
-        wanted = graphs_for(checkpoint.spec, config)
+        wanted = self.graphs(checkpoint.spec, config)
         if checkpoint.optimum and self.purpose != "export":
             if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")

@@ -35,13 +35,13 @@ class Plan:
     load_one_at_a_time: bool = False  # whether host memory is too small for them to load together
 
 
-def prepare(options: Options) -> Plan:
+def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
     """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
     with phase("Checking the model and the host"):
-        planner = Planner(options, "serve")
+        planner = planning(options, "serve")
         checkpoint, config = planner.require()
     put_sdk_on_path()
-    config = replace(config, model_dir=str(model_folder.make_servable(checkpoint, options)))
+    config = replace(config, model_dir=str(planner.servable_folder(checkpoint)))
     if config.backend == "neuron":
         config = _with_graphs(checkpoint, config, planner)
     return Plan(
@@ -85,7 +85,7 @@ def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, planner: Planner) 
         config = replace(config, optimum_graphs=False)
     if checkpoint.manifest or config.optimum_graphs:
         return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
-    return replace(config, compiled_dir=str(compile_cache.compiled_dir(config, planner.host)))
+    return replace(config, compiled_dir=str(planner.compiled_dir(config)))
 
 
 def _has_graphs(export: OptimumExport, config: ShardConfig, planner: Planner) -> bool:

@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from launcher.settings.names import AdapterChoice
 from shard.config import DType, NeuronEngine
+
+if TYPE_CHECKING:
+    from shard.checkpoint.opening import Checkpoint
+    from shard.types import SetupError
+
+# What came of opening the model to learn its task. It is kept so that the hub is asked only once.
+Opened: TypeAlias = "Checkpoint | SetupError | None"
 
 NEURON_CHUNK_TOKENS = 256
 CPU_CHUNK_TOKENS = 128
@@ -58,6 +65,8 @@ class Options:
     served_model_name: tuple[str, ...] = ()
     replicas: int | Literal["auto"] = 1
     single_shard: bool = False  # whether the command can start no replicas
+    task: Literal["text-generation", "question-answering"] | None = None
+    opened: Opened = field(default=None, repr=False, compare=False)
 
     def asked(self, name: str) -> Any:
         return getattr(self, name, self.graph_settings.get(name))

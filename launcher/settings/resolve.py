@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from launcher.settings import values
 from launcher.settings.flags import Typed
-from launcher.settings.options import Options
+from launcher.settings.options import Opened, Options
 from launcher.settings.setting import Group, Setting
 from launcher.settings.strays import misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
@@ -31,6 +31,7 @@ class Settings:
     sagemaker: bool = False
     serves_http: bool = False
     single_shard: bool = False
+    opened: Opened = field(default=None, repr=False)
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(map(self.spell, self.given))})"
@@ -50,7 +51,9 @@ class Settings:
 
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
-        context = {name: getattr(self, name) for name in ("sagemaker", "serves_http", "single_shard")}
+        context = {
+            name: getattr(self, name) for name in ("sagemaker", "serves_http", "single_shard", "opened")
+        }
         declared = {
             name: each.value
             for name, each in self.given.items()
@@ -122,6 +125,11 @@ def _reason_to_skip(row: Setting, origin: str, text: str) -> str | None:
         return f"{origin} is empty, so it protects nothing." if row.name == "api_key" else None
     if origin == "HOSTNAME" and not values.is_ip_address(text):
         return f"HOSTNAME={text} is a machine's name, not an address to listen on."
+    if origin == "HF_TASK":  # maps that were written for other containers name their tasks
+        try:
+            row.parse(text)
+        except ValueError as expected:
+            return f"Ignoring HF_TASK={text}, which is not {expected}. The model's config decides the task."
     if origin.endswith("_PORT") and text.startswith("tcp://"):
         return f"{origin}={text} is a link to another service, not a port to listen on."
     return None

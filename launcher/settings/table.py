@@ -20,6 +20,7 @@ from launcher.settings.values import (
     replicas,
     router,
     seconds,
+    task,
     text,
 )
 from shard.config import GRAPH_SETTINGS
@@ -44,6 +45,8 @@ TABLE: tuple[Setting, ...] = (
             also="HF_MODEL_ID"),
     setting("revision", MODEL, optional_text, "The hub branch, tag or commit.", "main",
             also="HF_MODEL_REVISION"),
+    setting("task", MODEL, task, "text-generation or question-answering.", "from the model's config.json",
+            variable="HF_TASK"),
     Setting("token", MODEL, "The hub token, for gated and private models.", optional_text, secret=True,
             variables=("HF_API_TOKEN",), fallbacks=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")),
     Setting("hub_cache", MODEL, "Where hub downloads are kept.", path, flags=("--huggingface-hub-cache",),
@@ -167,7 +170,6 @@ TABLE: tuple[Setting, ...] = (
                   "MAX_BATCH_SIZE and MAX_TOTAL_TOKENS set the shape."),
     variable_only("CUSTOM_CACHE_REPO", NOTED,
                   "Graphs are not fetched from a cache on the hub; serve an exported artifact instead."),
-    variable_only("HF_TASK", NOTED, "Text generation is the only task."),
     variable_only("LOG_COLORIZE LOGURU_COLORIZE", NOTED, "Logs are coloured on a terminal only."),
 
     setting("sharded", REFUSED, boolean, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="false"),

@@ -111,6 +111,11 @@ def replicas(value: str) -> object:
         raise ValueError(f"auto or {expected}") from None
 
 
+def task(value: str) -> object:
+    word = value.lower().replace("_", "-")
+    return None if word in _UNSET or word == "auto" else choice("text-generation", "question-answering")(word)
+
+
 def neuron_engine(value: str) -> object:
     word = "auto" if value.lower() in _UNSET else choice("auto", "library", "native")(value)
     return None if word == "auto" else word

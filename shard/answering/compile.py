@@ -1,4 +1,4 @@
-"""`python -m shard.answering.compile CONFIG_JSON OUT WORKERS`: compile an encoder's graphs, with no device."""
+"""`python -m shard.answering.compile CONFIG_JSON OUT WORKERS`: compile an encoder, with no device."""
 
 from pathlib import Path
 

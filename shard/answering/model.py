@@ -11,6 +11,10 @@ from shard.checkpoint.value_types import COUNT, NUMBER, SWITCH, TEXT, Kind, chec
 from shard.files import read_json
 from shard.types import SetupError
 
+# Of the tensors' names and shapes below, which compiled graphs take. A manifest has it among its parameters.
+# A release that raises it must go on loading the artifacts of earlier revisions.
+REVISION, REVISION_KEY = 1, "encoder_revision"
+
 MATRICES = ("q", "k", "v", "o", "up", "down")
 NORMS = ("attention_norm", "mlp_norm")
 

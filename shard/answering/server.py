@@ -1,5 +1,7 @@
-"""`python -m shard.answering.server CONFIG_JSON`: the shard of this task. It holds no state, so a signal
-may end it at any moment."""
+"""`python -m shard.answering.server CONFIG_JSON`: the shard of this task.
+
+It holds no state, so a signal may end it at any moment.
+"""
 
 import gc
 import os

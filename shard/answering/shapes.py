@@ -11,9 +11,6 @@ from shard.config import ShardConfig
 from shard.files import read_bytes
 from shard.types import SetupError
 
-# Raise it whenever compiled graphs would no longer suit the weights or inputs that the host gives them,
-# and go on loading the old ones: an artifact's manifest has it among its parameters.
-REVISION = 1
 RECORD_FILE = "encoder.json"
 
 _SHORT_WIDTH = 128

@@ -101,11 +101,21 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
         kind = "no causal language model"
     else:
         return
+    others = (
+        "`neuron-shard serve --task question-answering` answers questions, which TGI's protocol cannot carry."
+        if has_answer_head(spec)
+        else "Classifiers and embedding models need another server."
+    )
     raise SetupError(
         f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",
-        "choose a decoder-only model such as Llama, Mistral or GPT-2. "
-        "Classifiers and embedding models need another server.",
+        f"choose a decoder-only model such as Llama, Mistral or GPT-2. {others}",
     )
+
+
+def has_answer_head(spec: ModelSpec) -> bool:
+    """Whether the config says that the model was saved for extractive question answering."""
+    heads = spec.raw.get("architectures") or ()
+    return bool(heads) and all(str(name).endswith("ForQuestionAnswering") for name in heads)
 
 
 def check_unquantised(spec: ModelSpec, where: str) -> None:

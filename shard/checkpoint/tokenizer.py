@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.value_types import LIST, NUMBER, OBJECT, SWITCH, TEXT, Kind, check_kinds
@@ -20,7 +20,10 @@ from shard.types import SetupError
 FAST = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 SIDE_FILES = (SETTINGS, "special_tokens_map.json", "added_tokens.json")
-_SLOW = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "tekken.json")
+_SLOW = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("vocab.json", "tekken.json", "vocab.txt"),
+)
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _MORE_TEMPLATES = "additional_chat_templates"
 
@@ -32,6 +35,7 @@ _ADDS_BOS = {"Llama": True, "CodeLlama": True, "Gemma": True, "Cohere": True, "G
 _KINDS = {
     "add_prefix_space|clean_up_tokenization_spaces|legacy|do_lower_case|split_special_tokens": SWITCH,
     "use_default_system_prompt|spaces_between_special_tokens|from_slow": SWITCH,
+    "strip_accents|tokenize_chinese_chars": SWITCH,
     "model_max_length": NUMBER,
     "tokenizer_class|completion_template": TEXT,
     "additional_special_tokens": LIST,
@@ -166,6 +170,7 @@ def load_definitive(path: Path, settings: Settings) -> Tokenizer:
     try:
         _add_declared_tokens(tokenizer, settings)
         _frame(tokenizer, settings)
+        _normalise_as_bert(tokenizer, settings)
         if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("add_prefix_space"):
             tokenizer.pre_tokenizer.add_prefix_space = True
     except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -224,9 +229,28 @@ def _flags(token: AddedToken) -> dict[str, bool]:
     return {flag: getattr(token, flag) for flag in _FLAGS}
 
 
+def _family(settings: Settings) -> str:
+    return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
+
+
+def _normalise_as_bert(tokenizer: Tokenizer, settings: Settings) -> None:
+    """BERT's classes overrule the file with their settings, and with their defaults too."""
+    normalizer = tokenizer.normalizer
+    is_bert = isinstance(normalizer, normalizers.BertNormalizer) and isinstance(
+        tokenizer.model, models.WordPiece
+    )
+    if is_bert and _family(settings) in ("", "Bert", "DistilBert"):
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            clean_text=normalizer.clean_text,
+            handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
+            strip_accents=settings.get("strip_accents"),
+            lowercase=bool(settings.get("do_lower_case", True)),
+        )
+
+
 def _frame(tokenizer: Tokenizer, settings: Settings) -> None:
     """Apply add_bos_token and add_eos_token. Where neither is set, a template in the file stands."""
-    family = str(settings.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
+    family = _family(settings)
     if family not in _ADDS_BOS:
         return
     if "add_bos_token" not in settings and "add_eos_token" not in settings:

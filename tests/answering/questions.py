@@ -22,8 +22,9 @@ RAILWAY = (
     "against the snow. Dogs travel free, but a bicycle costs six francs. The line closes every November. "
 )
 BAKERY = (
-    "The bakery on Mill Lane lights its oven at three in the morning. Its rye loaf is raised with a sourdough "
-    "that has been kept alive since 1962. The flour comes by barge from a windmill twelve miles upstream. "
+    "The bakery on Mill Lane lights its oven at three in the morning. Its rye loaf is raised with a "
+    "sourdough that has been kept alive since 1962. "
+    "The flour comes by barge from a windmill twelve miles upstream. "
     "On Fridays the bakers plait a sweet bread with saffron, which is usually sold out by nine. Whatever is "
     "left at closing time goes to the night shelter. The shop has no telephone, so orders are written in a "
     "green book that hangs by the door. Apprentices serve for four years before they may score a loaf. "

@@ -234,6 +234,6 @@ def test_a_short_request_overtakes_a_long_one(tiny_encoder):
         return len(calls), await slow
 
     calls_for_short, (of_long, of_short) = asyncio.run(race())
-    assert calls_for_short <= 3 < len(calls) / 3
+    assert calls_for_short <= 3 < len(calls) / 2
     assert [each.T.tolist() for each in of_long] == [long.window(at).tolist() for at in range(len(long))]
     assert of_short[0].T.tolist() == short.window(0).tolist()

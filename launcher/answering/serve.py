@@ -1,0 +1,81 @@
+"""`neuron-shard serve` for question answering: the encoder's process and the built-in front, supervised."""
+
+import os
+from collections.abc import Mapping
+from typing import NoReturn
+
+from loguru import logger
+
+from launcher.address import free_address
+from launcher.answering.bodies import DEFAULT_MAX_QUESTIONS, EXAMPLE
+from launcher.answering.planner import AnswerPlanner
+from launcher.commands.serve import Serving
+from launcher.front.__main__ import CONFIG_VARIABLE
+from launcher.front.core.tracing import require_sdk
+from launcher.http_config import HttpConfig
+from launcher.plan.preparation import Plan, prepare
+from launcher.process.children import python_module
+from launcher.process.restarts import HttpCommand, HttpSide
+from launcher.process.shard_process import ShardProcess
+from launcher.process.signals import StopSignals
+from launcher.process.supervisor import Supervisor, without_secrets
+from launcher.settings.resolve import Settings
+from shard.config import ShardConfig
+from shard.logs import phase
+from shard.types import SetupError
+from shard.wire.sockets import ensure_unused
+
+
+class _EncoderSupervisor(Supervisor):
+    def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
+        argv = python_module("shard.answering.server", config.to_json())
+        self._shards.append(ShardProcess(name, argv, {**without_secrets(os.environ), **env}, config))
+
+
+def serve(settings: Settings, signals: StopSignals) -> NoReturn:
+    """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
+    serving, options = settings.fill(Serving), settings.options()
+    if serving.router not in ("auto", "builtin"):
+        raise SetupError(
+            f"{settings.spell('router')} leaves HTTP to TGI's router, whose protocol cannot carry question "
+            "answering",
+            "leave it out, or use --router builtin.",
+        )
+    free_address(serving.hostname, serving.port)
+    if settings.value("otlp_endpoint"):
+        require_sdk()
+    ensure_unused(options.socket_path)
+    with phase("Preparing the model"):
+        plan = prepare(options, AnswerPlanner)
+    log_plan(plan)
+    with _EncoderSupervisor(signals, serving.graceful_termination_timeout) as supervisor:
+        supervisor.start_shard(plan.config)
+        address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
+        http = settings.fill(
+            HttpConfig,
+            socket_path=plan.config.socket_path,
+            model_id=plan.model_id,
+            model_sha=plan.model_sha,
+            tokenizer_dir=plan.tokenizer_dir,
+            hostname=address.host,
+            port=address.port,
+            drain_seconds=serving.graceful_termination_timeout,
+            max_client_batch_size=settings.value("max_client_batch_size") or DEFAULT_MAX_QUESTIONS,
+        )
+        env = {**without_secrets(os.environ), CONFIG_VARIABLE: http.to_json()}
+        argv = python_module("launcher.answering.front", plan.config.to_json())
+        side = HttpSide(supervisor, HttpCommand("front", argv, env), address)
+        with phase("Starting the built-in front"):
+            side.start()
+        key = ' -H "Authorization: Bearer $API_KEY"' if http.api_key else ""
+        logger.info(f"Ready on {address}{' (this machine only)' if address.is_loopback else ''}. Try it:")
+        logger.info(
+            f"curl '{address.url}/invocations' -H 'Content-Type: application/json'{key} -d '{EXAMPLE}'"
+        )
+        side.keep_serving()
+
+
+def log_plan(plan: Plan) -> None:
+    logger.info(f"Plan: question answering with {plan.model_id}, from {plan.config.model_dir}")
+    for name in ("backend", "dtype", "max_batch_size", "max_input_tokens"):
+        logger.info(f"Plan: {name}={getattr(plan.config, name)} ({plan.origins[name]})")

@@ -129,7 +129,7 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
         return (recommend if args.recommend else doctor)(options, args.json)
     if args.recommend:
         raise UsageError(
-            "--recommend sizes models that generate text, and an encoder that answers questions takes one core",
+            "--recommend sizes models that generate text, and one that answers questions takes one core",
             "check it with --instance-type inf2.xlarge",
         )
 

@@ -107,7 +107,7 @@ class AnswerPlanner(Planner):
         if not _SHORTEST_WINDOW <= length <= longest:
             raise SetupError(
                 f"A window is to have {length} tokens (from {origin}), and the model has {longest} positions",
-                f"set it to a length from {_SHORTEST_WINDOW} to {longest}. A longer context takes more windows.",
+                f"set it to a length from {_SHORTEST_WINDOW} to {longest}; longer contexts are split.",
             )
         self.config = config = ShardConfig(
             model_dir=str(checkpoint.source.folder),

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import closing
 
 from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.http_config import HttpConfig
@@ -20,7 +21,7 @@ def serve(shard_config_json: str) -> None:
     from shard.answering.wire import EncoderClient
 
     config = HttpConfig.from_json(os.environ.pop(CONFIG_VARIABLE))
-    with bind(config.hostname, config.port) as listener, EncoderClient(config.socket_path) as client:
+    with bind(config.hostname, config.port) as listener, closing(EncoderClient(config.socket_path)) as client:
         service = AnswerService(config, ShardConfig.from_json(shard_config_json), client)
         create_answer_server(service).run([listener])
 

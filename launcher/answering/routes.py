@@ -27,7 +27,9 @@ def create_answer_server(service: AnswerService) -> uvicorn.Server:
         if route.path != "/metrics":
             app.routes.remove(route)
             if route.path not in (*_ANSWERING, *_HEALTH, "/info"):
-                app.add_api_route(route.path, _refuse, methods=list(route.methods), include_in_schema=False)
+                app.add_api_route(
+                    route.path, _refuse, methods=list(route.methods or ()), include_in_schema=False
+                )
     _add_routes(app, service)
     document = _describe(app)
     app.openapi = lambda: document  # type: ignore[method-assign]

@@ -173,6 +173,7 @@ def load_definitive(path: Path, settings: Settings) -> Tokenizer:
         _normalise_as_bert(tokenizer, settings)
         if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("add_prefix_space"):
             tokenizer.pre_tokenizer.add_prefix_space = True
+            _expect_prefix_space(tokenizer)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise SetupError(
             f"The special tokens declared beside {path} are malformed ({type(error).__name__}: {error})",
@@ -245,6 +246,15 @@ def _normalise_as_bert(tokenizer: Tokenizer, settings: Settings) -> None:
             handle_chinese_chars=bool(settings.get("tokenize_chinese_chars", True)),
             strip_accents=settings.get("strip_accents"),
             lowercase=bool(settings.get("do_lower_case", True)),
+        )
+
+
+def _expect_prefix_space(tokenizer: Tokenizer) -> None:
+    """RoBERTa's frame trims spaces from offsets, and would trim a letter for a space that the text lacks."""
+    if isinstance(tokenizer.post_processor, processors.RobertaProcessing):
+        state = json.loads(tokenizer.post_processor.__getstate__())
+        tokenizer.post_processor = processors.RobertaProcessing(
+            tuple(state["sep"]), tuple(state["cls"]), state["trim_offsets"], add_prefix_space=True
         )
 
 

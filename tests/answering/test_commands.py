@@ -146,6 +146,13 @@ def test_text_is_normalised_as_transformers_does(copy, saved):
     assert ours != tokenizer_of(copy).encode("The", CAFE).ids
 
 
+def test_a_space_that_the_tokenizer_adds_takes_no_letter_from_an_answer(tiny_encoder, tmp_path):
+    folder = Path(shutil.copytree(tiny_encoder("roberta"), tmp_path / "model"))
+    edit(folder / "tokenizer_config.json", add_prefix_space=True)
+    config = planned(folder)
+    assert ask(load_encoder(config), tokenizer_of(config.model_dir), "Where?", "lake")["answer"] == "lake"
+
+
 @pytest.mark.slow
 def test_a_checkpoint_from_before_tokenizer_json_and_safetensors(copy):
     vocabulary = tokenizer_of(copy).get_vocab()

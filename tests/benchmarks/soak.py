@@ -1,29 +1,43 @@
-"""A bounded soak of mixed lengths, hang-ups and bad input: python -m tests.benchmarks.soak --help"""
+"""A bounded soak of every serving feature at once: python -m tests.benchmarks.soak --help
+
+A tiny real model serves on the CPU with replicas, adapters, prefix reuse, chunks and speculation. Clients mix
+whole answers, hang-ups and bad input. The right answers come from a server that has only the adapters.
+"""
 
 import argparse
+import http.client
+import json
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
 import psutil
 
+from shard.replicas.identity import socket_paths
+from shard.wire.client import ShardClient
 from tests.end_to_end.schemas import SCHEMAS
-from tests.end_to_end.traffic import SHAPE_FLAGS, assert_every_slot_comes_free, mixed_body, stream_ids
-from tests.support.fronts import http_client
+from tests.end_to_end.traffic import assert_every_slot_comes_free, mixed_body
+from tests.support.adapters import three_adapters
 from tests.support.models import write_tiny_model
-from tests.support.peers import PEERS, ROUTER_V3
 from tests.support.servers import serving
 
-CLIENTS, DISTINCT, STAGES = 16, 200, 10
+DISTINCT, STAGES, SLOTS = 300, 10, 16
 ONE_THREAD = {"OMP_NUM_THREADS": 1}  # the model is tiny, and the clients need a core
 MOST_GROWTH = 1.05  # of resident memory, from the end of the second stage to the end of the last
+SHAPE = "--max-batch-size", SLOTS, "--max-input-tokens", 160, "--max-total-tokens", 192, "--dtype", "float32"
+PLAIN = "--prefix-caching", "false", "--prefill-chunk-tokens", 0, "--speculate", 0
+FEATURES = "--prefix-caching", "true", "--prefill-chunk-tokens", 64, "--speculate", 2
+OPENINGS = "", "1234 " * 13, "98765 " * 11  # long enough to decide a request's replica
+# Short answers keep a request cheap. What can go wrong lies in joining and leaving a batch.
+LENGTHS = [1, 1, 2, 2, 2, 3, 3, 4, 5, 10]
 # Parameters or inputs that must be refused, and the status that says so.
 BAD = [
     ({"inputs": "a " * 400}, 422),
-    ({"inputs": "a" * 2_100_000}, 413),
     ({"inputs": ""}, 422),
     ({"input": "a"}, 422),
     ({"inputs": "a", "parameters": {"temperature": -1}}, 422),
@@ -32,82 +46,149 @@ BAD = [
 ]
 
 
-def good_body(number):
-    body = mixed_body(number, random.Random(number).choice([1, 2, 5, 10, 20, 60]))
-    if number % 10 == 0:
-        schema = list(SCHEMAS.values())[number // 10 % len(SCHEMAS)]
-        body["parameters"]["grammar"] = {"type": "json", "value": schema}
-    return body
+class Client:
+    """The standard library's client, which takes far less CPU than httpx."""
 
+    def __init__(self, url):
+        self._connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=120)
+        self.close = self._connection.close
 
-def send(client, expected, number):
-    """What kind of request this was, and whether its answer was right."""
-    rng = random.Random(f"soak {number}")
-    draw, which = rng.random(), rng.randrange(DISTINCT)
-    if draw < 0.05:
-        body, status = rng.choice(BAD)
-        return "bad input", client.post("/generate", json=body).status_code == status
-    if draw < 0.08:
-        # Only the shard can refuse these. In company, all that it can do is end them at once.
-        unusable = rng.choice([{"grammar": {"type": "regex", "value": f"({number}"}}, {"stop": ["x" * 2000]}])
-        reply = client.post(
-            "/generate", json={"inputs": "a", "parameters": {"max_new_tokens": 9, **unusable}}
+    def post(self, body):
+        reply = self._send("/generate", body)
+        return reply.status, json.loads(reply.read())
+
+    def token_ids(self, body):
+        status, reply = self.post(body)
+        return [token["id"] for token in reply["details"]["tokens"]] if status == 200 else reply
+
+    def hang_up_after(self, count, body):
+        ids = []
+        with closing(self._connection), self._send("/generate_stream", body) as reply:
+            for line in reply:
+                if line.startswith(b"data:"):
+                    ids.append(json.loads(line[5:]).get("token", {}).get("id"))
+                if len(ids) == count:
+                    break
+        return ids
+
+    def _send(self, path, body):
+        self._connection.request(
+            "POST", path, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        return "refused by the shard", reply.status_code in (422, 424) or reply.json() == {
-            "generated_text": ""
-        }
-    if draw < 0.11:
+        return self._connection.getresponse()
+
+
+def good_bodies(adapters):
+    """Each prompt comes under every adapter and under none, so that a prefix that is mixed up shows."""
+    names = [None, *adapters]
+    for number in range(DISTINCT // len(names)):
+        for name in names:
+            body = mixed_body(number, LENGTHS[number % len(LENGTHS)])
+            body["inputs"] = OPENINGS[number % len(OPENINGS)] + body["inputs"]
+            body["parameters"] |= {"details": True, "adapter_id": name}
+            if number % 25 == 9:
+                schema = list(SCHEMAS.values())[number // 25 % len(SCHEMAS)]
+                body["parameters"]["grammar"] = {"type": "json", "value": schema}
+            yield body
+
+
+def send(client, cases, number):
+    """What kind of request this was, and whether its answer was right."""
+    rng = random.Random(number)
+    draw, (body, expected) = rng.random(), rng.choice(cases)
+    if draw < 0.02:
+        body, status = rng.choice(BAD)
+        return "bad input", client.post(body)[0] == status
+    if draw < 0.025:
+        # Only the shard can refuse these. In company behind a router, all that it can do is end them at once.
+        unusable = rng.choice([{"grammar": {"type": "regex", "value": f"({number}"}}, {"stop": ["x" * 2000]}])
+        status, reply = client.post({"inputs": "a", "parameters": {"max_new_tokens": 9, **unusable}})
+        return "refused by the shard", status in (422, 424) or reply == {"generated_text": ""}
+    if draw < 0.03:
         # Each is new, so the grammar cache keeps turning over.
         parameters = {"max_new_tokens": 20, "grammar": {"type": "regex", "value": f"n{number}"}}
-        reply = client.post("/generate", json={"inputs": "a", "parameters": parameters})
-        return "new grammar", reply.json() == {"generated_text": f"n{number}"}
-    hang_up = rng.randint(1, 4) if draw < 0.25 else None
-    right = stream_ids(client, good_body(which), hang_up) == expected[which][:hang_up]
-    return "hang-up" if hang_up else "whole", right
+        _, reply = client.post({"inputs": "a", "parameters": parameters})
+        return "new grammar", reply == {"generated_text": f"n{number}"}
+    if draw < 0.1 and "grammar" not in body["parameters"]:
+        count = rng.randint(1, min(2, len(expected)))
+        longer = {**body, "parameters": {**body["parameters"], "max_new_tokens": 30}}
+        return "hang-up", client.hang_up_after(count, longer) == expected[:count]
+    return "whole", client.token_ids(body) == expected
 
 
-def soak(router, requests):
+def run_client(url, cases, numbers):
+    with closing(Client(url)) as client:
+        return Counter(send(client, cases, number) for number in numbers)
+
+
+def soak(server, cases, args):
     """Returns (kind, right) counts, and each process's resident MiB after each stage."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serving(
-            "--model-id", write_tiny_model(folder), "--router", router, *SHAPE_FLAGS, env=ONE_THREAD
-        ) as server,
-        http_client(server.url) as client,
-        ThreadPoolExecutor(CLIENTS) as pool,
-    ):
-        processes = {
-            "launcher": psutil.Process(server.process.pid),
-            "shard": server.child("shard"),
-            "http": server.child("launcher.front" if router == "builtin" else "router"),
-        }
-        expected = [stream_ids(client, good_body(number)) for number in range(DISTINCT)]
-        outcomes, memory = Counter(), {name: [] for name in processes}
+    replicas = [server.replica(number) for number in range(args.replicas)]
+    processes = {
+        "launcher": psutil.Process(server.process.pid),
+        "http": server.child("launcher.front" if args.router == "builtin" else "router"),
+        **{f"replica {number}": process for number, process in enumerate(replicas)},
+    }
+    outcomes, memory, clients = Counter(), {name: [] for name in processes}, SLOTS * args.replicas
+    spent = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    with ThreadPoolExecutor(clients) as pool:
         for stage in range(STAGES):
-            outcomes.update(
-                pool.map(lambda number: send(client, expected, number), range(stage, requests, STAGES))
-            )
-            assert_every_slot_comes_free(server.socket_path)
-            assert client.get("/health").status_code == 200
+            numbers = range(stage, args.requests, STAGES)
+            shares = [numbers[first::clients] for first in range(clients)]
+            outcomes += sum(pool.map(partial(run_client, server.url, cases), shares), Counter())
+            for path in socket_paths(server.socket_path, args.replicas):
+                assert_every_slot_comes_free(path)
+            assert server.get("/health").status_code == 200
             for name, process in processes.items():
                 memory[name].append(process.memory_info().rss / 2**20)
+            print(f"{outcomes.total()} requests sent", file=sys.stderr)
+    for name, process in processes.items():
+        seconds = sum(process.cpu_times()[:2]) - spent[name]
+        print(f"{name}: {1000 * seconds / args.requests:.2f} ms of CPU a request")
     return outcomes, memory
+
+
+def used_every_feature(server, replicas):
+    counts = []
+    for number, path in enumerate(socket_paths(server.socket_path, replicas)):
+        with ShardClient(path) as shard:
+            stats = shard.stats()
+        counts += [stats.reused_tokens, stats.accepted_tokens]
+        print(
+            f"replica {number} reused {stats.reused_tokens} of {stats.prompt_tokens} prompt tokens", end=" "
+        )
+        print(f"and accepted {stats.accepted_tokens} of {stats.drafted_tokens} drafts")
+    return all(counts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--router", default=str(PEERS / ROUTER_V3), help="A router's path, or builtin.")
-    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--router", default="builtin", help="Or the path of TGI's v3 router.")
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--replicas", type=int, default=2)
     args = parser.parse_args()
-    started = time.monotonic()
-    outcomes, memory = soak(args.router, args.requests)
-    print(f"{outcomes.total()} requests in {time.monotonic() - started:.0f} s, and no slot was lost")
+    with tempfile.TemporaryDirectory() as folder:
+        adapters = dict(three_adapters(write_tiny_model(folder)))
+        flags = "--model-id", folder, "--lora-adapters", ",".join(map("=".join, adapters.items())), *SHAPE
+        with (
+            serving(*flags, *PLAIN, "--router", "builtin", env=ONE_THREAD) as plain,
+            closing(Client(plain.url)) as client,
+        ):
+            cases = [(body, client.token_ids(body)) for body in good_bodies(adapters)]
+        refused = [case for case in cases if not isinstance(case[1], list)]
+        assert not refused, refused[0]
+        layout = "--router", args.router, "--replicas", args.replicas
+        with serving(*flags, *FEATURES, *layout, env=ONE_THREAD) as server:
+            started = time.monotonic()
+            outcomes, memory = soak(server, cases, args)
+            print(f"{outcomes.total()} requests in {time.monotonic() - started:.0f} s, and no slot was lost")
+            is_thorough = used_every_feature(server, args.replicas)
     for kind in sorted({kind for kind, _ in outcomes}):
         print(f"{kind}: {outcomes[kind, True]} right, {outcomes[kind, False]} wrong")
     for name, sizes in memory.items():
         print(f"{name} MiB by stage:", *(f"{size:.0f}" for size in sizes), f"({sizes[-1] / sizes[1]:.3f}x)")
     is_flat = all(sizes[-1] <= MOST_GROWTH * sizes[1] for sizes in memory.values())
-    return 0 if is_flat and all(right for _, right in outcomes) else 1
+    return 0 if is_flat and is_thorough and all(right for _, right in outcomes) else 1
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.process import replica_restarts
+from launcher.process import replica_restarts, supervisor
 from launcher.process.children import ChildFailed
 from launcher.process.replica_restarts import PAUSES, STEADY_SECONDS, ReplicaRestarts
+from shard.config import ShardConfig
 
 
 class Process:
@@ -77,3 +78,25 @@ def test_restarts_take_turns_where_memory_is_short(clock, one_at_a_time):
     first.has_loaded = True
     restarts.tend()
     assert second.child.running and not restarts.all_serve
+
+
+@pytest.mark.parametrize(("one_at_a_time", "loading_together"), [(False, [1, 2, 3]), (True, [1, 1, 1])])
+def test_first_loads_take_turns_where_memory_is_short(monkeypatch, tmp_path, one_at_a_time, loading_together):
+    loading, counts = set(), []
+
+    class Loading(Process):
+        def __init__(self, *_):
+            super().__init__()
+            loading.add(self)
+            counts.append(len(loading))
+
+        def is_ready(self):
+            was_ready = self not in loading
+            loading.discard(self)
+            return was_ready
+
+    monkeypatch.setattr(supervisor, "ShardProcess", Loading)
+    monkeypatch.setattr(supervisor.Supervisor, "check", lambda self: None)
+    monkeypatch.chdir(tmp_path)
+    supervisor.Supervisor(None).start_replicas(ShardConfig("", socket_path="shard-0"), 3, one_at_a_time)
+    assert counts == loading_together and not loading

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from shard.config import ShardConfig
 from shard.wire.client import ShardClient
 from tests.end_to_end.traffic import SHAPE_FLAGS, crowd_plan, run_crowd, stream_ids
 from tests.support.fronts import http_client
@@ -82,3 +83,15 @@ def test_with_a_router_of_the_users_own_a_death_ends_everything(start):
         assert "--max-batch-size 8 " in server.last_line()
         server.replica(1).kill()
         assert server.wait() == 1 and "replica 1 process was killed" in server.last_line()
+
+
+def test_neuron_replicas_share_one_compilation_and_have_their_own_cores(tiny_model, tmp_path):
+    flags = "--emulate", "--neuron-engine", "native", "--num-cores", 2, "--replicas", 2, *SHAPE_FLAGS
+    env = {"NEURON_SHARD_CACHE": tmp_path}
+    with serving("--model-id", tiny_model(), "--router", "builtin", *flags, env=env) as server:
+        first, second = (server.generate("a", max_new_tokens=4).json() for _ in range(2))
+        assert first == second and all(stats(server, number).prompt_tokens for number in range(2))
+        replicas = [server.replica(number) for number in range(2)]
+        assert [each.environ()["NEURON_RT_VISIBLE_CORES"] for each in replicas] == ["0-1", "2-3"]
+        [compiled] = {ShardConfig.from_json(each.cmdline()[-1]).compiled_dir for each in replicas}
+        assert compiled.startswith(str(tmp_path))

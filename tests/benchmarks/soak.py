@@ -171,7 +171,7 @@ def main():
         adapters = dict(three_adapters(write_tiny_model(folder)))
         flags = "--model-id", folder, "--lora-adapters", ",".join(map("=".join, adapters.items())), *SHAPE
         with (
-            serving(*flags, *PLAIN, "--router", "builtin", env=ONE_THREAD) as plain,
+            serving(*flags, *PLAIN, "--router", args.router, env=ONE_THREAD) as plain,
             closing(Client(plain.url)) as client,
         ):
             cases = [(body, client.token_ids(body)) for body in good_bodies(adapters)]

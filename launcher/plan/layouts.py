@@ -53,16 +53,16 @@ def layouts(options: Options, checkpoint: Checkpoint, instances: Iterable[Instan
 def _on_instance(options: Options, checkpoint: Checkpoint, instance: Instance) -> list[Layout]:
     def on(counts: Iterable[int | None]) -> list[Layout]:
         best = (next(_on_cores(replace(options, num_cores=n), checkpoint, instance), None) for n in counts)
-        return sorted(filter(None, best), key=lambda layout: layout.config.quantize is not None)
+        return [layout for layout in best if layout]
 
     if options.num_cores or _is_compiled(checkpoint):
         return on([options.num_cores])
     listed = [count for count in DEGREES[instance.chip] if count <= instance.cores]
     # A count that AWS does not list is offered only where no other fits the model unquantised.
     found = on(listed)
-    if instance.cores in listed or any(each.config.quantize == options.quantize for each in found):
-        return found
-    return found + on([instance.cores])
+    if instance.cores not in listed and all(each.config.quantize != options.quantize for each in found):
+        found += on([instance.cores])
+    return sorted(found, key=lambda layout: layout.config.quantize is not None)
 
 
 def _on_cores(options: Options, checkpoint: Checkpoint, instance: Instance) -> Iterator[Layout]:

@@ -94,7 +94,7 @@ def _check_names(options: Options) -> None:
     given = origin_of(options, "lora_adapters")
     taken = {
         _ANY_MODEL: "the name that TGI's clients send for the base model",
-        options.model_id: "the model's own id",
+        options.model_id or "": "the model's own id",
         **dict.fromkeys(options.served_model_name, f"also in {origin_of(options, 'served_model_name')}"),
     }
     for name, count in Counter(choice.name for choice in options.lora_adapters).items():

@@ -70,7 +70,7 @@ def _on_cores(options: Options, checkpoint: Checkpoint, instance: Instance) -> I
     is_fixed = _is_compiled(checkpoint)
     schemes = dict.fromkeys([options.quantize, options.quantize if is_fixed else "int8"])
     for quantize, fall_back in product(schemes, (False, True)):
-        asked = replace(options, quantize=quantize)  # type: ignore[arg-type]
+        asked = replace(options, quantize=quantize)
         if fall_back and (is_fixed or options.neuron_engine):
             continue
         engine = (

@@ -53,6 +53,8 @@ MODULES = {
     "launcher.supervisor": "launcher.process.supervisor",
     "shard.admission": "shard.engine.admission",
     "shard.backends.cpu": "shard.backends.cpu.loading",
+    "shard.backends.cpu.rope": "shard.backends.cpu.support",
+    "shard.backends.cpu.weights": "shard.backends.cpu.support",
     "shard.backends.neuron": "shard.backends.neuron.library.loading shard.backends.neuron.library.compiling",
     "shard.backends.neuron.calls": "shard.backends.neuron.library.calls",
     "shard.backends.neuron.compiling": "shard.backends.neuron.library.compiling",

@@ -43,6 +43,9 @@ def command_line() -> CommandLine:
     line.add_value("--truncate", values.integer(0), "Keep this many of the prompt's last tokens.", 0)
     line.add_argument("--stop", action="append", default=[], metavar="TEXT", help="May be repeated.")
     line.add_argument("--ignore-eos-token", action="store_true", help="Go on after the end of the text.")
+    line.add_value(
+        "--adapter-id", values.text, "One of the shard's --lora-adapters. Default: the base model."
+    )
     line.add_argument("--watermark", action="store_true", help="Watermark the output.")
     grammar = line.add_mutually_exclusive_group()
     grammar.add_argument("--regex", help="A regular expression that the output must match.")
@@ -79,6 +82,7 @@ def build_request(args: argparse.Namespace) -> Request:
         truncate=args.truncate,
         stop_sequences=tuple(args.stop),
         ignore_eos_token=args.ignore_eos_token,
+        adapter_id=args.adapter_id,
     )
 
 

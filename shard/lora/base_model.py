@@ -8,7 +8,9 @@ import os
 import re
 from pathlib import Path
 
+from shard.artifact.manifest import MANIFEST
 from shard.checkpoint.adapter import ADAPTER_CONFIG
+from shard.files import read_optional_json
 from shard.types import SetupError
 
 _CACHED = re.compile(r"models--(?:[^/]+?--)?([^/]+)/snapshots/")
@@ -19,13 +21,15 @@ _DECORATION = re.compile(r"^meta-|(-unsloth)?-bnb-[48]bit$")
 
 def check_base(named: str, model_id: str, model_dir: Path) -> None:
     """A name that settles nothing passes, such as a folder on the machine that trained the adapter."""
-    theirs, ours = _hub_name(named), _hub_name(f"{model_dir}/") or _hub_name(model_id)
+    exported_from = read_optional_json(model_dir / MANIFEST).get("model_id")  # an artifact has any name
+    served_names = [str(exported_from)] if exported_from else [f"{model_dir}/", model_id]
+    theirs, ours = _hub_name(named), next(filter(None, map(_hub_name, served_names)), None)
     if theirs and ours:
         differs = theirs != ours
     else:
         differs = bool(named) and _holds_other_weights(Path(named), model_dir)
     if differs:
-        served = model_id or model_dir
+        served = exported_from or model_id or model_dir
         raise SetupError(
             f"It was made for {named!r:.200}, and the served model is {served}",
             f"serve it beside its own base model. If the two are the same model, set "

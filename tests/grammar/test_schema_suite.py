@@ -71,7 +71,8 @@ def test_an_accepted_schema_admits_nothing_invalid_and_never_fails_half_way(draf
 @pytest.mark.parametrize("draft", ["draft7", "draft2020-12"])
 @pytest.mark.slow
 def test_a_loosened_schema_is_accepted_unless_nothing_satisfies_it(draft):
-    worker = Worker()
-    for schema, tests in groups(draft):
+    worker, all_groups = Worker(), list(groups(draft))
+    assert len(all_groups) > 200
+    for schema, tests in all_groups:
         refusal = worker.translate(json.dumps(loosen(schema)), False, seconds=2).refusal
         assert not refusal or not any(test["valid"] for test in tests) or "too large to be" in refusal, schema

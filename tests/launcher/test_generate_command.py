@@ -27,10 +27,12 @@ def test_every_flag_reaches_the_request():
     flags = (
         "--max-new-tokens 7 --do-sample --temperature 0.5 --top-k 3 --top-p 0.9 --typical-p 0.8 --seed 11 "
         "--repetition-penalty 1.5 --frequency-penalty -1 --truncate 5 --stop a --stop b --ignore-eos-token "
-        "--watermark --regex x+"
+        "--watermark --regex x+ --adapter-id sql"
     )
     sampling = Sampling(0.5, 3, 0.9, 0.8, True, 11, 1.5, -1, True, "x+", GrammarType.REGEX)
-    assert request_of("Paris", *flags.split()) == Request(0, "Paris", 7, sampling, 5, ("a", "b"), True)
+    assert request_of("Paris", *flags.split()) == Request(
+        0, "Paris", 7, sampling, 5, ("a", "b"), True, adapter_id="sql"
+    )
 
 
 def test_temperature_zero_is_greedy_and_a_switch_never_swallows_the_prompt():

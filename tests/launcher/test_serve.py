@@ -173,7 +173,9 @@ def test_prompts_output_and_secrets_stay_out_of_even_the_debug_log(side, read_on
 
 
 def test_no_child_can_read_the_hub_token_and_ps_shows_no_key(endpoint):
-    for child in endpoint.descendants():
+    children = endpoint.descendants()
+    assert children
+    for child in children:
         assert HUB_TOKEN not in child.environ().values()
         assert API_KEY not in " ".join(child.cmdline())
 

@@ -9,11 +9,14 @@ import importlib
 import inspect
 import json
 import sys
+import typing
 from pathlib import Path
 
 
 def parameters(value):
     """Each as its name, with a leading * or ** if it gathers, a ! if keyword-only and a ? if optional."""
+    if value is typing.Any:  # a class from Python 3.11 on
+        return None
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isclass(value)):
         return None
     if inspect.isclass(value) and (hasattr(value, "__members__") or getattr(value, "_is_protocol", False)):

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.backends.cpu.support import is_supported as is_supported
 from shard.checkpoint.spec import ModelSpec
 from shard.families import Architecture
 

@@ -10,8 +10,6 @@ from shard.backends.cpu import rope
 from shard.backends.cpu.checkpoint import TensorReader
 from shard.backends.cpu.linear import Linear, PanelLinear, WideningLinear, fastest_linear
 from shard.backends.cpu.memory import return_freed_memory
-from shard.backends.cpu.support import FAMILIES as FAMILIES
-from shard.backends.cpu.support import unsupported_feature as unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.families import Piece, TensorMap

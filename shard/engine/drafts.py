@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-_SHORTEST_MATCH = 3
-_SURE_MATCH = 6
-_UNSURE_DRAFTS = 2
-_TOLERATED_MISSES = 2
+_SHORTEST_MATCH = 2
+_SURE_MATCH = 4
+_UNSURE_DRAFTS = 3
+_TOLERATED_MISSES = 3
 _LONGEST_PAUSE = 32  # steps
 
 
@@ -42,4 +42,4 @@ class NgramDrafter:
     def record(self, accepted: int) -> None:
         self._misses = 0 if accepted else self._misses + 1
         if self._misses >= _TOLERATED_MISSES:
-            self._pause = min(1 << min(self._misses, 8), _LONGEST_PAUSE)
+            self._pause = min(2 << min(self._misses - _TOLERATED_MISSES, 8), _LONGEST_PAUSE)

@@ -142,7 +142,5 @@ def _row(graph: GraphResult, width: int) -> str:
 def _describe(first: Difference) -> str:
     others = f" (or {', '.join(first.other_suspects)}, in the same call)" if first.other_suspects else ""
     found = "logits that are not finite" if first.error is None else f"an error of {first.error:.3g}"
-    return (
-        f"The first graph that differs is {first.graph}{others}. After {first.action}, "
-        f"slot {first.slot} has {found} at position {first.position}."
-    )
+    place = "" if first.slot is None else f" in slot {first.slot} at position {first.position}"
+    return f"The first graph that differs is {first.graph}{others}: {found}{place}, after {first.action}."

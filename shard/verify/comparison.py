@@ -3,10 +3,9 @@
 import math
 import statistics
 
-import numpy as np
 from loguru import logger
 
-from shard.backends.base import Backend, Logits
+from shard.backends.base import Backend
 from shard.backends.neuron.library.buckets import buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.static import StaticBackend
@@ -15,6 +14,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.text import Vocabulary
+from shard.verify.errors import relative_error
 from shard.verify.library import LibraryTour
 from shard.verify.native import NativeTour
 from shard.verify.probe import Probe
@@ -60,13 +60,6 @@ def verify(config: ShardConfig, backend: Backend) -> Report:
     )
 
 
-def relative_error(given: Logits, expected: Logits) -> float:
-    """The spread of the differences, as a share of the logits' own. A common shift changes no probability."""
-    if not (np.isfinite(given).all() and np.isfinite(expected).all()):
-        return math.inf
-    return float(np.std(given - expected, dtype=float)) / max(float(np.std(expected, dtype=float)), 1e-6)
-
-
 def _tour(probe: Probe, config: ShardConfig, spec: ModelSpec) -> NativeTour | LibraryTour:
     if isinstance(probe.backend, NativeBackend):
         return NativeTour(probe, probe.backend)
@@ -82,12 +75,11 @@ class _Judge:
         places = [place for each in probe.observations for _, place, _ in each.rows]
         expected = expected_logits(config, places)
         for each in probe.observations:
-            error, slot, position = max(
-                (relative_error(row, next(expected)), slot, position)
-                for slot, (_, position), row in each.rows
-            )
+            errors = [(relative_error(row, next(expected)), slot, at) for slot, (_, at), row in each.rows]
+            error, slot, position = max(errors, default=(each.own_error, None, None))
             if error > self.tolerance and self.first_difference is None:
-                graph, *others = [name for name in each.graphs if name not in self._errors] or each.graphs
+                # One that has not been seen to work is the likeliest.
+                graph, *others = sorted(each.graphs, key=self._errors.__contains__)
                 self.first_difference = Difference(
                     graph=graph,
                     other_suspects=others,

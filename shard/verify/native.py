@@ -1,12 +1,18 @@
 """Reaches every graph of the native engine, from the list of those that it has loaded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shard.backends.base import SCORED_ROWS, ForwardSpan
+import numpy as np
+
+from shard.backends.base import SCORED_ROWS, ForwardSpan, Logits
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.shapes import Shape
+from shard.verify.errors import relative_error
 from shard.verify.probe import Probe
+from shard.verify.shortlists import shortlist_errors
+
+_CLEARED_TOKENS = 4
 
 
 class NativeTour:
@@ -17,6 +23,7 @@ class NativeTour:
         device: Any = self._calls._device
         self._shapes: list[Shape] = sorted(device.shapes, key=lambda shape: (shape.extent, shape.width))
         self.graphs = [shape.name for shape in device.shapes]
+        self._most_rows = min(SCORED_ROWS, self._calls.chunk)
         run = device.run
 
         def timed(shape: Shape, *arguments: Any, **options: Any) -> Any:
@@ -29,13 +36,15 @@ class NativeTour:
         probe = self._probe
         probe.fill_every_slot()
         self._heads()
+        for shape in self._of_kind("shortlist"):
+            self._shortlist(shape.rows)
         for shape in self._of_kind("prompt"):
             probe.prefill(0, shape.width)
         for shape in self._of_kind("append", "decode", "verify"):
             self._reach(shape)
         self._copy()
         self._clear()
-        probe.decode(probe.slots)  # all the others have been idle, and must have kept their tokens
+        probe.decode(probe.slots)  # the others have been idle, and must have kept their tokens
 
     def _of_kind(self, *kinds: str) -> list[Shape]:
         return [shape for shape in self._shapes if shape.kind in kinds]
@@ -45,10 +54,21 @@ class NativeTour:
         probe = self._probe
         if drafts := probe.capabilities.max_drafts:
             self._write(probe.slots, drafts + 1, drafts + 1, is_step=True)
-        most = min(SCORED_ROWS, self._calls.chunk, probe.capabilities.slot_length)
-        for rows in sorted({min(shape.rows, most) for shape in self._of_kind("head")}):
+        for rows in sorted({min(shape.rows, self._most_rows) for shape in self._of_kind("head")}):
             probe.lengths[0] = 0
             self._write([0], rows, rows)
+
+    def _shortlist(self, rows: int) -> None:
+        """Warm-up may have chosen the plain head, and may choose otherwise at the next start."""
+        probe, heads, count = self._probe, self._calls.heads, min(rows, self._most_rows)
+        probe.lengths[0] = 0
+        self._write([0], count, count)
+        picks = [row % count for row in range(rows)]
+        plain = np.empty((rows, probe.capabilities.vocab_size), np.float32)
+        heads.plain(picks, plain)
+        fetch_sizes = [shape.rows for shape in self._of_kind("pick")]
+        error = max(shortlist_errors(heads, picks, plain, len(probe.slots), fetch_sizes))
+        probe.note(f"the shortlists of {rows} rows").own_error = error
 
     def _reach(self, shape: Shape) -> None:
         """Write the last positions that the graph takes."""
@@ -78,16 +98,22 @@ class NativeTour:
             self._backend.copy(0, target, length)
         else:  # a single slot never needs the graph, but can show that it keeps what it copies
             self._calls.copy(0, 0, length)
-        probe.take_text(target, probe.texts[0], length)
+        probe.texts[target], probe.lengths[target] = probe.texts[0], length
         self._write([target], 1, is_step=True, after=f"a copy of {length} tokens, and ")
 
     def _clear(self) -> None:
-        """Only a NaN makes the back end clear a slot, so this calls the graph itself and reads the zeros."""
-        probe = self._probe
-        held = min(probe.lengths[0], probe.capabilities.slot_length - 2)
-        self._calls.clear(0)
-        probe.take_text(0, probe.texts[0]._replace(cleared=held), held)
-        self._write([0], 1, is_step=True, after="clearing a slot, and ")
+        """Whatever a slot held, a token must see the same zeros after a clear. Only a NaN would cause one."""
+        probe, text = self._probe, self._probe.texts[0]
+        count = min(_CLEARED_TOKENS, len(text) // 2)
+
+        def after_clearing(tokens: Sequence[int]) -> Logits:
+            self._backend.forward([ForwardSpan(0, 0, tokens, 0)])
+            self._calls.clear(0)
+            return self._backend.forward([ForwardSpan(0, count, text[:1], is_step=True)])[0]
+
+        error = relative_error(after_clearing(text[:count]), after_clearing(text[-count:]))
+        probe.note("clearing a slot").own_error = error
+        probe.prefill(0, count)
 
     def _write(
         self, slots: Iterable[int], count: int, wanted: int = 1, is_step: bool = False, after: str = ""

@@ -11,7 +11,6 @@ from shard.backends import logits
 from shard.backends.base import Backend, Logits, Span
 from shard.text import Vocabulary
 from shard.verify.reference import Place
-from shard.verify.streamed import Text
 from shard.verify.texts import make_text
 
 _SHORT_PROMPT = 12  # tokens
@@ -25,6 +24,7 @@ class Observation:
     action: str
     graphs: list[str]
     rows: list[tuple[int, Place, Logits]] = field(default_factory=list)  # each with its slot
+    own_error: float = 0.0  # where the engine was compared with itself
 
 
 class Probe:
@@ -57,7 +57,7 @@ class Probe:
         """The next tokens of those of the slots that have room for them."""
         starts = ((slot, self.lengths[slot]) for slot in slots)
         return [
-            Span(slot, start, self.texts[slot].tokens[start : start + count])
+            Span(slot, start, self.texts[slot][start : start + count])
             for slot, start in starts
             if start + count <= self.capabilities.slot_length
         ]
@@ -74,8 +74,12 @@ class Probe:
             for row in np.unique(np.linspace(0, wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
                 place: Place = self.texts[slot], end - wanted + row
                 rows.append((slot, place, np.array(given[index * wanted + row])))
-        self.observations.append(Observation(action, list(dict.fromkeys(self._graphs)), rows))
+        self.note(action).rows = rows
+
+    def note(self, action: str) -> Observation:
+        self.observations.append(Observation(action, list(dict.fromkeys(self._graphs))))
         self._graphs = []
+        return self.observations[-1]
 
     def prefill(self, slot: int, count: int) -> None:
         self.lengths[slot] = 0
@@ -101,6 +105,3 @@ class Probe:
         spans = self.spans([0], count := min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens))
         action = f"the logits of all {count} tokens of a prompt"
         self.observe(action, spans, lambda: np.concatenate(list(self.backend.score(spans[0]))), count)
-
-    def take_text(self, slot: int, text: Text, length: int) -> None:
-        self.texts[slot], self.lengths[slot] = text, length

@@ -25,7 +25,7 @@ def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Lo
     ends: dict[Text, int] = {}
     for text, position in places:
         ends[text] = max(ends.get(text, 0), position + 1)
-    needed = {text: text._replace(tokens=text.tokens[:end]) for text, end in ends.items()}
+    needed = {text: text[:end] for text, end in ends.items()}
     model = streamed_architecture(spec)
     if model is None:
         yield from _from_transformers(config, spec, needed, places)
@@ -44,7 +44,7 @@ def _from_transformers(
     plain = replace(config, backend="cpu", dtype="float32", max_batch_size=1, max_input_tokens=length)
     backend, wanted, rows = load_cpu(plain, spec), set(places), {}
     for text, start in needed.items():
-        for position, row in enumerate(chain.from_iterable(backend.score(Span(0, 0, start.tokens)))):
+        for position, row in enumerate(chain.from_iterable(backend.score(Span(0, 0, start)))):
             if (text, position) in wanted:
                 rows[text, position] = row.copy()
     return [rows[place] for place in places]

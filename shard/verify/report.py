@@ -10,8 +10,8 @@ from shard.families import Architecture
 
 Verdict = Literal["match", "incomplete", "mismatch", "failure"]
 
-_ROUNDING = {"float32": 0.005, "float16": 0.04, "bfloat16": 0.2}
-_INT8_ROUNDING = 0.15  # on top of the type's
+_ROUNDING = {"float32": 0.005, "float16": 0.04, "bfloat16": 0.15}
+_INT8_ROUNDING = 0.05  # on top of the type's
 
 
 class GraphResult(BaseModel):
@@ -24,10 +24,10 @@ class GraphResult(BaseModel):
 
 class Difference(BaseModel):
     graph: str
-    other_suspects: list[str]  # they ran in the same call, and had not been seen to work either
+    other_suspects: list[str]  # they ran in the same call
     action: str
-    slot: int
-    position: int
+    slot: int | None  # None where the engine was compared with itself
+    position: int | None
     error: float | None  # None where the logits are not finite
 
 

@@ -6,7 +6,6 @@ splitting, and shares no arithmetic with an engine.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +19,7 @@ _QUERIES_AT_ONCE = 128  # bounds the attention scores
 _TOKENS_AT_ONCE = 4096  # bounds the MLP's activations
 _OUTPUTS_AT_ONCE = 4096  # bounds the part of a matrix that is held in float32
 
-
-class Text(NamedTuple):
-    tokens: tuple[int, ...]
-    cleared: int = 0  # so many of the first tokens have zeros for keys and values, as in a cleared slot
+Text = tuple[int, ...]
 
 
 class StreamedDecoder:
@@ -34,14 +30,14 @@ class StreamedDecoder:
 
     def final_states(self, texts: Sequence[Text]) -> Sequence[Tensor]:
         """For each text, [tokens, hidden size]. All pass a layer together, so the weights are read once."""
-        model, lengths = self._model, [len(text.tokens) for text in texts]
-        tokens = torch.tensor([token for text in texts for token in text.tokens])
+        model, lengths = self._model, [len(text) for text in texts]
+        tokens = torch.tensor([token for text in texts for token in text])
         x = self._reader.piece(self._map.embedding)[tokens].float() * model.embedding_scale
         for index, layer in enumerate(model.layers):
             weights = self._map.layer(index)
             normed = self._norm(x, weights["attention_norm"])
             q, k, v = (self._heads(normed, weights, role).split(lengths) for role in "qkv")
-            attended = [self._attend(layer, *each) for each in zip(texts, q, k, v, strict=True)]
+            attended = [self._attend(layer, *each) for each in zip(q, k, v, strict=True)]
             self._add(x, self._project(torch.cat(attended), weights, "o"), weights.get("attention_post_norm"))
             for part in x.split(_TOKENS_AT_ONCE):
                 mixed = self._mix(self._norm(part, weights["mlp_norm"]), weights)
@@ -71,10 +67,9 @@ class StreamedDecoder:
         heads = self._project(x, weights, role).unflatten(1, (-1, self._model.head_dim))
         return self._norm(heads, weights.get(f"{role}_norm"))
 
-    def _attend(self, layer: Layer, text: Text, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         model, positions = self._model, torch.arange(len(q))
         q, k = self._turned(q, layer), self._turned(k, layer)
-        k[: text.cleared] = v[: text.cleared] = 0
         grouped = q.unflatten(1, (model.num_kv_heads, -1))
         outputs = []
         for queries in positions.split(_QUERIES_AT_ONCE):

@@ -24,4 +24,4 @@ def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int)
     for count in range(length // _LEAST_WORDS + 1):
         subject = chance.choice(subjects) if count else subjects[number % len(subjects)]
         text += " ".join([subject, *map(chance.choice, others)]) + chance.choice(_ENDINGS)
-    return Text(tuple(token % vocab_size for token in vocabulary.encode(text)[:length]))
+    return tuple(token % vocab_size for token in vocabulary.encode(text)[:length])

@@ -135,6 +135,24 @@ def test_a_copy_or_clear_that_does_nothing_is_found(tiny_model, graph):
     assert (report.verdict, report.first_difference.graph) == ("mismatch", graph)
 
 
+@pytest.mark.parametrize(
+    ("graph", "feed"),
+    [
+        ("shortlist-8x11-16", "picks"),
+        ("shortlist-16x11-16", "scales"),
+        ("shortlist-4x11-16", "edited_deductions"),
+        ("pick-4x1-16", "picks"),
+        ("edit-1x512-4", "edited_rows"),
+    ],
+)
+def test_a_fault_around_the_shortlist_is_found(tiny_model, graph, feed):
+    with spoiling(graph, lambda feeds: {**feeds, feed: feeds[feed] * 0}):
+        report = verify_native(tiny_model(), dtype="bfloat16")
+    assert report.verdict == "mismatch"
+    assert report.first_difference.graph.startswith("shortlist")
+    assert graph in (report.first_difference.graph, *report.first_difference.other_suspects)
+
+
 def test_logits_that_are_not_finite_differ(tiny_model):
     with spoiling("decode-4x1-64", lambda feeds: {**feeds, "embeddings": feeds["embeddings"] * math.nan}):
         report = verify_native(tiny_model())

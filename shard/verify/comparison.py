@@ -75,7 +75,7 @@ class _Judge:
         places = [place for each in probe.observations for _, place, _ in each.rows]
         expected = expected_logits(config, places)
         for each in probe.observations:
-            errors = [(relative_error(row, next(expected)), slot, at) for slot, (_, at), row in each.rows]
+            errors = [(relative_error(row, next(expected)), slot, at.position) for slot, at, row in each.rows]
             error, slot, position = max(errors, default=(each.own_error, None, None))
             if error > self.tolerance and self.first_difference is None:
                 # One that has not been seen to work is the likeliest.

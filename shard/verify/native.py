@@ -12,7 +12,7 @@ from shard.verify.errors import relative_error
 from shard.verify.probe import Probe
 from shard.verify.shortlists import shortlist_errors
 
-_CLEARED_TOKENS = 4
+_FEW_TOKENS = 4
 
 
 class NativeTour:
@@ -45,6 +45,7 @@ class NativeTour:
         self._copy()
         self._clear()
         probe.decode(probe.slots)  # the others have been idle, and must have kept their tokens
+        self._adapters()
 
     def _of_kind(self, *kinds: str) -> list[Shape]:
         return [shape for shape in self._shapes if shape.kind in kinds]
@@ -104,7 +105,7 @@ class NativeTour:
     def _clear(self) -> None:
         """Whatever a slot held, a token must see the same zeros after a clear. Only a NaN would cause one."""
         probe, text = self._probe, self._probe.texts[0]
-        count = min(_CLEARED_TOKENS, len(text) // 2)
+        count = min(_FEW_TOKENS, len(text) // 2)
 
         def after_clearing(tokens: Sequence[int]) -> Logits:
             self._backend.forward([ForwardSpan(0, 0, tokens, 0)])
@@ -115,11 +116,23 @@ class NativeTour:
         probe.note("clearing a slot").own_error = error
         probe.prefill(0, count)
 
+    def _adapters(self) -> None:
+        """Each adapter in every kind of trunk, in steps that mix it with the others and with the base."""
+        probe, names = self._probe, self._probe.capabilities.adapters
+        slots, count = probe.slots[: len(names) + 1], min(_FEW_TOKENS, probe.capabilities.slot_length // 4)
+        for first in range(0, len(names), len(slots)):
+            for slot in slots:
+                probe.adapters[slot], probe.lengths[slot] = (first + slot + 1) % (len(names) + 1), 0
+                for _ in ("prompt", "append"):
+                    self._write([slot], count, after=f"choosing adapter {probe.adapters[slot]}, and ")
+            for width in sorted({1, probe.capabilities.max_drafts + 1}):
+                self._write(slots, width, width, is_step=True, after="mixing adapters, and ")
+
     def _write(
         self, slots: Iterable[int], count: int, wanted: int = 1, is_step: bool = False, after: str = ""
     ) -> None:
         if spans := self._probe.spans(slots, count):
             what = f"a step of {len(spans)} slots" if is_step else f"a piece of {count} tokens"
             action = f"{after}{what} up to position {max(span.start for span in spans) + count - 1}"
-            whole = [ForwardSpan(*span, wanted, is_step) for span in spans]
+            whole = [ForwardSpan(*span, wanted, is_step, self._probe.adapters[span.slot]) for span in spans]
             self._probe.observe(action, spans, lambda: self._backend.forward(whole), wanted)

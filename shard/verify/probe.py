@@ -39,6 +39,7 @@ class Probe:
         size, length = self.capabilities.vocab_size, self.capabilities.slot_length
         self.texts = [make_text(vocabulary, size, slot, length) for slot in self.slots]
         self.lengths = [0] * len(self.slots)
+        self.adapters = [0] * len(self.slots)
         self._graphs: list[str] = []
 
     @contextmanager
@@ -72,7 +73,7 @@ class Probe:
         for index, (slot, start, tokens) in enumerate(spans):
             end = self.lengths[slot] = start + len(tokens)
             for row in np.unique(np.linspace(0, wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
-                place: Place = self.texts[slot], end - wanted + row
+                place = Place(self.texts[slot], end - wanted + row, self.adapters[slot])
                 rows.append((slot, place, np.array(given[index * wanted + row])))
         self.note(action).rows = rows
 

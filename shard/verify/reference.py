@@ -1,9 +1,11 @@
 """What the logits should be: from the streamed decoder or, for the other families, from transformers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,40 +13,52 @@ from shard.backends.base import Logits, Span
 from shard.backends.cpu.loading import load_cpu
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.lora import open_adapters
+from shard.lora.factors import read_factors
 from shard.verify.report import streamed_architecture
 from shard.verify.streamed import StreamedDecoder, Text
-
-Place = tuple[Text, int]  # a text, and the position of the token that some logits follow
 
 _ROWS_AT_ONCE = 128
 
 
+class Place(NamedTuple):
+    """The token that some logits follow."""
+
+    text: Text
+    position: int
+    adapter: int = 0  # as in a ForwardSpan
+
+
 def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Logits]:
     """A row for each place, in order."""
-    spec = ModelSpec.read(config.model_dir)
-    ends: dict[Text, int] = {}
-    for text, position in places:
-        ends[text] = max(ends.get(text, 0), position + 1)
-    needed = {text: text[:end] for text, end in ends.items()}
+    spec, folder = ModelSpec.read(config.model_dir), Path(config.model_dir)
     model = streamed_architecture(spec)
     if model is None:
-        yield from _from_transformers(config, spec, needed, places)
+        yield from _from_transformers(config, spec, places)
         return
-    decoder = StreamedDecoder(model, Path(config.model_dir))
-    states = dict(zip(needed, decoder.final_states(list(needed.values())), strict=True))
-    for some in torch.stack([states[text][position] for text, position in places]).split(_ROWS_AT_ONCE):
-        yield from decoder.logits(some).numpy()
+    adapters = open_adapters(config.lora_adapters, model, config.model_id, folder)
+    states = {}
+    for number in {place.adapter for place in places}:
+        decoder = StreamedDecoder(model, folder, read_factors(adapters[number - 1]) if number else ())
+        needed = _needed(place for place in places if place.adapter == number)
+        states[number] = dict(zip(needed, decoder.final_states(list(needed.values())), strict=True))
+    wanted = torch.stack([states[adapter][text][position] for text, position, adapter in places])
+    for some in wanted.split(_ROWS_AT_ONCE):
+        yield from decoder.logits(some).numpy()  # no adapter changes the head
 
 
-def _from_transformers(
-    config: ShardConfig, spec: ModelSpec, needed: dict[Text, Text], places: Sequence[Place]
-) -> list[Logits]:
+def _needed(places: Iterable[Place]) -> dict[Text, Text]:
+    """Each text, and as much of it as the places reach."""
+    return {text: text[: position + 1] for text, position, _ in sorted(places, key=attrgetter("position"))}
+
+
+def _from_transformers(config: ShardConfig, spec: ModelSpec, places: Sequence[Place]) -> list[Logits]:
     """The CPU back end runs a family that it does not know through transformers."""
     length = config.max_total_tokens
     plain = replace(config, backend="cpu", dtype="float32", max_batch_size=1, max_input_tokens=length)
     backend, wanted, rows = load_cpu(plain, spec), set(places), {}
-    for text, start in needed.items():
+    for text, start in _needed(places).items():
         for position, row in enumerate(chain.from_iterable(backend.score(Span(0, 0, start)))):
-            if (text, position) in wanted:
-                rows[text, position] = row.copy()
+            if Place(text, position) in wanted:
+                rows[Place(text, position)] = row.copy()
     return [rows[place] for place in places]

@@ -4,7 +4,7 @@ It follows the description in shard/families/architecture.py line by line, with 
 splitting, and shares no arithmetic with an engine.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional
 from shard.backends.cpu.checkpoint import TensorReader
 from shard.families import Architecture, Piece, TensorMap
 from shard.families.architecture import Layer
+from shard.lora.factors import Factors
 
 _QUERIES_AT_ONCE = 128  # bounds the attention scores
 _TOKENS_AT_ONCE = 4096  # bounds the MLP's activations
@@ -23,10 +24,15 @@ Text = tuple[int, ...]
 
 
 class StreamedDecoder:
-    def __init__(self, model: Architecture, folder: Path) -> None:
+    def __init__(
+        self, model: Architecture, folder: Path, adapter: Sequence[Mapping[str, Factors]] = ()
+    ) -> None:
+        """`adapter` has a LoRA adapter's factors for each layer."""
         self._model = model
         self._reader = TensorReader(folder)
         self._map = TensorMap(model, self._reader.stored_names)
+        self._adapter = adapter
+        self._factors: Mapping[str, Factors] = {}  # of the layer under way
 
     def final_states(self, texts: Sequence[Text]) -> Sequence[Tensor]:
         """For each text, [tokens, hidden size]. All pass a layer together, so the weights are read once."""
@@ -35,6 +41,7 @@ class StreamedDecoder:
         x = self._reader.piece(self._map.embedding)[tokens].float() * model.embedding_scale
         for index, layer in enumerate(model.layers):
             weights = self._map.layer(index)
+            self._factors = self._adapter[index] if self._adapter else {}
             normed = self._norm(x, weights["attention_norm"])
             q, k, v = (self._heads(normed, weights, role).split(lengths) for role in "qkv")
             attended = [self._attend(layer, *each) for each in zip(q, k, v, strict=True)]
@@ -51,6 +58,9 @@ class StreamedDecoder:
     def _project(self, x: Tensor, weights: dict[str, Piece], role: str) -> Tensor:
         blocks = self._reader.piece(weights[role]).split(_OUTPUTS_AT_ONCE)
         product = torch.cat([x @ block.float().T for block in blocks], dim=1)
+        if role in self._factors:
+            a, b = self._factors[role]
+            product += x @ a.T @ b.T
         bias = weights.get(f"{role}_bias")
         return product + self._reader.piece(bias).float() if bias else product
 

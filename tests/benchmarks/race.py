@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 ROWS = {
     "32 conversations": Row(ChatWorkload(), SLOTS),
-    "128 conversations": Row(ChatWorkload(turns=3), 4 * SLOTS),
+    "128 conversations": Row(ChatWorkload(turns=2), 4 * SLOTS),
     "nothing shared": Row(ChatWorkload(system_tokens=0, turns=1), SLOTS, rounds=4),
 }
 

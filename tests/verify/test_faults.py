@@ -12,6 +12,7 @@ from shard.backends.neuron.native.weights import Weights
 from shard.verify.comparison import verify
 from shard.verify.native import NativeTour
 from tests.support import native, neuron
+from tests.support.adapters import write_adapter
 
 TYPES = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}]
 each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
@@ -151,6 +152,18 @@ def test_a_fault_around_the_shortlist_is_found(tiny_model, graph, feed):
     assert report.verdict == "mismatch"
     assert report.first_difference.graph.startswith("shortlist")
     assert graph in (report.first_difference.graph, *report.first_difference.other_suspects)
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_adapters_match_and_one_in_anothers_place_is_found(tiny_model, tmp_path, slots):
+    first, second = (str(write_adapter(tmp_path / str(r), tiny_model(), r=r)) for r in (2, 4))
+    fields = {"max_input_tokens": 64, "max_batch_size": slots, "max_loras": 2, "max_lora_rank": 8}
+    backend = native.load(tiny_model(), lora_adapters=(("a", first), ("b", second)), **fields)
+    for expected, verdict in ((second, "match"), (first, "mismatch")):
+        config, _ = native.settings(tiny_model(), lora_adapters=(("a", first), ("b", expected)), **fields)
+        report = verify(config, backend)
+        assert report.verdict == verdict
+    assert "choosing adapter 2" in report.first_difference.action
 
 
 def test_logits_that_are_not_finite_differ(tiny_model):

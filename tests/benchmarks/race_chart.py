@@ -5,7 +5,7 @@ import sys
 from html import escape
 from pathlib import Path
 
-WIDTH, LABELS, PANEL, LONGEST_BAR = 860, 150, 355, 255
+WIDTH, LABELS, PANEL, LONGEST_BAR = 860, 150, 355, 240
 TOP, BAR, GROUP = 128, 18, 76
 COLOURS = "#8c959f", "#0969da", "#80b9f2"
 LEGEND = "TGI's Neuron shard", "neuron-shard", "neuron-shard, with its estimated device costs tripled"

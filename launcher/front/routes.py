@@ -21,6 +21,9 @@ from launcher.front.openai.replies import (
     Model,
     ModelList,
 )
+from launcher.front.openai.responses import responses
+from launcher.front.openai.responses_bodies import ResponsesBody
+from launcher.front.openai.responses_output import Response, ResponseEvent
 from launcher.front.tgi.bodies import GenerateBody
 from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
 from launcher.front.tgi.replies import GenerateEvent, GenerateReply
@@ -66,6 +69,7 @@ ROUTES: Sequence[Route] = (
     Route(
         "/v1/completions", completions, "Complete prompts", CompletionBody, CompletionReply, CompletionReply
     ),
+    Route("/v1/responses", responses, "Respond, keeping no state", ResponsesBody, Response, ResponseEvent),
     Route(
         "/invocations",
         invocations,

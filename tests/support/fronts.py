@@ -12,6 +12,7 @@ from launcher.front.server import bind, create_server
 from launcher.http_config import HttpConfig
 from shard.config import ShardConfig
 from shard.wire.client import ShardClient
+from tests.support.http_cases import CHATS, chat
 from tests.support.peers import ROUTER_V3, peer
 from tests.support.routers import MODEL_ID, http_side
 from tests.support.shards import wait_until
@@ -74,3 +75,29 @@ def start_request(client, path, body):
     connection = connect(client)
     connection.sendall(request_bytes(path, body))
     return connection
+
+
+def answer_of(client, **fields):
+    """A chat's thinking, content, calls and finish reason, after checking that a stream gives the same."""
+    body = chat(**{"max_tokens": None, **fields})
+    reply = client.post(CHATS, json=body)
+    assert reply.status_code == 200, reply.text
+    [choice] = reply.json()["choices"]
+    message = choice["message"]
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = [(each["name"], json.loads(each["arguments"])) for each in functions]
+    plain = (message.get("reasoning_content", ""), message.get("content", ""), calls, choice["finish_reason"])
+
+    parts = [each["choices"][0] for each in events(client.post(CHATS, json={**body, "stream": True}))[:-1]]
+    texts = [
+        "".join(part["delta"].get(key, "") for part in parts) for key in ("reasoning_content", "content")
+    ]
+    pieces = [call for part in parts for call in part["delta"].get("tool_calls", ())]
+
+    def joined(index, key):
+        return "".join(piece["function"].get(key, "") for piece in pieces if piece["index"] == index)
+
+    count = len({piece["id"] for piece in pieces if "id" in piece})
+    calls = [(joined(index, "name"), json.loads(joined(index, "arguments"))) for index in range(count)]
+    assert (*texts, calls, parts[-1]["finish_reason"]) == plain
+    return plain

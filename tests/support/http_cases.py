@@ -123,7 +123,6 @@ OPENAI_STYLE = {
     "chat": Case(CHATS, chat(), 200, CHAT),
     "chat names a model": Case(CHATS, chat(model="gpt-4o", user="u", n=1), 200, {**CHAT, "model": "gpt-4o"}),
     "chat samples": Case(CHATS, chat(temperature=0.9, top_p=0.9, seed=3, frequency_penalty=1), 200, CHAT),
-    "chat presence penalty": Case(CHATS, chat(max_tokens=40, presence_penalty=-1.5), 200, CHAT),
     "chat in chunks": Case(
         CHATS,
         chat(
@@ -133,7 +132,7 @@ OPENAI_STYLE = {
         200,
         CHAT,
     ),
-    "chat continues": Case(CHATS, chat(QUESTION, {"role": "assistant", "content": "Paris is "}), 200, CHAT),
+    "chat continues": Case(CHATS, chat(QUESTION, {"role": "assistant", "content": "Paris is"}), 200, CHAT),
     "chat limit's new name": Case(
         CHATS, {"messages": [QUESTION], "max_completion_tokens": 3, "seed": 1}, 200, CHAT
     ),

@@ -19,6 +19,11 @@ class AnyOf:
         self.shapes = shapes
 
 
+def without_additions(reply):
+    """Without the keys that OpenAI's API has and TGI's router lacks."""
+    return {key: value for key, value in reply.items() if key not in ("bytes", "prompt_tokens_details")}
+
+
 def matches(value, shape):
     if isinstance(shape, AnyOf):
         return any(matches(value, each) for each in shape.shapes)
@@ -36,6 +41,7 @@ def matches(value, shape):
                 return False
         return not rest
     if isinstance(shape, dict):
+        value = without_additions(value) if isinstance(value, dict) else value
         same_keys = isinstance(value, dict) and value.keys() == shape.keys()
         return same_keys and all(matches(value[key], shape[key]) for key in shape)
     if isinstance(shape, list) and shape:

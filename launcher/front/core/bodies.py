@@ -100,15 +100,33 @@ class Parameters(Body):
     top_n_tokens: Count = Field(
         default=0, description="Return this many of the likeliest tokens at each step."
     )
+    adapter_id: Name | None = Field(default=None, description="One of the adapters that /v1/models lists.")
 
     ignored = frozenset({"use_cache"})
-    neutral = {"adapter_id": ("",), "num_beams": (1,), "num_return_sequences": (1,)}
+    neutral = {"num_beams": (1,), "num_return_sequences": (1,)}
     advice = {
-        "adapter_id": "adapters cannot be chosen per request; serve the adapter's folder as the model",
         "max_length": "use `max_new_tokens`",
         "max_tokens": "use `max_new_tokens`",
         "stop_sequences": "use `stop`",
     }
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.grammar is not None and self.grammar.type != "text"
+
+
+class Options(Parameters):
+    """With what only OpenAI's routes offer. No body has this shape."""
+
+    n: int = 1
+    presence_penalty: float = 0.0
+    min_p: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    grammar_after: str = ""
+    shard_stops: bool = True  # False: the route looks for the stop strings itself
 
 
 BodyT = TypeVar("BodyT", bound=Body)

@@ -4,17 +4,18 @@ import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from loguru import logger
 
-from launcher.front.core.errors import template_error
+from launcher.front.core.errors import ApiError, template_error
 from launcher.front.core.json_reader import read_json
 from launcher.front.core.limits import MAX_NAME_CHARACTERS
 from launcher.front.core.messages import Message, PastToolCall
-from launcher.front.core.template_sandbox import Sandbox, template_json
+from launcher.front.core.template_sandbox import LimitError, Sandbox, template_json
 from shard.files import read_optional_json
 
 Json = dict[str, Any]
@@ -26,14 +27,18 @@ _TRAINING_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _SANDBOX = Sandbox()
 
 
+class TemplateLimitError(ApiError):
+    """The chat is too large, in whatever way it is laid out."""
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         source = _TRAINING_MARK.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
         self._template = _SANDBOX.from_string(source, special_tokens)
         self._special_tokens = special_tokens.keys()
         tree = _SANDBOX.parse(source)
-        self._shows_tools = any(name.name == "tools" for name in tree.find_all(jinja2.nodes.Name))
-        self._shows_calls = "tool_calls" in source
+        self.shows_tools = any(name.name == "tools" for name in tree.find_all(jinja2.nodes.Name))
+        self.shows_calls = "tool_calls" in source
         self._knows_developer = "developer" in source
 
     def render(
@@ -42,44 +47,75 @@ class ChatTemplate:
         variables: Json,
         tools: list[Json] | None = None,
         tool_prompt: str = "",
+        continues: bool | None = None,
+        own_listing: bool = True,
     ) -> str:
-        """A chat that ends in the assistant's words is left open, for the model to continue them."""
+        """By default, a chat that ends in the assistant's words is left open for the model to continue.
+
+        The first question gets `tool_prompt`, and the tools too unless the template's `own_listing` has them.
+        """
         for name in variables.keys() & self._special_tokens:
             if len(str(variables[name])) > MAX_NAME_CHARACTERS:  # the template repeats it for each message
                 raise template_error(f"`{name}` must have at most {MAX_NAME_CHARACTERS} characters")
         turns = [self._turn(message) for message in messages]
-        end_mark = uuid.uuid4().hex
-        if tools:
-            listing = "" if self._shows_tools else template_json(tools) + "\n"
-            asking = next((turn for turn in reversed(turns) if turn["role"] != "assistant"), turns[-1])
+        is_listed = own_listing and self.shows_tools
+        if tools and (tool_prompt or not is_listed):
+            listing = "" if is_listed else template_json(tools) + "\n"
+            asking = next((turn for turn in turns if turn["role"] == "user"), turns[0])
             asking["content"] += f"\n---\n{listing}{tool_prompt}"
-        elif messages[-1].is_open:
-            turns[-1]["content"] += end_mark
+        end_mark = uuid.uuid4().hex
+        if messages[-1].is_open if continues is None else continues:
+            turns[-1]["content"] += f"{end_mark} "
+        if self._reads_only_parts:
+            turns = [*map(_in_parts, turns)]
+        text = self._run(turns, tools if own_listing else None, variables)
+        before, found, after = text.partition(end_mark)
+        if found and not messages[-1].text.strip():  # with no words, a last line break is the template's own
+            return before.rstrip(" ")
+        return before.rstrip() if found and not after.startswith(" ") else before  # the template trims
+
+    def _run(self, turns: list[Json], tools: list[Json] | None, variables: Json) -> str:
         context = {"add_generation_prompt": True, "documents": None, **variables}
         try:
-            text = _SANDBOX.render(self._template, {**context, "messages": turns, "tools": tools})
+            return _SANDBOX.render(self._template, {**context, "messages": turns, "tools": tools})
+        except LimitError as error:
+            raise TemplateLimitError(422, "template_error", f"Template error: {error}") from None
         except Exception as error:  # a template is a program, and may fail in any way
             raise template_error(str(error)) from None
-        before, found, _ = text.partition(end_mark)
-        if not found:
-            return text
-        # With no words to continue, a line break at the end is the template's own.
-        return before.rstrip(None if messages[-1].text.strip() else " ")
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some templates of models that also see images drop a message whose content is a string."""
+        turn = {"role": "user", "content": uuid.uuid4().hex}
+
+        def shows(given: Json) -> bool:
+            try:
+                return turn["content"] in self._run([given], None, {})
+            except ApiError:
+                return False
+
+        return not shows(turn) and shows(_in_parts(turn))
 
     def _turn(self, message: Message) -> Json:
         extras = {key: value for key, value in (message.model_extra or {}).items() if value is not None}
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         turn = {"role": role, "content": message.text, **extras}
-        calls = [_call(call) for call in message.tool_calls or ()]
-        if calls and self._shows_calls:
-            turn["tool_calls"] = calls
-        elif calls:
-            functions = [call["function"] for call in calls]
-            lines = [
-                template_json({"name": each["name"], "parameters": each["arguments"]}) for each in functions
-            ]
-            turn["content"] = "\n".join(filter(None, [message.text, *lines]))
+        if message.tool_calls and self.shows_calls:
+            turn["tool_calls"] = [*map(_call, message.tool_calls)]
+        elif message.tool_calls:
+            turn["content"] = calls_as_text(message)
         return turn
+
+
+def _in_parts(turn: Json) -> Json:
+    return {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+
+
+def calls_as_text(message: Message) -> str:
+    """The message's words, then its calls as a model with no format of its own is told to write them."""
+    functions = [_call(call)["function"] for call in message.tool_calls or ()]
+    calls = [{"name": each["name"], "parameters": each["arguments"]} for each in functions]
+    return "\n".join(filter(None, [message.text, template_json(calls if len(calls) > 1 else calls[0])]))
 
 
 def _call(call: PastToolCall) -> Json:
@@ -87,11 +123,11 @@ def _call(call: PastToolCall) -> Json:
     arguments: object = call.function.arguments
     if isinstance(arguments, str):
         with suppress(ValueError):
-            arguments, _ = read_json(arguments.encode())
+            arguments, _ = read_json(arguments.encode().strip() or b"{}")
     return {
         "id": call.id,
         "type": "function",
-        "function": {"name": call.function.name, "arguments": arguments},
+        "function": {"name": call.function.name, "arguments": {} if arguments is None else arguments},
     }
 
 

@@ -29,13 +29,13 @@ class TextChunk(Part):
 
 class PastFunction(Part):
     name: Name
-    arguments: str | dict[str, Any] = Field(
+    arguments: str | dict[str, Any] | None = Field(
         default="{}", validation_alias=AliasChoices("arguments", "parameters")
     )
 
 
 class PastToolCall(Part):
-    id: str = ""
+    id: Name = ""
     function: PastFunction
 
 

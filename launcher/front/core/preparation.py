@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
-from launcher.front.core.bodies import Parameters, Prompt
+from launcher.front.core.bodies import Options, Parameters, Prompt
+from launcher.front.core.errors import invalid
 from launcher.front.core.run import Run
 from launcher.front.core.served_model import ServedModel
 from launcher.front.core.validation import check_options, reseeded, sampling_of, shard_request
@@ -28,14 +30,22 @@ class Preparation:
     def check(self, prompts: Sequence[Prompt], parameters: Parameters) -> int:
         """Makes the checks that cost little, and returns the number of runs."""
         check_options(parameters, self._config, self._limits)
-        return len(prompts) * parameters.best_of
+        if parameters.adapter_id and not self._model.adapters:
+            raise invalid("`adapter_id` is not supported: the server was started without --lora-adapters")
+        parameters.adapter_id = self._model.adapter(parameters.adapter_id)
+        return len(prompts) * _copies(parameters)
 
     async def runs(self, prompts: Sequence[Prompt], parameters: Parameters, special: bool) -> list[Run]:
         cost = _GRAMMAR_CHARACTERS if parameters.grammar else 0
         sampling = await self._compute(cost, partial(sampling_of, parameters))
         request_for = partial(shard_request, self._vocabulary, self._limits, parameters, sampling, special)
         requests = [await self._compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
+        seed, copies = parameters.seed, range(_copies(parameters))
         return [
-            Run(index, reseeded(request) if parameters.seed is None else request, length, None)
-            for index, (request, length) in enumerate(requests * parameters.best_of)
+            Run(index, reseeded(request, None if seed is None else seed + copy), length, None)
+            for index, ((request, length), copy) in enumerate(product(requests, copies))
         ]
+
+
+def _copies(parameters: Parameters) -> int:
+    return parameters.n if isinstance(parameters, Options) else parameters.best_of

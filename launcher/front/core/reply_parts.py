@@ -15,8 +15,10 @@ def logprob_of(token: Token) -> float | None:
 
 def reply_cost(runs: Sequence[Run]) -> int:
     """What listing the runs' tokens in a reply costs, for `Service.compute`."""
-    listed = sum(len(run.generations) * (1 + run.request.top_n_tokens) for run in runs)
-    return 2 * (listed + sum(len(run.generations[0].prefill_tokens) for run in runs))
+    return 2 * sum(
+        (len(run.generations) + len(run.generations[0].prefill_tokens)) * (1 + run.request.top_n_tokens)
+        for run in runs
+    )
 
 
 def compute_headers(service: Service, prompts: Sequence[str]) -> dict[str, str]:

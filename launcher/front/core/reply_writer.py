@@ -1,7 +1,7 @@
 """The way back to one client. It speaks ASGI directly, so that a streamed token costs little but a write."""
 
 import json
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 import pydantic_core
 from starlette.datastructures import Headers
@@ -33,6 +33,7 @@ class Reply:
         self._send = send
         self._streaming = False
         self._openai = False
+        self._failure_event: Callable[[ApiError], Mapping[str, object]] | None = None
         self._quiet = True
 
     async def json(
@@ -53,6 +54,18 @@ class Reply:
         await self._start(200, "text/event-stream", {**unbuffered, **headers})
         self._streaming, self._openai = True, openai
 
+    async def start_named_stream(
+        self, headers: Mapping[str, str], failure_event: Callable[[ApiError], Mapping[str, object]]
+    ) -> None:
+        """For `named_events`. An error ends it with the event that `failure_event` makes."""
+        await self.start_stream(headers)
+        self._failure_event = failure_event
+
+    def named_events(self, events: Iterable[Mapping[str, object]]) -> Awaitable[None]:
+        """Each is named by its `type`."""
+        self._quiet = False
+        return self._write("".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events]))
+
     def events(self, events: Iterable[object]) -> Awaitable[None]:
         self._quiet = False
         return self._write("".join([f"data: {to_json(event)}\n\n" for event in events]))
@@ -67,6 +80,8 @@ class Reply:
         if not self._streaming:
             challenge = {"www-authenticate": "Bearer"} if error.status == 401 else None
             await self.json(error.body_for(self._request_headers), challenge, error.status)
+        elif self._failure_event:
+            await self.named_events([self._failure_event(error)])
         elif self._openai:
             await self.events([{"error": {"message": str(error), "http_status_code": error.status}}])
         else:

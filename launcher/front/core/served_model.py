@@ -1,8 +1,39 @@
-"""The names by which clients know the model and its adapters."""
+"""The names by which clients know the model and its adapters, and its own sampling defaults."""
+
+from pathlib import Path
+
+from loguru import logger
+from pydantic import BaseModel, Field, ValidationError
 
 from launcher.front.core.errors import invalid
 from launcher.http_config import HttpConfig
-from shard.types import ShardStats
+from shard.files import read_optional_json
+from shard.types import SetupError, ShardStats
+
+
+class _GenerationConfig(BaseModel):
+    do_sample: bool | None = None
+    temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+
+def _read_defaults(path: Path) -> dict[str, float]:
+    try:
+        defaults = _GenerationConfig.model_validate(read_optional_json(path)).model_dump(exclude_none=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = f"`{fault['loc'][0]}` in the model's {path.name} cannot be used: {fault['msg']}"
+        raise SetupError(cause, "correct it, or leave out --generation-defaults.") from None
+    if not defaults.pop("do_sample", True):
+        defaults["temperature"] = 0
+    if not defaults:
+        logger.warning(
+            f"--generation-defaults changes nothing: the model has no sampling settings in {path.name}"
+        )
+    return defaults
 
 
 class ServedModel:
@@ -10,6 +41,8 @@ class ServedModel:
         self.names = list(dict.fromkeys(config.served_model_name)) or [config.model_id]
         self.adapters = stats.adapters
         self.has_prompt_logprobs = stats.prompt_logprobs
+        path = Path(config.tokenizer_dir) / "generation_config.json"
+        self.defaults = _read_defaults(path) if config.generation_defaults else {}
         self._base_names = {*self.names, config.model_id, "tgi"}
 
     def knows(self, name: str) -> bool:

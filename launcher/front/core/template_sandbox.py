@@ -15,6 +15,10 @@ from shard.limits import MAX_PROMPT_CHARACTERS
 _TOO_LONG = f"the chat's prompt must have at most {MAX_PROMPT_CHARACTERS} characters"
 
 
+class LimitError(jinja2.TemplateError):
+    pass
+
+
 def template_json(
     value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any
 ) -> str:
@@ -44,7 +48,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         for piece in template.generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > MAX_PROMPT_CHARACTERS:
-                raise jinja2.TemplateError(_TOO_LONG)
+                raise LimitError(_TOO_LONG)
         return "".join(pieces)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -59,13 +63,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Some templates add the prompt up in a variable, and write it only at their end."""
         total = super().call_binop(context, operator, left, right)
         if isinstance(total, str) and len(total) > MAX_PROMPT_CHARACTERS:
-            raise jinja2.TemplateError(_TOO_LONG)
+            raise LimitError(_TOO_LONG)
         return total
 
     def _step(self) -> None:
         # Jinja also calls this while it compiles, outside any rendering.
         steps = self._rendering.steps = vars(self._rendering).get("steps", 0) + 1
         if steps > MAX_TEMPLATE_STEPS:
-            raise jinja2.TemplateError(
+            raise LimitError(
                 f"the chat takes more than {MAX_TEMPLATE_STEPS} steps to render: send fewer messages or tools"
             )

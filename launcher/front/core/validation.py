@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from launcher.front.core.bodies import Grammar, Parameters
+from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
 from launcher.front.core.errors import invalid
 from launcher.front.core.json_reader import read_json
 from launcher.http_config import HttpConfig
@@ -23,11 +23,12 @@ def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) ->
         raise invalid("`max_new_tokens` must be strictly positive")
     _check_stops(parameters.stop, min(config.max_stop_sequences, MAX_STOP_STRINGS))
     if (count := parameters.top_n_tokens) > config.max_top_n_tokens:
-        raise invalid(f"`top_n_tokens` must be >= 0 and <= {config.max_top_n_tokens}. Given: {count}")
+        name = "`top_n_tokens`" + (" (`logprobs`, `top_logprobs`)" if isinstance(parameters, Options) else "")
+        raise invalid(f"{name} must be >= 0 and <= {config.max_top_n_tokens}. Given: {count}")
     truncate, longest = parameters.truncate, limits.max_input_tokens
     if truncate is not None and not 0 < truncate <= longest:
         raise invalid(f"`truncate` must be strictly positive and less than {longest}. Given: {truncate}")
-    if config.disable_grammar_support and parameters.grammar and parameters.grammar.type != "text":
+    if config.disable_grammar_support and parameters.has_grammar:
         raise invalid("grammar is not supported")
 
 
@@ -65,14 +66,19 @@ def shard_request(
     parameters: Parameters,
     sampling: Sampling,
     add_special_tokens: bool,
-    prompt: str,
+    prompt: Prompt,
 ) -> tuple[Request, int]:
     """The request, and the length of its prompt."""
     longest = limits.max_input_tokens
-    length = prompt_length(vocabulary, prompt, add_special_tokens, parameters.truncate, longest)
+    if isinstance(prompt, str):
+        length = prompt_length(vocabulary, prompt, add_special_tokens, parameters.truncate, longest)
+    elif not (length := len(prompt)):
+        raise invalid("a `prompt` of token ids cannot be empty")
     request = Request(
         id=0,
-        inputs=prompt,
+        inputs=prompt if isinstance(prompt, str) else "",
+        input_ids=() if isinstance(prompt, str) else tuple(prompt),
+        adapter_id=parameters.adapter_id,
         max_new_tokens=token_budget(length, parameters.max_new_tokens, limits),
         sampling=sampling,
         truncate=parameters.truncate or longest,
@@ -81,11 +87,33 @@ def shard_request(
         top_n_tokens=parameters.top_n_tokens,
         add_special_tokens=add_special_tokens,
     )
-    return request, length
+    return _with_options(request, parameters) if isinstance(parameters, Options) else request, length
 
 
-def reseeded(request: Request) -> Request:
-    return replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
+def _with_options(request: Request, options: Options) -> Request:
+    if options.min_tokens > request.max_new_tokens:
+        most = f"`max_tokens` or the room left, which is {request.max_new_tokens}"
+        raise invalid(f"`min_tokens` must be at most {most}. Given: {options.min_tokens}")
+    sampling = replace(
+        request.sampling,
+        presence_penalty=options.presence_penalty,
+        min_p=options.min_p,
+        logit_bias=tuple(options.logit_bias.items()),
+        grammar_after=options.grammar_after,
+    )
+    return replace(
+        request,
+        sampling=sampling,
+        stop_sequences=request.stop_sequences if options.shard_stops else (),
+        ignore_eos_token=options.ignore_eos,
+        min_new_tokens=options.min_tokens,
+        stop_token_ids=tuple(options.stop_token_ids),
+    )
+
+
+def reseeded(request: Request, seed: int | None = None) -> Request:
+    seed = secrets.randbits(64) if seed is None else seed % 2**64
+    return replace(request, sampling=replace(request.sampling, seed=seed))
 
 
 def prompt_length(
@@ -128,7 +156,6 @@ def sampling_of(parameters: Parameters) -> Sampling:
     if parameters.top_k is not None and parameters.top_k <= 0:
         raise invalid("`top_k` must be strictly positive")
     grammar_type, grammar = _grammar_of(parameters.grammar)
-    _check_length("a grammar", grammar, MAX_GRAMMAR_CHARACTERS)
     return Sampling(
         temperature=_positive("temperature", parameters.temperature),
         top_k=parameters.top_k or 0,
@@ -169,13 +196,20 @@ def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
     if grammar is None or grammar.type == "text":
         return GrammarType.NONE, ""
     if grammar.type != "regex":
-        return GrammarType.JSON, json.dumps(_schema_of(grammar), ensure_ascii=False, separators=(",", ":"))
+        return GrammarType.JSON, grammar_text(schema_of(grammar))
     if not grammar.value or not isinstance(grammar.value, str):
         raise invalid("grammar is not valid: `value` must be a regular expression")
+    _check_length("a grammar", grammar.value, MAX_GRAMMAR_CHARACTERS)
     return GrammarType.REGEX, grammar.value
 
 
-def _schema_of(grammar: Grammar) -> dict[str, object]:
+def grammar_text(schema: object) -> str:
+    text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    _check_length("a grammar", text, MAX_GRAMMAR_CHARACTERS)
+    return text
+
+
+def schema_of(grammar: Grammar) -> dict[str, object]:
     schema: object = grammar.json_schema if grammar.value is None else grammar.value
     if schema is None and grammar.type == "json_object":
         return {"type": "object", "additionalProperties": True}

@@ -2,62 +2,124 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError
+from launcher.front.core.bodies import Document, Prompt
+from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply
+from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.openai.bodies import CompletionBody
+from launcher.front.openai.logprobs import completion_logprobs, offsets_in
 from launcher.front.openai.replies import CompletionChoice, CompletionReply, Envelope, Usage
-from launcher.front.openai.visible_text import VisibleText
 from shard import __version__
-from shard.types import Generation
+from shard.text import Vocabulary
+from shard.types import Generation, Token
+
+_BYTES_PER_LOGPROB = 200  # about what one takes, in the shard's reply and in ours
 
 
 async def completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(CompletionBody, document)
     prompts = _prompts(body, service.config.max_client_batch_size)
-    head = envelope("text_completion", "cmpl", service.config.model_id)
-    texts = [VisibleText(body.stops) for _ in prompts]
+    options = body.options(service.model)
+    if options.decoder_input_details:
+        if not service.model.has_prompt_logprobs:
+            raise invalid(
+                "`echo` with `logprobs` needs the prompt's logprobs, which this engine does not compute: "
+                "serve the model with --enable-prefill-logprobs or --neuron-engine native"
+            )
+        tokens = sum(min(len(prompt), service.limits.max_input_tokens) for prompt in prompts)
+        reply.reserve(tokens * body.n * (1 + options.top_n_tokens) * _BYTES_PER_LOGPROB)
+    is_named = body.model != "tgi" and service.model.knows(body.model or "")
+    head = envelope(
+        "text_completion", "cmpl", body.model if body.model and is_named else service.model.names[0]
+    )
+    choices = [_Choice(body, service.vocabulary) for _ in range(len(prompts) * body.n)]
 
-    def part(run: Run, generations: list[Generation]) -> CompletionChoice:
-        visible = texts[run.index]
-        text = "".join(map(visible.add, generations))
-        reason = visible.finish_reason(generations[-1]) or ""
-        return {"index": run.index, "text": text, "logprobs": None, "finish_reason": reason}
+    def counts(runs: Sequence[Run]) -> Usage:
+        return usage(runs, body.n, sum(choices[run.index].tokens for run in runs))
 
     def event(run: Run, generation: Generation) -> CompletionReply:
-        content: CompletionReply = {**head, "choices": [part(run, [generation])]}
-        if generation.generated_text is not None:
-            content["usage"] = usage([run])
+        content: CompletionReply = {**head, "choices": [choices[run.index].part(run, [generation])]}
+        is_last = generation.generated_text is not None
+        if body.stream_options.continuous_usage_stats or (is_last and not body.stream_options.include_usage):
+            content["usage"] = counts([run])
         return content
 
     async def send(run: Run, fresh: list[Generation]) -> None:
-        await reply.events([event(run, generation) for generation in fresh])
+        cost = (
+            run.input_length * (1 + options.top_n_tokens)
+            if body.echo and not choices[run.index].tokens
+            else 0
+        )
+        await reply.events(await service.compute(cost, lambda: [event(run, each) for each in fresh]))
+
+    def whole(runs: Sequence[Run]) -> str:
+        parts = [choices[run.index].part(run, run.generations) for run in runs]
+        return reply_json(head, parts, counts(runs))
 
     if body.stream:
-        await reply.start_stream(compute_headers(service, prompts), openai=True)
-        await service.generate(prompts, body.parameters(), send)
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        await reply.start_stream(compute_headers(service, texts), openai=True)
+        runs = await service.generate(prompts, options, send)
+        if body.stream_options.include_usage:
+            await reply.events([{**head, "choices": [], "usage": counts(runs)}])
     else:
-        runs = await service.generate(prompts, body.parameters())
-        choices = await service.compute(
-            reply_cost(runs), lambda: [part(run, run.generations) for run in runs]
-        )
-        whole: CompletionReply = {**head, "choices": choices, "usage": usage(runs)}
-        await reply.json(whole, timing_headers(service, runs))
+        runs = await service.generate(prompts, options)
+        text = await service.compute(reply_cost(runs), partial(whole, runs))
+        await reply.json_text(text, timing_headers(service, runs))
 
 
-def _prompts(body: CompletionBody, most: int) -> list[str]:
+class _Choice:
+    def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
+        self.tokens = 0
+        self._body = body
+        self._vocabulary = vocabulary
+        self._visible = body.visible_text()
+        self._offset = 0
+
+    def part(self, run: Run, generations: list[Generation]) -> CompletionChoice:
+        """What these tokens add to the choice. With `echo`, the prompt goes before the first."""
+        text, offsets = "", []
+        tokens: list[Token] = []
+        rivals: list[Sequence[Token]] = []
+        if self._body.echo and not self.tokens:
+            text = run.request.inputs or self._vocabulary.decode(run.request.input_ids)
+            tokens += generations[0].prefill_tokens
+            rivals += [()] * len(tokens)
+            offsets, self._offset = offsets_in(text, tokens), len(text)
+        if self._body.max_tokens == 0:  # the shard has made one token all the same
+            generations, reason = [], "length"
+        else:
+            text += "".join(map(self._visible.add, generations))
+            reason = self._visible.finish_reason(generations[-1]) or ""
+        self.tokens += len(generations)
+        choice: CompletionChoice = {
+            "index": run.index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": reason,
+        }
+        if self._body.logprobs is not None:
+            for generation in generations:
+                tokens.append(generation.token)
+                rivals.append(generation.top_tokens)
+                offsets.append(self._offset)
+                self._offset += 0 if generation.token.special else len(generation.token.text)
+            choice["logprobs"] = completion_logprobs(tokens, rivals, offsets)
+        return choice
+
+
+def _prompts(body: CompletionBody, most: int) -> Sequence[Prompt]:
     if body.suffix:
         raise ApiError(422, "suffix not supported", "Suffix is not supported: write it into the prompt")
-    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    if len(prompts) > most:
+    if len(body.prompts) > most:
         cause = f"Number of prompts exceeds the maximum allowed batch size of {most}"
         raise ApiError(422, "batch size exceeded", cause)
-    return prompts
+    return body.prompts
 
 
 def envelope(kind: str, id_prefix: str, model: str) -> Envelope:
@@ -70,7 +132,21 @@ def envelope(kind: str, id_prefix: str, model: str) -> Envelope:
     }
 
 
-def usage(runs: Sequence[Run]) -> Usage:
-    prompt = sum(run.input_length for run in runs)
-    completion = sum(len(run.generations) for run in runs)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def reply_json(head: Envelope, choices: Iterable[object], counts: Usage) -> str:
+    # One call for all the choices would hold the interpreter's lock, and with it the event loop.
+    parts = ",".join([to_json(choice) for choice in choices])
+    return f'{to_json(head)[:-1]},"choices":[{parts}],"usage":{to_json(counts)}}}'
+
+
+def usage(runs: Sequence[Run], n: int = 1, generated: int | None = None) -> Usage:
+    """A prompt counts once for its `n` runs, and as cached only as far as none of them computed it."""
+    alike = [runs[first : first + n] for first in range(0, len(runs), n)]
+    prompt = sum(group[0].input_length for group in alike)
+    cached = sum(min(run.generations[0].cached_tokens for run in group) for group in alike)
+    completion = sum(len(run.generations) for run in runs) if generated is None else generated
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

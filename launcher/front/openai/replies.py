@@ -12,10 +12,15 @@ class ChatTokenizeReply(TypedDict):
     templated_text: str
 
 
+class PromptDetails(TypedDict):
+    cached_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 class Envelope(TypedDict):
@@ -26,10 +31,17 @@ class Envelope(TypedDict):
     system_fingerprint: str
 
 
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
 class CompletionChoice(TypedDict):
     index: int
     text: str
-    logprobs: None
+    logprobs: CompletionLogprobs | None
     finish_reason: str
 
 
@@ -41,6 +53,7 @@ class CompletionReply(Envelope):
 class TopLogprob(TypedDict):
     token: str
     logprob: float | None
+    bytes: list[int]
 
 
 class TokenLogprob(TopLogprob):
@@ -66,6 +79,7 @@ class OutputToolCall(TypedDict):
 class OutputMessage(TypedDict):
     role: Literal["assistant"]
     content: NotRequired[str]
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[OutputToolCall]]
 
 
@@ -98,6 +112,7 @@ class Delta(TypedDict, total=False):
 
     role: Literal["assistant"]
     content: str
+    reasoning_content: str
     tool_calls: list[ToolCallDelta]
 
 

@@ -1,7 +1,4 @@
-"""Tool calls: a grammar that allows only valid calls, and a reader for what the model then writes.
-
-A call is written as {"name": NAME, "parameters": {...}}, and declining to call as {"name": "no_tool"}.
-"""
+"""The tools that a chat offers, a grammar that allows only valid calls, and a reader for one call."""
 
 import json
 import re
@@ -9,45 +6,81 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.front.core.bodies import Grammar
+from launcher.front.core.chat_prompts import PLAIN_CALLS, CallFormat
 from launcher.front.core.errors import tool_error
+from launcher.front.core.validation import grammar_text, schema_of
 from launcher.front.openai.bodies import ChatBody, Function
+from shard.grammar.dialects import Schema, rewrite
+from shard.grammar.loosening import loosen
 
-NO_TOOL = "no_tool"
+NO_TOOL = "no_tool"  # reserved, as in TGI
 
-_HOW_TO_CALL = (
-    'Call the function that best serves this request. Reply only with {"name": ..., "parameters": {...}}.'
-)
-_HOW_TO_DECLINE = f' If you can answer without a function, reply {{"name": "{NO_TOOL}"}}.'
+_FORM = '{"name": ..., "parameters": {...}}'
+_MUST_CALL = f"Call the function that best serves this request. Reply only with {_FORM}."
+_MAY_CALL = f"To call one of these functions, reply only with {_FORM}."
+_SEVERAL = " To make several calls, reply with a JSON list of them."
+_MAY_ANSWER = " If you need no function, or already have its result, give your answer instead."
 _NAME = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")')
+_OPENING_KEYWORDS = {"properties", "additionalProperties", "$ref", "allOf", "anyOf", "oneOf"}
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def call_starts(name: str) -> tuple[str, str]:
+    """How a call of this tool begins. Llama 3 sometimes writes the second form."""
+    named = f'"name": {json.dumps(name, ensure_ascii=False)}'
+    return "{" + named, '{"type": "function", ' + named
 
 
 @dataclass(frozen=True)
 class ToolOffer:
     functions: list[Function]
-    optional: bool  # the model may decline
+    optional: bool  # the model may answer instead
+    several: bool = False  # one reply may hold several calls
+    answer_format: Grammar | None = None
+    asks_for_several: bool = False  # the client said so, and did not leave it to the default
 
     @classmethod
     def of(cls, body: ChatBody) -> "ToolOffer | None":
         choice = body.tool_choice
         if choice == "none" or (choice == "auto" and not body.tools):
             return None
-        if body.response_format and body.response_format.type != "text":
+        answer_format = (
+            body.response_format if body.response_format and body.response_format.type != "text" else None
+        )
+        if answer_format and answer_format.type == "regex":
             raise tool_error("Grammar and tools are mutually exclusive")
         functions = [tool.function for tool in body.tools]
         names = {function.name for function in functions}
-        if len(names) < len(functions) or NO_TOOL in names:
+        if len(set(map(squeezed, names))) < len(functions) or NO_TOOL in names:
             raise tool_error(f"each tool needs a name of its own, other than `{NO_TOOL}`")
         if choice in ("auto", "required"):
             if not functions:
                 raise tool_error("`tool_choice` is `required`, but there are no `tools`")
-            return cls(functions, optional=choice == "auto")
+            is_auto = choice == "auto"
+            several = body.parallel_tool_calls
+            is_asked = several and "parallel_tool_calls" in body.model_fields_set
+            return cls(functions, is_auto, several, answer_format if is_auto else None, is_asked)
         name = choice if isinstance(choice, str) else choice.function.name
         if name not in names:
             raise tool_error(f"Tool with name {name} not found")
         return cls([function for function in functions if function.name == name], optional=False)
 
+    @property
+    def is_binding(self) -> bool:
+        """Whether the grammar holds the whole reply, which leaves no room for free words."""
+        return not self.optional or self.answer_format is not None
+
+    @property
+    def _takes_a_list(self) -> bool:
+        """Forced into a list that it was not trained on, a weak model may never end it."""
+        return self.asks_for_several if self.is_binding else self.several
+
     def instruction(self) -> str:
-        return _HOW_TO_CALL + (_HOW_TO_DECLINE if self.optional else "")
+        several = _SEVERAL if self._takes_a_list else ""
+        return _MAY_CALL + several + _MAY_ANSWER if self.optional else _MUST_CALL + several
 
     def listing(self) -> list[dict[str, Any]]:
         """The tools as chat templates expect them."""
@@ -63,45 +96,69 @@ class ToolOffer:
             for function in self.functions
         ]
 
-    def grammar(self) -> Grammar:
-        calls, definitions = [], {}
-        for index, function in enumerate(self.functions):
-            home = f"#/$defs/tool{index}"
-            definitions[f"tool{index}"] = _moved(_arguments_schema(function), home)
-            calls.append(_exactly(name={"const": function.name}, parameters={"$ref": home}))
-        if self.optional:
-            calls.append(_exactly(name={"const": NO_TOOL}))
-        return Grammar(type="json", value={"anyOf": calls, "$defs": definitions})
+    def grammar(self, calls: CallFormat = PLAIN_CALLS) -> Grammar:
+        """A call, a list of calls, or an answer in the client's format."""
+        # The shard's refusal of a schema gives the place of the fault, which thus names the tool.
+        homes = {
+            f"tool{index}_{re.sub('[^A-Za-z0-9_]', '_', function.name[:64])}": function
+            for index, function in enumerate(self.functions)
+        }
+        definitions = {home: _moved(_arguments_schema(function), home) for home, function in homes.items()}
+        grammar_text(definitions)  # refuses an oversized one before the work of loosening
+        definitions |= _loosened({home: definitions[home] for home in homes if not homes[home].strict})
+        definitions["call"] = {"anyOf": [_call(each.name, home, calls) for home, each in homes.items()]}
+        replies = [_reference("call")]
+        if self._takes_a_list or calls.in_list:
+            most = {} if self.several else {"maxItems": 1}
+            replies.append({"type": "array", "items": _reference("call"), "minItems": 1, **most})
+        if self.answer_format:
+            definitions["response_format"] = _moved(schema_of(self.answer_format), "response_format")
+            replies.append(_reference("response_format"))
+        return Grammar(type="json", value={"anyOf": replies, "$defs": definitions})
 
 
-def _exactly(**properties: object) -> dict[str, object]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [*properties],
-        "additionalProperties": False,
-    }
+def _reference(home: str) -> Schema:
+    return {"$ref": f"#/$defs/{home}"}
 
 
-def _arguments_schema(function: Function) -> dict[str, Any]:
+def _call(name: str, home: str, calls: CallFormat) -> Schema:
+    properties = {"name": {"const": name}, calls.key: _reference(home)}
+    required = [*properties]
+    if calls.has_id:
+        properties["id"] = {"type": "string", "pattern": "^[A-Za-z0-9]{9}$"}
+    if calls.is_native and not calls.opening:
+        properties = {"type": {"const": "function"}, **properties}
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _arguments_schema(function: Function) -> Schema:
     # The shard keeps an object that lists its properties to those, so the model invents no arguments.
-    schema = {"type": "object", "properties": {}, **(function.parameters or {})}
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise tool_error(f"the `parameters` of {function.name} must be a schema of type `object`")
-    return {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
+    return {**schema, "additionalProperties": True} if _OPENING_KEYWORDS.isdisjoint(schema) else schema
 
 
-def _moved(schema: object, home: str) -> object:
-    """The schema with its references to itself pointing below `home`."""
-    if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    target = schema.get("$ref")
-    if isinstance(target, str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = home + target[1:]
-    return moved
+def _moved(schema: Schema, home: str) -> Any:
+    """The schema with its references to itself pointing to its place among the definitions."""
+
+    def repointed(part: Schema) -> Schema:
+        target = part.get("$ref")
+        is_local = isinstance(target, str) and (target == "#" or target.startswith("#/"))
+        return {**part, **_reference(home + str(target)[1:])} if is_local else part
+
+    return rewrite({key: value for key, value in schema.items() if key not in ("$id", "$schema")}, repointed)
+
+
+def _loosened(definitions: Schema) -> Schema:
+    """All in one call, so that they share its allowance of time."""
+    if not definitions:
+        return {}
+    try:
+        loose: Schema = loosen({"anyOf": [*map(_reference, definitions)], "$defs": definitions})["$defs"]
+    except ValueError as error:
+        raise tool_error(f"the `parameters` of a tool cannot be used: {error}") from None
+    return loose
 
 
 class CallReader:

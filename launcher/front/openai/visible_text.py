@@ -1,6 +1,6 @@
 """The text of an OpenAI-style reply, the same whether it is streamed or not."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shard.text import Vocabulary
 from shard.types import FinishReason, Generation
@@ -24,34 +24,53 @@ class Opening:
 
 
 class VisibleText:
-    """Leaves out special tokens, and everything from the first stop string on."""
+    """Leaves out special tokens, a stop token, and everything from the first stop string on."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], stop_ids: Collection[int] = (), min_tokens: int = 0) -> None:
+        self.has_stopped = False
         self._stops = stops
+        self._stop_ids = stop_ids
+        self._early_tokens = min_tokens + 1  # as in the shard, a stop string is ignored while any are left
         self._held = ""  # might be the start of a stop string
-        self._stopped = False
 
     def add(self, generation: Generation) -> str:
         """The text that this token makes safe to show."""
-        text = "" if self._stopped else generation.token.text
-        if generation.token.special:  # it also brings any text that was waiting for the rest of a character
-            text = text[: text.rfind("\ufffd") + 1]
+        text = self.cut(self.text_of(generation))
+        return text if generation.generated_text is None else text + self.release()
+
+    def text_of(self, generation: Generation) -> str:
+        """Each token must pass here once."""
+        self._early_tokens = max(self._early_tokens - 1, 0)
+        text = generation.token.text
+        if generation.token.special or self._is_stop_token(generation):
+            return text[: text.rfind("\ufffd") + 1]  # what was waiting for the rest of a character
+        return text
+
+    def cut(self, text: str) -> str:
+        if self.has_stopped:
+            return ""
         if not self._stops:
             return text
-        text, self._held = self._held + text, ""
-        matches = [place for stop in self._stops if (place := text.find(stop)) >= 0]
-        if matches:
-            self._stopped = True
-            return text[: min(matches)]
-        if generation.generated_text is None:
-            for place in range(len(text)):
-                if any(stop.startswith(text[place:]) for stop in self._stops):
-                    self._held = text[place:]
-                    return text[:place]
+        text = self.release() + text
+        if matches := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.has_stopped = not self._early_tokens
+            return text[: min(matches)] if self.has_stopped else text
+        for place in range(len(text)):
+            if any(stop.startswith(text[place:]) for stop in self._stops):
+                self._held = text[place:]
+                return text[:place]
         return text
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
     def finish_reason(self, generation: Generation) -> str | None:
         """OpenAI's word for why this token, just added, is the last."""
         if (result := generation.generated_text) is None:
             return None
-        return "length" if result.finish_reason == FinishReason.LENGTH and not self._stopped else "stop"
+        has_stopped = self.has_stopped or self._is_stop_token(generation)
+        return "length" if result.finish_reason == FinishReason.LENGTH and not has_stopped else "stop"
+
+    def _is_stop_token(self, generation: Generation) -> bool:
+        return generation.generated_text is not None and generation.token.id in self._stop_ids

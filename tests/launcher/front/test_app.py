@@ -86,8 +86,7 @@ def message(content):
         (CHATS, message(None), "needs `content` or `tool_calls` (in `messages.0`)"),
         (CHATS, message([{"type": "text"}]), "`messages.0.content.0.text` is required"),
         (CHATS, chat(max_completion_tokens=7), "disagree"),
-        (CHATS, chat(presence_penalty=1, repetition_penalty=1.1), "give one of them"),
-        (CHATS, chat(presence_penalty=-2), "`presence_penalty` should be greater than -2"),
+        (CHATS, chat(presence_penalty=-3), "`presence_penalty` should be greater than or equal to -2"),
         (CHATS, chat(tools=[{"type": "function", "function": {}}]), "`tools.0.function.name` is required"),
         (
             CHATS,

@@ -76,11 +76,6 @@ def test_a_call_is_not_broken_by_stop_strings(scripted_front):
     )
 
 
-def test_a_model_that_declines_is_asked_again_without_tools(scripted_front):
-    client = scripted_front(lambda prompt: '{"name": "no_tool"}' if "weather" in prompt else "Hello")
-    assert both_ways(client, tools=[WEATHER]) == ("Hello", "stop")
-
-
 def test_a_call_that_runs_out_of_tokens_is_an_error(scripted_front):
     client = scripted_front(CALL)
     body = chat(tools=[WEATHER], max_tokens=40)
@@ -139,7 +134,7 @@ def test_neutral_values_change_nothing_and_real_ones_do(gated_front):
     assert content(presence_penalty=0, frequency_penalty=0, n=1, logit_bias={}, store=False) == greedy
     assert content(top_p=0.99, top_k=50) == greedy  # temperature 0 outranks the filters
     assert content(temperature=1, top_k=1) == content(temperature=1, top_p=1e-6) == greedy
-    assert content(presence_penalty=-1.5) == content(repetition_penalty=0.5) != greedy
+    assert content(presence_penalty=-1.5) not in (greedy, content(repetition_penalty=0.5))
     for fields in ({"temperature": None, "seed": 1}, {"repetition_penalty": 5}, {"frequency_penalty": 2}):
         assert content(**fields) != greedy
 

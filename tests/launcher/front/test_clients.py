@@ -19,7 +19,7 @@ ANSWER = "On the Seine\u2028🗼"  # httpx takes the separator for the end of a 
 
 def script(prompt):
     if "tool: sunny" in prompt:
-        return '{"name": "no_tool"}' if "---" in prompt else "It is sunny."
+        return "It is sunny."
     if "weather" in prompt:
         return '{"name": "weather", "parameters": {"city": "Rome"}}'
     return ANSWER

@@ -7,7 +7,18 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.fronts import events, running_front, running_router
-from tests.support.http_cases import CHATS, COMPLETIONS, LETTERS, PROMPT, WEATHER, chat, complete, generate
+from tests.support.http_cases import (
+    CHATS,
+    CITY,
+    COMPLETIONS,
+    LETTERS,
+    PROMPT,
+    QUESTION,
+    WEATHER,
+    chat,
+    complete,
+    generate,
+)
 from tests.support.servers import ROOT
 from tests.support.shards import make_engine, scripted, serving_engine
 
@@ -84,8 +95,8 @@ def statuses(path, *bodies):
 def keys_not_honoured(side):
     return {
         side.statuses("/generate", generate(temprature=0.5), {**generate(), "top_k": 1}),
-        side.statuses(CHATS, chat(n=2), chat(logit_bias=[1.0])),
-        side.statuses(COMPLETIONS, complete(echo=True), complete(presence_penalty=1)),
+        side.statuses(CHATS, chat(store=True), chat(logit_bias=[1.0])),
+        side.statuses(COMPLETIONS, complete(best_of=2)),
     }
 
 
@@ -102,6 +113,37 @@ def error_bodies(side):
 def extra_chat_settings(side):
     sampling = side.request(CHATS, chat(temperature=1, top_k=3, repetition_penalty=1.5)).sampling
     return sampling.top_k, sampling.repetition_penalty
+
+
+def presence_penalty(side):
+    sampling = side.request(CHATS, chat(presence_penalty=1)).sampling
+    return sampling.repetition_penalty, sampling.presence_penalty
+
+
+def more_options(side):
+    choices = side.post(COMPLETIONS, complete(n=2, echo=True)).json()["choices"]
+    ignores_eos = side.request(CHATS, chat(ignore_eos=True)).ignore_eos_token
+    return len(choices), choices[0]["text"].startswith(PROMPT), ignores_eos
+
+
+def more_keys(side):
+    reply = side.post(CHATS, chat(logprobs=True, top_logprobs=1)).json()
+    return "prompt_tokens_details" in reply["usage"], "bytes" in reply["choices"][0]["logprobs"]["content"][0]
+
+
+def continued_message(side):
+    prompt = side.request(CHATS, chat(QUESTION, {"role": "assistant", "content": "Paris\n"})).inputs
+    return prompt.rpartition("assistant: ")[2]
+
+
+def tool_result(side):
+    prompt = side.request(CHATS, chat(QUESTION, {"role": "tool", "content": "Sun"})).inputs
+    return "user: Result of a tool: Sun" in prompt
+
+
+def errors_for_openais_sdks(side):
+    headers = {"authorization": f"Bearer {KEY}", "user-agent": "OpenAI/Python 2.0"}
+    return type(side.client.post(CHATS, json=chat(max_tokens=0), headers=headers).json()["error"])
 
 
 def stop_strings(side):
@@ -168,6 +210,7 @@ DIFFERENCES = {
             CHATS,
             chat(top_p=1, temperature=1),
             chat(stop="zz"),
+            chat(seed=-1),
             chat(response_format={"type": "json_object"}),
             chat(response_format={"type": "json_schema", "json_schema": {"schema": {"properties": {}}}}),
             chat(response_format=LETTERS, tools=[WEATHER], tool_choice="none"),
@@ -182,10 +225,15 @@ DIFFERENCES = {
         False,
     ),
     "More chat settings": (extra_chat_settings, (0, 1), (3, 1.5)),
-    "`presence_penalty` of 0": (
-        lambda side: side.request(CHATS, chat(presence_penalty=0)).sampling.repetition_penalty,
-        2,
-        1,
+    "`presence_penalty`": (presence_penalty, (3, 0), (1, 1)),
+    "More of OpenAI's options": (more_options, (1, False, False), (2, True, True)),
+    "More keys in replies": (more_keys, (False, False), (True, True)),
+    "A continued message": (continued_message, "Paris", "Paris\n"),
+    "Tool results": (tool_result, False, True),
+    "Tools with a JSON format": (
+        statuses(CHATS, {**FORCED_CALL, "response_format": {"type": "json", "value": CITY}}),
+        422,
+        200,
     ),
     "`temperature` of 0 with `top_p`": (
         lambda side: side.request(CHATS, chat(top_p=0.9)).sampling.is_random,
@@ -207,6 +255,8 @@ DIFFERENCES = {
     "Tool calls": (tool_call, ("stop", 1), ("tool_calls", 9)),
     "Reply ids": (lambda side: bool(side.post(CHATS, chat()).json()["id"]), False, True),
     "Error bodies": (error_bodies, {False}, {True}),
+    "Errors for OpenAI's SDKs": (errors_for_openais_sdks, str, dict),
+    "`/v1/responses`": (statuses("/v1/responses", {"input": PROMPT}), 404, 200),
     "The API key": (
         lambda side: (
             side.post("/generate", generate(), key=KEY.upper()).status_code,

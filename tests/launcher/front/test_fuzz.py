@@ -9,7 +9,7 @@ import pytest
 
 from launcher.front.routes import ROUTES
 from tests.support.fronts import events, running_front
-from tests.support.http_cases import CASES, QUESTION, WEATHER, chat
+from tests.support.http_cases import CASES, CITY, QUESTION, WEATHER, chat, complete
 from tests.support.shards import scripted_shard
 
 REQUESTS = int(os.environ.get("FUZZ_REQUESTS", "150"))
@@ -23,7 +23,22 @@ TOOL_CHAT = chat(
     tool_prompt="Call.",
     chat_template_kwargs={"messages": [], "self": 1},
 )
-BODIES = [TOOL_CHAT, *(case.body for case in CASES.values() if len(str(case.body)) < 2000)]
+RESPONSE = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Where?"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "a", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "a", "output": "Sun"},
+    ],
+    "tools": [{"type": "function", **WEATHER["function"]}],
+    "text": {"format": {"type": "json_schema", "schema": CITY}},
+    "max_output_tokens": 6,
+    "stream": True,
+}
+SCORING = complete(
+    [[1, 9]], echo=True, logprobs=1, n=2, logit_bias={"9": 1}, min_tokens=1, stop_token_ids=[9]
+)
+BODIES = [TOOL_CHAT, RESPONSE, SCORING, *(case.body for case in CASES.values() if len(str(case.body)) < 2000)]
 BODIES = [body for body in BODIES if isinstance(body, dict)]
 ODD = [
     None,
@@ -103,7 +118,7 @@ def front(tiny_model):
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
 def test_any_body_is_served_or_refused(front, route):
     rng, statuses = random.Random(route.path), set()
-    keys = {"inputs", "messages", "prompt"} & set(getattr(route.body, "model_fields", ()))
+    keys = {"input", "inputs", "messages", "prompt"} & set(getattr(route.body, "model_fields", ()))
     fitting = [body for body in BODIES if not keys or keys & body.keys()]
     for _ in range(REQUESTS):
         body = TOOL_CHAT if "messages" in keys and rng.random() < 0.3 else rng.choice(fitting)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.fronts import events, http_client, running_front
 from tests.support.http_cases import CASES, generate
-from tests.support.http_shapes import matches
+from tests.support.http_shapes import matches, without_additions
 from tests.support.peers import ROUTER_V3, peer
 from tests.support.servers import serving
 from tests.support.shards import running_shard
@@ -52,6 +52,7 @@ def comparable(value, key=None):
     if key == "delta":  # the router repeats the role in each
         return value["content"]
     if isinstance(value, dict):
+        value = without_additions(value)
         return {name: comparable(item, name) for name, item in value.items() if name not in OWN_VALUES}
     if isinstance(value, list):
         items = sorted(value, key=lambda choice: choice["index"]) if key == "choices" else value

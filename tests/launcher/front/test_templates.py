@@ -91,7 +91,7 @@ def test_a_failing_template_is_the_clients_error(template, cause):
 
 
 @pytest.mark.parametrize(
-    ("start", "ending"), [("It is ", "assistant: It is"), ("", "assistant:"), ("a", "assistant: a")]
+    ("start", "ending"), [("It is ", "assistant: It is "), ("", "assistant:"), ("a", "assistant: a")]
 )
 def test_the_assistants_last_words_are_left_open(start, ending):
     chat = [QUESTION, {"role": "assistant", "content": start}]
@@ -109,7 +109,7 @@ def test_past_arguments_with_half_a_character_stay_text():
     assert render("{{ messages[0].tool_calls[0].function.arguments }}", [call]) == arguments
 
 
-def test_tools_are_listed_once_by_the_template_or_else_in_the_last_message():
+def test_tools_are_listed_once_by_the_template_or_else_in_the_first_question():
     listing = json.dumps(TOOLS, ensure_ascii=False)
     question = QUESTION["content"]
     assert render("{{ messages[0].content }}", tools=TOOLS) == f"{question}\n---\n{listing}\nCall one."

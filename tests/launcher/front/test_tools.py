@@ -26,8 +26,8 @@ def allows(tools, call, **fields):
 @pytest.mark.parametrize(
     ("choice", "names"),
     [
-        ("auto", ["a", "b", "no_tool"]),
-        (None, ["a", "b", "no_tool"]),
+        ("auto", ["a", "b"]),
+        (None, ["a", "b"]),
         ("required", ["a", "b"]),
         ("b", ["b"]),
         ({"type": "function", "function": {"name": "a"}}, ["a"]),

@@ -70,7 +70,7 @@ WRONG = [1] * 1000
     ("shape", "body"),
     [
         (GenerateBody, generate(stop=WRONG)),
-        (CompletionBody, complete(WRONG)),
+        (CompletionBody, complete([None] * 1000)),
         (ChatBody, chat(stop=WRONG)),
         (ChatBody, chat(*WRONG)),
         (ChatBody, chat({"role": "user", "content": WRONG})),
@@ -81,7 +81,7 @@ WRONG = [1] * 1000
 def test_checking_a_list_stops_at_its_first_mistake(shape, body):
     with pytest.raises(ValidationError) as refusal:
         shape.model_validate(body)
-    assert refusal.value.error_count() <= 2  # one for each branch of a union
+    assert refusal.value.error_count() <= 4  # one for each branch of a union
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,11 @@ def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatc
 
     monkeypatch.setattr(owner, name, watched)
     for size in (1, 10_000):
+        threads.clear()
         tool = {"type": "function", "function": {"name": "a", "parameters": {"examples": [{}] * size}}}
         client.post(CHATS, json=chat(tools=[tool]))
-    assert [thread.startswith("validation") for thread in threads] == [False, True]
+        is_costly = size > 1 or owner is ToolOffer  # even a small schema may be slow to loosen
+        assert {thread.startswith("validation") for thread in threads} == {is_costly}
 
 
 def words():

@@ -1,0 +1,126 @@
+"""From a chat to its answers, piece by piece. Chat completions and responses both stand on this."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from launcher.front.core.chat_prompts import ChatPrompt, ChatRequest, write_prompt
+from launcher.front.core.errors import invalid
+from launcher.front.core.run import Run
+from launcher.front.core.service import Service
+from launcher.front.openai.answers import Answer, Piece
+from launcher.front.openai.bodies import ChatBody
+from launcher.front.openai.call_finder import CallFinder, CallHeads
+from launcher.front.openai.thinking import Phase, Thinking
+from launcher.front.openai.tools import ToolOffer
+from launcher.front.openai.visible_text import Opening
+
+Tell = Callable[[int, list[Piece]], Awaitable[None]]
+"""Awaited with an answer's index and its new pieces."""
+
+_CHARACTERS_PER_TOOL = 2000  # the least that a tool's grammar may cost, in characters tokenised
+
+
+def chat_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> ChatPrompt:
+    variables = body.chat_template_kwargs
+    if body.add_generation_prompt is not None:
+        variables = {**variables, "add_generation_prompt": body.add_generation_prompt}
+    tools, instruction = (offer.listing(), offer.instruction()) if offer else (None, "")
+    request = ChatRequest(
+        body.messages, variables, body.continues, tools, instruction, body.tool_prompt or ""
+    )
+    return write_prompt(service.templates, request)
+
+
+def call_id() -> str:
+    return secrets.token_hex(5)[:9]  # Mistral's templates insist on nine letters or digits
+
+
+class Answering:
+    """`runs` and `answers` have an entry for each of the `n` choices, once `start` is entered."""
+
+    def __init__(
+        self, service: Service, body: ChatBody, size: int, offer: ToolOffer | None, prompt: ChatPrompt
+    ) -> None:
+        self.model = body.model if body.model and body.model != "tgi" else service.model.names[0]
+        self.runs: list[Run] = []
+        self.answers: list[Answer] = []
+        self._service = service
+        self._body = body
+        self._size = size
+        self._offer = offer
+        self._prompt = prompt
+        self._heads: CallHeads | None = None
+        self._options = body.options(service.model)
+
+    @asynccontextmanager
+    async def start(self) -> AsyncIterator[None]:
+        cost = self._size + _CHARACTERS_PER_TOOL * len(self._offer.functions) if self._offer else 0
+        await self._service.compute(cost, self._prepare)
+        async with self._service.start([self._prompt.text], self._options, add_special_tokens=False) as runs:
+            self.runs, self.answers = list(runs), [self._answer() for _ in runs]
+            yield
+
+    async def follow(self, tell: Tell) -> None:
+        """Returns when every answer has ended. If one fails, all stop."""
+        followers = [asyncio.ensure_future(self._follow(index, tell)) for index in range(len(self.runs))]
+        try:
+            await asyncio.gather(*followers)
+        finally:
+            for follower in followers:
+                follower.cancel()
+
+    def _prepare(self) -> None:
+        options, thinking = self._options, self._thinking()
+        if self._offer:
+            if self._service.config.disable_grammar_support:
+                raise invalid("grammar is not supported")
+            self._heads = CallHeads(self._offer, self._prompt.calls)
+            grammar = self._offer.grammar(self._prompt.calls)
+            options.grammar = grammar if self._offer.is_binding else None
+        if thinking and thinking.phase in (Phase.UNDECIDED, Phase.THINKING) and options.has_grammar:
+            options.grammar_after = thinking.tags[1]
+        # Stop strings end content. In a call they could only break the JSON, and thinking is not the reply.
+        options.shard_stops = not (self._offer or thinking)
+
+    def _thinking(self) -> Thinking | None:
+        if not self._service.config.reasoning:
+            return None
+        continued = self._body.messages[-1] if self._body.continues else None
+        return Thinking(self._service.tokenizer, self._prompt.text, continued)
+
+    def _answer(self) -> Answer:
+        continues = self._body.continues and bool(self._body.messages[-1].text.strip())
+        finder = CallFinder(self._heads, self._offer.is_binding) if self._heads and self._offer else None
+        opening = Opening(self._service.vocabulary, continues)
+        return Answer(opening, self._body.visible_text(), self._thinking(), finder)
+
+    async def _follow(self, index: int, tell: Tell) -> None:
+        if await self._read(index, tell, must_think=bool(self._options.grammar_after)):
+            return
+        # The grammar waits for the end of thinking that never began, so the answer starts again under it.
+        seed = self.runs[index].request.sampling.seed
+        options = self._options.model_copy(update={"grammar_after": "", "n": 1, "seed": seed})
+        async with self._service.start([self._prompt.text], options, add_special_tokens=False) as [run]:
+            self.runs[index], self.answers[index] = run, self._answer()
+            await self._read(index, tell, must_think=False)
+
+    async def _read(self, index: int, tell: Tell, must_think: bool) -> bool:
+        """False, with nothing told, if the model had to think first and did not."""
+        run, answer = self.runs[index], self.answers[index]
+        async for fresh in run:
+            pieces: list[Piece] = []
+            for generation in fresh:
+                pieces += answer.add(generation)
+                if must_think and answer.skipped_thinking:
+                    self._service.queue.cancel(run)
+                    return False
+                if answer.finish_reason:
+                    self._service.queue.cancel(run)  # it would go on if only we have seen its stop string
+                    del run.generations[answer.tokens :]
+                    await tell(index, pieces)
+                    return True
+            if pieces:
+                await tell(index, pieces)
+        return True

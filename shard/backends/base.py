@@ -125,7 +125,8 @@ def check_spans(spans: Sequence[Span] | Sequence[ForwardSpan], capabilities: Cap
     """Refuse what a device would get silently wrong: a repeated slot, or a write out of range."""
     if len({span.slot for span in spans}) != len(spans):
         raise ValueError(f"a slot is named twice in {[span.slot for span in spans]}")
-    for slot, start, tokens, *_ in spans:
+    for span in spans:
+        slot, start, tokens = span[:3]
         if not 0 <= slot < capabilities.slots:
             raise ValueError(f"slot {slot} is not one of the {capabilities.slots} slots")
         limit = capabilities.slot_length if start else capabilities.max_prompt_tokens

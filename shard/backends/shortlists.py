@@ -36,7 +36,7 @@ class Shortlists:
     """The best adjusted logits of each row. As Logits, it gives whole rows, which are not adjusted."""
 
     values: NDArray[np.float32]  # [rows, listed], descending; only some of those that tie with the last
-    ids: NDArray[np.intp]
+    ids: NDArray[np.intp]  # a reader may reorder those whose values tie
     # [rows, blocks]: the sum of exp((logit - best) * scale) over each block. NaN where a list is not valid.
     masses: NDArray[np.float32]
     vocab_size: int
@@ -52,4 +52,4 @@ class Shortlists:
 @runtime_checkable
 class ShortlistBackend(Protocol):
     def step(self, spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]) -> Logits:
-        """`forward` for a step, which may answer with Shortlists. A span with no Ask needs whole rows."""
+        """`forward` for a step, which may answer with Shortlists. A span with no Ask gets no valid list."""

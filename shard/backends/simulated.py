@@ -80,7 +80,7 @@ class SimulatedCores:
         held = fed["held"].numpy()[:, None] if "held" in fed else 0
         marks = fed["embeddings"][:, :, 0].float().numpy().astype(np.intp)
         self._states = (marks + held + np.arange(shape.width)).reshape(-1) % self._logits.shape[1]
-        return [torch.zeros(len(self._states), 1, dtype=self._dtype)]
+        return [torch.zeros(len(self._states), 1)]
 
     def _shortlists(self, scale: float) -> list[np.ndarray]:
         """Of every stored row, packed as the shortlist head packs them."""

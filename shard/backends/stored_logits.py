@@ -8,7 +8,7 @@ from shard.backends.base import Logits
 from shard.backends.timed import realistic_logits
 
 # A chat model is far surer of some tokens than of others, and the unsure ones are those that are fetched.
-_MEDIAN_STEEPNESS, _SPREAD, _LEAST_STEEPNESS = 1.0, 0.45, 0.5
+_MEDIAN_STEEPNESS, _SPREAD, _LEAST_STEEPNESS = 0.95, 0.42, 0.5
 
 
 def chat_like_logits(rows: int, vocab_size: int) -> Logits:

@@ -194,6 +194,8 @@ class Engine:
             next_step.wait(_HEAD_START_SECONDS)
         reporting = perf_counter_ns()
         generations = self._report(refusals, outcomes, alone=len(entries) == 1)
+        if run_ahead:
+            self._stepper.draw_ahead(self.capabilities.vocab_size)
         batch = self._batches.get(batch_id)
         live = batch.entries if batch else []
         now, sampling_ns = perf_counter_ns(), self.counters.sampling_ns - sampled_ns

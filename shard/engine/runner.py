@@ -24,6 +24,7 @@ class Runner:
         self._backend = cast(ForwardBackend, backend)
         self._appends = backend.capabilities.appends
         self._shortlisting = backend if isinstance(backend, ShortlistBackend) else None
+        self.may_shortlist = self._shortlisting is not None
         self._device = device
 
     def step(self, spans: list[ForwardSpan], asks: list[Ask | None], ahead: bool) -> Call[Logits]:

@@ -16,7 +16,7 @@ from shard.engine.runner import Runner
 from shard.engine.scheduler import schedule_prompts, schedule_step
 from shard.engine.sequence import Sequence
 from shard.engine.slots import Prefix, Slots
-from shard.sampling.batch import choose_listed
+from shard.sampling.batch import Noise, choose_listed
 from shard.sampling.sampler import Choice
 from shard.sampling.shortlist import shortlists
 from shard.types import RequestError
@@ -49,6 +49,7 @@ class _Pending(NamedTuple):
     call: Call[Logits]
     sequences: list[Sequence]
     spans: list[ForwardSpan]
+    noise: Noise | None = None
 
 
 class Stepper:
@@ -75,8 +76,9 @@ class Stepper:
         if not self._is_ahead(sequences):
             self.start_step(sequences, ahead=False)
         self._finish_step()
-        self._stop_awaiting_others_than(sequences)
-        self._compute_prompts(sequences, may_cut=True)
+        if waiting := [sequence for sequence in sequences if not sequence.output]:
+            self._stop_awaiting_others_than(waiting)
+            self._compute_prompts(waiting, may_cut=True)
 
     def start_step(self, sequences: list[Sequence], ahead: bool) -> None:
         self._finish_step()  # of another batch: its logits would not outlive this one
@@ -92,13 +94,20 @@ class Stepper:
         asks = [sequence.sampler.ask for sequence in stepping]
         self._pending = _Pending(self._runner.step(spans, asks, ahead), stepping, spans)
 
+    def draw_ahead(self, vocab_size: int) -> None:
+        """Draw the random numbers of the step under way. Another thread does this while the device works."""
+        if self._pending and self._runner.may_shortlist:
+            samplers = [sequence.sampler for sequence in self._pending.sequences]
+            if any(sampler.rule.is_random for sampler in samplers):
+                self._pending = self._pending._replace(noise=Noise.of(samplers, vocab_size))
+
     def take_outcomes(self, sequence: Sequence) -> list[Outcome]:
         state = self._states[sequence]
         outcomes, state.outcomes = state.outcomes, []
         return outcomes
 
     def leave(self, sequence: Sequence) -> None:
-        """Free the sequence's slot, if it has one. This alone may be called from another thread."""
+        """Free the sequence's slot, if it has one. This may be called from another thread."""
         if self._states.pop(sequence, None) is None:
             return
         keep = self._features.prefix_caching and not sequence.has_failed
@@ -143,7 +152,7 @@ class Stepper:
         if pending := self._pending:
             logits = pending.call.result()  # a failure stays pending for as long as its sequences do
             self._pending = None
-            self._choose(logits, pending.sequences, pending.spans)
+            self._choose(logits, pending.sequences, pending.spans, pending.noise)
 
     def _stop_awaiting_others_than(self, sequences: list[Sequence]) -> None:
         """A prefix is worth waiting for only if this call is computing it."""
@@ -188,7 +197,9 @@ class Stepper:
             sequence.computed += len(span.tokens)
         self._choose(logits, sequences, spans)
 
-    def _choose(self, logits: Logits, sequences: list[Sequence], spans: list[ForwardSpan]) -> None:
+    def _choose(
+        self, logits: Logits, sequences: list[Sequence], spans: list[ForwardSpan], noise: Noise | None = None
+    ) -> None:
         """Sample each sequence's first row, and the next one for as long as its drafts prove right."""
         started, rows, row = perf_counter_ns(), {}, 0
         for sequence, span in zip(sequences, spans, strict=True):
@@ -197,7 +208,7 @@ class Stepper:
             row += span.wanted
         accepted = 0
         while rows:
-            for row, outcome in self._advance(logits, rows):
+            for row, outcome in self._advance(logits, rows, None if accepted else noise):
                 self._states[rows[row]].outcomes.append(outcome)
             rows = {
                 row + 1: each for row, each in rows.items() if each.drafts and self._verify(each, accepted)
@@ -205,14 +216,16 @@ class Stepper:
             accepted += 1
         self.counters.sampling_ns += perf_counter_ns() - started
 
-    def _advance(self, logits: Logits, rows: dict[int, Sequence]) -> list[tuple[int, Outcome]]:
+    def _advance(
+        self, logits: Logits, rows: dict[int, Sequence], noise: Noise | None
+    ) -> list[tuple[int, Outcome]]:
         samplers = {row: sequence.sampler for row, sequence in rows.items()}
         if isinstance(logits, Columns) and not self._features.drafts:
             return [(row, rows[row].advance(offer)) for row, offer in shortlists(logits, samplers).items()]
         outcomes: list[tuple[int, Outcome]] = []
         left = list(rows)
         if isinstance(logits, Shortlists):
-            choices = choose_listed(logits, samplers)
+            choices = choose_listed(logits, samplers, noise)
             outcomes += [(row, rows[row].accept(choice)) for row, choice in choices.items()]
             left = [row for row in rows if row not in choices]
             self.counters.listed_rows += len(choices)

@@ -60,7 +60,8 @@ class Penalties:
 
     def record(self, token: int) -> None:
         count = self._counts[token] = self._counts.get(token, 0) + 1
-        self.edits.append(self._edit(token, count))
+        if count == 1 or self._frequency:
+            self.edits.append(self._edit(token, count))
         self._banned_for -= 1
         if not self._banned_for:
             self.edits += self._lifted_bans()

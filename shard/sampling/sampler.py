@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shard.backends.columns import GROUPS
 from shard.backends.shortlists import Ask
@@ -35,6 +36,17 @@ class Shortlist(NamedTuple):
     @classmethod
     def of_row(cls, row: Floats) -> "Shortlist":
         return cls(row, None, len(row), lambda: row)
+
+
+class Rule(NamedTuple):
+    """What `choose_listed` needs to know of a sampler."""
+
+    scale: float  # 1 / temperature
+    top_k: int
+    top_p: float
+    depth: float  # how far below the best logit min-p cuts
+    top_n: int
+    is_random: bool
 
 
 class Ranking(Protocol):
@@ -89,7 +101,8 @@ class Sampler:
         self._constraint = constraint
         self._marker = marker  # until the output holds it
         self._previous = prompt[-1]
-        self.rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
+        self._peeked = 0  # random numbers that have been drawn and not used
+        self._rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
         # A grammar has to see the logits of the endings, so there the penalties do not ban them.
         banned_for, self._endings_wait = (0, min_new_tokens) if constraint else (min_new_tokens, 0)
         self._endings = list(endings)
@@ -100,13 +113,12 @@ class Sampler:
             self._penalties = Penalties(
                 repetition, frequency, prompt, max_new_tokens, presence, bias, endings, banned_for
             )
-        # How far below the best logit min-p cuts.
-        self._depth = -math.log(sampling.min_p) * sampling.temperature if sampling.min_p else math.inf
+        depth = -math.log(sampling.min_p) * sampling.temperature if sampling.min_p else math.inf
         # A grammar or top-n can reach any token, and from a temperature of 1 too many tokens matter.
-        is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self.rng is None
+        is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self._rng is None
         self.takes_shortlists = is_narrow and constraint is None and not top_n
         scale, (coldest, hottest) = 1 / sampling.temperature, _TEMPERATURES_ON_DEVICE
-        self.rule = (scale, sampling.top_k, sampling.top_p, self._depth, top_n)  # for `choose_listed`
+        self.rule = Rule(scale, sampling.top_k, sampling.top_p, depth, top_n, sampling.is_random)
         self._ask = None
         if not watermark and sampling.typical_p == 1 and coldest <= sampling.temperature <= hottest:
             self._ask = Ask(scale, self._penalties, max(sampling.top_k, top_n, 1))
@@ -117,7 +129,27 @@ class Sampler:
         is_free = not self._constraint or (self._marker and self._endings_wait <= 0)
         return self._ask if is_free else None
 
-    def may_choose(self, token: int) -> bool:
+    def peek(self, uniform: NDArray[np.float64]) -> None:
+        """Fill in the random numbers of the next token. Only `adopt` uses them up."""
+        if self._rng:
+            self._rewind()
+            self._rng.random(out=uniform)
+            self._peeked = len(uniform)
+
+    def adopt(self, token: int) -> bool:
+        """Record a token that was chosen from a shortlist, unless the whole row has to decide after all."""
+        if self._constraint and not (self.ask and self._may_choose(token)):
+            return False
+        self._peeked = 0
+        self._record(token)
+        return True
+
+    def _rewind(self) -> None:
+        if self._rng and self._peeked:
+            cast(np.random.PCG64, self._rng.bit_generator).advance(-self._peeked)
+            self._peeked = 0
+
+    def _may_choose(self, token: int) -> bool:
         """What a token adds to the marker would escape the grammar."""
         return not (self._marker and self._marker.is_overrun_by(token))
 
@@ -135,7 +167,7 @@ class Sampler:
         peak = float(maxima[maxima.argmax()])
         if not (self.takes_shortlists and math.isfinite(peak)):
             return None
-        if self.rng is None:
+        if self._rng is None:
             return peak
         top_k = self._sampling.top_k
         if 0 < top_k <= GROUPS // 4:
@@ -145,17 +177,18 @@ class Sampler:
 
     def choose(self, logits: Floats | Shortlist) -> Choice:
         """Choose the next token and record it. A row of logits is overwritten."""
+        self._rewind()
         if not isinstance(logits, Shortlist):
             self.adjust(logits)
             logits = Shortlist.of_row(logits)
         choice = self._select(logits)
-        while not self.may_choose(choice.token):
+        while not self._may_choose(choice.token):
             logits.values[choice.token] = -np.inf
             choice = self._select(logits)
-        self.record(choice.token)
+        self._record(choice.token)
         return choice
 
-    def record(self, token: int) -> None:
+    def _record(self, token: int) -> None:
         self._previous = token
         if self._penalties:
             self._penalties.record(token)
@@ -185,7 +218,7 @@ class Sampler:
             raise LogitsError(
                 "The model gave non-finite logits. If it runs in float16, serve it with --dtype bfloat16"
             )
-        if self.rng is None:
+        if self._rng is None:
 
             def normalise() -> Distribution:
                 candidates = (whole_row(), None) if allowed is None else (values, ids)
@@ -204,10 +237,10 @@ class Sampler:
                 sampling.top_p, partial(self._top_k_of, whole_row) if lacks_tail else None
             )
         if sampling.min_p:
-            distribution.keep_at_least(peak - self._depth)
+            distribution.keep_at_least(peak - self.rule.depth)
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
-        token = distribution.draw(self.rng)
+        token = distribution.draw(self._rng)
         logit = values[token if ids is None else ids.searchsorted(token)]
         return Choice(token, float(logit), lambda: distribution)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from shard.backends.stored_logits import chat_like_logits
-from shard.sampling.batch import choose_listed
+from shard.sampling.batch import Noise, choose_listed
 from shard.sampling.sampler import Sampler
 from shard.sampling.watermark import Watermark
 from shard.types import Sampling
@@ -49,7 +49,8 @@ def compare(logits, rounds, seed):
         for _ in range(STEPS):
             rows = logits[rng.choices(range(len(logits)), k=BATCH)]
             lists = shortlists_of(rows, [sampler.ask for sampler in listing])
-            choices = choose_listed(lists, dict(enumerate(listing)))
+            ahead = rng.choice([None, Noise.of(list(listing[rng.randrange(2) :]), rows.shape[1])])
+            choices = choose_listed(lists, dict(enumerate(listing)), ahead)
             settled += len(choices)
             for at, top_n in enumerate(top_ns):
                 ours = choices.get(at) or listing[at].choose(lists[at])

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from shard.backends.base import Capabilities, ForwardSpan, Logits, MethodsOverForward, Span, check_spans
+from shard.backends.base import Capabilities, ForwardSpan, Logits, MethodsOverForward, check_spans
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.shapes import Shape
 from shard.backends.neuron.native.trials import sizes_to_shortlist
@@ -27,7 +27,8 @@ class NativeBackend(MethodsOverForward):
         self.capabilities = capabilities
         self._calls, self._heads = calls, calls.heads
         self._tokens: list[list[int]] = [[] for _ in range(capabilities.slots)]
-        self._adapters = np.zeros(capabilities.slots, np.int64)  # that each slot's tokens are computed under
+        self._adapters = [0] * capabilities.slots  # that each slot's tokens are computed under
+        self._idle = [ForwardSpan(slot, 0, ()) for slot in range(capabilities.slots)]
         self._spoiled: set[int] = set()
         self._is_emulated = capabilities.device == "neuron-emulated"
         self._times_heads = head is None and not self._is_emulated  # the emulator's speed means nothing
@@ -104,7 +105,8 @@ class NativeBackend(MethodsOverForward):
                 raise ValueError(f"a token for slot {slot} is not in the vocabulary")
         for span in spans:
             self._adapters[span.slot] = span.adapter
-            self._keep(span.slot, span.start)
+            if not 0 < span.start == len(self._tokens[span.slot]):
+                self._keep(span.slot, span.start)
 
     def _keep(self, slot: int, length: int) -> None:
         """Forget what a slot holds beyond `length` tokens."""
@@ -122,12 +124,12 @@ class NativeBackend(MethodsOverForward):
         width = max(len(span.tokens) for span in spans)
         end = max(span.start + len(span.tokens) for span in spans)
         shape = self._calls.fitting("decode" if width == 1 else "verify", width, end)
-        rows = [Span(slot, 0, ()) for slot in range(self.capabilities.slots)]
+        rows = self._idle.copy()
         picks: list[int] = []
-        for slot, start, tokens, wanted, *_ in spans:
-            rows[slot] = Span(slot, start, tokens)
-            last = slot * shape.width + len(tokens)
-            picks += range(last - wanted, last)
+        for span in spans:
+            rows[span.slot] = span
+            last = span.slot * shape.width + len(span.tokens)
+            picks += range(last - span.wanted, last)
         self._write(shape, rows)
         return picks
 
@@ -137,20 +139,19 @@ class NativeBackend(MethodsOverForward):
         for at in range(0, len(tokens), self._calls.chunk):
             piece, start = tokens[at : at + self._calls.chunk], len(self._tokens[slot])
             shape = self._calls.fitting("append" if start else "prompt", len(piece), start + len(piece))
-            self._write(shape, [Span(slot, start, piece)])
+            self._write(shape, [ForwardSpan(slot, start, piece)])
             first = max(at, unwanted)
             self._heads.plain(range(first - at, len(piece)), logits[first - unwanted :])
 
-    def _write(self, shape: Shape, rows: Sequence[Span]) -> None:
+    def _write(self, shape: Shape, rows: Sequence[ForwardSpan]) -> None:
         try:
-            are_finite = self._calls.trunk(shape, rows, self._adapters)
+            not_finite = self._calls.trunk(shape, rows, self._adapters)
         except Exception:  # the runtime may report a NaN as a failure, after it has written the cache
             self._spoiled.update(row.slot for row in rows)
             raise
-        for row, is_finite in zip(rows, are_finite, strict=True):
+        self._spoiled.update(not_finite)
+        for row in rows:
             self._tokens[row.slot] += row.tokens
-            if not is_finite:
-                self._spoiled.add(row.slot)
 
     def _rows(self, count: int) -> Logits:
         return np.empty((count, self.capabilities.vocab_size), np.float32)

@@ -1,12 +1,13 @@
 """The host's side of each graph: picks the smallest that fits, and computes what it is fed."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shard.backends.base import Span
+from shard.backends.base import ForwardSpan, Span
 from shard.backends.neuron.native.device import Device, as_fed
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
@@ -33,30 +34,42 @@ class Calls:
         needed = min(end + 1, self._layout.slot_length)
         return next(shape for shape in self._shapes[kind] if shape.width >= width and shape.extent >= needed)
 
-    def trunk(self, shape: Shape, rows: Sequence[Span], adapters: Indices) -> list[bool]:
-        """Write each row's tokens, of which an idle row has none. Says which rows stayed finite.
+    def trunk(self, shape: Shape, rows: Sequence[Span | ForwardSpan], adapters: Sequence[int]) -> list[int]:
+        """Write each row's tokens, of which an idle row has none. Returns the slots that are not finite.
 
         `adapters` has one for each slot. The state after token i of row r is then number r * shape.width + i.
         """
-        slots, starts, counts = np.array([(slot, start, len(tokens)) for slot, start, tokens in rows]).T
-        offsets = np.arange(shape.width)[:, None]
-        is_token = offsets < counts  # [width, rows], as the cache has them
-        positions = np.where(is_token, starts + offsets, 0)
-        # Padding is zeros, which no weight can turn into an overflow.
-        embeddings = self._embedding[np.array([token for row in rows for token in row.tokens], np.intp)]
-        if len(embeddings) < is_token.size:
-            padded = np.zeros((shape.rows, shape.width, embeddings.shape[1]), embeddings.dtype)
-            padded[is_token.T], embeddings = embeddings, padded
+        # For a step's few tokens, lists are quicker than arrays. These are [width, rows], as the cache is.
+        count, width, length = self._layout.slots, shape.width, self._layout.slot_length
+        slots = [row.slot for row in rows]
+        cells, positions = slots * width, [0] * (shape.rows * width)
+        ids: list[int] = []
+        for number, row in enumerate(rows):
+            ids += row.tokens
+            for position in range(row.start, row.start + len(row.tokens)):
+                positions[number] = position
+                cells[number] += (position + 1) % length * count  # as in `_cells`
+                number += shape.rows
+        embeddings = self._embedding[ids]
+        if len(ids) < len(cells):  # padding is zeros, which no weight can turn into an overflow
+            padded = np.zeros((shape.rows, width, embeddings.shape[1]), embeddings.dtype)
+            padded[np.arange(width) < [[len(row.tokens)] for row in rows]] = embeddings
+            embeddings = padded
         feeds = {
             "embeddings": embeddings,
-            "cells": self._cells(slots, positions, is_token),
-            "held": starts,
+            "cells": np.array(cells, np.int32),
+            "held": np.array([row.start for row in rows], np.int32),
             "slot": slots,
-            "adapters": adapters[slots],
+            "adapters": [adapters[slot] for slot in slots],
             **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
-        (probe,) = self._device.run(shape, feeds, cores_read=1)
-        return list(np.isfinite(probe.float().numpy()).reshape(shape.rows, -1).all(1).tolist())
+        (output,) = self._device.run(shape, feeds, cores_read=1)
+        probes = memoryview(output.numpy().reshape(-1))
+        return (
+            []
+            if math.isfinite(sum(probes))
+            else [slots[at // width] for at, probe in enumerate(probes) if not math.isfinite(probe)]
+        )
 
     def copy(self, source: int, target: int, length: int) -> None:
         (shape,) = self._shapes["copy"]
@@ -77,7 +90,7 @@ class Calls:
             for shape in shapes[:1] if only_smallest else shapes:
                 if shape.kind in TRUNKS:
                     idle = [Span(slot, 0, ()) for slot in range(shape.rows)]
-                    self.trunk(shape, idle, np.zeros(shape.rows, np.int64))
+                    self.trunk(shape, idle, [0] * shape.rows)
                 else:
                     self._device.run_idle(shape)
 

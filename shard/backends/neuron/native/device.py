@@ -17,15 +17,15 @@ from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
 from shard.config import ShardConfig
 from shard.files import read_bytes
 
-Feeds = Mapping[str, np.ndarray]
+Feed = np.ndarray | Sequence[float] | float  # one number fills its input
+Feeds = Mapping[str, Feed]
 Run = Callable[[Sequence[Tensor], int], list[Tensor]]  # as `sdk.Program.run`
 
-# Feeds are made with numpy, whose small operations are several times quicker than torch's. It has no
-# bfloat16, so those numbers go as their bits.
-_FED_TYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.int16, "s32": np.int32}
+_IDLE_FEEDS = {"kept": 1, "scales": 1, "edited_tokens": -1}
 
 
 def as_fed(tensor: Tensor) -> np.ndarray:
+    """Small operations are several times quicker in numpy. It has no bfloat16, so those go as their bits."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
@@ -37,21 +37,29 @@ class Device:
         self.by_kind: dict[Kind, list[Shape]] = {}  # the smallest first
         for shape in sorted(runs):
             self.by_kind.setdefault(shape.kind, []).append(shape)
-        self._fed, self._runs = fed, runs
+        self._runs = runs
+        # Each input is copied into a tensor that is made once, through a flat view of it.
+        self._tensors = {
+            shape: [torch.zeros(spec.sizes, dtype=TORCH_TYPES[spec.dtype]) for _, _, spec in ports]
+            for shape, ports in fed.items()
+        }
+        self._views = {
+            shape: [
+                (port.name, as_fed(tensor.view(-1))) for port, tensor in zip(fed[shape], tensors, strict=True)
+            ]
+            for shape, tensors in self._tensors.items()
+        }
 
     def run(self, shape: Shape, feeds: Feeds, cores_read: int = 0) -> list[Tensor]:
         """As `sdk.Program.run`. A graph takes the feeds that it has an input for."""
-        fed = []
-        for name, _, (dtype, sizes) in self._fed[shape]:
-            tensor = torch.from_numpy(np.ascontiguousarray(feeds[name], _FED_TYPES[dtype]).reshape(sizes))
-            fed.append(tensor.view(torch.bfloat16) if dtype == "bf16" else tensor)
-        return self._runs[shape](fed, cores_read)
+        for name, view in self._views[shape]:
+            feed = feeds[name]
+            view[:] = feed.reshape(-1) if isinstance(feed, np.ndarray) else feed
+        return self._runs[shape](self._tensors[shape], cores_read)
 
     def run_idle(self, shape: Shape) -> None:
         """Run a graph that is no trunk so that it changes nothing that a slot holds."""
-        ones = ("kept", "scales")
-        feeds = {name: np.full(spec.sizes, int(name in ones)) for name, _, spec in self._fed[shape]}
-        self.run(shape, feeds | {"edited_tokens": np.full(shape.rows * shape.width, -1)})
+        self.run(shape, {name: _IDLE_FEEDS.get(name, 0) for name, _ in self._views[shape]})
 
 
 def load_device(

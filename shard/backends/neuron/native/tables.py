@@ -1,15 +1,17 @@
 """Keeps the device's tables of penalties in step with the requests in the slots."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
-
-import numpy as np
+from itertools import repeat
 
 from shard.backends.base import ForwardSpan
-from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.device import Device, Feed
 from shard.backends.neuron.native.shapes import RECENT_EDITS, Shape
 from shard.backends.shortlists import Adjustments, Ask, Edit
+
+# No core has the token -1.
+_NO_EDITS = {"edited_rows": 0, "edited_tokens": -1, "edited_factors": 0, "edited_deductions": 0}
 
 
 @dataclass
@@ -29,14 +31,16 @@ class Tables:
 
     def feeds(
         self, head: Shape, spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]
-    ) -> tuple[dict[str, np.ndarray], list[int]]:
+    ) -> tuple[dict[str, Feed], list[int]]:
         """What the head needs to adjust each row, and the rows that have too many edits for it."""
-        owners = np.full(head.rows, len(self._slots), np.int32)
+        owners = [len(self._slots)] * head.rows
         adjusted = {
             span.slot: ask.adjustments
             for span, ask in zip(spans, asks, strict=True)
             if ask and ask.adjustments
         }
+        if not adjusted:
+            return {"owners": len(self._slots), **_NO_EDITS}, []
         self._catch_up(adjusted)
         rows: list[int] = []
         edits: list[Edit] = []
@@ -76,12 +80,10 @@ class Tables:
         """Writes every slot's edits, so that they fall due together."""
         rows = [number for number, slot in enumerate(self._slots) for _ in slot.recent]
         edits = [edit for slot in self._slots for edit in slot.recent.values()]
-        kept, width = np.ones(len(self._slots) + 1, np.int32), self._writer.width
-        kept[emptied] = 0
+        kept, width = [int(row not in emptied) for row in range(len(self._slots) + 1)], self._writer.width
         for at in range(0, max(len(edits), 1), width):
             feeds = _edit_feeds(rows[at : at + width], edits[at : at + width], width)
-            self._device.run(self._writer, {"kept": kept, **feeds})
-            kept = np.ones_like(kept)
+            self._device.run(self._writer, {"kept": 1 if at else kept, **feeds})
         for slot in self._slots:
             slot.recent.clear()
 
@@ -91,11 +93,9 @@ def _by_token(edits: Iterable[Edit]) -> dict[int, Edit]:
     return {edit[0]: edit for edit in edits}
 
 
-def _edit_feeds(rows: list[int], edits: list[Edit], room: int) -> dict[str, np.ndarray]:
-    parts = np.zeros((4, room))
-    parts[1] = -1  # no core has this token
-    if edits:
-        parts[0, : len(rows)] = rows
-        parts[1:, : len(rows)] = np.fromiter(chain.from_iterable(edits), float).reshape(-1, 3).T
-    names = "edited_rows", "edited_tokens", "edited_factors", "edited_deductions"
-    return dict(zip(names, parts, strict=True))
+def _edit_feeds(rows: list[int], edits: list[Edit], room: int) -> dict[str, Feed]:
+    parts = (rows, *zip(*edits, strict=True)) if edits else [()] * len(_NO_EDITS)
+    return {
+        name: array("f", part) + array("f", [filler]) * (room - len(part))
+        for (name, filler), part in zip(_NO_EDITS.items(), parts, strict=True)
+    }

@@ -58,7 +58,7 @@ class _Trunk:
             states = self._add_block(states, expanded, weights, "down_bias", "mlp_post_norm")
         states = states.reshape(-1, self._model.hidden_size)
         # A NaN or an infinity among a token's values reaches every dimension of its state, so one shows it.
-        self._graph.output("probe", "host", states.narrow(1, 0, 1))
+        self._graph.output("probe", "host", states.narrow(1, 0, 1).cast("f32"))
         self._graph.output("states", "state", states)
         for name, cache in self._written.items():
             self._graph.update(name, cache)

@@ -1,5 +1,7 @@
 """The simulated native device."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,9 @@ from shard.backends.base import ForwardSpan
 from shard.backends.costs import Costs
 from shard.selfcheck import check_slots
 from shard.text import Vocabulary
+from shard.types import Request, Sampling
 from tests.support import native
+from tests.support.shards import finish, make_engine, token_ids
 
 FREE = Costs(step=0, prompt_token=0).scaled(0)
 
@@ -20,6 +24,20 @@ def test_it_passes_the_self_check_and_its_logits_follow_the_tokens(tiny_model, d
     check_slots(backend, Vocabulary.load(tiny_model()))
     logits = backend.forward([ForwardSpan(0, 0, range(20), 20)])
     assert len(set(np.argmax(logits, 1))) > 10
+
+
+def test_both_heads_give_the_same_tokens_and_some_rows_are_fetched(tiny_model):
+    requests = [
+        Request(n, "a" * n, 30, Sampling(top_p=0.95, seed=n), ignore_eos_token=True) for n in range(4)
+    ]
+    outputs = []
+    for head in ("plain", "shortlist"):
+        engine, _ = make_engine(
+            tiny_model(), partial(simulated.load_simulated, costs=FREE, head=head), lookahead=True
+        )
+        outputs.append([token_ids(one) for one in finish(engine, engine.prefill(0, requests)).values()])
+    assert outputs[0] == outputs[1]
+    assert engine.counters.listed_rows > engine.counters.fetched_rows > 0
 
 
 def test_scaling_leaves_the_measured_costs():

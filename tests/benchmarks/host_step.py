@@ -10,17 +10,20 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from loguru import logger
-from transformers import AutoModelForCausalLM
 
 from launcher.bench.stand_in import write_model
 from launcher.bench.workload import Workload
 from shard.backends.base import Capabilities
+from shard.backends.costs import Costs
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.support import Buckets
+from shard.backends.simulated import SimulatedCores, load_simulated
+from shard.config import ShardConfig
 from shard.text import Vocabulary
 from shard.wire import codec
 from tests.benchmarks.tgi_generator import SCHEMA, TgiGenerator
@@ -28,17 +31,21 @@ from tests.support.models import SMOLLM2, real_model
 from tests.support.shards import make_engine
 
 BATCH, VOCAB_SIZE, LENGTH = 32, 128_256, 8192
+SHAPE = {"max_batch_size": BATCH, "max_input_tokens": LENGTH, "max_total_tokens": LENGTH}
+CLOCK = [time.perf_counter]
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a story about a fox.",
     "How do I bake bread?",
     "What is a hash table?",
 )
-SPEED_UPS = {"greedy": 2, "top-p": 4, "penalty": 6}
+SPEED_UPS = {"greedy": 5, "top-p": 8, "penalty": 12}  # the targets, for the native engine
 
 
 def chat_logits():
     """Rows of real logits, widened to VOCAB_SIZE with draws from their own lower half."""
+    from transformers import AutoModelForCausalLM
+
     folder, rng, rows = real_model(SMOLLM2), np.random.default_rng(0), []
     model, vocabulary = AutoModelForCausalLM.from_pretrained(folder).float(), Vocabulary.load(folder)
     for question in QUESTIONS:
@@ -83,10 +90,37 @@ class Adapter(ContinuousBackend):
         return self.logits[: len(ids)]
 
 
+class Native:
+    """The native engine's host code, over simulated cores whose own time is left out."""
+
+    def __init__(self, model_dir, logits):
+        config = ShardConfig(model_dir, **SHAPE, dtype="bfloat16", num_cores=8)
+        self.device_seconds, run = 0.0, SimulatedCores.run
+
+        def timed(*arguments):
+            started = CLOCK[0]()
+            outputs = run(*arguments)
+            self.device_seconds += CLOCK[0]() - started
+            return outputs
+
+        with mock.patch.object(SimulatedCores, "run", timed):
+            free = Costs(step=0, prompt_token=0).scaled(0)
+            self._backend = load_simulated(config, free, torch.from_numpy(logits), "shortlist")
+        self.capabilities, self.forward, self.step = (
+            self._backend.capabilities,
+            self._backend.forward,
+            self._backend.step,
+        )
+        self.copy, self.decode, self.prefill = self._backend.copy, self._backend.decode, self._backend.prefill
+
+    def offer(self, logits):
+        """The cores hold all the rows, and choose among them by each slot's token."""
+        self.device_seconds = 0.0
+
+
 class Ours:
     def __init__(self, model_dir, requests, logits, backend):
-        shape = {"max_batch_size": BATCH, "max_input_tokens": LENGTH, "max_total_tokens": LENGTH}
-        self._engine, _ = make_engine(model_dir, lambda _: backend, **shape)
+        self._engine, self.backend = make_engine(model_dir, lambda _: backend, **SHAPE)
         self.offer = backend.offer
         self.offer(logits)
         self._batch = self._engine.prefill(0, requests).batch
@@ -99,17 +133,18 @@ class Ours:
 
 
 def race(contenders, logits, steps):
-    """Each contender's median milliseconds per step."""
+    """Each contender's mean milliseconds per step, so that the rare fetch of a row counts."""
     rng, times = np.random.default_rng(1), {name: [] for name in contenders}
     for _ in range(steps):
         rows = logits[rng.choice(len(logits), BATCH, replace=False)]
         for name in rng.permutation(list(contenders)):
             contenders[name].offer(rows)
-            started = time.perf_counter()
+            started = CLOCK[0]()
             reply = contenders[name].step()
-            times[name].append(time.perf_counter() - started)
+            simulating = contenders[name].backend.device_seconds if name == "native" else 0
+            times[name].append(CLOCK[0]() - started - simulating)
             assert len(SCHEMA["DecodeResponse"].FromString(reply).generations) == BATCH
-    return {name: 1000 * statistics.median(sample) for name, sample in times.items()}
+    return {name: 1000 * statistics.mean(sample) for name, sample in times.items()}
 
 
 def show(label, ms, first, second, target):
@@ -122,16 +157,18 @@ def requests_for(sampling):
 
 
 def against_tgi(folder, logits, steps):
+    native = Native(folder, logits)
     for sampling, target in SPEED_UPS.items():
         start = folder, requests_for(sampling), logits[:BATCH]
         contenders = {
             "tgi": TgiGenerator(*start),
             "rows": Ours(*start, Rows()),
             "adapter": Ours(*start, Adapter()),
+            "native": Ours(*start, native),
         }
         ms = race(contenders, logits, steps)
-        for ours in ("rows", "adapter"):
-            show(sampling, ms, "tgi", ours, f">= {target}")
+        for ours in ("rows", "adapter", "native"):
+            show(sampling, ms, "tgi", ours, f">= {target}" if ours == "native" else "none")
 
 
 def flat_against_peaked(folder, logits, steps):
@@ -167,7 +204,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--logits", type=Path, help="A .npy file that keeps the logits between runs.")
+    parser.add_argument("--cpu-time", action="store_true", help="For a machine that has other work.")
     args = parser.parse_args()
+    if args.cpu_time:
+        CLOCK[0] = time.process_time
     logits = np.load(args.logits) if args.logits and args.logits.exists() else chat_logits()
     if args.logits:
         np.save(args.logits, logits)

@@ -16,6 +16,8 @@ from shard.backends.neuron.native.weights import TORCH_TYPES
 
 Indices = NDArray[np.int64]
 
+_SCRATCH = -1  # the position that padding is written to, before a slot's first token
+
 
 class Calls:
     def __init__(self, layout: Layout, device: Device, embedding: np.ndarray, listed: int) -> None:
@@ -39,25 +41,23 @@ class Calls:
 
         `adapters` has one for each slot. The state after token i of row r is then number r * shape.width + i.
         """
-        # For a step's few tokens, lists are quicker than arrays. These are [width, rows], as the cache is.
-        count, width, length = self._layout.slots, shape.width, self._layout.slot_length
-        slots = [row.slot for row in rows]
-        cells, positions = slots * width, [0] * (shape.rows * width)
+        width, slots = shape.width, [row.slot for row in rows]
+        # For a step's few tokens, lists are quicker than arrays. This one is [width, rows], as the cache is.
+        places = [_SCRATCH] * (shape.rows * width)
         ids: list[int] = []
         for number, row in enumerate(rows):
+            count = len(row.tokens)
+            places[number : count * shape.rows : shape.rows] = range(row.start, row.start + count)
             ids += row.tokens
-            for position in range(row.start, row.start + len(row.tokens)):
-                positions[number] = position
-                cells[number] += (position + 1) % length * count  # as in `_cells`
-                number += shape.rows
+        positions = np.array(places)
         embeddings = self._embedding[ids]
-        if len(ids) < len(cells):  # padding is zeros, which no weight can turn into an overflow
+        if len(ids) < len(places):  # padding is zeros, which no weight can turn into an overflow
             padded = np.zeros((shape.rows, width, embeddings.shape[1]), embeddings.dtype)
             padded[np.arange(width) < [[len(row.tokens)] for row in rows]] = embeddings
             embeddings = padded
         feeds = {
             "embeddings": embeddings,
-            "cells": np.array(cells, np.int32),
+            "cells": self._cells(np.array(slots * width), positions),
             "held": np.array([row.start for row in rows], np.int32),
             "slot": slots,
             "adapters": [adapters[slot] for slot in slots],
@@ -65,24 +65,23 @@ class Calls:
         }
         (output,) = self._device.run(shape, feeds, cores_read=1)
         probes = memoryview(output.numpy().reshape(-1))
-        return (
-            []
-            if math.isfinite(sum(probes))
-            else [slots[at // width] for at, probe in enumerate(probes) if not math.isfinite(probe)]
-        )
+        if math.isfinite(sum(probes)):
+            return []
+        return [slots[at // width] for at, probe in enumerate(probes) if not math.isfinite(probe)]
 
     def copy(self, source: int, target: int, length: int) -> None:
         (shape,) = self._shapes["copy"]
         for start in range(0, length, shape.width):
             positions = np.arange(start, start + shape.width)
-            sources, cells = (self._cells(slot, positions, positions < length) for slot in (source, target))
+            positions[length - start :] = _SCRATCH
+            sources, cells = (self._cells(slot, positions) for slot in (source, target))
             self._device.run(shape, {"sources": sources, "cells": cells})
 
     def clear(self, slot: int) -> None:
         """Set all of a slot's cache to zero."""
         (shape,) = self._shapes["clear"]
-        for start in range(-1, self._layout.slot_length - 1, shape.width):
-            self._device.run(shape, {"cells": self._cells(slot, np.arange(start, start + shape.width), True)})
+        for start in range(_SCRATCH, self._layout.slot_length - 1, shape.width):
+            self._device.run(shape, {"cells": self._cells(slot, np.arange(start, start + shape.width))})
 
     def run_each_graph(self, only_smallest: bool) -> None:
         """Nothing is written beyond the scratch position. `only_smallest` runs one graph of each kind."""
@@ -94,7 +93,6 @@ class Calls:
                 else:
                     self._device.run_idle(shape)
 
-    def _cells(self, slots: Indices | int, positions: Indices, is_token: NDArray[np.bool_] | bool) -> Indices:
-        """Where tokens lie in the cache. A slot's very last token has no cell, since none can follow it."""
-        is_stored = is_token & (positions + 1 < self._layout.slot_length)
-        return np.where(is_stored, positions + 1, 0) * self._layout.slots + slots
+    def _cells(self, slots: Indices | int, positions: Indices) -> Indices:
+        """Where tokens lie in the cache. A slot's very last token goes to scratch, as none can follow it."""
+        return (positions + 1) % self._layout.slot_length * self._layout.slots + slots

@@ -99,9 +99,8 @@ class _Listed(NamedTuple):
 
 class _Batch:
     def __init__(self, lists: Shortlists, rows: list[int], rules: _Rules) -> None:
-        parts = lists.values, lists.ids, lists.masses
-        is_all = rows == list(range(len(lists)))
-        self._values, self._ids, self._masses = parts if is_all else (part.take(rows, 0) for part in parts)
+        some = slice(None) if rows == list(range(len(lists))) else rows
+        self._values, self._ids, self._masses = lists.values[some], lists.ids[some], lists.masses[some]
         self._rules, self._vocab_size, self._listed = rules, lists.vocab_size, lists.values.shape[1]
         self._mass = self._masses.sum(1)
         self._is_sure = self._mass > 0  # NaN fails too

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from shard.backends.base import ForwardSpan, Span
-from shard.backends.neuron.native.device import Device, as_fed
+from shard.backends.neuron.native.device import Device, Feeds, as_fed
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.shapes import TRUNKS, Kind, Shape
@@ -55,7 +55,7 @@ class Calls:
             padded = np.zeros((shape.rows, width, embeddings.shape[1]), embeddings.dtype)
             padded[np.arange(width) < [[len(row.tokens)] for row in rows]] = embeddings
             embeddings = padded
-        feeds = {
+        feeds: Feeds = {
             "embeddings": embeddings,
             "cells": self._cells(np.array(slots * width), positions),
             "held": np.array([row.start for row in rows], np.int32),
@@ -64,7 +64,7 @@ class Calls:
             **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
         (output,) = self._device.run(shape, feeds, cores_read=1)
-        probes = memoryview(output.numpy().reshape(-1))
+        probes = output.numpy().reshape(-1).tolist()
         if math.isfinite(sum(probes)):
             return []
         return [slots[at // width] for at, probe in enumerate(probes) if not math.isfinite(probe)]

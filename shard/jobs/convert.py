@@ -5,15 +5,14 @@ RECIPE is a JSON file that maps each source file to {its name for a tensor: the 
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from shard.files import read_bytes, read_json
+from shard.files import read_json
 from shard.jobs.frame import run_job
-from shard.types import SetupError
+from shard.pickles import load_pickle
 
 SHARD_BYTES = 1 << 30
 
@@ -44,24 +43,6 @@ def _read(path: Path, names: dict[str, str]) -> Iterator[tuple[str, torch.Tensor
         return
     content = load_pickle(path)
     yield from ((name, content[key] if key else content) for key, name in names.items())
-
-
-def load_pickle(path: Path) -> Any:
-    is_zip = read_bytes(path, 2) == b"PK"
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except Exception as error:
-        if not is_zip and "zipfile" in str(error):
-            raise SetupError(
-                f"{path} has the format from before torch 1.6, which torch {torch.__version__} "
-                "does not load weights-only",
-                "use a revision that has safetensors, or install torch 2.7, which loads it.",
-            ) from error
-        raise SetupError(
-            f"{path} is truncated or damaged, or holds more than weights "
-            f"({' '.join(str(error).split())[:200] or type(error).__name__})",
-            "download or copy it again.",
-        ) from error
 
 
 if __name__ == "__main__":

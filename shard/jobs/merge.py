@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from shard.files import some
-from shard.jobs.convert import load_pickle
 from shard.jobs.frame import run_job
+from shard.pickles import load_pickle
 from shard.types import SetupError
 
 _WRONG_BASE = "set base_model_name_or_path in adapter_config.json to the model that it was trained on."

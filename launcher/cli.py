@@ -148,15 +148,13 @@ def _verify(argv: list[str], invocation: Invocation) -> int:
     line.add_settings((Group.MODEL, Group.SHAPE))
     args = line.read(argv)
     settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
+    require_model(settings)
     if _answers_questions(settings):
         from launcher.answering.verify import verify
+    else:
+        from launcher.commands.verify import verify
 
-        require_model(settings)
-        return verify(settings, args.json)
-
-    from launcher.commands.verify import run
-
-    return run(argv, invocation)
+    return verify(settings, args.json)
 
 
 def _bench(argv: list[str], invocation: Invocation) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.answering.planner import AnswerPlanner
 from launcher.answering.serve import log_plan
-from launcher.commands.verify import _as_json, _as_text
+from launcher.commands.verify import report_json, report_text
 from launcher.plan.preparation import prepare
 from launcher.preflight.host import Host
 from launcher.process.children import Child, python_module
@@ -40,9 +40,9 @@ def verify(settings: Settings, as_json: bool) -> int:
                 raise child.failure()
         report = Report.model_validate_json(out.read_text())
     if as_json:
-        content = _as_json(report, plan, Host.read())
+        content = report_json(report, plan, Host.read())
         content["model"]["parameters"] = EncoderModel.read(plan.config.model_dir).parameter_count
         print(json.dumps(content, indent=2))
     else:
-        print(_as_text(report, plan.config))
+        print(report_text(report, plan.config))
     return 1 if report.verdict in ("mismatch", "failure") else 0

@@ -9,14 +9,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from launcher.commands.invocation import Invocation, require_model
 from launcher.commands.launcher_log import log_plan
 from launcher.plan.preparation import Plan, prepare
 from launcher.preflight.host import Host
 from launcher.process.children import Child, python_module
 from launcher.process.supervisor import without_secrets
-from launcher.settings.flags import CommandLine, UsageError
-from launcher.settings.setting import Group
+from launcher.settings.flags import UsageError
+from launcher.settings.resolve import Settings
 from shard import __version__
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
@@ -37,18 +36,8 @@ _PACKAGES = [
 _LOADING_MARGIN = 1.5  # transformers also holds stored tensors while it converts them
 
 
-def run(argv: list[str], invocation: Invocation) -> int:
-    line = CommandLine(
-        "neuron-shard verify",
-        "Run every graph of a Neuron engine, and compare its logits with a float32 reference. "
-        "It takes serve's flags and variables.",
-    )
-    line.add_argument("--json", action="store_true", help="Print the report as JSON, for a bug report.")
-    line.add_settings((Group.MODEL, Group.SHAPE))
-    args = line.read(argv)
-    settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
+def verify(settings: Settings, as_json: bool) -> int:
     settings.serves_http = settings.value("router") != "none"
-    require_model(settings)
     options = settings.options()
     if options.backend == "cpu":
         raise UsageError(
@@ -61,7 +50,9 @@ def run(argv: list[str], invocation: Invocation) -> int:
     log_plan(plan)
     _check_reference_fits(plan.config, host)
     report = _compare(plan.config)
-    print(json.dumps(_as_json(report, plan, host), indent=2) if args.json else _as_text(report, plan.config))
+    print(
+        json.dumps(report_json(report, plan, host), indent=2) if as_json else report_text(report, plan.config)
+    )
     return 1 if report.verdict in ("mismatch", "failure") else 0
 
 
@@ -87,7 +78,7 @@ def _compare(config: ShardConfig) -> Report:
         return Report.model_validate_json(out.read_text())
 
 
-def _as_json(report: Report, plan: Plan, host: Host) -> dict[str, Any]:
+def report_json(report: Report, plan: Plan, host: Host) -> dict[str, Any]:
     """Only what is named here, so that no token, key or local path can slip in."""
     config, spec = plan.config, ModelSpec.read(plan.config.model_dir)
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}
@@ -112,7 +103,7 @@ def _as_json(report: Report, plan: Plan, host: Host) -> dict[str, Any]:
     }
 
 
-def _as_text(report: Report, config: ShardConfig) -> str:
+def report_text(report: Report, config: ShardConfig) -> str:
     width = max(len(graph.name) for graph in report.graphs)
     lines = [f"{'graph':{width}}  {'result':8}  {'calls':>6}  {'median ms':>10}  {'error':>8}"]
     lines += [_row(graph, width) for graph in report.graphs]

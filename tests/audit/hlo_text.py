@@ -106,6 +106,11 @@ class _Printer:
     def AwsNeuronTransferWithStaticRing(self, shape, config, value):
         return self.emit(shape, "copy", value)
 
+    def AwsNeuronGelu(self, shape, config, value):
+        x, do = self._in_float32(value)
+        gate = do("add", 1, do("erf", do("multiply", 0.5**0.5, x)))
+        return self.emit(shape, "convert", do("multiply", do("multiply", 0.5, x), gate))
+
     def AwsNeuronGeluApprxTanh(self, shape, config, value):
         x, do = self._in_float32(value)
         cubic = do("add", x, do("multiply", 0.044715, do("multiply", x, do("multiply", x, x))))

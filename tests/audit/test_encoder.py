@@ -9,7 +9,7 @@ from shard.answering.graphs import trace_graphs
 from shard.answering.windows import Passage
 from tests.answering import models
 from tests.answering.questions import CAFE
-from tests.audit import hlo_text, test_xla
+from tests.audit import test_xla
 from tests.audit.ours import SUBJECTS, Subject
 from tests.audit.test_against_stock import new_facts
 from tests.audit.test_xla import xla  # noqa: F401
@@ -48,18 +48,11 @@ def test_only_the_exact_gelu_is_in_no_stock_graph(tmp_path):
     assert new_facts(modules) == set(NEW_IN_GRAPHS)
 
 
-def _print_gelu(printer, shape, config, value):
-    x, do = printer._in_float32(value)
-    gate = do("add", 1, do("erf", do("multiply", 0.5**0.5, x)))
-    return printer.emit(shape, "convert", do("multiply", do("multiply", 0.5, x), gate))
-
-
 @pytest.mark.parametrize(
     ("family", "config", "dtype"), [pytest.param(*each, marks=test_xla.pytestmark) for each in ENCODERS]
 )
 def test_xla_computes_what_the_emulator_does(xla, monkeypatch, tmp_path, family, config, dtype):  # noqa: F811
     folder = models.write_encoder(tmp_path, family, **config)
-    monkeypatch.setattr(hlo_text._Printer, "AwsNeuronGelu", _print_gelu, raising=False)
     monkeypatch.setitem(
         SUBJECTS, "encoder", Subject(lambda: folder, {"dtype": dtype}, trace_encoder, run_encoder)
     )

@@ -50,9 +50,9 @@ def with_one_call_a_turn(chat: Chat) -> Chat:
                 turns.append(waiting.pop())
             turns.append(message)
             continue
-        first, *others = message.tool_calls or [None]
-        turns += [*waiting[::-1], message.model_copy(update={"tool_calls": [first]}) if others else message]
-        waiting = [Message(role=message.role, tool_calls=[call]) for call in others[::-1] if call]
+        calls = message.tool_calls or []
+        turns += [*waiting[::-1], message.model_copy(update={"tool_calls": calls[:1]}) if calls else message]
+        waiting = [Message(role=message.role, tool_calls=[call]) for call in reversed(calls[1:])]
     return turns + waiting[::-1]
 
 

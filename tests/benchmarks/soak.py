@@ -1,7 +1,9 @@
 """A bounded soak of every serving feature at once: python -m tests.benchmarks.soak --help
 
-A tiny real model serves on the CPU with replicas, adapters, prefix reuse, chunks and speculation. Clients mix
-whole answers, hang-ups and bad input. The right answers come from a server that has only the adapters.
+The real launcher, HTTP side and shards serve with replicas, adapters, prefix reuse, chunks and speculation.
+Clients mix whole answers, hang-ups and bad input. The right answers come from a server that has only the
+adapters. By default the model is a stand-in, whose logits depend on every token in a slot and which fails if
+a slot changes its adapter. `--model cpu` runs a tiny real one, at a few times the cost.
 """
 
 import argparse
@@ -24,10 +26,12 @@ from tests.end_to_end.schemas import SCHEMAS
 from tests.end_to_end.traffic import assert_every_slot_comes_free, mixed_body
 from tests.support.adapters import three_adapters
 from tests.support.models import write_tiny_model
-from tests.support.servers import serving
+from tests.support.servers import NEURON_SHARD, serving
+from tests.support.stand_ins import FAST_NEURON_SHARD
 
-DISTINCT, STAGES, SLOTS = 300, 10, 16
-ONE_THREAD = {"OMP_NUM_THREADS": 1}  # the model is tiny, and the clients need a core
+DISTINCT, STAGES, SLOTS = 300, 10, 32
+COMMANDS = {"stand-in": FAST_NEURON_SHARD, "cpu": NEURON_SHARD}
+ENVIRONMENT = {"OMP_NUM_THREADS": 1, "STAND_IN_APPENDS": 1}  # the model is tiny, and the clients need a core
 MOST_GROWTH = 1.05  # of resident memory, from the end of the second stage to the end of the last
 SHAPE = "--max-batch-size", SLOTS, "--max-input-tokens", 160, "--max-total-tokens", 192, "--dtype", "float32"
 PLAIN = "--prefix-caching", "false", "--prefill-chunk-tokens", 0, "--speculate", 0
@@ -166,19 +170,21 @@ def main():
     parser.add_argument("--router", default="builtin", help="Or the path of TGI's v3 router.")
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--replicas", type=int, default=2)
+    parser.add_argument("--model", choices=list(COMMANDS), default="stand-in")
     args = parser.parse_args()
+    start = partial(serving, env=ENVIRONMENT, command=COMMANDS[args.model])
     with tempfile.TemporaryDirectory() as folder:
         adapters = dict(three_adapters(write_tiny_model(folder)))
         flags = "--model-id", folder, "--lora-adapters", ",".join(map("=".join, adapters.items())), *SHAPE
         with (
-            serving(*flags, *PLAIN, "--router", args.router, env=ONE_THREAD) as plain,
+            start(*flags, *PLAIN, "--router", args.router) as plain,
             closing(Client(plain.url)) as client,
         ):
             cases = [(body, client.token_ids(body)) for body in good_bodies(adapters)]
         refused = [case for case in cases if not isinstance(case[1], list)]
         assert not refused, refused[0]
         layout = "--router", args.router, "--replicas", args.replicas
-        with serving(*flags, *FEATURES, *layout, env=ONE_THREAD) as server:
+        with start(*flags, *FEATURES, *layout) as server:
             started = time.monotonic()
             outcomes, memory = soak(server, cases, args)
             print(f"{outcomes.total()} requests in {time.monotonic() - started:.0f} s, and no slot was lost")

@@ -2,7 +2,8 @@
 
 `python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
 `stalled download`, `short patience` or `bug`. A fault in a decode step strikes at the first request.
-While a file `refuse` is beside the socket, no shard loads.
+While a file `refuse` is beside the socket, no shard loads. With STAND_IN_APPENDS set, the back end allows
+every feature of the scheduler.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,7 +76,7 @@ FAULTS = {
 def _run_shard(config_json):
     from shard.config import ShardConfig
     from shard.main import main
-    from tests.support.backends import FakeBackend
+    from tests.support.backends import AppendingBackend, FakeBackend
 
     config = ShardConfig.from_json(config_json)
     when, fault = FAULTS.get(os.environ.get("STAND_IN_FAULT"), (None, None))
@@ -91,6 +93,10 @@ def _run_shard(config_json):
             fault()
         if Path(config.socket_path).with_name("refuse").exists():
             _refuse()
+        if os.environ.get("STAND_IN_APPENDS"):
+            backend = AppendingBackend(config, adapters=tuple(name for name, _ in config.lora_adapters))
+            backend.calls = deque(maxlen=0)  # a record of them would look like a leak
+            return backend
         return Backend(config)
 
     main(config, load)

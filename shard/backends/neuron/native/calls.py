@@ -60,7 +60,7 @@ class Calls:
             "cells": self._cells(np.array(slots * width), positions),
             "held": np.array([row.start for row in rows], np.int32),
             "slot": slots,
-            "adapters": [adapters[slot] for slot in slots],
+            "adapters": np.array([adapters[slot] for slot in slots]),
             **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
         (output,) = self._device.run(shape, feeds, cores_read=1)

@@ -78,5 +78,5 @@ class Heads:
         return next(shape for shape in self._device.by_kind[kind] if shape.rows >= rows)
 
 
-def _padded(numbers: Sequence[float], shape: Shape) -> list[float]:
-    return [*numbers, *[numbers[0]] * (shape.rows - len(numbers))]
+def _padded(numbers: Sequence[float], shape: Shape) -> np.ndarray:
+    return np.array([*numbers, *[numbers[0]] * (shape.rows - len(numbers))])

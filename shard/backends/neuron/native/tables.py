@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 
+import numpy as np
+
 from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.device import Device, Feed
 from shard.backends.neuron.native.shapes import RECENT_EDITS, Shape
@@ -60,7 +62,7 @@ class Tables:
                 else:
                     rows += repeat(row, len(own))
                     edits += own.values()
-        return {"owners": owners, **_edit_feeds(rows, edits, head.rows * head.width)}, overfull
+        return {"owners": np.array(owners), **_edit_feeds(rows, edits, head.rows * head.width)}, overfull
 
     def _catch_up(self, adjusted: dict[int, Adjustments]) -> None:
         taken_over, is_due = [], False
@@ -83,7 +85,7 @@ class Tables:
         kept, width = [int(row not in emptied) for row in range(len(self._slots) + 1)], self._writer.width
         for at in range(0, max(len(edits), 1), width):
             feeds = _edit_feeds(rows[at : at + width], edits[at : at + width], width)
-            self._device.run(self._writer, {"kept": 1 if at else kept, **feeds})
+            self._device.run(self._writer, {"kept": 1 if at else np.array(kept), **feeds})
         for slot in self._slots:
             slot.recent.clear()
 
@@ -96,6 +98,6 @@ def _by_token(edits: Iterable[Edit]) -> dict[int, Edit]:
 def _edit_feeds(rows: list[int], edits: list[Edit], room: int) -> dict[str, Feed]:
     parts = (rows, *zip(*edits, strict=True)) if edits else [()] * len(_NO_EDITS)
     return {
-        name: array("f", part) + array("f", [filler]) * (room - len(part))
+        name: np.asarray(array("f", part) + array("f", [filler]) * (room - len(part)))
         for (name, filler), part in zip(_NO_EDITS.items(), parts, strict=True)
     }

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
+from shard.backends.neuron.native.shapes import LISTED
 from shard.emulator import runtime
 from shard.emulator.graph import Instruction, Module, PrimitiveType, Shape
 from tests.audit import xla as child_side
@@ -46,6 +47,23 @@ def contents(buffers):
     return [[shard.double().numpy().copy() for shard in buffer.shards] for buffer in buffers.in_order()]
 
 
+def assert_same_shortlists(result, emulated, cores, tolerance):
+    """Top-k may list values that tie, or nearly tie, in any order, so only the others' ids are compared."""
+    parts = []
+    for packed in (result, emulated):
+        values, places, ids, masses = np.split(packed, np.array([1, 2, 2 + cores]) * LISTED, axis=2)
+        parts.append((values, np.take_along_axis(ids, places.astype(int), 2), masses))
+    (values, ids, masses), (usual_values, usual_ids, usual_masses) = parts
+    rounding = tolerance * np.abs(usual_values).max()
+    np.testing.assert_allclose(values, usual_values, 0, rounding)
+    np.testing.assert_allclose(masses, usual_masses, 2 * rounding)
+    error = max(np.abs(values - usual_values).max(), 1e-6)
+    is_apart = -np.diff(usual_values, prepend=np.inf) > 2 * error
+    is_alone = is_apart[..., :-1] & is_apart[..., 1:]
+    assert is_alone.any()
+    np.testing.assert_array_equal(ids[..., :-1][is_alone], usual_ids[..., :-1][is_alone])
+
+
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
     subject, last_calls, emulate = SUBJECTS[name], {}, runtime.run
@@ -63,6 +81,9 @@ def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
     for kind, (model, inputs, outputs) in last_calls.items():
         results = xla(model.module, model.cores, inputs)
         for number, (result, emulated) in enumerate(zip(results, outputs, strict=True)):
+            if (kind, number) == ("shortlist", 0):
+                assert_same_shortlists(result, np.array(emulated), model.cores, tolerance)
+                continue
             largest = np.abs(emulated).max()
             assert 0 < largest < np.inf, f"output {number} of {kind} shows nothing"
             np.testing.assert_allclose(result, emulated, 0, tolerance * largest, err_msg=f"{kind}, {number}")

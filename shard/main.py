@@ -84,6 +84,7 @@ def load_engine(
         backend.warmup()
         check_slots(backend, vocabulary)
     admission = Admission(config, backend.capabilities, vocabulary)
+    admission.prepare()
     return Engine(
         backend, device, admission, config.lookahead, Features.granted(config, backend.capabilities)
     )

@@ -1,7 +1,6 @@
 """`neuron-shard serve` for question answering: the encoder's process and the built-in front, supervised."""
 
 import os
-from collections.abc import Mapping
 from typing import NoReturn
 
 from loguru import logger
@@ -16,20 +15,16 @@ from launcher.http_config import HttpConfig
 from launcher.plan.preparation import Plan, prepare
 from launcher.process.children import python_module
 from launcher.process.restarts import HttpCommand, HttpSide
-from launcher.process.shard_process import ShardProcess
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor, without_secrets
 from launcher.settings.resolve import Settings
-from shard.config import ShardConfig
 from shard.logs import phase
 from shard.types import SetupError
 from shard.wire.sockets import ensure_unused
 
 
 class _EncoderSupervisor(Supervisor):
-    def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
-        argv = python_module("shard.answering.server", config.to_json())
-        self._shards.append(ShardProcess(name, argv, {**without_secrets(os.environ), **env}, config))
+    shard_module = "shard.answering.server"
 
 
 def serve(settings: Settings, signals: StopSignals) -> NoReturn:

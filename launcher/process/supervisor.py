@@ -36,6 +36,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 class Supervisor:
     """Leaving the `with` block stops every child. After a signal, running requests may finish first."""
 
+    shard_module = "shard"
+
     def __init__(self, signals: StopSignals, drain_seconds: float = 0.0) -> None:
         self._signals = signals
         self._drain_seconds = drain_seconds
@@ -138,7 +140,7 @@ class Supervisor:
         self._reap_orphans()
 
     def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
-        argv = python_module("shard", config.to_json())
+        argv = python_module(self.shard_module, config.to_json())
         self._shards.append(ShardProcess(name, argv, {**without_secrets(os.environ), **env}, config))
 
     def _have_loaded(self) -> bool:

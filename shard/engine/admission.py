@@ -25,12 +25,18 @@ class Admission:
             max_input_tokens=min(config.max_input_tokens, capabilities.max_prompt_tokens),
             max_total_tokens=min(config.max_total_tokens, capabilities.slot_length),
         )
+        # Whoever asks for chunks can wait for a first token, also where the engine cannot cut prompts.
+        self.may_defer = config.prefill_chunk_tokens > 0
         self._model_id = config.model_id
         self._capabilities = capabilities
         self._has_warned = False
         self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
         self._eos_ids = {token for token in vocabulary.eos_ids if token < capabilities.vocab_size}
         self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, self._eos_ids, capabilities.vocab_size)
+
+    def prepare(self) -> None:
+        """Pay now what the first request with a grammar would make every stream wait for."""
+        self._grammars.prepare()
 
     def admit(self, request: Request) -> Sequence:
         only_counts_prompt = self._only_counts_prompt(request)

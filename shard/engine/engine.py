@@ -107,7 +107,8 @@ class Engine:
             entries = [_Entry(request) for request in requests]
             self._batches[batch_id] = _Batch(entries, self._clock())
             try:
-                if hears_refusals and self.features.chunk_tokens:
+                # A router hears of a refusal only if the request is alone in its Prefill.
+                if self._admission.may_defer and (hears_refusals or len(entries) > 1):
                     self._admit_slow_ones_aside(entries)
                 return self._serve(batch_id, self._stepper.join, started, run_ahead)
             except BaseException:

@@ -27,8 +27,9 @@ class Features(NamedTuple):
         flags = ("--prefix-caching", "--prefill-chunk-tokens", "--speculate")
         if refused := [flag for flag, value in zip(flags, asked, strict=True) if value]:
             other = "The native Neuron engine" if config.backend == "neuron" else "The batched CPU decoder"
-            logger.warning(
+            logger.log(
+                "WARNING" if asked.drafts else "INFO",  # the other two are on by default
                 f"Serving without {', '.join(refused)}: this model's engine computes only whole prompts and "
-                f"one token a step. {other} has these features, for the families that it knows"
+                f"one token a step. {other} has these features, for the families that it knows",
             )
         return cls()

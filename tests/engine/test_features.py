@@ -229,6 +229,26 @@ def test_a_slow_admission_stops_no_stream(start, monkeypatch, pattern):
     assert engine.free_slots == 4
 
 
+@pytest.mark.parametrize(("count", "hears_refusals"), [(1, True), (2, False)])
+def test_slow_admissions_stop_no_stream_on_any_engine_or_router(
+    tiny_model, monkeypatch, count, hears_refusals
+):
+    engine, _ = make_engine(tiny_model(), FakeBackend, prefill_chunk_tokens=8)
+    stream = engine.prefill(0, [request(1, "1", 50)])
+    proceed, admit = threading.Event(), Admission.admit
+    monkeypatch.setattr(Admission, "admit", lambda *arguments: (proceed.wait(3), admit(*arguments))[1])
+    digits, ids = Sampling(grammar="[0-9]{4}", grammar_type=GrammarType.REGEX), (2, 3)[:count]
+    joined = engine.prefill(1, [request(id_, "2", sampling=digits) for id_ in ids], hears_refusals)
+    assert joined.waiting == ids
+    step = engine.decode([stream.batch, joined.batch])
+    assert [generation.request_id for generation in step.generations] == [1]
+    proceed.set()
+    for entry in engine._batches[0].entries[1:]:
+        entry.admitting.result()
+    results = finish(engine, step)
+    assert all(results[id_][-1].generated_text.text.isdigit() for id_ in ids)
+
+
 def test_an_engine_without_the_features_serves_as_before_and_says_so_once(tiny_model, logs):
     engine, backend = make_engine(tiny_model(), FakeBackend, prefill_chunk_tokens=2, speculate=2)
     for _ in range(2):

@@ -2,21 +2,9 @@
 
 import os
 
-from shard.backends.neuron.failures import NeffMismatch as NeffMismatch
-from shard.backends.neuron.library.buckets import Buckets as Buckets
-from shard.backends.neuron.library.buckets import buckets as buckets
 from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES, expert_count
-from shard.backends.neuron.library.layout import batches_continuously as batches_continuously
-from shard.backends.neuron.library.layout import builds_optimum_graphs as builds_optimum_graphs
-from shard.backends.neuron.library.layout import kv_heads_per_core as kv_heads_per_core
-from shard.backends.neuron.runtime import put_sdk_on_path as put_sdk_on_path
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.neuron_packages import SDK_PACKAGES as SDK_PACKAGES
-from shard.neuron_packages import library_source as library_source
-from shard.neuron_packages import peers_folder as peers_folder
-from shard.neuron_packages import real_package as real_package
-from shard.neuron_packages import source_to_emulate as source_to_emulate
 from shard.types import SetupError
 
 _MISQUANTIZED = {"mixtral": "experts", "bloom": "attention output"}

@@ -49,6 +49,15 @@ class GrammarType(IntEnum):
     REGEX = 2
 
 
+class Embedding(NamedTuple):
+    """Where a JSON grammar holds in an output that has other text too."""
+
+    cues: tuple[str, ...] = ()  # starts of a value; once free text has one, the grammar holds the rest of it
+    openings: tuple[str, ...] = ()  # unless it waits, one of these may come before the first value
+    waits: bool = False  # the output starts free
+    repeats: bool = False  # it is free again after a value that began with a cue, unless that was all it had
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """TGI's NextTokenChooserParameters. The defaults mean greedy decoding."""
@@ -70,6 +79,7 @@ class Sampling:
     min_p: float = 0.0  # the least probability that a token needs, as a share of the likeliest one's
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar_after: str = ""  # the grammar starts once the output holds this text
+    embedding: Embedding | None = None  # None: the grammar holds all of the output
 
     @property
     def is_random(self) -> bool:

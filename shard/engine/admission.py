@@ -7,14 +7,15 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
+from shard.engine.embedded_grammar import EmbeddedGrammar
 from shard.engine.marker import TextMarker
 from shard.engine.sequence import Sequence
 from shard.limits import MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_N_TOKENS
 from shard.sampling.grammar import GrammarCompiler
-from shard.sampling.sampler import Sampler
+from shard.sampling.sampler import Restriction, Sampler
 from shard.sampling.watermark import Watermark
 from shard.text import Vocabulary
-from shard.types import Limits, Request, RequestError
+from shard.types import Embedding, Limits, Request, RequestError, Sampling
 
 
 class Admission:
@@ -55,7 +56,7 @@ class Admission:
             prompt,
             max_new_tokens,
             self._watermark if sampling.watermark else None,
-            self._grammars.constraint(sampling.grammar_type, sampling.grammar) if sampling.grammar else None,
+            self._restriction(sampling, prompt),
             request.top_n_tokens,
             self._eos_ids.union(request.stop_token_ids),
             request.min_new_tokens,
@@ -65,6 +66,13 @@ class Admission:
         if only_counts_prompt:
             sequence.prompt_logprobs = [math.nan] * (len(prompt) - 1)
         return sequence
+
+    def _restriction(self, sampling: Sampling, prompt: list[int]) -> Restriction | None:
+        if not sampling.grammar:
+            return None
+        grammar = self._grammars.constraint(sampling.grammar_type, sampling.grammar)
+        embedding = sampling.embedding
+        return EmbeddedGrammar(grammar, embedding, self.vocabulary, prompt) if embedding else grammar
 
     def _only_counts_prompt(self, request: Request) -> bool:
         """TGI's /v1/completions asks for prompt logprobs to fill in `usage`. Its `model` gives it away."""
@@ -122,12 +130,15 @@ class Admission:
                 last = self._capabilities.vocab_size - 1
                 raise RequestError(f"The token ids in {name} must be from 0 to {last}")
         longest_stop = max(map(len, request.stop_sequences), default=0)
+        cues, openings, *_ = request.sampling.embedding or Embedding()
         for what, size, limit in (
             ("characters in the prompt", len(request.inputs), MAX_PROMPT_CHARACTERS),
             ("stop_token_ids", len(request.stop_token_ids), MAX_STOP_STRINGS),
             ("stop strings", len(request.stop_sequences), MAX_STOP_STRINGS),
             ("characters in a stop string", longest_stop, MAX_STOP_CHARACTERS),
             ("characters in grammar_after", len(request.sampling.grammar_after), MAX_STOP_CHARACTERS),
+            ("characters in cues", sum(map(len, cues)), MAX_PROMPT_CHARACTERS),
+            ("characters in openings", sum(map(len, openings)), MAX_STOP_CHARACTERS),
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
         ):
             if size > limit:

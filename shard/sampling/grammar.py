@@ -66,6 +66,18 @@ class Constraint:
             self._matcher.consume_token(token)
             self._raise_on_error()
 
+    def advance_by_text(self, text: str) -> bool:
+        """False, and of no further use, if the grammar does not allow the text."""
+        tokens = self._tokenizer.tokenize_bytes(text.encode())
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._tokenizer, self._eos_ids, self._vocab_size)
+
     def _raise_on_error(self) -> None:
         if self._matcher.is_error():
             raise _unusable(self._matcher.get_error())

@@ -13,7 +13,6 @@ from shard.backends.shortlists import Ask
 from shard.sampling import filters
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
-from shard.sampling.grammar import Constraint
 from shard.sampling.penalties import Penalties
 from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, RequestError, Sampling
@@ -70,6 +69,15 @@ class Choice(NamedTuple):
         return distribution.logprob(self.logit), distribution.most_likely(top_n) if top_n else []
 
 
+class Restriction(Protocol):
+    """A grammar's say in each token."""
+
+    def allowed_ids(self) -> Positions | None:
+        """None allows them all."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class Marker(Protocol):
     """The text after which a grammar starts."""
 
@@ -89,7 +97,7 @@ class Sampler:
         prompt: Sequence[int],
         max_new_tokens: int,
         watermark: Watermark | None = None,
-        constraint: Constraint | None = None,
+        constraint: Restriction | None = None,
         top_n: int = 0,
         endings: Collection[int] = (),
         min_new_tokens: int = 0,

@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from launcher.front.core.errors import invalid
 from launcher.front.core.limits import MAX_NAME_CHARACTERS
+from shard.types import Embedding
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
@@ -126,6 +127,7 @@ class Options(Parameters):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     grammar_after: str = ""
+    embedding: Embedding | None = None
     shard_stops: bool = True  # False: the route looks for the stop strings itself
 
 

@@ -100,6 +100,7 @@ def _with_options(request: Request, options: Options) -> Request:
         min_p=options.min_p,
         logit_bias=tuple(options.logit_bias.items()),
         grammar_after=options.grammar_after,
+        embedding=options.embedding,
     )
     return replace(
         request,

@@ -15,6 +15,7 @@ from launcher.front.openai.call_finder import CallFinder, CallHeads
 from launcher.front.openai.thinking import Phase, Thinking
 from launcher.front.openai.tools import ToolOffer
 from launcher.front.openai.visible_text import Opening
+from shard.types import Embedding
 
 Tell = Callable[[int, list[Piece]], Awaitable[None]]
 """Awaited with an answer's index and its new pieces."""
@@ -77,12 +78,23 @@ class Answering:
             if self._service.config.disable_grammar_support:
                 raise invalid("grammar is not supported")
             self._heads = CallHeads(self._offer, self._prompt.calls)
-            grammar = self._offer.grammar(self._prompt.calls)
-            options.grammar = grammar if self._offer.is_binding else None
-        if thinking and thinking.phase in (Phase.UNDECIDED, Phase.THINKING) and options.has_grammar:
-            options.grammar_after = thinking.tags[1]
+            options.grammar = self._offer.grammar(self._prompt.calls)
+            options.embedding = self._offer.embedding(self._prompt.calls)
+        if thinking and options.has_grammar:
+            self._wait_for(thinking)
         # Stop strings end content. In a call they could only break the JSON, and thinking is not the reply.
         options.shard_stops = not (self._offer or thinking)
+
+    def _wait_for(self, thinking: Thinking) -> None:
+        """Starts the grammar after the thinking, and after the blank line that models leave there."""
+        embedding = self._options.embedding or Embedding()
+        is_harmless = (
+            embedding.waits and embedding.repeats
+        )  # it can only mend a call that the thinking quotes
+        if thinking.phase is Phase.THINKING or (thinking.phase is Phase.UNDECIDED and not is_harmless):
+            self._options.grammar_after = thinking.tags[1]
+            gaps = tuple(gap + opening for gap in ("\n", "\n\n") for opening in ("", *embedding.openings))
+            self._options.embedding = embedding._replace(openings=embedding.openings + gaps)
 
     def _thinking(self) -> Thinking | None:
         if not self._service.config.reasoning:

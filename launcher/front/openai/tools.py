@@ -12,6 +12,7 @@ from launcher.front.core.validation import grammar_text, schema_of
 from launcher.front.openai.bodies import ChatBody, Function
 from shard.grammar.dialects import Schema, rewrite
 from shard.grammar.loosening import loosen
+from shard.types import Embedding
 
 NO_TOOL = "no_tool"  # reserved, as in TGI
 
@@ -96,6 +97,12 @@ class ToolOffer:
             for function in self.functions
         ]
 
+    def embedding(self, calls: CallFormat) -> Embedding:
+        """Lets the model write its calls in its own format, with the grammar holding each."""
+        cues = tuple(start for function in self.functions for start in call_starts(function.name))
+        openings = tuple(dict.fromkeys(filter(None, [calls.opening, calls.opening.strip()])))
+        return Embedding(cues, openings, waits=not self.is_binding, repeats=self.several)
+
     def grammar(self, calls: CallFormat = PLAIN_CALLS) -> Grammar:
         """A call, a list of calls, or an answer in the client's format."""
         # The shard's refusal of a schema gives the place of the fault, which thus names the tool.
@@ -106,7 +113,7 @@ class ToolOffer:
         definitions = {home: _moved(_arguments_schema(function), home) for home, function in homes.items()}
         grammar_text(definitions)  # refuses an oversized one before the work of loosening
         definitions |= _loosened({home: definitions[home] for home in homes if not homes[home].strict})
-        definitions["call"] = {"anyOf": [_call(each.name, home, calls) for home, each in homes.items()]}
+        definitions["call"] = {"anyOf": [self._call(each.name, home, calls) for home, each in homes.items()]}
         replies = [_reference("call")]
         if self._takes_a_list or calls.in_list:
             most = {} if self.several else {"maxItems": 1}
@@ -116,19 +123,23 @@ class ToolOffer:
             replies.append(_reference("response_format"))
         return Grammar(type="json", value={"anyOf": replies, "$defs": definitions})
 
+    def _call(self, name: str, home: str, calls: CallFormat) -> Schema:
+        properties = {"name": {"const": name}, calls.key: _reference(home)}
+        required = [*properties]
+        if calls.has_id:
+            properties["id"] = {"type": "string", "pattern": "^[A-Za-z0-9]{9}$"}
+        if not self.is_binding or (calls.is_native and not calls.opening):
+            properties = {"type": {"const": "function"}, **properties}
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": required,
+            "additionalProperties": False,
+        }
+
 
 def _reference(home: str) -> Schema:
     return {"$ref": f"#/$defs/{home}"}
-
-
-def _call(name: str, home: str, calls: CallFormat) -> Schema:
-    properties = {"name": {"const": name}, calls.key: _reference(home)}
-    required = [*properties]
-    if calls.has_id:
-        properties["id"] = {"type": "string", "pattern": "^[A-Za-z0-9]{9}$"}
-    if calls.is_native and not calls.opening:
-        properties = {"type": {"const": "function"}, **properties}
-    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def _arguments_schema(function: Function) -> Schema:

@@ -107,6 +107,7 @@ class Request:
     min_new_tokens: int = 0  # before so many, nothing but the length ends the output
     stop_token_ids: tuple[int, ...] = ()
     label: str = ""  # the id that the client and the front's log know it by
+    prefill_top_tokens: int = 0  # with `prefill_logprobs`: so many of the likeliest in each token's place
 
     @property
     def name(self) -> str:
@@ -139,6 +140,7 @@ class Generation(NamedTuple):
     error: str | None = None  # why the request was cut short; TGI's routers never see it
     refused: bool = False  # the error lies in the request, not in the model
     cached_tokens: int = 0  # with the first token: how many of the prompt's were reused
+    prefill_top_tokens: tuple[tuple[Token, ...], ...] = ()  # for each prompt token after the first
 
 
 class CachedBatch(NamedTuple):

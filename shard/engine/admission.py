@@ -10,7 +10,13 @@ from shard.config import ShardConfig
 from shard.engine.embedded_grammar import EmbeddedGrammar
 from shard.engine.marker import TextMarker
 from shard.engine.sequence import Sequence
-from shard.limits import MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_N_TOKENS
+from shard.limits import (
+    MAX_PREFILL_TOP_TOKENS,
+    MAX_PROMPT_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_STRINGS,
+    MAX_TOP_N_TOKENS,
+)
 from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.sampler import Restriction, Sampler
 from shard.sampling.watermark import Watermark
@@ -139,6 +145,7 @@ class Admission:
             ("characters in grammar_after", len(request.sampling.grammar_after), MAX_STOP_CHARACTERS),
             ("characters in cues", sum(map(len, cues)), MAX_PROMPT_CHARACTERS),
             ("characters in openings", sum(map(len, openings)), MAX_STOP_CHARACTERS),
+            ("`logprobs` with `echo`", request.prefill_top_tokens, MAX_PREFILL_TOP_TOKENS),
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
         ):
             if size > limit:

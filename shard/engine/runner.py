@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,17 @@ from shard.backends.columns import Columns
 from shard.backends.logits import Logits
 from shard.backends.shortlists import Ask, ShortlistBackend, Shortlists
 from shard.engine.device import Call, Device
-from shard.sampling.sampler import logprobs_of
+from shard.sampling.sampler import likeliest_of, logprobs_of
 
 _TOKENS_A_PASS = 512  # a forward may take the device's time-out once for each so many
+
+
+class Scores(NamedTuple):
+    """For each prompt token that follows one of a span's, and only the last row of the span's logits."""
+
+    logprobs: list[float]
+    likeliest: list[list[tuple[int, float]]]
+    logits: Logits
 
 
 class Runner:
@@ -37,21 +45,21 @@ class Runner:
         passes = sum(1 + len(span.tokens) // _TOKENS_A_PASS for span in spans)
         return self._device.run_now("prefill", self._forward(spans, self._backend.prefill), passes).result()
 
-    def score(self, span: ForwardSpan, prompt: list[int]) -> tuple[list[float], Logits]:
-        """The logprobs of the prompt tokens that follow the span's, and only the last row of its logits."""
-
-        def work() -> tuple[list[float], Logits]:
+    def score(self, span: ForwardSpan, prompt: list[int], top_n: int = 0) -> Scores:
+        def work() -> Scores:
             pieces = (
                 (self._backend.forward([piece]) for piece in _scored_pieces(span))
                 if self._appends
                 else self._backend.score(Span(*span[:3]))
             )
             logprobs: list[float] = []
+            likeliest: list[list[tuple[int, float]]] = []
             for piece in pieces:
                 rows = np.stack([piece[row] for row in range(len(piece))])
                 first = span.start + len(logprobs) + 1
                 logprobs += logprobs_of(rows, prompt[first : first + len(rows)])
-            return logprobs, rows[-1:].copy()
+                likeliest += likeliest_of(rows[: len(prompt) - first], top_n) if top_n else []
+            return Scores(logprobs, likeliest, rows[-1:].copy())
 
         return self._device.run_now("prefill", work, 1 + len(span.tokens) // _TOKENS_A_PASS).result()
 

@@ -34,6 +34,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.has_failed = False
         self.prompt_logprobs: list[float] | None = None  # sent once, with the first token
+        self.prompt_likeliest: list[list[tuple[int, float]]] = []
         self._max_new_tokens = max_new_tokens
         self.sampler = sampler
         self._vocabulary = vocabulary
@@ -98,6 +99,7 @@ class Sequence:
         if self.prompt_logprobs is not None:
             prompt_tokens = self._vocabulary.tokens(self.prompt, [math.nan, *self.prompt_logprobs])
             self.prompt_logprobs = None
+        likeliest, self.prompt_likeliest = self.prompt_likeliest, []
         return Generation(
             self.request.id,
             Token(choice.token, logprob, text, choice.token in self._vocabulary.special_ids),
@@ -105,6 +107,9 @@ class Sequence:
             tuple(self._stream.alternative(*entry) for entry in ranked) if ranked else (),
             prompt_tokens,
             cached_tokens=self.reused if self._reported == 1 else 0,
+            prefill_top_tokens=tuple(
+                tuple(self._vocabulary.token(*each) for each in row) for row in likeliest
+            ),
         )
 
     def cut_short(self, error: RequestError) -> Generation:

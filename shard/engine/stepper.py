@@ -187,7 +187,9 @@ class Stepper:
     def _run_prompts(self, sequences: list[Sequence], spans: list[ForwardSpan]) -> None:
         first = sequences[0]
         if first.is_scored:
-            logprobs, logits = self._runner.score(spans[0], first.prompt)
+            top_n = min(first.request.prefill_top_tokens, first.request.top_n_tokens)
+            logprobs, likeliest, logits = self._runner.score(spans[0], first.prompt, top_n)
+            first.prompt_likeliest += likeliest
             first.prompt_logprobs = (first.prompt_logprobs or []) + logprobs
             is_finished = first.computed + len(spans[0].tokens) == len(first.prompt)
             spans = [spans[0]._replace(wanted=int(is_finished))]

@@ -267,6 +267,16 @@ def logprobs_of(logits: Floats, tokens: Sequence[int]) -> list[float]:
     ]
 
 
+def likeliest_of(logits: Floats, count: int) -> list[list[tuple[int, float]]]:
+    """Each row's likeliest ids with their raw logprobs, or none where the row has overflowed."""
+    return [
+        Distribution(row, None, len(row), peak).most_likely(count)
+        if math.isfinite(peak := float(row.max()))
+        else []
+        for row in logits
+    ]
+
+
 def _check(sampling: Sampling) -> None:
     # Written so that NaN fails each test.
     rules = {

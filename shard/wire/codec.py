@@ -100,7 +100,7 @@ def _read_tokens(message: Message) -> tuple[Token, ...]:
 
 
 def _write_tokens(message: Message, tokens: Sequence[Token]) -> None:
-    ids, logprobs, texts, specials = zip(*tokens, strict=True)
+    ids, logprobs, texts, specials = zip(*tokens, strict=True) if tokens else ((),) * 4
     message.ids.extend(ids)
     message.logprobs.extend(logprobs)
     message.texts.extend(texts)
@@ -111,13 +111,16 @@ def _read_generations(
     message: Message, cached: int, error: str | None = None, refused: bool = False
 ) -> list[Generation]:
     """One for each token. The prompt goes with the first, and the ending with the last."""
-    tops = chain(map(_read_tokens, message.top_tokens), repeat(()))
-    tokens = _read_tokens(message.tokens)
+    tokens, ranked = _read_tokens(message.tokens), tuple(map(_read_tokens, message.top_tokens))
+    of_prompt = len(message.prefill_tokens.ids) - 1 if len(ranked) > len(tokens) else 0
+    tops = chain(ranked[of_prompt:], repeat(()))
     generations = [Generation(message.request_id, token, None, next(tops)) for token in tokens]
     if generations and cached:
         generations[0] = generations[0]._replace(cached_tokens=cached)
     if generations and message.HasField("prefill_tokens"):
-        generations[0] = generations[0]._replace(prefill_tokens=_read_tokens(message.prefill_tokens))
+        generations[0] = generations[0]._replace(
+            prefill_tokens=_read_tokens(message.prefill_tokens), prefill_top_tokens=ranked[:of_prompt]
+        )
     if generations and message.HasField("generated_text"):
         end = message.generated_text
         seed = end.seed if end.HasField("seed") else None
@@ -133,6 +136,8 @@ def _write_generation(message: Message, generation: Generation) -> None:
     tokens.logprobs.append(token.logprob)
     tokens.texts.append(token.text)
     tokens.is_special.append(token.special)
+    for rivals in generation.prefill_top_tokens:  # only an option of ours asks for them
+        _write_tokens(message.top_tokens.add(), rivals)
     if generation.top_tokens:
         _write_tokens(message.top_tokens.add(), generation.top_tokens)
     if generation.prefill_tokens:

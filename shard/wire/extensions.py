@@ -32,6 +32,7 @@ class _RequestOptions(TypedDict, total=False):
     min_new_tokens: int
     stop_token_ids: tuple[int, ...]
     label: str
+    prefill_top_tokens: int
 
 
 SAMPLING_OPTIONS = tuple(_SamplingOptions.__annotations__)

@@ -67,3 +67,4 @@ def test_the_log_likelihoods_are_those_of_transformers(evaluate, expected, tiny_
         scores = evaluate("local-completions", f"model={model},base_url={url},tokenizer_backend=huggingface")
     assert len(scores) == 9
     assert [score for score, _ in scores] == pytest.approx([score for score, _ in expected], abs=1e-3)
+    assert [greedy for _, greedy in scores] == [greedy for _, greedy in expected]

@@ -107,6 +107,7 @@ def _with_options(request: Request, options: Options) -> Request:
         sampling=sampling,
         stop_sequences=request.stop_sequences if options.shard_stops else (),
         ignore_eos_token=options.ignore_eos,
+        prefill_top_tokens=options.top_n_tokens if options.decoder_input_details else 0,
         min_new_tokens=options.min_tokens,
         stop_token_ids=tuple(options.stop_token_ids),
     )

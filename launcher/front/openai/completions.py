@@ -89,7 +89,8 @@ class _Choice:
         if self._body.echo and not self.tokens:
             text = run.request.inputs or self._vocabulary.decode(run.request.input_ids)
             tokens += generations[0].prefill_tokens
-            rivals += [()] * len(tokens)
+            rivals += [(), *generations[0].prefill_top_tokens]
+            rivals = (rivals + [()] * len(tokens))[: len(tokens)]
             offsets, self._offset = offsets_in(text, tokens), len(text)
         if self._body.max_tokens == 0:  # the shard has made one token all the same
             generations, reason = [], "length"

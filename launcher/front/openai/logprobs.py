@@ -51,7 +51,9 @@ def _likeliest(token: Token, rivals: Sequence[Token]) -> dict[str, float] | None
     if logprob_of(token) is None:
         return None
     by_text: dict[str, float] = {}
-    for each in sorted([*rivals, token], key=lambda each: -each.logprob):
+    for each in sorted(
+        [token, *(rival for rival in rivals if rival.id != token.id)], key=lambda each: -each.logprob
+    ):
         if (logprob := logprob_of(each)) is not None:
             by_text.setdefault(each.text, logprob)
     return by_text

@@ -79,9 +79,8 @@ def test_echo_gives_the_logprobs_of_transformers_and_offsets_into_the_text(front
     assert scores["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
     assert all(map(PROMPT.startswith, scores["tokens"][1:], scores["text_offset"][1:]))
     [longer] = choices(front, echo=True, logprobs=2, max_tokens=1)
-    assert max(longer["logprobs"]["top_logprobs"][-1].values()) == pytest.approx(
-        rows[-1].max().item(), abs=1e-3
-    )
+    best = [max(each.values()) for each in longer["logprobs"]["top_logprobs"][1:]]
+    assert best == pytest.approx(rows.max(-1).values.tolist(), abs=1e-3)
     assert longer["logprobs"]["text_offset"][-1] == len(PROMPT)
 
 

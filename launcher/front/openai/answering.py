@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from launcher.front.core.chat_prompts import ChatPrompt, ChatRequest, write_prompt
-from launcher.front.core.errors import invalid
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.openai.answers import Answer, Piece
@@ -75,8 +74,6 @@ class Answering:
     def _prepare(self) -> None:
         options, thinking = self._options, self._thinking()
         if self._offer:
-            if self._service.config.disable_grammar_support:
-                raise invalid("grammar is not supported")
             self._heads = CallHeads(self._offer, self._prompt.calls)
             options.grammar = self._offer.grammar(self._prompt.calls)
             options.embedding = self._offer.embedding(self._prompt.calls)

@@ -110,7 +110,9 @@ class Answering:
             return
         # The grammar waits for the end of thinking that never began, so the answer starts again under it.
         seed = self.runs[index].request.sampling.seed
-        options = self._options.model_copy(update={"grammar_after": "", "n": 1, "seed": seed})
+        embedding = self._offer.embedding(self._prompt.calls) if self._offer else None
+        again = {"grammar_after": "", "embedding": embedding, "n": 1, "seed": seed}
+        options = self._options.model_copy(update=again)
         async with self._service.start([self._prompt.text], options, add_special_tokens=False) as [run]:
             self.runs[index], self.answers[index] = run, self._answer()
             await self._read(index, tell, must_think=False)

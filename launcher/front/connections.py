@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import Any
 
 import h11
+from fastapi.datastructures import Headers
 from loguru import logger
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -156,7 +157,9 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         is_unanswered = self._wait is Wait.HEAD or self.conn.our_state is h11.SEND_RESPONSE
         self._all.remove(self)
         if is_unanswered and not self.transport.is_closing():
-            self.transport.write(_closing_reply(error))
+            has_head = self._wait is not Wait.HEAD
+            headers = Headers(scope=self.scope) if has_head else Headers()
+            self.transport.write(_closing_reply(error, headers))
         if self.cycle is not None:
             self.cycle.disconnected = True
         self.transport.abort()
@@ -206,8 +209,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         return self.scope["method"] == "POST" and self._all.too_many_are_served
 
 
-def _closing_reply(error: ApiError) -> bytes:
-    body = to_json(error.body())
+def _closing_reply(error: ApiError, request_headers: Headers) -> bytes:
+    body = to_json(error.body_for(request_headers))
     status = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"
     headers = ["content-type: application/json", f"content-length: {len(body)}", "connection: close"]
     return "\r\n".join([status, *headers, "", body]).encode()

@@ -51,6 +51,15 @@ def test_a_half_sent_request_gets_408(gated_front, monkeypatch, deadline, sent, 
         assert read_to_end(connection) == b""
 
 
+def test_an_openai_sdk_gets_its_error_object_from_a_closed_connection_too(gated_front, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
+    with gated_front.connect() as connection:
+        head = "Host: a\r\nContent-Type: application/json\r\nContent-Length: 9\r\nUser-Agent: OpenAI/Python 2"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode())
+        status, body = reply_to(connection)
+    assert (status, body["error"]["code"]) == (408, "timeout")
+
+
 def test_a_connection_that_never_speaks_is_closed_but_one_that_waits_for_us_is_not(gated_front, monkeypatch):
     client, backend = gated_front()
     backend.hold()

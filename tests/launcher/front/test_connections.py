@@ -53,9 +53,9 @@ def test_a_half_sent_request_gets_408(gated_front, monkeypatch, deadline, sent, 
 
 def test_an_openai_sdk_gets_its_error_object_from_a_closed_connection_too(gated_front, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.1)
-    with gated_front.connect() as connection:
-        head = "Host: a\r\nContent-Type: application/json\r\nContent-Length: 9\r\nUser-Agent: OpenAI/Python 2"
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode())
+    client, _ = gated_front()
+    with connect(client) as connection:
+        connection.sendall(REQUEST[:-5].replace(b"\r\n", b"\r\nUser-Agent: OpenAI/Python 2.0\r\n", 1))
         status, body = reply_to(connection)
     assert (status, body["error"]["code"]) == (408, "timeout")
 

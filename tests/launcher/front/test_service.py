@@ -112,7 +112,6 @@ def test_best_of_returns_the_likeliest_of_different_samples(gated_front):
     ("body", "status", "words"),
     [
         (generate(grammar={"type": "regex", "value": "(a"}), 422, "The grammar cannot be used"),
-        (generate(decoder_input_details=True), 422, "--enable-prefill-logprobs"),
         (generate("~"), 424, "Request failed during generation"),
     ],
 )
@@ -135,6 +134,13 @@ def test_a_failure_in_the_shard_reaches_only_its_own_client(
     assert words in failing.result().json()["error"]
     assert all(each.result().json() == usual for each in neighbours)
     assert client.get("/ping").status_code == 200
+
+
+def test_an_engine_without_prompt_logprobs_answers_with_no_prompt_tokens(gated_front, logs):
+    client, _ = gated_front()
+    reply = client.post("/generate", json=generate(decoder_input_details=True, details=True))
+    assert (reply.status_code, reply.json()["details"]["prefill"]) == (200, [])
+    assert any("--enable-prefill-logprobs" in line for line in logs)
 
 
 def test_a_failure_in_mid_stream_follows_the_tokens_before_it(gated_front):

@@ -1,11 +1,13 @@
 """Constrained decoding through llguidance."""
 
 import contextlib
+import copy
 import hashlib
 import re
 import threading
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,11 @@ _CACHED_SECONDS = 1.0  # a second of compiling builds at most about 120 MB
 _LONGEST_CAUSE = 300
 
 
+@dataclass
+class _Allowance:
+    seconds: float
+
+
 class Constraint:
     """One request's position in its grammar."""
 
@@ -36,14 +43,14 @@ class Constraint:
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
-        self._seconds_left = _SPARE_SECONDS
+        self._allowance = _Allowance(_SPARE_SECONDS)
 
     def allowed_ids(self) -> Positions:
         started = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._raise_on_error()
-        self._seconds_left += STEP_SECONDS - (time.thread_time() - started)
-        if self._seconds_left < 0:  # every other request in the batch waits too
+        self._allowance.seconds += STEP_SECONDS - (time.thread_time() - started)
+        if self._allowance.seconds < 0:  # every other request in the batch waits too
             raise _unusable(f"following it takes more than {STEP_SECONDS * 1000:g} ms a token; simplify it")
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         allowed[self._eos_ids] = self._matcher.is_accepting()
@@ -76,7 +83,10 @@ class Constraint:
         return self._matcher.is_accepting()
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self._tokenizer, self._eos_ids, self._vocab_size)
+        """For a further value of the same request, with which it shares the allowance of time."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def _raise_on_error(self) -> None:
         if self._matcher.is_error():

@@ -260,3 +260,12 @@ def test_a_grammar_that_is_slow_at_every_token_is_stopped(compiler, monkeypatch)
     constraint.allowed_ids()
     with pytest.raises(RequestError, match="20 ms a token"):
         constraint.allowed_ids()
+
+
+def test_the_copies_for_one_requests_calls_share_its_allowance_of_time(compiler, monkeypatch):
+    constraint, clock = compiler.constraint(REGEX, "a+"), iter(range(100))
+    monkeypatch.setattr(grammar.time, "thread_time", lambda: next(clock) * 0.9)
+    constraint.copy().allowed_ids()
+    constraint.copy().allowed_ids()
+    with pytest.raises(RequestError, match="20 ms a token"):
+        constraint.copy().allowed_ids()

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from launcher.front.core.chat_prompts import ChatPrompt, ChatRequest, write_prompt
+from launcher.front.core.errors import generation_error
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.openai.answers import Answer, Piece
@@ -130,8 +131,18 @@ class Answering:
                 if answer.finish_reason:
                     self._service.queue.cancel(run)  # it would go on if only we have seen its stop string
                     del run.generations[answer.tokens :]
+                    self._check_ending(answer, generation.token.id)
                     await tell(index, pieces)
                     return True
             if pieces:
                 await tell(index, pieces)
         return True
+
+    def _check_ending(self, answer: Answer, last_token: int) -> None:
+        """No grammar holds the thinking, so a model can end there and never give what the client demands."""
+        is_bound = self._offer.is_binding if self._offer else self._options.has_grammar
+        if is_bound and answer.ended_in_thought and last_token not in self._options.stop_token_ids:
+            raise generation_error(
+                "the model ended inside its thinking, before the call or the format that was asked for: "
+                "send the request again, or turn thinking off in `chat_template_kwargs`"
+            )

@@ -46,6 +46,12 @@ class Answer:
     def is_thinking(self) -> bool:
         return self._thinking is not None and self._thinking.phase is not Phase.ANSWERING
 
+    @property
+    def ended_in_thought(self) -> bool:
+        """Whether the model stopped of its own accord, with its thinking still open."""
+        is_open = self._thinking is not None and self._thinking.phase is Phase.THINKING
+        return is_open and self.finish_reason == "stop"
+
     def add(self, generation: Generation) -> list[Piece]:
         generation = self._opening.respell(generation)
         self.tokens += 1
@@ -81,7 +87,8 @@ class Answer:
             pieces = [Piece("".join(piece.text for piece in pieces), [], None)]
         self._latest = pieces[-1] if pieces else self._latest
         reason = "stop" if self._visible.has_stopped else self._visible.finish_reason(generation)
-        if reason and self._latest.tool and not self.ended_in_a_call:
+        has_lost_a_call = reason == "length" and self._finder is not None and self._finder.expects_a_call
+        if reason and self._latest.tool and not (self.ended_in_a_call or has_lost_a_call):
             reason = "tool_calls"
         self.finish_reason = reason
         if not pieces and not reason and (self._finder or self._thinking):

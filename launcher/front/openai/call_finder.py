@@ -55,11 +55,17 @@ class CallFinder:
         self._is_constrained = is_constrained  # the reply is one JSON value, so a call can only open it
         self._is_content = False
         self._held = ""
+        self._last_mark = ""  # the latest character outside arguments that is not white space
         self._reader: CallReader | None = None
 
     @property
     def is_in_a_call(self) -> bool:
         return self._reader is not None
+
+    @property
+    def expects_a_call(self) -> bool:
+        """Whether the text ends in the head of a call, or in what separates one from the next."""
+        return bool(self._held.strip()) or self._last_mark in (",", ";")
 
     def add(self, text: str, is_last: bool) -> list[Found]:
         found: list[Found] = []
@@ -82,6 +88,7 @@ class CallFinder:
             if self._reader.complete:
                 self._reader = None
             return Found(arguments, len(self.names) - 1)
+        self._last_mark = character.strip() or self._last_mark
         held, self._held = self._held + character, ""
         head = squeezed(held)
         if name := self._heads.name_in(head):

@@ -170,3 +170,28 @@ def test_calls_are_found_wherever_tokens_are_cut(words, arguments, size):
 
     assert joined(None) == words
     assert [json.loads(joined(call)) for call in range(len(finder.names))] == arguments
+
+
+@pytest.mark.parametrize(
+    ("template", "whole", "begun"),
+    [
+        (HERMES, f"<tool_call>\n{written(ROME)}\n</tool_call>", '\n<tool_call>\n{"name": "wea'),
+        (SILENT, "[" + written(ROME, "parameters"), ", "),
+    ],
+    ids=["in its name", "in a list"],
+)
+def test_a_reply_that_runs_out_as_a_further_call_begins_says_so(front, template, whole, begun):
+    client = front(template, whole + begun)
+    tokens = client.post(CHATS, json=chat(tools=[WEATHER], max_tokens=None)).json()["usage"][
+        "completion_tokens"
+    ]
+    assert answer_of(client, tools=[WEATHER], max_tokens=tokens - 1)[2:] == ([ROME], "length")
+
+
+def test_a_model_that_ends_while_thinking_fails_a_request_that_needs_a_call_or_a_format(front):
+    client = front(HERMES, "<think>Hm.", reasoning=True)
+    for fields in ({"tools": [WEATHER], "tool_choice": "required"}, {"response_format": TYPED}):
+        reply = client.post(CHATS, json=chat(max_tokens=None, **fields))
+        assert reply.status_code == 424 and "thinking" in reply.json()["error"]
+    for fields in ({}, {"tools": [WEATHER], "parallel_tool_calls": False}):
+        assert answer_of(client, **fields) == ("Hm.", "", [], "stop")

@@ -39,7 +39,9 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     # SageMaker appends `serve` to the entrypoint, which may have flags of its own.
     is_bare_serve = argv[-1:] == ["serve"]
     invocation.failure_file = failure_file(os.environ, is_bare_serve)
-    line = CommandLine("neuron-shard", "Serve a model over TGI's HTTP API.", "[serve]", OTHER_COMMANDS)
+    line = CommandLine(
+        "neuron-shard", "Serve a model over TGI's and OpenAI's HTTP APIs.", "[serve]", OTHER_COMMANDS
+    )
     line.add_argument("-V", "--version", action="version", version=f"neuron-shard {__version__}")
     line.add_settings([group for group in Group if group not in (Group.NOTED, Group.REFUSED)])
     if argv and argv[0] != "serve" and not argv[0].startswith("-"):

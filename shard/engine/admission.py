@@ -103,8 +103,8 @@ class Admission:
             )
         if request.add_special_tokens:  # only chat turns them off, and there any name will do
             raise RequestError(
-                f"The adapter_id {request.adapter_id!r:.80} is not served: adapters cannot be chosen per "
-                "request. Pass the adapter as --model-id, or on /v1/completions set `model` to "
+                f"The adapter_id {request.adapter_id!r:.80} is not served: no adapter is loaded. "
+                "Start the server with --lora-adapters, or on /v1/completions set `model` to "
                 f"{self._model_id or 'tgi'!r}"
             )
         return 0

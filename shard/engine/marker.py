@@ -15,7 +15,7 @@ class TextMarker:
         self._recent = ""
 
     def is_overrun_by(self, token: int) -> bool:
-        recent = self._recent + copy.copy(self._stream).push(token)
+        recent = self._recent + copy.copy(self._stream).push(token, last=True)  # half a character counts
         return bool(recent.partition(self._text)[2].strip())
 
     def is_completed_by(self, token: int) -> bool:

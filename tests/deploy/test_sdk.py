@@ -34,7 +34,9 @@ def frozen():
 def test_our_requirements_admit_the_images_frozen_versions():
     ours = {each.name: each.specifier for each in requirements("dependencies")}
     assert frozen()["transformers"] == "4.47.1"
-    assert [name for name, version in frozen().items() if version not in ours[name]] == []
+    ours |= {each.name: each.specifier for each in requirements("tracing")}
+    direct = {name: version for name, version in frozen().items() if name != "opentelemetry-api"}
+    assert [name for name, version in direct.items() if version not in ours[name]] == []
 
 
 def test_the_neuron_extra_is_the_images_sdk_and_passes_our_own_check():

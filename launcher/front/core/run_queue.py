@@ -19,7 +19,7 @@ from launcher.front.core.request_ids import request_id
 from launcher.front.core.run import Run, Timings
 from launcher.front.core.tracing import Attributes, Tracing
 from launcher.http_config import HttpConfig
-from shard.types import Generation, Limits, Step
+from shard.types import FinishReason, GeneratedText, Generation, Limits, Step
 from shard.wire.client import ShardClient, ShardError
 
 
@@ -83,6 +83,14 @@ class RunQueue:
         if progress := self._live.pop(run, None):
             progress.ticket.cancel()
             self._trace(run, progress, "cancelled")
+
+    def stop(self, run: Run) -> None:
+        """Ends a run at a stop string that only the route has seen. It counts as a success."""
+        if progress := self._live.pop(run, None):
+            progress.ticket.cancel()
+            ending = GeneratedText("", len(run.generations), FinishReason.STOP_SEQUENCE, None)
+            run.take(run.generations.pop()._replace(generated_text=ending))
+            self._record(run, progress)
 
     # The next two run on a batcher's thread. Waking the loop takes a system call, so a step makes one.
 

@@ -129,8 +129,8 @@ class Answering:
                     self._service.queue.cancel(run)
                     return False
                 if answer.finish_reason:
-                    self._service.queue.cancel(run)  # it would go on if only we have seen its stop string
                     del run.generations[answer.tokens :]
+                    self._service.queue.stop(run)
                     self._check_ending(answer, generation.token.id)
                     await tell(index, pieces)
                     return True

@@ -69,6 +69,8 @@ def test_words_under_auto_have_true_usage_and_may_run_out_or_meet_a_stop_string(
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), 2)
     assert answer_of(client, tools=[WEATHER], max_tokens=2) == ("", "qq", [], "length")
     assert answer_of(client, tools=[WEATHER], stop="END") == ("", "qqq ", [], "stop")
+    # Each answer was asked for plain and streamed, and none counts as cancelled.
+    assert metric(client, "tgi_request_generated_tokens_count") == 5
 
 
 @pytest.mark.parametrize(

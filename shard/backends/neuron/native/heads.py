@@ -48,7 +48,7 @@ class Heads:
         places = packed[:, listed : 2 * listed].astype(np.intp)
         places += np.arange(2 * listed, packed.size, packed.shape[1])[:, None]
         # Padding may be listed, at minus infinity, and a row with a NaN may list anything.
-        ids = np.minimum(packed.take(places, mode="clip"), vocab_size - 1).astype(np.intp)
+        ids = np.fmax(np.fmin(packed.take(places, mode="clip"), vocab_size - 1), 0).astype(np.intp)
         masses = packed[:, masses_at : masses_at - (-vocab_size // BLOCK)].copy()
         if invalid:
             masses[invalid] = np.nan

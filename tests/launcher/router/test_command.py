@@ -3,6 +3,7 @@ import pytest
 from launcher.http_config import HttpConfig
 from launcher.router.binary import RouterBinary
 from launcher.router.command import RouterTuning, check_router_can_honour, router_command
+from launcher.settings.front import BUILT_IN_ONLY
 from launcher.settings.setting import Group
 from launcher.settings.table import TABLE
 from shard.config import ShardConfig
@@ -61,7 +62,14 @@ def test_the_prefill_budget_stays_within_what_the_router_accepts(command_for, as
 
 @pytest.mark.parametrize(
     "row",
-    [row for row in TABLE if row.group in (Group.HTTP, Group.ROUTER) and row.flags and not row.secret][1:],
+    [
+        row
+        for row in TABLE
+        if row.group in (Group.HTTP, Group.ROUTER)
+        and row.flags
+        and not row.secret
+        and row.name not in BUILT_IN_ONLY
+    ][1:],
     ids=lambda row: row.name,
 )
 def test_each_http_setting_reaches_the_router(command_for, row):

@@ -48,6 +48,11 @@ def read_header(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def names_its_framework(safetensors_file: Path) -> bool:
+    with safe_open(safetensors_file, framework="numpy") as file:
+        return "format" in (file.metadata() or {})
+
+
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
     start, size = read_bytes(path, 9), path.stat().st_size
     try:

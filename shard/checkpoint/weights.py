@@ -1,11 +1,12 @@
 """Finding a checkpoint's weight files, and checking from their headers that they make up its model."""
 
+import importlib.metadata
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from shard.checkpoint.headers import Tensor, read_header
+from shard.checkpoint.headers import Tensor, names_its_framework, read_header
 from shard.checkpoint.source import Source, is_inside
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import SAVE_AGAIN, Anatomy, anatomy, require_shape, require_tensors
@@ -196,6 +197,8 @@ def quantised_refusal(where: str, method: str) -> SetupError:
 
 def is_servable(inventory: Inventory) -> bool:
     """Whether the files can be loaded as they are."""
-    return all(
-        stored.path.suffix == ".safetensors" and stored.key == name for name, stored in inventory.items()
-    )
+    if any(stored.path.suffix != ".safetensors" or stored.key != name for name, stored in inventory.items()):
+        return False
+    # That release, which the Neuron image may have, fails on a file that does not name its framework.
+    needs_format = importlib.metadata.version("transformers").startswith("4.47.")
+    return not needs_format or all(map(names_its_framework, {stored.path for stored in inventory.values()}))

@@ -231,8 +231,9 @@ class Oracle:
 
         config = read_optional_json(Path(folder) / "config.json")
         auto = AutoModelForImageTextToText if config.get("model_type") in MULTIMODAL else AutoModelForCausalLM
-        # transformers' default attention leaves out the soft cap on scores.
-        options = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}
+        # transformers' default attention leaves out the soft cap on scores and, in version 4, GPT-2's scales.
+        rescales = config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False
+        options = {"attn_implementation": "eager"} if rescales or config.get("attn_logit_softcapping") else {}
         self.model = auto.from_pretrained(folder, **options).float().eval()
         if hasattr(getattr(self.model, "language_model", None), "lm_head"):
             self.model = self.model.language_model  # in transformers 4.47, the whole needs an image

@@ -171,8 +171,13 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
     transformers.logging.disable_progress_bar()
     source = {"trust_remote_code": config.trust_remote_code}
     dtype = {"torch_dtype" if _BEFORE_VERSION_5 else "dtype": getattr(torch, config.dtype)}
-    # transformers' default attention leaves out a soft cap on the scores.
-    eager = {"attn_implementation": "eager"} if spec.raw.get("attn_logit_softcapping") else {}
+    # transformers' default attention leaves out a soft cap on the scores and, in version 4, GPT-2's scales.
+    changes_scores = (
+        spec.raw.get("attn_logit_softcapping")
+        or spec.raw.get("scale_attn_by_inverse_layer_idx")
+        or spec.raw.get("scale_attn_weights") is False
+    )
+    eager = {"attn_implementation": "eager"} if changes_scores else {}
     try:
         settings = transformers.AutoConfig.from_pretrained(config.model_dir, **source)
         if _BEFORE_VERSION_5 and "rope_parameters" in spec.raw:  # which it would silently ignore

@@ -1,5 +1,6 @@
 import functools
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -175,3 +176,10 @@ def test_a_model_s_own_code_runs_when_trusted(tiny_model, tmp_path, monkeypatch)
 def test_a_model_that_cannot_be_served_is_named(tiny_model, tmp_path, settings, message):
     with pytest.raises(SetupError, match=message):
         cpu_backend(edited_model(tiny_model("gpt2"), tmp_path, **settings))
+
+
+@pytest.mark.parametrize("option", [{"scale_attn_weights": False}, {"scale_attn_by_inverse_layer_idx": True}])
+def test_gpt2s_scales_count_in_any_version(tiny_model, option):
+    folder, prompt = tiny_model("gpt2", **option), [5, 6, 7, 8]
+    [logits] = cpu_backend(folder).prefill([Span(0, 0, prompt)])
+    np.testing.assert_allclose(logits, oracle(folder).logits(prompt)[-1], atol=5e-4)

@@ -7,7 +7,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
 from tests.support import neuron
-from tests.support.models import FAMILIES, oracle
+from tests.support.models import FAMILIES
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 INT8 = {"quantize": "int8"}
@@ -63,8 +63,6 @@ def test_without_the_refusal_the_library_fails_or_is_wrong(tiny_model, monkeypat
     folder = tiny_model(family, **options)
     with pytest.raises(SetupError, match=words):
         neuron.load(name, folder, **settings)
-    if family == "gpt2":  # the default attention of transformers 4.48 ignores two of these options as well
-        oracle(folder).model.config._attn_implementation = "eager"
     monkeypatch.setattr(support, "check_supported", lambda spec, config: None)
     try:
         error = neuron.worst_error(neuron.load(name, folder, **settings), folder)

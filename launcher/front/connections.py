@@ -158,7 +158,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._all.remove(self)
         if is_unanswered and not self.transport.is_closing():
             has_head = self._wait is not Wait.HEAD
-            headers = Headers(scope=self.scope) if has_head else Headers()
+            headers = Headers(raw=list(self.scope["headers"])) if has_head else Headers()
             self.transport.write(_closing_reply(error, headers))
         if self.cycle is not None:
             self.cycle.disconnected = True

@@ -16,6 +16,8 @@ from shard.types import Request
 from shard.wire.client import ShardClient, ShardError
 from tests.support.shards import run_alone, wait_until
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import ctypes, sys, time
 from shard.config import ShardConfig

@@ -25,6 +25,8 @@ from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import CAFE, QUESTIONS
 from tests.support.servers import NEURON_SHARD, free_port, launched, run_command
 
+pytestmark = pytest.mark.slow
+
 APPLES = {"question": "How many apples?", "context": "Joe got 5 apples"}
 
 
@@ -153,7 +155,6 @@ def test_a_space_that_the_tokenizer_adds_takes_no_letter_from_an_answer(tiny_enc
     assert ask(load_encoder(config), tokenizer_of(config.model_dir), "Where?", "lake")["answer"] == "lake"
 
 
-@pytest.mark.slow
 def test_a_checkpoint_from_before_tokenizer_json_and_safetensors(copy):
     vocabulary = tokenizer_of(copy).get_vocab()
     (copy / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)), encoding="utf-8")
@@ -198,7 +199,6 @@ def test_verify_names_the_first_graph_at_fault(tiny_encoder, tmp_path, monkeypat
         assert (report.first_difference or report.failure).graph == "prompt-4x128-128"
 
 
-@pytest.mark.slow
 def test_an_export_verifies_and_serves_from_sagemakers_variables_with_no_compile(tiny_encoder, tmp_path):
     artifact, cache = tmp_path / "artifact", tmp_path / "cache"
     flags = ("--model-id", tiny_encoder("roberta"), "--emulate", "--max-batch-size", 2, "--output", artifact)

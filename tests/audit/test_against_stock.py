@@ -11,6 +11,8 @@ from tests.audit.ours import SUBJECTS
 from tests.audit.sdk_calls import compiler_calls, watching_the_runtime
 from tests.audit.vocabulary import vocabulary
 
+pytestmark = pytest.mark.slow
+
 # Facts of our graphs that no stock graph has, each with the reason why it is worth the risk.
 NEW_IN_GRAPHS = {
     "form root tuple of one": "a head has one output, and the library binds a tuple of any length alike",
@@ -81,7 +83,6 @@ def test_we_call_the_compiler_as_the_library_does():
     assert calls == stock.recorded("compiler")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("topic", stock.TOPICS)
 def test_the_record_is_what_the_library_does(tiny_model, topic):
     assert stock.TOPICS[topic](tiny_model) == stock.recorded(topic)

@@ -18,6 +18,8 @@ from tests.support.peers import peer
 from tests.support.servers import HTTP_SIDES, ROOT, clean_environment, launched, router_for, wait_for
 from tests.support.stand_in_router import write_router
 
+pytestmark = pytest.mark.slow
+
 NEURON, CPU = (Dockerfile(ROOT / "deploy" / name) for name in ("Dockerfile", "Dockerfile.cpu"))
 both_images = pytest.mark.parametrize("image", [NEURON, CPU], ids=["neuron", "cpu"])
 TASK = json.loads((ROOT / "deploy/ecs/task-definition.json").read_text())["containerDefinitions"][0]

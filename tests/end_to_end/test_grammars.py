@@ -13,6 +13,8 @@ from tests.end_to_end.record import RECORDED
 from tests.end_to_end.schemas import SCHEMAS, validate_call
 from tests.support.shards import finish, neuron_shard, run_alone, running_shard, token_ids
 
+pytestmark = pytest.mark.slow
+
 SAMPLES, AT_ONCE = 200, 20
 NEIGHBOUR = Request(SAMPLES, "Once upon a time", 30, Sampling(do_sample=True, seed=7), ignore_eos_token=True)
 SHARDS = {

@@ -12,6 +12,8 @@ from tests.support.models import GPT2, SMOLLM2, assert_greedy, oracle, real_mode
 from tests.support.neuron import LIBRARIES
 from tests.support.shards import neuron_shard, running_shard
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {"max_batch_size": 3, "max_input_tokens": 32, "max_total_tokens": 64}
 # Prompt, new tokens, the step at which it joins, and the step at which it is cancelled.
 SCHEDULE = [

@@ -23,6 +23,8 @@ from tests.support.peers import peer
 from tests.support.routers import ROUTERS, stream_tokens
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The capital of France is"
 
 
@@ -108,7 +110,6 @@ def answers_without_features(tiny_model):
         return [stream_ids(client, *entry) for entry in crowd_plan(openings=OPENINGS)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("version", ROUTERS)
 def test_reuse_chunks_and_drafts_change_no_token(tiny_model, answers_without_features, version):
     features = "--prefill-chunk-tokens", 7, "--speculate", 3, "--lookahead"

@@ -127,6 +127,7 @@ class Router(RuleBasedStateMachine):
         self.engine.device.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", [False, True])
 def test_no_schedule_leaks_a_slot_or_changes_a_token(tiny_model, lookahead):
     reference, _ = make_engine(tiny_model(), FakeBackend)

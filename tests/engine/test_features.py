@@ -36,6 +36,7 @@ def copies(backend):
     return [arguments for name, arguments in backend.calls if name == "copy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", [False, True], ids=["plain", "lookahead"])
 @pytest.mark.parametrize(("chunk", "drafts"), [(0, 0), (3, 0), (0, 4), (11, 2)])
 def test_no_schedule_changes_a_token_or_loses_a_slot(tiny_model, lookahead, chunk, drafts):

@@ -54,6 +54,7 @@ def their_config(model_type, **settings):
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     theirs = their_config(family)

@@ -40,6 +40,7 @@ def test_temperature_zero_is_greedy_and_a_switch_never_swallows_the_prompt():
     assert (request.inputs, request.sampling) == ("Paris", Sampling())
 
 
+@pytest.mark.slow
 def test_with_a_model_it_starts_its_own_shard_and_prints_only_the_text(tiny_model):
     flags = ["--model-id", tiny_model(), "--dtype", "fp32", "--max-new-tokens", 8, "--ignore-eos-token"]
     done = run_command("generate", "The capital of", *flags, env={"JSON_OUTPUT": "true"})

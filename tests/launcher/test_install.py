@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.servers import ROOT, run_command, serving
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ("launcher", "shard")
 
 

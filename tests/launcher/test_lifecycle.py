@@ -16,6 +16,8 @@ from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for, run
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD, FOR_EVER
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 5
 
 

@@ -21,6 +21,8 @@ from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for, wai
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD
 
+pytestmark = pytest.mark.slow
+
 RECURSIVE = {"type": "object", "properties": {"next": {"$ref": "#"}}}
 TREE = {
     "$defs": {

@@ -18,6 +18,8 @@ from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, s
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD
 
+pytestmark = pytest.mark.slow
+
 API_KEY, HUB_TOKEN, PROMPT = "sesame-api-key", "hf_sesame_token", "confidential"
 AUTHORIZED = {"headers": {"Authorization": f"Bearer {API_KEY}"}}
 

@@ -19,6 +19,8 @@ from tests.support.servers import ROOT, free_port, is_gone, launched, router_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_TGI_SERVER
 
+pytestmark = pytest.mark.slow
+
 TGI_SERVER = (sys.executable, "-m", "launcher.tgi_server")
 ROUTINE = ("--logger-level", "INFO", "--json-output")
 V2_VERSION = "text-generation-router-v2 3.3.7"

@@ -70,6 +70,7 @@ assert "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
+@pytest.mark.slow
 def test_a_moved_module_still_runs_as_a_program():
     command = [sys.executable, "-m", "shard.models.convert_tokenizer"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -63,6 +63,7 @@ def compare(logits, rounds, seed):
     return settled / (rounds * BATCH * STEPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "vocab_size", "steepness", "rounds"),
     [  # 200 draws a round, and 20,000 in all

@@ -14,6 +14,8 @@ from shard.verify.native import NativeTour
 from tests.support import native, neuron
 from tests.support.adapters import write_adapter
 
+pytestmark = pytest.mark.slow
+
 TYPES = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}]
 each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
 

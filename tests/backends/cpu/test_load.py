@@ -34,6 +34,7 @@ def test_emulated_products_are_pointed_out(tiny_model, monkeypatch, logs, family
     assert any("--dtype float32" in message for message in logs) == warned
 
 
+@pytest.mark.slow
 def test_the_batched_decoder_never_imports_transformers(tiny_model):
     program = (
         "import sys; from shard.backends.cpu.loading import ModelSpec, ShardConfig, load_cpu;"

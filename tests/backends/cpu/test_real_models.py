@@ -6,6 +6,8 @@ from shard.backends.base import Span
 from tests.support.cpu import cpu_backend
 from tests.support.models import GPT2, SMOLLM2, oracle, real_model
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = (
     "The capital of France is",
     "Once upon a time, in a village at the foot of a mountain that nobody had ever climbed, there lived "

@@ -182,6 +182,7 @@ def test_metrics_count_requests_tokens_and_steps(gated_front):
     assert {series: metric(client, series) for series in expected} == expected
 
 
+@pytest.mark.slow
 def test_the_published_schemas_describe_real_requests_and_replies(front):
     document = front.get("/api-doc/openapi.json").json()
 

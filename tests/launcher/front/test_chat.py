@@ -86,6 +86,7 @@ def test_a_call_that_runs_out_of_tokens_is_an_error(scripted_front):
     assert failure == {"error": {"message": plain.json()["error"], "http_status_code": 422}}
 
 
+@pytest.mark.slow
 def test_a_random_model_makes_only_valid_calls(gated_front):
     client, _ = gated_front()
     schemas = {

@@ -72,6 +72,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_values_are_counted_without_the_punctuation_in_strings(value):
     def count(value):

@@ -11,6 +11,8 @@ from tests.support.peers import ROUTER_V3, peer
 from tests.support.servers import serving
 from tests.support.shards import running_shard
 
+pytestmark = pytest.mark.slow
+
 OWN_VALUES = {"created", "model", "system_fingerprint", "owned_by"}
 
 

@@ -78,6 +78,7 @@ def test_a_request_that_could_never_be_admitted_is_not_told_to_retry(gated_front
     assert "--max-concurrent-requests" in refusal.json()["error"]
 
 
+@pytest.mark.slow
 def test_sixteen_streams_on_four_slots_each_get_the_tokens_they_get_alone(gated_front):
     client, _ = gated_front()
     bodies = [generate(f"prompt {n}", max_new_tokens=5 + 3 * n, do_sample=True, seed=n) for n in range(16)]
@@ -91,6 +92,7 @@ def test_sixteen_streams_on_four_slots_each_get_the_tokens_they_get_alone(gated_
     assert [event["index"] for event in alone[-1]] == list(range(1, 51))
 
 
+@pytest.mark.slow
 def test_an_output_past_1024_tokens_is_one_request_of_the_length_asked(gated_front):
     client, backend = gated_front()
     reply = client.post("/generate", json=generate(max_new_tokens=1100))

@@ -27,6 +27,8 @@ from tests.support.hosts import Machine
 from tests.support.neuron import library_path, using
 from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
+pytestmark = pytest.mark.slow
+
 EDITS = {
     "format": "other",
     "version": 3,
@@ -221,7 +223,6 @@ def test_an_artifact_keeps_its_buckets_when_the_ladder_changes(exported, tiny_mo
     assert Manifest.read(exported(artifact, "again") / MANIFEST).graphs.prompt_buckets == [32, 64, 128, 256]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_artifact_that_the_first_release_exported_serves(
     family, machine, tiny_model, tmp_path, monkeypatch

@@ -27,6 +27,8 @@ from tests.support.hosts import GIB
 from tests.support.neuron import COMPILE_LINE, library_env
 from tests.support.servers import launched
 
+pytestmark = pytest.mark.slow
+
 PLAN = """
 import sys
 from launcher.settings.options import Options
@@ -101,7 +103,6 @@ def test_a_cached_neff_that_has_changed_is_compiled_again(inf2, tiny_model, jobs
     assert (neff.read_bytes(), jobs) == (content, ["compile", "compile"])
 
 
-@pytest.mark.slow
 def test_two_processes_at_once_compile_each_graph_once(machine, tiny_model):
     argv = (sys.executable, "-c", PLAN, tiny_model())
     with launched(*argv, env=library_env("double")) as one, launched(*argv, env=library_env("double")) as two:

@@ -31,11 +31,12 @@ from tests.support.neuron import COMPILE_LINE, LIBRARIES, library_env, using
 from tests.support.peers import PEERS, TRANSFORMERS_NEURONX
 from tests.support.servers import NEURON_SHARD, is_gone, launched, run_command, serving, wait_for
 
+pytestmark = pytest.mark.slow
+
 BEST_LIBRARY = "emulated" if (PEERS / TRANSFORMERS_NEURONX).exists() else "double"
 SHAPE = {"max_batch_size": 2, "max_total_tokens": 64, "dtype": "float32", "num_cores": 2}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
 def test_a_moved_read_only_artifact_serves_offline_and_compiles_nothing(
     family, copy_of, tiny_model, tmp_path, machine, jobs
@@ -137,7 +138,6 @@ def test_the_cpu_serves_an_artifacts_weights(exported, tiny_model):
     assert_serves_like(config, tiny_model())
 
 
-@pytest.mark.slow
 def test_a_killed_export_leaves_nothing_that_loads_and_can_be_run_again(tiny_model, tmp_path, machine, jobs):
     output = tmp_path / "out/artifact"
     argv = ("export", "--model-id", tiny_model(), "--emulate", "--output", output)

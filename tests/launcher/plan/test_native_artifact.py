@@ -71,6 +71,7 @@ def test_damage_is_refused_by_name(artifact, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_each_engine_has_its_own_cache_entry_and_host_settings_share_one(machine, jobs, tiny_model):
     first = plan(tiny_model(), **NATIVE, **SHAPE).config.compiled_dir
     unrelated = {"prefill_chunk_tokens": 8, "prefix_caching": False, "enable_prefill_logprobs": True}

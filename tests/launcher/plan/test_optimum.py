@@ -70,6 +70,7 @@ def optimum_export(copy_of, tmp_path):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("family", ["mistral", "gpt2", "opt"])
 def test_neffs_that_match_are_used(family, library, optimum_export, tiny_model, jobs):

@@ -39,6 +39,7 @@ def follow(row):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "flags", "smallest"),
     [
@@ -82,6 +83,7 @@ def test_an_8b_model_fills_the_largest_instance_in_several_ways(advice):
     assert rows[2]["estimated_tokens_per_second"] == {"request": 140, "instance": 13000}
 
 
+@pytest.mark.slow
 def test_the_text_has_a_command_for_each_row_and_calls_its_speeds_estimates(advice):
     rows, (text, _) = advice(LLAMA_3_3_70B)[0]["layouts"], advice(LLAMA_3_3_70B, as_json=False)
     commands = [shlex.split(line)[3:] for line in text.splitlines() if "neuron-shard serve" in line]

@@ -67,6 +67,7 @@ def test_qwen3_8b_does_not_pass_on_a_host_that_is_too_small_for_it(folder, machi
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "instance", "flags", "offered"),
     [

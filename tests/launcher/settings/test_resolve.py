@@ -98,6 +98,7 @@ def test_a_bad_value_is_named_with_what_is_expected(variable, typed, expected):
     )
 
 
+@pytest.mark.slow
 @given(st.sampled_from([name for row in TABLE for name in row.variables + row.fallbacks]), st.text())
 def test_any_text_is_either_taken_or_refused_by_name(variable, text):
     try:

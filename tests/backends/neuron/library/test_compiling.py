@@ -11,6 +11,8 @@ from shard.types import SetupError
 from tests.backends.contract import TOLERANCE
 from tests.support import neuron
 
+pytestmark = pytest.mark.slow
+
 FOUR_GRAPHS = {"max_total_tokens": 200}
 
 

@@ -6,6 +6,8 @@ from shard.backends.neuron.library.layout import FAMILIES
 from tests.backends.contract import BackendContract
 from tests.support import neuron
 
+pytestmark = pytest.mark.slow
+
 CASES = [(library, family, cores) for library in neuron.LIBRARIES for family in FAMILIES for cores in (1, 2)]
 
 

@@ -128,6 +128,7 @@ def write_sdk_that_fails_to_import(folder):
     (folder / "transformers_neuronx" / "__init__.py").write_text("raise OSError('libnrt.so.1 is missing')")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("installed", "words"), [(False, "The Neuron SDK is not installed"), (True, "libnrt.so.1 is missing")]
 )

@@ -16,6 +16,7 @@ def name_of(case):
     return "-".join([case["family"], *case["model"], *(f"{k}={v}" for k, v in case["settings"].items())])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RECORDED, ids=name_of)
 def test_the_graphs_keep_their_names(tiny_model, case):
     folder = tiny_model(case["family"], **copy.deepcopy(case["model"]))

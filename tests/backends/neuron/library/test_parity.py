@@ -11,6 +11,8 @@ from tests.backends.contract import TOLERANCE, Driver, run_random_schedule
 from tests.support import neuron
 from tests.support.neuron import edited_copy, rope_written_by, worst_error
 
+pytestmark = pytest.mark.slow
+
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,

@@ -7,6 +7,8 @@ from shard.backends.base import Span
 from tests.support import neuron
 from tests.support.models import GPT2, SMOLLM2, Oracle, real_model
 
+pytestmark = pytest.mark.slow
+
 # step -> slot, prompt. The last takes the slot of the first, which is cancelled.
 ARRIVALS = {
     0: (1, "The capital of France is"),

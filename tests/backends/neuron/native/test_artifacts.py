@@ -53,6 +53,7 @@ def edit_record(folder, edit):
     (folder / RECORD_FILE).write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 def test_an_export_reports_progress_and_records_each_neff(export):
     folder, progress = export
     record = GraphRecord.read(folder)

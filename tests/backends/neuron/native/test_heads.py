@@ -72,6 +72,7 @@ def walk(backend, steps):
                 output.append(token)
 
 
+@pytest.mark.slow
 def test_shortlists_follow_the_hosts_penalties(backend):
     walk(backend, 40)
 

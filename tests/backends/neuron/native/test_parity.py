@@ -20,6 +20,7 @@ def test_every_family_has_a_model_here():
     assert {family for family, _ in FEATURED.values()} == set(FAMILIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [1, 2, 4])
 @pytest.mark.parametrize("name", FEATURED)
 def test_each_family(name, cores):
@@ -31,6 +32,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(name):
     check(featured_model(name), num_cores=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "cores", "sizes"),
     [

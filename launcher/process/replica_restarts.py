@@ -1,5 +1,6 @@
 """Starts a replica again when it dies, without holding up the others."""
 
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,10 @@ from launcher.process.shard_process import ShardProcess
 
 PAUSES = (0.5, 2.0, 8.0, 30.0, 60.0)  # before each restart in a row; after the last, the replica stays down
 STEADY_SECONDS = 600.0  # of serving, after which a replica's earlier deaths no longer count
+# A load that hangs would keep TGI's router down, and any replica whose turn to load comes next.
+LOAD_ALLOWANCE = 5  # times the longest load that any replica has finished
+LEAST_LOAD_SECONDS = 600.0
+_WHY_SO_SLOW = "check the storage that holds the model and, on Neuron, whether its cores were released"
 
 
 @dataclass
@@ -38,21 +43,28 @@ class ReplicaRestarts:
         """Takes whatever step is due. Raises ChildFailed once too few replicas are left to serve."""
         for replica in self._replicas:
             if replica.state in ("serving", "loading") and not replica.process.child.running:
-                self._after_death(replica)
+                self._after_death(replica, replica.process.failure())
             elif replica.state == "pausing" and self._may_start(replica):
                 replica.process.start()
-                replica.state = "loading"
+                replica.state, replica.since = "loading", time.monotonic()
             elif replica.state == "loading" and replica.process.is_ready():
                 replica.state, replica.since = "serving", time.monotonic()
                 logger.info(f"The {replica.process.name} process is serving again")
+            elif replica.state == "loading" and time.monotonic() - replica.since > self._load_limit():
+                cause = f"The {replica.process.name} process had not loaded after {self._load_limit():.0f} s"
+                self._after_death(replica, ChildFailed(cause, _WHY_SO_SLOW, -signal.SIGKILL))
+
+    def _load_limit(self) -> float:
+        longest = max(replica.process.longest_load_seconds for replica in self._replicas)
+        return max(LEAST_LOAD_SECONDS, LOAD_ALLOWANCE * longest)
 
     def _may_start(self, replica: _Replica) -> bool:
         must_wait = self._one_at_a_time and any(each.state == "loading" for each in self._replicas)
         return not must_wait and time.monotonic() - replica.since >= PAUSES[replica.deaths - 1]
 
-    def _after_death(self, replica: _Replica) -> None:
-        failure, now = replica.process.failure(), time.monotonic()
+    def _after_death(self, replica: _Replica, failure: ChildFailed) -> None:
         replica.process.stop(0)
+        now = time.monotonic()
         if replica.state == "serving" and now - replica.since >= STEADY_SECONDS:
             replica.deaths = 0
         replica.deaths += 1

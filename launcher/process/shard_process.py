@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Mapping, Sequence
 
 from launcher.process.children import Child, ChildFailed
@@ -15,6 +16,7 @@ class ShardProcess:
 
     def __init__(self, name: str, argv: Sequence[str], env: Mapping[str, str], config: ShardConfig) -> None:
         self.name = name
+        self.longest_load_seconds = 0.0
         self._argv, self._env, self._config = argv, env, config
         self.start()
 
@@ -24,7 +26,7 @@ class ShardProcess:
         ensure_unused(self._config.socket_path)
         self.child = Child(self.name, self._argv, self._env)
         self._watch = ShardWatch(self.child, self._config)
-        self._has_loaded = False
+        self._started_at, self._has_loaded = time.monotonic(), False
 
     def is_ready(self) -> bool:
         """A shard binds its socket once its model is loaded."""
@@ -32,6 +34,7 @@ class ShardProcess:
             return False
         if not self._has_loaded and is_listening(self._config.socket_path):
             self._has_loaded = True
+            self.longest_load_seconds = max(self.longest_load_seconds, time.monotonic() - self._started_at)
             self._watch.expect_answers()
         return self._has_loaded
 

@@ -10,6 +10,7 @@ from shard.config import ShardConfig
 
 class Process:
     name = "replica"
+    longest_load_seconds = 1.0
 
     def __init__(self):
         self.child, self.has_loaded = SimpleNamespace(running=True), True
@@ -78,6 +79,24 @@ def test_restarts_take_turns_where_memory_is_short(clock, one_at_a_time):
     first.has_loaded = True
     restarts.tend()
     assert second.child.running and not restarts.all_serve
+
+
+@pytest.mark.parametrize(("longest_load", "limit"), [(1, 600), (400, 2000)])
+def test_a_load_that_hangs_is_ended_and_gives_up_its_turn(clock, longest_load, limit):
+    first, second = Process(), Process()
+    second.longest_load_seconds = longest_load
+    restarts = ReplicaRestarts([first, second], one_at_a_time=True, needs_all=True)
+    first.stop(0), second.stop(0)
+    for clock.now in (0, 30, 30 + limit):
+        restarts.tend()
+    assert first.child.running and not second.child.running
+    clock.now += 1
+    restarts.tend()
+    assert second.child.running and not first.child.running
+    with pytest.raises(ChildFailed, match=f"had not loaded after {limit} s, after 5 restarts"):
+        for _ in range(20):
+            clock.now += limit + 1
+            restarts.tend()
 
 
 @pytest.mark.parametrize(("one_at_a_time", "loading_together"), [(False, [1, 2, 3]), (True, [1, 1, 1])])

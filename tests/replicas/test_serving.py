@@ -78,6 +78,19 @@ def test_the_others_serve_when_one_is_given_up_and_the_last_ends_the_server(star
         assert server.wait() == 1 and "replica 1 process" in server.last_line()
 
 
+def test_a_replica_that_hangs_while_loading_again_is_ended_and_tried_once_more(start):
+    with start("builtin", 2, "short loads") as server:
+        (server.folder / "hang").touch()
+        server.replica(0).kill()
+        server.wait_for_log("replica 0: holding the interpreter")
+        hung = server.replica(0)
+        (server.folder / "hang").unlink()
+        assert server.generate("a", max_new_tokens=2).status_code == 200
+        server.wait_for_log("replica 0 process had not loaded after [1-9]")
+        server.wait_for_log("Replica 0 answers again")
+        assert is_gone(hung)
+
+
 def test_with_a_router_of_the_users_own_a_death_ends_everything(start):
     with start("none", 2) as server:
         assert "--max-batch-size 8 " in server.last_line()

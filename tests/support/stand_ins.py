@@ -1,9 +1,9 @@
 """The real launcher and shard over a back end that needs no torch, with faults on demand.
 
 `python -m tests.support.stand_ins ARGS` is `neuron-shard ARGS`. STAND_IN_FAULT names one of FAULTS,
-`stalled download`, `short patience` or `bug`. A fault in a decode step strikes at the first request.
-While a file `refuse` is beside the socket, no shard loads. With STAND_IN_APPENDS set, the back end allows
-every feature of the scheduler.
+`stalled download`, `short patience`, `short loads` or `bug`. A fault in a decode step strikes at the first
+request. While a file `refuse` or `hang` is beside the socket, no shard loads. With STAND_IN_APPENDS set, the
+back end allows every feature of the scheduler.
 """
 
 import ctypes
@@ -93,6 +93,8 @@ def _run_shard(config_json):
             fault()
         if Path(config.socket_path).with_name("refuse").exists():
             _refuse()
+        if Path(config.socket_path).with_name("hang").exists():
+            _hold_the_interpreter()
         if os.environ.get("STAND_IN_APPENDS"):
             backend = AppendingBackend(config, adapters=tuple(name for name, _ in config.lora_adapters))
             backend.calls = deque(maxlen=0)  # a record of them would look like a leak
@@ -127,6 +129,8 @@ def _run_launcher():
     if os.environ.get("STAND_IN_FAULT") == "short patience":
         restarts.MOST_RESTARTS, restarts.PAUSES, restarts.SUSPENDED_SECONDS = 2, (0.0,), 0.2
         replica_restarts.PAUSES = (0.1,)
+    if os.environ.get("STAND_IN_FAULT") == "short loads":
+        replica_restarts.LEAST_LOAD_SECONDS, replica_restarts.LOAD_ALLOWANCE = 0.0, 3
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 

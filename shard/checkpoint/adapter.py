@@ -11,9 +11,9 @@ from shard.files import some
 from shard.types import SetupError
 
 ADAPTER_CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _BASE_KEY = "base_model_name_or_path"
-_KINDS = {
+ADAPTER_KINDS = {
     "r": COUNT,
     "lora_alpha|lora_dropout": NUMBER,
     "use_rslora|use_dora|fan_in_fan_out|lora_bias": SWITCH,
@@ -24,10 +24,11 @@ _KINDS = {
 
 def adapter_weights(source: Source) -> str:
     """The name of the file that holds the adapter's tensors."""
-    weights = next(filter(source.has, _WEIGHTS), None)
+    weights = next(filter(source.has, ADAPTER_WEIGHTS), None)
     if weights is None:
         raise SetupError(
-            f"{source.name} has {ADAPTER_CONFIG} and no {_WEIGHTS[0]}; it holds {some(source.names(), 8)}",
+            f"{source.name} has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS[0]}; "
+            f"it holds {some(source.names(), 8)}",
             "copy the adapter's weights into it.",
         )
     return weights
@@ -48,7 +49,7 @@ class Adapter:
                 f"{where} has peft_type={settings.get('peft_type')!r}, and only LORA adapters are merged",
                 'if it is one, write "LORA". Otherwise merge it with peft and pass the merged folder.',
             )
-        check_kinds(settings, where, _KINDS)
+        check_kinds(settings, where, ADAPTER_KINDS)
         if settings.get("task_type") not in (None, "CAUSAL_LM"):
             raise SetupError(
                 f"{where} has task_type={settings['task_type']!r}: it is not for text generation",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from shard.checkpoint.adapter import _WEIGHTS, ADAPTER_CONFIG
+from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shard.checkpoint.headers import Tensor, read_header
 from shard.families import Architecture, Piece, TensorMap
 from shard.files import read_json, some
@@ -74,9 +74,9 @@ def refusal(name: str, folder: str | Path, error: SetupError) -> SetupError:
 
 
 def _open(name: str, folder: Path, settings: LoraSettings, model: Architecture) -> LoraAdapter:
-    weights = next((folder / file for file in _WEIGHTS if os.path.lexists(folder / file)), None)
+    weights = next((folder / file for file in ADAPTER_WEIGHTS if os.path.lexists(folder / file)), None)
     if weights is None:
-        raise SetupError(f"It has no {_WEIGHTS[0]}", "copy the adapter's weights into the folder.")
+        raise SetupError(f"It has no {ADAPTER_WEIGHTS[0]}", "copy the adapter's weights into the folder.")
     stored = {key: tensor for key, tensor in read_header(weights).items() if not _IMAGE_MODULES.search(key)}
     if not any(tensor.size for tensor in stored.values()):
         raise SetupError(

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from shard.checkpoint.adapter import _KINDS, ADAPTER_CONFIG
+from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_KINDS
 from shard.checkpoint.value_types import COUNT, NUMBER, TEXT, Kind, check_kinds
 from shard.types import SetupError
 
@@ -55,7 +55,7 @@ class LoraSettings:
                 f"{ADAPTER_CONFIG} has task_type={given['task_type']!r}: it is not for text generation",
                 "pass an adapter that was trained as CAUSAL_LM.",
             )
-        check_kinds(given, ADAPTER_CONFIG, _KINDS | _MORE_KINDS)
+        check_kinds(given, ADAPTER_CONFIG, ADAPTER_KINDS | _MORE_KINDS)
         check_kinds(given.get("rank_pattern", {}), "rank_pattern", {".*": COUNT})
         check_kinds(given.get("alpha_pattern", {}), "alpha_pattern", {".*": NUMBER})
         self._refuse_variants()

@@ -7,11 +7,13 @@ from shard.limits import MAX_FIXED_LENGTH
 _ESCAPE = r"\\(?:[pPxu]\{[^}]{0,64}\}|.)"
 _ATOMS = re.compile(
     rf"(?P<escape>{_ESCAPE})|(?P<set>\[\^?\]?[^\]\\]*(?:\\.[^\]\\]*)*\])"
-    r"|(?P<count>\{(?=[0-9,])(?P<least>[0-9]*)(?:,(?P<most>[0-9]*))?\})"
+    r"|(?P<count>\{(?=[0-9,])(?P<least>[0-9]*)(?:,(?P<most>[0-9]*))?\}\+?)"
     r"|(?P<look>\(\?<?[=!])|(?P<plain>[^\\\[{}^$.()|]+)|.",
     re.DOTALL,
 )
 _SET_ATOMS = re.compile(rf"{_ESCAPE}|[\[\]&~]|(?<=-)-", re.DOTALL)
+# Rust has no possessive quantifiers, and would repeat the repeat: `a{2}+` would match four letters.
+_POSSESSIVE = re.compile(r"(?<=[*+?}])\+")
 _ANCHORS = {"^": "^", "$": "$", r"\A": "^", r"\Z": "$"}
 _COUNT_DIGITS = 10
 
@@ -97,8 +99,8 @@ def _translate(match: re.Match[str], in_schema: bool) -> str:
         raise ValueError(f"the character set at position {match.start()} is never closed")
     if atom == "\\":
         raise ValueError("a pattern ends in a backslash")
-    if match["count"]:
-        return atom.replace("{,", "{0,")
+    if match["count"] or match["plain"]:
+        return _POSSESSIVE.sub("", atom).replace("{,", "{0,")
     if match["set"]:
         negated = atom.startswith("[^")
         inside = _SET_ATOMS.sub(lambda inner: _literal(inner[0], in_schema, negated), atom[1 + negated : -1])

@@ -72,6 +72,25 @@ def test_a_pattern_means_what_it_means_to_python(accepts, pattern):
     assert [text for text in TEXTS if accepts(REGEX, pattern, text)] == expected
 
 
+@pytest.mark.parametrize(
+    ("pattern", "lengths"),
+    [
+        ("a{2}+", [2]),
+        ("a{1,2}+", [1, 2]),
+        ("a{,2}+", [1, 2]),
+        ("aa?+", [1, 2]),
+        ("a(a)?+", [1, 2]),
+        ("a++", [1, 2, 3, 4]),
+    ],
+)
+def test_a_possessive_quantifier_does_not_repeat_the_repeat(accepts, pattern, lengths):
+    assert [length for length in range(1, 5) if accepts(REGEX, pattern, "a" * length)] == lengths
+
+
+def test_a_plus_after_a_literal_quantifier_character_still_repeats(accepts):
+    assert accepts(REGEX, r"\?+[*]+\}+", "??**}}")
+
+
 def test_every_eos_id_ends_a_match_and_no_other_special_token_is_allowed(vocabulary):
     compiler = GrammarCompiler(vocabulary.tokenizer.to_str, [EOS, 3], VOCAB_SIZE + 5)
     constraint = compiler.constraint(REGEX, ".+")

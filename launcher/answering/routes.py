@@ -1,18 +1,19 @@
 """The built-in front's server, with this task's routes in place of those that generate."""
 
-from typing import Any, cast
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
-from fastapi.routing import APIRoute
 from pydantic import TypeAdapter
 
 from launcher.answering import bodies
 from launcher.answering.service import AnswerService
+from launcher.front.app import base_app
 from launcher.front.core.errors import ApiError
-from launcher.front.core.request_lifetime import Exchange, Handler
-from launcher.front.server import create_server
+from launcher.front.core.request_lifetime import Exchange
+from launcher.front.routes import GET_ROUTES, ROUTES
+from launcher.front.server import server_for
 from shard import __version__
 from shard.answering.spans import Answer
 
@@ -21,19 +22,15 @@ _HEALTH = ("/health", "/ping", "/")
 
 
 def create_answer_server(service: AnswerService) -> uvicorn.Server:
-    server = create_server(service)
-    app = cast(FastAPI, server.config.app)
-    for route in [route for route in app.routes if isinstance(route, APIRoute)]:
-        if route.path != "/metrics":
-            app.routes.remove(route)
-            if route.path not in (*_ANSWERING, *_HEALTH, "/info"):
-                app.add_api_route(
-                    route.path, _refuse, methods=list(route.methods or ()), include_in_schema=False
-                )
+    app = base_app(service)
+    generating = [("POST", route.path) for route in ROUTES] + [("GET", route.path) for route in GET_ROUTES]
+    for method, path in generating:
+        if path not in _ANSWERING:
+            app.add_api_route(path, _refuse, methods=[method], include_in_schema=False)
     _add_routes(app, service)
     document = _describe(app)
     app.openapi = lambda: document  # type: ignore[method-assign]
-    return server
+    return server_for(app, service)
 
 
 async def _refuse() -> Response:
@@ -49,7 +46,7 @@ def _add_routes(app: FastAPI, service: AnswerService) -> None:
     config, encoder = service.config, service.encoder
 
     async def answer() -> Response:
-        return Exchange(service, cast(Handler, AnswerService.answer), counted=True)
+        return Exchange(service, AnswerService.answer, counted=True)
 
     for path in _ANSWERING:
         app.post(path, summary="Answer questions", response_model=Answer | list[Answer | list[Answer]])(

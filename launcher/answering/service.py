@@ -1,9 +1,7 @@
 """From a request's body to its answers."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing, nullcontext
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,17 +11,15 @@ from tokenizers import Tokenizer
 
 from launcher.answering.batcher import WindowBatcher
 from launcher.answering.bodies import MAX_WINDOWS, Asked, read_body
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, invalid, overloaded
 from launcher.front.core.health import HealthCheck
 from launcher.front.core.limits import LEAST_MEMORY_BUDGET
-from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
-from launcher.front.core.service import Service
-from launcher.front.core.tracing import Tracing
-from launcher.front.core.workers import Worker, Workers
+from launcher.front.core.workers import Worker
 from launcher.http_config import HttpConfig
 from shard.answering.model import EncoderModel
 from shard.answering.spans import Answer, Search, best_answers
@@ -49,34 +45,20 @@ class AnswerMetrics(Metrics):
         self._total.observe(total)
 
 
-class AnswerService(Service):
-    """Has what the front's connections, request reading, health and drain use, and nothing of generation."""
-
+class AnswerService(BaseService):
     metrics: AnswerMetrics
 
     def __init__(self, config: HttpConfig, encoder: ShardConfig, client: EncoderClient) -> None:
-        self.config, self.encoder = config, encoder
+        self.encoder = encoder
         self.tokenizer = Tokenizer.from_file(str(Path(config.tokenizer_dir, FAST)))
         self.limits = Limits(encoder.max_batch_size, encoder.max_input_tokens, encoder.max_total_tokens)
-        self.health = HealthCheck(client.health)
-        self.tracing = (
-            Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
-        )
-        self.metrics = AnswerMetrics(self.limits)
-        self.memory = MemoryBudget(LEAST_MEMORY_BUDGET)
-        self._workers = Workers()
+        super().__init__(config, HealthCheck(client.health), AnswerMetrics(self.limits), LEAST_MEMORY_BUDGET)
         self._vocab_size = EncoderModel.read(encoder.model_dir).vocab_size
         self._encode, self._caller = client.encode, Worker("encoder")
         self._batcher = WindowBatcher(self._call_encoder, encoder.max_batch_size)
         self._open_requests = 0
         self.metrics.gauge("queue_size", "Windows waiting for the encoder", lambda: self._batcher.waiting)
         self.metrics.gauge("batch_current_size", "Windows in the encoder", lambda: self._batcher.running)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self.cut_off = asyncio.get_running_loop().create_future()
-        with closing(self.tracing) if self.tracing else nullcontext():
-            yield
 
     async def answer(self, document: Document, reply: Reply) -> None:
         if self._open_requests >= self.config.max_concurrent_requests:

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from launcher.front.core import request_ids
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import ApiError, ErrorReply
 from launcher.front.core.request_lifetime import Exchange
 from launcher.front.core.service import Service
@@ -19,6 +20,20 @@ from shard import __version__
 
 
 def create_app(service: Service) -> FastAPI:
+    app = base_app(service)
+    for route in ROUTES:
+        _add_post(app, service, route)
+    for get_route in GET_ROUTES:
+        _add_get(app, service, get_route)
+    _add_health(app, service)
+    _add_info(app, service)
+    with_key = service.config.api_key is not None
+    app.openapi = cache(partial(describe, app, with_key))  # type: ignore[method-assign]
+    return app
+
+
+def base_app(service: BaseService) -> FastAPI:
+    """All that does not depend on the task."""
     app = FastAPI(
         title="neuron-shard",
         version=__version__,
@@ -35,14 +50,12 @@ def create_app(service: Service) -> FastAPI:
         expose_headers=[request_ids.HEADER],
     )
     app.add_middleware(request_ids.RequestIds)
-    for route in ROUTES:
-        _add_post(app, service, route)
-    for get_route in GET_ROUTES:
-        _add_get(app, service, get_route)
-    _add_health(app, service)
-    _add_facts(app, service)
-    with_key = service.config.api_key is not None
-    app.openapi = cache(partial(describe, app, with_key))  # type: ignore[method-assign]
+    scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        return PlainTextResponse(await scraper.run(service.metrics.render))
+
     return app
 
 
@@ -75,7 +88,7 @@ def _add_health(app: FastAPI, service: Service) -> None:
         app.head(path, include_in_schema=False)(health)
 
 
-def _add_facts(app: FastAPI, service: Service) -> None:
+def _add_info(app: FastAPI, service: Service) -> None:
     config, limits = service.config, service.limits
 
     @app.get("/info", summary="Describe the model and the limits")
@@ -99,12 +112,6 @@ def _add_facts(app: FastAPI, service: Service) -> None:
             sha=None,
             docker_label=None,
         )
-
-    scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
-
-    @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
-        return PlainTextResponse(await scraper.run(service.metrics.render))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -7,10 +7,12 @@ import traceback
 from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 from loguru import logger
 
 from launcher.front.app import create_app
 from launcher.front.connections import ACCEPTED_AT_ONCE, Connection, Connections, connection_cap
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import shutting_down
 from launcher.front.core.limits import IDLE_SECONDS, MAX_HEAD_BYTES
 from launcher.front.core.service import Service
@@ -38,20 +40,24 @@ def bind(hostname: str, port: int) -> socket.socket:
 
 
 def create_server(service: Service) -> uvicorn.Server:
+    return server_for(create_app(service), service)
+
+
+def server_for(app: FastAPI, service: BaseService) -> uvicorn.Server:
     """Once told to exit, it takes no new connection and gives its requests `drain_seconds` to finish."""
     for name in ("uvicorn", "asyncio", "opentelemetry"):
         library_log = logging.getLogger(name)
         library_log.handlers, library_log.propagate = [_ToLoguru()], False
-    return _Server(service)
+    return _Server(app, service)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, app: FastAPI, service: BaseService) -> None:
         self._service = service
         cap = connection_cap(service.config.max_concurrent_requests)
         self._connections = Connections(cap, service.config.payload_limit)
         settings = uvicorn.Config(
-            create_app(service),
+            app,
             loop="asyncio",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
             backlog=ACCEPTED_AT_ONCE,

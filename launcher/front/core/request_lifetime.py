@@ -4,13 +4,15 @@ import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from loguru import logger
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, shutting_down
 from launcher.front.core.reply_writer import Reply
@@ -21,15 +23,21 @@ from launcher.front.core.service import Service
 KEEP_ALIVE_SECONDS = 15.0
 
 Handler = Callable[[Service, Document, Reply], Awaitable[None]]
+_ServiceT = TypeVar("_ServiceT", bound=BaseService)
 
 
 class Exchange(Response):
     """Runs a route's handler, and cancels it once its reply can no longer be delivered."""
 
-    def __init__(self, service: Service, handler: Handler, counted: bool) -> None:
+    def __init__(
+        self,
+        service: _ServiceT,
+        handler: Callable[[_ServiceT, Document, Reply], Awaitable[None]],
+        counted: bool,
+    ) -> None:
         super().__init__()
-        self._service = service
-        self._handler = handler
+        self._service: BaseService = service
+        self._handler = partial(handler, service)
         self._counted = counted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +76,7 @@ class Exchange(Response):
         return None
 
     async def _answer(self, document: Document, request: Request, reply: Reply) -> None:
-        work = asyncio.ensure_future(self._handler(self._service, document, reply))
+        work = asyncio.ensure_future(self._handler(document, reply))
         hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
         cut_off = self._service.cut_off
         possible: list[asyncio.Future[Any]] = [work, hang_up, cut_off]

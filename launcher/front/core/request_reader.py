@@ -6,16 +6,16 @@ from functools import partial
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.json_reader import TooManyValuesError, read_json
 from launcher.front.core.memory_budget import Reserve
-from launcher.front.core.service import Service
 
 _BYTES_PER_VALUE = 100  # about what a parsed value takes
 
 
-async def read_request(service: Service, request: Request, reserve: Reserve) -> Document:
+async def read_request(service: BaseService, request: Request, reserve: Reserve) -> Document:
     _check_key(request.headers, service.config.api_key)
     body = await _read_body(request, service.config.payload_limit, reserve)
     try:

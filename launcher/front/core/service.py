@@ -6,65 +6,53 @@ its `Run` after the step, and the route, which iterates over that run, writes it
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import BodyT, Document, Parameters, Prompt, parse
 from launcher.front.core.chat_templates import ChatTemplates
 from launcher.front.core.health import HealthCheck
 from launcher.front.core.limits import LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN
-from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.preparation import Preparation
 from launcher.front.core.run import Listener, Run
 from launcher.front.core.run_queue import RunQueue
 from launcher.front.core.served_model import ServedModel
-from launcher.front.core.tracing import Tracing
-from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
 from shard.text import Vocabulary
 from shard.wire.client import ShardClient
 
 
-class Service:
-    queue: RunQueue  # this and the next exist while the service is running
-    cut_off: asyncio.Future[None]  # done once the server waits no longer for its requests
+class Service(BaseService):
+    queue: RunQueue  # exists while the service is running
 
     def __init__(self, config: HttpConfig, client: ShardClient) -> None:
-        self.config = config
         self.vocabulary = Vocabulary.load(Path(config.tokenizer_dir))
         self.tokenizer = self.vocabulary.tokenizer
         self.templates = ChatTemplates.load(Path(config.tokenizer_dir))
         self.shard = client.info()
         self.limits = client.limits()
         self.model = ServedModel(config, client.stats())
-        self.health = HealthCheck(lambda timeout: self.queue.replicas.check_health(timeout))
-        self.tracing = (
-            Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
-        )
-        self.metrics = Metrics(self.limits)
         prompt_tokens = config.max_concurrent_requests * self.limits.max_input_tokens
-        self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens))
+        super().__init__(
+            config,
+            HealthCheck(lambda timeout: self.queue.replicas.check_health(timeout)),
+            Metrics(self.limits),
+            max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens),
+        )
         self._client = client
-        self._workers = Workers()
         self._preparation = Preparation(config, self.model, self.vocabulary, self.limits, self._workers)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.cut_off = asyncio.get_running_loop().create_future()
-        with ExitStack() as stack:
-            if self.tracing:
-                stack.callback(self.tracing.close)
+        async with super().running(), AsyncExitStack() as stack:
             replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
             queue = RunQueue(self.config, replicas or [self._client], self.limits, self.metrics, self.tracing)
             self.queue = stack.enter_context(closing(queue))
             yield
-
-    async def compute(self, characters: int, work: Callable[[], T]) -> T:
-        """Does work on a text of this length, off the event loop if it could hold up other clients."""
-        return await self._workers.compute(characters, work)
 
     async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
         # A byte costs about a tenth as much to check as to tokenise.

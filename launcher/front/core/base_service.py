@@ -1,0 +1,36 @@
+"""What the front needs to take a request in and to drain, whichever task it serves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, nullcontext
+
+from launcher.front.core.health import HealthCheck
+from launcher.front.core.memory_budget import MemoryBudget
+from launcher.front.core.metrics import Metrics
+from launcher.front.core.tracing import Tracing
+from launcher.front.core.workers import T, Workers
+from launcher.http_config import HttpConfig
+
+
+class BaseService:
+    cut_off: asyncio.Future[None]  # exists while running, and is done once requests get no more time
+
+    def __init__(self, config: HttpConfig, health: HealthCheck, metrics: Metrics, memory_bytes: int) -> None:
+        self.config = config
+        self.health = health
+        self.metrics = metrics
+        self.memory = MemoryBudget(memory_bytes)
+        self.tracing = (
+            Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
+        )
+        self._workers = Workers()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.cut_off = asyncio.get_running_loop().create_future()
+        with closing(self.tracing) if self.tracing else nullcontext():
+            yield
+
+    async def compute(self, characters: int, work: Callable[[], T]) -> T:
+        """Does work on a text of this length, off the event loop if it could hold up other clients."""
+        return await self._workers.compute(characters, work)

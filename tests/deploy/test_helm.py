@@ -52,6 +52,11 @@ DOCUMENTED = yaml.safe_load(
 CASES = {"defaults": {}, "documented": DOCUMENTED, "everything": EVERYTHING, "cpus": ON_CPUS}
 
 
+def scaling_with_a_queue_of(places):
+    settings = {"NEURON_SHARD_REPLICAS": 2, "MAX_BATCH_SIZE": 8, "MAX_CONCURRENT_REQUESTS": 16 + places}
+    return {"cache": SHARED, "autoscaling": {"enabled": True, "queuedPerPod": 4}, "settings": settings}
+
+
 def settings_in(workload):
     environ = IMAGE | variables_of(workload)
     settings = settings_of(**environ)
@@ -128,13 +133,42 @@ def test_the_job_gets_every_setting_that_shapes_an_artifact():
     assert len(shaping) > 20 and shaping - variables_of(job).keys() == set()
 
 
+def test_the_job_reaches_the_hub_and_logs_as_the_server_does():
+    around = {
+        "HTTPS_PROXY": "http://proxy.example.com:3128",
+        "no_proxy": "example.com",
+        "REQUESTS_CA_BUNDLE": "/certs/ca.pem",
+        "HUGGINGFACE_HUB_CACHE": "/cache/ours",
+        "NEURON_SHARD_CACHE": "/cache/graphs",
+        "LOG_LEVEL": "debug",
+    }
+    plain, made = (render(**EXPORTING | {"settings": {"HF_NUM_CORES": 2, **more}}) for more in ({}, around))
+    assert around.items() <= variables_of(made["Job"]).items()
+    assert variables_of(made["Deployment"])["MODEL_ID"] == variables_of(plain["Deployment"])["MODEL_ID"]
+
+
+@pytest.mark.parametrize(
+    ("router", "replicas", "outlasts"),
+    [("tgi", 2, True), ("auto", "auto", True), ("tgi", 1, False), ("Builtin", 2, False)],
+)
+def test_the_liveness_probe_outlasts_a_reload_only_where_that_closes_the_port(router, replicas, outlasts):
+    made = render(settings={"NEURON_SHARD_ROUTER": router, "NEURON_SHARD_REPLICAS": replicas})
+    probe = pod_of(made["Deployment"])["containers"][0]["livenessProbe"]
+    assert (probe["periodSeconds"] * probe["failureThreshold"] > 7200) == outlasts
+
+
+def test_a_queue_that_can_pass_the_target_is_accepted():
+    assert "HorizontalPodAutoscaler" in render(**scaling_with_a_queue_of(5))
+
+
 def test_only_what_shapes_the_artifact_exports_it_again():
     def artifact(settings, **values):
         made = render(**EXPORTING | values | {"settings": {"HF_NUM_CORES": 2, **settings}})
         return variables_of(made["Deployment"])["MODEL_ID"]
 
     room = {"NEURON_SHARD_MAX_LORAS": 4, "NEURON_SHARD_MAX_LORA_RANK": 16}
-    assert artifact({}) == artifact({"MAX_CONCURRENT_REQUESTS": 9, "NEURON_SHARD_REPLICAS": 3})
+    more = {"MAX_CONCURRENT_REQUESTS": 9, "NEURON_SHARD_REPLICAS": 3}
+    assert artifact({}) == artifact(more, neuron={"count": 3})
     assert artifact(room) == artifact(room | {"LORA_ADAPTERS": "a=/a"})
     others = [
         artifact({"MAX_BATCH_SIZE": 9}),
@@ -157,6 +191,17 @@ def test_only_what_shapes_the_artifact_exports_it_again():
         ({"autoscaling": {"enabled": True}}, "ReadWriteOnce"),
         ({"rollingUpdate": {"maxUnavailable": 0}}, "no pod could be replaced"),
         ({"cache": {"persistent": False, "existingClaim": "mine"}}, "needs cache.persistent"),
+        ({"settings": {"NEURON_SHARD_ROUTER": "None"}}, "nothing would answer"),
+        ({"resources": {"limits": {"aws.amazon.com/neuron": 6}}}, "use neuron.resource and neuron.count"),
+        ({"resources": {"requests": {"aws.amazon.com/neuroncore": 1}}}, "from resources.requests"),
+        ({"settings": {"HF_NUM_CORES": "2", "NEURON_SHARD_REPLICAS": 3}}, "need 6 NeuronCores"),
+        ({"settings": {"NEURON_SHARD_REPLICAS": 3}}, "gives a pod 2"),
+        ({"settings": {"HF_NUM_CORES": 2}, "neuron": {"resource": "aws.amazon.com/neuroncore"}}, "a pod 1"),
+        (scaling_with_a_queue_of(4), "no pod would be added"),
+        (
+            EXPORTING | {"settings": {"HF_NUM_CORES": 2, "NEURON_SHARD_BACKEND": "CPU"}},
+            "export.enabled=false",
+        ),
         (EXPORTING | {"cache": {}}, "hands its artifact over"),
         (EXPORTING | {"settings": {}}, "settings.HF_NUM_CORES"),
         (EXPORTING | {"settings": {"HF_NUM_CORES": 2, "NEURON_SHARD_PREFIX_CACHING": True}}, "NEURON_ENGINE"),

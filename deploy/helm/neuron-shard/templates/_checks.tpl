@@ -13,7 +13,30 @@
 {{- end -}}
 {{- end -}}
 
+{{- if eq (include "neuron-shard.router" .) "none" -}}
+{{- fail "With settings.NEURON_SHARD_ROUTER=none, nothing would answer the probes or the Service. Remove it" -}}
+{{- end -}}
+
+{{- range $kind := list "requests" "limits" -}}
+{{- range $name, $_ := get $.Values.resources $kind | default dict -}}
+{{- if hasPrefix "aws.amazon.com/neuron" $name -}}
+{{- fail (printf "Remove %s from resources.%s, and use neuron.resource and neuron.count" $name $kind) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- $replicas := include "neuron-shard.replicas" . | atoi -}}
+{{- $cores := mul .Values.neuron.count (eq .Values.neuron.resource "aws.amazon.com/neuron" | ternary 2 1) -}}
+{{- $needed := mul (max 1 $replicas) (max 1 (.Values.settings.HF_NUM_CORES | toString | trim | atoi)) -}}
+{{- if and $cores (gt $needed $cores) -}}
+{{- fail (printf "settings.NEURON_SHARD_REPLICAS and settings.HF_NUM_CORES need %d NeuronCores, and neuron.count gives a pod %d. Raise it, or lower them" $needed $cores) -}}
+{{- end -}}
+
 {{- $scaling := .Values.autoscaling -}}
+{{- $admitted := .Values.settings.MAX_CONCURRENT_REQUESTS | toString | trim | atoi -}}
+{{- $slots := mul (max 1 $replicas) (.Values.settings.MAX_BATCH_SIZE | toString | trim | atoi) -}}
+{{- if and $scaling.enabled $admitted (le (sub $admitted $slots | float64) (float64 $scaling.queuedPerPod)) -}}
+{{- fail "The queue could never pass autoscaling.queuedPerPod, so no pod would be added. Raise settings.MAX_CONCURRENT_REQUESTS above the slots plus that value, or remove it" -}}
+{{- end -}}
 {{- if and $scaling.enabled (gt (int $scaling.minPods) (int $scaling.maxPods)) -}}
 {{- fail "autoscaling.minPods is more than autoscaling.maxPods" -}}
 {{- end -}}
@@ -33,6 +56,9 @@
 {{- if .Values.export.enabled -}}
 {{- if not $isShared -}}
 {{- fail "The export job hands its artifact over through the cache, so it needs cache.persistent=true and cache.accessMode=ReadWriteMany" -}}
+{{- end -}}
+{{- if eq (.Values.settings.NEURON_SHARD_BACKEND | toString | trim | lower) "cpu" -}}
+{{- fail "The export job compiles for Neuron, and settings.NEURON_SHARD_BACKEND is cpu. Set export.enabled=false" -}}
 {{- end -}}
 {{- if not .Values.settings.HF_NUM_CORES -}}
 {{- fail "The export job sees no device, so set settings.HF_NUM_CORES to the cores of one replica" -}}

@@ -27,13 +27,33 @@
 {{- toJson $chosen -}}
 {{- end -}}
 
+{{/* The job also needs those that say how to reach the hub, where to keep files and how to log. */}}
+{{- define "neuron-shard.jobSettings" -}}
+{{- $chosen := include "neuron-shard.exportSettings" . | fromJson -}}
+{{- $surroundings := "(?i:_PROXY$)|_CA_BUNDLE$|^SSL_CERT_|^(HUGGINGFACE_HUB_CACHE|NEURON_SHARD_CACHE|HOME|TEMP|TMPDIR|LOG_LEVEL|JSON_OUTPUT)$" -}}
+{{- range $name, $value := .Values.settings -}}
+{{- if regexMatch $surroundings $name }}{{ $_ := set $chosen $name $value }}{{ end -}}
+{{- end -}}
+{{- toJson $chosen -}}
+{{- end -}}
+
+{{/* The images choose the built-in front. */}}
+{{- define "neuron-shard.router" -}}
+{{- .Values.settings.NEURON_SHARD_ROUTER | default "builtin" | toString | trim | lower -}}
+{{- end -}}
+
+{{/* A number, or auto. */}}
+{{- define "neuron-shard.replicas" -}}
+{{- .Values.settings.NEURON_SHARD_REPLICAS | default 1 | toString | trim | lower -}}
+{{- end -}}
+
 {{- define "neuron-shard.serverSettings" -}}
 {{- $own := dict "PORT" 8080 "GRACEFUL_TERMINATION_TIMEOUT" .Values.shutdown.drainSeconds -}}
 {{- $model := include "neuron-shard.modelSettings" . | fromJson -}}
 {{- if .Values.export.enabled -}}
 {{- $model = dict "MODEL_ID" (include "neuron-shard.artifact" .) -}}
 {{/* Clients should not see the artifact's folder as the name. Only the built-in front can show another. */}}
-{{- if eq (.Values.settings.NEURON_SHARD_ROUTER | default "builtin" | lower) "builtin" -}}
+{{- if eq (include "neuron-shard.router" .) "builtin" -}}
 {{- $_ := set $model "NEURON_SHARD_SERVED_MODEL_NAME" .Values.model.id -}}
 {{- end -}}
 {{- end -}}

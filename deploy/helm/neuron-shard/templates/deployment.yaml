@@ -3,6 +3,11 @@
 {{- with int .Values.neuron.count -}}
 {{- $_ := set $resources "limits" (set ($resources.limits | default dict) $.Values.neuron.resource .) -}}
 {{- end -}}
+{{- $patience := add (.Values.settings.NEURON_SHARD_DEVICE_TIMEOUT | default 120 | float64 | int) 60 -}}
+{{/* TGI's router is stopped, and the port with it, while a replica loads again. */}}
+{{- if and (ne (include "neuron-shard.router" .) "builtin") (ne (include "neuron-shard.replicas" .) "1") -}}
+{{- $patience = add $patience .Values.startupSeconds -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -74,7 +79,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
-            failureThreshold: {{ div (add (get .Values.settings "NEURON_SHARD_DEVICE_TIMEOUT" | default 120 | float64 | int) 60) 10 }}
+            failureThreshold: {{ div $patience 10 }}
           lifecycle:
             preStop:
               exec:

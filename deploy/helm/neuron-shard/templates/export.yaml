@@ -15,7 +15,7 @@ containers:
       - export
       - {{ include "neuron-shard.artifact" . }}
     env:
-      {{- include "neuron-shard.env" (dict "context" . "settings" (include "neuron-shard.exportSettings" .)) | trim | nindent 6 }}
+      {{- include "neuron-shard.env" (dict "context" . "settings" (include "neuron-shard.jobSettings" .)) | trim | nindent 6 }}
     resources: {{ toJson .Values.export.resources }}
 {{- end -}}
 

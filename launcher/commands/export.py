@@ -102,7 +102,8 @@ def _whole_or_absent(output: Path) -> Iterator[Path]:
                 _clear(folder)
                 (folder / UNFINISHED).unlink()
                 if not in_place:
-                    shutil.rmtree(folder)
+                    # NFS keeps a file that is still open, and its refusal would hide the real cause.
+                    shutil.rmtree(folder, ignore_errors=True)
                 raise
             if not in_place:
                 folder.rename(output)

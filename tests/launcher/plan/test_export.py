@@ -1,5 +1,6 @@
 """`export`, and `serve` on what it writes."""
 
+import errno
 import json
 import os
 import shutil
@@ -180,6 +181,20 @@ def test_no_moment_of_the_writing_leaves_a_folder_that_loads(mounted, exported, 
         assert_says(refusal(next(moment.iterdir())), "an export that was interrupted")
         again = exported(name=f"{moment.name}/artifact")
         assert len(snapshot(again)) == len(whole) and plan(again).config.compiled_dir
+
+
+def test_a_folder_that_cannot_be_removed_does_not_hide_why_the_export_failed(exported, tmp_path, monkeypatch):
+    def fail(*_):
+        raise SetupError("The real cause", "its fix.")
+
+    def busy(path, **_):  # as on NFS, which renames a removed file that is still open
+        raise OSError(errno.ENOTEMPTY, "Directory not empty", path)
+
+    source = exported()
+    monkeypatch.setattr("launcher.commands.export.check_space", fail)
+    monkeypatch.setattr(os, "rmdir", busy)
+    with pytest.raises(SetupError, match="The real cause"):
+        export(options(source, emulate=True), tmp_path / "again")
 
 
 def test_a_folder_with_files_is_never_overwritten(exported, tmp_path, jobs):

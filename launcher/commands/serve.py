@@ -146,8 +146,8 @@ def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
 
 
 def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds: float) -> HttpConfig:
-    # By default, no slot should be out of reach.
-    concurrent = max(HttpConfig.max_concurrent_requests, as_one_shard(plan).max_batch_size)
+    # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
+    concurrent = max(HttpConfig.max_concurrent_requests, 2 * as_one_shard(plan).max_batch_size)
     return settings.fill(
         HttpConfig,
         socket_path=plan.config.socket_path,

@@ -99,7 +99,7 @@ def _add_info(app: FastAPI, service: Service) -> None:
             model_dtype=service.shard.dtype,
             model_device_type=service.shard.device_type,
             model_pipeline_tag="text-generation",
-            max_batch_size=limits.slots,
+            max_batch_size=limits.slots * (len(config.replica_sockets) or 1),
             max_concurrent_requests=config.max_concurrent_requests,
             max_best_of=config.max_best_of,
             max_stop_sequences=config.max_stop_sequences,

@@ -98,6 +98,13 @@ def test_with_a_router_of_the_users_own_a_death_ends_everything(start):
         assert server.wait() == 1 and "replica 1 process was killed" in server.last_line()
 
 
+def test_by_default_a_queue_fits_behind_the_slots_of_all_replicas(tiny_model):
+    flags = "--replicas", 2, "--max-batch-size", 70, "--max-total-tokens", 16, "--router", "builtin"
+    with serving("--model-id", tiny_model(), *flags, command=FAST_NEURON_SHARD) as server:
+        info = server.get("/info").json()
+    assert (info["max_batch_size"], info["max_concurrent_requests"]) == (140, 280)
+
+
 def test_neuron_replicas_share_one_compilation_and_have_their_own_cores(tiny_model, tmp_path):
     flags = "--emulate", "--neuron-engine", "native", "--num-cores", 2, "--replicas", 2, *SHAPE_FLAGS
     env = {"NEURON_SHARD_CACHE": tmp_path}

@@ -110,6 +110,20 @@ class Batcher:
             waiting, self._queue = self._queue, deque()
         return [ticket for ticket in waiting if not ticket.cancelled]
 
+    def first_without_slot(self) -> Ticket | None:
+        """The oldest request that cannot start until a running one has ended."""
+        with self._changed:
+            free = self._limits.slots - self._joining - len(self._running)
+            waiting = (ticket for ticket in self._queue if not ticket.cancelled)
+            return next(itertools.islice(waiting, max(free, 0), None), None)
+
+    def give_up(self, ticket: Ticket) -> bool:
+        """Takes one request out of the queue, unless it has left it meanwhile."""
+        with self._changed:
+            if is_waiting := ticket in self._queue:
+                self._queue.remove(ticket)
+            return is_waiting
+
     def close(self) -> None:
         """End every request that is left, and give their slots back."""
         with self._changed:

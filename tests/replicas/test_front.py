@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from launcher.front.core.replicas import PATIENCE_SECONDS
 from tests.end_to_end.traffic import OPENINGS, crowd_plan, run_crowd, stream_ids
 from tests.support.backends import AppendingBackend
 from tests.support.fronts import metric, running_front
@@ -55,6 +56,39 @@ def test_a_replica_that_dies_idle_loses_no_request_and_health_names_it(tiny_mode
             replica.server.stop(None).wait()
         assert "No replica answers" in generate(client, "a").json()["error"]
         wait_until(lambda: client.get("/health").status_code == 503)
+
+
+def test_a_request_that_waits_for_a_slot_moves_to_a_replica_with_a_free_one(tiny_model, logs):
+    released, backends = threading.Event(), []
+
+    class FirstHeld(AppendingBackend):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            backends.append(self)
+
+        def forward(self, spans):
+            assert self is not backends[0] or released.wait(60)
+            return super().forward(spans)
+
+    prompt = "1" * 70
+    with (
+        fronted(tiny_model(), 2, load=FirstHeld, max_batch_size=1, max_input_tokens=200) as (
+            client,
+            replicas,
+        ),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        try:
+            held = pool.submit(generate, client, prompt)
+            wait_until(lambda: replicas[0].engine.free_slots == 0)
+            moved = generate(client, prompt)  # queued behind the first, whose prefix it shares
+            assert not held.done()
+        finally:
+            released.set()
+        assert moved.json() == held.result().json()
+        assert client.get("/info").json()["max_batch_size"] == 2
+    queued = [float(line.split("(")[1].split()[0]) for line in logs if "on replica 1" in line]
+    assert len(queued) == 1 and queued[0] >= PATIENCE_SECONDS
 
 
 def test_a_dying_replica_fails_what_it_was_running_and_its_queue_moves_on(tiny_model):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -15,6 +16,7 @@ from shard.wire.client import ShardClient, ShardError
 
 _PROBE_SECONDS = 0.25
 _STATS_SECONDS = 1.0
+PATIENCE_SECONDS = 0.5  # about what it costs to compute a long prefix again on another replica
 
 StepObserver = Callable[[int, Method, Step | None, float], None]  # the first is the replica's number
 
@@ -32,6 +34,7 @@ class Replicas:
         self._clients = clients
         self.are_several = len(clients) > 1
         self.is_up = [True] * len(clients)
+        self._slots = limits.slots
         self._placement = Placement(len(clients), limits.slots)
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -86,7 +89,26 @@ class Replicas:
 
     def _watch(self, number: int) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
-            self._probe(number)
+            if self._probe(number):
+                self._fill_free_slots(number)
+
+    def _fill_free_slots(self, number: int) -> None:
+        """Takes over the requests that have waited longest for a slot elsewhere."""
+        taker = self.batchers[number]
+        with self._lock:
+            while self.is_up[number] and taker.load < self._slots:
+                waiting = [(each.first_without_slot(), each) for each in self.batchers if each is not taker]
+                overdue = [
+                    (ticket, giver)
+                    for ticket, giver in waiting
+                    if ticket and time.monotonic() - ticket.queued_at >= PATIENCE_SECONDS
+                ]
+                if not overdue:
+                    return
+                ticket, giver = min(overdue, key=lambda each: each[0].queued_at)
+                if giver.give_up(ticket):
+                    self._placement.place(ticket.request, {number: taker.load})
+                    taker.enqueue(ticket)
 
     def _probe(self, number: int) -> bool:
         try:

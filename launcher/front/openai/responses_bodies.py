@@ -113,6 +113,7 @@ class ResponsesBody(Body):
     }
     advice = {
         **dict.fromkeys(["background", "conversation", "previous_response_id", "store"], _STATELESS),
+        "adapter_id": OpenAiBody.advice["adapter_id"],
         "max_tokens": "use `max_output_tokens`",
         "messages": "use `input`",
         "reasoning": "pass the model's own settings in `chat_template_kwargs`",

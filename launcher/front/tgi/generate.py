@@ -2,9 +2,11 @@
 
 from itertools import count
 from statistics import fmean
+from typing import cast
 
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import invalid
+from launcher.front.core.limits import MAX_NAME_CHARACTERS
 from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.run import Run
@@ -22,19 +24,19 @@ from shard.types import GeneratedText, Generation, Token
 
 
 async def generate(service: Service, document: Document, reply: Reply) -> None:
-    body = await service.parse(GenerateBody, document)
+    body = await _read(service, document)
     if body.stream:
         raise invalid("`stream` is not supported on /generate: use /generate_stream")
     await reply.json_text(*await _generate_whole(service, body))
 
 
 async def generate_stream(service: Service, document: Document, reply: Reply) -> None:
-    await _stream(service, await service.parse(GenerateBody, document), reply)
+    await _stream(service, await _read(service, document), reply)
 
 
 async def generate_like_a_pipeline(service: Service, document: Document, reply: Reply) -> None:
     """As the text-generation pipeline answers: in a list, and by default with the prompt in front."""
-    body = await service.parse(GenerateBody, document)
+    body = await _read(service, document)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = True
     if body.stream:
@@ -42,6 +44,17 @@ async def generate_like_a_pipeline(service: Service, document: Document, reply: 
     else:
         content, headers = await _generate_whole(service, body)
         await reply.json_text(f"[{content}]", headers)
+
+
+async def _read(service: Service, document: Document) -> GenerateBody:
+    """`model` is not TGI's, but /invocations takes it with a chat, so clients send it with `inputs` too."""
+    body = await service.parse(GenerateBody, document)
+    named = cast(dict[str, object], document.value).get("model")
+    if isinstance(named, str) and (adapter := service.model.adapter(named[: MAX_NAME_CHARACTERS + 1])):
+        if body.parameters.adapter_id not in (None, "", adapter):
+            raise invalid(f"`model` names the adapter `{adapter}`, and `adapter_id` differs: give only one")
+        body.parameters.adapter_id = adapter
+    return body
 
 
 async def _generate_whole(service: Service, body: GenerateBody) -> tuple[str, dict[str, str]]:

@@ -224,12 +224,17 @@ def test_a_name_picks_an_adapter_and_an_unknown_one_is_refused(recorded, tiny_mo
                 (CHATS, chat(model=name)),
                 (COMPLETIONS, complete(model=name)),
                 ("/v1/responses", {"input": "Hi", "model": name}),
+                *((path, generate() | {"model": name}) for path in ("/", "/generate", "/invocations")),
                 ("/generate", generate(adapter_id=name)),
             ]:
                 received.clear()
                 reply = client.post(path, json=body)
                 assert (received[0].adapter_id if received else reply.status_code) == adapter
         assert "choose one of `small`, `sql`" in reply.json()["error"]
+        both = client.post("/generate", json=generate(adapter_id="tgi") | {"model": "sql"})
+        assert "give only one" in both.json()["error"]
+        misplaced = client.post("/v1/responses", json={"input": "Hi", "adapter_id": "sql"})
+        assert "name the adapter in `model`" in misplaced.text
 
 
 def test_generation_defaults_fill_only_what_openais_routes_leave_out(recorded, tiny_model, tmp_path):

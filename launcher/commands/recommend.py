@@ -22,6 +22,7 @@ _DISTINCT = [
     each for each in INSTANCES if not each.name.startswith("trn1n")
 ]  # it differs only in its network
 _DECIDED_FOR_EACH = ("device memory", "host memory", "cores", "family")
+_WARNED_FOR_ALL = ("model", "family", "adapters", "graphs", "tokenizer")
 _HEADINGS = ("", "instance", "replicas", "cores each", "slots each", "most slots", "weights", "engine")
 _SPEED_HEADINGS = ("est. tokens/s a request", "in all")
 
@@ -40,6 +41,9 @@ def recommend(options: Options, as_json: bool = False) -> int:
     found = []
     if planner.checkpoint and failures.keys() <= set(_DECIDED_FOR_EACH):
         found = layouts(planner.options, planner.checkpoint, instances)
+    of_every_row = [each for name, each in planner.findings.items() if name in _WARNED_FOR_ALL]
+    warnings = tuple(str(each) for each in of_every_row if each.status == "warn")
+    found = [replace(layout, warnings=layout.warnings + warnings) for layout in found]
     failures = {} if found else failures or _why_nothing_fits(planner)
     print((_as_json if as_json else _as_text)(options, found, failures))
     return 0 if found else 1

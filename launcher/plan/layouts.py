@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from launcher.plan.engine import choose_engine
+from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
 from launcher.preflight.hardware import Target, check_cores
@@ -20,10 +20,10 @@ from shard.types import SetupError
 # Every slot lengthens every step, so more than this are advised only when they are asked for.
 USUAL_SLOTS = 32
 SPEED_METHOD = (
-    "Speeds are estimates, and upper bounds: none was measured. A step is taken to last as long as reading "
+    "Speeds are estimates: none was measured. A step is taken to last as long as reading "
     "the weights and a half-full KV cache of every slot at the bandwidth that AWS gives, 820 GB/s for a "
     "chip of two cores. Prompts, computing, traffic between cores and the host's work are left out, and so "
-    "is speculation."
+    "is speculation. So they are upper bounds for half-full slots, and shorter requests can be faster."
 )
 
 
@@ -96,6 +96,7 @@ def _planned(
     filling = options if "replicas" in options.origins else replace(options, replicas="auto")
     replicas = count_replicas(filling, spec, config, target)
     findings = (
+        describe_engine(EngineChoice(engine, "in this row"), options, spec, config),
         check_cores(config.num_cores, instance.name, target, False, replicas),
         check_host_memory(spec, config, target.memory, not checkpoint.manifest, replicas),
     )

@@ -69,6 +69,19 @@ def test_every_row_passes_doctor_and_keeps_what_was_given(config, flags, smalles
         assert all(by_variable.value(name) == each.value for name, each in by_flag.given.items())
 
 
+@pytest.mark.parametrize(
+    ("config", "flags", "said"),
+    [
+        (LLAMA_3_1_8B, "--neuron-engine library --speculate 3", "cannot honour --speculate"),
+        (LLAMA_3_1_8B | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "", "code of its own"),
+    ],
+    ids=["engine", "family"],
+)
+def test_a_row_has_the_warnings_that_following_it_gives(config, flags, said, advice):
+    [row, *_] = advice(config, flags, "inf2.8xlarge")[0]["layouts"]
+    assert said in str(follow(row).findings) and said in str(row["warnings"])
+
+
 def test_an_8b_model_fills_the_largest_instance_in_several_ways(advice):
     rows = advice(LLAMA_3_1_8B, "--max-total-tokens 4096", "ml.inf2.48xlarge")[0]["layouts"]
 

@@ -50,6 +50,7 @@ def export(
                 model_sha=model_sha(checkpoint),
                 graphs=planner.graphs(ModelSpec.read(model_dir), config),
                 files={name: _copy(path, folder / name) for name, path in files.items()},
+                merged_into=checkpoint.merged_into,
             )
             manifest.write(folder / SEAL)
             _copy(folder / SEAL, folder / MANIFEST)

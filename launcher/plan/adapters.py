@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from launcher.plan.adapter_training import ServedBase
 from launcher.plan.model_folder import fetch_large_files
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.settings.names import AdapterChoice
@@ -13,11 +14,10 @@ from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.source import Source
 from shard.config import MAX_LORA_RANK, ShardConfig
-from shard.families import FAMILIES
+from shard.families import FAMILIES, Architecture
 from shard.files import some
 from shard.lora import open_adapters
 from shard.lora.adapter import refusal
-from shard.lora.base_model import check_base
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.types import SetupError
 
@@ -31,12 +31,14 @@ class FoundAdapter:
     source: Source
     rank: int
     is_checked: bool  # False while its weights are still on the hub
+    doubts: tuple[str, ...] = ()
 
 
 def find_adapters(options: Options, checkpoint: Checkpoint, fetch: bool) -> list[FoundAdapter]:
     """Adapters are small, so `fetch` brings them before the model's own weights, to refuse them early."""
     _check_names(options)
-    return [_find(choice, options, checkpoint, fetch) for choice in options.lora_adapters]
+    base = ServedBase(options, checkpoint)
+    return [_find(choice, options, checkpoint, base, fetch) for choice in options.lora_adapters]
 
 
 def fetch_adapter(source: Source) -> None:
@@ -68,6 +70,7 @@ def check_room(
     given = origin_of(
         options, "lora_adapters" if adapters else "max_loras" if config.max_loras else "max_lora_rank"
     )
+    _require_family(checkpoint, given)
     if config.engine == "library":
         step = "export the model again with" if checkpoint.manifest else "use"
         raise SetupError(
@@ -116,16 +119,15 @@ def _open_source(choice: AdapterChoice, options: Options) -> Source:
     return source
 
 
-def _find(choice: AdapterChoice, options: Options, checkpoint: Checkpoint, fetch: bool) -> FoundAdapter:
-    model = checkpoint.spec.architecture
-    if model is None or model.experts:
-        raise _unserved_family(checkpoint, origin_of(options, "lora_adapters"))
-    model_id = checkpoint.manifest.model_id if checkpoint.manifest else options.model_id or ""
+def _find(
+    choice: AdapterChoice, options: Options, checkpoint: Checkpoint, base: ServedBase, fetch: bool
+) -> FoundAdapter:
+    model = _require_family(checkpoint, origin_of(options, "lora_adapters"))
     try:
         source = _open_source(choice, options)
         content = source.json(ADAPTER_CONFIG)
         settings = LoraSettings(content)
-        check_base(settings.base, model_id, checkpoint.source.folder)
+        doubts = base.doubts_about(settings, source)
         if fetch:
             fetch_adapter(source)
         is_here = source.is_fetched([adapter_weights(source)])
@@ -133,13 +135,13 @@ def _find(choice: AdapterChoice, options: Options, checkpoint: Checkpoint, fetch
         raise refusal(choice.name, choice.location, error) from error
     if is_here:
         folders = [(choice.name, str(source.folder))]
-        rank = open_adapters(folders, model, model_id, checkpoint.source.folder)[0].rank
+        rank = open_adapters(folders, model, base.model_id, checkpoint.source.folder)[0].rank
     else:
         rank = max([settings.rank(""), *filter(None, (content.get("rank_pattern") or {}).values())])
     if rank > MAX_LORA_RANK:
         fault = SetupError(f"Its rank is {rank}, and the limit is {MAX_LORA_RANK}", MERGE_INSTEAD)
         raise refusal(choice.name, choice.location, fault)
-    return FoundAdapter(choice, source, rank, is_here)
+    return FoundAdapter(choice, source, rank, is_here, tuple(doubts))
 
 
 def _needs(adapters: list[FoundAdapter]) -> dict[str, int]:
@@ -164,6 +166,13 @@ def _too_little_room(
     )
 
 
+def _require_family(checkpoint: Checkpoint, given: str) -> Architecture:
+    model = checkpoint.spec.architecture
+    if model is None or model.experts:
+        raise _unserved_family(checkpoint, given)
+    return model
+
+
 def _unserved_family(checkpoint: Checkpoint, given: str) -> SetupError:
     return SetupError(
         f"{given} cannot be honoured for this {checkpoint.spec.model_type} model. Adapters are applied only "
@@ -183,4 +192,5 @@ def _describe(adapters: list[FoundAdapter], room: str) -> Finding:
         for each in adapters
         if each.choice.revision and not each.source.snapshot
     ]
+    odd += [f"{each.choice.name!r} {doubt}" for each in adapters for doubt in each.doubts]
     return (warn if odd else ok)("; ".join(filter(None, parts + odd)))

@@ -97,10 +97,14 @@ class Manifest:
     graphs: Graphs
     files: dict[str, FileRecord]
     created_by: str = __version__
+    merged_into: str | None = None  # the base model, where `model_id` is an adapter
 
     def write(self, path: Path) -> None:
         heading = {"format": FORMAT, "version": self.graphs.version}
-        write_json(path, {**heading, **asdict(self), "graphs": self.graphs.stored()})
+        content = {**heading, **asdict(self), "graphs": self.graphs.stored()}
+        if self.merged_into is None:
+            del content["merged_into"]
+        write_json(path, content)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

@@ -55,6 +55,11 @@ class Checkpoint:
     def is_config_only(self) -> bool:
         return set(self.source.names()) <= {"config.json", GENERATION_CONFIG}
 
+    @property
+    def merged_into(self) -> str | None:
+        """The base model's name, if this is an adapter or an artifact that was made from one."""
+        return self.base.name if self.adapter else self.manifest.merged_into if self.manifest else None
+
     def holder_of(self, *names: str) -> Source | None:
         """Where to take a file from: an adapter's or an export's own copy wins over its base model's."""
         return next((source for source in (self.source, self.base) if any(map(source.has, names))), None)

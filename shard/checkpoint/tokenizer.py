@@ -99,6 +99,21 @@ class TokenizerFiles:
             settings["added_tokens"] = files.get("added_tokens.json", {})
         return settings
 
+    def added_tokens(self) -> set[str]:
+        """The texts of those that any of the files declares."""
+        settings = self.settings()
+        declared = [*(settings.get("added_tokens_decoder") or {}).values(), *map(settings.get, _ROLES)]
+        declared += settings.get("added_tokens", {})
+        if not self.needs_conversion:
+            declared += load_definitive(self.vocabulary[0], settings).get_added_tokens_decoder().values()
+        return {str(_content(token)) for token in declared if token}
+
+    def tokens(self) -> set[str]:
+        """The texts of all. Before a conversion, only the added ones are known."""
+        if self.needs_conversion:
+            return self.added_tokens()
+        return set(load_definitive(self.vocabulary[0], self.settings()).get_vocab())
+
     def chat_settings(self) -> Settings:
         """The template files and then the override win over tokenizer_config.json."""
         settings, templates = self.settings(), {}
@@ -196,6 +211,12 @@ def write_definitive(tokenizer: Tokenizer, settings: Settings, folder: Path) -> 
     written |= {key: settings[key] for key in _KEPT if settings.get(key) is not None}
     (folder / FAST).write_text(tokenizer.to_str(), encoding="utf-8")
     write_json(folder / SETTINGS, written)
+
+
+def token_of(settings: Settings, role: str) -> str | None:
+    """The text of the token in a role such as eos_token."""
+    text: str | None = _content(settings.get(role))
+    return text
 
 
 def _content(token: object) -> Any:

@@ -21,8 +21,7 @@ _INEXACT = {
 }
 # peft switches each variant on with a setting named use_* or *_config. These leave the product as it is.
 _HARMLESS = {"use_rslora"} | {
-    f"{name}_config"
-    for name in ("astra", "corda", "eva", "loftq", "lora_ga", "megatron", "runtime", "velora")
+    f"{name}_config" for name in ("astra", "corda", "eva", "loftq", "lora_ga", "megatron", "runtime")
 }
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -60,6 +59,7 @@ class LoraSettings:
         check_kinds(given.get("alpha_pattern", {}), "alpha_pattern", {".*": NUMBER})
         self._refuse_variants()
         self.base: str = given.get("base_model_name_or_path", "").strip()
+        self.revision = str(given.get("revision", "")).strip()
 
     def rank(self, module: str) -> int:
         return int(self._by_pattern("rank_pattern", module, "r"))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import jsonschema
 import pytest
 
+from shard.replicas.identity import socket_paths
 from shard.text import Vocabulary
 from tests.end_to_end.schemas import SCHEMAS, TOOLS, validate_call
 from tests.end_to_end.traffic import (
@@ -16,16 +17,18 @@ from tests.end_to_end.traffic import (
     run_crowd,
     stream_ids,
 )
+from tests.support.adapters import three_adapters
 from tests.support.fronts import events, http_client
 from tests.support.models import SMOLLM2, assert_greedy, real_model
 from tests.support.neuron import library_env
 from tests.support.peers import peer
 from tests.support.routers import ROUTERS, stream_tokens
-from tests.support.servers import serving
+from tests.support.servers import HTTP_SIDES, router_for, serving
 
 pytestmark = pytest.mark.slow
 
 PROMPT = "The capital of France is"
+NO_FEATURES = "--no-prefix-caching", "--prefill-chunk-tokens", 0, "--router", "builtin"
 
 
 @contextmanager
@@ -102,9 +105,8 @@ def test_sixteen_clients_on_four_slots_get_the_tokens_that_they_get_alone(tiny):
 
 @pytest.fixture(scope="module")
 def answers_without_features(tiny_model):
-    flags = "--no-prefix-caching", "--prefill-chunk-tokens", 0, "--router", "builtin"
     with (
-        serving("--model-id", tiny_model(), *SHAPE_FLAGS, *flags) as server,
+        serving("--model-id", tiny_model(), *SHAPE_FLAGS, *NO_FEATURES) as server,
         http_client(server.url) as client,
     ):
         return [stream_ids(client, *entry) for entry in crowd_plan(openings=OPENINGS)]
@@ -147,3 +149,39 @@ def test_the_emulator_serves_behind_a_router(tiny_model, version):
         body = {"model": str(tiny_model()), "prompt": PROMPT, "max_tokens": 2}
         reply = client.post("/v1/completions", json=body)
         assert reply.json()["usage"]["completion_tokens"] == 2
+
+
+@pytest.fixture(scope="module")
+def adapted(tiny_model):
+    """Flags, a crowd that sends each prompt to three adapters and the base, and the CPU's answers."""
+    adapters = dict(three_adapters(tiny_model()))
+    listed = ",".join(map("=".join, adapters.items()))
+    flags = "--model-id", tiny_model(), "--lora-adapters", listed, *SHAPE_FLAGS
+    plan = [
+        ({**body, "parameters": {**body["parameters"], "adapter_id": name}}, hang_up_after)
+        for body, hang_up_after in crowd_plan(5, OPENINGS)
+        for name in (None, *adapters)
+    ]
+    with serving(*flags, *NO_FEATURES) as server, http_client(server.url) as client:
+        expected = [stream_ids(client, *entry) for entry in plan]
+    assert len({tuple(ids) for ids in expected[-4:]}) == 4, "an adapter that is mixed up would not show"
+    return flags, plan, expected
+
+
+@pytest.mark.parametrize("side", HTTP_SIDES)
+def test_native_replicas_with_adapters_give_the_tokens_of_one_plain_cpu_shard(
+    tiny_model, adapted, tmp_path, side
+):
+    flags, plan, expected = adapted
+    native = "--emulate", "--neuron-engine", "native", "--num-cores", 2, "--replicas", 2, "--speculate", 2
+    env = {"NEURON_SHARD_CACHE": tmp_path}
+    with (
+        serving(*flags, *native, "--router", router_for(side), env=env) as server,
+        http_client(server.url) as client,
+    ):
+        client.timeout = 240
+        assert_generates_like_transformers(client, tiny_model())
+        together, health = run_crowd(client, plan)
+        assert (together, set(health)) == (expected, {200})
+        for path in socket_paths(server.socket_path, 2):
+            assert_every_slot_comes_free(path)

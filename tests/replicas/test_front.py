@@ -1,10 +1,13 @@
 """The built-in front before several replicas."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from launcher.front.core.replicas import PATIENCE_SECONDS
+import pytest
+
+from launcher.front.core import replicas as front_replicas
 from tests.end_to_end.traffic import OPENINGS, crowd_plan, run_crowd, stream_ids
 from tests.support.backends import AppendingBackend
 from tests.support.fronts import metric, running_front
@@ -58,7 +61,10 @@ def test_a_replica_that_dies_idle_loses_no_request_and_health_names_it(tiny_mode
         wait_until(lambda: client.get("/health").status_code == 503)
 
 
-def test_a_request_that_waits_for_a_slot_moves_to_a_replica_with_a_free_one(tiny_model, logs):
+@pytest.mark.parametrize("newcomer", [False, True], ids=["all is quiet", "before a newcomer"])
+def test_a_request_that_waits_moves_to_a_replica_with_a_free_slot(tiny_model, logs, monkeypatch, newcomer):
+    if newcomer:  # under steady traffic, no probe finds the slot free
+        monkeypatch.setattr(front_replicas, "_PROBE_SECONDS", 600)
     released, backends = threading.Event(), []
 
     class FirstHeld(AppendingBackend):
@@ -76,19 +82,24 @@ def test_a_request_that_waits_for_a_slot_moves_to_a_replica_with_a_free_one(tiny
             client,
             replicas,
         ),
-        ThreadPoolExecutor(1) as pool,
+        ThreadPoolExecutor(3) as pool,
     ):
         try:
             held = pool.submit(generate, client, prompt)
             wait_until(lambda: replicas[0].engine.free_slots == 0)
-            moved = generate(client, prompt)  # queued behind the first, whose prefix it shares
+            queued = pool.submit(generate, client, prompt)  # behind the first, whose prefix it shares
+            if newcomer:
+                wait_until(lambda: metric(client, "tgi_queue_size") == 1)
+                time.sleep(front_replicas.PATIENCE_SECONDS)
+                pool.submit(generate, client, "2")
+            moved = queued.result(30)
             assert not held.done()
         finally:
             released.set()
         assert moved.json() == held.result().json()
         assert client.get("/info").json()["max_batch_size"] == 2
-    queued = [float(line.split("(")[1].split()[0]) for line in logs if "on replica 1" in line]
-    assert len(queued) == 1 and queued[0] >= PATIENCE_SECONDS
+    waits = [float(line.split("(")[1].split()[0]) for line in logs if "on replica 1" in line]
+    assert waits[0] >= front_replicas.PATIENCE_SECONDS
 
 
 def test_a_dying_replica_fails_what_it_was_running_and_its_queue_moves_on(tiny_model):

@@ -58,6 +58,7 @@ class Replicas:
 
     def submit(self, request: Request, sink: Sink, input_tokens: int) -> Ticket:
         with self._lock:
+            self._move_overdue()  # or newcomers would take every slot as it comes free
             number = self._choose(request)
             # With no replica up, the first one's loop is what tells the request so.
             return self.batchers[number or 0].submit(request, sink, input_tokens)
@@ -84,31 +85,29 @@ class Replicas:
     def _choose(self, request: Request) -> int | None:
         if not self.are_several:
             return 0
-        loads = {number: batcher.load for number, batcher in enumerate(self.batchers) if self.is_up[number]}
+        loads = self._loads()
         return self._placement.place(request, loads) if loads else None
+
+    def _loads(self) -> dict[int, int]:
+        return {number: batcher.load for number, batcher in enumerate(self.batchers) if self.is_up[number]}
 
     def _watch(self, number: int) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
             if self._probe(number):
-                self._fill_free_slots(number)
+                with self._lock:
+                    self._move_overdue()
 
-    def _fill_free_slots(self, number: int) -> None:
-        """Takes over the requests that have waited longest for a slot elsewhere."""
-        taker = self.batchers[number]
-        with self._lock:
-            while self.is_up[number] and taker.load < self._slots:
-                waiting = [(each.first_without_slot(), each) for each in self.batchers if each is not taker]
-                overdue = [
-                    (ticket, giver)
-                    for ticket, giver in waiting
-                    if ticket and time.monotonic() - ticket.queued_at >= PATIENCE_SECONDS
-                ]
-                if not overdue:
-                    return
-                ticket, giver = min(overdue, key=lambda each: each[0].queued_at)
-                if giver.give_up(ticket):
-                    self._placement.place(ticket.request, {number: taker.load})
-                    taker.enqueue(ticket)
+    def _move_overdue(self) -> None:
+        """Gives free slots to the requests that have waited longest for one on another replica."""
+        while self.are_several:
+            waiting = {ticket: each for each in self.batchers if (ticket := each.first_without_slot())}
+            ticket = min(waiting, key=lambda each: each.queued_at, default=None)
+            if ticket is None or time.monotonic() - ticket.queued_at < PATIENCE_SECONDS:
+                return
+            if not (free := {number: load for number, load in self._loads().items() if load < self._slots}):
+                return
+            if waiting[ticket].give_up(ticket):
+                self.batchers[self._placement.place(ticket.request, free)].enqueue(ticket)
 
     def _probe(self, number: int) -> bool:
         try:

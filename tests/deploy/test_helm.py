@@ -199,6 +199,11 @@ def test_only_what_shapes_the_artifact_exports_it_again():
         ({"settings": {"HF_NUM_CORES": 2}, "neuron": {"resource": "aws.amazon.com/neuroncore"}}, "a pod 1"),
         (scaling_with_a_queue_of(4), "no pod would be added"),
         (
+            scaling_with_a_queue_of(5) | {"settings": {"HF_BATCH_SIZE": 8, "MAX_CONCURRENT_REQUESTS": 12}},
+            "no pod would be added",
+        ),
+        ({"cache": SHARED, "autoscaling": {"enabled": True, "queuedPerPod": 128}}, "no pod would be added"),
+        (
             EXPORTING | {"settings": {"HF_NUM_CORES": 2, "NEURON_SHARD_BACKEND": "CPU"}},
             "export.enabled=false",
         ),

@@ -4,6 +4,7 @@ What is certainly otherwise is refused. What may be is returned as doubts, for a
 """
 
 import os
+import re
 from dataclasses import replace
 from functools import cached_property
 
@@ -18,6 +19,9 @@ from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.types import SetupError
 
 _SHORTEST_COMMIT = 7
+# Trainers and transformers add such tokens, and no prompt holds one.
+_UNUSED_ROLES = ("pad_token", "unk_token", "mask_token")
+_PADDING = re.compile(r"\W+pad\W+", re.IGNORECASE)  # even after the role has passed to another
 
 
 class ServedBase:
@@ -49,9 +53,11 @@ class ServedBase:
         wanted, manifest = settings.revision, self._checkpoint.manifest
         commit = (manifest.model_sha if manifest else self._checkpoint.source.sha) or ""
         is_commit = len(wanted) >= _SHORTEST_COMMIT and commit.startswith(wanted)
-        if is_commit or wanted == ((not manifest and self._options.revision) or "main") or not wanted:
+        can_choose = self._checkpoint.source.snapshot and not manifest
+        if is_commit or wanted == ((can_choose and self._options.revision) or "main") or not wanted:
             return []
-        return [f"was made for revision {wanted!r:.200} of its base, which --revision can choose"]
+        advice = "which --revision can choose" if can_choose else "which may not be the one that is served"
+        return [f"was made for revision {wanted!r:.200} of its base, {advice}"]
 
     def _check_text(self, source: Source) -> list[str]:
         home = self._checkpoint.holder_of(FAST, SETTINGS)
@@ -60,23 +66,31 @@ class ServedBase:
         theirs = TokenizerFiles.find(replace(self._checkpoint, source=source, base=home))
         if set(theirs.paths) <= set(self._files.paths):
             return []
-        own, served, doubts = theirs.chat_settings(), self._files.chat_settings(), []
-        # Trainers add a padding token, which no prompt holds.
-        if new := sorted(theirs.added_tokens() - self._tokens - {token_of(own, "pad_token")}):
-            shown = some([f"{token!r:.80}" for token in new])
-            if not self._files.needs_conversion:
-                raise SetupError(f"Its tokenizer adds {shown}, which the base model's lacks", MERGE_INSTEAD)
-            doubts.append(f"declares {shown}, which the base model's tokenizer may lack")
+        own, served = theirs.chat_settings(), self._files.chat_settings()
+        doubts = self._check_tokens(theirs, unused={token_of(own, role) for role in _UNUSED_ROLES})
         if named_templates(own) not in ({}, named_templates(served)):
             doubts.append("has its own chat template, and chats use the model's or --tokenizer-config-path's")
         if (ending := token_of(own, "eos_token")) not in (None, token_of(served, "eos_token")):
             doubts.append(f"ends its answers with {ending!r:.80}, so its requests may need that in `stop`")
         return doubts
 
+    def _check_tokens(self, files: TokenizerFiles, unused: set[str | None]) -> list[str]:
+        theirs = dict.fromkeys(files.added_tokens()) if self._files.needs_conversion else files.tokens()
+        used = [token for token in sorted(theirs) if token not in unused and not _PADDING.fullmatch(token)]
+        if new := [f"{token!r:.80}" for token in used if token not in self._tokens]:
+            if self._files.needs_conversion:
+                return [f"declares {some(new)}, which the base model's tokenizer may lack"]
+            raise SetupError(f"Its tokenizer adds {some(new)}, which the base model's lacks", MERGE_INSTEAD)
+        if moved := [f"{token!r:.80}" for token in used if theirs[token] not in (None, self._tokens[token])]:
+            raise SetupError(
+                f"Its tokenizer and the base model's differ in the ids of {some(moved)}", MERGE_INSTEAD
+            )
+        return []
+
     @cached_property
     def _files(self) -> TokenizerFiles:
         return TokenizerFiles.find(self._checkpoint, self._options.tokenizer_config_path)
 
     @cached_property
-    def _tokens(self) -> set[str]:
+    def _tokens(self) -> dict[str, int | None]:
         return self._files.tokens()

@@ -108,11 +108,11 @@ class TokenizerFiles:
             declared += load_definitive(self.vocabulary[0], settings).get_added_tokens_decoder().values()
         return {str(_content(token)) for token in declared if token}
 
-    def tokens(self) -> set[str]:
-        """The texts of all. Before a conversion, only the added ones are known."""
+    def tokens(self) -> dict[str, int | None]:
+        """Each text with its id. Before a conversion, only the texts of the added ones are known."""
         if self.needs_conversion:
-            return self.added_tokens()
-        return set(load_definitive(self.vocabulary[0], self.settings()).get_vocab())
+            return dict.fromkeys(self.added_tokens())
+        return dict(load_definitive(self.vocabulary[0], self.settings()).get_vocab())
 
     def chat_settings(self) -> Settings:
         """The template files and then the override win over tokenizer_config.json."""

@@ -57,15 +57,19 @@ def _plain(name: str) -> str:
 
 
 def _holds_same_weights(named: str, model_dir: Path) -> bool | None:
-    """Compares the tensors that both have in one dtype and shape, however they are split into files."""
+    """Compares the tensors of one name, however they are split into files."""
     if not os.path.isdir(named):
         return None
     theirs, ours = _samples(Path(named)), _samples(model_dir)
-    common = theirs.keys() & ours.keys()
-    return all(theirs[key] == ours[key] for key in common) if common else None
+    pairs = [(theirs[name], ours[name]) for name in theirs.keys() & ours.keys()]
+    alike = [left == right for (form, left), (other_form, right) in pairs if form == other_form]
+    if not all(alike):
+        return False
+    # A tensor in another dtype, or quantised, may be just the one that was trained.
+    return True if pairs and len(alike) == len(pairs) else None
 
 
-def _samples(folder: Path) -> dict[tuple[str, Tensor], bytes]:
+def _samples(folder: Path) -> dict[str, tuple[Tensor, bytes]]:
     """The first bytes of each tensor. Without torch, the safetensors library cannot give bfloat16."""
     samples = {}
     for path in folder.glob("model*.safetensors"):
@@ -76,5 +80,5 @@ def _samples(folder: Path) -> dict[tuple[str, Tensor], bytes]:
             for name, tensor in tensors.items():
                 start, end = header[name]["data_offsets"]
                 file.seek(data + start)
-                samples[name, tensor] = file.read(min(end - start, _SAMPLE_BYTES))
+                samples[name] = tensor, file.read(min(end - start, _SAMPLE_BYTES))
     return samples

@@ -1,5 +1,6 @@
 """An adapter must meet the weights and the tokens that it was trained with."""
 
+import json
 import shutil
 
 import pytest
@@ -62,6 +63,13 @@ def test_a_local_base_is_compared_however_it_is_split(adapter, tiny_model, tmp_p
     assert verdict(tiny_model(), adapter(base_model_name_or_path=str(tmp_path / "split")))[0] == status
 
 
+def test_tensors_that_match_do_not_vouch_for_those_in_another_dtype(adapter, tiny_model, tmp_path):
+    trained_on = Oracle(tiny_model()).model
+    trained_on.model.layers[-1].mlp.half().down_proj.weight.data += 0.01
+    trained_on.save_pretrained(tmp_path / "mixed")
+    assert verdict(tiny_model(), adapter(base_model_name_or_path=str(tmp_path / "mixed")))[0] == "warn"
+
+
 @pytest.mark.parametrize(
     ("named", "status"),
     [("org/Small-1B", "ok"), ("org/other", "warn"), ("/scratch/base", "warn"), ("", "warn")],
@@ -83,16 +91,27 @@ def test_a_revision_that_is_not_the_served_one_is_warned_of(adapter, hub, tiny_m
         assert verdict("org/base", folder, "--revision", "v2")[0] == "ok"
 
 
+def test_no_revision_can_be_chosen_in_a_folder(adapter, tiny_model):
+    status, text = verdict(tiny_model(), adapter(revision="v2"), "--revision", "v2")
+    assert status == "warn" and "'v2' of its base, which may not be the one that is served" in text
+
+
+def pad_with_the_end_token_after_all(tokenizer):
+    tokenizer.add_special_tokens({"pad_token": "[PAD]", "unk_token": "<unknown>", "mask_token": "<hidden>"})
+    tokenizer.pad_token = tokenizer.eos_token
+
+
 @pytest.mark.parametrize(
     ("change", "status", "said"),
     [
         (lambda tokenizer: None, "ok", "mine (rank 4)"),
         (lambda tokenizer: tokenizer.add_special_tokens({"pad_token": "[PAD]"}), "ok", "mine (rank 4)"),
+        (pad_with_the_end_token_after_all, "ok", "mine (rank 4)"),
         (lambda tokenizer: tokenizer.add_tokens(["<sql>"]), "fail", "Its tokenizer adds '<sql>'"),
         (lambda tokenizer: setattr(tokenizer, "chat_template", "Q:"), "warn", "its own chat template"),
         (lambda tokenizer: setattr(tokenizer, "eos_token", "<|eot|>"), "warn", "answers with '<|eot|>'"),
     ],
-    ids=["the same", "padding", "new token", "template", "end"],
+    ids=["the same", "padding", "unused", "new token", "template", "end"],
 )
 def test_a_tokenizer_that_was_saved_with_it_is_compared(adapter, tiny_model, change, status, said):
     tokenizer, folder = AutoTokenizer.from_pretrained(tiny_model()), adapter()
@@ -100,6 +119,22 @@ def test_a_tokenizer_that_was_saved_with_it_is_compared(adapter, tiny_model, cha
     tokenizer.save_pretrained(folder)
     found, text = verdict(tiny_model(), folder)
     assert found == status and said in text, text
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda ids: {"a": ids["b"], "b": ids["a"]}, "differ in the ids of 'a', 'b'"),
+        (lambda ids: {"SELECT": len(ids)}, "adds 'SELECT'"),
+    ],
+    ids=["swapped", "grown"],
+)
+def test_another_vocabulary_is_refused(adapter, tiny_model, change, said):
+    folder, content = adapter(), json.loads((tiny_model() / "tokenizer.json").read_text())
+    content["model"]["vocab"] |= change(content["model"]["vocab"])
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    status, text = verdict(tiny_model(), folder)
+    assert status == "fail" and said in text, text
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])

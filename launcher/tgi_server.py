@@ -15,7 +15,8 @@ from loguru import logger
 from launcher.commands.invocation import Invocation, require_model
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor
-from launcher.router.binary import find_router
+from launcher.router.binary import RouterBinary, find_router
+from launcher.router.command import check_router_takes_adapters
 from launcher.settings.flags import CommandLine, Typed
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
@@ -96,7 +97,10 @@ def _serve(settings: Settings, invocation: Invocation) -> int:
     is_under_tgi = "WORLD_SIZE" in os.environ  # its launcher sets this, even for one shard
     if is_under_tgi:
         _stop_with_parent()
-    slots_as_blocks = is_under_tgi and _router_counts_blocks()
+    router = find_router("auto", os.environ) if is_under_tgi else None  # its launcher says if there is none
+    if router:
+        check_router_takes_adapters(router, settings)
+    slots_as_blocks = router is not None and _counts_blocks(router)
     ensure_unused(options.socket_path)
     with phase("Preparing the model"):
         plan = prepare(options)
@@ -124,11 +128,8 @@ def _stop_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _router_counts_blocks() -> bool:
+def _counts_blocks(router: RouterBinary) -> bool:
     """A router that does not keeps to the slots only if it has --max-batch-size."""
-    router = find_router("auto", os.environ)
-    if not router:
-        return False  # its launcher will say so
     if not router.learns_blocks_from_shard and not os.environ.get("MAX_BATCH_SIZE"):
         raise SetupError(
             f"MAX_BATCH_SIZE is not set, and without it {router.version} would overfill the slots",

@@ -58,6 +58,7 @@ class Servicer:
         self._slots_as_blocks = config.slots_as_blocks and self._is_v3
         self._block_size = max(self._limits.max_total_tokens, _SMALLEST_BLOCK)
         self._states_special_tokens = self._is_v3
+        self._has_adapters = bool(config.lora_adapters)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, Method] = {
@@ -124,6 +125,11 @@ class Servicer:
 
     def _warmup(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         """Only agree on limits. The back end is warm already, and the batch need not even fit."""
+        if self._has_adapters and not self._is_v3:
+            raise RequestError(
+                "Adapters are loaded, and protocol v2 cannot choose one, so the base model would answer "
+                "every request. Use TGI's v3 router, or `neuron-shard serve --router builtin`"
+            )
         slots, max_input, max_total = self._limits
         asked_input = request.max_input_tokens if self._is_v3 else request.max_input_length
         total = request.max_total_tokens or max_total

@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from shard.server import HEALTH_PROBE_ID
 from shard.types import CachedBatch, GrammarType, Limits, Request, Sampling
 from shard.wire.client import ShardClient, ShardError
+from tests.support.adapters import three_adapters
 from tests.support.backends import FakeBackend
 from tests.support.models import BOS
 from tests.support.shards import finish, make_engine, run_alone, running_shard, serving_engine, wait_until
@@ -173,6 +174,14 @@ def test_v3_warmup_echoes_given_limits_and_chooses_the_others(v3):
 def test_warmup_refuses_limits_beyond_the_shards(client, limits, cause):
     with pytest.raises(ShardError, match=cause):
         warmup(client, *limits)
+
+
+def test_a_router_that_could_choose_no_adapter_fails_its_warmup(tiny_model):
+    with running_shard(tiny_model(), lora_adapters=three_adapters(tiny_model())) as path:
+        with ShardClient(path, "v2") as client, pytest.raises(ShardError, match="v2 cannot choose one"):
+            warmup(client)
+        with ShardClient(path, "v3") as client:
+            assert warmup(client).max_total_tokens == 256
 
 
 def test_slots_can_be_described_as_blocks(tiny_model):

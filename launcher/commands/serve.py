@@ -19,7 +19,7 @@ from launcher.process.restarts import HttpCommand, HttpSide
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor, without_secrets
 from launcher.router.binary import RouterBinary, find_router
-from launcher.router.command import RouterTuning, check_router_can_honour, router_command
+from launcher.router.command import RouterTuning, check_router_can_honour, drops_adapters, router_command
 from launcher.settings.hosting import DRAIN_SECONDS
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
@@ -129,6 +129,9 @@ def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
 
 def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
     router = None if choice in ("builtin", "none") else find_router(choice, os.environ)
+    if router and choice == "auto" and drops_adapters(router, settings):
+        logger.info(f"{router.version} is passed over, since it cannot choose an adapter")
+        router = None
     if router:
         check_router_can_honour(router, settings)
         logger.info(f"HTTP will be served by {router.version}, at {router.path}")

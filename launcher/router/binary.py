@@ -32,6 +32,12 @@ class RouterBinary:
         found = re.search(r"-v3 (\d+)\.(\d+)", self.version)
         return found is not None and (int(found[1]), int(found[2])) >= (2, 4)
 
+    @property
+    def sends_adapter_ids(self) -> bool:
+        """Protocol v2 has no field for one. It is spoken by the v2 router, and by all before 2.1."""
+        found = re.search(r"router (\d+)\.(\d+)", self.version)
+        return (int(found[1]), int(found[2])) >= (2, 1) if found else "-v2 " not in self.version
+
 
 def inherited_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if _INHERITED.fullmatch(name)}

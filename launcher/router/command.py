@@ -49,7 +49,21 @@ class RouterCommand:
     cwd: Path
 
 
+def drops_adapters(router: RouterBinary, settings: Settings) -> bool:
+    return bool(settings.value("lora_adapters")) and not router.sends_adapter_ids
+
+
+def check_router_takes_adapters(router: RouterBinary, settings: Settings) -> None:
+    if drops_adapters(router, settings):
+        raise SetupError(
+            f"{router.version} cannot pass on a request's choice from {settings.spell('lora_adapters')}, "
+            "so the base model would answer them all",
+            "use `neuron-shard serve --router builtin`, or TGI's v3 router",
+        )
+
+
 def check_router_can_honour(router: RouterBinary, settings: Settings) -> None:
+    check_router_takes_adapters(router, settings)
     asked = [name for name in settings.named_in(Group.HTTP, Group.ROUTER) if name not in _NOT_FLAGS]
     lacking = [name for name in asked if BY_NAME[name].flags[0] not in router.flags]
     if lacking:

@@ -23,7 +23,7 @@ from tests.support.models import SMOLLM2, assert_greedy, real_model
 from tests.support.neuron import library_env
 from tests.support.peers import peer
 from tests.support.routers import ROUTERS, stream_tokens
-from tests.support.servers import HTTP_SIDES, router_for, serving
+from tests.support.servers import router_for, serving
 
 pytestmark = pytest.mark.slow
 
@@ -168,7 +168,7 @@ def adapted(tiny_model):
     return flags, plan, expected
 
 
-@pytest.mark.parametrize("side", HTTP_SIDES)
+@pytest.mark.parametrize("side", ["builtin", "v3"])  # protocol v2 cannot choose an adapter
 def test_native_replicas_with_adapters_give_the_tokens_of_one_plain_cpu_shard(
     tiny_model, adapted, tmp_path, side
 ):

@@ -14,6 +14,7 @@ from launcher.address import Address
 from launcher.commands.serve import curl_line, note_completions
 from shard.config import ShardConfig
 from shard.wire.sockets import is_listening
+from tests.support.adapters import three_adapters
 from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving, wait_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD
@@ -194,6 +195,19 @@ def test_flags_alone_mean_serve_on_loopback_whatever_docker_calls_the_host(tiny_
         started = server.wait_until_ready().get("/started").json()
         assert {"--hostname=127.0.0.1", "--max-batch-size=3", "--max-input-tokens=50"} <= set(started["argv"])
         assert "HOSTNAME" not in started["env"]
+
+
+def test_a_router_that_cannot_choose_an_adapter_is_passed_over_or_refused(tiny_model, tmp_path):
+    write_router(tmp_path, version="text-generation-router-v2 3.3.7")
+    name, folder = three_adapters(tiny_model())[0]
+    flags = ["--model-id", tiny_model(), "--lora-adapters", f"{name}={folder}"]
+    env = {"PATH": tmp_path, "STAND_IN_APPENDS": 1}
+    with serving(*flags, "--router", "auto", env=env, command=FAST_NEURON_SHARD) as server:
+        assert name in [model["id"] for model in server.get("/v1/models").json()["data"]]
+    with launched(*FAST_NEURON_SHARD, *flags, "--router", "tgi", env=env) as server:
+        assert server.wait() == 1
+        assert "the base model would answer them all" in server.output()
+        assert "Preparing" not in server.output()
 
 
 def test_with_no_router_the_log_says_how_to_start_one_and_what_is_unused(tiny_model):

@@ -76,11 +76,20 @@ def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, ver
         assert {level for level, _ in levels_and_texts(server.output())} == {"INFO"}
 
 
-def test_a_router_that_would_overfill_the_slots_is_refused_before_loading(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("env", "said"),
+    [
+        ({}, "give text-generation-launcher --max-batch-size"),
+        ({"MAX_BATCH_SIZE": 4, "LORA_ADAPTERS": "a=/a"}, "the base model would answer them all"),
+    ],
+    ids=["overfills the slots", "drops adapters"],
+)
+def test_a_router_that_would_go_wrong_is_refused_before_loading(tiny_model, tmp_path, env, said):
     write_router(tmp_path, version=V2_VERSION)
-    done = run_command("serve", tiny_model(), command=TGI_SERVER, env={"PATH": tmp_path, "WORLD_SIZE": 1})
+    env = {"PATH": tmp_path, "WORLD_SIZE": 1, **env}
+    done = run_command("serve", tiny_model(), command=TGI_SERVER, env=env)
     assert done.returncode == 1
-    assert "give text-generation-launcher --max-batch-size" in done.stderr
+    assert said in done.stderr
     assert "Preparing" not in done.stderr
 
 

@@ -73,8 +73,16 @@ def test_which_routers_count_the_shards_blocks(version, learns):
     )
 
 
+@pytest.mark.parametrize(
+    ("version", "sends"),
+    [("-v3 3.3.7", True), (" 2.1.0", True), (" 2.0.4", False), (" 1.4.5", False), ("-v2 3.3.7", False)],
+)
+def test_which_routers_pass_on_the_choice_of_an_adapter(version, sends):
+    assert RouterBinary("", f"text-generation-router{version}", frozenset()).sends_adapter_ids is sends
+
+
 @pytest.mark.parametrize("name", [ROUTER_V2, ROUTER_V3])
 def test_the_real_routers_have_every_flag_of_the_stand_in(name):
     router = find_router(str(peer(name)), clean_environment())
     assert set(FLAGS.split()) <= router.flags
-    assert router.learns_blocks_from_shard is (name == ROUTER_V3)
+    assert router.learns_blocks_from_shard is router.sends_adapter_ids is (name == ROUTER_V3)

@@ -27,7 +27,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--ranks", type=int, nargs=3, default=[8, 16, 32], metavar="N")
-    parser.add_argument("--turns", type=int, default=15, choices=range(1, 100), metavar="N")
+    parser.add_argument("--turns", type=int, default=75, choices=range(1, 100), metavar="N")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     return parser.parse_args()
 

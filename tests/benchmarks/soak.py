@@ -3,7 +3,7 @@
 The real launcher, HTTP side and shards serve with replicas, adapters, prefix reuse, chunks and speculation.
 Clients mix whole answers, hang-ups and bad input. The right answers come from a server that has only the
 adapters. By default the model is a stand-in, whose logits depend on every token in a slot and which fails if
-a slot changes its adapter. `--model cpu` runs a tiny real one, at a few times the cost.
+a slot changes its adapter. `--model cpu` runs a tiny real one.
 """
 
 import argparse
@@ -59,7 +59,8 @@ class Client:
 
     def post(self, body):
         reply = self._send("/generate", body)
-        return reply.status, json.loads(reply.read())
+        # TGI's router refuses a malformed body in plain text.
+        return reply.status, json.loads(reply.read()) if reply.status == 200 else reply.read()
 
     def token_ids(self, body):
         status, reply = self.post(body)

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from shard.logs import parse_line
 from shard.wire.client import ShardClient
+from tests.support.adapters import adapter_oracle, three_adapters
 from tests.support.models import oracle
 from tests.support.peers import TGI_LAUNCHER, peer
 from tests.support.servers import ROOT, free_port, is_gone, launched, router_for, run_command, wait_for
@@ -151,6 +152,19 @@ def test_tgis_launcher_serves_more_clients_than_slots(tgi_launcher, tiny_model, 
         assert reply.status_code == 200, reply.text
         tokens = [token["id"] for token in reply.json()["details"]["tokens"]]
         assert tokens == oracle(tiny_model()).greedy(tokenizer.encode(prompt).ids, len(tokens))
+
+
+def test_tgis_launcher_serves_adapters_as_peft_does(tgi_launcher, tiny_model):
+    adapters, prompt = dict(three_adapters(tiny_model())), "The capital of France is"
+    flags = "--lora-adapters", ",".join(map("=".join, adapters.items()))
+    ids = Tokenizer.from_file(str(tiny_model() / "tokenizer.json")).encode(prompt).ids
+    with tgi_launcher("v3", *flags, server_command=TGI_SERVER, HF_AUTO_CAST_TYPE="fp32") as server:
+        wait_until_healthy(server)
+        for name, folder in adapters.items():
+            reply = server.generate(prompt, max_new_tokens=12, adapter_id=name)
+            tokens = [token["id"] for token in reply.json()["details"]["tokens"]]
+            assert tokens == adapter_oracle(tiny_model(), folder).greedy(ids, len(tokens))
+            assert tokens != oracle(tiny_model()).greedy(ids, len(tokens))
 
 
 def test_a_shape_smaller_than_the_launchers_prefill_budget_starts(tgi_launcher):

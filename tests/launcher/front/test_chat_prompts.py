@@ -1,8 +1,10 @@
 """No message vanishes from a prompt, and a template's own tool format is used where it has one."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
 
+import jinja2
 import pytest
 
 from launcher.front.core.chat_prompts import ChatRequest, write_prompt
@@ -101,17 +103,32 @@ def test_every_message_reaches_the_prompt(template):
     assert lost_words(template) == []
 
 
+def prompt_of_transformers(template, chat, tools):
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    variables = {"messages": chat, "tools": tools, "documents": None, **SPECIAL}
+    return _compile_jinja_template(template).render(add_generation_prompt=True, **variables)
+
+
+def real_templates(tools):
+    """Those with which transformers can ask a question. Collections also hold templates for speech."""
+    usable = {}
+    for path in sorted(peer("chat-templates").glob("*.jinja")):
+        template = path.read_text()
+        with suppress(jinja2.TemplateError, TypeError):
+            prompt_of_transformers(template, [ASKED], tools)
+            usable[path.name] = template
+    assert len(set(usable.values())) >= 50
+    return usable.items()
+
+
 @pytest.mark.slow
 def test_every_message_reaches_the_prompt_of_each_real_template():
-    paths = sorted(peer("chat-templates").glob("*.jinja"))
-    assert len({path.read_text() for path in paths}) >= 50
-    assert {path.name: lost for path in paths if (lost := lost_words(path.read_text()))} == {}
+    assert {name: lost for name, template in real_templates(None) if (lost := lost_words(template))} == {}
 
 
 @pytest.mark.slow
 def test_a_real_template_with_its_own_format_gives_the_prompt_of_transformers():
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
     call = {
         "id": "abc123def",
         "type": "function",
@@ -119,13 +136,11 @@ def test_a_real_template_with_its_own_format_gives_the_prompt_of_transformers():
     }
     chat = [ASKED, say("assistant", "", tool_calls=[call]), say("tool", "Sun", tool_call_id="abc123def")]
     openings = set()
-    for path in peer("chat-templates").glob("*.jinja"):
-        ours = prompt(path.read_text(), chat)
+    for name, template in real_templates([WEATHER]):
+        ours = prompt(template, chat)
         if ours.calls.is_native:
             openings.add(ours.calls.opening.strip())
-            variables = {"messages": chat, "tools": [WEATHER], "documents": None, **SPECIAL}
-            theirs = _compile_jinja_template(path.read_text()).render(add_generation_prompt=True, **variables)
-            assert ours.text == theirs, path.name
+            assert ours.text == prompt_of_transformers(template, chat, [WEATHER]), name
     assert openings >= {"<tool_call>", "[TOOL_CALLS]", ""}
 
 
@@ -173,6 +188,11 @@ def test_a_past_call_with_no_arguments_has_an_empty_object(arguments):
 def test_a_template_that_shows_no_message_is_an_error():
     with pytest.raises(ApiError, match="leaves out a message of the role `user`"):
         prompt("{{ bos_token }}", [ASKED])
+
+
+def test_a_template_that_calls_another_programs_function_is_an_error_that_names_it():
+    with pytest.raises(ApiError, match="'pronounce' is undefined"):
+        prompt("{{ pronounce(messages[0].content) }}", [ASKED])
 
 
 @pytest.mark.parametrize("words", ["It is\n", "It is ", "It is\n\n\t", "It is"])

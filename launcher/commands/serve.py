@@ -18,11 +18,10 @@ from launcher.process.children import python_module
 from launcher.process.restarts import HttpCommand, HttpSide
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor, without_secrets
-from launcher.router.binary import RouterBinary, find_router
-from launcher.router.command import RouterTuning, check_router_can_honour, drops_adapters, router_command
+from launcher.router.choice import DEFAULT_ROUTER, choose_router
+from launcher.router.command import RouterTuning, router_command
 from launcher.settings.hosting import DRAIN_SECONDS
 from launcher.settings.resolve import Settings
-from launcher.settings.setting import Group
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.replicas.identity import socket_paths
@@ -33,7 +32,7 @@ _EXAMPLE_PROMPT = "The capital of France is"
 
 @dataclass(frozen=True)
 class Serving:
-    router: str = "auto"
+    router: str = DEFAULT_ROUTER
     hostname: str = HttpConfig.hostname
     port: int = HttpConfig.port
     graceful_termination_timeout: float = DRAIN_SECONDS
@@ -43,7 +42,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
     serving, options = settings.fill(Serving), settings.options()
     # Whatever can be checked at once comes before the minutes that a model may take.
-    router = _choose_router(serving.router, settings)
+    router = choose_router(serving.router, settings)
     address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
     if address and not router and settings.value("otlp_endpoint"):
         require_sdk()
@@ -125,27 +124,6 @@ def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
     url = f"{address.url}/generate"
     return f"curl {repr(url) if '[' in url else url} -H 'Content-Type: application/json'{key} -d '{body}'"
-
-
-def _choose_router(choice: str, settings: Settings) -> RouterBinary | None:
-    router = None if choice in ("builtin", "none") else find_router(choice, os.environ)
-    if router and choice == "auto" and drops_adapters(router, settings):
-        logger.info(f"{router.version} is passed over, since it cannot choose an adapter")
-        router = None
-    if router:
-        check_router_can_honour(router, settings)
-        logger.info(f"HTTP will be served by {router.version}, at {router.path}")
-        return router
-    if choice == "none":
-        unused = [name for name in settings.named_in(Group.HTTP, Group.ROUTER) if name != "router"]
-        reason = f"With {settings.spell('router')} there is no HTTP side."
-    else:
-        unused = settings.named_in(Group.ROUTER)
-        reason = "Only TGI's router has that setting, and the built-in front is in use."
-        logger.info("HTTP will be served by the built-in front")
-    if unused:
-        logger.warning(f"Ignoring {', '.join(map(settings.spell, unused))}. {reason}")
-    return None
 
 
 def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds: float) -> HttpConfig:

@@ -76,6 +76,9 @@ class ShardConfig:
     decode_buckets: tuple[int, ...] | None = None
 
     lora_adapters: tuple[tuple[str, str], ...] = ()  # each adapter's name and its local folder
+    # For each adapter whose chat template, special tokens or generation config are not the model's: its name,
+    # and a folder that holds those as `model_dir` would.
+    adapter_tokenizers: tuple[tuple[str, str], ...] = ()
     # The room for adapters in the native engine's graphs, which may be more than those above need.
     max_loras: int = shapes_graphs(
         0, "Adapters that the native engine's graphs have room for", most=MAX_LORAS, engines=("native",)

@@ -30,6 +30,7 @@ class HttpConfig:
     drain_seconds: float | None = None
 
     # The built-in front only.
+    prefix_scope: str = "caller"  # or "shared", for one scope of prefix reuse for all callers
     served_model_name: tuple[str, ...] = ()  # further names of the model; OpenAI's routes show the first
     reasoning: bool = False  # whether a model's thinking goes to `reasoning_content`
     generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says

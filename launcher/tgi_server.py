@@ -15,9 +15,10 @@ from loguru import logger
 from launcher.commands.invocation import Invocation, require_model
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor
-from launcher.router.binary import RouterBinary, find_router
+from launcher.router.binary import RouterBinary, router_on_path
 from launcher.router.command import check_router_takes_adapters
 from launcher.settings.flags import CommandLine, Typed
+from launcher.settings.front import leave_http_to_tgi
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard.config import ShardConfig
@@ -48,6 +49,8 @@ def _run(argv: list[str], invocation: Invocation) -> int:
     settings = invocation.read_settings(flags, _GROUPS)
     if args.command == "download-weights":
         settings.notes.clear()  # `serve` follows, and says the same
+    else:
+        leave_http_to_tgi(settings)
     require_model(settings)
 
     if args.command == "download-weights":
@@ -97,7 +100,7 @@ def _serve(settings: Settings, invocation: Invocation) -> int:
     is_under_tgi = "WORLD_SIZE" in os.environ  # its launcher sets this, even for one shard
     if is_under_tgi:
         _stop_with_parent()
-    router = find_router("auto", os.environ) if is_under_tgi else None  # its launcher says if there is none
+    router = router_on_path(os.environ) if is_under_tgi else None  # its launcher says if there is none
     if router:
         check_router_takes_adapters(router, settings)
     slots_as_blocks = router is not None and _counts_blocks(router)

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shard.types import SetupError
@@ -43,15 +43,18 @@ def inherited_environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if _INHERITED.fullmatch(name)}
 
 
-def find_router(choice: str, environ: Mapping[str, str]) -> RouterBinary | None:
-    """`choice` is `auto`, `tgi`, a command or a path. None means that `auto` found no router."""
-    is_tgi = choice.lower() == "tgi"
-    names = NAMES if choice == "auto" or is_tgi else (os.path.expanduser(choice),)
+def router_on_path(environ: Mapping[str, str], names: Sequence[str] = NAMES) -> RouterBinary | None:
     for name in names:
         if found := shutil.which(name, path=environ.get("PATH")):
             return _inspect(os.path.abspath(found), environ)
-    if choice == "auto":
-        return None
+    return None
+
+
+def find_router(choice: str, environ: Mapping[str, str]) -> RouterBinary:
+    """`choice` is `tgi`, a command or a path."""
+    is_tgi = choice.lower() == "tgi"
+    if router := router_on_path(environ, NAMES if is_tgi else [os.path.expanduser(choice)]):
+        return router
     if is_tgi:
         raise SetupError(
             f"TGI's router was chosen, and neither {' nor '.join(NAMES)} is on PATH",
@@ -59,7 +62,7 @@ def find_router(choice: str, environ: Mapping[str, str]) -> RouterBinary | None:
         )
     raise SetupError(
         f"The router {choice} is not an executable file",
-        "give --router the path of text-generation-router, or one of auto, builtin, tgi and none",
+        "give --router the path of text-generation-router, or one of builtin, tgi and none",
     )
 
 

@@ -5,19 +5,16 @@ import os
 from loguru import logger
 
 from launcher.router.binary import RouterBinary, find_router
-from launcher.router.command import check_router_can_honour, drops_adapters
+from launcher.router.command import check_router_can_honour
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 
-DEFAULT_ROUTER = "auto"
+DEFAULT_ROUTER = "builtin"
 
 
 def choose_router(choice: str, settings: Settings) -> RouterBinary | None:
-    router = None if choice in ("builtin", "none") else find_router(choice, os.environ)
-    if router and choice == "auto" and drops_adapters(router, settings):
-        logger.info(f"{router.version} is passed over, since it cannot choose an adapter")
-        router = None
-    if router:
+    if choice not in ("builtin", "none"):
+        router = find_router(choice, os.environ)
         check_router_can_honour(router, settings)
         logger.info(f"HTTP will be served by {router.version}, at {router.path}")
         return router

@@ -49,12 +49,8 @@ class RouterCommand:
     cwd: Path
 
 
-def drops_adapters(router: RouterBinary, settings: Settings) -> bool:
-    return bool(settings.value("lora_adapters")) and not router.sends_adapter_ids
-
-
 def check_router_takes_adapters(router: RouterBinary, settings: Settings) -> None:
-    if drops_adapters(router, settings):
+    if settings.value("lora_adapters") and not router.sends_adapter_ids:
         raise SetupError(
             f"{router.version} cannot pass on a request's choice from {settings.spell('lora_adapters')}, "
             "so the base model would answer them all",

@@ -1,24 +1,41 @@
 """Which HTTP side the settings call for."""
 
-from launcher.settings.resolve import Given, Settings
+from launcher.settings.resolve import Settings
 from shard.types import SetupError
 
 BUILT_IN_ONLY = ("served_model_name", "reasoning", "generation_defaults")
 
 
 def settle_front(settings: Settings) -> None:
-    """A setting that TGI's router lacks makes `auto` take the built-in front, and refuses a named router."""
+    """Refuses TGI's router together with a setting that only the built-in front honours."""
     for name in BUILT_IN_ONLY:
         if not settings.value(name):  # a switch that is off asks nothing of any router
             settings.given.pop(name, None)
     asked = [name for name in BUILT_IN_ONLY if name in settings.given]
-    router = settings.value("router") or "auto"
-    if asked and router == "auto":
-        settings.given["router"] = Given("builtin", settings.given[asked[0]].origin)
-    elif asked and router not in ("builtin", "none"):
+    router = settings.value("router") or "builtin"
+    if asked and router not in ("builtin", "none"):
         raise SetupError(
             f"Only the built-in front honours {' and '.join(map(settings.spell, asked))}, and "
             f"{settings.spell('router')} chooses TGI's router",
             "remove one of them, or use --router builtin",
         )
     settings.serves_http = router != "none"
+    if router != "builtin":
+        leave_http_to_tgi(settings)
+
+
+def leave_http_to_tgi(settings: Settings) -> None:
+    """Its protocol does not say who calls, so the shard cannot keep one caller's prefixes from another."""
+    settings.tgi_router = True
+    if settings.value("prefix_scope") == "caller":
+        raise SetupError(
+            f"{settings.spell('prefix_scope')} needs the built-in front, as TGI's router hides who calls",
+            "use `neuron-shard serve --router builtin`, or remove it and turn reuse off with "
+            "--no-prefix-caching",
+        )
+    is_chosen = settings.given.pop("prefix_scope", None)
+    if not is_chosen and settings.value("prefix_caching") is not False:
+        settings.notes.append(
+            "TGI's router hides who calls, so prefix reuse has one scope for all callers, and the speed of "
+            "a reply can tell one what another has sent. --no-prefix-caching turns reuse off."
+        )

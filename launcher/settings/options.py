@@ -61,6 +61,8 @@ class Options:
     graph_settings: Mapping[str, object] = field(default_factory=dict)
     # Whether our launcher runs the HTTP side. Other gRPC clients expect their first token from Prefill.
     serves_http: bool = False
+    # Whether HTTP is left to TGI's router: ours, its own launcher's, or one that the operator starts.
+    tgi_router: bool = False
     lora_adapters: tuple[AdapterChoice, ...] = ()
     served_model_name: tuple[str, ...] = ()
     replicas: int | Literal["auto"] = 1

@@ -16,6 +16,7 @@ from shard.types import SetupError
 
 Record = TypeVar("Record")
 HIDDEN = "(hidden)"
+_CONTEXT = ("sagemaker", "serves_http", "tgi_router", "single_shard", "opened")
 
 
 class Given(NamedTuple):
@@ -30,6 +31,7 @@ class Settings:
     secrets: list[str] = field(default_factory=list, repr=False)
     sagemaker: bool = False
     serves_http: bool = False
+    tgi_router: bool = False
     single_shard: bool = False
     opened: Opened = field(default=None, repr=False)
 
@@ -51,9 +53,7 @@ class Settings:
 
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
-        context = {
-            name: getattr(self, name) for name in ("sagemaker", "serves_http", "single_shard", "opened")
-        }
+        context = {name: getattr(self, name) for name in _CONTEXT}
         declared = {
             name: each.value
             for name, each in self.given.items()

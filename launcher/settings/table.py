@@ -105,15 +105,18 @@ TABLE: tuple[Setting, ...] = (
             "What a watermark adds to those logits.", "2"),
 
     own("router", HTTP, router,
-        "auto, builtin, tgi, none, or the path of TGI's router; tgi takes one from PATH, and auto does so "
-        "unless there is none or a setting needs builtin.", "auto"),
+        "builtin (also written auto), tgi for TGI's router from PATH, the path of TGI's router, or none.",
+        "builtin"),
     setting("hostname", HTTP, host, "The address to listen on. HOSTNAME counts only if it is an IP address.",
             "127.0.0.1"),
     setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
             also="-p", variable="SAGEMAKER_BIND_TO_PORT", fallbacks="PORT"),
-    setting("api_key", HTTP, api_key, "Require this bearer token. Prefer the variable: ps shows flags.",
+    setting("api_key", HTTP, api_key,
+            "Require this bearer token on every route but /health, /ping and /metrics. "
+            "Prefer the variable: ps shows flags.",
             secret=True),
-    setting("cors_allow_origin", HTTP, origins, "Origins that browsers may call from; may be repeated.", "*"),
+    setting("cors_allow_origin", HTTP, origins,
+            "Origins whose pages may call the server from a browser, or * for all; may be repeated.", "none"),
     setting("max_concurrent_requests", HTTP, count,
             "Requests running or queued before 429. Past 64 slots, the default is twice the slots.", "128"),
     setting("max_best_of", HTTP, count, "The largest best_of.", "2"),
@@ -122,6 +125,10 @@ TABLE: tuple[Setting, ...] = (
     setting("max_client_batch_size", HTTP, count, "Prompts in one completion request.", "4"),
     setting("payload_limit", HTTP, count, "Bytes in a request body before 413.", "2000000"),
     setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools.", "off"),
+    own("prefix_scope", HTTP, choice("caller", "shared"),
+        "Whose prefixes a request may reuse. caller: those of its API key, or else of its client address, "
+        "narrowed by its prompt_cache_key or cache_salt, or else its user. shared: anyone's, for callers "
+        "who trust each other. Behind TGI's router it is always shared.", "caller"),
     own("served_model_name", HTTP, served_names,
         f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
     own("reasoning", HTTP, boolean, f"Return a model's thinking as reasoning_content. {_BUILT_IN}", "off"),

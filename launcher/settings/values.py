@@ -181,4 +181,5 @@ def api_key(value: str) -> str:
 
 
 def router(value: str) -> str:
-    return value.lower() if value.lower() in ("auto", "builtin", "tgi", "none") else value
+    words = {"auto": "builtin", "builtin": "builtin", "tgi": "tgi", "none": "none"}
+    return words.get(value.lower(), value)

@@ -1,19 +1,19 @@
 import pytest
 
-from launcher.router.binary import RouterBinary, find_router
+from launcher.router.binary import RouterBinary, find_router, router_on_path
 from shard.types import SetupError
 from tests.support.peers import ROUTER_V2, ROUTER_V3, peer
 from tests.support.servers import clean_environment
 from tests.support.stand_in_router import FLAGS, write_router
 
 
-def test_auto_takes_a_router_from_path_and_prefers_the_plain_name(tmp_path):
+def test_on_path_the_plain_name_is_preferred(tmp_path):
     environ = {"PATH": str(tmp_path)}
-    assert find_router("auto", environ) is None
+    assert router_on_path(environ) is None
     v2 = write_router(tmp_path, "text-generation-router-v2")
-    assert find_router("auto", environ).path == str(v2)
+    assert router_on_path(environ).path == str(v2)
     plain = write_router(tmp_path)
-    assert find_router("auto", environ).path == str(plain)
+    assert router_on_path(environ).path == str(plain)
 
 
 @pytest.mark.parametrize("word", ["tgi", "TGI"])
@@ -41,7 +41,7 @@ def test_a_router_without_its_python_library_is_explained(tmp_path):
         "#!/bin/sh\necho 'error while loading shared libraries: libpython3.11.so.1.0' >&2; exit 127"
     )
     with pytest.raises(SetupError, match=r"does not run.*put libpython3\.11 on LD_LIBRARY_PATH"):
-        find_router("auto", {"PATH": str(tmp_path)})
+        find_router("tgi", {"PATH": str(tmp_path)})
 
 
 def test_a_router_for_another_machine_is_explained(tmp_path):

@@ -68,7 +68,7 @@ def test_the_prefill_budget_stays_within_what_the_router_accepts(command_for, as
         if row.group in (Group.HTTP, Group.ROUTER)
         and row.flags
         and not row.secret
-        and row.name not in BUILT_IN_ONLY
+        and row.name not in (*BUILT_IN_ONLY, "prefix_scope")
     ][1:],
     ids=lambda row: row.name,
 )

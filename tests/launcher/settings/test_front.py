@@ -29,8 +29,8 @@ def test_they_reach_the_front():
 
 
 @pytest.mark.parametrize("flags", BUILT_IN_ONLY)
-def test_auto_takes_the_built_in_front_and_a_named_router_is_refused(flags):
-    assert settled(*flags).value("router") == settled(*flags, "--router", "AUTO").value("router") == "builtin"
+def test_tgis_router_is_refused_with_them(flags):
+    assert settled(*flags, "--router", "AUTO").value("router") == "builtin"
     assert settled(*flags, "--router", "none").serves_http is False
     with pytest.raises(SetupError, match=f"Only the built-in front honours {flags[0]}"):
         settled(*flags, "--router", "tgi")
@@ -38,3 +38,22 @@ def test_auto_takes_the_built_in_front_and_a_named_router_is_refused(flags):
 
 def test_a_switch_that_is_off_asks_nothing_of_the_router():
     assert list(settled("--router", "tgi", NEURON_SHARD_REASONING="false").given) == ["router"]
+
+
+@pytest.mark.parametrize("router", ["tgi", "/opt/router", "none"])
+def test_tgis_router_has_one_scope_of_prefix_reuse(router):
+    unasked = settled("--router", router)
+    assert unasked.options().tgi_router
+    [note] = unasked.notes
+    assert "one scope for all" in note and "--no-prefix-caching" in note
+    assert settled("--router", router, "--prefix-scope", "shared").notes == []
+    assert settled("--router", router, "--no-prefix-caching").notes == []
+    with pytest.raises(SetupError, match="NEURON_SHARD_PREFIX_SCOPE=caller needs the built-in front"):
+        settled("--router", router, NEURON_SHARD_PREFIX_SCOPE="caller")
+
+
+@pytest.mark.parametrize(("flags", "scope"), [([], "caller"), (["--prefix-scope", "Shared"], "shared")])
+def test_the_built_in_front_is_told_the_scope(flags, scope):
+    settings = settled(*flags)
+    assert settings.fill(HttpConfig, socket_path="", model_id="", tokenizer_dir="").prefix_scope == scope
+    assert (settings.options().tgi_router, settings.notes) == (False, [])

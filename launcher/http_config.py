@@ -36,6 +36,7 @@ class HttpConfig:
     generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says
     otlp_endpoint: str | None = None
     otlp_service_name: str | None = None
+    adapter_tokenizers: tuple[tuple[str, str], ...] = ()  # as in ShardConfig
     replica_sockets: tuple[str, ...] = ()  # of all the replicas, where there are several
 
     def to_json(self) -> str:
@@ -44,4 +45,5 @@ class HttpConfig:
     @classmethod
     def from_json(cls, text: str) -> "HttpConfig":
         fields = json.loads(text)
+        fields["adapter_tokenizers"] = [*map(tuple, fields["adapter_tokenizers"])]
         return cls(**fields | {name: tuple(each) for name, each in fields.items() if isinstance(each, list)})

@@ -13,17 +13,20 @@ SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 WORKDIR /opt/neuron-shard
 
 COPY --from=tgi /usr/local/bin/text-generation-router /usr/local/bin/text-generation-router
-COPY pyproject.toml README.md LICENSE source/
+COPY pyproject.toml setup.py README.md LICENSE source/
 COPY launcher source/launcher
 COPY shard source/shard
 
 # --build-arg EXTRAS=[tracing] adds what --otlp-endpoint needs behind the built-in front.
 ARG EXTRAS=""
+# --build-arg GIT_SHA=$(git rev-parse HEAD) is the commit that /info gives.
+ARG GIT_SHA=""
 # The base has the SDK, whose packages work only as a set, so pip may add to them but not move them.
 # The last three commands fail the build if the router, the launcher or its children cannot start.
 RUN pip list --format=freeze \
         | grep -iE '^(torch|torch.xla|transformers|numpy|protobuf|[a-z_-]*neuron[a-z_-]*)==' > sdk.txt \
-    && pip install --no-cache-dir --constraint sdk.txt "./source${EXTRAS}" \
+    && NEURON_SHARD_BUILD_COMMIT="${GIT_SHA}" \
+        pip install --no-cache-dir --constraint sdk.txt "./source${EXTRAS}" \
     && rm -r source \
     && text-generation-router --version \
     && neuron-shard --version \

@@ -1,3 +1,3 @@
 """A gRPC shard that speaks Text Generation Inference's protocol."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

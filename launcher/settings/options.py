@@ -64,6 +64,7 @@ class Options:
     # Whether HTTP is left to TGI's router: ours, its own launcher's, or one that the operator starts.
     tgi_router: bool = False
     lora_adapters: tuple[AdapterChoice, ...] = ()
+    confirm_adapters: tuple[str, ...] = ()
     served_model_name: tuple[str, ...] = ()
     replicas: int | Literal["auto"] = 1
     single_shard: bool = False  # whether the command can start no replicas

@@ -58,6 +58,9 @@ TABLE: tuple[Setting, ...] = (
     setting("lora_adapters", MODEL, adapters,
             "LoRA adapters for requests to choose between: NAME=FOLDER or [NAME=]HUB_ID[@REVISION], "
             "separated by commas."),
+    own("confirm_adapters", MODEL, served_names,
+        "Adapters, by name, that you know to fit the served model although they name another base or one "
+        "that cannot be checked; may be repeated."),
 
     own("backend", SHAPE, choice("auto", "neuron", "cpu"),
         "auto, neuron or cpu; auto takes Neuron where there is a device.", "auto"),
@@ -128,7 +131,7 @@ TABLE: tuple[Setting, ...] = (
     own("prefix_scope", HTTP, choice("caller", "shared"),
         "Whose prefixes a request may reuse. caller: those of its API key, or else of its client address, "
         "narrowed by its prompt_cache_key or cache_salt, or else its user. shared: anyone's, for callers "
-        "who trust each other. Behind TGI's router it is always shared.", "caller"),
+        "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared.", "caller"),
     own("served_model_name", HTTP, served_names,
         f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
     own("reasoning", HTTP, boolean, f"Return a model's thinking as reasoning_content. {_BUILT_IN}", "off"),

@@ -18,7 +18,7 @@ from launcher.process.supervisor import Supervisor
 from launcher.router.binary import RouterBinary, router_on_path
 from launcher.router.command import check_router_takes_adapters
 from launcher.settings.flags import CommandLine, Typed
-from launcher.settings.front import leave_http_to_tgi
+from launcher.settings.front import leave_http_to_tgi, refuse_unchecked_key
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard.config import ShardConfig
@@ -34,7 +34,13 @@ _RENAMED = {"--uds-path": "--shard-uds-path", "--logger-level": "--log-level"}
 _ROUTINE_VALUES = ("--extension", "--otlp-service-name", "--otlp-endpoint")
 _ROUTINE_SWITCHES = ("--merge-lora", "--auto-convert")
 _GROUPS = (Group.MODEL, Group.SHAPE, Group.SHARD, Group.LOGS, Group.REFUSED)
+_PROTECTIONS = ("api_key", "prefix_scope")  # of the HTTP side, which are read so that none is lost unseen
 _TGI_DEFAULT_PREFILL_TOKENS = 4096
+_TGIS_DEFAULTS = (
+    "TGI's launcher starts the router with TGI's own defaults: it listens on every interface, lets any web "
+    "page call it, leaves /info open to callers without the key, and logs parts of requests. "
+    "`neuron-shard serve --router tgi` starts the same router with ours."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,15 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str], invocation: Invocation) -> int:
     args = _read(argv)
     flags = [Typed("--model-id", args.model), *args.typed]
-    settings = invocation.read_settings(flags, _GROUPS)
     if args.command == "download-weights":
+        settings = invocation.read_settings(flags, _GROUPS)
         settings.notes.clear()  # `serve` follows, and says the same
-    else:
-        leave_http_to_tgi(settings)
-    require_model(settings)
-
-    if args.command == "download-weights":
+        require_model(settings)
         return _download(settings, args)
+    settings = invocation.read_settings(flags, (*_GROUPS, *_PROTECTIONS))
+    require_model(settings)
     return _serve(settings, invocation)
 
 
@@ -96,10 +100,15 @@ def _serve(settings: Settings, invocation: Invocation) -> int:
     from launcher.commands.serve import note_completions, router_flags
     from launcher.plan.preparation import prepare
 
-    options = settings.options()
     is_under_tgi = "WORLD_SIZE" in os.environ  # its launcher sets this, even for one shard
+    key = settings.given.get("api_key")
+    if not (is_under_tgi and key and key.origin == "API_KEY"):  # which that launcher gives to its router
+        refuse_unchecked_key(settings)
+    leave_http_to_tgi(settings)
+    options = settings.options()
     if is_under_tgi:
         _stop_with_parent()
+        logger.info(_TGIS_DEFAULTS)
     router = router_on_path(os.environ) if is_under_tgi else None  # its launcher says if there is none
     if router:
         check_router_takes_adapters(router, settings)

@@ -33,7 +33,7 @@ class Invocation:
         start_logging("INFO", self._style)
 
     def read_settings(
-        self, flags: Sequence[Typed], groups: Collection[Group], keep_stdout_clean: bool = False
+        self, flags: Sequence[Typed], groups: Collection[Group | str], keep_stdout_clean: bool = False
     ) -> Settings:
         """JSON logs go to stdout, so a command that prints its result there logs text to stderr."""
         tidy_environment()

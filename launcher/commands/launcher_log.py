@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from launcher.settings.resolve import HIDDEN, Settings, show
+from launcher.settings.flags import HIDDEN
+from launcher.settings.resolve import Settings, show
 from launcher.settings.table import BY_NAME
 from shard import __version__
 from shard.config import ShardConfig
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from launcher.plan.preparation import Plan
 
 _SHORTEST_SECRET = 6  # replacing a shorter one would garble ordinary words
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+# A URL's credentials, and a key or a token that a lost line break or space has put into another value.
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)|((?<=API_KEY=)|(?<=_TOKEN=))(?!\(hidden\))\S+")
 _PACKAGES = (
     "torch",
     "transformers",
@@ -103,7 +105,7 @@ def _redacted(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
-    return _URL_CREDENTIALS.sub(HIDDEN, text)
+    return _CREDENTIALS.sub(HIDDEN, text)
 
 
 def _version(package: str) -> str:

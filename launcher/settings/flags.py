@@ -11,7 +11,9 @@ from launcher.settings.table import TABLE
 from launcher.settings.values import Parser, is_boolean, tidy
 from shard.types import SetupError
 
+HIDDEN = "(hidden)"
 _SWITCHES = {flag for row in TABLE if row.is_switch for flag in row.flags}
+_SECRETS = [flag for row in TABLE if row.secret for flag in row.flags]
 
 
 class UsageError(SetupError):
@@ -98,12 +100,13 @@ class CommandLine(argparse.ArgumentParser):
         return words
 
     def _unknown_flag(self, word: str) -> UsageError:
-        flag = re.split(r"[=,\s]", word)[0]
+        flag = re.split(r"[=,:\s]", word)[0]
         if flag in self._option_string_actions:  # an easy slip in a container's list of arguments
             return UsageError(
                 f"{flag} and what follows it came as one argument",
                 f'give each flag and each value as its own, as in ["{flag}", "VALUE"]',
             )
+        flag = next((f"{secret}{HIDDEN}" for secret in _SECRETS if flag.startswith(secret)), flag)
         close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.75)
         return UsageError(f"Unknown flag {flag}", f"use {close[0]}" if close else self._see_help())
 

@@ -1,5 +1,7 @@
 """Which HTTP side the settings call for."""
 
+from loguru import logger
+
 from launcher.settings.resolve import Settings
 from shard.types import SetupError
 
@@ -20,8 +22,19 @@ def settle_front(settings: Settings) -> None:
             "remove one of them, or use --router builtin",
         )
     settings.serves_http = router != "none"
+    if router == "none":
+        refuse_unchecked_key(settings)
     if router != "builtin":
         leave_http_to_tgi(settings)
+
+
+def refuse_unchecked_key(settings: Settings) -> None:
+    if settings.value("api_key"):
+        raise SetupError(
+            f"Nothing would check {settings.spell('api_key')}, as this command starts no HTTP side",
+            "give the key only to the router that you put before it, or use `neuron-shard serve` with its "
+            "built-in front",
+        )
 
 
 def leave_http_to_tgi(settings: Settings) -> None:
@@ -35,7 +48,7 @@ def leave_http_to_tgi(settings: Settings) -> None:
         )
     is_chosen = settings.given.pop("prefix_scope", None)
     if not is_chosen and settings.value("prefix_caching") is not False:
-        settings.notes.append(
+        logger.info(
             "TGI's router hides who calls, so prefix reuse has one scope for all callers, and the speed of "
             "a reply can tell one what another has sent. --no-prefix-caching turns reuse off."
         )

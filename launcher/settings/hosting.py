@@ -1,12 +1,14 @@
 """What the place that the server runs in, SageMaker or another container host, changes in its settings."""
 
 import contextlib
+import ipaddress
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.settings import values
 from launcher.settings.resolve import Given, Settings
+from shard.types import SetupError
 
 SAGEMAKER_PORT = 8080
 SAGEMAKER_MODEL_DIR = "/opt/ml/model"
@@ -17,6 +19,7 @@ DRAIN_SECONDS = 24.0
 ALL_INTERFACES = "0.0.0.0"
 
 _SAGEMAKER_VARIABLES = ("SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SM_MODEL_DIR", "SM_NUM_GPUS")
+_WEIGHTS = (".safetensors", ".bin", ".gguf")
 
 
 def is_sagemaker_host(environ: Mapping[str, str]) -> bool:
@@ -29,7 +32,7 @@ def is_sagemaker_host(environ: Mapping[str, str]) -> bool:
 
 def adapt_to_host(settings: Settings, environ: Mapping[str, str], is_bare_serve: bool) -> None:
     on_sagemaker = is_bare_serve and is_sagemaker_host(environ)
-    # HF_MODEL_ID alone is enough to try SageMaker's map on a laptop, but not to open it to the network.
+    # HF_MODEL_ID alone is enough to try SageMaker's map on a laptop.
     if on_sagemaker or (is_bare_serve and _read(environ, "HF_MODEL_ID")):
         settings.sagemaker = True
         _use_sagemaker_model(settings)
@@ -42,8 +45,24 @@ def adapt_to_host(settings: Settings, environ: Mapping[str, str], is_bare_serve:
         )
     if settings.value("container"):
         settings.given.setdefault("hostname", Given(ALL_INTERFACES, settings.given["container"].origin))
-    elif on_sagemaker:
-        settings.given.setdefault("hostname", Given(ALL_INTERFACES, "SageMaker"))
+        return
+    _drop_stray_address(settings)
+    if on_sagemaker and "hostname" not in settings.given:
+        settings.notes.append(
+            "This looks like SageMaker, which cannot reach a server on loopback. If it is, set "
+            "NEURON_SHARD_CONTAINER=1, as our images do."
+        )
+
+
+def _drop_stray_address(settings: Settings) -> None:
+    """Shells, schedulers and other servers set HOSTNAME, so it must not open a machine to the network."""
+    given = settings.given.get("hostname")
+    if given and given.origin == "HOSTNAME" and not ipaddress.ip_address(str(given.value)).is_loopback:
+        settings.notes.append(
+            f"Ignoring {settings.spell('hostname')}, which other programs set too. To listen there, use "
+            "--hostname or NEURON_SHARD_HOSTNAME."
+        )
+        del settings.given["hostname"]
 
 
 def failure_file(environ: Mapping[str, str], is_bare_serve: bool) -> Path | None:
@@ -61,8 +80,16 @@ def _use_sagemaker_model(settings: Settings) -> None:
     if not (os.path.isdir(folder) and os.listdir(folder)):
         return
     chosen = settings.given.setdefault("model_id", Given(folder, "SageMaker"))
-    if not Path(str(chosen.value)).resolve().is_relative_to(Path(folder).resolve()):
-        settings.notes.append(f"{settings.spell('model_id')} is served, not the model data in {folder}.")
+    adapters = [each.location for each in settings.options().lora_adapters]
+    served = [str(chosen.value), *adapters]
+    if any(Path(each).resolve().is_relative_to(Path(folder).resolve()) for each in served):
+        return
+    if settings.value("container") and any(path.suffix in _WEIGHTS for path in Path(folder).rglob("*")):
+        raise SetupError(
+            f"{settings.spell('model_id')} names one model, and the model data in {folder} holds another",
+            f"remove {chosen.origin} to serve the model data, or remove the model data",
+        )
+    settings.notes.append(f"{settings.spell('model_id')} is served, not the model data in {folder}.")
 
 
 def _use_sagemaker_port(settings: Settings) -> None:

@@ -1,21 +1,23 @@
 """Decides each setting from the flags and the environment, and collects every mistake at once."""
 
 import dataclasses
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from launcher.settings import values
-from launcher.settings.flags import Typed
+from launcher.settings.flags import HIDDEN, Typed
+from launcher.settings.keys import check_key_is_there
 from launcher.settings.options import Opened, Options
 from launcher.settings.setting import Group, Setting
-from launcher.settings.strays import misspelt_variables
+from launcher.settings.strays import CHOOSE_WHAT_ANSWERS, Stray, misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
 from shard.config import GRAPH_SETTINGS
 from shard.types import SetupError
 
 Record = TypeVar("Record")
-HIDDEN = "(hidden)"
 _CONTEXT = ("sagemaker", "serves_http", "tgi_router", "single_shard", "opened")
 
 
@@ -66,20 +68,24 @@ class Settings:
 
 
 def resolve(
-    flags: Sequence[Typed], environ: Mapping[str, str], groups: Collection[Group] = tuple(Group)
+    flags: Sequence[Typed], environ: Mapping[str, str], groups: Collection[Group | str] = tuple(Group)
 ) -> Settings:
-    """Settings outside `groups` are of no concern to the command, and their variables are not read."""
-    settings = Settings(notes=misspelt_variables(environ), single_shard=Group.PROCESS not in groups)
+    """`groups` may also name single settings. The others are of no concern to the command."""
+    strays = misspelt_variables(environ)
+    settings = Settings(notes=[stray.note for stray in strays], single_shard=Group.PROCESS not in groups)
     if "WORLD_SIZE" in environ and Group.HTTP not in groups:
         environ = _without_tgis_guesses(environ, settings)
     mistakes = []
     for row in TABLE:
         typed = [flag for flag in flags if flag.origin in row.flags + row.negations]
-        if row.group not in groups:
+        if row.group not in groups and row.name not in groups:
             settings.notes += [f"{flag.origin} has no effect on this command." for flag in typed[:1]]
             continue
         try:
+            if row.name == "api_key":
+                check_key_is_there(typed, environ)
             _decide(row, _ranks(row, typed, environ, settings), settings)
+            _check_nothing_is_lost(row, strays, settings)
         except SetupError as mistake:
             mistakes.append(mistake)
     if mistakes:
@@ -88,16 +94,36 @@ def resolve(
     return settings
 
 
+def _check_nothing_is_lost(row: Setting, strays: list[Stray], settings: Settings) -> None:
+    if row.name not in CHOOSE_WHAT_ANSWERS or row.name in settings.given:
+        return
+    for stray in strays:
+        if stray.row is row and stray.text.lower() not in ("", "none", "null", row.default):
+            raise SetupError(
+                f"Nothing reads {stray.name}, so what it names would not be served",
+                f"rename {stray.name} to {row.variables[0]}, or unset it",
+            )
+
+
 def _without_tgis_guesses(environ: Mapping[str, str], settings: Settings) -> dict[str, str]:
     """TGI's launcher, which sets WORLD_SIZE for its shard, also sets these by what a GPU could do."""
     row = BY_NAME["prefix_caching"]
+    guessed = [name for name in row.fallbacks if not _was_given_to_parent(name)]
     settings.notes += [
         f"Ignoring {name}={environ[name]}, which TGI's launcher sets itself. "
         f"{row.variables[0]}=false turns prefix reuse off."
-        for name in row.fallbacks
+        for name in guessed
         if _means(row, values.tidy(environ.get(name, "")), False) and row.variables[0] not in environ
     ]
-    return {name: text for name, text in environ.items() if name not in row.fallbacks}
+    return {name: text for name, text in environ.items() if name not in guessed}
+
+
+def _was_given_to_parent(name: str) -> bool:
+    """The kernel keeps the variables that a process was started with, whatever it has set since."""
+    try:
+        return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes()
+    except OSError:  # then the operator may have turned reuse off, and a wrong guess costs only speed
+        return True
 
 
 def _ranks(
@@ -122,7 +148,7 @@ def _ranks(
 
 def _reason_to_skip(row: Setting, origin: str, text: str) -> str | None:
     if not text:
-        return f"{origin} is empty, so it protects nothing." if row.name == "api_key" else None
+        return None
     if origin == "HOSTNAME" and not values.is_ip_address(text):
         return f"HOSTNAME={text} is a machine's name, not an address to listen on."
     if origin == "HF_TASK":  # maps that were written for other containers name their tasks

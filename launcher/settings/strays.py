@@ -4,10 +4,11 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from launcher.settings.setting import Group
+from launcher.settings.setting import Group, Setting
 from launcher.settings.table import TABLE
-from shard.environment import path_variable, variable
+from shard.environment import path_variable, tidy, variable
 
 # Read by the SDK, the hub library or our children, none of which would remove a pair of quotes.
 _PATHS = (
@@ -21,6 +22,15 @@ _VALUES = (
 )
 _PREFIX = re.compile(r"^(NEURON_SHARD|HF|TGI|SM_ON|SM|OPTION)_")
 _LONGEST_NAME = 100
+# Without one of these, other weights or another template would answer, and the replies would look right.
+CHOOSE_WHAT_ANSWERS = ("revision", "lora_adapters", "tokenizer_config_path")
+
+
+class Stray(NamedTuple):
+    name: str
+    text: str
+    row: Setting | None  # the setting that it seems to be meant for
+    note: str
 
 
 def tidy_environment() -> None:
@@ -36,11 +46,11 @@ def tidy_environment() -> None:
             os.environ.pop(name, None)
 
 
-def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
-    """A note for each variable that nothing reads and that looks meant for one of our settings."""
+def misspelt_variables(environ: Mapping[str, str]) -> list[Stray]:
+    """Each variable that nothing reads and that looks meant for one of our settings."""
     known = {name: row for row in TABLE for name in row.variables + row.fallbacks}
     by_stem = {_stem(name): name for name in reversed([*known, _PATHS[0]])}
-    notes = []
+    strays = []
     for name, text in environ.items():
         # Kubernetes sets tcp:// variables for a service that is named neuron-shard.
         if name in (*known, *_PATHS, *_VALUES) or text.startswith("tcp://") or len(name) > _LONGEST_NAME:
@@ -48,17 +58,19 @@ def misspelt_variables(environ: Mapping[str, str]) -> list[str]:
         clean, meant = _clean(name), None
         if clean in known and "_" in clean:
             meant = clean
-        elif _PREFIX.match(clean) or clean.startswith("MAX_"):
+        elif _PREFIX.match(clean) or clean.startswith(("MAX_", "LORA_")):
             close = difflib.get_close_matches(_stem(clean), by_stem, n=1, cutoff=0.88)
             meant = by_stem[close[0]] if close else None
         elif "_" in clean and (row := known.get(by_stem.get(clean, ""))):
-            meant = by_stem[clean] if row.group in (Group.SHAPE, Group.SHARD) else None
+            is_telling = row.group in (Group.SHAPE, Group.SHARD) or row.name in CHOOSE_WHAT_ANSWERS
+            meant = by_stem[clean] if is_telling else None
         shown = name if name.isascii() and name.isidentifier() else ascii(name)
-        if meant:
-            notes.append(f"{shown} is not a setting. Did you mean {meant}?")
-        elif clean.startswith("HF_MAX_"):
-            notes.append(f"{shown} is not a setting. `neuron-shard --help` lists the limits.")
-    return notes
+        if meant or clean.startswith("HF_MAX_"):
+            hint = f"Did you mean {meant}?" if meant else "`neuron-shard --help` lists the limits."
+            strays.append(
+                Stray(shown, tidy(text), known.get(meant or ""), f"{shown} is not a setting. {hint}")
+            )
+    return strays
 
 
 def _clean(name: str) -> str:

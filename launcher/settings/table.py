@@ -110,8 +110,9 @@ TABLE: tuple[Setting, ...] = (
     own("router", HTTP, router,
         "builtin (also written auto), tgi for TGI's router from PATH, the path of TGI's router, or none.",
         "builtin"),
-    setting("hostname", HTTP, host, "The address to listen on. HOSTNAME counts only if it is an IP address.",
-            "127.0.0.1"),
+    setting("hostname", HTTP, host,
+            "The address to listen on. HOSTNAME counts only if it is an IP address and, outside the images, "
+            "a loopback one.", "127.0.0.1", variable="NEURON_SHARD_HOSTNAME", fallbacks="HOSTNAME"),
     setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
             also="-p", variable="SAGEMAKER_BIND_TO_PORT", fallbacks="PORT"),
     setting("api_key", HTTP, api_key,
@@ -131,7 +132,8 @@ TABLE: tuple[Setting, ...] = (
     own("prefix_scope", HTTP, choice("caller", "shared"),
         "Whose prefixes a request may reuse. caller: those of its API key, or else of its client address, "
         "narrowed by its prompt_cache_key or cache_salt, or else its user. shared: anyone's, for callers "
-        "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared.", "caller"),
+        "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared.",
+        "caller"),
     own("served_model_name", HTTP, served_names,
         f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
     own("reasoning", HTTP, boolean, f"Return a model's thinking as reasoning_content. {_BUILT_IN}", "off"),

@@ -143,9 +143,11 @@ def log_level(value: str) -> str:
     return parse_level(value)
 
 
-def origins(value: str) -> tuple[str, ...]:
+def origins(value: str) -> tuple[str, ...] | None:
     """CORS origins, separated by commas or as a JSON list, each spelt as a browser sends it."""
     expected = "* or origins such as https://example.com, separated by commas"
+    if value.lower() == "null":  # how programs print a missing value, and also an origin
+        raise ValueError('none for no origin, or ["null"] for that origin, which any web page can take')
     try:
         items = json.loads(value) if value.startswith("[") else value.split(",")
     except (ValueError, RecursionError):
@@ -153,8 +155,8 @@ def origins(value: str) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in items):
         raise ValueError(expected)
     found = tuple(filter(None, (tidy(item).strip("\"' ").rstrip("/").lower() for item in items)))
-    if not found:
-        raise ValueError(f"{expected}; a list with no origin would allow them all")
+    if found in ((), ("none",)):
+        return None
     if any("*" in origin and origin != "*" for origin in found):
         raise ValueError(f"{expected}; * cannot stand for a part of an origin, so list each one")
     if not all(map(_ORIGIN.fullmatch, found)):

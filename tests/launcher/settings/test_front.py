@@ -41,19 +41,19 @@ def test_a_switch_that_is_off_asks_nothing_of_the_router():
 
 
 @pytest.mark.parametrize("router", ["tgi", "/opt/router", "none"])
-def test_tgis_router_has_one_scope_of_prefix_reuse(router):
-    unasked = settled("--router", router)
-    assert unasked.options().tgi_router
-    [note] = unasked.notes
-    assert "one scope for all" in note and "--no-prefix-caching" in note
-    assert settled("--router", router, "--prefix-scope", "shared").notes == []
-    assert settled("--router", router, "--no-prefix-caching").notes == []
+def test_tgis_router_has_one_scope_of_prefix_reuse(router, logs):
+    settled("--router", router, "--prefix-scope", "shared")
+    settled("--router", router, "--no-prefix-caching")
+    assert logs == []
+    assert settled("--router", router).options().tgi_router
+    [said] = logs
+    assert "one scope for all" in said and "--no-prefix-caching" in said
     with pytest.raises(SetupError, match="NEURON_SHARD_PREFIX_SCOPE=caller needs the built-in front"):
         settled("--router", router, NEURON_SHARD_PREFIX_SCOPE="caller")
 
 
 @pytest.mark.parametrize(("flags", "scope"), [([], "caller"), (["--prefix-scope", "Shared"], "shared")])
-def test_the_built_in_front_is_told_the_scope(flags, scope):
+def test_the_built_in_front_is_told_the_scope(flags, scope, logs):
     settings = settled(*flags)
     assert settings.fill(HttpConfig, socket_path="", model_id="", tokenizer_dir="").prefix_scope == scope
-    assert (settings.options().tgi_router, settings.notes) == (False, [])
+    assert (settings.options().tgi_router, logs) == (False, [])

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +11,7 @@ from launcher.settings.resolve import resolve
 from launcher.settings.setting import Group
 from launcher.settings.table import TABLE
 from shard.types import SetupError
+from tests.support.servers import ROOT, clean_environment
 from tests.support.settings import refusal_of, settings_of
 
 
@@ -193,8 +197,32 @@ def test_secrets_appear_in_no_message():
     assert not [message for message in messages if "sesame" in message]
 
 
-def test_an_empty_api_key_is_pointed_out():
-    assert settings_of(API_KEY=" ").notes == ["API_KEY is empty, so it protects nothing."]
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("NEURON_SHARD_REVISION", "REVISION"),
+        ("HF_REVISION", "REVISION"),
+        ("MODEL_REVISION", "REVISION"),
+        ("NEURON_SHARD_LORA_ADAPTERS", "LORA_ADAPTERS"),
+        ("LORA_ADAPTER", "LORA_ADAPTERS"),
+        ("TGI_TOKENIZER_CONFIG_PATH", "TOKENIZER_CONFIG_PATH"),
+    ],
+)
+def test_a_misnamed_choice_of_what_answers_is_refused_unless_that_choice_is_made(name, meant):
+    assert f"rename {name} to {meant}" in refusal_of(**{name: "tuned"})
+    assert len(settings_of(**{name: "tuned", meant: "tuned"}).given) == 1
+    assert settings_of(**{name: ""}).given == {}
+
+
+@pytest.mark.parametrize(("operators", "is_on"), [({"PREFIX_CACHING": "0"}, "False"), ({}, "True")])
+def test_under_tgis_launcher_only_the_operator_turns_prefix_reuse_off(operators, is_on):
+    shard = (
+        "import os; from launcher.settings.resolve import Group, resolve; "
+        "print(resolve([], os.environ, [Group.SHARD]).options().prefix_caching)"
+    )
+    launcher = ["sh", "-c", 'WORLD_SIZE=1 PREFIX_CACHING=0 "$@"; exit', "sh", sys.executable, "-c", shard]
+    said = subprocess.check_output(launcher, env=clean_environment(**operators), cwd=ROOT, text=True)
+    assert said.strip() == (is_on if sys.platform == "linux" else "False")
 
 
 def test_origins_add_up():

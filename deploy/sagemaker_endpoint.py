@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ VARIANT = "primary"
 # SageMaker's default host image for Neuron has a driver that is too old for this runtime.
 NEURON_HOST_IMAGE = "al2-ami-sagemaker-inference-neuron-2"
 _MODEL_VARIABLES = ("HF_MODEL_ID", "MODEL_ID")
+_MODEL_DATA = "/opt/ml/model"
 
 
 class Call(NamedTuple):
@@ -29,7 +31,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--image", required=True, help="the image's URI in your ECR repository")
     add("--role", required=True, help="the ARN of SageMaker's execution role")
     add("--model-data", help="s3:// folder or .tar.gz of an exported artifact or a checkpoint")
-    add("--env", action="append", default=[], metavar="NAME=VALUE", help="a setting; may be repeated")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="a setting; may be repeated. NAME alone passes on your own variable, which ps does not show",
+    )
     add("--instance-type", default="ml.inf2.xlarge", help="to run on")
     add("--volume-size", type=int, metavar="GB", help="disk for the model, where the default is too small")
     add("--startup-timeout", type=int, default=1800, metavar="SECONDS", help="for /ping to answer")
@@ -39,7 +47,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--target-concurrency", type=float, default=4, help="requests per instance; use the number of slots")
     add("--region", help="if not that of your AWS configuration")
     add("--dry-run", action="store_true", help="print the requests and send nothing")
-    args = parser.parse_args(argv)
+    args, left_over = parser.parse_known_args(argv)
+    if left_over:  # argparse would repeat them, and one may be a token
+        flags = [word.partition("=")[0] for word in left_over if word.startswith("--")]
+        parser.error(f"unknown flag {flags[0]}" if flags else "each NAME=VALUE needs an --env of its own")
+    args.env = [f"{each}={os.environ[each]}" if each in os.environ else each for each in args.env]
     if problem := _find_problem(args):
         parser.error(problem)
     return args
@@ -48,7 +60,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def _find_problem(args: argparse.Namespace) -> str | None:
     """SageMaker would report most of these only after it has rented an instance."""
     if not all(re.fullmatch(r"[A-Za-z_]\w*=.*", pair, re.DOTALL) for pair in args.env):
-        return "each --env must be NAME=VALUE"
+        return "each --env must be NAME=VALUE, or the name of a variable that is set"
+    if len(set(args.env)) > len(_environment(args)):
+        return "--env gives two values for one name"
     model = next(filter(None, map(_environment(args).get, _MODEL_VARIABLES)), None)
     if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", args.name):
         return "--name takes up to 63 letters, digits and inner hyphens"
@@ -60,7 +74,10 @@ def _find_problem(args: argparse.Namespace) -> str | None:
         return "there is no model: give --model-data, or a hub id as --env HF_MODEL_ID=..."
     if args.network_isolation and model and not model.startswith("/"):
         return f"--network-isolation keeps the container from downloading {model}; give --model-data instead"
-    if _environment(args).get("API_KEY"):
+    is_data_named = any(_MODEL_DATA in value for value in _environment(args).values())
+    if args.model_data and model and not is_data_named:
+        return f"both --model-data and {model} name the model; leave one out"
+    if "API_KEY" in _environment(args):
         return "API_KEY would refuse every request, as SageMaker passes no Authorization header on"
     if not 60 <= args.startup_timeout <= 3600:
         return "--startup-timeout must be from 60 to 3600"
@@ -78,9 +95,9 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
 def _hidden(text: str, args: argparse.Namespace) -> str:
     """AWS quotes a map that it refuses, tokens and all."""
     for name, value in _environment(args).items():
-        if value and name.endswith(("TOKEN", "KEY", "SECRET", "PASSWORD")):
+        if value and re.search(r"TOKEN(?!S|IZER)|KEY|SECRET|PASSWORD", name.upper()):
             text = text.replace(f"{name}={value}", f"{name}=(hidden)")
-    return text
+    return re.sub(r"(?<=://)[^/\s]+(?=@)", "(hidden)", text)  # as in the address of a proxy
 
 
 def endpoint_calls(args: argparse.Namespace) -> list[Call]:

@@ -123,12 +123,29 @@ def test_a_cpu_endpoint_from_an_archive_gets_no_neuron_host_and_no_scaling(capsy
         (["--model-data", "s3://m", "--min-instances", "2", "--max-instances", "1"], "no less"),
         (["--model-data", "s3://m", "--target-concurrency", "0"], "above 0"),
         (["--model-data", "s3://m", "--env", "API_KEY=k"], "no Authorization header"),
+        (["--model-data", "s3://m", "--env", "API_KEY="], "no Authorization header"),
+        (["--model-data", "s3://m", "--env", "HF_MODEL_ID=org/base"], "leave one out"),
+        (["--env", "HF_MODEL_ID=org/a", "--env", "HF_MODEL_ID=org/b"], "two values for one name"),
+        (["--env", "HF_MODEL_ID=org/m", "HF_TOKEN=hf_sesame"], "an --env of its own"),
+        (["--env", "HF_MODEL_ID=org/m", "--token=hf_sesame"], "unknown flag --token"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_rented(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         script.main([*REQUIRED, *flags, "--dry-run"])
-    assert message in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert (message in said, "sesame" in said) == (True, False)
+
+
+def test_a_token_can_come_from_the_shell_and_no_secret_is_printed(capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_sesame")
+    pairs = ["HF_TOKEN", "hf_api_token=sesame", "HTTPS_PROXY=http://me:sesame@proxy", "MAX_TOTAL_TOKENS=9"]
+    pairs += ["HF_MODEL_ID=org/base", "LORA_ADAPTERS=sql=/opt/ml/model"]
+    argv = [*WITH_DATA, *(f"--env={pair}" for pair in pairs)]
+    sent = script.endpoint_calls(script.parse_arguments(argv))[0].parameters["PrimaryContainer"]
+    shown = dry_run(capsys, *argv)["create_model"]["PrimaryContainer"]["Environment"]
+    assert sent["Environment"]["HF_TOKEN"] == "hf_sesame"
+    assert (shown["MAX_TOTAL_TOKENS"], "sesame" in str(shown)) == ("9", False)
 
 
 def deploy_to_stubs(args, status, **description):

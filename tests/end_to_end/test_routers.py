@@ -1,6 +1,7 @@
 """TGI's unmodified routers, started by our launcher."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import jsonschema
@@ -23,11 +24,12 @@ from tests.support.models import SMOLLM2, assert_greedy, real_model
 from tests.support.neuron import library_env
 from tests.support.peers import peer
 from tests.support.routers import ROUTERS, stream_tokens
-from tests.support.servers import router_for, serving
+from tests.support.servers import router_for, run_command, serving
 
 pytestmark = pytest.mark.slow
 
 PROMPT = "The capital of France is"
+NATIVE = "--emulate", "--neuron-engine", "native"
 NO_FEATURES = "--no-prefix-caching", "--prefill-chunk-tokens", 0, "--router", "builtin"
 
 
@@ -69,6 +71,32 @@ def smollm2(request):
 
 def test_smollm2_generates_and_streams(smollm2):
     assert "Paris" in assert_generates_like_transformers(smollm2, real_model(SMOLLM2))
+
+
+@pytest.fixture(scope="module")
+def smollm2_artifact(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("native") / "artifact"
+    shape = "--max-batch-size", 2, "--max-total-tokens", 256, "--dtype", "float32"
+    done = run_command("export", "--model-id", SMOLLM2, *NATIVE, *shape, "--output", folder)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("version", ROUTERS)
+def test_smollm2_on_the_native_engine_gives_transformers_tokens(smollm2_artifact, version):
+    folder = real_model(SMOLLM2)
+    # Two slots for three prompts, of which two are computed in chunks and share their opening.
+    prompts = ["Once upon a time", *(f"{PROMPT} Paris. " * 6 + end for end in ("Rome is", "Water boils at"))]
+    parameters = {"max_new_tokens": 8, "details": True}
+    with behind(version, smollm2_artifact, *NATIVE, "--prefill-chunk-tokens", 32) as (server, client):
+        assert "Paris" in assert_generates_like_transformers(client, folder)
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            bodies = [{"inputs": prompt, "parameters": parameters} for prompt in prompts]
+            replies = list(pool.map(lambda body: client.post("/generate", json=body).json(), bodies))
+        assert f"text-generation-router-{version}" in server.output()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        output = [(token["id"], token["logprob"]) for token in reply["details"]["tokens"]]
+        assert_greedy(folder, Vocabulary.load(folder).encode(prompt), output)
 
 
 def test_smollm2_chats(smollm2):
@@ -173,7 +201,7 @@ def test_native_replicas_with_adapters_give_the_tokens_of_one_plain_cpu_shard(
     tiny_model, adapted, tmp_path, side
 ):
     flags, plan, expected = adapted
-    native = "--emulate", "--neuron-engine", "native", "--num-cores", 2, "--replicas", 2, "--speculate", 2
+    native = *NATIVE, "--num-cores", 2, "--replicas", 2, "--speculate", 2
     env = {"NEURON_SHARD_CACHE": tmp_path}
     with (
         serving(*flags, *native, "--router", router_for(side), env=env) as server,

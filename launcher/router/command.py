@@ -27,6 +27,10 @@ class AutoTokenizer:
         pass
 """
 _NOT_FLAGS = {"router", "compute_type"}
+# Given no origin, the router allows them all. This one has no scheme, so no browser sends it.
+_NO_ORIGIN = "no-origin"
+# What the router itself takes to mean the base model.
+_UNTELLING_NAME = "tgi"
 
 
 @dataclass(frozen=True)
@@ -92,8 +96,8 @@ def router_command(
     }
     arguments = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     arguments += [f"--{switch}" for switch, is_on in switches.items() if is_on]
-    if "*" not in http.cors_allow_origin:  # the router allows all by default, and panics at a wildcard
-        arguments += [f"--cors-allow-origin={origin}" for origin in http.cors_allow_origin]
+    if "*" not in http.cors_allow_origin:  # the router panics at a wildcard
+        arguments += [f"--cors-allow-origin={origin}" for origin in http.cors_allow_origin or [_NO_ORIGIN]]
     known = [argument for argument in arguments if argument.partition("=")[0] in router.flags]
 
     env = {
@@ -147,15 +151,27 @@ def _service(http: HttpConfig, tuning: RouterTuning) -> dict[str, object]:
 
 def _stage_tokenizer(http: HttpConfig, cwd: Path) -> str:
     """Returns the tokenizer's name. It must be a folder, and clients see it as the model's id."""
-    name = http.model_id
+    # The router shows it on /info and /v1/models, and asks for no key there.
+    name = _UNTELLING_NAME if http.api_key else http.model_id
     if ".." in Path(name).parts:
         name = os.path.abspath(name)
-    # A chat_template.json in the user's own folder would override the template that was planned.
-    if os.path.isabs(name) and (not os.path.isdir(name) or Path(name, "chat_template.json").exists()):
+    if os.path.isabs(name) and not _may_be_read_in_place(Path(name)):
         name = name.lstrip("/")
+    config = [] if _describes_images(Path(http.tokenizer_dir)) else ["config.json"]
     for folder in {cwd / "out"} if os.path.isabs(name) else {cwd / "out", cwd / name}:
         folder.mkdir(parents=True, exist_ok=True)
-        for file in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        for file in ("tokenizer.json", "tokenizer_config.json", *config):
             if Path(http.tokenizer_dir, file).exists():
                 shutil.copyfile(Path(http.tokenizer_dir, file), folder / file)
     return name
+
+
+def _may_be_read_in_place(folder: Path) -> bool:
+    # A chat_template.json there would override the template that was planned.
+    return folder.is_dir() and not (folder / "chat_template.json").exists() and not _describes_images(folder)
+
+
+def _describes_images(folder: Path) -> bool:
+    """With such a config, the router fetches any address that a prompt writes as `![](URL)`."""
+    config = folder / "config.json"
+    return config.exists() and b'"vision_config"' in config.read_bytes()

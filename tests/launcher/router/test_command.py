@@ -86,6 +86,24 @@ def test_a_wildcard_origin_is_left_to_the_routers_default(command_for):
     assert "--cors-allow-origin" not in flags_of(command_for("--cors-allow-origin", "https://a.example,*"))
 
 
+def test_with_no_origin_named_the_router_gets_one_that_no_browser_sends(command_for):
+    assert flags_of(command_for())["--cors-allow-origin"] == "no-origin"
+
+
+def test_with_a_key_the_router_is_not_told_the_models_name(command_for):
+    command = command_for("--api-key", "sesame", model_id="acme/private-project")
+    assert "private-project" not in " ".join(command.argv)
+    assert (command.cwd / flags_of(command)["--tokenizer-name"] / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("model_id", ["org/model", "{folder}"])
+def test_the_router_is_not_told_that_a_model_takes_images(command_for, tmp_path, model_id):
+    (tmp_path / "tokenizer/config.json").write_text('{"model_type": "gemma3", "vision_config": {}}')
+    command = command_for(model_id=model_id.format(folder=tmp_path / "tokenizer"))
+    read_by_router = command.cwd / flags_of(command)["--tokenizer-name"]
+    assert {file.name for file in read_by_router.iterdir()} == {"tokenizer.json", "tokenizer_config.json"}
+
+
 def test_only_harmless_variables_are_inherited(command_for):
     harmless = {"PATH": "/bin", "LD_LIBRARY_PATH": "/lib", "OTEL_EXPORTER_OTLP_HEADERS": "a=b"}
     stray = [

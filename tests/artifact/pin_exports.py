@@ -1,0 +1,70 @@
+"""`python -m tests.artifact.pin_exports COMMIT [NAME ...]`: export tiny models with that commit's own code.
+
+They go to exports/COMMIT, and are never edited afterwards. The library engine's need transformers-neuronx.
+"""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from tests.answering.models import write_encoder
+from tests.support.models import write_tiny_model
+from tests.support.neuron import edited_copy
+from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
+
+EXPORTS = Path(__file__).with_name("exports")
+
+_NARROW = {"hidden_size": 16, "intermediate_size": 24, "initializer_range": 0.4}
+_LLAMA = partial(write_tiny_model, family="llama", **_NARROW)
+_DECODER = "--dtype float32 --max-batch-size 2"
+
+
+def _write_ternary_mixtral(folder):
+    """int8 holds these weights exactly, so transformers is the oracle for the quantised graphs too."""
+
+    def make_ternary(weights):
+        for name, weight in weights.items():
+            if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
+                weights[name] = 0.375 * weight.sign() * (weight.abs() > 0.2)
+
+    plain = write_tiny_model(folder.with_name("plain"), "mixtral", **_NARROW, num_local_experts=3)
+    edited_copy(plain, folder, None, make_ternary)
+
+
+# name -> how its model is written, and the flags of its export
+RECIPES = {
+    "library-llama": (_LLAMA, f"{_DECODER} --num-cores 2 --max-total-tokens 160"),
+    "library-gpt2": (
+        partial(write_tiny_model, family="gpt2", n_embd=16, initializer_range=0.4),
+        f"{_DECODER} --max-total-tokens 64 --enable-prefill-logprobs",
+    ),
+    "native-llama": (_LLAMA, f"{_DECODER} --neuron-engine native --max-total-tokens 160"),
+    "native-gemma2": (
+        partial(write_tiny_model, family="gemma2", **_NARROW, head_dim=8),
+        f"{_DECODER} --num-cores 2 --max-total-tokens 64 --speculate 2 --max-loras 1 --max-lora-rank 4",
+    ),
+    "native-mixtral": (
+        _write_ternary_mixtral,
+        f"{_DECODER} --neuron-engine native --num-cores 2 --max-total-tokens 64 --quantize int8",
+    ),
+    "encoder-bert": (partial(write_encoder, family="bert"), "--max-batch-size 2"),
+}
+
+
+def pin(commit, names):
+    with tempfile.TemporaryDirectory() as scratch:
+        code = subprocess.check_output(["git", "archive", commit, "shard", "launcher"], cwd=ROOT)
+        subprocess.run(["tar", "x", "-C", scratch], input=code, check=True)
+        env = clean_environment(PYTHONPATH=scratch, NEURON_SHARD_CACHE=f"{scratch}/cache")
+        for name in names:
+            write, flags = RECIPES[name]
+            write(Path(scratch, name))
+            # The model goes by a relative path, since the manifest records it.
+            command = [*NEURON_SHARD, "export", "--model-id", name, "--emulate", *flags.split()]
+            subprocess.run([*command, "--output", EXPORTS / commit / name], cwd=scratch, env=env, check=True)
+
+
+if __name__ == "__main__":
+    pin(sys.argv[1], sys.argv[2:] or RECIPES)

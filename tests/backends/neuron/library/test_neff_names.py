@@ -1,25 +1,35 @@
 """Artifacts find their NEFFs by name, so the names that release eda1a6b gave must never change."""
 
 import copy
-import json
-from pathlib import Path
 
 import pytest
 
 from shard.backends.neuron.library.compiling import missing_neffs
 from tests.support import neuron
-
-RECORDED = json.loads(Path(__file__).with_name("neff_names.json").read_text())
+from tests.support.library_calls import PINNED_GRAPHS, library_calls
 
 
 def name_of(case):
     return "-".join([case["family"], *case["model"], *(f"{k}={v}" for k, v in case["settings"].items())])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", RECORDED, ids=name_of)
-def test_the_graphs_keep_their_names(tiny_model, case):
+@pytest.fixture(params=PINNED_GRAPHS, ids=name_of)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def settings(case, tiny_model):
     folder = tiny_model(case["family"], **copy.deepcopy(case["model"]))
+    return neuron.settings("emulated", folder, **case["settings"])
+
+
+def test_the_library_is_asked_for_the_same_graphs(case, settings):
+    assert library_calls(settings[0]) == case["calls"]
+
+
+@pytest.mark.slow
+def test_the_graphs_keep_their_names(case, settings):
     with neuron.using("emulated"):
-        names = missing_neffs(*neuron.settings("emulated", folder, **case["settings"]))
+        names = missing_neffs(*settings)
     assert names == [f"{name}.neff" for name in case["neffs"]]

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from launcher.preflight.finding import Finding, ok, warn
 from launcher.preflight.sdk import COMPANIONS, install_command
-from shard import __version__
 from shard.artifact.manifest import MANIFEST, Difference, Graphs, Manifest, differences
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.spec import ModelSpec
 from shard.config import GRAPH_SETTINGS
 from shard.types import SetupError
 
+if TYPE_CHECKING:
+    from shard.backends.neuron.native.record import RecordFormat
+
 COMPILER_FLAGS = "NEURON_CC_FLAGS"
-_HARMLESS = {f"packages.{name}" for name in COMPANIONS}
+_COMPANIONS = {f"packages.{name}" for name in COMPANIONS}
 
 
 def check_emulation(manifest: Manifest, emulate: bool, has_device: bool) -> None:
@@ -38,7 +41,7 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
         compiler_flags=wanted.compiler_flags or exported.compiler_flags,  # they matter only while compiling
         packages=wanted.packages if packages else exported.packages,
     )
-    found = differences(wanted, exported)
+    found = [change for change in differences(wanted, exported) if _matters(change, exported)]
     if wanted.neuron_engine != exported.neuron_engine:  # the rest is a mere consequence
         found = [change for change in found if change.field == "neuron_engine"]
     elif any(change.field.startswith("settings.") for change in found):
@@ -48,18 +51,43 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
         origin = {**origins, "compiler_flags": COMPILER_FLAGS}.get(change.field.removeprefix("settings."))
         return change.describe(f"(from {origin})" if origin else "here", f"in {MANIFEST}")
 
-    if serious := [
-        change for change in found if change.field not in _HARMLESS and "emulator" not in change.field
-    ]:
+    if serious := [change for change in found if change.field not in _COMPANIONS]:
         raise SetupError(
             f"The artifact was compiled for something else: {'; '.join(map(describe, serious))}",
             _artifact_fix(serious, exported),
         )
-    if manifest.created_by != __version__:
-        found.append(Difference("created_by", __version__, manifest.created_by))
     if found:
         return warn("; ".join(map(describe, found)), "if its NEFFs do not match, export it again.")
     return ok(f"{exported.max_batch_size} x {exported.max_total_tokens} tokens, as {MANIFEST} says")
+
+
+def is_outdated(manifest: Manifest) -> bool:
+    """Whether this release can no longer feed the artifact's NEFFs, and so compiles its graphs anew."""
+    return any(
+        manifest.graphs.parameters.get(each.revision_key, each.oldest) < each.oldest
+        for each in _record_formats()
+    )
+
+
+def _record_formats() -> "tuple[RecordFormat, ...]":
+    # They import pydantic, which is slow, and most models have no manifest.
+    from shard.answering.shapes import ENCODER_FORMAT
+    from shard.backends.neuron.native.record import GRAPHS_FORMAT
+
+    return GRAPHS_FORMAT, ENCODER_FORMAT
+
+
+def _matters(change: Difference, exported: Graphs) -> bool:
+    group, _, name = change.field.partition(".")
+    if group in ("packages", "parameters") and change.right is None:
+        return False  # the artifact is older than this entry, and its engine checks what its NEFFs need
+    if group == "packages":
+        # The emulator's version is ours. Only the library builds its graphs again, to find their names.
+        return name != "emulator" and (name not in COMPANIONS or exported.neuron_engine == "library")
+    if group == "parameters" and change.left is not None:
+        formats = (each for each in _record_formats() if each.revision_key == name)
+        return not any(each.oldest <= exported.parameters[name] <= each.newest for each in formats)
+    return True
 
 
 def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
@@ -68,6 +96,8 @@ def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
         steps.append("leave those settings unset, since the artifact supplies them")
     if any(change.field.startswith("packages.") for change in found) and not exported.emulated:
         steps.append(f"install its packages ({install_command(exported.packages)})")
+    if any(change.field.endswith("_revision") for change in found):
+        steps.append("serve it with the release that exported it")
     again = "make a new one with `neuron-shard export --model-id THIS_ARTIFACT` and your settings."
     return f"{' and '.join(steps)}; or {again}" if steps else again
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from shard.answering.model import EncoderModel
+from shard.answering.model import REVISION, EncoderModel
 from shard.answering.shapes import EncoderRecord, plan_shapes
 from shard.backends.neuron.compile_workers import write_neffs
 from shard.backends.neuron.failures import explained
@@ -38,7 +38,7 @@ def compile_encoder(
         CompiledGraph(shape=shape, sha256=sha256(folder / neff_file(shape)), inputs=inputs, outputs=outputs)
         for shape, (_, inputs, outputs) in traced.items()
     ]
-    EncoderRecord(graphs=graphs).write(folder)
+    EncoderRecord(encoder_revision=REVISION, graphs=graphs).write(folder)
 
 
 def trace_graphs(config: ShardConfig) -> dict[Shape, Traced]:

@@ -14,6 +14,7 @@ from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.compiling import open_sdk
 from shard.backends.neuron.native.device import as_fed, load_device
 from shard.backends.neuron.native.profile import ENGINE
+from shard.backends.neuron.native.record import check_neffs
 from shard.backends.neuron.native.shapes import Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
 from shard.backends.neuron.runtime import runtime_environment
@@ -25,6 +26,7 @@ class NeuronEncoder:
         assert config.compiled_dir is not None
         folder = Path(config.compiled_dir)
         graphs = EncoderRecord.read(folder).graphs
+        check_neffs(graphs, folder)
         self._weights, self._size = Weights(model, config.model_dir), model.hidden_size
         self._dtype = getattr(torch, config.dtype)
         resident = (

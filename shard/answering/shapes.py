@@ -3,37 +3,32 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from shard.backends.neuron.native.record import CompiledGraph
+from shard.answering.model import REVISION, REVISION_KEY
+from shard.backends.neuron.native.record import CompiledGraph, RecordFormat
 from shard.backends.neuron.native.shapes import Shape
 from shard.config import ShardConfig
-from shard.files import read_bytes
-from shard.types import SetupError
 
 RECORD_FILE = "encoder.json"
+ENCODER_FORMAT = RecordFormat(RECORD_FILE, REVISION_KEY, oldest=1, newest=REVISION, migrations={})
 
 _SHORT_WIDTH = 128
 _FEW_ROWS = (1, 4)
 
 
 class EncoderRecord(BaseModel, frozen=True):
-    """The ordered inputs and outputs of each NEFF. The manifest beside it has this file's checksum."""
+    """The ordered inputs and outputs of each NEFF."""
 
+    encoder_revision: int = 1
     graphs: list[CompiledGraph]
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD_FILE).write_text(self.model_dump_json(), encoding="utf-8")
+        ENCODER_FORMAT.write(self, folder)
 
     @classmethod
     def read(cls, folder: Path) -> "EncoderRecord":
-        try:
-            return cls.model_validate_json(read_bytes(folder / RECORD_FILE))
-        except ValidationError as error:
-            raise SetupError(
-                f"{folder / RECORD_FILE} is damaged: {error.errors()[0]['msg']}",
-                "run `neuron-shard export` again.",
-            ) from error
+        return ENCODER_FORMAT.read(cls, folder)
 
 
 def widths(config: ShardConfig) -> tuple[int, ...]:

@@ -16,8 +16,9 @@ UNFINISHED = "EXPORT-UNFINISHED"  # in a folder for as long as an export is writ
 # Loaders would pick these up if they were added later.
 _INFLUENTIAL = (
     *("model.safetensors", "generation_config.json", "adapter_config.json"),
-    *("chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
 )
+_MORE_TEMPLATES = "additional_chat_templates"
 _RESTORE = "copy the artifact again, whole and unchanged, or export it again."
 
 
@@ -29,6 +30,10 @@ class Source(Protocol):
 
     @property
     def folder(self) -> Path: ...
+
+    def inside(self, subfolder: str) -> "Source": ...
+
+    def names(self) -> list[str]: ...
 
     def has(self, name: str) -> bool: ...
 
@@ -59,7 +64,8 @@ def check_seal(source: Source, manifest: Manifest) -> None:
 def check_files(source: Source, files: Mapping[str, FileRecord], hash_weights: bool) -> None:
     """Check the files that are here. Without `hash_weights`, a weight file is judged by its size."""
     faults = [f"{name} is missing" for name in files if not source.has(name)]
-    faults += [f"{name} was added" for name in _INFLUENTIAL if source.has(name) and name not in files]
+    read = [*_INFLUENTIAL, *(f"{_MORE_TEMPLATES}/{name}" for name in source.inside(_MORE_TEMPLATES).names())]
+    faults += [f"{name} was added" for name in read if source.has(name) and name not in files]
     present = [name for name in files if source.has(name) and source.is_fetched([name])]
 
     def fault(name: str) -> str | None:

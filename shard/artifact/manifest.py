@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 from annotated_types import Interval
 
 from shard import __version__
+from shard.artifact.stored import Content, Migrations, migrated
 from shard.config import GRAPH_SETTINGS, DType, NeuronEngine, ShardConfig
 from shard.files import is_inside, read_json, sha256, write_json
 from shard.types import SetupError
@@ -21,11 +22,19 @@ MANIFEST = "neuron-shard.json"
 FORMAT = "neuron-shard-artifact"
 VERSION = 2  # the newest that this release reads
 
-_SINCE_VERSION_2 = ("neuron_engine", "settings", "parameters")
+_SINCE_VERSION_2: Content = {"neuron_engine": "library", "settings": {}, "parameters": {}}
 _RESTORE = "restore the manifest that export wrote, or export again."
 
 Count = Annotated[int, Interval(gt=0, lt=2**31)]
 T = TypeVar("T")
+
+
+def _from_version_1(content: Content) -> Content:
+    graphs = content.get("graphs")
+    return content | {"graphs": graphs | _SINCE_VERSION_2} if isinstance(graphs, dict) else content
+
+
+_MIGRATIONS: Migrations = {1: _from_version_1}
 
 
 @dataclass(frozen=True)
@@ -116,11 +125,10 @@ class Manifest:
                 f"and neuron-shard {__version__} reads up to version {VERSION}",
                 "upgrade neuron-shard, or export the model again with this release.",
             )
+        content = migrated(content, heading.version, VERSION, _MIGRATIONS)
         if isinstance(graphs := content.get("graphs"), dict):
             for name in _SINCE_VERSION_2:
-                if heading.version == 1:
-                    graphs.pop(name, None)
-                elif name not in graphs:
+                if name not in graphs:
                     raise SetupError(
                         f"In {path}, graphs.{name} is missing, which version 2 must have", _RESTORE
                     )

@@ -1,14 +1,16 @@
 """encoder-v1.json is from an export of the tiny BERT at revision 1. Later releases must feed such graphs."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from shard.answering.graphs import trace_graphs
+from shard.answering.loading import load_encoder
 from shard.answering.shapes import RECORD_FILE, EncoderRecord
 from shard.types import SetupError
-from tests.answering.models import settings
+from tests.answering.models import load, settings
 
 
 def test_the_graphs_of_revision_1_take_what_the_host_gives(tiny_encoder, tmp_path):
@@ -26,3 +28,24 @@ def test_a_damaged_record_is_named(tmp_path):
     (tmp_path / RECORD_FILE).write_text('{"graphs": [{')
     with pytest.raises(SetupError, match="encoder.json is damaged"):
         EncoderRecord.read(tmp_path)
+
+
+def test_inputs_that_changed_places_fail_the_checksum(tiny_encoder, tmp_path):
+    load(tiny_encoder(), "neuron", tmp_path, length=64, max_batch_size=1)
+    stored = json.loads((tmp_path / RECORD_FILE).read_text())
+    inputs = stored["graphs"][0]["inputs"]
+    inputs[2], inputs[3] = inputs[3], inputs[2]
+    (tmp_path / RECORD_FILE).write_text(json.dumps(stored))
+
+    with pytest.raises(SetupError, match="does not match its checksum"):
+        EncoderRecord.read(tmp_path)
+
+
+def test_another_models_neff_is_not_loaded(tiny_encoder, tmp_path):
+    shape = {"length": 64, "max_batch_size": 1}
+    for name, model in (("ours", tiny_encoder()), ("other", tiny_encoder(hidden_act="relu"))):
+        load(model, "neuron", tmp_path / name, **shape)
+    shutil.copy(tmp_path / "other/prompt-1x64-64.neff", tmp_path / "ours")
+
+    with pytest.raises(SetupError, match="comes from another export"):
+        load_encoder(settings(tiny_encoder(), "neuron", compiled_dir=str(tmp_path / "ours"), **shape))

@@ -1,8 +1,6 @@
 """Whatever disagrees with an artifact's manifest is named by the plan, before any shard reads a weight."""
 
 import json
-import os
-import subprocess
 
 import pytest
 
@@ -24,8 +22,6 @@ from tests.support.checkpoints import (
     served_dir,
 )
 from tests.support.hosts import Machine
-from tests.support.neuron import library_path, using
-from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
 pytestmark = pytest.mark.slow
 
@@ -129,13 +125,14 @@ def test_a_laptop_without_the_sdk_can_check_an_artifact_for_an_instance(exported
     assert_says(refusal(artifact), "The Neuron SDK is not installed", "there is no /dev/neuron device")
 
 
-def test_another_transformers_or_release_of_ours_is_a_warning(exported, inf2):
+def test_another_transformers_is_a_warning_and_another_release_of_ours_is_not(exported, inf2):
     artifact = exported()
-    inf2.install({"transformers": "4.45.2"})
     for name in (MANIFEST, SEAL):
         edit_json(artifact / name, created_by="0.0.1")
+    assert finding("graphs", artifact).startswith("ok")
 
-    assert_says(finding("graphs", artifact), "warn: packages.transformers is 4.45.2 here", "0.0.1 in")
+    inf2.install({"transformers": "4.45.2"})
+    assert_says(finding("graphs", artifact), "warn: packages.transformers is 4.45.2 here")
     assert plan(artifact).config.compiled_dir == str(artifact / "compiled")
 
 
@@ -194,7 +191,11 @@ def test_added_files_are_ignored_unless_a_loader_would_read_them(exported):
     (artifact / "README.md").touch()
     assert served_dir(artifact) == artifact
 
-    names = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+    names = (
+        *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+        *("special_tokens_map.json", "added_tokens.json"),
+    )
+    (artifact / "additional_chat_templates").mkdir()
     for name in names:
         (artifact / name).touch()
     assert_says(refusal(artifact), *(f"{name} was added" for name in names))
@@ -221,22 +222,3 @@ def test_an_artifact_keeps_its_buckets_when_the_ladder_changes(exported, tiny_mo
     assert_serves_like(config, tiny_model())
     assert jobs == ["compile"]
     assert Manifest.read(exported(artifact, "again") / MANIFEST).graphs.prompt_buckets == [32, 64, 128, 256]
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_an_artifact_that_the_first_release_exported_serves(
-    family, machine, tiny_model, tmp_path, monkeypatch
-):
-    source = subprocess.run(["git", "archive", "eda1a6b", "shard", "launcher"], cwd=ROOT, capture_output=True)
-    if source.returncode:
-        pytest.skip("needs the project's history")
-    subprocess.run(["tar", "x", "-C", tmp_path], input=source.stdout, check=True)
-    flags = ["--emulate", "--dtype", "float32", "--num-cores", "2", "--max-total-tokens", "160"]
-    command = [*NEURON_SHARD, "export", "--model-id", tiny_model(family), *flags, "--output", "artifact"]
-    env = clean_environment(PYTHONPATH=os.pathsep.join(map(str, [tmp_path, library_path("emulated")])))
-    exported = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "Reading the weights and building the graphs" in exported.stderr  # that release's own words
-    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
-
-    with using("emulated"):
-        assert_serves_like(plan(tmp_path / "artifact", emulate=True).config, tiny_model(family))

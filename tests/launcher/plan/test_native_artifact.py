@@ -44,7 +44,7 @@ def test_the_artifact_supplies_its_engine_and_settings_and_compiles_nothing(arti
     assert jobs == ["compile"]
 
 
-def test_a_mismatch_is_refused_by_name(artifact, monkeypatch):
+def test_a_mismatch_is_refused_by_name(artifact):
     def refused(**fields):
         return refusal(artifact, emulate=True, **fields)
 
@@ -53,8 +53,6 @@ def test_a_mismatch_is_refused_by_name(artifact, monkeypatch):
         refused(neuron_engine="library"), "neuron_engine is library (from --neuron-engine) and native"
     )
     assert_says(refused(max_total_tokens=32), "max_total_tokens is 32")
-    monkeypatch.setattr("shard.backends.neuron.native.profile.REVISION", 99)
-    assert_says(refused(), "layout_revision is 99 here", "neuron-shard export")
 
 
 def test_damage_is_refused_by_name(artifact, tmp_path):

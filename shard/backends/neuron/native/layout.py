@@ -5,16 +5,18 @@ not divide, the last shares are filled with zeros. Every matrix is [hidden size,
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
 from shard.backends.logits import BLOCK
-from shard.config import ShardConfig
+from shard.config import GRAPH_SETTINGS, ShardConfig
 from shard.families import Architecture
 
-# Raise it whenever compiled graphs would no longer suit the weights or inputs that the host gives them.
+# Raise it whenever an earlier release would give the graphs the wrong weights or inputs.
 REVISION = 1
+# Raise this too if the host can no longer feed earlier graphs. Their artifacts are then compiled anew.
+OLDEST_LOADED = 1
 
 HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "s8": 1}
@@ -184,3 +186,12 @@ class Layout:
             "rope_tables": len(model.ropes),
             "rope_of_layers": [layer.rope for layer in model.layers],
         }
+
+    @property
+    def implied_settings(self) -> dict[str, Setting]:
+        """What a record means by lacking an entry of `settings`: the value from before the entry existed.
+
+        That is the default of its flag or its field. Any other new entry must have its value added here.
+        """
+        flags = {f"--{name.replace('_', '-')}": setting.default for name, setting in GRAPH_SETTINGS.items()}
+        return flags | {each.name: each.default for each in fields(self.model) if each.default is not MISSING}

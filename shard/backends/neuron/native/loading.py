@@ -15,7 +15,7 @@ from shard.backends.neuron.native.compiling import compile_layout, open_sdk
 from shard.backends.neuron.native.device import as_fed, load_device
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
-from shard.backends.neuron.native.record import GraphRecord
+from shard.backends.neuron.native.record import GraphRecord, check_neffs
 from shard.backends.neuron.native.weights import Weights
 from shard.backends.neuron.runtime import compile_scratch, runtime_environment
 from shard.checkpoint.spec import ModelSpec
@@ -43,7 +43,7 @@ def _load(layout: Layout, folder: Path, adapters: Sequence[LoraAdapter], head: H
     config = layout.config
     record = GraphRecord.read(folder)
     record.check_suits(layout)
-    record.check_neffs(folder)
+    check_neffs(record.graphs, folder)
     graphs = [graph for graph in record.graphs if config.speculate or graph.shape.kind != "verify"]
     with explained(config, ENGINE), runtime_environment(config):
         weights = Weights(layout)

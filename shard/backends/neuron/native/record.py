@@ -1,21 +1,79 @@
 """What an export says of its NEFFs: all that loading needs, so that no graph is written again. No torch."""
 
-import hashlib
+import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from shard.artifact.stored import Migrations, is_intact, migrated, sealed
 from shard.backends.neuron.failures import NeffMismatch
-from shard.backends.neuron.native.layout import REVISION, Layout, Setting, TensorSpec
+from shard.backends.neuron.native.layout import OLDEST_LOADED, REVISION, Layout, Setting, TensorSpec
 from shard.backends.neuron.native.shapes import Shape
-from shard.files import read_bytes, sha256
+from shard.files import read_text, sha256
 
 RECORD_FILE = "graphs.json"
 
 Role = Literal["host", "weight", "state"]
+R = TypeVar("R", bound=BaseModel)
 
 _EXPORT_AGAIN = "run `neuron-shard export` again."
+
+
+class RecordFormat(NamedTuple):
+    """A file that lists NEFFs. Two swapped inputs of one size would compute nonsense, so it has a checksum.
+
+    A field that is added to its record needs a default, which is the value from before it existed.
+    """
+
+    file: str
+    revision_key: str  # in the file, and among a manifest's parameters
+    oldest: int  # the first revision whose NEFFs this release can feed
+    newest: int
+    migrations: Migrations
+    nested: bool = False  # whether the fields lie under "record"
+
+    def write(self, record: BaseModel, folder: Path) -> None:
+        partial = folder / f"{self.file}.partial"
+        partial.write_text(sealed(record.model_dump_json(), self.nested), encoding="utf-8")
+        partial.replace(folder / self.file)
+
+    def read(self, kind: type[R], folder: Path) -> R:
+        path = folder / self.file
+        if not path.exists():
+            raise NeffMismatch(
+                f"There is no {self.file} in {folder}, so it holds no finished export of the native engine",
+                _EXPORT_AGAIN,
+            )
+        text = read_text(path)
+        try:
+            content = json.loads(text)["record"] if self.nested else json.loads(text)
+            # The revision comes first, since another one may have other fields.
+            revision = content.get(self.revision_key, 1)
+            self._check_revision(revision, path)
+            record = kind.model_validate(migrated(content, revision, self.newest, self.migrations))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, (*["record"] * self.nested, *fault["loc"])))
+            raise NeffMismatch(f"{path} is damaged at {where}: {fault['msg']}", _EXPORT_AGAIN) from error
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise NeffMismatch(f"{path} is damaged: {error!r}", _EXPORT_AGAIN) from error
+        # The first encoder.json has neither a revision nor a checksum, and only its manifest vouches for it.
+        if self.revision_key in content and not is_intact(text):
+            raise NeffMismatch(f"{path} is damaged: its content does not match its checksum", _EXPORT_AGAIN)
+        return record
+
+    def _check_revision(self, revision: int, path: Path) -> None:
+        if not self.oldest <= revision <= self.newest:
+            loaded = f"{self.oldest} to " * (self.oldest < self.newest) + str(self.newest)
+            raise NeffMismatch(
+                f"{path} has weight layout revision {revision}, and this release loads revision {loaded}",
+                f"serve it with the release that exported it, or {_EXPORT_AGAIN}",
+            )
+
+
+GRAPHS_FORMAT = RecordFormat(RECORD_FILE, "layout_revision", OLDEST_LOADED, REVISION, {}, nested=True)
 
 
 class Port(NamedTuple):
@@ -49,42 +107,20 @@ class GraphRecord(BaseModel, frozen=True):
     listed: int  # the length of a shortlist
     graphs: list[CompiledGraph]
 
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
-
     def write(self, folder: Path) -> None:
-        partial = folder / f"{RECORD_FILE}.partial"
-        partial.write_text(_Sealed(sha256=self.digest, record=self).model_dump_json(), encoding="utf-8")
-        partial.replace(folder / RECORD_FILE)
+        GRAPHS_FORMAT.write(self, folder)
 
     @classmethod
     def read(cls, folder: Path) -> "GraphRecord":
-        path = folder / RECORD_FILE
-        if not path.exists():
-            raise NeffMismatch(
-                f"There is no {RECORD_FILE} in {folder}, so it holds no finished export of the native engine",
-                _EXPORT_AGAIN,
-            )
-        content = read_bytes(path)
-        try:
-            # The revision comes first, since another one may have other fields.
-            _check_revision(_AnyRevision.model_validate_json(content).record.layout_revision, path)
-            sealed = _Sealed.model_validate_json(content)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "its text"
-            raise NeffMismatch(f"{path} is damaged at {where}: {fault['msg']}", _EXPORT_AGAIN) from error
-        if sealed.sha256 != sealed.record.digest:
-            raise NeffMismatch(f"{path} is damaged: its content does not match its checksum", _EXPORT_AGAIN)
-        return sealed.record
+        return GRAPHS_FORMAT.read(cls, folder)
 
     def check_suits(self, layout: Layout) -> None:
         """Refuse a model or settings that the graphs were not compiled for."""
+        compiled_for = layout.implied_settings | self.settings
         differences = [
-            f"{name} {self.settings.get(name)}, not {wanted}"
+            f"{name} {compiled_for[name]}, not {wanted}"
             for name, wanted in layout.settings.items()
-            if self.settings.get(name) != wanted
+            if compiled_for.get(name, wanted) != wanted
         ]
         if layout.config.speculate > self.drafts:
             differences.append(f"--speculate up to {self.drafts}, not {layout.config.speculate}")
@@ -103,36 +139,14 @@ class GraphRecord(BaseModel, frozen=True):
                         _EXPORT_AGAIN,
                     )
 
-    def check_neffs(self, folder: Path) -> None:
-        for graph in self.graphs:
-            path = folder / graph.file
-            if not path.is_file() or sha256(path) != graph.sha256:
-                fault = "is damaged, or comes from another export" if path.is_file() else "is missing"
-                raise NeffMismatch(f"{path} {fault}", f"copy the folder again, or {_EXPORT_AGAIN}")
 
-
-class _Sealed(BaseModel):
-    """Two swapped inputs of one size would load and compute nonsense, so the file has a checksum."""
-
-    sha256: str
-    record: GraphRecord
-
-
-class _Revised(BaseModel):
-    layout_revision: int
-
-
-class _AnyRevision(BaseModel):
-    record: _Revised
+def check_neffs(graphs: Iterable[CompiledGraph], folder: Path) -> None:
+    for graph in graphs:
+        path = folder / graph.file
+        if not path.is_file() or sha256(path) != graph.sha256:
+            fault = "is damaged, or comes from another export" if path.is_file() else "is missing"
+            raise NeffMismatch(f"{path} {fault}", f"copy the folder again, or {_EXPORT_AGAIN}")
 
 
 def neff_file(shape: Shape) -> str:
     return f"{shape.name}.neff"
-
-
-def _check_revision(revision: int, path: Path) -> None:
-    if revision != REVISION:
-        raise NeffMismatch(
-            f"{path} has weight layout revision {revision}, and this release loads revision {REVISION}",
-            f"serve it with the release that exported it, or {_EXPORT_AGAIN}",
-        )

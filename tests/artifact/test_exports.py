@@ -1,0 +1,190 @@
+"""Artifacts as earlier commits wrote them must go on serving. None is ever edited: a new format adds one."""
+
+import base64
+import hashlib
+import json
+from dataclasses import replace
+
+import pytest
+
+from launcher.answering.planner import AnswerPlanner
+from launcher.plan.planner import Planner
+from launcher.plan.preparation import prepare
+from shard.answering.loading import load_encoder
+from shard.answering.shapes import ENCODER_FORMAT
+from shard.answering.verify import verify as verify_encoder
+from shard.artifact.manifest import MANIFEST, VERSION, Manifest
+from shard.backends.load import load_backend
+from shard.backends.neuron.native.profile import checked_layout
+from shard.backends.neuron.native.record import GRAPHS_FORMAT, GraphRecord
+from shard.checkpoint.spec import ModelSpec
+from shard.emulator.compiler import read_neff
+from shard.emulator.scribe import HloScribe, HloShape
+from shard.text import Vocabulary
+from shard.verify.comparison import verify
+from tests.answering.models import ask, tokenizer_of
+from tests.answering.oracle import assert_same_answers, recorded
+from tests.answering.questions import QUESTIONS
+from tests.artifact.pin_exports import EXPORTS
+from tests.support.adapters import write_adapter
+from tests.support.checkpoints import assert_serves_like, options, plan
+from tests.support.library_calls import PINNED_GRAPHS, library_calls
+from tests.support.models import assert_greedy
+from tests.support.neuron import using
+from tests.support.servers import serving
+
+LIBRARY = [f"{commit}/library-{family}" for commit in ("eda1a6b", "807a4c4") for family in ("llama", "gpt2")]
+NATIVE = [f"807a4c4/native-{family}" for family in ("llama", "gemma2", "mixtral")]
+ENCODER = ["807a4c4/encoder-bert"]
+
+pytestmark = pytest.mark.usefixtures("machine", "nothing_is_compiled")
+
+
+@pytest.fixture
+def nothing_is_compiled(jobs):
+    yield
+    assert jobs == []
+
+
+@pytest.fixture
+def artifact(request):
+    return EXPORTS / request.param
+
+
+def each(names):
+    return pytest.mark.parametrize("artifact", names, indirect=True)
+
+
+def test_every_export_is_tried_and_every_stored_format_has_one():
+    manifests = {path.parent: json.loads(path.read_text()) for path in EXPORTS.glob(f"*/*/{MANIFEST}")}
+    assert set(manifests) == {EXPORTS / name for name in (*LIBRARY, *NATIVE, *ENCODER)}
+
+    assert {manifest["version"] for manifest in manifests.values()} == set(range(1, VERSION + 1))
+    parameters = [manifest["graphs"].get("parameters", {}) for manifest in manifests.values()]
+    for record in (GRAPHS_FORMAT, ENCODER_FORMAT):
+        pinned = {each.get(record.revision_key) for each in parameters} - {None}
+        assert pinned == set(range(1, record.newest + 1)), "pin an export with tests.artifact.pin_exports"
+
+
+@each([*NATIVE, *ENCODER])
+def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, machine):
+    monkeypatch.setattr("launcher.preflight.sdk._emulated_packages", lambda engine: {"emulator": "9.0.0"})
+    machine.install({"torch": "9.0.0"})
+    planning = AnswerPlanner if "encoder" in artifact.name else Planner
+
+    findings = planning(options(artifact, emulate=True), "serve").findings
+
+    assert "graphs" in findings
+    assert {name: str(each) for name, each in findings.items() if each.status != "ok"} == {}
+
+
+@each(NATIVE)
+def test_a_native_export_gives_transformers_tokens(artifact):
+    assert_serves_like(plan(artifact, emulate=True).config, artifact)
+
+
+@each(NATIVE)
+def test_every_stored_graph_is_still_fed_rightly(artifact, tmp_path):
+    config = plan(artifact, emulate=True).config
+    if config.max_loras:
+        adapter = write_adapter(tmp_path / "adapter", artifact, r=4, target_modules="all-linear")
+        config = replace(config, lora_adapters=(("tuned", str(adapter)),))
+    config = replace(config, max_input_tokens=config.max_total_tokens)
+
+    report = verify(config, load_backend(config))
+
+    assert report.verdict == "match"
+    assert {graph.name for graph in report.graphs} == {path.stem for path in artifact.glob("*/*.neff")}
+    assert max(graph.error for graph in report.graphs) < 1e-3  # the int8 weights are exact too
+
+
+@each(NATIVE)
+def test_a_setting_that_an_export_lacks_has_an_implied_value(artifact):
+    layout = checked_layout(ModelSpec.read(artifact), plan(artifact, emulate=True).config)
+    stored = GraphRecord.read(artifact / "compiled").settings
+
+    assert layout.settings.keys() <= stored.keys() | layout.implied_settings.keys()
+
+
+@each(ENCODER)
+def test_an_encoder_export_gives_the_pipelines_answers_in_every_graph(artifact):
+    config = prepare(options(artifact, emulate=True), AnswerPlanner).config
+    encoder, tokenizer = load_encoder(config), tokenizer_of(config.model_dir)
+
+    for (question, context, more), expected in zip(QUESTIONS[:16], recorded("bert"), strict=False):
+        assert_same_answers(ask(encoder, tokenizer, question, context, **more), expected)
+    assert verify_encoder(config, encoder).verdict == "match"
+
+
+@pytest.mark.slow
+@each(NATIVE[1:2])
+def test_the_command_serves_a_native_export_with_no_peers(artifact, tmp_path):
+    prompt = "Once upon a time there was a little model that wanted to tell the truth"
+    with serving("--model-id", artifact, "--emulate", env={"NEURON_SHARD_PEERS": tmp_path}) as server:
+        tokens = server.generate(prompt, max_new_tokens=12).json()["details"]["tokens"]
+        warnings = [line for line in server.output().splitlines() if "WARNING" in line]
+
+    output = [(token["id"], token["logprob"]) for token in tokens]
+    assert_greedy(artifact, Vocabulary.load(artifact).encode(prompt), output)
+    assert [line for line in warnings if "Emulating Neuron" not in line] == []
+
+
+@pytest.mark.slow
+@each(LIBRARY)
+def test_a_library_export_gives_transformers_tokens(artifact, monkeypatch):
+    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+    with using("emulated"):
+        assert_serves_like(plan(artifact, emulate=True).config, artifact)
+
+
+@each(LIBRARY)
+def test_without_the_library_its_export_has_the_graphs_that_it_would_be_asked_for(artifact, monkeypatch):
+    packages = Manifest.read(artifact / MANIFEST).graphs.packages
+    monkeypatch.setattr("launcher.preflight.sdk._emulated_packages", lambda engine: dict(packages))
+    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+
+    with using("double"):
+        config = plan(artifact, emulate=True).config
+        assert_serves_like(replace(config, compiled_dir=None), artifact)  # the double reads no real NEFF
+
+    calls = library_calls(config)
+    assert config.compiled_dir == str(artifact / "compiled")
+    assert [case["neffs"] for case in PINNED_GRAPHS if case["calls"] == calls] == [
+        sorted(path.stem for path in artifact.glob("compiled/*.neff"))
+    ]
+
+
+@each(LIBRARY)
+def test_the_emulator_gives_the_librarys_graphs_their_names_again(artifact):
+    neffs = list(artifact.glob("compiled/*.neff"))
+    graphs = [written_again(read_neff(path.read_bytes())).SerializeToString() for path in neffs]
+
+    assert neffs and [hashlib.sha256(graph).hexdigest()[:20] for graph in graphs] == [p.stem for p in neffs]
+
+
+def written_again(module):
+    """Through the emulator's builder, as the library writes it."""
+
+    def write(scribe):
+        values = []
+        for opcode, shape, operands, stored in module.instructions:
+            attributes = dict(stored)
+            if "to_apply" in stored:
+                attributes["to_apply"] = combiner(HloShape(shape).dtype, stored["to_apply"])
+            if "literal" in stored:
+                attributes["literal"] = {"data": base64.b64decode(stored["literal"])}
+            if "backend_config" in stored:
+                attributes["backend_config"] = stored["backend_config"].encode()
+            values.append(getattr(HloShape(shape), opcode)(*(values[at] for at in operands), **attributes))
+        return values[module.root]
+
+    write.__name__, write.__module__ = module.name, "transformers_neuronx.decoder"
+    return HloScribe(serializer=object())(write).module_proto
+
+
+def combiner(dtype, opcode):
+    def write(scribe):
+        old, new = (dtype.Parameter(parameter_number=number) for number in (0, 1))
+        return new if opcode == "Assign" else getattr(dtype, opcode)(old, new)
+
+    return write

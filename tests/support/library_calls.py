@@ -14,8 +14,6 @@ from tests.support.servers import ROOT
 
 # Each has a model, settings, the calls for them, and the names that the library gives to those calls' graphs.
 PINNED_GRAPHS = json.loads((ROOT / "tests/backends/neuron/library/neff_names.json").read_text())
-    (Path(__file__).parents[1] / "backends/neuron/library/neff_names.json").read_text()
-)
 
 
 def library_calls(config):

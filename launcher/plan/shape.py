@@ -21,6 +21,8 @@ DEFAULT_BATCH_SIZE = 4
 DEFAULT_TOTAL_TOKENS = 2048
 _ROOM_TO_ANSWER = 1024  # beyond a prompt limit that was given alone
 _ONE_CHIP = 2
+# Their activations are known to stay below 65,504. Gemma's do not, whatever its weights were saved in.
+_FIT_FLOAT16 = ("llama", "mistral", "mixtral", "gpt2", "opt", "bloom")
 
 _LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
 _BUDGETS = ("max_batch_total_tokens", "max_batch_prefill_tokens")
@@ -186,7 +188,8 @@ def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, options: Options, 
     if backend == "cpu":
         chosen.offer("dtype", default_dtype(), "the fastest on this CPU")
         return
-    if (stored := stored_dtype(checkpoint.spec.raw)) != "float32":
+    stored = stored_dtype(checkpoint.spec.raw)
+    if stored == "bfloat16" or (stored == "float16" and checkpoint.spec.model_type in _FIT_FLOAT16):
         chosen.offer("dtype", stored, "the model's config.json")
     chosen.offer("dtype", "bfloat16", "the default for neuron")
 

@@ -20,6 +20,7 @@ from shard.artifact.manifest import MANIFEST, Graphs
 from shard.backends.profile import GraphPlan
 from shard.checkpoint.architecture import check_unquantised
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.own_code import ANSWERING, check_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_shape
 from shard.checkpoint.weights import find_weights, take_inventory
@@ -72,9 +73,10 @@ class AnswerPlanner(Planner):
         name = checkpoint.source.name
         self._model = model = EncoderModel.from_config(checkpoint.spec.raw, name)
         check_unquantised(checkpoint.spec, name)
+        check_own_code(checkpoint.spec, name, self.options.trust_remote_code, ANSWERING)
         if checkpoint.adapter:
             raise SetupError(
-                f"{name} is a LoRA adapter, and question answering takes a whole model",
+                f"{name} holds a LoRA adapter, and question answering takes a whole model",
                 "save the result of peft's merge_and_unload(), and serve that.",
             )
         self.checkpoint = checkpoint

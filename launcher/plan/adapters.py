@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from launcher.plan.adapter_training import ServedBase
+from launcher.plan.adapter_text import AdapterTexts
+from launcher.plan.adapter_training import check_base
 from launcher.plan.model_folder import fetch_large_files
-from launcher.preflight.finding import Finding, ok, warn
+from launcher.preflight.finding import Finding, ok
 from launcher.settings.names import AdapterChoice
 from launcher.settings.options import Options, origin_of
 from shard.backends.profiles import profile_of
@@ -21,7 +23,7 @@ from shard.lora.adapter import refusal
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.types import SetupError
 
-_ANY_MODEL = "tgi"  # what TGI's clients send as `model`
+_PLACEHOLDERS = ("tgi", "dummy")  # what clients send as `model`
 _SHOWN = 8
 
 
@@ -30,15 +32,34 @@ class FoundAdapter:
     choice: AdapterChoice
     source: Source
     rank: int
-    is_checked: bool  # False while its weights are still on the hub
-    doubts: tuple[str, ...] = ()
+    # Each is False while the check has to wait for a download or a conversion.
+    has_checked_tensors: bool
+    has_checked_base: bool
+    has_checked_tokens: bool
 
 
 def find_adapters(options: Options, checkpoint: Checkpoint, fetch: bool) -> list[FoundAdapter]:
     """Adapters are small, so `fetch` brings them before the model's own weights, to refuse them early."""
     _check_names(options)
-    base = ServedBase(options, checkpoint)
-    return [_find(choice, options, checkpoint, base, fetch) for choice in options.lora_adapters]
+    texts = AdapterTexts(checkpoint, options)
+    return [_find(choice, options, checkpoint, texts, fetch) for choice in options.lora_adapters]
+
+
+def check_downloaded_base(adapters: list[FoundAdapter], options: Options, checkpoint: Checkpoint) -> None:
+    for each in adapters:
+        try:
+            if not each.has_checked_base:
+                check_base(each.choice.name, each.source, checkpoint, options)
+        except SetupError as error:
+            raise refusal(each.choice.name, each.choice.location, error) from error
+
+
+def own_tokenizers(
+    adapters: list[FoundAdapter], options: Options, checkpoint: Checkpoint, model_dir: Path
+) -> tuple[tuple[str, str], ...]:
+    texts = AdapterTexts(checkpoint, options)
+    folders = ((each.choice.name, texts.folder(each.source, model_dir)) for each in adapters)
+    return tuple((name, str(folder)) for name, folder in folders if folder)
 
 
 def fetch_adapter(source: Source) -> None:
@@ -96,7 +117,7 @@ def check_room(
 def _check_names(options: Options) -> None:
     given = origin_of(options, "lora_adapters")
     taken = {
-        _ANY_MODEL: "the name that TGI's clients send for the base model",
+        **dict.fromkeys(_PLACEHOLDERS, "a name that clients send for the base model"),
         options.model_id or "": "the model's own id",
         **dict.fromkeys(options.served_model_name, f"also in {origin_of(options, 'served_model_name')}"),
     }
@@ -107,6 +128,11 @@ def _check_names(options: Options) -> None:
             raise SetupError(
                 f"An adapter in {given} is named {name!r}, which is {taken[name]}", "give it another NAME=."
             )
+    if strays := set(options.confirm_adapters) - {choice.name for choice in options.lora_adapters}:
+        raise SetupError(
+            f"{origin_of(options, 'confirm_adapters')} names {some(sorted(strays))}, and {given} does not",
+            "use the adapter's name, as requests do.",
+        )
 
 
 def _open_source(choice: AdapterChoice, options: Options) -> Source:
@@ -116,18 +142,24 @@ def _open_source(choice: AdapterChoice, options: Options) -> Source:
             f"{source.name} has no {ADAPTER_CONFIG}; it holds {some(source.names(), _SHOWN) or 'nothing'}",
             "pass the folder that peft's save_pretrained() wrote.",
         )
+    if choice.revision and not source.snapshot:
+        raise SetupError(
+            f"{source.name} is a local folder, which has no revision {choice.revision!r:.200}",
+            "leave out the @ and what follows it, or name the adapter's hub id.",
+        )
     return source
 
 
 def _find(
-    choice: AdapterChoice, options: Options, checkpoint: Checkpoint, base: ServedBase, fetch: bool
+    choice: AdapterChoice, options: Options, checkpoint: Checkpoint, texts: AdapterTexts, fetch: bool
 ) -> FoundAdapter:
     model = _require_family(checkpoint, origin_of(options, "lora_adapters"))
     try:
         source = _open_source(choice, options)
         content = source.json(ADAPTER_CONFIG)
         settings = LoraSettings(content)
-        doubts = base.doubts_about(settings, source)
+        has_base = check_base(choice.name, source, checkpoint, options)
+        has_tokens = texts.check(source, may_convert=fetch)
         if fetch:
             fetch_adapter(source)
         is_here = source.is_fetched([adapter_weights(source)])
@@ -135,13 +167,13 @@ def _find(
         raise refusal(choice.name, choice.location, error) from error
     if is_here:
         folders = [(choice.name, str(source.folder))]
-        rank = open_adapters(folders, model, base.model_id, checkpoint.source.folder)[0].rank
+        rank = open_adapters(folders, model)[0].rank
     else:
         rank = max([settings.rank(""), *filter(None, (content.get("rank_pattern") or {}).values())])
     if rank > MAX_LORA_RANK:
         fault = SetupError(f"Its rank is {rank}, and the limit is {MAX_LORA_RANK}", MERGE_INSTEAD)
         raise refusal(choice.name, choice.location, fault)
-    return FoundAdapter(choice, source, rank, is_here, tuple(doubts))
+    return FoundAdapter(choice, source, rank, is_here, has_base, has_tokens)
 
 
 def _needs(adapters: list[FoundAdapter]) -> dict[str, int]:
@@ -185,12 +217,10 @@ def _unserved_family(checkpoint: Checkpoint, given: str) -> SetupError:
 def _describe(adapters: list[FoundAdapter], room: str) -> Finding:
     listed = ", ".join(f"{each.choice.name} (rank {each.rank})" for each in adapters)
     parts = [listed or "none is loaded", room]
-    if not all(each.is_checked for each in adapters):
+    if not all(each.has_checked_tensors for each in adapters):
         parts.append("the tensors of those on the hub are checked once they are downloaded")
-    odd = [
-        f"@{each.choice.revision} has no meaning for the local folder {each.choice.location}"
-        for each in adapters
-        if each.choice.revision and not each.source.snapshot
-    ]
-    odd += [f"{each.choice.name!r} {doubt}" for each in adapters for doubt in each.doubts]
-    return (warn if odd else ok)("; ".join(filter(None, parts + odd)))
+    if not all(each.has_checked_base for each in adapters):
+        parts.append("a base in a local folder is compared with the model once that is downloaded")
+    if not all(each.has_checked_tokens for each in adapters):
+        parts.append("their tokens are compared with the model's once the tokenizers are converted")
+    return ok("; ".join(filter(None, parts)))

@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from launcher.process.children import python_module, run_child
 from launcher.settings.options import Options, origin_of
-from shard import __version__
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
-from shard.checkpoint.adapter import ADAPTER_CONFIG, Adapter
+from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES, Adapter
 from shard.checkpoint.architecture import (
     Config,
     check_generates_text,
@@ -18,11 +19,12 @@ from shard.checkpoint.architecture import (
     has_own_code,
     portable,
 )
+from shard.checkpoint.definitive import load_definitive, write_definitive
 from shard.checkpoint.headers import read_header
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.source import Source
-from shard.checkpoint.tokenizer import FAST, TokenizerFiles, load_definitive, write_definitive
+from shard.checkpoint.tokenizer import FAST, TokenizerFiles
 from shard.checkpoint.weights import (
     SAFETENSORS,
     SAFETENSORS_INDEX,
@@ -31,7 +33,7 @@ from shard.checkpoint.weights import (
     is_servable,
     take_inventory,
 )
-from shard.files import check_space, read_json, read_text, write_json
+from shard.files import check_space, read_json, read_optional_json, read_text, write_json
 from shard.logs import phase
 from shard.types import SetupError
 
@@ -43,7 +45,16 @@ def open_any_checkpoint(options: Options) -> Checkpoint:
     if not options.model_id:
         raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
     access = HubAccess(options.token, options.hub_cache)
-    return options.opened or Checkpoint.open(options.model_id, options.revision, access)
+    checkpoint = options.opened or Checkpoint.open(options.model_id, options.revision, access)
+    revision = options.revision or "main"
+    if not (checkpoint.source.snapshot or revision == "main" or checkpoint.is_commit(revision)):
+        held = f"holds the commit {checkpoint.commit}" if checkpoint.commit else "has no revisions"
+        raise SetupError(
+            f"{origin_of(options, 'revision')} asks for {revision!r:.200}, and the folder "
+            f"{checkpoint.source.name} {held}",
+            "leave it out to serve the folder as it is, or pass the model's hub id.",
+        )
+    return checkpoint
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
@@ -67,7 +78,7 @@ def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     if checkpoint.manifest:
         wanted.append((checkpoint.source, checkpoint.manifest.files))
     if trust_remote_code:
-        _own_code(checkpoint.base)
+        checkpoint.base.code()
     checkpoint.generation_config()
     for source, names in wanted:
         fetch_large_files(source, names)
@@ -100,32 +111,40 @@ def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
         if options.tokenizer_config_path is None:
             return checkpoint.source.folder
     trusted = options.trust_remote_code
-    code = _own_code(checkpoint.base) if trusted else []
+    code = checkpoint.base.code() if trusted else []
     inventory = take_inventory(
         find_weights(checkpoint.base), checkpoint.spec, trusted and has_own_code(checkpoint.spec)
     )
     config, weights = portable(checkpoint.spec.raw), _as_safetensors(inventory)
-    if checkpoint.adapter:
-        merged = _merged(checkpoint.adapter, config, weights, code, trusted)
-        changed = read_json(merged / "config.json")
-        config |= {key: changed[key] for key in ("vocab_size", "tie_word_embeddings") if key in changed}
+    files = tokenizer_files(checkpoint, options)
+    if adapter := checkpoint.adapter:
+        has_own = any(path.parent == adapter.source.folder for path in (*files.vocabulary, *files.side_files))
+        tokens = definitive_tokenizer(files, checkpoint, options).get_vocab_size() if has_own else 0
+        merged = _merged(adapter, config, weights, code, trusted, tokens)
+        changes = read_optional_json(merged / MERGE_CHANGES)
+        config |= changes
+        if config.get("text_config"):
+            config["text_config"] = config["text_config"] | changes
         weights = sorted(merged.glob("*.safetensors"))
-    tokenizer = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
     generation = checkpoint.generation_config()
 
     def build(folder: Path) -> None:
         _lay_out(folder, config, weights, code)
         if generation:
             write_json(folder / GENERATION_CONFIG, generation)
-        fast = _as_tokenizer_json(tokenizer, config, code, trusted)
-        write_definitive(load_definitive(fast, tokenizer.settings()), tokenizer.chat_settings(), folder)
+        write_definitive(definitive_tokenizer(files, checkpoint, options), files.chat_settings(), folder)
 
-    inputs = cache.identity([*weights, *code, *tokenizer.paths])
-    return cache.entry("views", cache.digest([__version__, config, generation, inputs]), build)
+    inputs = cache.identity([*weights, *code, *files.paths])
+    return cache.entry("views", cache.digest([config, generation, trusted, inputs]), build)
 
 
-def _own_code(source: Source) -> list[Path]:
-    return source.fetch(name for name in source.names() if name.endswith(".py"))
+def tokenizer_files(checkpoint: Checkpoint, options: Options) -> TokenizerFiles:
+    return TokenizerFiles.find(checkpoint, options.tokenizer_config_path, options.trust_remote_code)
+
+
+def definitive_tokenizer(files: TokenizerFiles, checkpoint: Checkpoint, options: Options) -> Tokenizer:
+    fast = _converted(files, checkpoint, options.trust_remote_code) if files.needs_conversion else None
+    return load_definitive(fast or files.vocabulary[0], files.settings())
 
 
 def _lay_out(folder: Path, config: Config, weights: list[Path], code: list[Path]) -> None:
@@ -162,7 +181,9 @@ def _as_safetensors(inventory: Inventory) -> list[Path]:
     return sorted(converted.glob("*.safetensors"))
 
 
-def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Path], trusted: bool) -> Path:
+def _merged(
+    adapter: Adapter, config: Config, weights: list[Path], code: list[Path], trusted: bool, tokens: int
+) -> Path:
     adapter.check_weights()
     settings, tuned = adapter.source.json(ADAPTER_CONFIG), adapter.source.path(adapter.weights)
 
@@ -178,19 +199,24 @@ def _merged(adapter: Adapter, config: Config, weights: list[Path], code: list[Pa
             inert["init_lora_weights"] = True
         write_json(clean / ADAPTER_CONFIG, settings | inert)
         (clean / tuned.name).symlink_to(tuned)
-        arguments = map(str, (base, clean / tuned.name, folder, trusted))
+        arguments = map(str, (base, clean / tuned.name, folder, trusted, tokens))
         with phase(f"Merging the adapter onto {adapter.base.name}"):
             run_child("adapter merge", python_module("shard.jobs.merge", *arguments))
         shutil.rmtree(base)
         shutil.rmtree(clean)
 
-    key = cache.digest([config, settings, cache.identity([tuned, *weights, *code])])
+    key = cache.digest([config, settings, trusted, tokens, cache.identity([tuned, *weights, *code])])
     return cache.entry("weights", key, build)
 
 
-def _as_tokenizer_json(files: TokenizerFiles, config: Config, code: list[Path], trusted: bool) -> Path:
-    if not files.needs_conversion:
-        return files.vocabulary[0]
+def _converted(files: TokenizerFiles, checkpoint: Checkpoint, trusted: bool) -> Path:
+    config = portable(checkpoint.spec.raw)
+    code = [*checkpoint.base.code(), *files.code] if trusted else []
+
+    def from_tekken(folder: Path) -> None:
+        with phase("Converting the tokenizer"):
+            command = python_module("shard.jobs.convert_tekken", str(files.vocabulary[0]), str(folder))
+            run_child("tokenizer converter", command)
 
     def build(folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as clean, phase("Converting the tokenizer"):
@@ -201,7 +227,7 @@ def _as_tokenizer_json(files: TokenizerFiles, config: Config, code: list[Path], 
             run_child("tokenizer converter", command)
 
     key = cache.digest([config, trusted, cache.identity([*files.vocabulary, *files.side_files, *code])])
-    return cache.entry("tokenizers", key, build) / FAST
+    return cache.entry("tokenizers", key, from_tekken if files.is_tekken else build) / FAST
 
 
 def _copy_for_transformers(path: Path, folder: Path) -> None:

@@ -25,8 +25,8 @@ from launcher.settings.options import Options, origin_of
 from shard.artifact.integrity import check_files, check_seal
 from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
-from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.own_code import GENERATING, check_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.config import BackendName, NeuronEngine, ShardConfig
 from shard.types import SetupError
@@ -76,7 +76,9 @@ class Planner:
 
     def servable_folder(self, checkpoint: Checkpoint) -> Path:
         """Downloads and converts what the checks have passed."""
-        return make_servable(checkpoint, self.options)
+        folder = make_servable(checkpoint, self.options)
+        adapters.check_downloaded_base(self.adapters, self.options, checkpoint)
+        return folder
 
     def graphs(self, spec: ModelSpec, config: ShardConfig) -> Graphs:
         return graphs_for(spec, config)
@@ -255,11 +257,8 @@ class Planner:
         if self._engine.refusal:
             raise self._engine.refusal
         profile_of(config).check(checkpoint.spec, config)
-        if config.backend == "neuron" and has_own_code(checkpoint.spec):
-            return warn(
-                f"the model has code of its own; Neuron runs it as plain {checkpoint.spec.model_type}",
-                "if that code changes the model's answers, use --backend cpu --trust-remote-code.",
-            )
+        trusted, is_cpu = config.trust_remote_code, config.backend == "cpu"
+        check_own_code(checkpoint.spec, checkpoint.base.name, trusted, GENERATING, can_run=is_cpu)
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
 
     def _graphs_wanted_of(self, stored: Graphs, spec: ModelSpec, config: ShardConfig) -> Graphs:

@@ -41,7 +41,9 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
         planner = planning(options, "serve")
         checkpoint, config = planner.require()
     put_sdk_on_path()
-    config = replace(config, model_dir=str(planner.servable_folder(checkpoint)))
+    folder = planner.servable_folder(checkpoint)
+    tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)
+    config = replace(config, model_dir=str(folder), adapter_tokenizers=tokenizers)
     if config.backend == "neuron":
         config = _with_graphs(checkpoint, config, planner)
     return Plan(
@@ -59,7 +61,7 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
 def download(options: Options) -> None:
     """Fetch all that `prepare` would, so that it can then run offline."""
     checkpoint = model_folder.open_checkpoint(options)
-    TokenizerFiles.find(checkpoint)
+    TokenizerFiles.find(checkpoint, trusted=options.trust_remote_code)
     adapters.find_adapters(options, checkpoint, fetch=True)
     if checkpoint.optimum:
         model_folder.fetch_large_files(checkpoint.source, checkpoint.optimum.neffs())

@@ -1,13 +1,14 @@
 """The checks on a checkpoint's own files."""
 
 from launcher.preflight.finding import Finding, ok, size, warn
-from launcher.settings.options import Options, origin_of
+from launcher.settings.options import Options
 from shard.checkpoint.architecture import has_own_code
+from shard.checkpoint.definitive import load_definitive
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.tensors import exact_parameter_count
-from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, load_definitive, named_templates
+from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
-from shard.files import read_json, some
+from shard.files import some
 from shard.types import SetupError
 
 
@@ -25,8 +26,6 @@ def describe(checkpoint: Checkpoint, options: Options) -> Finding:
         if checkpoint.spec.raw.get("text_config"):
             parts[-1] += " in its text model"
     oddities = checkpoint.oddities()
-    if options.revision and source.snapshot is None:
-        oddities.append(f"{origin_of(options, 'revision')} has no meaning for a local folder")
     summary = "; ".join([", ".join(parts), *oddities])
     return warn(summary) if oddities else ok(summary)
 
@@ -46,7 +45,7 @@ def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:
 
 
 def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
-    files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path)
+    files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path, options.trust_remote_code)
     checkpoint.generation_config()
     templates = named_templates(files.chat_settings())
     chat = "a chat template" if templates else "no chat template"
@@ -73,7 +72,7 @@ def _check_templates(templates: dict[str, str], files: TokenizerFiles) -> Findin
 
     from launcher.front.core.chat_templates import ChatTemplate
 
-    is_override = files.override is not None and "chat_template" in read_json(files.override)
+    is_override = files.overrides_template
     where = files.override if is_override else some([str(path) for path in files.templates]) or SETTINGS
     faults = [] if "default" in templates else [f"no chat template in {where} is named default"]
     for name in sorted(templates.keys() & {"default", "tool_use"}):

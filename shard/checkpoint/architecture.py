@@ -20,7 +20,7 @@ from shard.checkpoint.value_types import (
     Kind,
     check_kinds,
 )
-from shard.checkpoint.weights import quantised_refusal
+from shard.checkpoint.weights import NAMED_WEIGHTS, quantised_refusal
 from shard.config import DType
 from shard.families import FAMILIES, outline, text_config
 from shard.types import SetupError
@@ -33,7 +33,7 @@ _SIZES = (
     *("ffn_dim", "word_embed_proj_dim", "n_embd", "n_embed", "n_head", "n_inner", "n_layer", "n_positions"),
 )
 _KINDS = {
-    "model_type": TEXT,
+    f"model_type|{NAMED_WEIGHTS}": TEXT,
     "architectures": LIST,
     "tie_word_embeddings": SWITCH,
     "rope_theta|rms_norm_eps|layer_norm_epsilon": NUMBER,
@@ -163,7 +163,7 @@ def stored_dtype(config: Config) -> DType | None:
 
 def portable(config: Config) -> Config:
     """A config that transformers 4 and 5 read alike. 4 would silently lose the RoPE settings of 5."""
-    result = {key: value for key, value in config.items() if key != "neuron"}
+    result = {key: value for key, value in config.items() if key not in ("neuron", NAMED_WEIGHTS)}
     if dtype := stored_dtype(config):
         result.pop("dtype", None)
         result["torch_dtype"] = dtype
@@ -208,9 +208,19 @@ def _is_activation(name: object) -> bool:
     return not listing.exists() or f'"{name}":' in listing.read_text(encoding="utf-8")
 
 
+def transformers_lists(kind: str, name: str) -> bool:
+    """Whether its auto classes of a kind, such as "modeling", know a class or a model_type."""
+    return f'"{name}"' in _auto_listing(kind)
+
+
+@functools.cache
+def _auto_listing(kind: str) -> str:
+    listing = _models_folder() / "auto" / f"{kind}_auto.py"
+    return listing.read_text(encoding="utf-8") if listing.exists() else ""
+
+
 @functools.cache
 def _is_causal(model_type: str) -> bool:
-    listing = _models_folder() / "auto" / "modeling_auto.py"
-    text = listing.read_text(encoding="utf-8") if listing.exists() else ""
+    text = _auto_listing("modeling")
     table = re.search(r"^MODEL_FOR_CAUSAL_LM_MAPPING_NAMES = .*?^\)", text, re.MULTILINE | re.DOTALL)
     return table is None or f'("{model_type}",' in re.sub(r"\s", "", table[0])  # in doubt, let it try

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,7 @@ class Snapshot:
     cache: Path
     access: HubAccess
     offline: bool = False  # `files` lists only what was downloaded earlier
+    is_public: bool = False
 
     @property
     def folder(self) -> Path:
@@ -68,17 +70,28 @@ class Snapshot:
 
     def remember(self) -> None:
         """Make the revision name this commit offline. Call it once the weights are here."""
-        reference = _storage(self.cache, self.repository) / "refs" / self.revision
-        if not self.offline and self.revision != self.sha and is_writable(reference.parent):
+        if self.offline or self.revision == self.sha:
+            return
+        references = _references(_hub_cache(self.access), self.repository, self.revision)
+        if _last_named(references) == self.sha:
+            return
+        for reference in references:  # the second is in our own cache, for when the first is read-only
             draft = reference.with_name(f".{reference.name}.{os.getpid()}")
-            try:
+            with suppress(OSError):
+                reference.parent.mkdir(parents=True, exist_ok=True)
                 draft.write_text(self.sha)
                 draft.replace(reference)
-            except OSError as error:
-                draft.unlink(missing_ok=True)
-                logger.warning(
-                    f"Cannot write {reference} ({error.strerror}), which a start offline would need"
-                )
+            with suppress(OSError):
+                draft.unlink()
+            if _last_named(references) == self.sha:
+                return
+        if older := _last_named(references):
+            raise SetupError(
+                f"{self.revision} of {self.repository} is now {self.sha}, and {references[0]} cannot be "
+                f"updated, so a start without the hub would serve {older}",
+                f"free some space or make it writable, or pass --revision {self.sha}.",
+            )
+        logger.warning(f"Cannot write {references[0]}, which a start offline would need")
 
     def _absent(self, names: list[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).exists()]
@@ -92,7 +105,7 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
     if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:
         disable_progress_bars()
     revision = revision or "main"
-    cache = Path(os.path.expanduser(access.cache or constants.HF_HUB_CACHE)).absolute()
+    cache = _hub_cache(access)
     if constants.HF_HUB_OFFLINE:
         return _downloaded_earlier(repository, revision, cache, access, "HF_HUB_OFFLINE is set")
     try:
@@ -111,23 +124,41 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
         # Xet keeps chunks and logs under the home folder, wherever the downloads themselves go.
         os.environ.setdefault("HF_XET_CACHE", str(cache_root() / "xet"))
     files = frozenset(sibling.rfilename for sibling in info.siblings or ())
-    return Snapshot(repository, revision, sha, files, cache, access)
+    if info.private and is_writable(cache):
+        _storage(cache, repository).mkdir(mode=0o700, exist_ok=True)
+    return Snapshot(
+        repository, revision, sha, files, cache, access, is_public=not (info.private or info.gated)
+    )
 
 
 def _downloaded_earlier(repository: str, revision: str, cache: Path, access: HubAccess, why: str) -> Snapshot:
+    sha = _last_named(_references(cache, repository, revision)) or revision
     for candidate in (cache, cache_root() / "hub"):
-        storage = _storage(candidate, repository)
-        reference = storage / "refs" / revision
-        sha = reference.read_text().strip() if os.path.isfile(reference) else revision
-        folder = storage / "snapshots" / sha
+        folder = _storage(candidate, repository) / "snapshots" / sha
         if os.path.isdir(folder):
-            logger.info(f"Using the copy of {repository} in {candidate}: {why}")
+            logger.info(f"Using the copy of {repository} at {sha[:12]} in {candidate}: {why}")
             files = frozenset(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
             return Snapshot(repository, revision, sha, files, candidate, access, offline=True)
     raise SetupError(
         f"{repository} is not a folder, its revision {revision} is not in {cache}, and {why}",
         "pass a local folder or an exported artifact, or start once with the hub in reach.",
     )
+
+
+def _hub_cache(access: HubAccess) -> Path:
+    from huggingface_hub import constants
+
+    return Path(os.path.expanduser(access.cache or constants.HF_HUB_CACHE)).absolute()
+
+
+def _references(cache: Path, repository: str, revision: str) -> list[Path]:
+    return [_storage(each, repository) / "refs" / revision for each in (cache, cache_root() / "hub")]
+
+
+def _last_named(references: list[Path]) -> str | None:
+    """The commit in the one that was written last."""
+    latest = max(filter(os.path.isfile, references), key=os.path.getmtime, default=None)
+    return latest.read_text().strip() if latest else None
 
 
 def _refusal(error: Exception, repository: str, revision: str, access: HubAccess) -> SetupError | None:

@@ -6,20 +6,21 @@ from typing import Any
 
 from shard.artifact.integrity import UNFINISHED
 from shard.artifact.manifest import MANIFEST, Manifest
-from shard.checkpoint.adapter import ADAPTER_CONFIG, Adapter
+from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from shard.checkpoint.architecture import read_spec
+from shard.checkpoint.base_model import cached_commit
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.value_types import TOKEN_IDS, check_kinds
-from shard.checkpoint.weights import has_weights
 from shard.files import some
 from shard.types import SetupError
 
 GENERATION_CONFIG = "generation_config.json"
 _MARKERS = ("config.json", ADAPTER_CONFIG, MANIFEST, UNFINISHED)
 _MOST_SUBFOLDERS = 1000
+_SHORTEST_COMMIT = 7
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Checkpoint:
     adapter: Adapter | None = None
     manifest: Manifest | None = None
     optimum: OptimumExport | None = None
+    overlay: Source | None = None  # an adapter that is served beside it, with tokenizer files of its own
 
     @classmethod
     def open(cls, model_id: str, revision: str | None, access: HubAccess) -> "Checkpoint":
@@ -40,16 +42,31 @@ class Checkpoint:
                 "let it finish, or run the same export command again.",
             )
         if source.has(MANIFEST):
-            return cls(source, source, _spec(source), manifest=Manifest.read(source.path(MANIFEST)))
-        if source.has(ADAPTER_CONFIG) and not has_weights(source):
+            manifest = Manifest.read(source.path(MANIFEST))
+            if source.has(ADAPTER_CONFIG):
+                raise SetupError(
+                    f"{source.name} is an artifact, and the adapter that was put into it is no part of it",
+                    "give the adapter a folder of its own, and pass that in --lora-adapters or export it.",
+                )
+            return cls(source, source, _spec(source), manifest=manifest)
+        if source.has(ADAPTER_CONFIG):
             adapter = Adapter.open(source, access)
-            base = _descend(adapter.base)
+            base = _plain_weights(_descend(adapter.base), source)
             return cls(source, base, _spec(base), adapter=adapter)
         spec = _spec(source)
         if _is_for_another_task(spec):  # reported as such, rather than as a strange export
             return cls(source, source, spec)
         optimum = OptimumExport.read(source)
-        return cls(source, optimum.weights(access) if optimum else source, spec, optimum=optimum)
+        base = _plain_weights(optimum.weights(access), source) if optimum else source
+        return cls(source, base, spec, optimum=optimum)
+
+    @property
+    def commit(self) -> str | None:
+        """Of the hub model that these weights are, where anything records it."""
+        return self.manifest.model_sha if self.manifest else cached_commit(str(self.source.folder))
+
+    def is_commit(self, revision: str) -> bool:
+        return len(revision) >= _SHORTEST_COMMIT and (self.commit or "").startswith(revision)
 
     @property
     def is_config_only(self) -> bool:
@@ -62,7 +79,8 @@ class Checkpoint:
 
     def holder_of(self, *names: str) -> Source | None:
         """Where to take a file from: an adapter's or an export's own copy wins over its base model's."""
-        return next((source for source in (self.source, self.base) if any(map(source.has, names))), None)
+        sources = filter(None, (self.overlay, self.source, self.base))
+        return next((source for source in sources if any(map(source.has, names))), None)
 
     def generation_config(self) -> dict[str, Any]:
         holder = self.holder_of(GENERATION_CONFIG) or self.source
@@ -73,11 +91,8 @@ class Checkpoint:
     def oddities(self) -> list[str]:
         """What is in the folder and will not be used, though its owner may expect it to be."""
         found = []
-        if self.source.has(ADAPTER_CONFIG) and not self.adapter and not self.manifest:
-            found.append(
-                "it has full weights as well as an adapter. The weights are served as they are; "
-                "to have the adapter merged, give it a folder of its own"
-            )
+        if not self.adapter and (stray := next(filter(self.source.has, ADAPTER_WEIGHTS), None)):
+            found.append(f"it has no {ADAPTER_CONFIG}, so as in transformers its {stray} is not applied")
         if not self.manifest and not self.optimum:
             places = (self.source, *map(self.source.inside, self.source.names()[:_MOST_SUBFOLDERS]))
             if any(name.endswith(".neff") for place in places for name in _listing(place)):
@@ -86,6 +101,16 @@ class Checkpoint:
                     "used. `neuron-shard export` makes an artifact that has one"
                 )
         return found
+
+
+def _plain_weights(base: Source, owner: Source) -> Source:
+    if base.folder != owner.folder and base.has(ADAPTER_CONFIG):
+        raise SetupError(
+            f"{owner.name} takes its weights from {base.name}, which has an adapter of its own",
+            f"merge that one with peft and name the result. If it is no part of the base, move its "
+            f"{ADAPTER_CONFIG} out of that folder.",
+        )
+    return base
 
 
 def _is_for_another_task(spec: ModelSpec) -> bool:

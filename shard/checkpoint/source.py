@@ -82,6 +82,9 @@ class Source:
     def path(self, name: str) -> Path:
         return self.fetch([name])[0]
 
+    def code(self) -> list[Path]:
+        return self.fetch(name for name in self.names() if name.endswith(".py"))
+
     def json(self, name: str) -> dict[str, Any]:
         """The file's content; empty where there is no such file."""
         return read_json(self.path(name)) if self.has(name) else {}

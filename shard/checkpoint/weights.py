@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +14,14 @@ from shard.types import SetupError
 
 SAFETENSORS = "model.safetensors"
 SAFETENSORS_INDEX = "model.safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"  # the key with which a config.json names another file
 _PICKLE = "pytorch_model.bin"
+_USUAL = (SAFETENSORS, SAFETENSORS_INDEX, _PICKLE, f"{_PICKLE}.index.json")  # in transformers' order
 _SPLIT_INDEX = "key_to_filename.json"
 
 # Left on every name by torch.compile, DistributedDataParallel and peft.
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|base_model\.model\.)+")
+_GPT2_MASK = ".attn.bias"  # a buffer that old releases saved
 _QUANTISED = {".qweight": "GPTQ or AWQ", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 _OTHER_FORMATS = {
     r".*\.gguf": "GGUF",
@@ -54,19 +56,19 @@ Inventory = dict[str, Stored]  # by the name that transformers gives each tensor
 
 
 def has_weights(source: Source) -> bool:
-    return any(_candidates(source))
+    return bool(_sets(source))
 
 
 def find_weights(source: Source) -> WeightFiles:
-    """The best set that is whole. A clone often has one format pulled and another left as pointers."""
-    failures = []
-    for candidate in _candidates(source):
-        try:
-            return _whole(source, candidate)
-        except SetupError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
+    """The set that transformers would load. If that is not whole, another may well be an older model."""
+    if sets := _sets(source):
+        if len(sets) > 1:
+            raise SetupError(
+                f"{source.name} has {len(sets)} sets of weights, and no index says which is the model: "
+                f"{some([each[0] for each in sets])}",
+                "move the others out of the folder.",
+            )
+        return _whole(source, sets[0])
     names = source.names()
     for pattern, kind in _OTHER_FORMATS.items():
         if found := [name for name in names if re.fullmatch(pattern, name)]:
@@ -82,19 +84,32 @@ def find_weights(source: Source) -> WeightFiles:
     )
 
 
-def _candidates(source: Source) -> Iterator[list[str]]:
-    """Each is an index file, or the weight files themselves."""
+def _sets(source: Source) -> list[list[str]]:
+    """Those with an equal claim to be the model. Each is an index file, or the weight files themselves."""
+    if named := source.json("config.json").get(NAMED_WEIGHTS):
+        if not is_inside(named) or not source.has(named):
+            raise SetupError(
+                f"config.json of {source.name} has {NAMED_WEIGHTS}={named!r:.200}, and no such file",
+                f"copy that file, or remove {NAMED_WEIGHTS} from config.json.",
+            )
+        return [[named]]
     names = source.names()
-    for whole in (SAFETENSORS, _PICKLE):
-        stem, suffix = whole.split(".")
-        yield from ([name] for name in (whole, f"{whole}.index.json") if name in names)
-        shards = [name for name in names if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", name)]
-        if shards and f"{whole}.index.json" not in names:
-            total = shards[0].rpartition("-")[2].partition(".")[0]
-            yield [f"{stem}-{i + 1:0{len(total)}}-of-{total}.{suffix}" for i in range(min(int(total), 9999))]
+    usual = [[name] for name in _USUAL if name in names][:1]
+    if usual and usual[0][0] in (SAFETENSORS, SAFETENSORS_INDEX):
+        return usual
+    # Safetensors that lost their index may be newer than the pickle which transformers would then take.
+    found = _unindexed(names, SAFETENSORS) + usual or _unindexed(names, _PICKLE)
     others = [n for n in names if re.fullmatch(r"(?!adapter_|consolidated|model[.-]).*\.safetensors", n)]
-    if len(others) == 1:
-        yield others
+    return found or ([others] if len(others) == 1 else [])
+
+
+def _unindexed(names: list[str], whole: str) -> list[list[str]]:
+    stem, suffix = whole.split(".")
+    shards = (re.fullmatch(rf"{stem}-\d+-of-(0*[1-9]\d*)\.{suffix}", name) for name in names)
+    return [
+        [f"{stem}-{i + 1:0{len(total)}}-of-{total}.{suffix}" for i in range(min(int(total), 9999))]
+        for total in sorted({shard[1] for shard in shards if shard})
+    ]
 
 
 def _whole(source: Source, names: list[str]) -> WeightFiles:
@@ -152,7 +167,7 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
 
 
 def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> Inventory:
-    if unmerged := next((name for name in found if ".lora_A." in name), None):
+    if unmerged := next((name for name in found if re.search(r"\.lora_(embedding_)?A\b", name)), None):
         raise SetupError(
             f"{where} holds a LoRA adapter that was saved inside its base model ({unmerged})",
             "save the result of merge_and_unload(), or pass a folder with the adapter alone.",
@@ -175,15 +190,28 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
                 "save the model again, gathering its weights first if it was trained with ZeRO-3 or FSDP.",
             )
         require_shape(name, tensor.shape, shape, where)
-    beyond = re.compile(
-        rf"{re.escape(prefix)}(decoder\.)?(layers|h)\.{spec.num_layers}\."
-    )  # not a vision tower's
-    if extra := next(filter(beyond.match, found), None):
-        raise SetupError(
-            f"config.json of {where} has {spec.num_layers} layers, and the weights have more ({extra})",
-            "use the config.json that was saved with these weights.",
-        )
+    _refuse_spare([name for name in found if name not in expected], prefix, known.head, spec, where)
     return found
+
+
+def _refuse_spare(spare: list[str], prefix: str, head: str, spec: ModelSpec, where: str) -> None:
+    """Trained tensors of the text model that its config has no place for. Other heads play no part."""
+    fix = "use the config.json that was saved with these weights."
+    layers = rf"{re.escape(prefix)}(decoder\.)?(layers|h)\."  # not a vision tower's
+    if extra := next((name for name in spare if re.match(rf"{layers}{spec.num_layers}\.", name)), None):
+        raise SetupError(
+            f"config.json of {where} has {spec.num_layers} layers, and the weights have more ({extra})", fix
+        )
+    if spec.architecture and spec.architecture.unimplemented:  # we cannot say what those settings need
+        return
+    biases = (f"{prefix}norm.bias", head.removesuffix("weight") + "bias")
+    trained = re.compile(rf"{layers}\d+\.(?!crossattention|ln_cross_attn).*\.(weight|bias)")
+    if unused := [n for n in spare if n in biases or (trained.fullmatch(n) and not n.endswith(_GPT2_MASK))]:
+        raise SetupError(
+            f"The weights of {where} hold {some(unused)}, which the {spec.model_type} model in its "
+            "config.json would leave out",
+            fix,
+        )
 
 
 def quantised_refusal(where: str, method: str) -> SetupError:

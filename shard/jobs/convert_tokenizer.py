@@ -1,17 +1,24 @@
 """`python -m shard.jobs.convert_tokenizer FOLDER OUT TRUST`: make a tokenizer.json from older files."""
 
 import importlib
+import re
 from pathlib import Path
 
 import sentencepiece
 from transformers import AutoTokenizer
 
-from shard.files import read_optional_json
+from shard.files import read_optional_json, some
 from shard.jobs.frame import run_job
 from shard.types import SetupError
 
 # Families that transformers 4.47 does not know, each with an older one that has the same tokenizer class.
 _SAME_TOKENIZER = {"qwen3": "qwen2", "gemma3": "gemma", "gemma3_text": "gemma", "mistral3": "mistral"}
+# The methods through which a tokenizer's own class can do what no tokenizer.json says.
+_TEXT_METHODS = re.compile(
+    r"__call__|_?(batch_)?(encode|decode)(_plus)?|_?tokenize|prepare_for_tokenization|apply_chat_template"
+    r"|_convert_encoding|convert_tokens_to_string"
+)
+_PLAIN_FILE = "if a tokenizer.json does the same as that class, remove auto_map from tokenizer_config.json."
 
 
 def convert_tokenizer(folder: str, out: str, trust: str) -> None:
@@ -27,10 +34,18 @@ def convert_tokenizer(folder: str, out: str, trust: str) -> None:
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise SetupError(f"The tokenizer is there, but transformers cannot read it: {cause}", fix) from error
+    own = [each for each in type(tokenizer).__mro__ if each.__module__.startswith("transformers_modules.")]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # transformers 5 answers files that are not its class's own with an empty tokenizer.
     if backend is None or backend.get_vocab_size() <= len(tokenizer.added_tokens_decoder):
+        fix = _PLAIN_FILE if own else fix
         raise SetupError(f"The tokenizer is there, but {type(tokenizer).__name__} cannot convert it", fix)
+    if methods := [name for each in own for name in vars(each) if _TEXT_METHODS.fullmatch(name)]:
+        raise SetupError(
+            f"The tokenizer's class {type(tokenizer).__name__} has its own {some(methods)}, and a server "
+            "runs only what a tokenizer.json can say",
+            _PLAIN_FILE,
+        )
     backend.save(str(Path(out) / "tokenizer.json"))
 
 

@@ -1,75 +1,128 @@
-"""`python -m shard.jobs.merge BASE ADAPTER OUT TRUST`: merge a LoRA adapter onto its base model."""
+"""`python -m shard.jobs.merge BASE ADAPTER OUT TRUST TOKENS`: merge a LoRA adapter onto its base model."""
 
+import dataclasses
+import re
 from pathlib import Path
 
 import torch
-from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, PreTrainedModel
+import transformers
+from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from transformers import PreTrainedModel
 
-from shard.files import some
+from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES
+from shard.checkpoint.architecture import has_own_code
+from shard.checkpoint.spec import ModelSpec
+from shard.families import text_config
+from shard.files import read_json, some, write_json
 from shard.jobs.frame import run_job
-from shard.pickles import load_pickle
+from shard.lora.factors import load_tensors
+from shard.lora.merging import merge_plain
+from shard.lora.renaming import fit_names
+from shard.lora.settings import is_variant
 from shard.types import SetupError
 
+Tensors = dict[str, torch.Tensor]
+_WHOLE = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")  # a whole matrix, by its wrapper
+# peft saves these copies along with whole embeddings, and never reads them.
+_DUPLICATE = re.compile(r"\.(modules_to_save|original_module|(lm_head|embed_out)\.token_adapter)\.")
 _WRONG_BASE = "set base_model_name_or_path in adapter_config.json to the model that it was trained on."
 
 
-def merge(base: str, adapter: str, out: str, trust: str) -> None:
-    """ADAPTER is its weight file, with adapter_config.json beside it."""
-    weights = _load(Path(adapter))
-    model = AutoModelForCausalLM.from_pretrained(base, torch_dtype="auto", trust_remote_code=trust == "True")
-    _fit_vocabulary(model, weights)
-    settings = PeftConfig.from_pretrained(str(Path(adapter).parent))
+def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
+    """ADAPTER is its weight file, with adapter_config.json beside it. TOKENS counts its own tokenizer's."""
+    spec, folder = ModelSpec.read(base), Path(adapter).parent
+    runs_code = trust == "True" and has_own_code(spec)
+    if spec.architecture and spec.model_type not in transformers.CONFIG_MAPPING and not runs_code:
+        merge_plain(Path(base), spec.architecture, folder, Path(out))
+        return
+    is_multimodal = text_config(spec.raw) is not spec.raw and not runs_code
+    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(base, torch_dtype="auto", trust_remote_code=runs_code)
+    rows = len(model.get_input_embeddings().weight)
+    settings, weights = _settings(folder), load_tensors(Path(adapter))
+    if spec.architecture:
+        weights = fit_names(settings, weights, model, _name_of(model.get_input_embeddings(), model))
+    _fit_vocabulary(model, weights, settings, int(tokens))
     if not getattr(settings, "ensure_weight_tying", False):
         _untie_if_tuned(model, weights)
     try:
         wrapped = get_peft_model(model, settings)
-        _check_names(wrapped, weights)
-        set_peft_model_state_dict(wrapped, weights)
+        _apply(wrapped, weights)
     except (ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:400]
         raise SetupError(f"The adapter does not fit its base model: {cause}", _WRONG_BASE) from error
     merged = wrapped.merge_and_unload(safe_merge=True)
-    if merged.get_output_embeddings().weight.data_ptr() != merged.get_input_embeddings().weight.data_ptr():
-        merged.config.tie_word_embeddings = False  # one was trained alone; tying again would lose it
+    embedding, head = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
+    changes: dict[str, object] = {} if len(embedding) == rows else {"vocab_size": len(embedding)}
+    if head.data_ptr() != embedding.data_ptr() and spec.tied_embeddings:
+        _set_untied(merged)  # one was trained alone; tying again would lose it
+        changes["tie_word_embeddings"] = False
     merged.save_pretrained(out, max_shard_size="2GB")
+    write_json(Path(out) / MERGE_CHANGES, changes)
 
 
-def _load(path: Path) -> dict[str, torch.Tensor]:
-    return load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
+def _settings(folder: Path) -> LoraConfig:
+    """peft drops the settings that are newer than itself, and would merge a variant as plain LoRA."""
+    known = {each.name for each in dataclasses.fields(LoraConfig)}
+    given = read_json(folder / ADAPTER_CONFIG)
+    if unknown := [name for name, value in given.items() if value and name not in known and is_variant(name)]:
+        raise SetupError(
+            f"{ADAPTER_CONFIG} sets {some(unknown)}, which the installed peft does not know", "upgrade peft."
+        )
+    return PeftConfig.from_pretrained(str(folder))
 
 
 def _name_of(module: torch.nn.Module, model: PreTrainedModel) -> str:
     return next(name for name, candidate in model.named_modules() if candidate is module)
 
 
-def _fit_vocabulary(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
-    """An adapter trained with added tokens carries the whole enlarged embedding."""
-    embedding = model.get_input_embeddings()
-    path = _name_of(embedding, model)
-    for name, tensor in weights.items():
-        is_embedding = name.endswith((f".{path}.weight", f".{path}.base_layer.weight"))
-        if is_embedding and len(tensor) != embedding.num_embeddings:
-            model.resize_token_embeddings(len(tensor), mean_resizing=False)
-            return
+def _fit_vocabulary(model: PreTrainedModel, weights: Tensors, settings: LoraConfig, tokens: int) -> None:
+    """To the size that the adapter's tensors show, and otherwise to its tokenizer, as peft's loader does."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    rows, table, output = len(embedding.weight), _name_of(embedding, model), _name_of(head, model)
+    axes = {f".{name}.{part}": 0 for name in (table, output) for part in _WHOLE}
+    axes |= {f".{table}.lora_embedding_A": -1, f".{output}.lora_B.weight": 0}
+    shown = (
+        weights[name].shape[axis] for end, axis in axes.items() for name in weights if name.endswith(end)
+    )
+    wanted = next(shown, max(rows, tokens))
+    trained = getattr(settings, "trainable_token_indices", None) or []
+    if isinstance(trained, dict):
+        trained = [index for indices in trained.values() for index in indices]
+    if max(trained, default=0) >= wanted:
+        raise SetupError(
+            f"The adapter trains token {max(trained)}, and its base and its tokenizer have only {wanted}",
+            "save the tokenizer that it was trained with into the adapter's folder.",
+        )
+    if wanted != rows:
+        PreTrainedModel.resize_token_embeddings(model, wanted, mean_resizing=False)  # LLaVA's own lacks that
+        # transformers draws new rows from very close to the mean. The mean itself is the same each time.
+        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for values in (parameter.data for parameter in module.parameters()):
+                values[rows:] = values[:rows].mean(0, dtype=torch.float32)
 
 
-def _untie_if_tuned(model: PreTrainedModel, weights: dict[str, torch.Tensor]) -> None:
+def _untie_if_tuned(model: PreTrainedModel, weights: Tensors) -> None:
     """Merging into one of a tied pair would change the other too, as training never did."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tuned = [f".{_name_of(module, model)}.lora_" for module in (embedding, head)]
     if head.weight is embedding.weight and any(part in name for part in tuned for name in weights):
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
+        _set_untied(model)
 
 
-def _check_names(wrapped: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+def _set_untied(model: PreTrainedModel) -> None:
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _apply(wrapped: torch.nn.Module, weights: Tensors) -> None:
     """peft passes over tensors that it cannot place, which would serve the base model as if tuned."""
     wanted = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
     if missing := [name for name in wanted if name not in weights and "base_layer" not in name]:
         raise ValueError(f"it lacks {some(missing)}")
-    if unplaced := [name for name in weights if "lora_" in name and name not in wanted]:
+    unplaced = [name for name in weights if "lora_" in name and name not in wanted]
+    unplaced = unplaced or set_peft_model_state_dict(wrapped, dict(weights)).unexpected_keys
+    if unplaced := [name for name in unplaced if not _DUPLICATE.search(name)]:
         raise ValueError(f"there is no place for {some(unplaced)}")
 
 

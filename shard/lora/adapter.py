@@ -12,15 +12,14 @@ from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shard.checkpoint.headers import Tensor, read_header
 from shard.families import Architecture, Piece, TensorMap
 from shard.files import read_json, some
-from shard.lora.base_model import check_base
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.types import SetupError
 
 ROLES = ("q", "k", "v", "o", "gate", "up", "down")  # the projections, as shard.families.tensors names them
 
-_WRAPPER = "base_model.model."  # what peft puts before a module's name
+WRAPPER = "base_model.model."  # what peft puts before a module's name
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_IMAGE_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through them
+IMAGE_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through them
 _OWN_BASE = "serve it beside the model that it was trained on, with the files that peft saved."
 
 
@@ -53,7 +52,7 @@ class LoraAdapter:
 
 
 def open_adapters(
-    folders: Sequence[tuple[str, str]], model: Architecture, model_id: str, model_dir: str | Path
+    folders: Sequence[tuple[str, str]], model: Architecture, *_: object
 ) -> tuple[LoraAdapter, ...]:
     """`folders` holds (name, local folder). Refuses, by its name, one that cannot be applied exactly."""
     adapters: dict[str, LoraAdapter] = {}
@@ -61,9 +60,7 @@ def open_adapters(
         if name in adapters:
             raise SetupError(f"Two adapters are named {name!r}", "give each its own name in --lora-adapters.")
         try:
-            settings = LoraSettings(read_json(Path(folder) / ADAPTER_CONFIG))
-            check_base(settings.base, model_id, Path(model_dir))
-            adapters[name] = _open(name, Path(folder), settings, model)
+            adapters[name] = open_adapter(name, Path(folder), model)
         except SetupError as error:
             raise refusal(name, folder, error) from error
     return tuple(adapters.values())
@@ -73,20 +70,21 @@ def refusal(name: str, folder: str | Path, error: SetupError) -> SetupError:
     return SetupError(f"The adapter {name!r} in {folder} cannot be served. {error.cause}", error.fix)
 
 
-def _open(name: str, folder: Path, settings: LoraSettings, model: Architecture) -> LoraAdapter:
+def open_adapter(name: str, folder: Path, model: Architecture) -> LoraAdapter:
+    settings = LoraSettings(read_json(folder / ADAPTER_CONFIG))
     weights = next((folder / file for file in ADAPTER_WEIGHTS if os.path.lexists(folder / file)), None)
     if weights is None:
         raise SetupError(f"It has no {ADAPTER_WEIGHTS[0]}", "copy the adapter's weights into the folder.")
-    stored = {key: tensor for key, tensor in read_header(weights).items() if not _IMAGE_MODULES.search(key)}
+    stored = {key: tensor for key, tensor in read_header(weights).items() if not IMAGE_MODULES.search(key)}
     if not any(tensor.size for tensor in stored.values()):
         raise SetupError(
             f"{weights.name} holds no tensors with data for the text model",
             "save the adapter again, gathering its weights first if it was trained sharded.",
         )
-    tensors = TensorMap(model, [key.removeprefix(_WRAPPER) for key in stored])
+    tensors = TensorMap(model, [key.removeprefix(WRAPPER) for key in stored])
     layers = tuple(dict(_updates(tensors.layer(i), settings, stored)) for i in range(model.num_layers))
     used = {key for layer in layers for update in layer.values() for key in (update.a_name, update.b_name)}
-    if unused := sorted(key.removeprefix(_WRAPPER) for key in stored.keys() - used):
+    if unused := sorted(key.removeprefix(WRAPPER) for key in stored.keys() - used):
         if any(re.search(r"_proj\.lora_[AB]\.", key) for key in unused):
             raise SetupError(f"This model has no place for its {some(unused)}", _OWN_BASE)
         raise SetupError(f"It changes more than the layers' projections, with {some(unused)}", MERGE_INSTEAD)
@@ -98,7 +96,7 @@ def _updates(
 ) -> Iterator[tuple[str, Update]]:
     for role in filter(pieces.__contains__, ROLES):
         module = pieces[role].name.removesuffix(".weight")
-        a_name, b_name = (f"{_WRAPPER}{module}.lora_{factor}.weight" for factor in "AB")
+        a_name, b_name = (f"{WRAPPER}{module}.lora_{factor}.weight" for factor in "AB")
         is_target, is_stored = settings.targets(module), a_name in stored or b_name in stored
         if is_stored and is_target is False:
             raise SetupError(f"It has weights for {module}, which {ADAPTER_CONFIG} leaves out", _OWN_BASE)
@@ -115,7 +113,7 @@ def _updates(
 
 
 def _require(stored: dict[str, Tensor], key: str, shape: tuple[int, int]) -> None:
-    shown = key.removeprefix(_WRAPPER)
+    shown = key.removeprefix(WRAPPER)
     if key not in stored:
         raise SetupError(f"It lacks {shown}, which its {ADAPTER_CONFIG} calls for on this model", _OWN_BASE)
     if stored[key].shape != shape:

@@ -1,5 +1,6 @@
-"""An adapter's matrices. This is the one module of the package that needs torch."""
+"""An adapter's matrices. Reading them needs torch."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,10 +19,14 @@ class Factors(NamedTuple):
     b: Tensor  # [outputs, rank]
 
 
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    return load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
+
+
 def read_factors(adapter: LoraAdapter) -> list[dict[str, Factors]]:
     """For each layer, the factors of the roles that the adapter changes."""
     path = adapter.weights
-    stored = load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
+    stored = load_tensors(path)
     layers = []
     for updates in adapter.layers:
         names = {name for update in updates.values() for name in (update.a_name, update.b_name)}

@@ -82,8 +82,7 @@ class LoraSettings:
 
     def _refuse_variants(self) -> None:
         for name, value in self._given.items():
-            is_variant = name.startswith("use_") or name.endswith("_config")
-            if value and (name in _INEXACT or (is_variant and name not in _HARMLESS)):
+            if value and is_variant(name):
                 reason = _INEXACT.get(name, "that is a variant of LoRA which we do not implement")
                 raise SetupError(f"{ADAPTER_CONFIG} has {name}={value!r:.200}: {reason}", MERGE_INSTEAD)
         init = self._given.get("init_lora_weights")
@@ -114,6 +113,12 @@ class LoraSettings:
             if found := _match("layers_pattern", rf"(?:.*?\.)?{container}\.(?P<layer>\d+)\..*", module):
                 return int(found["layer"]) in layers
         return not layers
+
+
+def is_variant(setting: str) -> bool:
+    """Whether the setting, when it is on, makes the adapter more than a product of two matrices."""
+    is_switch = setting.startswith("use_") or setting.endswith("_config")
+    return setting in _INEXACT or (is_switch and setting not in _HARMLESS)
 
 
 def _listed(value: Any) -> list[Any]:

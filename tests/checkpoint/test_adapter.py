@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.support.checkpoints import assert_says, edit_json, finding, refusal, served_dir, snapshot
+from launcher.commands.export import export
+from tests.support.checkpoints import assert_says, edit_json, finding, options, refusal, served_dir, snapshot
 from tests.support.hub import TOKEN
 from tests.support.models import VOCAB_SIZE, Oracle, oracle
 
@@ -52,6 +53,11 @@ def adapter(tiny_model, tmp_path, machine, jobs):
         ({}, {"use_dora": True}),
         ({}, {"added_tokens": 2}),
         ({}, {"added_tokens": 2, "modules_to_save": ["embed_tokens", "lm_head"]}),
+        ({}, {"added_tokens": 2, "trainable_token_indices": [40, VOCAB_SIZE]}),
+        ({"tie_word_embeddings": True}, {"added_tokens": 2, "trainable_token_indices": [40, VOCAB_SIZE]}),
+        ({"tie_word_embeddings": True}, {"added_tokens": 2, "modules_to_save": ["embed_tokens"]}),
+        ({"tie_word_embeddings": True}, {"added_tokens": 2, "target_modules": ["embed_tokens", "lm_head"]}),
+        ({"attention_bias": True}, {"bias": "all"}),
         ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),
         ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "embed_tokens"]}),
         ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "lm_head"]}),
@@ -144,7 +150,66 @@ def test_an_adapter_without_tensors_is_refused(adapter):
     assert_says(refusal(adapter), f"has {CONFIG} and no {WEIGHTS}")
 
 
-def test_an_adapter_beside_full_weights_is_not_passed_over_in_silence(adapter, tiny_model):
-    shutil.copytree(tiny_model(), adapter, dirs_exist_ok=True)
+@pytest.fixture
+def both(copy_of, jobs):
+    """A base's folder with an adapter in it that names it, and the adapter's logits."""
+    folder = copy_of()
+    return folder, tune(folder, folder)
 
-    assert_says(finding("model", adapter), "warn: ", "full weights as well as an adapter")
+
+@pytest.mark.parametrize("named", [None, ".", "org/model", "a copy"])
+def test_an_adapter_beside_its_bases_weights_is_applied(both, tiny_model, named):
+    folder, logits = both
+    if named:
+        edit_json(folder / CONFIG, base_model_name_or_path=str(tiny_model()) if named == "a copy" else named)
+
+    assert_gives(served_dir(folder), logits)
+
+
+@pytest.mark.parametrize("named", ["org/base", "/trainer/base", None])
+def test_weights_that_may_be_merged_already_are_not_guessed_at(both, tiny_model, named):
+    folder, _ = both
+    edit_json(folder / CONFIG, base_model_name_or_path=named)
+    assert_says(refusal(folder), "full weights and an adapter", 'to "."', f"move {CONFIG} out")
+
+    (folder / CONFIG).unlink()
+    assert_gives(served_dir(folder), oracle(tiny_model()).logits(PROMPT))
+    assert f"its {WEIGHTS} is not applied" in finding("model", folder)
+
+
+def test_a_repository_with_weights_and_an_adapter_gives_the_adapter_on_its_named_base(both, hub, tiny_model):
+    folder, logits = both
+    edit_json(folder / CONFIG, base_model_name_or_path="team/both")
+    hub.publish("team/both", folder)
+    merged = shutil.copytree(folder, folder.with_name("merged"))
+    edit_json(merged / CONFIG, base_model_name_or_path="team/base")
+    shutil.copy(served_dir("team/both") / "model.safetensors", merged)
+    hub.publish("team/merged", merged)
+    hub.publish("team/base", tiny_model())
+
+    for name in ("team/both", "team/merged"):
+        assert_gives(served_dir(name), logits)
+
+
+def test_an_export_has_the_adapter_that_lay_beside_the_weights(both, tmp_path):
+    folder, logits = both
+    export(options(folder, emulate=True, neuron_engine="native", max_total_tokens=8), tmp_path / "artifact")
+    assert_gives(tmp_path / "artifact", logits)
+
+    shutil.copy(folder / CONFIG, tmp_path / "artifact")
+    assert_says(refusal(tmp_path / "artifact", emulate=True), "is an artifact", "--lora-adapters")
+
+
+def test_a_base_does_not_lose_an_adapter_of_its_own(both, adapter):
+    edit_json(adapter / CONFIG, base_model_name_or_path=str(both[0]))
+
+    assert_says(refusal(adapter), str(both[0]), "has an adapter of its own")
+
+
+def test_a_relative_base_that_names_two_models_is_refused(adapter, copy_of, tmp_path, monkeypatch):
+    for name in ("base", "adapter/base"):
+        copy_of(name=name)
+    edit_json(adapter / CONFIG, base_model_name_or_path="base")
+    monkeypatch.chdir(tmp_path)
+
+    assert_says(refusal(adapter), str(tmp_path / "base"), str(adapter / "base"), "the whole path")

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from shard.checkpoint.spec import ModelSpec
 from tests.support.checkpoints import (
@@ -58,9 +58,10 @@ def sharded(pattern, save, index):
     return rewrite
 
 
-def beside_pointers(folder):
-    to_pickle(folder)
-    (folder / "model.safetensors").write_text(LFS_POINTER)
+def named_in_the_config(folder):
+    (folder / "model.safetensors").rename(folder / "model.v2.safetensors")
+    save_file({"stale": torch.zeros(1)}, folder / "model.safetensors")
+    edit_json(folder / "config.json", transformers_weights="model.v2.safetensors")
 
 
 SAFETENSORS_SHARD, PICKLE_SHARD = "model-0000{}-of-00002.safetensors", "pytorch_model-0000{}-of-00002.bin"
@@ -73,7 +74,7 @@ FORMS = {
     "pickle": to_pickle,
     "pickled parameters": lambda f: to_pickle(f, lambda t: {k: torch.nn.Parameter(t[k]) for k in t}),
     "sharded pickle": sharded(PICKLE_SHARD, torch.save, "pytorch_model.bin.index.json"),
-    "pickle beside safetensors that were not pulled": beside_pointers,
+    "named in the config": named_in_the_config,
     "split": lambda folder: save_split(take_tensors(folder), folder / "pytorch_model.bin"),
     "sharded split": sharded(PICKLE_SHARD, save_split, "pytorch_model.bin.index.json"),
     "saved from torch.compile": lambda f: edit_tensors(f, lambda t: {f"_orig_mod.{k}": t[k] for k in t}),
@@ -96,6 +97,62 @@ def test_every_form_of_weights_serves_from_a_folder_that_is_never_written(form, 
     assert all_tensors(served) == all_tensors(tiny_model())
     assert_same_model(served, tiny_model())
     assert snapshot(folder) == before
+
+
+def without_a_shard(folder):
+    FORMS["sharded safetensors"](folder)
+    (folder / SAFETENSORS_SHARD.format(2)).unlink()
+
+
+def dangling(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").symlink_to("gone")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (without_a_shard, SAFETENSORS_SHARD.format(2)),
+        (lambda folder: (folder / "model.safetensors").write_text(LFS_POINTER), "Git LFS pointer"),
+        (dangling, "which does not exist"),
+        (lambda f: (f / "model.safetensors").rename(f / "model.safetensors.index.json"), "index.json"),
+        (FORMS["shards without their index"], "2 sets of weights"),
+        (lambda folder: edit_json(folder / "config.json", transformers_weights="v2.safetensors"), "v2.safe"),
+    ],
+    ids=["shard", "pointer", "link", "index", "no index", "named"],
+)
+def test_an_older_pickle_never_stands_in_for_the_weights(spoil, words, copy_of, jobs):
+    folder = copy_of()
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    spoil(folder)
+
+    assert_says(refusal(folder), words)
+
+
+def test_no_choice_is_made_between_shards_of_two_saves(copy_of):
+    FORMS["shards without their index"](folder := copy_of())
+    (folder / "model-00003-of-00003.safetensors").touch()
+
+    assert_says(refusal(folder), "2 sets of weights", "of-00002", "of-00003")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "is_trained"),
+    [
+        ("llama", "model.layers.0.self_attn.q_proj.bias", True),
+        ("llama", "model.layers.1.self_attn.q_norm.weight", True),
+        ("llama", "model.layers.5.mlp.up_proj.weight", True),
+        ("llama", "lm_head.bias", True),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", False),
+        ("llama", "v_head.summary.weight", False),
+        ("gpt2", "transformer.h.0.attn.bias", False),
+    ],
+)
+def test_a_trained_tensor_is_not_left_out(family, name, is_trained, copy_of):
+    edit_tensors(folder := copy_of(family), lambda tensors: tensors | {name: np.ones(48, np.float32)})
+
+    found = finding("weights", folder)
+    assert (found.startswith("fail"), name in found) == (is_trained, is_trained)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -204,17 +261,21 @@ def test_a_config_keeps_its_rope_whichever_transformers_wrote_it(written, copy_o
     assert_same_model(served, tiny_model(rope_scaling=dict(LLAMA3_ROPE)))
 
 
-def test_loose_neffs_and_a_revision_for_a_folder_are_not_passed_over_in_silence(copy_of):
+def test_loose_neffs_are_not_passed_over_in_silence(copy_of):
     folder = copy_of()
     (folder / "neuron_artifacts").mkdir()
     (folder / "neuron_artifacts/0123.neff").touch()
 
-    assert_says(
-        finding("model", folder, revision="v2"),
-        "warn: ",
-        "it has NEFFs but no record of the SDK",
-        "--revision has no meaning for a local folder",
-    )
+    assert_says(finding("model", folder), "warn: ", "it has NEFFs but no record of the SDK")
+
+
+def test_a_folder_serves_only_for_a_revision_that_it_is_known_to_hold(copy_of):
+    folder, cached = copy_of(), copy_of(name="models--team--tiny/snapshots/0123abcdef")
+
+    assert_says(refusal(folder, revision="v2"), "--revision asks for 'v2'", "has no revisions")
+    assert_says(refusal(cached, revision="456789a"), "holds the commit 0123abcdef")
+    assert finding("model", folder, revision="main").startswith("ok")
+    assert finding("model", cached.parents[1], revision="0123abc").startswith("ok")
 
 
 def test_bloom_keeps_the_biases_that_transformers_drops_under_slow_but_exact(copy_of, tiny_model):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -99,6 +100,25 @@ def test_doctor_on_a_new_commit_leaves_the_old_one_for_offline_use(hub, tiny_mod
     go_offline(monkeypatch)
 
     assert plan(NAME).model_sha == old
+
+
+def test_a_stale_hub_cache_that_cannot_be_written_does_not_win_offline(
+    hub, tiny_model, tmp_path, monkeypatch
+):
+    hub.publish(NAME, tiny_model())
+    plan(NAME)
+    new, replace = hub.publish(NAME, tiny_model("gpt2")), Path.replace
+
+    def read_only(draft, target):  # no mode stops root
+        if Path(target).is_relative_to(tmp_path / "hub") and Path(target).parent.name == "refs":
+            raise PermissionError(13, "Permission denied")
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", read_only)
+    plan(NAME)
+    go_offline(monkeypatch)
+
+    assert plan(NAME).model_sha == new
 
 
 def test_a_download_includes_the_code_that_is_trusted(hub, copy_of, monkeypatch):

@@ -196,3 +196,17 @@ def test_the_tokenizer_of_a_family_newer_than_transformers_is_converted(named, c
     convert_tokenizer(str(folder), str(tmp_path), "False")
 
     assert ours(tmp_path).encode(TEXTS[0]).ids == original.encode(TEXTS[0], add_special_tokens=False).ids
+
+
+def test_a_text_models_settings_win_over_a_processors_template_as_in_transformers(copy_of):
+    edit_json((folder := copy_of()) / "chat_template.json", chat_template="stale")
+    assert written(served_dir(folder))["chat_template"] == AutoTokenizer.from_pretrained(folder).chat_template
+
+    edit_json(folder / SETTINGS, drop=["chat_template"])
+    assert written(served_dir(folder))["chat_template"] == "stale"
+
+
+def test_tokenizer_files_for_several_releases_are_refused(copy_of):
+    edit_json((folder := copy_of()) / SETTINGS, fast_tokenizer_files=["tokenizer.4.0.0.json"])
+
+    assert_says(refusal(folder), "tokenizer.4.0.0.json", "remove fast_tokenizer_files")

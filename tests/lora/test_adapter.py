@@ -15,15 +15,15 @@ from shard.lora import ROLES, open_adapters
 from shard.lora.factors import read_factors
 from shard.types import SetupError
 from tests.support.adapters import adapter_oracle, three_adapters, write_adapter
-from tests.support.cpu import edited_model, rewrite
+from tests.support.cpu import edited_model
 from tests.support.models import featured_model
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-def opened(folder, model_dir, model_id=""):
+def opened(folder, model_dir):
     model = ModelSpec.read(model_dir).architecture
-    return open_adapters([("mine", str(folder))], model, model_id, model_dir)[0]
+    return open_adapters([("mine", str(folder))], model)[0]
 
 
 def assert_matches_peft(folder, model_dir):
@@ -157,33 +157,6 @@ def test_a_base_of_another_shape_is_refused(base, edited, tmp_path, sizes, cause
         opened(edited(), edited_model(base, tmp_path, **sizes))
 
 
-@pytest.mark.parametrize(
-    ("named", "same"),
-    [
-        ("meta-llama/Llama-3.1-8B", True),
-        ("unsloth/meta-llama-3.1-8b-bnb-4bit", True),
-        ("/scratch/run-7/base", True),
-        (None, True),
-        ("meta-llama/Llama-3.1-8B-Instruct", False),
-        ("/hub/models--meta-llama--Llama-3-8B/snapshots/0a1b", False),
-    ],
-)
-def test_the_base_s_name_counts_where_it_tells(base, edited, named, same):
-    folder = edited(base_model_name_or_path=named)
-    if same:
-        assert opened(folder, base, "meta-llama/Llama-3.1-8B").roles == ("q", "v")
-    else:
-        with pytest.raises(SetupError, match="'mine'.*was made for"):
-            opened(folder, base, "meta-llama/Llama-3.1-8B")
-
-
-def test_a_local_base_is_told_by_its_weights(base, edited, tmp_path):
-    folder, copy = edited(), edited_model(base, tmp_path)
-    assert opened(folder, copy).rank == 4
-    with pytest.raises(SetupError, match="was made for"):
-        opened(folder, rewrite(copy, lambda tensors: {name: x * 2 for name, x in tensors.items()}))
-
-
 def test_a_byte_order_mark_changes_nothing(base, edited):
     config = edited() / "adapter_config.json"
     clean = opened(config.parent, base)
@@ -193,13 +166,13 @@ def test_a_byte_order_mark_changes_nothing(base, edited):
 
 def test_a_name_is_used_once(base):
     with pytest.raises(SetupError, match="Two adapters are named 'everywhere'"):
-        open_adapters(three_adapters(base) * 2, ModelSpec.read(base).architecture, "", base)
+        open_adapters(three_adapters(base) * 2, ModelSpec.read(base).architecture)
 
 
 def test_checking_needs_no_torch(base):
     program = (
         "import sys; from shard.checkpoint.spec import ModelSpec; from shard.lora import open_adapters;"
-        "open_adapters([('a', sys.argv[2])], ModelSpec.read(sys.argv[1]).architecture, '', sys.argv[1]);"
+        "open_adapters([('a', sys.argv[2])], ModelSpec.read(sys.argv[1]).architecture);"
         "assert 'torch' not in sys.modules"
     )
     command = [sys.executable, "-c", program, base, three_adapters(base)[0][1]]

@@ -6,7 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from launcher.plan.planner import Planner
 from tests.support.models import Oracle
+from tests.support.settings import settings_of
 
 # Between them: different ranks and targets, both patterns, rsLoRA, and a layer that is left alone.
 ADAPTERS = {
@@ -58,3 +60,13 @@ def adapter_oracle(model_dir, adapter_dir):
     adapted = Oracle(model_dir)
     adapted.model = PeftModel.from_pretrained(adapted.model, str(adapter_dir)).eval()
     return adapted
+
+
+def options_for(model, *flags):
+    return settings_of("--model-id", str(model), *map(str, flags)).options()
+
+
+def verdict(model, folder, *flags):
+    """What doctor finds of the folder as the adapter `mine`: the status and the text."""
+    found = Planner(options_for(model, "--lora-adapters", f"mine={folder}", *flags), "doctor")
+    return found.findings["adapters"].status, str(found.findings["adapters"])

@@ -107,6 +107,7 @@ def test_auto_takes_the_native_engine_with_room_for_the_adapters(asking):
         ("", f"{EMULATED} --max-loras 2", ["give both --max-loras and --max-lora-rank"]),
         ("uneven uneven=/other", "", ["2 adapters in --lora-adapters are named 'uneven'"]),
         ("tgi=/any", "", ["is named 'tgi'"]),
+        ("dummy=/any", "", ["is named 'dummy'"]),
         ("uneven", "--served-model-name base,uneven", ["'uneven', which is also in --served-model-name"]),
         ("lost=/no/such/folder", "", ["The adapter 'lost'", "There is no folder /no/such/folder"]),
     ],
@@ -126,9 +127,8 @@ def test_an_adapter_that_does_not_suit_the_model_is_refused(asking, folders, tin
     assert_says(refused(asking(f"d={tmp_path / 'dora'}")), "The adapter 'd'", "use_dora")
 
 
-def test_a_revision_of_a_local_folder_is_noted(asking, folders):
-    found = Planner(asking(f"a={folders['uneven']}@v2"), "doctor").findings["adapters"]
-    assert found.status == "warn" and "@v2 has no meaning" in found.detail
+def test_a_revision_of_a_local_folder_is_refused(asking, folders):
+    assert_says(refused(asking(f"a={folders['uneven']}@v2")), "has no revision 'v2'")
 
 
 def test_an_artifact_takes_any_adapters_within_its_room_with_no_compile(asking, tmp_path, jobs):

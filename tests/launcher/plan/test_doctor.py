@@ -4,7 +4,7 @@ import json
 import sys
 
 from launcher.commands.doctor import doctor
-from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, finding, options
+from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, options
 from tests.support.servers import run_command
 
 LISTS_IMPORTS = (sys.executable, "-X", "importtime", "-m", "launcher")
@@ -93,12 +93,3 @@ def test_weights_are_judged_by_their_header_alone(machine, copy_of, capsys):
     assert doctor(options(path.parent)) == 0
     assert "1024.0 GiB" in capsys.readouterr().out
     path.unlink()
-
-
-def test_neuron_says_that_it_leaves_out_a_model_s_own_code(tmp_path, machine):
-    config = LLAMA_2_7B | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
-    found = finding(
-        "family", config_only(tmp_path / "own", config), instance_type="inf2.xlarge", trust_remote_code=True
-    )
-
-    assert_says(found, "warn: the model has code of its own", "plain llama", "--backend cpu")

@@ -69,15 +69,8 @@ def test_every_row_passes_doctor_and_keeps_what_was_given(config, flags, smalles
         assert all(by_variable.value(name) == each.value for name, each in by_flag.given.items())
 
 
-@pytest.mark.parametrize(
-    ("config", "flags", "said"),
-    [
-        (LLAMA_3_1_8B, "--neuron-engine library --speculate 3", "cannot honour --speculate"),
-        (LLAMA_3_1_8B | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "", "code of its own"),
-    ],
-    ids=["engine", "family"],
-)
-def test_a_row_has_the_warnings_that_following_it_gives(config, flags, said, advice):
+def test_a_row_has_the_warnings_that_following_it_gives(advice):
+    config, flags, said = LLAMA_3_1_8B, "--neuron-engine library --speculate 3", "cannot honour --speculate"
     [row, *_] = advice(config, flags, "inf2.8xlarge")[0]["layouts"]
     assert said in str(follow(row).findings) and said in str(row["warnings"])
 

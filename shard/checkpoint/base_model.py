@@ -1,0 +1,85 @@
+"""Whether the base model that an adapter names is the one that is served.
+
+Shapes cannot tell a model from its own fine-tunes, but a name or a sample of the weights often can.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from shard.artifact.manifest import Manifest
+from shard.checkpoint.samples import hold_same_weights
+from shard.checkpoint.source import Source
+from shard.types import SetupError
+
+_CACHED = re.compile(r"models--(?:([^/]+?)--)?([^/]+)/snapshots/([^/]+)")
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)")
+# QLoRA trains on a quantised copy of the base, and Meta dropped its prefix from published names.
+_QUANTISED = re.compile(r"(-unsloth)?-bnb-[48]bit$")
+_DECORATION = re.compile(rf"^meta-|{_QUANTISED.pattern}")
+# Whoever has a repository named as one of theirs holds a copy. Two other owners' may share only the name.
+_PUBLISHERS_AND_MIRRORS = {
+    *("meta-llama", "mistralai", "qwen", "microsoft", "google", "ibm-granite", "huggingfacetb", "tinyllama"),
+    *("deepseek-ai", "unsloth", "nousresearch"),
+}
+
+
+class _Repository(NamedTuple):
+    owner: str
+    name: str
+
+
+def local_base(named: str, adapter: Source) -> Path | None:
+    """The folder that the name stands for, from the adapter's own folder or from the working one."""
+    starts = [Path.cwd()] if adapter.snapshot else [adapter.folder, Path.cwd()]
+    places = [(start / os.path.expanduser(named)).resolve() for start in starts if named]
+    folders = [place for place in dict.fromkeys(places) if os.path.isdir(place)]
+    models = [folder for folder in folders if os.path.exists(folder / "config.json")]
+    if len(models) > 1 and named != os.curdir:
+        raise SetupError(
+            f"The base of {adapter.name}, {named!r:.200}, may be {models[0]} or {models[1]}",
+            "set base_model_name_or_path in its adapter_config.json to the whole path.",
+        )
+    return next(iter(models or folders), None)
+
+
+def is_base(named: str, adapter: Source, served: Source, manifest: Manifest | None = None) -> bool | None:
+    """None where nothing settles it, as with a folder on the machine that trained the adapter."""
+    if folder := local_base(named, adapter):
+        is_same = folder == served.folder or hold_same_weights(Source(named, folder), served)
+        if is_same is not None:
+            return is_same
+    # An artifact has any name. With no commit, its model's id is a path on the machine that exported it.
+    path = manifest.model_id if manifest else f"{served.folder}/"
+    theirs = _cached(named) or (None if folder else _on_hub(named))
+    ours = _on_hub(path) if manifest and manifest.model_sha else _cached(path)
+    if theirs and ours:
+        owners = {theirs.owner, ours.owner}
+        is_copy = len(owners) == 1 or "" in owners or not owners.isdisjoint(_PUBLISHERS_AND_MIRRORS)
+        return theirs.name == ours.name and (is_copy or None)
+    our_names = {ours.name} if ours else {_plain(path), _plain(served.name)}
+    if theirs or ours or _QUANTISED.search(named.lower().rstrip("/")):
+        return (theirs.name if theirs else _plain(named)) in our_names or None
+    # Two folders' last names, such as "final", say nothing.
+    return (manifest is not None and not folder and Path(named) == Path(path)) or None
+
+
+def cached_commit(path: str) -> str | None:
+    """The commit whose files a folder of the hub library's cache holds."""
+    found = _CACHED.search(path)
+    return found[3] if found else None
+
+
+def _on_hub(name: str) -> _Repository | None:
+    found = _HUB_ID.fullmatch(name)
+    return _Repository(found[1].lower(), _plain(found[2])) if found else None
+
+
+def _cached(path: str) -> _Repository | None:
+    found = _CACHED.search(path)
+    return _Repository((found[1] or "").lower(), _plain(found[2])) if found else None
+
+
+def _plain(name: str) -> str:
+    return _DECORATION.sub("", Path(name).name.lower())

@@ -11,10 +11,11 @@ from launcher.preflight.finding import Finding, warn
 from launcher.preflight.host import Host
 from launcher.preflight.memory import worker_bytes
 from launcher.process.children import ChildFailed, python_module, run_child
-from shard import __version__
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
 from shard.artifact.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
+from shard.artifact.provenance import Maker
+from shard.artifact.readers import OWNER, Readers
 from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import fingerprint
 from shard.checkpoint.source import Source
@@ -33,13 +34,16 @@ _NEAREST_SHOWN = 3
 
 def _key(spec: ModelSpec, graphs: Graphs) -> str:
     # The prompt limit reaches the graphs only through the buckets.
-    return (
-        f"{fingerprint(spec.raw)}-{cache.digest([__version__, replace(graphs, max_input_tokens=1).stored()])}"
-    )
+    return f"{fingerprint(spec.raw)}-{cache.digest(replace(graphs, max_input_tokens=1).stored())}"
 
 
-def is_cached(spec: ModelSpec, graphs: Graphs) -> bool:
-    return cache.find(_KIND, _key(spec, graphs)) is not None
+def _maker(job: str) -> Maker:
+    # The graphs record the SDK, torch and transformers. These two compute and store a graph's constants.
+    return Maker((__name__, job), ("numpy", "protobuf"))
+
+
+def is_cached(spec: ModelSpec, graphs: Graphs, job: str = GENERATION_JOB) -> bool:
+    return cache.find(_KIND, _key(spec, graphs), _maker(job)) is not None
 
 
 def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
@@ -51,7 +55,7 @@ def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
         except SetupError:
             continue
         found = [change for change in found if change.field == "neuron_engine"] or found
-        others.append([change.describe("here", "there") for change in found] or ["another release made it"])
+        others.append([change.describe("here", "there") for change in found] or ["other code made it"])
     nearest = sorted(others, key=len)[:_NEAREST_SHOWN]
     listing = "".join(f"; in one cached build {', '.join(changes)}" for changes in nearest)
     return f"not in the compile cache, so they will be compiled{listing}"
@@ -75,7 +79,7 @@ def needed_neffs(config: ShardConfig) -> list[str]:
             run_child("graph builder", command)
 
     key = f"{_key(spec, graphs_for(spec, config))}-{'optimum' if config.optimum_graphs else 'own'}"
-    return read_json(cache.entry("names", key, build) / _NAMES)["names"]
+    return read_json(cache.entry("names", key, build, maker=_maker(GENERATION_JOB)) / _NAMES)["names"]
 
 
 def compiled_dir(
@@ -84,8 +88,12 @@ def compiled_dir(
     workers: int | None = None,
     graphs: Graphs | None = None,
     job: str = GENERATION_JOB,
+    readers: Readers = OWNER,
 ) -> Path:
-    """The cache entry with this config's NEFFs. If need be, the module `job` compiles them."""
+    """The cache entry with this config's NEFFs. If need be, the module `job` compiles them.
+
+    They hold no weights, but they and their manifest tell of the model, so `readers` are the checkpoint's.
+    """
     spec = ModelSpec.read(config.model_dir)
     graphs = graphs or graphs_for(spec, config)
 
@@ -97,7 +105,7 @@ def compiled_dir(
             raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
         Manifest(config.model_id, None, graphs, files).write(folder / MANIFEST)
 
-    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound)
+    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound, _maker(job), readers.is_everyone)
 
 
 def _is_sound(folder: Path) -> bool:

@@ -1,4 +1,7 @@
-"""Our cache of derived folders. An entry appears whole or not at all, and one process builds it."""
+"""Our cache of derived folders. An entry appears whole or not at all, and one process builds it.
+
+A caller's key covers the inputs. The code and the libraries that make an entry are added to it here.
+"""
 
 import errno
 import fcntl
@@ -13,7 +16,10 @@ from pathlib import Path
 
 from loguru import logger
 
+from shard.artifact.provenance import Maker
+from shard.artifact.readers import OWNER
 from shard.environment import path_variable
+from shard.files import some
 from shard.types import SetupError
 
 _CONTENTS = ".contents"
@@ -66,41 +72,58 @@ def identity(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
     """What tells that any of the files has changed, without reading them."""
     # ctime too: archives and `cp -p` put new content under an old modification time.
     stats = ((path, path.stat()) for path in paths)
-    return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    return [
+        (f"{path} {path.resolve()}", stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats
+    ]
 
 
-def find(kind: str, key: str, is_sound: Callable[[Path], bool] = Path.is_dir) -> Path | None:
-    """A cache that cannot be written, such as one baked into an image, is still read."""
-    for root in dict.fromkeys((preferred_root(), cache_root())):
-        folder = root / kind / key
-        if _is_whole(folder) and is_sound(folder):
-            return folder
-    return None
+def _has_nothing_added(folder: Path) -> bool:
+    """Loaders take whatever they find. Hidden files are those of NFS and of file managers."""
+    return all(name.startswith(".") for name in _files(folder).keys() - _listed(folder).keys())
+
+
+def find(kind: str, key: str, maker: Maker, is_sound: Callable[[Path], bool] = Path.is_dir) -> Path | None:
+    return _find(kind, _names(key, maker), is_sound)
 
 
 def entry(
-    kind: str, key: str, build: Callable[[Path], None], is_sound: Callable[[Path], bool] = Path.is_dir
+    kind: str,
+    key: str,
+    build: Callable[[Path], None],
+    is_sound: Callable[[Path], bool] = _has_nothing_added,
+    maker: Maker | None = None,
+    is_public: bool = False,
 ) -> Path:
-    """The folder cached under the key. `build` fills an empty one where there is none, or a damaged one."""
-    if found := find(kind, key, is_sound):
+    """The folder cached under the key. `build` fills an empty one where there is none, or a damaged one.
+
+    The maker is by default the module of `build`. Only this user can read a new entry, unless `is_public`.
+    """
+    maker = maker or Maker((getattr(build, "func", build).__module__,))
+    public, private = names = _names(key, maker)
+    if found := _find(kind, names, is_sound):
         return found
-    folder = cache_root() / kind / key
-    staging = folder.with_name(f"{key}.partial")
+    is_public = is_public and not _is_another_users(cache_root() / kind / public)
+    folder = cache_root() / kind / (public if is_public else private)
+    staging = folder.with_name(f"{folder.name}.partial")
     try:
         folder.parent.mkdir(exist_ok=True)
-        with folder.with_name(f"{key}.lock").open("w") as lock:
+        with folder.with_name(f"{folder.name}.lock").open("a") as lock:
             _acquire(lock.fileno(), folder)
-            if _is_whole(folder) and is_sound(folder):
-                return folder
-            if folder.exists():
+            if found := _find(kind, names, is_sound):
+                return found
+            if os.path.lexists(folder):
                 logger.warning(f"The cache entry {folder} is damaged and will be built again")
-                shutil.rmtree(folder)
+                _discard(folder)
             shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
-            staging.mkdir()
+            staging.mkdir(0o777 if is_public else OWNER.folder_mode)
             try:
                 build(staging)
-                sizes = {path.name: path.stat().st_size for path in staging.iterdir()}
-                (staging / _CONTENTS).write_text(json.dumps(sizes))
+                if _names(key, maker) != names:
+                    raise SetupError(
+                        f"neuron-shard or one of its libraries was changed while {folder} was being built",
+                        "start again, now that the installation is over.",
+                    )
+                _seal(staging, is_public)
                 staging.rename(folder)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
@@ -113,13 +136,75 @@ def entry(
     return folder
 
 
+def _names(key: str, maker: Maker) -> tuple[str, str]:
+    """That of an entry for all who share the cache, and that of one for this user alone."""
+    name = f"{key}-{digest(maker.state())}"
+    return name, f"{name}-u{os.getuid()}"
+
+
+def _find(kind: str, names: Iterable[str], is_sound: Callable[[Path], bool]) -> Path | None:
+    """A cache that cannot be written, such as one baked into an image, is still read."""
+    roots = dict.fromkeys((preferred_root(), cache_root()))
+    folders = (root / kind / name for root in roots for name in names)
+    return next((folder for folder in folders if _is_whole(folder) and is_sound(folder)), None)
+
+
+def _is_another_users(folder: Path) -> bool:
+    return os.path.lexists(folder) and folder.lstat().st_uid != os.getuid()
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def _seal(folder: Path, is_public: bool) -> None:
+    sizes = {name: path.stat().st_size for name, path in _files(folder).items()}
+    (folder / _CONTENTS).write_text(json.dumps(sizes))
+    for path in folder.rglob("*"):
+        if path.is_symlink():  # to a file of the user's
+            continue
+        if not is_public:
+            OWNER.admit(path)
+        if path.is_file():  # after a power cut, a file can have its size and not its content
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def _listed(folder: Path) -> dict[str, int]:
+    """The size of each file that was built; none if the list is lost."""
+    try:
+        return dict(json.loads((folder / _CONTENTS).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def _is_whole(folder: Path) -> bool:
     """A cleaner of old files or a power cut can take any part of an entry."""
+    sizes = _listed(folder)
     try:
-        sizes = json.loads((folder / _CONTENTS).read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, AttributeError):
+        return bool(sizes) and all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:
         return False
+
+
+def _discard(folder: Path) -> None:
+    """Remove the files that are as we built them. Any other may be someone's work, and is moved aside."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    sizes, files = _listed(folder), _files(folder)
+    built_at = files.pop(_CONTENTS).stat().st_mtime_ns if sizes else 0
+    for name in files.keys() & sizes.keys():
+        status = files[name].lstat()
+        if files[name].is_symlink() or (status.st_size == sizes[name] and status.st_mtime_ns <= built_at):
+            files.pop(name).unlink()
+    if not files:
+        shutil.rmtree(folder)
+        return
+    aside = Path(tempfile.mkdtemp(prefix=f"{folder.name}.damaged-", dir=folder.parent))
+    folder.rename(aside / "files")
+    logger.warning(f"What had changed in it ({some(sorted(files))}) is now in {aside}, which you may delete")
 
 
 def _acquire(lock: int, folder: Path) -> None:

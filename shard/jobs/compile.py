@@ -1,7 +1,7 @@
 """`python -m shard.jobs.compile CONFIG_JSON OUT WORKERS`: compile a model's graphs, with no device."""
 
-import importlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from loguru import logger
@@ -20,8 +20,15 @@ def compile_model(config_json: str, out: str, workers: str) -> None:
             logger.info(f"Compiled {done} of {total} graphs in {time.monotonic() - started:.0f} s")
 
     logger.info(f"Building the graphs of the {config.neuron_engine} engine")
-    compiling = importlib.import_module(f"shard.backends.neuron.{config.neuron_engine}.compiling")
-    compiling.compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
+    if config.neuron_engine == "native":
+        from shard.backends.neuron.native import compiling as native
+
+        compile_graphs: Callable[..., object] = native.compile_graphs
+    else:
+        from shard.backends.neuron.library import compiling as library
+
+        compile_graphs = library.compile_graphs
+    compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import os
 import sys
 from collections import namedtuple
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from shard.artifact import cache
+from shard.artifact.provenance import Maker
 from shard.types import SetupError
 from tests.support.checkpoints import assert_says, refusal, to_pickle
 from tests.support.servers import launched
@@ -36,7 +38,7 @@ def test_a_second_process_waits_for_the_first_and_builds_nothing(machine):
         first.wait_for_log("building")
         with builder("second") as second:
             second.wait_for_log("Waiting for another process")
-            assert not (machine.cache / "kind/key").exists()
+            assert {path.suffix for path in (machine.cache / "kind").iterdir()} == {".lock", ".partial"}
             (machine.cache / "go").touch()
 
             assert (first.wait(), second.wait()) == (0, 0)
@@ -62,7 +64,7 @@ def test_a_build_that_fails_leaves_nothing(machine):
 
     with pytest.raises(SetupError, match="No space left on device. Fix: .*NEURON_SHARD_CACHE"):
         cache.entry("kind", "key", fail)
-    assert [path.name for path in (machine.cache / "kind").iterdir()] == ["key.lock"]
+    assert [path.suffix for path in (machine.cache / "kind").iterdir()] == [".lock"]
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")], ids=["lost", "cut"])
@@ -71,6 +73,65 @@ def test_a_damaged_entry_is_built_again(damage, machine, logs):
 
     assert (cache.entry("kind", "key", fill) / "file").read_text() == "whole"
     assert any("is damaged and will be built again" in line for line in logs)
+
+
+@pytest.mark.parametrize("name", ["file", "notes.txt", "runs/best.safetensors"])
+@pytest.mark.parametrize("lost", ["other", ".contents", None])
+def test_a_repair_keeps_what_someone_saved_in_the_entry(name, lost, machine):
+    def build(folder):
+        fill(folder)
+        (folder / "other").write_text("whole")
+
+    folder = cache.entry("kind", "key", build)
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("my own")
+    if lost:
+        (folder / lost).unlink()
+
+    assert [path.read_text() for path in cache.entry("kind", "key", build).glob("[!.]*")] == ["whole"] * 2
+    assert "my own" in [path.read_text() for path in machine.cache.rglob(name)]
+
+
+def test_a_repair_leaves_no_copy_of_what_we_built_and_keeps_what_a_link_leads_to(machine, tmp_path):
+    def build(folder):
+        fill(folder)
+        (folder / "other").write_text("whole")
+        (folder / "link").symlink_to(tmp_path / "file")
+
+    fill(tmp_path)
+    (tmp_path / "file").chmod(0o644)
+    (cache.entry("kind", "key", build) / "other").unlink()
+    folder = cache.entry("kind", "key", build)
+
+    assert list(machine.cache.rglob("file")) == [folder / "file"]
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o644
+
+
+@pytest.mark.parametrize("is_public", [False, True])
+def test_users_of_one_cache_share_only_its_public_entries(is_public, machine, monkeypatch):
+    first = cache.entry("kind", "key", fill, is_public=is_public)
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+
+    assert (cache.entry("kind", "key", fill, is_public=is_public) == first) == is_public
+
+
+def test_another_users_damaged_entry_is_left_to_them(machine, monkeypatch):
+    theirs = cache.entry("kind", "key", fill, is_public=True)
+    (theirs / "file").write_text("cut")
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+
+    assert (cache.entry("kind", "key", fill, is_public=True) / "file").read_text() == "whole"
+    assert (theirs / "file").read_text() == "cut"
+
+
+def test_what_was_built_during_an_upgrade_is_not_kept(machine, monkeypatch):
+    def build(folder):
+        fill(folder)
+        monkeypatch.setattr(Maker, "state", lambda _: {"torch": "99"})
+
+    with pytest.raises(SetupError, match="was changed while"):
+        cache.entry("kind", "key", build)
+    assert not any(machine.cache.rglob("file"))
 
 
 def test_a_cache_that_cannot_be_written_gives_way_to_a_private_temporary_one(tmp_path, monkeypatch, logs):
@@ -97,7 +158,7 @@ def test_a_full_disk_is_named_whoever_meets_it(writer, machine):
 
     with pytest.raises(SetupError) as caught:
         cache.entry("kind", "key", build)
-    assert_says(str(caught.value), f"{machine.cache}/kind/key: No space left", "NEURON_SHARD_CACHE")
+    assert_says(str(caught.value), f"{machine.cache}/kind/key", ": No space left", "NEURON_SHARD_CACHE")
 
 
 def test_weights_are_not_converted_onto_a_disk_without_room(copy_of, jobs, monkeypatch):

@@ -82,6 +82,11 @@ def _export(argv: list[str], invocation: Invocation) -> int:
         "neuron-shard export", "Compile a model for Neuron into a self-contained folder.", "--output DIR"
     )
     line.add_argument("--output", type=Path, required=True, metavar="DIR", help="The folder to create.")
+    line.add_argument(
+        "--update",
+        action="store_true",
+        help="Keep --output as a link to the artifact of these weights, settings and code, made if need be.",
+    )
     line.add_value(
         "--compile-workers", values.integer(1), "Graphs compiled at once. Default: what memory allows."
     )
@@ -98,7 +103,7 @@ def _export(argv: list[str], invocation: Invocation) -> int:
 
     planning = AnswerPlanner if _answers_questions(settings) else Planner
     options = settings.options(instance_type=args.instance_type)
-    return export(options, args.output, args.compile_workers, planning)
+    return export(options, args.output, args.compile_workers, planning, args.update)
 
 
 def _doctor(argv: list[str], invocation: Invocation) -> int:

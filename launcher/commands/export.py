@@ -1,33 +1,62 @@
 """`neuron-shard export`: a self-contained folder of weights, tokenizer and NEFFs, whole or not at all."""
 
 import fcntl
-import hashlib
+import itertools
 import os
 import shlex
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import tempfile
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from loguru import logger
 
+from launcher.plan.originals import originals, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
 from launcher.settings.options import Options
 from launcher.settings.resolve import show
-from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED
+from shard.artifact import cache
+from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED, check_files, check_seal
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
+from shard.artifact.output import Output, whole_or_absent
+from shard.artifact.provenance import Maker
+from shard.artifact.readers import Readers
 from shard.backends.neuron.runtime import put_sdk_on_path
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
 from shard.files import check_space, some
 from shard.logs import phase
 from shard.types import SetupError
 
+_STORE = "exports"  # beside the link that --update keeps
+_MAKE_ROOM = "free some space, or choose another --output."
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What an artifact is to hold."""
+
+    manifest: Manifest  # with no files yet
+    files: dict[str, Path]
+    readers: Readers
+    originals: dict[Path, object]  # each with its identity from before the compiling
+
+    def check_unchanged(self) -> None:
+        """A trainer may have saved again meanwhile, and the artifact would mix two models."""
+        if changed := [str(path) for path, before in self.originals.items() if _identity(path) != before]:
+            raise SetupError(
+                f"{some(changed)} changed during the export", "export again once nothing writes to the model."
+            )
+
 
 def export(
-    options: Options, output: Path, workers: int | None = None, planning: type[Planner] = Planner
+    options: Options,
+    output: Path,
+    workers: int | None = None,
+    planning: type[Planner] = Planner,
+    update: bool = False,
 ) -> int:
     if workers is not None and workers < 1:
         raise SetupError(f"--compile-workers is {workers}", "make it 1 or more, or leave it out.")
@@ -35,33 +64,56 @@ def export(
         planner = planning(options, "export")
         checkpoint, config = planner.require()
     put_sdk_on_path()
-    output = output.expanduser().resolve()
-    with _whole_or_absent(output) as folder:
-        model_dir = planner.servable_folder(checkpoint)
-        config = replace(config, model_dir=str(model_dir))
-        files = _model_files(checkpoint, model_dir)
-        check_space("The artifact", files.values(), folder, "free some space, or choose another --output.")
-        neffs = planner.compiled_dir(config, workers)
-        files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
-        (folder / COMPILED).mkdir()
-        with phase(f"Writing {output}"):
-            manifest = Manifest(
-                model_id=checkpoint.manifest.model_id if checkpoint.manifest else config.model_id,
-                model_sha=model_sha(checkpoint),
-                graphs=planner.graphs(ModelSpec.read(model_dir), config),
-                files={name: _copy(path, folder / name) for name, path in files.items()},
-                merged_into=checkpoint.merged_into,
-            )
-            manifest.write(folder / SEAL)
-            _copy(folder / SEAL, folder / MANIFEST)
+    output = output.expanduser()
+    if update:
+        output = output.parent.resolve() / output.name
+        _update(output, planner, checkpoint, config, workers)
+    else:
+        output = output.resolve()
+        with whole_or_absent(output) as made:
+            _write(made, _gather(planner, checkpoint, config, workers, made.folder), output)
     flag = " --emulate" if config.emulate else ""
     if options.lora_adapters:
         logger.info("The artifact has room for the adapters, and no copy of them: pass them to serve again")
         flag += f" --lora-adapters {shlex.quote(show(options.lora_adapters))}"
     if options.replicas != 1:
         flag += f" --replicas {options.replicas}"
-    logger.success(f"Exported. Serve it with: neuron-shard serve --model-id {output}{flag}")
+    logger.success(f"Exported. Serve it with: neuron-shard serve --model-id {shlex.quote(str(output))}{flag}")
     return 0
+
+
+def _gather(
+    planner: Planner,
+    checkpoint: Checkpoint,
+    config: ShardConfig,
+    workers: int | None,
+    destination: Path,
+    needs_room: bool = True,
+) -> _Contents:
+    """Downloads, converts and compiles whatever the cache lacks."""
+    model_dir = planner.servable_folder(checkpoint)
+    before = {path: _identity(path) for path in originals(checkpoint, planner.options)}
+    readers = readers_of(checkpoint, planner.options, destination)
+    config = replace(config, model_dir=str(model_dir))
+    files = _model_files(checkpoint, model_dir)
+    if needs_room:
+        check_space("The artifact", files.values(), destination, _MAKE_ROOM)
+    neffs = planner.compiled_dir(config, workers)
+    files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
+    manifest = Manifest(
+        model_id=checkpoint.manifest.model_id if checkpoint.manifest else config.model_id,
+        model_sha=model_sha(checkpoint),
+        graphs=planner.graphs(ModelSpec.read(model_dir), config),
+        files={},
+        merged_into=checkpoint.merged_into,
+    )
+    contents = _Contents(manifest, files, readers, before)
+    contents.check_unchanged()
+    return contents
+
+
+def _identity(path: Path) -> object:
+    return cache.identity([path]) if path.exists() else None
 
 
 def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
@@ -70,69 +122,71 @@ def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
     return {path.name: path for path in sorted(model_dir.glob("[!.]*")) if path.suffix != ".py"}
 
 
-def _copy(source: Path, destination: Path) -> FileRecord:
-    """A real copy: with a link, changing the artifact would change the checkpoint."""
-    digest = hashlib.sha256()
-    with source.open("rb") as reader, destination.open("wb") as writer:
-        while block := reader.read(1 << 22):
-            digest.update(block)
-            writer.write(block)
-        writer.flush()
-        os.fsync(writer.fileno())
-        return FileRecord(writer.tell(), digest.hexdigest())
-
-
-@contextmanager
-def _whole_or_absent(output: Path) -> Iterator[Path]:
-    """A folder to fill, marked so that nothing loads it until the block has ended well."""
-    # One that exists may be a mount point, which cannot be renamed over, so it is filled in place.
-    in_place = output.exists()
-    folder = output if in_place else output.with_name(f".{output.name}.partial")
-    try:
-        _check_vacant(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / UNFINISHED).open("a") as marker:
-            try:
-                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SetupError(f"Another export is writing {output}", "wait for it.") from None
-            _clear(folder)
-            try:
-                yield folder
-            except BaseException:
-                _clear(folder)
-                (folder / UNFINISHED).unlink()
-                if not in_place:
-                    # NFS keeps a file that is still open, and its refusal would hide the real cause.
-                    shutil.rmtree(folder, ignore_errors=True)
-                raise
-            if not in_place:
-                folder.rename(output)
-            (output / UNFINISHED).unlink()
-    except OSError as error:
-        raise SetupError(
-            f"Cannot write {output}: {error}", "choose another --output, or free some space."
-        ) from error
-
-
-def _check_vacant(folder: Path) -> None:
-    names = sorted(set(os.listdir(folder)) - {"lost+found"}) if folder.exists() else []
-    if names and UNFINISHED not in names:
-        raise SetupError(
-            f"{folder} is not empty ({some(names)}), and export overwrites nothing",
-            "choose another --output, or remove that folder.",
+def _write(made: Output, contents: _Contents, output: Path) -> None:
+    made.readers = contents.readers
+    with phase(f"Writing {output}"), tempfile.TemporaryDirectory(prefix="neuron-shard-") as scratch:
+        records = {name: made.copy(path, name) for name, path in contents.files.items()}
+        contents.check_unchanged()
+        replace(contents.manifest, files=records).write(manifest := Path(scratch, MANIFEST))
+        for name in (SEAL, MANIFEST):
+            made.copy(manifest, name)
+    if not contents.readers.is_everyone:
+        logger.info(
+            "Not every user can read the artifact, since the model's files, their folders or the umask shut "
+            f"some out. For a server that runs as another user: chmod -R a+rX {shlex.quote(str(output))}"
         )
 
 
-def _clear(folder: Path) -> None:
-    """Remove what an export writes, and nothing that someone has put there since."""
-    shutil.rmtree(folder / COMPILED, ignore_errors=True)
-    for pattern in (
-        "model*.safetensors",
-        "model.safetensors.index.json",
-        "*config.json",
-        "tokenizer.json",
-        MANIFEST,
-    ):
-        for path in folder.glob(pattern):
-            path.unlink()
+def _update(
+    link: Path, planner: Planner, checkpoint: Checkpoint, config: ShardConfig, workers: int | None
+) -> None:
+    """Point the link at the artifact of these weights, settings and code, which is written if need be."""
+    store = link.parent / _STORE
+    is_ours = link.is_symlink() and link.readlink().parent == Path(_STORE)
+    if os.path.lexists(link) and not is_ours:
+        raise SetupError(
+            f"{link} exists and is no link that --update made, and export overwrites nothing",
+            "choose another --output, or move it away.",
+        )
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        with (store / f".{link.name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # so that the export that began last has the last word
+            artifact = _stored(_gather(planner, checkpoint, config, workers, store, needs_room=False), store)
+            draft = store / f".{link.name}.link"
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(artifact.relative_to(link.parent))
+            draft.replace(link)
+    except OSError as error:
+        raise SetupError(f"Cannot write {link}: {error}", _MAKE_ROOM) from error
+
+
+def _stored(contents: _Contents, store: Path) -> Path:
+    with phase("Hashing the model"):
+        records = {name: FileRecord.of(path) for name, path in contents.files.items()}
+    contents.check_unchanged()
+    manifest = replace(contents.manifest, files=records)
+    maker = Maker((__name__,))
+    name = cache.digest([asdict(manifest), asdict(contents.readers), maker.state()])
+    # One that someone has changed stays as it is, and the next name is taken.
+    folders = (store / (f"{name}-{number}" if number else name) for number in itertools.count())
+    folder = next(each for each in folders if not each.exists() or _holds(each, manifest))
+    if folder.exists():
+        logger.info(f"{folder} is there already, with the same weights, settings and code")
+        return folder
+    with whole_or_absent(folder) as made:
+        check_space("The artifact", contents.files.values(), made.folder, _MAKE_ROOM)
+        _write(made, contents, folder)
+    return folder
+
+
+def _holds(folder: Path, manifest: Manifest) -> bool:
+    source = Source(str(folder), folder)
+    try:
+        stored = Manifest.read(folder / MANIFEST)
+        check_seal(source, stored)
+        check_files(source, stored.files, hash_weights=True)
+    except SetupError as error:
+        logger.warning(f"{folder} is not used: {error.cause}")
+        return False
+    return stored == manifest and not source.has(UNFINISHED)

@@ -159,30 +159,6 @@ def test_a_killed_export_leaves_nothing_that_loads_and_can_be_run_again(tiny_mod
     assert list(output.parent.iterdir()) == [output]
 
 
-@pytest.mark.parametrize("mounted", [False, True], ids=["new folder", "empty folder"])
-def test_no_moment_of_the_writing_leaves_a_folder_that_loads(mounted, exported, tmp_path, monkeypatch):
-    from launcher.commands.export import _copy
-
-    moments = []
-
-    def copy_and_keep_the_moment(source, destination):
-        record = _copy(source, destination)
-        moments.append(shutil.copytree(tmp_path / "out", tmp_path / f"moment-{len(moments)}"))
-        return record
-
-    monkeypatch.setattr("launcher.commands.export._copy", copy_and_keep_the_moment)
-    if mounted:
-        (tmp_path / "out/artifact").mkdir(parents=True)
-    whole = snapshot(exported(name="out/artifact"))
-    monkeypatch.setattr("launcher.commands.export._copy", _copy)
-
-    assert len(moments) > 5
-    for moment in moments:
-        assert_says(refusal(next(moment.iterdir())), "an export that was interrupted")
-        again = exported(name=f"{moment.name}/artifact")
-        assert len(snapshot(again)) == len(whole) and plan(again).config.compiled_dir
-
-
 def test_a_folder_that_cannot_be_removed_does_not_hide_why_the_export_failed(exported, tmp_path, monkeypatch):
     def fail(*_):
         raise SetupError("The real cause", "its fix.")

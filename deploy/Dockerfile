@@ -35,7 +35,6 @@ RUN pip list --format=freeze \
 # The port and the hub cache are those of TGI's Neuron image. The base points TEMP outside /tmp.
 ENV NEURON_SHARD_CONTAINER=1 \
     NEURON_SHARD_BACKEND=neuron \
-    NEURON_SHARD_ROUTER=builtin \
     NEURON_SHARD_CACHE=/tmp/neuron-shard \
     HUGGINGFACE_HUB_CACHE=/tmp \
     HF_XET_CACHE=/tmp/xet \

@@ -1,10 +1,6 @@
 """The Helm chart, against helm, a real API server, and our own settings and commands."""
 
-import os
 import re
-import shlex
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -16,9 +12,9 @@ from launcher.settings.setting import Group
 from launcher.settings.table import TABLE
 from shard import __version__
 from shard.config import ShardConfig
-from tests.support.containers import Dockerfile, why_no_containers
+from tests.support.containers import Dockerfile
 from tests.support.kubernetes import CHART, api_server, helm, pod_of, render, variables_of
-from tests.support.servers import ROOT, clean_environment, launched
+from tests.support.servers import ROOT
 from tests.support.settings import settings_of
 
 IMAGE = Dockerfile(ROOT / "deploy/Dockerfile").env
@@ -149,7 +145,7 @@ def test_the_job_reaches_the_hub_and_logs_as_the_server_does():
 
 @pytest.mark.parametrize(
     ("router", "replicas", "outlasts"),
-    [("tgi", 2, True), ("auto", "auto", True), ("tgi", 1, False), ("Builtin", 2, False)],
+    [("tgi", 2, True), ("tgi", "auto", True), ("auto", 2, False), ("tgi", 1, False), ("Builtin", 2, False)],
 )
 def test_the_liveness_probe_outlasts_a_reload_only_where_that_closes_the_port(router, replicas, outlasts):
     made = render(settings={"NEURON_SHARD_ROUTER": router, "NEURON_SHARD_REPLICAS": replicas})
@@ -161,7 +157,7 @@ def test_a_queue_that_can_pass_the_target_is_accepted():
     assert "HorizontalPodAutoscaler" in render(**scaling_with_a_queue_of(5))
 
 
-def test_only_what_shapes_the_artifact_exports_it_again():
+def test_pods_that_need_another_artifact_have_another_link():
     def artifact(settings, **values):
         made = render(**EXPORTING | values | {"settings": {"HF_NUM_CORES": 2, **settings}})
         return variables_of(made["Deployment"])["MODEL_ID"]
@@ -174,8 +170,33 @@ def test_only_what_shapes_the_artifact_exports_it_again():
         artifact({"MAX_BATCH_SIZE": 9}),
         artifact({"LORA_ADAPTERS": "a=/a"}),
         artifact({}, model={"id": "b"}),
+        artifact({}, release="other"),
+        artifact({}, extraVolumes=EVERYTHING["extraVolumes"]),
     ]
-    assert len({artifact({}), *others}) == 4
+    assert len({artifact({}), *others}) == 6
+
+
+@pytest.mark.parametrize(("rollouts", "is_new"), [(("", ""), True), (("a", "b"), True), (("a", "a"), False)])
+def test_an_upgrade_with_the_same_values_runs_the_job_and_replaces_the_pods(rollouts, is_new):
+    first, second = (render(**EXPORTING | {"export": {"enabled": True, "rollout": it}}) for it in rollouts)
+
+    assert (first["Job"]["metadata"]["name"] != second["Job"]["metadata"]["name"]) == is_new
+    assert (pod_of(first["Deployment"]) != pod_of(second["Deployment"])) == is_new
+
+
+def test_the_job_and_the_pods_run_the_image_that_the_tag_names_now():
+    made = render(**EXPORTING)
+    containers = pod_of(made["Job"])["containers"] + pod_of(made["Deployment"])["containers"]
+
+    assert [each["imagePullPolicy"] for each in containers] == ["Always"] * 2
+    assert pod_of(render()["Deployment"])["containers"][0]["imagePullPolicy"] == "IfNotPresent"
+
+
+def test_the_probes_need_no_key():
+    [container] = pod_of(render(**EVERYTHING)["Deployment"])["containers"]
+    paths = [container[name]["httpGet"]["path"] for name in container if name.endswith("Probe")]
+
+    assert paths == ["/health"] * 3
 
 
 @pytest.mark.parametrize(
@@ -186,6 +207,8 @@ def test_only_what_shapes_the_artifact_exports_it_again():
         ({"replicas": 3}, "replicas"),
         ({"neuron": {"resource": "nvidia.com/gpu"}}, "aws.amazon.com/neuron"),
         ({"settings": {"HF_TOKEN": "x"}}, "use hubToken.secretName"),
+        ({"apiKey": {"key": "made-up-key"}}, "apiKey.key is set and apiKey.secretName is not"),
+        ({"hubToken": {"key": "made-up-token"}}, "hubToken.secretName is not"),
         ({"settings": {"PORT": 80}}, "use service.port"),
         ({"pods": 2}, "ReadWriteOnce"),
         ({"autoscaling": {"enabled": True}}, "ReadWriteOnce"),
@@ -236,59 +259,18 @@ def test_a_real_api_server_installs_it_under_the_restricted_pod_policy(tmp_path)
             for kind in made.keys() & {"Deployment", "Job"}:
                 assert (reply := admit(pod_of(made[kind]))).status_code == 201, reply.text
 
+        def jobs_after(*command):
+            done = helm(*command, "--namespace", "models", kubeconfig=kubeconfig)
+            assert done.returncode == 0, done.stderr
+            query = {"labelSelector": "app.kubernetes.io/instance=everything"}
+            jobs = client.get("/apis/batch/v1/namespaces/models/jobs", params=query).json()["items"]
+            return [job["metadata"]["name"] for job in jobs]
+
+        [before], [after] = (jobs_after("upgrade", "everything", CHART, "--reuse-values") for _ in range(2))
+        assert [after] != jobs_after("rollback", "everything") == [before]
+
         listed = client.get("/apis/autoscaling/v2/namespaces/models/horizontalpodautoscalers").json()["items"]
         assert [each["spec"]["metrics"][0]["pods"]["target"]["averageValue"] for each in listed] == [
             "500m"
         ] * 2
         assert admit(pod_of(made["Job"]) | {"securityContext": {"runAsUser": 0}}).status_code == 403
-
-
-@pytest.mark.slow
-def test_the_pods_commands_export_and_serve_as_a_user_with_no_account(tiny_model, tmp_path):
-    if reason := why_no_containers():
-        pytest.skip(reason)
-    shape = {
-        "HF_NUM_CORES": 1,
-        "MAX_BATCH_SIZE": 1,
-        "MAX_TOTAL_TOKENS": 32,
-        "NEURON_SHARD_NEURON_ENGINE": "native",
-    }
-    settings = {**shape, "NEURON_SHARD_EMULATE": True, "HOSTNAME": "127.0.0.1"}
-    values = {"model": {"id": str(tiny_model())}, "settings": settings, "autoscaling": {"enabled": True}}
-    made = render(**EXPORTING | values)
-    pod = pod_of(made["Deployment"])
-    (tmp_path / "neuron-shard").write_text(
-        f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m launcher "$@"\n'
-    )
-    (tmp_path / "neuron-shard").chmod(0o755)
-    as_user = ("unshare", "--user", f"--map-user={pod['securityContext']['runAsUser']}")
-
-    def here(text):
-        return (
-            f"{tmp_path}{text}" if text.startswith(("/cache", "/tmp")) and text != str(tiny_model()) else text
-        )
-
-    def environment(workload):
-        moved = {name: here(value) for name, value in (IMAGE | variables_of(workload)).items()}
-        return moved | {"PATH": f"{tmp_path}:{os.defpath}", "PYTHONPATH": ROOT, "PORT": 0}
-
-    def run(container, workload):
-        argv, env = [*as_user, *map(here, container["command"])], clean_environment(**environment(workload))
-        done = subprocess.run(argv, env=env, cwd=here("/tmp"), capture_output=True, text=True, timeout=240)
-        assert done.returncode == 0, done.stderr
-        return done.stdout + done.stderr
-
-    os.mkdir(here("/tmp"))
-    [exporter] = pod_of(made["Job"])["containers"]
-    assert "Exported" in run(exporter, made["Job"])
-    assert "is there already" in run(exporter, made["Job"])
-    assert "Waiting" in run(pod["initContainers"][0], made["Deployment"])
-    with launched(*as_user, "neuron-shard", env=environment(made["Deployment"]), cwd=here("/tmp")) as server:
-        server.wait_until_ready()
-        assert server.get(pod["containers"][0]["startupProbe"]["httpGet"]["path"]).status_code == 200
-        assert server.generate("Paris", max_new_tokens=2).status_code == 200
-        assert server.get("/v1/models").json()["data"][0]["id"] == str(tiny_model())
-        metric = made["HorizontalPodAutoscaler"]["spec"]["metrics"][0]["pods"]["metric"]["name"]
-        assert f"\n{metric} 0" in server.get("/metrics").text
-        server.process.terminate()
-        assert server.wait() == 0

@@ -3,7 +3,7 @@
 image:
   repository: ""  # where you pushed the image that deploy/Dockerfile builds
   tag: ""  # the chart's appVersion if empty
-  pullPolicy: IfNotPresent
+  pullPolicy: ""  # Always with export.enabled, and otherwise IfNotPresent
   pullSecrets: []
 
 model:
@@ -59,6 +59,7 @@ cache:
 # Compiles once in a job that needs no device. The pods wait for its artifact, and serve that.
 export:
   enabled: false
+  rollout: ""  # empty has every upgrade look at the model again; any other text, only when that text changes
   resources:
     requests:
       cpu: 4

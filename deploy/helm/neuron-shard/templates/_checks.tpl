@@ -13,6 +13,13 @@
 {{- end -}}
 {{- end -}}
 
+{{- range $name, $usual := dict "apiKey" "key" "hubToken" "token" -}}
+{{- $secret := get $.Values $name -}}
+{{- if and (not $secret.secretName) (ne $secret.key $usual) -}}
+{{- fail (printf "%s.key is set and %s.secretName is not, so the pods would get nothing. Put the value in a Secret, and give that Secret's name; %s.key only names the entry in it" $name $name $name) -}}
+{{- end -}}
+{{- end -}}
+
 {{- if eq (include "neuron-shard.router" .) "none" -}}
 {{- fail "With settings.NEURON_SHARD_ROUTER=none, nothing would answer the probes or the Service. Remove it" -}}
 {{- end -}}

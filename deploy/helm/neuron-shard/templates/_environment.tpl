@@ -6,10 +6,10 @@
 {{- toJson $model -}}
 {{- end -}}
 
-{{/* Only those that shape the artifact, so that changing another one exports nothing. */}}
+{{/* Only those that shape the artifact. The others are the server's alone. */}}
 {{- define "neuron-shard.exportSettings" -}}
 {{- $chosen := include "neuron-shard.modelSettings" . | fromJson -}}
-{{- $shaping := "^(HF_|MAX_(BATCH|INPUT|TOTAL)_|NEURON_CC_FLAGS$|NEURON_SHARD_(BACKEND|EMULATE|MAX_|NEURON_ENGINE)|(DTYPE|QUANTIZE|SPECULATE|ENABLE_PREFILL_LOGPROBS|REQUEST_LOGPROBS|TRUST_REMOTE_CODE|TOKENIZER_CONFIG_PATH)$)" -}}
+{{- $shaping := "^(HF_|MAX_(BATCH|INPUT|TOTAL)_|NEURON_CC_FLAGS$|NEURON_SHARD_(BACKEND|CONFIRM_|EMULATE|MAX_|NEURON_ENGINE)|(DTYPE|QUANTIZE|SPECULATE|ENABLE_PREFILL_LOGPROBS|REQUEST_LOGPROBS|TRUST_REMOTE_CODE|TOKENIZER_CONFIG_PATH)$)" -}}
 {{- $hasRoom := and .Values.settings.NEURON_SHARD_MAX_LORAS .Values.settings.NEURON_SHARD_MAX_LORA_RANK -}}
 {{- range $name, $value := .Values.settings -}}
 {{- if or (regexMatch $shaping $name) (and (eq $name "LORA_ADAPTERS") (not $hasRoom)) -}}
@@ -37,9 +37,9 @@
 {{- toJson $chosen -}}
 {{- end -}}
 
-{{/* The images choose the built-in front. */}}
 {{- define "neuron-shard.router" -}}
-{{- .Values.settings.NEURON_SHARD_ROUTER | default "builtin" | toString | trim | lower -}}
+{{- $router := .Values.settings.NEURON_SHARD_ROUTER | default "builtin" | toString | trim | lower -}}
+{{- eq $router "auto" | ternary "builtin" $router -}}
 {{- end -}}
 
 {{/* A number, or auto. */}}

@@ -23,12 +23,30 @@ app.kubernetes.io/component: server
 {{ required "Set image.repository to where you pushed the image that deploy/Dockerfile builds" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}
 
-{{/* Named after all that decides its content, so that other values never serve an old artifact. */}}
-{{- define "neuron-shard.artifact" -}}
-/cache/artifacts/{{ printf "%s %s" (include "neuron-shard.image" .) (include "neuron-shard.exportSettings" .) | sha256sum | trunc 16 }}
+{{/* A node's copy of a tag may be older than the one that the export job ran. */}}
+{{- define "neuron-shard.pullPolicy" -}}
+{{ .Values.image.pullPolicy | default (ternary "Always" "IfNotPresent" .Values.export.enabled) }}
 {{- end -}}
 
-{{/* A shell condition on the folder in $1. */}}
-{{- define "neuron-shard.isExported" -}}
-[ -f "$1/neuron-shard.json" ] && [ ! -e "$1/EXPORT-UNFINISHED" ]
+{{/* The link that the export job points at the right artifact. Pods with other values have another. */}}
+{{- define "neuron-shard.artifact" -}}
+{{- $values := list .Release.Namespace (include "neuron-shard.image" .) (include "neuron-shard.exportSettings" .) .Values.extraVolumes .Values.extraVolumeMounts -}}
+/cache/artifacts/{{ include "neuron-shard.name" . }}-{{ toJson $values | sha256sum | trunc 16 }}
+{{- end -}}
+
+{{/*
+The values cannot show that a folder, a branch or a tag has changed, so each rollout has the job look again.
+Helm's revision would not do: it repeats after an uninstall, and is always 1 under `helm template`.
+The draw is kept in .Release, which all templates share.
+*/}}
+{{- define "neuron-shard.rollout" -}}
+{{- if not (hasKey .Release "Rollout") -}}
+{{- $_ := set .Release "Rollout" (.Values.export.rollout | default (randAlphaNum 20)) -}}
+{{- end -}}
+{{- printf "%s %s" .Release.Rollout (include "neuron-shard.artifact" .) | sha256sum | trunc 16 -}}
+{{- end -}}
+
+{{/* For a shell with the link in $1: the file that names the last rollout whose job ended well. */}}
+{{- define "neuron-shard.rolloutFile" -}}
+"${1%/*}/{{ .Release.Namespace }}.{{ include "neuron-shard.name" . }}.rollout"
 {{- end -}}

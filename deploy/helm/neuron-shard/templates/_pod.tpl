@@ -32,7 +32,7 @@ volumes:
 
 {{- define "neuron-shard.container" -}}
 image: {{ include "neuron-shard.image" . | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+imagePullPolicy: {{ include "neuron-shard.pullPolicy" . }}
 # The image's own folder belongs to root, and the SDK writes logs where it runs.
 workingDir: /tmp
 securityContext: {{ toJson .Values.securityContext }}

@@ -48,7 +48,8 @@ spec:
             - |
               trap 'exit 1' TERM
               echo "Waiting for the export job to write $1"
-              until {{ include "neuron-shard.isExported" . }}; do sleep 5; done
+              until grep -qsx {{ include "neuron-shard.rollout" . }} {{ include "neuron-shard.rolloutFile" . }}; do sleep 5; done
+              ls "${1%/*}" > /dev/null  # so that NFS forgets where the link used to lead
             - wait-for-export
             - {{ include "neuron-shard.artifact" . }}
           resources: {{ toJson .Values.resources }}

@@ -10,8 +10,9 @@ containers:
       - sh
       - -c
       - |
-        if {{ include "neuron-shard.isExported" . }}; then echo "$1 is there already"; exit; fi
-        exec neuron-shard export --output "$1"
+        trap 'kill $!; wait $!; exit 1' TERM
+        neuron-shard export --update --output "$1" &
+        wait $! && echo {{ include "neuron-shard.rollout" . }} > {{ include "neuron-shard.rolloutFile" . }}
       - export
       - {{ include "neuron-shard.artifact" . }}
     env:

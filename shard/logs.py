@@ -1,20 +1,23 @@
 """Log lines for people, for log collectors, and for a launcher that reads its children's output."""
 
 import json
+import os
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from loguru import logger
 
+from shard.log_errors import without_messages
+from shard.log_output import EXIT_SECONDS, QueuedOutput, has_reader
 from shard.log_text import RepeatLimit, as_one_entry, printable
 
 if TYPE_CHECKING:
-    from loguru import Message, Record
+    from loguru import Record
 
 Style = Literal["text", "json", "tgi"]
 
@@ -32,6 +35,7 @@ _LEVEL_WORDS = {
 }
 _TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {extra[entry]}\n"
 _repeats = RepeatLimit()
+_queued: QueuedOutput | None = None
 
 
 def parse_level(value: str) -> str:
@@ -56,20 +60,26 @@ def level_name(level: str) -> str:
 
 def configure_logging(level: str = "INFO", style: Style = "text") -> None:
     """Text goes to stderr; the JSON styles go to stdout, one object a line."""
+    global _queued
     logger.remove()
     _repeats.end_window()
-    # diagnose=False keeps local variables, and so prompts, out of tracebacks.
-    add = partial(logger.add, level=level_name(level), filter=_repeats, backtrace=False, diagnose=False)
-    if style == "text":
-        add(sys.stderr, format=_for_people)
-        return
-    shape = _for_launcher if style == "tgi" else _for_collector
+    stream = sys.stderr if style == "text" else sys.stdout
+    _queued = QueuedOutput(stream, partial(_gap, style)) if has_reader(stream) else None
+    logger.add(
+        _queued or stream,
+        level=level_name(level),
+        format=partial(_format, style),
+        colorize=stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
+        filter=_repeats,
+        backtrace=False,
+        diagnose=False,  # or loguru would look at local variables, and so at prompts
+    )
 
-    def write(message: "Message") -> None:
-        sys.stdout.write(json.dumps(shape(message.record), default=str) + "\n")
-        sys.stdout.flush()
 
-    add(write, format="{message}")
+def finish_log(seconds: float = EXIT_SECONDS) -> None:
+    """Call it before `os._exit`. An orderly exit does the same by itself."""
+    if _queued:
+        _queued.stop(seconds)
 
 
 def before_last_line() -> None:
@@ -77,25 +87,30 @@ def before_last_line() -> None:
     _repeats.end_window()
 
 
-def _text(record: "Record") -> str:
-    if record["exception"] is None:
-        return record["message"]
-    return record["message"] + "\n" + "".join(traceback.format_exception(*record["exception"])).rstrip()
+def _format(style: Style, record: "Record") -> str:
+    text, extra = record["message"], record["extra"]
+    if record["exception"] and record["exception"].value:
+        text += "\n" + without_messages(record["exception"].value)
+    if style == "text":
+        extra["entry"] = as_one_entry(text)
+        return _TEXT_FORMAT
+    extra["entry"] = _as_json(style, record["time"], record["level"].name, text)
+    return "{extra[entry]}\n"
 
 
-def _for_people(record: "Record") -> str:
-    record["extra"]["entry"] = as_one_entry(_text(record))
-    return _TEXT_FORMAT
+def _as_json(style: Style, at: datetime, level: str, text: str) -> str:
+    if style == "tgi":  # line feeds stay, for the launcher to lay out in its own style
+        return json.dumps({"text": printable(text), "record": {"level": {"name": level}}})
+    stamp, message = at.isoformat(timespec="milliseconds"), as_one_entry(text, margin="")
+    return json.dumps({"timestamp": stamp, "level": level, "message": message})
 
 
-def _for_launcher(record: "Record") -> dict[str, object]:
-    """Line feeds stay, for the launcher to lay out in its own style."""
-    return {"text": printable(_text(record)), "record": {"level": {"name": record["level"].name}}}
-
-
-def _for_collector(record: "Record") -> dict[str, object]:
-    stamp, message = record["time"].isoformat(timespec="milliseconds"), as_one_entry(_text(record), margin="")
-    return {"timestamp": stamp, "level": record["level"].name, "message": message, **record["extra"]}
+def _gap(style: Style, dropped: int) -> str:
+    """Made by hand: through loguru it would come after the lines that wait, and so after the last one."""
+    now, text = datetime.now(), f"{dropped} lines dropped here, as the log was not read in time"
+    if style == "text":
+        return f"{now.isoformat(' ', 'milliseconds')} WARNING {text}\n"
+    return _as_json(style, now.astimezone(), "WARNING", text) + "\n"
 
 
 def parse_line(line: str | bytes) -> tuple[str, str] | None:

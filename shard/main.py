@@ -19,7 +19,8 @@ from shard.engine.device import Device
 from shard.engine.engine import Engine
 from shard.engine.features import Features
 from shard.lockstep import Lockstep
-from shard.logs import configure_logging, phase
+from shard.log_errors import withhold_stray_messages
+from shard.logs import configure_logging, finish_log, phase
 from shard.replicas.identity import Identity
 from shard.selfcheck import check_slots
 from shard.server import start_server
@@ -38,6 +39,7 @@ _SWITCH_SECONDS = 2e-4
 def main(config: ShardConfig, load: Loader = load_backend) -> NoReturn:
     configure_logging(os.environ.get("LOG_LEVEL", "INFO"), "tgi")
     status = run(config, load)
+    finish_log()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # an orderly exit could hang or abort on a device thread that is still in a call
@@ -95,6 +97,7 @@ def _serve(
 ) -> None:
     gc.freeze()  # a full collection of torch's objects would stall a step for tens of milliseconds
     sys.setswitchinterval(_SWITCH_SECONDS)
+    withhold_stray_messages()
     server = start_server(engine, config, lockstep)
     logger.info(
         "The shard is ready on {}: {} slots, prompts to {} tokens, {} in all; {} on {}",

@@ -9,6 +9,7 @@ from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.http_config import HttpConfig
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
+from shard.log_errors import withhold_stray_messages
 
 
 def serve(shard_config_json: str) -> None:
@@ -23,6 +24,7 @@ def serve(shard_config_json: str) -> None:
     config = HttpConfig.from_json(os.environ.pop(CONFIG_VARIABLE))
     with bind(config.hostname, config.port) as listener, closing(EncoderClient(config.socket_path)) as client:
         service = AnswerService(config, ShardConfig.from_json(shard_config_json), client)
+        withhold_stray_messages()
         create_answer_server(service).run([listener])
 
 

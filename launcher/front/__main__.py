@@ -7,6 +7,7 @@ import sys
 from loguru import logger
 
 from launcher.http_config import HttpConfig
+from shard.log_errors import withhold_stray_messages
 from shard.logs import configure_logging
 from shard.types import SetupError
 
@@ -42,6 +43,7 @@ def _serve(config: HttpConfig) -> int:
         except ShardError as error:
             cause = f"The front cannot start: {error}"
             raise SetupError(cause, "start the shard before the front.") from error
+        withhold_stray_messages()
         server.run([listener])
     return 0 if server.started else 1
 

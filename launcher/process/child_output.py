@@ -3,22 +3,24 @@
 import re
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from loguru import logger
 
+from shard.log_output import LAST_CHARACTERS, Backlog
 from shard.logs import LEVELS
 
 # A line of output -> (level, text), or None where the line is not in the child's log format.
 LineParser = Callable[[str], tuple[str, str] | None]
 
 LONGEST_LINE = 128 * 1024  # room for the longest message, however JSON escapes it
-BACKLOG_CHARACTERS = 4 * 1024 * 1024
-_LINE_OVERHEAD = 100  # so that a flood of tiny lines fills the backlog too
 _PYTHON_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)(: |$)")
 _RECENT_SECONDS = 10.0
+# A panic in Rust, as in a router or a tokenizer. Its message has any number of lines, and no sure end.
+_PANIC = re.compile(r"thread '.*'( \(\d+\))? panicked at ")
+_AFTER_PANIC = re.compile(r"note: run with `RUST_BACKTRACE=1` environment variable to display a backtrace$")
+_PANIC_SECONDS = 1.0
 
 
 class _Heard(NamedTuple):
@@ -33,9 +35,9 @@ class Relay:
         self._name = name
         self._parse = parse
         self._changed = threading.Condition()
-        self._backlog: deque[tuple[str, str]] = deque()
-        self._backlog_size = 0
-        self._dropped = 0
+        self._backlog: Backlog[tuple[str, str]] = Backlog()
+        self.sees_requests = False  # from then on a panic's message is left out, since it may quote one
+        self._panic_ends = 0.0
         self._open_pipes = 2
         self._last_error: _Heard | None = None
         self._last_stderr: _Heard | None = None
@@ -48,14 +50,15 @@ class Relay:
             thread.start()
 
     def finish(self, timeout: float) -> None:
-        """Waits until the pipes are closed and logged. Whatever is left after that is dropped."""
+        """Waits until the pipes are closed and logged. If that takes too long, only the last lines are."""
         deadline = time.monotonic() + timeout
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         with self._changed:
-            self._backlog.clear()
+            self._backlog.shrink_to(LAST_CHARACTERS)
             self._open_pipes = 0
             self._changed.notify()
+        self._threads[-1].join(timeout)
 
     def last_words(self) -> str | None:
         """The last error, or else the last line on stderr. Old ones explain nothing."""
@@ -79,6 +82,8 @@ class Relay:
             self._changed.notify()
 
     def _hear(self, line: str, is_stderr: bool) -> None:
+        if is_stderr and self.sees_requests and self._is_panic_message(line):
+            return
         # Entries come on stdout. On stderr, a line that looks like one is text that something quoted.
         parsed = None if is_stderr and line.lstrip().startswith("{") else self._parse(line)
         if parsed:
@@ -93,33 +98,29 @@ class Relay:
         if text:
             self._enqueue(level, text)
 
+    def _is_panic_message(self, line: str) -> bool:
+        if _PANIC.match(line):
+            self._panic_ends = time.monotonic() + _PANIC_SECONDS
+            return False
+        if _AFTER_PANIC.match(line):
+            self._panic_ends = 0.0
+        return time.monotonic() < self._panic_ends
+
     def _enqueue(self, level: str, text: str) -> None:
         with self._changed:
-            self._backlog.append((level, text))
-            self._backlog_size += len(text) + _LINE_OVERHEAD
-            while self._backlog and self._backlog_size > BACKLOG_CHARACTERS:
-                self._take_oldest()
-                self._dropped += 1
+            self._backlog.add((level, text), len(text))
             self._changed.notify()
-
-    def _take_oldest(self) -> tuple[str, str]:
-        level, text = self._backlog.popleft()
-        self._backlog_size -= len(text) + _LINE_OVERHEAD
-        return level, text
 
     def _write(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._backlog or self._open_pipes <= 0)
                 if not self._backlog:
-                    break
-                level, text = self._take_oldest()
-                dropped = 0
-                if not self._backlog:
-                    dropped, self._dropped = self._dropped, 0
+                    return
+                level, text = self._backlog.take()
+                dropped = 0 if self._backlog else self._backlog.take_count()
             logger.log(level, "{}: {}", self._name, text)
             self._report(dropped)
-        self._report(self._dropped)
 
     def _report(self, dropped: int) -> None:
         if dropped:

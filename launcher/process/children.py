@@ -82,6 +82,9 @@ class Child:
         except ChildProcessError:
             return False
 
+    def expect_requests(self) -> None:
+        self._relay.sees_requests = True
+
     def kill(self) -> None:
         self._signal_group(signal.SIGKILL)
 

@@ -56,6 +56,7 @@ class HttpSide:
         """Returns once it is healthy. A failure before that is final."""
         self._launch()
         self._supervisor.wait_until(self._address.is_healthy, f"{self._address.url}/health")
+        self._child.expect_requests()
 
     def keep_serving(self) -> NoReturn:
         """Ends only by raising: for a signal, a failure of the shard, or too many restarts."""
@@ -95,6 +96,7 @@ class HttpSide:
     def _start_again(self) -> str:
         """Empty once it is healthy; otherwise what went wrong."""
         self._launch()
+        self._child.expect_requests()  # clients are waiting for it
         is_late = _after(START_SECONDS)
         self._supervisor.wait_until(lambda: self._trouble() or is_late() or self._address.is_healthy())
         if trouble := self._trouble():

@@ -36,6 +36,7 @@ class ShardProcess:
             self._has_loaded = True
             self.longest_load_seconds = max(self.longest_load_seconds, time.monotonic() - self._started_at)
             self._watch.expect_answers()
+            self.child.expect_requests()
         return self._has_loaded
 
     def free_slots(self) -> None:

@@ -6,6 +6,8 @@ import threading
 import time
 from types import FrameType
 
+from shard.logs import finish_log
+
 UNWIND_SECONDS = 8.0
 
 
@@ -18,8 +20,8 @@ class Interrupted(BaseException):
 class StopSignals:
     """The first SIGTERM, SIGINT or SIGHUP raises Interrupted. A second Ctrl-C ends the process at once.
 
-    A download can keep the exception waiting for minutes, and a log that nobody reads for ever. So a
-    thread ends the process `patience` seconds after the signal; the children then die by themselves.
+    A download can keep the exception waiting for minutes. So a thread ends the process `patience` seconds
+    after the signal; the children then die by themselves.
     """
 
     def __init__(self, is_clean_exit: bool) -> None:
@@ -56,4 +58,5 @@ class StopSignals:
         while (signum := os.read(read_end, 1)[0]) not in self._signums:
             pass
         time.sleep(self.patience)
+        finish_log(0)
         os._exit(self.status(signum))

@@ -1,0 +1,49 @@
+"""Exceptions and warnings for the log, without their messages, since those may quote a request."""
+
+import logging
+import sys
+import threading
+import traceback
+import warnings
+
+from loguru import logger
+
+from shard.log_text import TRACEBACK
+
+
+def without_messages(error: BaseException) -> str:
+    """The traceback of the error and of those that led to it, each ending in a bare type."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return "\nThat led to:\n".join(
+        f"{TRACEBACK}\n{''.join(traceback.format_tb(each.__traceback__))}{type(each).__name__}"
+        for each in reversed(chain)
+    )
+
+
+def withhold_stray_messages() -> None:
+    """For a process that is about to see requests. Python would print each of these in full on stderr."""
+
+    def log(what: str, error: BaseException | None) -> None:
+        if not isinstance(error, SystemExit):
+            logger.opt(exception=error).error(what)
+
+    def warn(_: object, category: type[Warning], filename: str, lineno: int, *__: object) -> None:
+        logger.warning("{} at {}:{}", category.__name__, filename, lineno)
+
+    sys.excepthook = lambda _, error, __: log("Unexpected failure", error)
+    threading.excepthook = lambda failure: log("A thread failed", failure.exc_value)
+    sys.unraisablehook = lambda failure: log("A clean-up failed", failure.exc_value)
+    warnings.showwarning = warn  # type: ignore[assignment]
+    logging.lastResort = _PlaceOnly(logging.WARNING)
+
+
+class _PlaceOnly(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        logger.opt(exception=error).warning(
+            "{} from {} at {}:{}", record.levelname, record.name, record.pathname, record.lineno
+        )

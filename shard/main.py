@@ -21,6 +21,7 @@ from shard.engine.features import Features
 from shard.lockstep import Lockstep
 from shard.log_errors import withhold_stray_messages
 from shard.logs import configure_logging, finish_log, phase
+from shard.replicas import held_files
 from shard.replicas.identity import Identity
 from shard.selfcheck import check_slots
 from shard.server import start_server
@@ -46,7 +47,7 @@ def main(config: ShardConfig, load: Loader = load_backend) -> NoReturn:
 
 
 def run(config: ShardConfig, load: Loader = load_backend) -> int:
-    """Serve until a signal (0) or a fault (1). Call it from the main thread."""
+    """Serve until a signal (status 0) or a fault. Call it from the main thread."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -65,13 +66,15 @@ def run(config: ShardConfig, load: Loader = load_backend) -> int:
         if isinstance(error, DeviceError) and error.__cause__:
             logger.opt(exception=error.__cause__).warning("The back end raised an exception")
         logger.error("{}", error)
-        return 1
+        return held_files.OVERWRITTEN_STATUS if isinstance(error, held_files.OverwrittenError) else 1
     return 0
 
 
 def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine, Lockstep | None]:
-    vocabulary, identity = Vocabulary.load(config.model_dir), Identity.from_environment()
-    engine = load_engine(config, device, load, vocabulary)
+    # A front uses a replica as soon as its socket is bound, so only the replica itself can check in time.
+    with held_files.verified(held_files.from_environment()):
+        vocabulary, identity = Vocabulary.load(config.model_dir), Identity.from_environment()
+        engine = load_engine(config, device, load, vocabulary)
     return engine, Lockstep(engine, identity, vocabulary) if identity else None
 
 

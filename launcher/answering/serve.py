@@ -1,6 +1,6 @@
 """`neuron-shard serve` for question answering: the encoder's process and the built-in front, supervised."""
 
-import os
+from functools import partial
 from typing import NoReturn
 
 from loguru import logger
@@ -8,15 +8,15 @@ from loguru import logger
 from launcher.address import free_address
 from launcher.answering.bodies import DEFAULT_MAX_QUESTIONS, EXAMPLE
 from launcher.answering.planner import AnswerPlanner
-from launcher.commands.serve import Serving
-from launcher.front.__main__ import CONFIG_VARIABLE
+from launcher.commands.serve import Serving, front_command
 from launcher.front.core.tracing import require_sdk
 from launcher.http_config import HttpConfig
 from launcher.plan.preparation import Plan, prepare
-from launcher.process.children import python_module
-from launcher.process.restarts import HttpCommand, HttpSide
+from launcher.process.pinned_model import PinnedModel
+from launcher.process.private_folder import private_folder
+from launcher.process.restarts import HttpSide
 from launcher.process.signals import StopSignals
-from launcher.process.supervisor import Supervisor, without_secrets
+from launcher.process.supervisor import Supervisor
 from launcher.settings.resolve import Settings
 from shard.logs import phase
 from shard.types import SetupError
@@ -43,23 +43,27 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     with phase("Preparing the model"):
         plan = prepare(options, AnswerPlanner)
     log_plan(plan)
-    with _EncoderSupervisor(signals, serving.graceful_termination_timeout) as supervisor:
+    with (
+        private_folder() as folder,
+        PinnedModel(plan.config, folder, reloads=False) as pinned,
+        _EncoderSupervisor(signals, serving.graceful_termination_timeout) as supervisor,
+    ):
         supervisor.start_shard(plan.config)
+        pinned.confirm()
         address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
         http = settings.fill(
             HttpConfig,
             socket_path=plan.config.socket_path,
             model_id=plan.model_id,
             model_sha=plan.model_sha,
-            tokenizer_dir=plan.tokenizer_dir,
+            tokenizer_dir=pinned.config.model_dir,
             hostname=address.host,
             port=address.port,
             drain_seconds=serving.graceful_termination_timeout,
             max_client_batch_size=settings.value("max_client_batch_size") or DEFAULT_MAX_QUESTIONS,
         )
-        env = {**without_secrets(os.environ), CONFIG_VARIABLE: http.to_json()}
-        argv = python_module("launcher.answering.front", plan.config.to_json())
-        side = HttpSide(supervisor, HttpCommand("front", argv, env), address)
+        command = partial(front_command, http, "launcher.answering.front", pinned.config.to_json())
+        side = HttpSide(supervisor, command, address)
         with phase("Starting the built-in front"):
             side.start()
         key = ' -H "Authorization: Bearer $API_KEY"' if http.api_key else ""

@@ -2,8 +2,9 @@
 
 import json
 import os
-import tempfile
+import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,13 +12,17 @@ from loguru import logger
 
 from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
+from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.front.core.tracing import require_sdk
 from launcher.http_config import HttpConfig
 from launcher.plan.preparation import Plan, prepare
 from launcher.process.children import python_module
+from launcher.process.pinned_model import PinnedModel
+from launcher.process.private_folder import private_folder
 from launcher.process.restarts import HttpCommand, HttpSide
 from launcher.process.signals import StopSignals
 from launcher.process.supervisor import Supervisor, without_secrets
+from launcher.router.binary import RouterBinary
 from launcher.router.choice import DEFAULT_ROUTER, choose_router
 from launcher.router.command import RouterTuning, router_command
 from launcher.settings.hosting import DRAIN_SECONDS
@@ -53,33 +58,46 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     if router:
         note_completions(plan.config)
 
+    reloads = plan.replicas > 1 and address is not None
     with (
-        tempfile.TemporaryDirectory(prefix="neuron-shard-router-") as folder,
+        private_folder() as folder,
+        PinnedModel(plan.config, folder, reloads) as pinned,
         Supervisor(signals, serving.graceful_termination_timeout) as supervisor,
     ):
         start_shards(supervisor, plan)
+        pinned.confirm()
         if not address:
             logger.info(
                 f"Ready on {plan.config.socket_path}, for a router with {router_flags(as_one_shard(plan))}"
             )
             supervisor.wait_for_ever()
         address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
-        http = _http_config(settings, plan, address, serving.graceful_termination_timeout)
+        http = _http_config(settings, plan, pinned.config, address, serving.graceful_termination_timeout)
         if router:
-            tgi = router_command(
-                router, as_one_shard(plan), http, settings.fill(RouterTuning), Path(folder), os.environ
-            )
-            command = HttpCommand("router", tgi.argv, tgi.env, tgi.cwd)
+            command = partial(_router_command, router, settings, plan, http, folder / "router")
         else:
-            env = {**without_secrets(os.environ), "NEURON_SHARD_HTTP_CONFIG": http.to_json()}
-            command = HttpCommand("front", python_module("launcher.front"), env)
+            command = partial(front_command, http, "launcher.front")
         side = HttpSide(supervisor, command, address)
         with phase("Starting TGI's router" if router else "Starting the built-in front"):
             side.start()
-        if plan.replicas > 1:
-            supervisor.outlive_replicas(plan.load_one_at_a_time, needs_all=router is not None)
+        if reloads:
+            supervisor.outlive_replicas(pinned, plan.load_one_at_a_time, needs_all=router is not None)
         _announce(address, http, plan.config)
         side.keep_serving()
+
+
+def front_command(http: HttpConfig, module: str, *args: str) -> HttpCommand:
+    env = {**without_secrets(os.environ), CONFIG_VARIABLE: http.to_json()}
+    return HttpCommand("front", python_module(module, *args), env)
+
+
+def _router_command(
+    router: RouterBinary, settings: Settings, plan: Plan, http: HttpConfig, folder: Path
+) -> HttpCommand:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o700)
+    tgi = router_command(router, as_one_shard(plan), http, settings.fill(RouterTuning), folder, os.environ)
+    return HttpCommand("router", tgi.argv, tgi.env, tgi.cwd)
 
 
 def start_shards(supervisor: Supervisor, plan: Plan) -> None:
@@ -126,7 +144,9 @@ def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
     return f"curl {repr(url) if '[' in url else url} -H 'Content-Type: application/json'{key} -d '{body}'"
 
 
-def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds: float) -> HttpConfig:
+def _http_config(
+    settings: Settings, plan: Plan, pinned: ShardConfig, address: Address, drain_seconds: float
+) -> HttpConfig:
     # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
     concurrent = max(HttpConfig.max_concurrent_requests, 2 * as_one_shard(plan).max_batch_size)
     return settings.fill(
@@ -135,7 +155,8 @@ def _http_config(settings: Settings, plan: Plan, address: Address, drain_seconds
         replica_sockets=socket_paths(plan.config.socket_path, plan.replicas) if plan.replicas > 1 else (),
         model_id=plan.model_id,
         model_sha=plan.model_sha,
-        tokenizer_dir=str(plan.tokenizer_dir),
+        tokenizer_dir=pinned.model_dir,
+        adapter_tokenizers=pinned.adapter_tokenizers,
         hostname=address.host,
         port=address.port,
         drain_seconds=drain_seconds,

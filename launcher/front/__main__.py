@@ -3,6 +3,9 @@
 import os
 import signal
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 
 from loguru import logger
 
@@ -33,10 +36,8 @@ def _serve(config: HttpConfig) -> int:
     from launcher.front.core.service import Service
     from launcher.front.server import bind, create_server
     from shard.wire.client import ShardClient, ShardError
-    from shard.wire.sockets import is_listening
 
-    # Any replica can say what the model is, and the first may be down.
-    socket_path = next(filter(is_listening, config.replica_sockets), config.socket_path)
+    socket_path = _first_to_answer(config.replica_sockets) if config.replica_sockets else config.socket_path
     with bind(config.hostname, config.port) as listener, ShardClient(socket_path) as client:
         try:
             server = create_server(Service(config, client))
@@ -46,6 +47,16 @@ def _serve(config: HttpConfig) -> int:
         withhold_stray_messages()
         server.run([listener])
     return 0 if server.started else 1
+
+
+def _first_to_answer(sockets: Sequence[str]) -> str:
+    """Any replica can say what the model is. Some may be down, and a frozen one still listens."""
+    from shard.wire.client import ShardClient
+
+    # Closing the clients ends the calls that are still waiting.
+    with ThreadPoolExecutor(len(sockets)) as pool, ExitStack() as clients:
+        calls = {pool.submit(clients.enter_context(ShardClient(path)).health): path for path in sockets}
+        return next((calls[call] for call in as_completed(calls) if not call.exception()), sockets[0])
 
 
 if __name__ == "__main__":

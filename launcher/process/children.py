@@ -45,6 +45,7 @@ class Child:
         env: Mapping[str, str],
         cwd: Path | None = None,
         parse: LineParser = parse_line,
+        descriptors: Sequence[int] = (),
     ) -> None:
         self.name = name
         self._oom_kills_before = _count_oom_kills()
@@ -56,6 +57,7 @@ class Child:
             stderr=subprocess.PIPE,
             env={**env, "PYTHONUNBUFFERED": "1"},
             cwd=cwd,
+            pass_fds=descriptors,
             start_new_session=True,
         )
         assert self._process.stdout and self._process.stderr

@@ -10,6 +10,8 @@ from loguru import logger
 
 from launcher.process.children import ChildFailed
 from launcher.process.shard_process import ShardProcess
+from shard.replicas.held_files import OVERWRITTEN_STATUS
+from shard.types import SetupError
 
 PAUSES = (0.5, 2.0, 8.0, 30.0, 60.0)  # before each restart in a row; after the last, the replica stays down
 STEADY_SECONDS = 600.0  # of serving, after which a replica's earlier deaths no longer count
@@ -45,14 +47,22 @@ class ReplicaRestarts:
             if replica.state in ("serving", "loading") and not replica.process.child.running:
                 self._after_death(replica, replica.process.failure())
             elif replica.state == "pausing" and self._may_start(replica):
-                replica.process.start()
-                replica.state, replica.since = "loading", time.monotonic()
+                self._start(replica)
             elif replica.state == "loading" and replica.process.is_ready():
                 replica.state, replica.since = "serving", time.monotonic()
                 logger.info(f"The {replica.process.name} process is serving again")
             elif replica.state == "loading" and time.monotonic() - replica.since > self._load_limit():
                 cause = f"The {replica.process.name} process had not loaded after {self._load_limit():.0f} s"
                 self._after_death(replica, ChildFailed(cause, _WHY_SO_SLOW, -signal.SIGKILL))
+
+    def _start(self, replica: _Replica) -> None:
+        replica.state, replica.since = "loading", time.monotonic()
+        try:
+            replica.process.start()
+        except (SetupError, OSError) as error:  # as when the old process is stuck in a driver with its socket
+            cause = error.cause if isinstance(error, SetupError) else error
+            cause = f"The {replica.process.name} process cannot be started: {cause}"
+            self._after_death(replica, ChildFailed(cause, "mend that, and restart the server", 1))
 
     def _load_limit(self) -> float:
         longest = max(replica.process.longest_load_seconds for replica in self._replicas)
@@ -68,12 +78,15 @@ class ReplicaRestarts:
         if replica.state == "serving" and now - replica.since >= STEADY_SECONDS:
             replica.deaths = 0
         replica.deaths += 1
-        if replica.deaths <= len(PAUSES):
+        is_hopeless = failure.returncode == OVERWRITTEN_STATUS
+        if replica.deaths <= len(PAUSES) and not is_hopeless:
             replica.state, replica.since = "pausing", now
             logger.warning(f"{failure.cause}. Starting it again in {PAUSES[replica.deaths - 1]:g} s")
             return
         replica.state = "given up"
-        cause = f"{failure.cause.rstrip('.')}, after {len(PAUSES)} restarts in a row"
+        cause = failure.cause.rstrip(".") + (
+            "" if is_hopeless else f", after {len(PAUSES)} restarts in a row"
+        )
         if self._needs_all or all(each.state == "given up" for each in self._replicas):
             raise ChildFailed(cause, failure.fix, failure.returncode)
         logger.error(f"{cause}. It stays down, and the other replicas go on. Fix: {failure.fix}")

@@ -47,9 +47,11 @@ class HttpCommand:
 
 
 class HttpSide:
-    def __init__(self, supervisor: Supervisor, command: HttpCommand, address: Address) -> None:
+    """`prepare` is called before each start, since the files that a command names may have gone."""
+
+    def __init__(self, supervisor: Supervisor, prepare: Callable[[], HttpCommand], address: Address) -> None:
         self._supervisor = supervisor
-        self._command = command
+        self._prepare = prepare
         self._address = address
 
     def start(self) -> None:
@@ -69,7 +71,7 @@ class HttpSide:
             if self._lacks_a_replica():
                 logger.warning(f"{_NEEDS_ALL}. Its requests are lost, and it waits for that replica")
                 self._supervisor.wait_until(self._supervisor.all_shards_serve, "a replica to load again")
-                self._supervisor.free_slots()
+                self._supervisor.free_slots(needs_all=name == "router")
                 cause = self._start_again() or self._wait_for_trouble()
                 continue
             pause = restarts.pause_after(time.monotonic(), self._log.has_overflowed)
@@ -82,11 +84,12 @@ class HttpSide:
             logger.warning(
                 f"{cause}. Its requests are lost and the model stays loaded; restarting in {pause:g} s"
             )
-            self._supervisor.free_slots()
+            self._supervisor.free_slots(needs_all=name == "router")
             self._supervisor.wait_until(_after(pause))
             cause = self._start_again() or self._wait_for_trouble()
 
     def _launch(self) -> None:
+        self._command = self._prepare()
         name, self._log = self._command.name, RouterLog()
         parse = self._log.parse if name == "router" else parse_line
         self._child: Child = self._supervisor.start_http(
@@ -95,7 +98,10 @@ class HttpSide:
 
     def _start_again(self) -> str:
         """Empty once it is healthy; otherwise what went wrong."""
-        self._launch()
+        try:
+            self._launch()
+        except OSError as error:
+            return f"The {self._command.name} cannot be started: {error}"
         self._child.expect_requests()  # clients are waiting for it
         is_late = _after(START_SECONDS)
         self._supervisor.wait_until(lambda: self._trouble() or is_late() or self._address.is_healthy())

@@ -3,28 +3,39 @@
 import contextlib
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from launcher.process.children import Child, ChildFailed
+from launcher.process.pinned_model import PinnedModel
 from shard.config import ShardConfig
+from shard.replicas.held_files import HeldFile, as_environment
 from shard.types import SetupError
 from shard.wire.sockets import ensure_unused, is_listening
+
+Command = Callable[[str], Sequence[str]]  # from a config in JSON to the argv of its shard
 
 
 class ShardProcess:
     """It is started when it is made."""
 
-    def __init__(self, name: str, argv: Sequence[str], env: Mapping[str, str], config: ShardConfig) -> None:
+    def __init__(self, name: str, command: Command, env: Mapping[str, str], config: ShardConfig) -> None:
         self.name = name
         self.longest_load_seconds = 0.0
-        self._argv, self._env, self._config = argv, env, config
+        self._command, self._env, self._config = command, env, config
+        self._held: Sequence[HeldFile] = ()
         self.start()
+
+    def reload_from(self, pinned: PinnedModel) -> None:
+        """Later starts read these files."""
+        self._config, self._held = replace(pinned.config, socket_path=self._config.socket_path), pinned.held
 
     def start(self) -> None:
         from launcher.process.shard_watch import ShardWatch  # gRPC is slow to import
 
         ensure_unused(self._config.socket_path)
-        self.child = Child(self.name, self._argv, self._env)
+        argv, env = self._command(self._config.to_json()), {**self._env, **as_environment(self._held)}
+        self.child = Child(self.name, argv, env, descriptors=[file.descriptor for file in self._held])
         self._watch = ShardWatch(self.child, self._config)
         self._started_at, self._has_loaded = time.monotonic(), False
 
@@ -40,8 +51,13 @@ class ShardProcess:
         return self._has_loaded
 
     def free_slots(self) -> None:
+        """Returns at once. The shard `is_freeing_slots` until it has answered."""
         if self.is_ready():
             self._watch.free_slots()
+
+    @property
+    def is_freeing_slots(self) -> bool:
+        return self._watch.is_freeing_slots
 
     def stop(self, timeout: float) -> None:
         self.child.stop(timeout)

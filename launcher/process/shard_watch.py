@@ -25,6 +25,7 @@ class ShardWatch:
         self._shard = shard
         self._config = config
         self._client: ShardClient | None = None
+        self._freeing: threading.Thread | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="shard watch", daemon=True)
         self._thread.start()
@@ -34,10 +35,13 @@ class ShardWatch:
         self._client = ShardClient(self._config.socket_path)
 
     def free_slots(self) -> None:
-        """Drops every request. A shard that cannot do so is about to be reported as failed."""
-        if self._client:
-            with contextlib.suppress(ShardError):
-                self._client.clear(None)
+        """Has every request dropped. The call has no deadline, so a frozen shard obeys it if it thaws."""
+        self._freeing = threading.Thread(target=self._clear, name="freeing slots", daemon=True)
+        self._freeing.start()
+
+    @property
+    def is_freeing_slots(self) -> bool:
+        return self._freeing is not None and self._freeing.is_alive()
 
     def close(self) -> None:
         self._closed.set()
@@ -59,6 +63,12 @@ class ShardWatch:
             if self.verdict:
                 self._shard.kill()
                 return
+
+    def _clear(self) -> None:
+        """A shard that cannot do so is about to be reported as failed."""
+        if self._client:
+            with contextlib.suppress(ShardError, ValueError):  # the latter for a closed channel
+                self._client.clear(None)
 
     def _answers(self) -> bool:
         try:

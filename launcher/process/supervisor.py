@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,19 +16,22 @@ from loguru import logger
 
 from launcher.process.child_output import LineParser
 from launcher.process.children import STOP_SECONDS, Child, python_module
+from launcher.process.model_files import Stamps
+from launcher.process.pinned_model import PinnedModel
 from launcher.process.replica_restarts import ReplicaRestarts
 from launcher.process.replica_shares import share_of
 from launcher.process.shard_process import ShardProcess
 from launcher.process.signals import UNWIND_SECONDS, Interrupted, StopSignals
 from launcher.settings.table import TABLE
 from shard.config import ShardConfig
-from shard.logs import parse_line, phase
+from shard.logs import before_last_line, parse_line, phase
 from shard.replicas.identity import Identity, socket_paths
 from shard.wire.sockets import ensure_unused
 from shard.wire.sockets import is_listening as is_listening
 
 SHARD_STOP_SECONDS = 4.0
 LAST_EVENT_SECONDS = 1.5  # after the drain, for the built-in front to tell its clients that they are cut off
+_STRAGGLER_SECONDS = 1.0  # for the other replicas to free their slots, before a front starts without them
 _POLL_SECONDS = 0.05
 _REMINDER_SECONDS = 30.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -60,16 +64,19 @@ class Supervisor:
         finally:
             self._stop_shards()
         self._reap_orphans()
+        before_last_line()
 
     def start_shard(self, config: ShardConfig) -> None:
         """Returns once the model is loaded, which is when the shard binds its socket."""
         ensure_unused(config.socket_path)  # again: another server may have come up during a long compile
+        stamps = Stamps(config)
         with phase("Starting the shard"):
             self._launch("shard", config, {})
             self.wait_until(self._have_loaded, "the shard to load")
+            stamps.check()
 
     def start_replicas(self, config: ShardConfig, count: int, one_at_a_time: bool = False) -> None:
-        """As `start_shard`, for several shards. The first one has the socket of `config`."""
+        """As `start_shard`, for shards whose files the caller pins. The first has the socket of `config`."""
         sockets = socket_paths(config.socket_path, count)
         shares = [share_of(number, count, config, os.environ) for number in range(count)]
         for path in sockets:
@@ -100,16 +107,27 @@ class Supervisor:
         """From now on, the caller deals with a death of the HTTP side."""
         self._outlives_http = True
 
-    def outlive_replicas(self, one_at_a_time: bool, needs_all: bool) -> None:
+    def outlive_replicas(self, pinned: PinnedModel, one_at_a_time: bool, needs_all: bool) -> None:
         """From now on, a shard that dies is started again."""
+        for shard in self._shards:
+            shard.reload_from(pinned)
         self._replica_restarts = ReplicaRestarts(self._shards, one_at_a_time, needs_all)
 
     def all_shards_serve(self) -> bool:
         return self._replica_restarts is None or self._replica_restarts.all_serve
 
-    def free_slots(self) -> None:
+    def free_slots(self, needs_all: bool) -> None:
+        """Returns once a new HTTP side can start, which takes at least one shard that has no requests."""
         for shard in self._shards:
             shard.free_slots()
+        started = time.monotonic()
+
+        def can_start() -> bool:
+            are_free = [not shard.is_freeing_slots for shard in self._shards if shard.is_ready()]
+            is_late = not needs_all and time.monotonic() - started > _STRAGGLER_SECONDS
+            return any(are_free) and (all(are_free) or is_late)
+
+        self.wait_until(can_start, "a shard to be ready for new requests")
 
     def wait_until(self, is_done: Callable[[], object], waiting_for: str | None = None) -> None:
         """Raises ChildFailed if a child ends first."""
@@ -140,8 +158,8 @@ class Supervisor:
         self._reap_orphans()
 
     def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
-        argv = python_module(self.shard_module, config.to_json())
-        self._shards.append(ShardProcess(name, argv, {**without_secrets(os.environ), **env}, config))
+        command = partial(python_module, self.shard_module)
+        self._shards.append(ShardProcess(name, command, {**without_secrets(os.environ), **env}, config))
 
     def _have_loaded(self) -> bool:
         return all(shard.is_ready() for shard in self._shards)

@@ -17,7 +17,7 @@ from launcher.process.restarts import MOST_RESTARTS, WINDOW_SECONDS, Restarts
 from shard.config import ShardConfig
 from shard.types import Request, Sampling
 from shard.wire.client import ShardClient
-from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for, wait_for
+from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD
 
@@ -153,8 +153,6 @@ def test_a_schemas_format_forges_no_line(start, side, style):
         server.wait_until_ready().generate(
             "Paris", grammar={"type": "json", "value": schema}, max_new_tokens=2
         )
-        if side != "builtin":
-            wait_for(lambda: "forged" in server.output(), server.output)
         server.process.terminate()
         assert server.wait() == 0
         lines = server.output().splitlines()

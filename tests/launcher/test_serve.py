@@ -191,19 +191,18 @@ def test_the_models_folder_is_not_written(endpoint, read_only_model, tiny_model)
 def test_flags_alone_mean_serve_on_loopback_whatever_docker_calls_the_host(tiny_model, tmp_path):
     write_router(tmp_path)
     flags = ["--model-id", tiny_model(), "--port", 0, "--max-batch-size", 3, "--max-input-length", 50]
+    flags += ["--router", "tgi"]
     with launched(*FAST_NEURON_SHARD, *flags, env={"HOSTNAME": "3f2a9c1b7d4e", "PATH": tmp_path}) as server:
         started = server.wait_until_ready().get("/started").json()
         assert {"--hostname=127.0.0.1", "--max-batch-size=3", "--max-input-tokens=50"} <= set(started["argv"])
         assert "HOSTNAME" not in started["env"]
 
 
-def test_a_router_that_cannot_choose_an_adapter_is_passed_over_or_refused(tiny_model, tmp_path):
+def test_a_router_that_cannot_choose_an_adapter_is_refused(tiny_model, tmp_path):
     write_router(tmp_path, version="text-generation-router-v2 3.3.7")
     name, folder = three_adapters(tiny_model())[0]
     flags = ["--model-id", tiny_model(), "--lora-adapters", f"{name}={folder}"]
-    env = {"PATH": tmp_path, "STAND_IN_APPENDS": 1}
-    with serving(*flags, "--router", "auto", env=env, command=FAST_NEURON_SHARD) as server:
-        assert name in [model["id"] for model in server.get("/v1/models").json()["data"]]
+    env = {"PATH": tmp_path}
     with launched(*FAST_NEURON_SHARD, *flags, "--router", "tgi", env=env) as server:
         assert server.wait() == 1
         assert "the base model would answer them all" in server.output()

@@ -6,6 +6,7 @@ from launcher.process import replica_restarts, supervisor
 from launcher.process.children import ChildFailed
 from launcher.process.replica_restarts import PAUSES, STEADY_SECONDS, ReplicaRestarts
 from shard.config import ShardConfig
+from shard.types import SetupError
 
 
 class Process:
@@ -66,6 +67,17 @@ def test_steady_service_wipes_out_earlier_deaths(clock):
     clock.now -= STEADY_SECONDS
     with pytest.raises(ChildFailed):
         pause_after_killing(process, restarts, clock)
+
+
+def test_a_replica_that_cannot_be_started_does_not_end_the_others(clock, logs):
+    def refuse():
+        raise SetupError("Another server is listening", "stop it")
+
+    stuck = Process()
+    stuck.start = refuse
+    restarts = ReplicaRestarts([stuck, Process()], one_at_a_time=False, needs_all=False)
+    assert pause_after_killing(stuck, restarts, clock) is None
+    assert "Another server is listening, after 5 restarts in a row. It stays down" in logs[-1]
 
 
 @pytest.mark.parametrize("one_at_a_time", [False, True])

@@ -63,6 +63,8 @@ def _leave_processes():
 FAULTS = {
     "slow load": ("load", _sleep),
     "deaf load": ("load", _hold_the_interpreter),
+    "paused load": ("load", _pause),
+    "paused reload": ("reload", _pause),
     "refusal": ("load", _refuse),
     "grandchildren": ("load", _leave_processes),
     "pause": ("decode", _pause),
@@ -89,8 +91,11 @@ def _run_shard(config_json):
             return super().decode(spans)
 
     def load(config):
-        if when == "load":
+        has_loaded = Path(f"{config.socket_path}.loaded")
+        if when == "load" or (when == "reload" and has_loaded.exists()):
             fault()
+        if when == "reload":
+            has_loaded.touch()
         if Path(config.socket_path).with_name("refuse").exists():
             _refuse()
         if Path(config.socket_path).with_name("hang").exists():

@@ -1,0 +1,103 @@
+"""Keeps the model as the server started with it, for children that are started again."""
+
+import fcntl
+import os
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.process.model_files import Stamps, adapter_files, files_in
+from launcher.process.private_folder import MAKE_ROOM
+from shard.checkpoint.adapter import ADAPTER_CONFIG
+from shard.config import ShardConfig
+from shard.files import read_json, write_json
+from shard.replicas.held_files import HASHED_AT_ONCE, HeldFile, sha256_of
+from shard.types import SetupError
+
+_LARGE = (".safetensors", ".neff")
+_LOWEST_DESCRIPTOR = 10  # the shell that starts a child uses lower ones
+
+
+class PinnedModel:
+    """Make it before the first load, and `confirm` it after the last. `config` then names its folders.
+
+    Small files and adapters are copied. Weights and graphs are only held open, which outlasts deleting or
+    replacing them, and hashed, which shows an overwrite. Unless `reloads`, it has just what HTTP needs.
+    """
+
+    def __init__(self, config: ShardConfig, folder: Path, reloads: bool) -> None:
+        self.held: list[HeldFile] = []
+        self._folder, self._reloads = folder, reloads
+        self._stamps = Stamps(config)
+        self._opened: list[tuple[int, str]] = []
+        try:
+            self.config = self._pin(config)
+        except OSError as error:
+            self._close()
+            raise SetupError(f"Cannot keep the model's files in {folder}: {error}", MAKE_ROOM) from error
+        self._pool = ThreadPoolExecutor(HASHED_AT_ONCE)  # beside the first load, which reads the same pages
+        self._digests: list[Future[str]] = [self._pool.submit(sha256_of, each) for each, _ in self._opened]
+
+    def __enter__(self) -> "PinnedModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._close()  # a hash that is still running fails at its next read
+
+    def confirm(self) -> None:
+        """Raises SetupError unless what was loaded is what is pinned."""
+        digests = [each.result() for each in self._digests]
+        self._stamps.check()
+        self.held = [HeldFile(*file, digest) for file, digest in zip(self._opened, digests, strict=True)]
+
+    def _pin(self, config: ShardConfig) -> ShardConfig:
+        # transformers files a model's own code under its folder's name, in a cache that servers share.
+        model_dir = self._mirror(config.model_dir, f"model-{self._folder.name}")
+        tokenizers = tuple(
+            (name, self._mirror(source, f"tokenizer-{number}"))
+            for number, (name, source) in enumerate(config.adapter_tokenizers)
+        )
+        config = replace(config, model_dir=model_dir, adapter_tokenizers=tokenizers)
+        if not self._reloads:
+            return config
+        adapters = tuple(
+            (name, self._copy_adapter(source, f"adapter-{number}"))
+            for number, (name, source) in enumerate(config.lora_adapters)
+        )
+        compiled_dir = config.compiled_dir and self._mirror(config.compiled_dir, "compiled")
+        return replace(config, lora_adapters=adapters, compiled_dir=compiled_dir)
+
+    def _mirror(self, source: str, name: str) -> str:
+        (target := self._folder / name).mkdir(0o700)
+        for path in files_in(source):
+            if path.suffix not in _LARGE:
+                _copy(path, target)
+            elif self._reloads:
+                (target / path.name).symlink_to(f"/dev/fd/{self._hold(path)}")
+        return str(target)
+
+    def _copy_adapter(self, source: str, name: str) -> str:
+        (target := self._folder / name).mkdir(0o700)
+        for path in adapter_files(source):
+            _copy(path, target)
+        # The first load checks its base. Later, the folder of that name may hold other weights than ours.
+        settings = read_json(target / ADAPTER_CONFIG)
+        write_json(target / ADAPTER_CONFIG, settings | {"base_model_name_or_path": None})
+        return str(target)
+
+    def _hold(self, path: Path) -> int:
+        with path.open("rb") as file:
+            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
+        self._opened.append((descriptor, os.path.realpath(path)))
+        return descriptor
+
+    def _close(self) -> None:
+        for descriptor, _ in self._opened:
+            os.close(descriptor)
+
+
+def _copy(path: Path, folder: Path) -> None:
+    (folder / path.name).touch(0o600)
+    shutil.copyfile(path, folder / path.name)

@@ -27,6 +27,7 @@ def private_folder() -> Iterator[Path]:
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd="/",
+        env={},
         start_new_session=True,
     ):
         lock = os.open(folder, os.O_RDONLY)

@@ -17,6 +17,7 @@ from shard.engine.engine import Engine
 from shard.engine.sequence import cut_short
 from shard.replicas.identity import Identity
 from shard.replicas.placement import Placement
+from shard.request_faults import loggable
 from shard.text import Vocabulary
 from shard.types import (
     CachedBatch,
@@ -24,6 +25,7 @@ from shard.types import (
     FinishReason,
     GeneratedText,
     Generation,
+    LimitError,
     Request,
     RequestError,
     Step,
@@ -106,7 +108,7 @@ class Lockstep:
                 f"Start the router with --max-batch-size {self.slots}"
             )
         if batch_id in self._batches or len({each.id for each in requests} - held.keys()) < len(requests):
-            raise RequestError(f"Batch {batch_id} repeats a batch or request id that is in use")
+            raise LimitError(f"Batch {batch_id} repeats a batch or request id that is in use")
         loads, owners = Counter(held.values()), {}
         replicas, adapters = range(len(self.identity.sockets)), self._engine.capabilities.adapters
         for request in requests:
@@ -134,7 +136,7 @@ class Lockstep:
         return step._replace(batch=self._describe(batch_id) if batch.owners else None)
 
     def _cut_short(self, output: _Output, error: RequestError) -> Generation:
-        logger.warning("Request {} was cut short: {}", output.request.name, error)
+        logger.warning("Request {} was cut short: {}", output.request.name, loggable(error))
         text, sampling = (
             "".join(each.text for each in output.tokens if not each.special),
             output.request.sampling,

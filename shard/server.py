@@ -12,9 +12,11 @@ from loguru import logger
 from shard.config import ShardConfig
 from shard.engine.engine import Engine
 from shard.lockstep import Lockstep
+from shard.request_faults import loggable, without_message
 from shard.types import (
     CapacityError,
     DeviceError,
+    LimitError,
     LogitsError,
     RequestError,
     SetupError,
@@ -92,11 +94,11 @@ class Servicer:
             try:
                 step = method(request, reply, context)
             except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
-                logger.warning("{} failed: {}", name, error)
+                logger.warning("{} failed: {}", name, loggable(error))
                 status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
                 context.abort(status, str(error))
             except Exception as error:
-                logger.exception("{} failed", name)
+                logger.error("{} failed with {}", name, without_message(error))
                 context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
             if step is not None:
                 codec.write_step(reply, step)
@@ -126,7 +128,7 @@ class Servicer:
     def _warmup(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         """Only agree on limits. The back end is warm already, and the batch need not even fit."""
         if self._has_adapters and not self._is_v3:
-            raise RequestError(
+            raise LimitError(
                 "Adapters are loaded, and protocol v2 cannot choose one, so the base model would answer "
                 "every request. Use TGI's v3 router, or `neuron-shard serve --router builtin`"
             )
@@ -136,7 +138,7 @@ class Servicer:
         inputs = asked_input or min(max_input, total - 1, request.max_prefill_tokens or max_input)
         for flag, asked, limit in (("input", inputs, max_input), ("total", total, max_total)):
             if asked > limit:
-                raise RequestError(
+                raise LimitError(
                     f"The router's --max-{flag}-tokens is {asked}, but the shard was built for {limit}. "
                     "Give both the same value"
                 )

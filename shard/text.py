@@ -1,15 +1,16 @@
 """Text to tokens, and tokens to streamed text."""
 
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from shard.families import text_config
-from shard.files import read_optional_json
-from shard.types import RequestError, SetupError, Token
+from shard.files import read_bytes, read_optional_json
+from shard.types import LimitError, SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
 _CHARACTER_TOKENS = 4  # a character has at most four bytes
@@ -22,7 +23,7 @@ _STRIDE = 2**6 * 3**2 * 5 * 7  # skipping a multiple of this keeps the tokens of
 _ALWAYS_COUNTED = 20_000  # characters; a refusal of a prompt this short gives its exact length
 
 
-class PromptTooLongError(RequestError):
+class PromptTooLongError(LimitError):
     """The first `characters` of a prompt have `tokens` tokens, far over the limit. The rest was not read."""
 
     def __init__(self, tokens: int, characters: int, limit: int) -> None:
@@ -59,6 +60,7 @@ class Vocabulary:
             for byte in _INCOMPLETE.encode()
         )
         self._bytes = {id_: byte for byte, id_ in self._byte_ids.items()} if falls_back else {}
+        self._texts: dict[int, str] = {}
 
     @classmethod
     def load(cls, folder: str | Path) -> "Vocabulary":
@@ -68,7 +70,23 @@ class Vocabulary:
         except Exception as error:  # the library raises nothing narrower
             fix = "download it again, or upgrade `tokenizers` if a newer release wrote it."
             raise SetupError(f"Cannot read the tokenizer {path}: {error}", fix) from error
-        bos_ids, eos_ids = (_declared_ids(Path(folder), tokenizer, role) for role in ("bos", "eos"))
+        return cls._declared_in(Path(folder), tokenizer)
+
+    @classmethod
+    def load_each(cls, folders: Iterable[tuple[str, str]]) -> dict[str, "Vocabulary"]:
+        """By name. Folders with the same tokenizer.json share one tokenizer, which takes tens of MB."""
+        tokenizers: dict[bytes, Tokenizer] = {}
+        loaded = {}
+        for name, folder in folders:
+            key = hashlib.sha256(read_bytes(Path(folder) / "tokenizer.json")).digest()
+            known = tokenizers.get(key)
+            loaded[name] = cls.load(folder) if known is None else cls._declared_in(Path(folder), known)
+            tokenizers[key] = loaded[name].tokenizer
+        return loaded
+
+    @classmethod
+    def _declared_in(cls, folder: Path, tokenizer: Tokenizer) -> "Vocabulary":
+        bos_ids, eos_ids = (_declared_ids(folder, tokenizer, role) for role in ("bos", "eos"))
         return cls(tokenizer, next(iter(bos_ids + eos_ids), None), frozenset(eos_ids))
 
     def encode(
@@ -142,16 +160,16 @@ class Vocabulary:
 
     def token(self, token_id: int, logprob: float) -> Token:
         """A token as it reads in the middle of a text, where a word has its leading space."""
-        text = self.decode([*self._word, token_id])[len(self.decode(self._word)) :]
+        if (text := self._texts.get(token_id)) is None:
+            text = self._texts[token_id] = self.decode([*self._word, token_id])[
+                len(self.decode(self._word)) :
+            ]
         return Token(token_id, logprob, text, token_id in self.special_ids)
 
-    def tokens(self, ids: Sequence[int], logprobs: Iterable[float]) -> tuple[Token, ...]:
-        """A prompt's tokens, spelt as they would be if the model had generated them."""
+    def spellings(self, ids: Sequence[int]) -> Iterator[str]:
+        """The texts of a prompt's tokens, as they would be if the model had generated them."""
         stream = TextStream(self, self._word)
-        return tuple(
-            Token(id_, logprob, stream.push(id_, last=place == len(ids)), id_ in self.special_ids)
-            for place, (id_, logprob) in enumerate(zip(ids, logprobs, strict=False), 1)
-        )
+        return (stream.push(id_, last=place == len(ids)) for place, id_ in enumerate(ids, 1))
 
     def as_first(self, token: Token) -> Token:
         """The token as it reads at the start of a text, where SentencePiece drops a word's leading space.

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+PLACEHOLDER_MODELS = ("tgi", "dummy")  # clients that must name a model send these, and mean the base
+
 
 class SetupError(Exception):
     """A mistake in settings, files or packages, worded for the person who has to mend it."""
@@ -18,7 +20,17 @@ class SetupError(Exception):
 
 
 class RequestError(Exception):
-    """A request cannot be served. Nobody else is affected."""
+    """A request cannot be served. Nobody else is affected. The message may quote the request."""
+
+    topic = "its grammar or one of its options"  # all that the log gets
+
+
+class UnknownAdapterError(RequestError):
+    topic = "the adapter or model that it names"
+
+
+class LimitError(RequestError):
+    """A call is beyond what the shard can do. The message holds no text of a request, so it may be logged."""
 
 
 class LogitsError(RequestError):
@@ -108,6 +120,8 @@ class Request:
     stop_token_ids: tuple[int, ...] = ()
     label: str = ""  # the id that the client and the front's log know it by
     prefill_top_tokens: int = 0  # with `prefill_logprobs`: so many of the likeliest in each token's place
+    prefill_in_pieces: bool = False  # the prompt's logprobs come in `Step.scored`, not with the first token
+    scope: str = ""  # nothing that was computed for a request of another scope is reused for this one
 
     @property
     def name(self) -> str:
@@ -143,6 +157,14 @@ class Generation(NamedTuple):
     prefill_top_tokens: tuple[tuple[Token, ...], ...] = ()  # for each prompt token after the first
 
 
+class ScoredPiece(NamedTuple):
+    """The next part of a request's `prefill_tokens` and `prefill_top_tokens`."""
+
+    request_id: int
+    tokens: tuple[Token, ...]
+    top_tokens: tuple[tuple[Token, ...], ...]
+
+
 class CachedBatch(NamedTuple):
     id: int
     request_ids: tuple[int, ...]
@@ -158,6 +180,7 @@ class Step(NamedTuple):
     decode_ns: int = 0
     total_ns: int = 0
     waiting: tuple[int, ...] = ()  # the requests whose prompts are still being computed
+    scored: tuple[ScoredPiece, ...] = ()
 
 
 class Limits(NamedTuple):

@@ -131,10 +131,15 @@ def test_a_long_run_of_invalid_bytes_is_streamed_at_a_constant_cost(vocabulary):
     assert "".join(pieces) + stream.push(stray, last=True) == "\ufffd" * 501
 
 
+def prompt_tokens(vocabulary, ids):
+    texts = vocabulary.spellings(ids)
+    return [vocabulary.token(id_, 0.0)._replace(text=text) for id_, text in zip(ids, texts, strict=True)]
+
+
 @given(text=words)
 def test_generated_tokens_their_alternatives_and_prompt_tokens_are_spelt_alike(vocabulary, text):
     ids, stream = vocabulary.encode(text, False), TextStream(vocabulary, vocabulary.encode("a", False))
-    as_prompt = vocabulary.tokens(ids, [0.0] * len(ids))
+    as_prompt = prompt_tokens(vocabulary, ids)
     assert "".join(token.text for token in as_prompt) == text
     for token in as_prompt:
         assert stream.push(token.id) == token.text
@@ -148,7 +153,7 @@ def test_a_token_on_its_own_has_its_leading_space(vocabulary):
 @given(text=words)
 def test_a_reply_begins_as_the_tokenizer_decodes_the_new_tokens(vocabulary, text):
     ids = vocabulary.encode(text, False)
-    first, *others = vocabulary.tokens(ids, [0.0] * len(ids))
+    first, *others = prompt_tokens(vocabulary, ids)
     content = "".join(token.text for token in (vocabulary.as_first(first), *others))
     assert content == vocabulary.tokenizer.decode(ids)
 

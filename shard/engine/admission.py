@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import repeat
 
 from loguru import logger
 
@@ -9,6 +10,7 @@ from shard.backends.base import Capabilities
 from shard.config import ShardConfig
 from shard.engine.embedded_grammar import EmbeddedGrammar
 from shard.engine.marker import TextMarker
+from shard.engine.prompt_scores import PromptScores
 from shard.engine.sequence import Sequence
 from shard.limits import (
     MAX_PREFILL_TOP_TOKENS,
@@ -21,7 +23,7 @@ from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.sampler import Restriction, Sampler
 from shard.sampling.watermark import Watermark
 from shard.text import Vocabulary
-from shard.types import Embedding, Limits, Request, RequestError, Sampling
+from shard.types import PLACEHOLDER_MODELS, Embedding, LimitError, Limits, Request, UnknownAdapterError
 
 
 class Admission:
@@ -38,22 +40,29 @@ class Admission:
         self._capabilities = capabilities
         self._has_warned = False
         self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
-        self._eos_ids = {token for token in vocabulary.eos_ids if token < capabilities.vocab_size}
-        self._grammars = GrammarCompiler(vocabulary.tokenizer.to_str, self._eos_ids, capabilities.vocab_size)
+        self._own_vocabularies = Vocabulary.load_each(config.adapter_tokenizers)
+        self._grammars = {
+            _grammar_key(each): GrammarCompiler(
+                each.tokenizer.to_str, self._eos_ids(each), capabilities.vocab_size
+            )
+            for each in (vocabulary, *self._own_vocabularies.values())
+        }
 
     def prepare(self) -> None:
         """Pay now what the first request with a grammar would make every stream wait for."""
-        self._grammars.prepare()
+        for compiler in self._grammars.values():
+            compiler.prepare()
 
     def admit(self, request: Request) -> Sequence:
-        only_counts_prompt = self._only_counts_prompt(request)
-        if request.prefill_logprobs and not self._capabilities.prompt_logits:
+        only_counts_prompt = request.prefill_logprobs and not self._capabilities.prompt_logits
+        if only_counts_prompt:
             request = replace(request, prefill_logprobs=False)
-            if not only_counts_prompt:
-                self._warn_of_missing_logprobs()
+            self._warn_of_missing_logprobs()
         self._check_features(request)
         self._check_sizes(request)
-        prompt = self._tokenize(request)
+        adapter = self._adapter(request)
+        vocabulary = self._own_vocabularies.get(request.adapter_id or "", self.vocabulary)
+        prompt = self._tokenize(request, vocabulary)
         # The last token is never fed back, so it needs no position.
         max_new_tokens = min(request.max_new_tokens, self.limits.max_total_tokens - len(prompt) + 1)
         sampling = request.sampling
@@ -62,47 +71,48 @@ class Admission:
             prompt,
             max_new_tokens,
             self._watermark if sampling.watermark else None,
-            self._restriction(sampling, prompt),
+            self._restriction(request, vocabulary, prompt),
             request.top_n_tokens,
-            self._eos_ids.union(request.stop_token_ids),
+            self._eos_ids(vocabulary).union(request.stop_token_ids),
             request.min_new_tokens,
-            TextMarker(sampling.grammar_after, self.vocabulary, prompt) if sampling.grammar_after else None,
+            TextMarker(sampling.grammar_after, vocabulary, prompt) if sampling.grammar_after else None,
         )
-        sequence = Sequence(request, prompt, max_new_tokens, sampler, self.vocabulary, self._adapter(request))
+        sequence = Sequence(request, prompt, max_new_tokens, sampler, vocabulary, adapter)
         if only_counts_prompt:
-            sequence.prompt_logprobs = [math.nan] * (len(prompt) - 1)
+            sequence.scores = PromptScores(vocabulary, prompt)
+            sequence.scores.add(repeat(math.nan))
         return sequence
 
-    def _restriction(self, sampling: Sampling, prompt: list[int]) -> Restriction | None:
+    def _eos_ids(self, vocabulary: Vocabulary) -> set[int]:
+        return {token for token in vocabulary.eos_ids if token < self._capabilities.vocab_size}
+
+    def _restriction(self, request: Request, vocabulary: Vocabulary, prompt: list[int]) -> Restriction | None:
+        sampling = request.sampling
         if not sampling.grammar:
             return None
-        grammar = self._grammars.constraint(sampling.grammar_type, sampling.grammar)
+        compiler = self._grammars[_grammar_key(vocabulary)]
+        grammar = compiler.constraint(sampling.grammar_type, sampling.grammar)
         embedding = sampling.embedding
-        return EmbeddedGrammar(grammar, embedding, self.vocabulary, prompt) if embedding else grammar
-
-    def _only_counts_prompt(self, request: Request) -> bool:
-        """TGI's /v1/completions asks for prompt logprobs to fill in `usage`. Its `model` gives it away."""
-        is_completion = request.prefill_logprobs and request.adapter_id == self._model_id
-        return is_completion and not self._capabilities.prompt_logits
+        return EmbeddedGrammar(grammar, embedding, vocabulary, prompt) if embedding else grammar
 
     def _check_features(self, request: Request) -> None:
         if request.has_image:
-            raise RequestError("Images are not supported: this shard serves text-only models")
+            raise LimitError("Images are not supported: this shard serves text-only models")
 
     def _adapter(self, request: Request) -> int:
         """Routers put the OpenAI routes' `model` field in `adapter_id`."""
         name, adapters = request.adapter_id, self._capabilities.adapters
         if name in adapters:
             return 1 + adapters.index(name)
-        if name in (None, "tgi", self._model_id):
+        if name in (None, self._model_id, *PLACEHOLDER_MODELS):
             return 0
         if adapters:
-            raise RequestError(
+            raise UnknownAdapterError(
                 f"The adapter or model {name!r:.80} is not served. Choose one of {', '.join(adapters)}, or "
                 f"{self._model_id or 'tgi'} for the base model"
             )
         if request.add_special_tokens:  # only chat turns them off, and there any name will do
-            raise RequestError(
+            raise UnknownAdapterError(
                 f"The adapter_id {request.adapter_id!r:.80} is not served: no adapter is loaded. "
                 "Start the server with --lora-adapters, or on /v1/completions set `model` to "
                 f"{self._model_id or 'tgi'!r}"
@@ -110,20 +120,20 @@ class Admission:
         return 0
 
     def _warn_of_missing_logprobs(self) -> None:
-        """A refusal would fail every plain completion behind TGI's router, which always asks for them."""
+        """A refusal would fail every plain completion behind TGI's router, which asks in order to count."""
         if not self._has_warned:
             self._has_warned = True
             logger.warning(
                 "A request asked for prompt logprobs (decoder_input_details, or /v1/completions behind TGI's "
-                "router). This engine has no graph for them, so such requests get no prompt tokens. To have "
+                "router). This engine has no graph for them, so the prompt's tokens have none. To have "
                 "them, serve or export the model with --enable-prefill-logprobs or --neuron-engine native"
             )
 
     def _check_sizes(self, request: Request) -> None:
         if request.max_new_tokens < 1:
-            raise RequestError("`max_new_tokens` must be at least 1")
+            raise LimitError("`max_new_tokens` must be at least 1")
         if not 0 <= request.min_new_tokens <= request.max_new_tokens:
-            raise RequestError(
+            raise LimitError(
                 f"`min_new_tokens` must be from 0 to `max_new_tokens`, which is {request.max_new_tokens}, "
                 f"not {request.min_new_tokens}"
             )
@@ -134,7 +144,7 @@ class Admission:
         ):
             if ids and not 0 <= min(ids) <= max(ids) < self._capabilities.vocab_size:
                 last = self._capabilities.vocab_size - 1
-                raise RequestError(f"The token ids in {name} must be from 0 to {last}")
+                raise LimitError(f"The token ids in {name} must be from 0 to {last}")
         longest_stop = max(map(len, request.stop_sequences), default=0)
         cues, openings, *_ = request.sampling.embedding or Embedding()
         for what, size, limit in (
@@ -149,26 +159,31 @@ class Admission:
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
         ):
             if size > limit:
-                raise RequestError(f"Too many {what}: {size}, and the limit is {limit}")
+                raise LimitError(f"Too many {what}: {size}, and the limit is {limit}")
 
-    def _tokenize(self, request: Request) -> list[int]:
-        vocabulary, limit = self.vocabulary, self.limits.max_input_tokens
+    def _tokenize(self, request: Request, vocabulary: Vocabulary) -> list[int]:
+        limit = self.limits.max_input_tokens
         if request.input_ids:
             prompt = list(request.input_ids[-request.truncate :])
         else:
             prompt = vocabulary.encode(request.inputs, request.add_special_tokens, request.truncate, limit)
         if not prompt:
             if vocabulary.bos_id is None:
-                raise RequestError("The prompt is empty, and the model has no BOS token to start from")
+                raise LimitError("The prompt is empty, and the model has no BOS token to start from")
             prompt = [vocabulary.bos_id]
         if len(prompt) > limit:
-            raise RequestError(
+            raise LimitError(
                 f"The prompt has {len(prompt)} tokens, and the limit is {limit}. "
                 "Shorten it, set `truncate`, or raise --max-input-tokens"
             )
         if max(prompt) >= self._capabilities.vocab_size:
-            raise RequestError(
-                f"The prompt holds token {max(prompt)}, but the model has {self._capabilities.vocab_size} "
+            raise LimitError(
+                f"The prompt holds a token beyond the model's {self._capabilities.vocab_size} "
                 "embeddings. Resize them to the tokenizer and save the model again"
             )
         return prompt
+
+
+def _grammar_key(vocabulary: Vocabulary) -> tuple[int, frozenset[int]]:
+    """Vocabularies that agree in this can share a compiler."""
+    return id(vocabulary.tokenizer), vocabulary.eos_ids

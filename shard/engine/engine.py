@@ -18,13 +18,16 @@ from shard.engine.features import Features
 from shard.engine.runner import Runner
 from shard.engine.sequence import Sequence, cut_short
 from shard.engine.stepper import Outcome, Stepper
+from shard.request_faults import loggable, without_message
 from shard.sampling.sampler import Choice
 from shard.types import (
     CachedBatch,
     CapacityError,
     Generation,
+    LimitError,
     Request,
     RequestError,
+    ScoredPiece,
     ShardStats,
     Step,
     UnknownBatchError,
@@ -138,8 +141,9 @@ class Engine:
             return self._describe(batch_id)
 
     def clear(self, batch_id: int | None) -> None:
+        named = list(self._batches) if batch_id is None else [batch_id]  # not one that begins while we wait
         with self._lock:
-            for cleared in list(self._batches) if batch_id is None else [batch_id]:
+            for cleared in named:
                 self._keep(cleared, ())
 
     def _clock(self) -> float:
@@ -159,7 +163,7 @@ class Engine:
         ids = [request.id for request in requests]
         ids += [entry.request.id for batch in self._batches.values() for entry in batch.entries]
         if batch_id in self._batches or len(set(ids)) < len(ids):
-            raise RequestError(f"Batch {batch_id} repeats a batch or request id that is in use")
+            raise LimitError(f"Batch {batch_id} repeats a batch or request id that is in use")
 
     def _admit_slow_ones_aside(self, entries: list[_Entry]) -> None:
         for entry in entries:
@@ -178,7 +182,9 @@ class Engine:
                 except RequestError as error:
                     refusals.append((entry.request, error))
                 except Exception as error:  # in a Decode, it would fail every running request
-                    logger.exception("Admitting request {} failed", entry.request.name)
+                    logger.error(
+                        "Admitting request {} failed with {}", entry.request.name, without_message(error)
+                    )
                     refusals.append((entry.request, RequestError(f"It cannot be admitted: {error!r:.200}")))
         return refusals
 
@@ -194,6 +200,7 @@ class Engine:
         if run_ahead and (next_step := self._stepper.step_under_way):
             next_step.wait(_HEAD_START_SECONDS)
         reporting = perf_counter_ns()
+        scored = _scored_pieces(sequences)
         generations = self._report(refusals, outcomes, alone=len(entries) == 1)
         if run_ahead:
             self._stepper.draw_ahead(self.capabilities.vocab_size)
@@ -209,6 +216,7 @@ class Engine:
             waiting=tuple(
                 entry.request.id for entry in live if not (entry.sequence and entry.sequence.output)
             ),
+            scored=scored,
         )
 
     def _advance(
@@ -240,7 +248,7 @@ class Engine:
         for request, error in refusals:
             if alone:
                 raise error
-            logger.warning("Request {} was refused: {}", request.name, error)
+            logger.warning("Request {} was refused: {}", request.name, loggable(error))
             generations.append(cut_short(request, self._admission.vocabulary, error))
         with np.errstate(all="ignore"):
             for sequence, outcome in outcomes:
@@ -251,7 +259,7 @@ class Engine:
                 elif alone:
                     raise outcome
                 else:
-                    logger.warning("Request {} was cut short: {}", sequence.request.name, outcome)
+                    logger.warning("Request {} was cut short: {}", sequence.request.name, loggable(outcome))
                     generations.append(sequence.cut_short(outcome))
         return generations
 
@@ -279,6 +287,15 @@ class Engine:
         batch = self._batches.get(batch_id)
         ids = tuple(entry.request.id for entry in batch.entries) if batch else ()
         return CachedBatch(batch_id, ids, len(ids) * self.limits.max_total_tokens)
+
+
+def _scored_pieces(sequences: list[Sequence]) -> tuple[ScoredPiece, ...]:
+    pieces = (
+        ScoredPiece(each.request.id, *each.scores.take())
+        for each in sequences
+        if each.scores and each.request.prefill_in_pieces
+    )
+    return tuple(piece for piece in pieces if piece.tokens)
 
 
 def _log_ending(sequence: Sequence) -> None:

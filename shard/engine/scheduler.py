@@ -1,9 +1,10 @@
 """Decides what the next forward computes. These functions change nothing and call no back end."""
 
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from shard.backends.base import ForwardSpan
+from shard.engine.slots import Prefix
 
 
 class Progress(Protocol):
@@ -19,6 +20,9 @@ class Progress(Protocol):
     @property
     def is_scored(self) -> bool:
         """Whether the logits after every token of the prompt are needed."""
+
+
+ProgressT = TypeVar("ProgressT", bound=Progress)
 
 
 def schedule_step(sequences: Iterable[Progress]) -> list[ForwardSpan]:
@@ -37,8 +41,21 @@ def schedule_step(sequences: Iterable[Progress]) -> list[ForwardSpan]:
     ]
 
 
+def nearest_first(sequences: Sequence[ProgressT], awaited: Mapping[int, Prefix]) -> list[ProgressT]:
+    """By the tokens left until a prompt is finished: a sequence's own, or that of one which waits for it.
+
+    `awaited` has, by slot, the prefix that a sequence waits for another to compute.
+    """
+    by_slot = {each.slot: each for each in sequences}
+    left = {each.slot: len(each.prompt) - each.computed for each in sequences}
+    for slot, prefix in awaited.items():
+        if source := by_slot.get(prefix.slot):
+            left[source.slot] = min(left[source.slot], len(by_slot[slot].prompt) - source.computed)
+    return sorted(sequences, key=lambda each: left[each.slot])
+
+
 def schedule_prompts(sequences: Iterable[Progress], budget: int, may_cut: bool) -> list[ForwardSpan]:
-    """Up to `budget` prompt tokens, first come first served.
+    """Up to `budget` prompt tokens, in the order given.
 
     Unless `may_cut`, a prompt is taken whole or passed over. A scored prompt has a forward to itself.
     """

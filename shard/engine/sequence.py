@@ -5,6 +5,7 @@ from array import array
 from collections import abc
 
 from shard.backends.base import Logits
+from shard.engine.prompt_scores import PromptScores
 from shard.sampling.sampler import Choice, Sampler, Shortlist
 from shard.text import StopStrings, TextStream, Vocabulary
 from shard.types import FinishReason, GeneratedText, Generation, LogitsError, Request, RequestError, Token
@@ -33,8 +34,7 @@ class Sequence:
         self.drafts: abc.Sequence[int] = ()  # guesses, which the step under way verifies
         self.finish_reason: FinishReason | None = None
         self.has_failed = False
-        self.prompt_logprobs: list[float] | None = None  # sent once, with the first token
-        self.prompt_likeliest: list[list[tuple[int, float]]] = []
+        self.scores = PromptScores(vocabulary, prompt) if request.prefill_logprobs else None
         self._max_new_tokens = max_new_tokens
         self.sampler = sampler
         self._vocabulary = vocabulary
@@ -46,6 +46,10 @@ class Sequence:
     @property
     def is_running(self) -> bool:
         return self.finish_reason is None
+
+    @property
+    def lineage(self) -> tuple[str, int]:
+        return self.request.scope, self.adapter
 
     @property
     def is_scored(self) -> bool:
@@ -95,11 +99,7 @@ class Sequence:
         reason = self.finish_reason if self._reported == len(self.output) and not self.has_failed else None
         text = self._stream.push(choice.token, last=reason is not None)
         logprob, ranked = choice.logprobs(self.request.top_n_tokens)
-        prompt_tokens: tuple[Token, ...] = ()
-        if self.prompt_logprobs is not None:
-            prompt_tokens = self._vocabulary.tokens(self.prompt, [math.nan, *self.prompt_logprobs])
-            self.prompt_logprobs = None
-        likeliest, self.prompt_likeliest = self.prompt_likeliest, []
+        prompt_tokens, prompt_rivals = self.scores.take() if self.scores else ((), ())
         return Generation(
             self.request.id,
             Token(choice.token, logprob, text, choice.token in self._vocabulary.special_ids),
@@ -107,9 +107,7 @@ class Sequence:
             tuple(self._stream.alternative(*entry) for entry in ranked) if ranked else (),
             prompt_tokens,
             cached_tokens=self.reused if self._reported == 1 else 0,
-            prefill_top_tokens=tuple(
-                tuple(self._vocabulary.token(*each) for each in row) for row in likeliest
-            ),
+            prefill_top_tokens=prompt_rivals,
         )
 
     def cut_short(self, error: RequestError) -> Generation:

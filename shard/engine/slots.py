@@ -1,12 +1,13 @@
 """The one owner of the KV cache's slots, and of the tokens that each one holds.
 
 A finished request's slot keeps its tokens. A new request is given the free slot where it destroys the
-least, and starts from the longest prefix of its prompt that any slot holds. That is usually the slot of
-its own conversation's last turn. If the prefix lies in a busy slot, or in one whose other tokens are worth
-keeping, it is copied.
+least, and starts from the longest prefix of its prompt that a slot of its lineage holds. That is usually
+the slot of its own conversation's last turn. If the prefix lies in a busy slot, or in one whose other tokens
+are worth keeping, it is copied.
 """
 
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -21,7 +22,11 @@ class Holder(Protocol):
 
     tokens: "array[int]"
     computed: int
-    adapter: int  # the same tokens give other keys and values under another adapter
+
+    @property
+    def lineage(self) -> Hashable:
+        """Tokens are reused only within one: another adapter computes them otherwise, and another scope
+        must not learn of them."""
 
 
 class Prefix(NamedTuple):
@@ -39,7 +44,7 @@ class Placement(NamedTuple):
 class _Remains:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0
-    adapter: int = 0
+    lineage: Hashable = None
     left_at: int = 0  # the count of placements when its request ended
 
 
@@ -76,7 +81,7 @@ class Slots:
     def release(self, slot: int, keep: bool) -> None:
         holder = self._contents[slot]
         count = holder.computed if keep else 0
-        self._contents[slot] = _Remains(holder.tokens[:count], count, holder.adapter, self._placements)
+        self._contents[slot] = _Remains(holder.tokens[:count], count, holder.lineage, self._placements)
 
     def _worth(self, remains: _Remains, kept: int) -> float:
         """The tokens that would be lost. They count for half after each round of requests that passed."""
@@ -93,7 +98,7 @@ def _common_length(new: Holder, old: Holder) -> int:
     count = min(len(left) - 1, len(right))  # a prompt's last token is always computed, for its logits
     if (
         count < SHORTEST_REUSE
-        or new.adapter != old.adapter
+        or new.lineage != old.lineage
         or left[:SHORTEST_REUSE] != right[:SHORTEST_REUSE]
     ):
         return 0

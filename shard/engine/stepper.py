@@ -13,7 +13,7 @@ from shard.engine.device import Call
 from shard.engine.drafts import Drafter, NgramDrafter
 from shard.engine.features import Features
 from shard.engine.runner import Runner
-from shard.engine.scheduler import schedule_prompts, schedule_step
+from shard.engine.scheduler import nearest_first, schedule_prompts, schedule_step
 from shard.engine.sequence import Sequence
 from shard.engine.slots import Prefix, Slots
 from shard.sampling.batch import Noise, choose_listed
@@ -60,6 +60,7 @@ class Stepper:
         self._slots = Slots(slot_count)
         self._states: dict[Sequence, _State] = {}
         self._pending: _Pending | None = None  # the step that has started, and has not been sampled
+        self._is_turn_of_nearest = False
 
     @property
     def step_under_way(self) -> Call[Logits] | None:
@@ -78,7 +79,7 @@ class Stepper:
         self._finish_step()
         if waiting := [sequence for sequence in sequences if not sequence.output]:
             self._stop_awaiting_others_than(waiting)
-            self._compute_prompts(waiting, may_cut=True)
+            self._compute_prompts(self._in_turn(waiting), may_cut=True)
 
     def start_step(self, sequences: list[Sequence], ahead: bool) -> None:
         self._finish_step()  # of another batch: its logits would not outlive this one
@@ -170,6 +171,14 @@ class Stepper:
                 prefix, state.awaited = state.awaited, None
                 self._reuse(sequence, prefix)
 
+    def _in_turn(self, waiting: list[Sequence]) -> list[Sequence]:
+        """The nearest prompt and the oldest lead by turns: a short one is quick, and no long one starves."""
+        self._is_turn_of_nearest = not self._is_turn_of_nearest
+        if not self._is_turn_of_nearest:
+            return waiting
+        awaited = {each.slot: prefix for each in waiting if (prefix := self._states[each].awaited)}
+        return nearest_first(waiting, awaited)
+
     def _compute_prompts(self, sequences: list[Sequence], may_cut: bool) -> None:
         budget = self._features.chunk_tokens
         if not budget:
@@ -186,11 +195,10 @@ class Stepper:
 
     def _run_prompts(self, sequences: list[Sequence], spans: list[ForwardSpan]) -> None:
         first = sequences[0]
-        if first.is_scored:
+        if first.is_scored and first.scores:
             top_n = min(first.request.prefill_top_tokens, first.request.top_n_tokens)
             logprobs, likeliest, logits = self._runner.score(spans[0], first.prompt, top_n)
-            first.prompt_likeliest += likeliest
-            first.prompt_logprobs = (first.prompt_logprobs or []) + logprobs
+            first.scores.add(logprobs, likeliest)
             is_finished = first.computed + len(spans[0].tokens) == len(first.prompt)
             spans = [spans[0]._replace(wanted=int(is_finished))]
         else:

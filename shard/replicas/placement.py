@@ -81,8 +81,8 @@ class _RecentPrompts:
 def _prefixes(request: Request) -> Prefixes:
     most = _BLOCK_BYTES * _MOST_BLOCKS
     prompt = array("I", request.input_ids[:most]).tobytes() or request.inputs[:most].encode(errors="replace")
-    # The same prompt gives other keys and values under another adapter.
-    checksum, prefixes = zlib.crc32((request.adapter_id or "").encode(errors="replace")), []
+    # A shard reuses nothing across scopes or adapters, and the choice of a replica must not betray a prompt.
+    checksum, prefixes = zlib.crc32(ascii((request.scope, request.adapter_id or "")).encode()), []
     for end in range(_BLOCK_BYTES, min(len(prompt), most) + 1, _BLOCK_BYTES):
         checksum = zlib.crc32(prompt[end - _BLOCK_BYTES : end], checksum)
         prefixes.append(checksum)

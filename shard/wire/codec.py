@@ -14,6 +14,7 @@ from shard.types import (
     Request,
     RequestError,
     Sampling,
+    ScoredPiece,
     Step,
     Token,
 )
@@ -156,6 +157,7 @@ def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> S
     read = [
         (id_ := entry.request_id, _read_generations(entry, cached.get(id_, 0), *errors.get(id_, ())))
         for entry in message.generations
+        if not _is_scored_piece(entry)
     ]
     return Step(
         [generation for _, generations in read for generation in generations],
@@ -164,11 +166,26 @@ def read_step(message: Message, trailers: Iterable[tuple[str, bytes]] = ()) -> S
         message.decode_ns,
         message.total_ns,
         tuple(request_id for request_id, generations in read if not generations),
+        tuple(map(_read_scored_piece, filter(_is_scored_piece, message.generations))),
     )
+
+
+def _is_scored_piece(entry: Message) -> bool:
+    return entry.HasField("prefill_tokens") and not entry.HasField("tokens")
+
+
+def _read_scored_piece(entry: Message) -> ScoredPiece:
+    rivals = tuple(map(_read_tokens, entry.top_tokens))
+    return ScoredPiece(entry.request_id, _read_tokens(entry.prefill_tokens), rivals)
 
 
 def write_step(message: Message, step: Step) -> None:
     add, request_id = message.generations.add, None
+    for piece in step.scored:  # only an option of ours asks for them
+        entry = add(request_id=piece.request_id)
+        _write_tokens(entry.prefill_tokens, piece.tokens)
+        for rivals in piece.top_tokens:
+            _write_tokens(entry.top_tokens.add(), rivals)
     for generation in step.generations:
         if generation.request_id != request_id:  # a request's tokens of one step share a message
             entry, request_id = add(), generation.request_id

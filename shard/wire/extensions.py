@@ -33,6 +33,8 @@ class _RequestOptions(TypedDict, total=False):
     stop_token_ids: tuple[int, ...]
     label: str
     prefill_top_tokens: int
+    prefill_in_pieces: bool
+    scope: str
 
 
 SAMPLING_OPTIONS = tuple(_SamplingOptions.__annotations__)

@@ -138,7 +138,9 @@ def test_a_bad_request_fails_alone_and_ends_at_once_in_company(engine, assert_un
     (ended,) = assert_unharmed([step], [1, 2])[9]
     assert (ended.error, ended.refused) == (str(alone.value), True)
     assert ended.generated_text[::2] == ("", FinishReason.EOS_TOKEN)
-    assert f"Request 9 was refused: {alone.value}" in logs
+    [line] = [line for line in logs if line.startswith("Request 9 was refused: ")]
+    may_quote = "sampling" in fields or "adapter_id" in fields
+    assert line.endswith(" cannot be served" if may_quote else str(alone.value))
 
 
 @pytest.mark.parametrize(
@@ -148,6 +150,7 @@ def test_a_bad_request_fails_alone_and_ends_at_once_in_company(engine, assert_un
         {"sampling": Sampling(top_k=2**32 - 1, temperature=1e-40), "top_n_tokens": 2**32 - 1},
         {"adapter_id": "gpt-4", "add_special_tokens": False},  # chat's `model` field
         {"adapter_id": "org/model"},
+        {"adapter_id": "dummy"},
     ],
     ids=str,
 )
@@ -163,7 +166,7 @@ def test_an_empty_prompt_starts_from_bos(parts):
 
 def test_what_the_back_end_lacks_is_refused_before_it_reaches_the_device(tiny_model):
     engine, backend = make_engine(tiny_model(), lambda c: FakeBackend(c, vocab_size=50))
-    with pytest.raises(RequestError, match="the model has 50 embeddings"):
+    with pytest.raises(RequestError, match="the model's 50 embeddings"):
         engine.prefill(0, [request(1)])
     assert not backend.calls
 
@@ -171,7 +174,9 @@ def test_what_the_back_end_lacks_is_refused_before_it_reaches_the_device(tiny_mo
 def test_without_their_graph_prompt_logprobs_are_left_out_with_one_warning(tiny_model, logs):
     engine, _ = make_engine(tiny_model(), lambda c: FakeBackend(c, prompt_logits=False))
     for _ in range(2):
-        assert run_alone(engine, request(1, prefill_logprobs=True)) == run_alone(engine, request(1))
+        first, *others = run_alone(engine, request(1, prefill_logprobs=True))
+        assert {repr(token.logprob) for token in first.prefill_tokens} == {"nan"}
+        assert [first._replace(prefill_tokens=()), *others] == run_alone(engine, request(1))
     assert sum("--enable-prefill-logprobs" in line for line in logs) == 1
 
 

@@ -257,3 +257,54 @@ def test_an_engine_without_the_features_serves_as_before_and_says_so_once(tiny_m
     assert engine.features == Features()
     assert [len(spans[0].tokens) for name, spans in backend.calls if name == "prefill"] == [41, 41]
     assert sum("--prefix-caching, --prefill-chunk-tokens, --speculate" in line for line in logs) == 1
+
+
+def steps_until_first_tokens(engine, *requests):
+    """By request id. They join one after another, beside a stream."""
+    batches = [engine.prefill(99, [request(99, "7", 500)]).batch]
+    batches += [engine.prefill(each.id, [each]).batch for each in requests]
+    steps, count = {}, 0
+    while len(steps) < len(requests):
+        step, count = engine.decode(batches), count + 1
+        batches = [step.batch]
+        steps |= {each.request_id: count for each in step.generations if each.request_id != 99}
+    return steps
+
+
+LONG_PROMPTS = {"prefill_chunk_tokens": 8, "max_input_tokens": 1024, "max_total_tokens": 1100}
+
+
+@pytest.mark.parametrize("is_scored", [False, True])
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(start, is_scored):
+    engine, _ = start(**LONG_PROMPTS)
+    long = request(1, "1" * 799, 1, prefill_logprobs=is_scored)
+    steps = steps_until_first_tokens(engine, long, request(2, "2" * 9, 1), request(3, "3" * 30, 1))
+    assert steps[2] <= 4 and steps[3] <= 12 and steps[1] <= 106
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_through_a_shared_opening(start):
+    engine, _ = start(**LONG_PROMPTS)
+    oldest, later = request(1, "1" * 400, 1), request(2, SYSTEM + "2" * 800, 1)
+    assert steps_until_first_tokens(engine, oldest, later, request(3, SYSTEM + "3", 1))[3] <= 14
+
+
+def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(start):
+    engine, _ = start(**LONG_PROMPTS)
+    batches = [
+        engine.prefill(0, [request(0, "7", 500)]).batch,
+        engine.prefill(1, [request(1, "1" * 159)]).batch,
+    ]
+    answered = set()
+    for id_ in range(2, 44):
+        if engine.free_slots:
+            batches.append(engine.prefill(id_, [request(id_, f"{id_:02}" * 5, 1)]).batch)
+        step = engine.decode([*filter(None, batches)])
+        batches = [step.batch]
+        answered |= {each.request_id for each in step.generations}
+    assert 1 in answered and len(answered) > 5
+
+
+def test_another_scope_neither_waits_for_a_prefix_nor_copies_it(start):
+    engine, backend = start(prefill_chunk_tokens=2)
+    finish(engine, engine.prefill(0, [request(id_, SYSTEM, scope=f"{id_}") for id_ in range(3)]))
+    assert backend.prompt_tokens_computed == 3 * 41 and not copies(backend)

@@ -17,6 +17,13 @@ def ids(topic, turns=1):
     return Request(0, "", 1, input_ids=(5,) * 40 + (len(topic),) * 40 * turns)
 
 
+def test_a_prompt_of_another_scope_draws_nobody_to_its_replica():
+    placement = Placement(2, slots=8)
+    assert placement.place(replace(text("cats"), scope="a"), {1: 0}) == 1
+    assert placement.place(replace(text("cats"), scope="b"), {0: 0, 1: 1}) == 0
+    assert placement.place(replace(text("cats"), scope="a"), {0: 0, 1: 1}) == 1
+
+
 @pytest.mark.parametrize("prompt", [text, ids])
 def test_a_conversation_returns_to_its_replica_until_that_is_much_busier(prompt):
     placement = Placement(3, slots=8)

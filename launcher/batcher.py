@@ -5,14 +5,16 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import grpc
 from loguru import logger
 
-from shard.types import CachedBatch, Generation, Limits, Request, Step
+from launcher.turns import Turns
+from shard.request_faults import without_message
+from shard.types import CachedBatch, Generation, Limits, Request, ScoredPiece, Step
 from shard.wire.client import ShardClient, ShardError
 
 Method = Literal["prefill", "decode"]
@@ -31,6 +33,8 @@ class Ticket:
     started_at: float | None = None
     cancelled: bool = False
     batcher: "Batcher | None" = None  # the one that has it now
+    owners: tuple[Hashable, ...] = ()  # among whom slots are shared
+    scored: list[ScoredPiece] = field(default_factory=list)  # until the first token
 
     def cancel(self) -> None:
         """Stop the request, queued or running. Its slot is free within a step."""
@@ -38,7 +42,7 @@ class Ticket:
 
 
 class Batcher:
-    """Runs submitted requests in order of arrival, on a thread of its own.
+    """Runs submitted requests on a thread of its own. Owners take turns, and each one's go in order.
 
     An idle loop asks `is_alive` before it starts any. If the answer is no, its owner must `withdraw` them.
     """
@@ -59,6 +63,7 @@ class Batcher:
         # A router on the same shard counts from 0, so start far away from it and from other clients.
         self._ids = itertools.count((1 << 62) + secrets.randbits(61))
         self._queue: deque[Ticket] = deque()
+        self._turns = Turns()
         self._joining = 0  # out of the queue, and in a Prefill
         self._running: dict[int, Ticket] = {}
         self._batches: list[CachedBatch] = []
@@ -88,10 +93,12 @@ class Batcher:
         with self._changed:
             return self.queue_size + self._joining + len(self._running)
 
-    def submit(self, request: Request, sink: Sink, input_tokens: int | None = None) -> Ticket:
+    def submit(
+        self, request: Request, sink: Sink, input_tokens: int | None = None, owners: tuple[Hashable, ...] = ()
+    ) -> Ticket:
         """`sink` gets every Generation of the request, or a ShardError that ends it."""
         length = input_tokens or request.truncate or self._limits.max_input_tokens
-        ticket = Ticket(request, sink, length, time.monotonic())
+        ticket = Ticket(request, sink, length, time.monotonic(), owners=owners)
         self.enqueue(ticket)
         return ticket
 
@@ -153,11 +160,13 @@ class Batcher:
         with self._changed:
             # Also while every slot is taken, or abandoned prompts would pile up without limit.
             self._queue = deque(ticket for ticket in self._queue if not ticket.cancelled)
-            while self._queue and len(self._running) + len(joining) < self._limits.slots:
-                budget -= self._queue[0].input_tokens
-                if joining and budget < 0:
+            free = self._limits.slots - len(self._running)
+            for ticket in self._turns.order(self._queue, self._running.values()) if free else ():
+                budget -= ticket.input_tokens
+                if len(joining) == free or (joining and budget < 0):
                     break
-                joining.append(self._queue.popleft())
+                joining.append(ticket)
+                self._queue.remove(ticket)
             self._joining = len(joining)
         return joining
 
@@ -208,8 +217,12 @@ class Batcher:
     def _deliver(self, method: Method, step: Step, started: float) -> None:
         if step.batch is not None:
             self._batches.append(step.batch)
+        for piece in step.scored:
+            self._running[piece.request_id].scored.append(piece)
         for generation in step.generations:
             ticket = self._running[generation.request_id]
+            if ticket.scored:
+                generation, ticket.scored = _with_prompt(generation, ticket.scored), []
             if generation.generated_text is not None:
                 del self._running[generation.request_id]
             _send(ticket, generation)
@@ -233,13 +246,20 @@ class Batcher:
                 self._on_step(method, step, time.monotonic() - started)
 
 
+def _with_prompt(first: Generation, pieces: list[ScoredPiece]) -> Generation:
+    return first._replace(
+        prefill_tokens=tuple(itertools.chain.from_iterable(piece.tokens for piece in pieces)),
+        prefill_top_tokens=tuple(itertools.chain.from_iterable(piece.top_tokens for piece in pieces)),
+    )
+
+
 def _send(ticket: Ticket, event: Generation | ShardError) -> None:
     if ticket.cancelled:
         return
     try:
         ticket.sink(event)
-    except Exception:  # one consumer's fault must not stop the loop for the others
-        logger.exception("A request's consumer failed, so the request is cancelled")
+    except Exception as error:  # one consumer's fault must not stop the loop for the others
+        logger.error("A request is cancelled, since its consumer failed with {}", without_message(error))
         ticket.cancel()
 
 

@@ -16,6 +16,7 @@ from launcher.front.routes import GET_ROUTES, ROUTES
 from launcher.front.server import server_for
 from shard import __version__
 from shard.answering.spans import Answer
+from shard.version import commit
 
 _ANSWERING = ("/invocations", "/")
 _HEALTH = ("/health", "/ping", "/")
@@ -43,7 +44,7 @@ async def _refuse() -> Response:
 
 
 def _add_routes(app: FastAPI, service: AnswerService) -> None:
-    config, encoder = service.config, service.encoder
+    config, encoder, sha = service.config, service.encoder, commit()
 
     async def answer() -> Response:
         return Exchange(service, AnswerService.answer, counted=True)
@@ -80,6 +81,7 @@ def _add_routes(app: FastAPI, service: AnswerService) -> None:
             "max_top_k": bodies.MAX_TOP_K,
             "router": "neuron-shard",
             "version": __version__,
+            "sha": sha,
         }
 
 

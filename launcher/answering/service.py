@@ -13,7 +13,7 @@ from launcher.answering.batcher import WindowBatcher
 from launcher.answering.bodies import MAX_WINDOWS, Asked, read_body
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError, invalid, overloaded
+from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.health import HealthCheck
 from launcher.front.core.limits import LEAST_MEMORY_BUDGET
 from launcher.front.core.metrics import Metrics
@@ -56,18 +56,12 @@ class AnswerService(BaseService):
         self._vocab_size = EncoderModel.read(encoder.model_dir).vocab_size
         self._encode, self._caller = client.encode, Worker("encoder")
         self._batcher = WindowBatcher(self._call_encoder, encoder.max_batch_size)
-        self._open_requests = 0
         self.metrics.gauge("queue_size", "Windows waiting for the encoder", lambda: self._batcher.waiting)
         self.metrics.gauge("batch_current_size", "Windows in the encoder", lambda: self._batcher.running)
 
     async def answer(self, document: Document, reply: Reply) -> None:
-        if self._open_requests >= self.config.max_concurrent_requests:
-            raise overloaded()
-        self._open_requests += 1
-        try:
+        with self.places.hold(document.caller):
             answers = await self._answers(document, reply)
-        finally:
-            self._open_requests -= 1
         # Like the pipeline behind the toolkit, give one answer or one question's result without a list.
         results = [each[0] if len(each) == 1 else each for each in answers]
         await reply.json(results[0] if len(results) == 1 else results)

@@ -1,4 +1,4 @@
-"""The FastAPI application: CORS, health, /info, /metrics and the routes of `routes.py`."""
+"""The FastAPI application: access, health, /info, /metrics and the routes of `routes.py`."""
 
 from functools import cache, partial
 
@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 
 from launcher.front.core import request_ids
+from launcher.front.core.access import Access
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import ApiError, ErrorReply
 from launcher.front.core.request_lifetime import Exchange
@@ -17,6 +18,7 @@ from launcher.front.openapi import describe
 from launcher.front.routes import GET_ROUTES, ROUTES, GetRoute, Route
 from launcher.front.tgi.replies import Info
 from shard import __version__
+from shard.version import commit
 
 
 def create_app(service: Service) -> FastAPI:
@@ -42,13 +44,15 @@ def base_app(service: BaseService) -> FastAPI:
         lifespan=lambda _: service.running(),
         exception_handlers={HTTPException: _no_such_route, ApiError: _refusal},
     )
-    app.add_middleware(
-        CORSMiddleware,
-        allow_origins=service.config.cors_allow_origin or ["*"],
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=[request_ids.HEADER],
-    )
+    app.add_middleware(Access, service=service)
+    if origins := service.config.cors_allow_origin:
+        app.add_middleware(  # outside the key's check, since a browser sends its preflight with no key
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[request_ids.HEADER],
+        )
     app.add_middleware(request_ids.RequestIds)
     scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
 
@@ -89,7 +93,7 @@ def _add_health(app: FastAPI, service: Service) -> None:
 
 
 def _add_info(app: FastAPI, service: Service) -> None:
-    config, limits = service.config, service.limits
+    config, limits, sha = service.config, service.limits, commit()
 
     @app.get("/info", summary="Describe the model and the limits")
     async def info() -> Info:
@@ -109,7 +113,7 @@ def _add_info(app: FastAPI, service: Service) -> None:
             max_client_batch_size=config.max_client_batch_size,
             router="neuron-shard",
             version=__version__,
-            sha=None,
+            sha=sha,
             docker_label=None,
         )
 

@@ -7,6 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
 from starlette.routing import compile_path
 
+from launcher.front.core.access import OPEN_PATHS
 from launcher.front.core.errors import ErrorReply
 from launcher.front.routes import GET_ROUTES, ROUTES, Route
 
@@ -36,9 +37,11 @@ def describe(app: FastAPI, with_key: bool) -> Json:
         operation = document["paths"][route.path]["post"]
         operation["requestBody"] = {"required": True, "content": {"application/json": schemas[route.body]}}
         operation["responses"] = _responses(route, schemas)
-        if with_key:
-            components["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
-            operation["security"] = [{"api_key": []}]
+    if with_key:
+        components["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
+        for path in document["paths"].keys() - OPEN_PATHS:
+            for operation in document["paths"][path].values():
+                operation["security"] = [{"api_key": []}]
     for get_route in GET_ROUTES:
         _, path, variables = compile_path(get_route.path)
         document["paths"][path]["get"]["parameters"] = [

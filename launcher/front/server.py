@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import traceback
 from functools import partial
 
 import uvicorn
@@ -16,6 +15,7 @@ from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import shutting_down
 from launcher.front.core.limits import IDLE_SECONDS, MAX_HEAD_BYTES
 from launcher.front.core.service import Service
+from shard.request_faults import without_message
 from shard.types import SetupError
 
 _BACKLOG = 2048
@@ -103,5 +103,5 @@ class _ToLoguru(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage().partition("\n")[0]
         if record.exc_info and (error := record.exc_info[1]):
-            text += f": {type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}"
+            text += f": {without_message(error)}"
         logger.log(record.levelname, text)

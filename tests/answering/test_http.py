@@ -157,13 +157,16 @@ def test_a_route_of_generation_says_what_to_send_instead(client):
 
 def test_health_info_docs_metrics_and_the_key(tiny_encoder):
     with front(tiny_encoder(), api_key="sesame") as client:
-        assert [client.get(path).status_code for path in ("/ping", "/health", "/", "/docs")] == [200] * 4
+        assert [client.get(path).status_code for path in ("/ping", "/health", "/metrics")] == [200] * 3
+        assert [client.get(path).status_code for path in ("/", "/info", "/docs")] == [401] * 3
+        assert client.post("/invocations", json=APPLES).status_code == 401
+        client.headers["authorization"] = "Bearer sesame"
+        assert [client.get(path).status_code for path in ("/", "/docs")] == [200] * 2
         info = client.get("/info").json()
         assert (info["model_pipeline_tag"], info["max_input_tokens"]) == ("question-answering", 384)
         paths = client.get("/api-doc/openapi.json").json()["paths"]
         assert "requestBody" in paths["/invocations"]["post"] and "/generate" not in paths
-        assert client.post("/invocations", json=APPLES).status_code == 401
-        assert client.post("/invocations", json=APPLES, headers={"authorization": "Bearer sesame"}).is_success
+        assert client.post("/invocations", json=APPLES).is_success
         wait_until(lambda: metric(client, "tgi_request_success") == 1)
         assert metric(client, "tgi_request_count") == 2
         assert metric(client, 'tgi_batch_inference_success{method="encode"}') == 1

@@ -22,6 +22,11 @@ def http_client(url, **options):
     return httpx.Client(base_url=url, timeout=60, trust_env=False, **options)
 
 
+def from_address(client, address):
+    """A client of the same server at another loopback address."""
+    return http_client(client.base_url, transport=httpx.HTTPTransport(local_address=address))
+
+
 @contextmanager
 def running_front(socket_path, model_dir, **config_fields):
     """Yields an httpx client of the front."""

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing, nullcontext
 from launcher.front.core.health import HealthCheck
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
+from launcher.front.core.places import Places
 from launcher.front.core.tracing import Tracing
 from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
@@ -15,11 +16,20 @@ from launcher.http_config import HttpConfig
 class BaseService:
     cut_off: asyncio.Future[None]  # exists while running, and is done once requests get no more time
 
-    def __init__(self, config: HttpConfig, health: HealthCheck, metrics: Metrics, memory_bytes: int) -> None:
+    def __init__(
+        self,
+        config: HttpConfig,
+        health: HealthCheck,
+        metrics: Metrics,
+        memory_bytes: int,
+        output_bytes: int = 0,
+    ) -> None:
         self.config = config
         self.health = health
         self.metrics = metrics
         self.memory = MemoryBudget(memory_bytes)
+        self.output_budget = MemoryBudget(output_bytes)
+        self.places = Places(config.max_concurrent_requests)
         self.tracing = (
             Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
         )

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from launcher.front.core.callers import IDENTIFYING_KEYS, Caller
 from launcher.front.core.errors import invalid
 from launcher.front.core.limits import MAX_NAME_CHARACTERS
 from shard.types import Embedding
@@ -27,6 +28,7 @@ class Document(NamedTuple):
 
     value: object
     size: int  # in bytes
+    caller: Caller
 
 
 class Body(BaseModel):
@@ -106,10 +108,15 @@ class Parameters(Body):
     ignored = frozenset({"use_cache"})
     neutral = {"num_beams": (1,), "num_return_sequences": (1,)}
     advice = {
+        **dict.fromkeys(IDENTIFYING_KEYS, "put it beside `parameters`"),
         "max_length": "use `max_new_tokens`",
         "max_tokens": "use `max_new_tokens`",
         "stop_sequences": "use `stop`",
     }
+
+    @property
+    def lists_tokens(self) -> bool:
+        return self.details or self.decoder_input_details or self.top_n_tokens > 0
 
     @property
     def has_grammar(self) -> bool:

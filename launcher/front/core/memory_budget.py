@@ -12,11 +12,11 @@ Reserve = Callable[[int], None]
 
 
 class MemoryBudget:
-    """Large requests share `size` bytes. As much again is kept for small ones, so that they still get in."""
+    """Large requests share `size` bytes. Small ones have as much again, so that they still get in."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._held = 0
+        self._held = {False: 0, True: 0}  # by whether they are large
 
     @contextmanager
     def share(self) -> Iterator[Reserve]:
@@ -24,13 +24,15 @@ class MemoryBudget:
 
         def reserve(more: int) -> None:
             nonlocal own
+            was_large, is_large = own > _LARGE_BYTES, own + more > _LARGE_BYTES
             # Only the others' bytes count, so that any one request fits an idle server.
-            if self._held - own > (self._size if own + more > _LARGE_BYTES else 2 * self._size):
+            if self._held[is_large] - own * (was_large == is_large) > self._size:
                 raise ApiError(429, "overloaded", "Model is overloaded: too many large requests are open")
+            self._held[was_large] -= own
             own += more
-            self._held += more
+            self._held[is_large] += own
 
         try:
             yield reserve
         finally:
-            self._held -= own
+            self._held[own > _LARGE_BYTES] -= own

@@ -67,12 +67,12 @@ class Metrics:
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"tgi_{name}", meaning, registry=self._registry).set_function(read)
 
-    def watch(self, replicas: Replicas) -> None:
+    def watch(self, replicas: Replicas, held_back: Callable[[], int]) -> None:
         def running() -> int:
             return sum(batcher.batch_size for batcher in replicas.batchers)
 
         def waiting() -> int:
-            return sum(batcher.queue_size for batcher in replicas.batchers)
+            return held_back() + sum(batcher.queue_size for batcher in replicas.batchers)
 
         self.gauge("queue_size", "Requests waiting for a slot", waiting)
         self.gauge("batch_current_size", "Slots in use", running)

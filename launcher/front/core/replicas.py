@@ -3,7 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
@@ -33,7 +34,10 @@ class Replicas:
     ) -> None:
         self._clients = clients
         self.are_several = len(clients) > 1
-        self.is_up = [True] * len(clients)
+        self.is_up = [True]
+        if self.are_several:  # a front that is started again may find one frozen
+            with ThreadPoolExecutor(len(clients)) as pool:
+                self.is_up = list(pool.map(_answers_at_once, clients))
         self._slots = limits.slots
         self._placement = Placement(len(clients), limits.slots)
         self._lock = threading.Lock()
@@ -56,12 +60,12 @@ class Replicas:
         for batcher in self.batchers:
             batcher.close()
 
-    def submit(self, request: Request, sink: Sink, input_tokens: int) -> Ticket:
+    def submit(self, request: Request, sink: Sink, input_tokens: int, owners: tuple[Hashable, ...]) -> Ticket:
         with self._lock:
             self._move_overdue()  # or newcomers would take every slot as it comes free
             number = self._choose(request)
             # With no replica up, the first one's loop is what tells the request so.
-            return self.batchers[number or 0].submit(request, sink, input_tokens)
+            return self.batchers[number or 0].submit(request, sink, input_tokens, owners)
 
     def number_of(self, ticket: Ticket) -> int:
         return next(number for number, batcher in enumerate(self.batchers) if batcher is ticket.batcher)
@@ -136,6 +140,13 @@ class Replicas:
                     ticket.sink(_none_is_up())
                 else:
                     self.batchers[other].enqueue(ticket)
+
+
+def _answers_at_once(client: ShardClient) -> bool:
+    with contextlib.suppress(ShardError):
+        client.health(_STATS_SECONDS)
+        return True
+    return False
 
 
 def _none_is_up() -> ShardError:

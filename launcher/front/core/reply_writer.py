@@ -1,7 +1,8 @@
 """The way back to one client. It speaks ASGI directly, so that a streamed token costs little but a write."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 import pydantic_core
 from starlette.datastructures import Headers
@@ -12,13 +13,17 @@ from launcher.front.core.memory_budget import Reserve
 
 _WRITE_BYTES = 65_536
 
-_to_escaped_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def to_json(content: object) -> str:
     """ASCII only: some clients split a stream at every Unicode line separator."""
     text = pydantic_core.to_json(content)  # several times faster, but older releases cannot escape
-    return text.decode() if text.isascii() else _to_escaped_json(content)
+    return (text if text.isascii() else _NOT_ASCII.sub(_escaped, text)).decode()
+
+
+def _escaped(found: re.Match[bytes]) -> bytes:
+    return json.dumps(found[0].decode())[1:-1].encode()
 
 
 class Reply:
@@ -42,11 +47,20 @@ class Reply:
         await self.json_text(to_json(content), headers, status)
 
     async def json_text(self, text: str, headers: Mapping[str, str] | None = None, status: int = 200) -> None:
+        await self.json_parts([text], headers, status)
+
+    async def json_parts(
+        self, parts: Sequence[str], headers: Mapping[str, str] | None = None, status: int = 200
+    ) -> None:
+        """Long parts are never joined, which would take their memory twice."""
         self.is_settled = True
-        await self._start(status, "application/json", {"content-length": str(len(text)), **(headers or {})})
-        for start in range(0, len(text), _WRITE_BYTES):
-            end = start + _WRITE_BYTES
-            await self._write(text[start:end], more=end < len(text))
+        left = sum(map(len, parts))
+        await self._start(status, "application/json", {"content-length": str(left), **(headers or {})})
+        for text in parts if left > _WRITE_BYTES else ["".join(parts)]:
+            for start in range(0, len(text), _WRITE_BYTES):
+                piece = text[start : start + _WRITE_BYTES]
+                left -= len(piece)
+                await self._write(piece, more=left > 0)
 
     async def start_stream(self, headers: Mapping[str, str], openai: bool = False) -> None:
         """From here on the status is 200, and an error is an event."""

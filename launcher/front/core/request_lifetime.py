@@ -1,7 +1,6 @@
 """One POST from start to end: it is answered, it fails, its client hangs up, or the server stops."""
 
 import asyncio
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
@@ -14,11 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError, shutting_down
+from launcher.front.core.errors import ApiError, overloaded, shutting_down
+from launcher.front.core.memory_budget import Reserve
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
 from launcher.front.core.request_reader import read_request
 from launcher.front.core.service import Service
+from shard.request_faults import without_message
 
 KEEP_ALIVE_SECONDS = 15.0
 
@@ -48,20 +49,24 @@ class Exchange(Response):
         traced = (
             tracing.request(scope["path"], request.headers, request_id.get()) if tracing else nullcontext()
         )
-        with self._service.memory.share() as reserve, traced:
+        with (
+            self._service.memory.share() as reserve,
+            self._service.output_budget.share() as for_output,
+            traced,
+        ):
             reply = Reply(send, reserve, request.headers)
-            failure = await self._attempt(request, reply)
+            failure = await self._attempt(request, reply, for_output)
             await reply.finish()
             if tracing and failure:
                 tracing.mark_failed(failure)
         if self._counted:
             (metrics.failures.labels(failure) if failure else metrics.successes).inc()
 
-    async def _attempt(self, request: Request, reply: Reply) -> str | None:
+    async def _attempt(self, request: Request, reply: Reply, for_output: Reserve) -> str | None:
         """The type of the failure, if there was one."""
         subject = f"Request {request_id.get()}: POST {request.scope['path']}"
         try:
-            document = await read_request(self._service, request, reply.reserve)
+            document = await read_request(self._service, request, reply.reserve, for_output)
             await self._answer(document, request, reply)
         except ClientDisconnect:
             logger.info(f"{subject} ended early: the client hung up")
@@ -78,14 +83,16 @@ class Exchange(Response):
     async def _answer(self, document: Document, request: Request, reply: Reply) -> None:
         work = asyncio.ensure_future(self._handler(document, reply))
         hang_up = asyncio.ensure_future(request.receive())  # all that can follow the body
-        cut_off = self._service.cut_off
-        possible: list[asyncio.Future[Any]] = [work, hang_up, cut_off]
+        cut_off, displaced = self._service.cut_off, document.caller.displaced
+        possible: list[asyncio.Future[Any]] = [work, hang_up, cut_off, displaced]
         try:
             while not work.done():
                 if hang_up.done():
                     raise ClientDisconnect
                 if cut_off.done() and not reply.is_settled:
                     raise shutting_down()
+                if displaced.done() and not reply.is_settled:
+                    raise overloaded()
                 endings = [each for each in possible if not each.done()]
                 ended, _ = await asyncio.wait(
                     endings, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
@@ -103,6 +110,5 @@ def _report(subject: str, cause: Exception) -> ApiError:
     if isinstance(cause, ApiError):
         logger.warning(f"{subject} failed with {cause.status} ({cause.error_type})")
         return cause
-    frames = "".join(traceback.format_tb(cause.__traceback__))
-    logger.error(f"{subject} failed with an unexpected {type(cause).__name__}:\n{frames}")
+    logger.error(f"{subject} failed with an unexpected {without_message(cause)}")
     return ApiError(500, "incomplete_generation", "Incomplete generation")

@@ -1,13 +1,12 @@
-"""The way in from one client: its key and its body."""
+"""The way in from one client: its body, and who it is from."""
 
-import hmac
 from functools import partial
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
+from launcher.front.core.callers import Caller
 from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.json_reader import TooManyValuesError, read_json
 from launcher.front.core.memory_budget import Reserve
@@ -15,8 +14,9 @@ from launcher.front.core.memory_budget import Reserve
 _BYTES_PER_VALUE = 100  # about what a parsed value takes
 
 
-async def read_request(service: BaseService, request: Request, reserve: Reserve) -> Document:
-    _check_key(request.headers, service.config.api_key)
+async def read_request(
+    service: BaseService, request: Request, reserve: Reserve, reserve_output: Reserve
+) -> Document:
     body = await _read_body(request, service.config.payload_limit, reserve)
     try:
         # A byte costs about a fiftieth as much to parse as to tokenise.
@@ -26,15 +26,8 @@ async def read_request(service: BaseService, request: Request, reserve: Reserve)
     except ValueError as error:
         raise ApiError(400, "validation", f"Failed to parse the request body as JSON: {error}") from None
     reserve(values * _BYTES_PER_VALUE)
-    return Document(value, len(body))
-
-
-def _check_key(headers: Headers, api_key: str | None) -> None:
-    if api_key is None:
-        return
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), api_key.encode()):
-        raise ApiError(401, "unauthorized", "Send the server's API key as `Authorization: Bearer KEY`")
+    address = request.client.host if request.client else ""
+    return Document(value, len(body), Caller.of(service.config, address, value, reserve_output))
 
 
 async def _read_body(request: Request, limit: int, reserve: Reserve) -> bytes:

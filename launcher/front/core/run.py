@@ -9,6 +9,7 @@ from typing import NamedTuple
 import grpc
 
 from launcher.front.core.errors import ApiError, generation_error, invalid
+from launcher.front.core.token_log import TokenLog
 from shard.types import GeneratedText, Generation, Request
 from shard.wire.client import ShardError
 
@@ -39,7 +40,7 @@ class Run:
     request: Request
     input_length: int
     listener: Listener | None
-    generations: list[Generation] = field(default_factory=list)
+    generations: TokenLog = field(default_factory=TokenLog)
     timings: Timings = field(default_factory=Timings)
     ended_at: float | None = None
     _error: ApiError | None = None
@@ -64,14 +65,14 @@ class Run:
         else:
             self.generations.append(event)
             if event.generated_text is not None:
-                self._end(None)
+                self.end(None)
             else:
                 self._news.set()
 
     def _fail(self, cause: str, refused: bool) -> None:
-        self._end(invalid(cause) if refused else generation_error(cause))
+        self.end(invalid(cause) if refused else generation_error(cause))
 
-    def _end(self, error: ApiError | None) -> None:
+    def end(self, error: ApiError | None) -> None:
         self._error = error
         self.ended_at = time.monotonic()
         self._ended.set()

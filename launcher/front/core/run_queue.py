@@ -1,4 +1,4 @@
-"""Counts the sequences in progress, and brings their tokens from the batchers' threads to the event loop."""
+"""Submits the sequences of requests, and brings their tokens from the batchers' threads to the event loop."""
 
 import asyncio
 import time
@@ -12,85 +12,117 @@ from typing import Any
 from loguru import logger
 
 from launcher.batcher import Ticket
-from launcher.front.core.errors import invalid, overloaded
-from launcher.front.core.metrics import Metrics
+from launcher.front.core.base_service import BaseService
+from launcher.front.core.output_memory import OutputMemory
+from launcher.front.core.places import Claim
 from launcher.front.core.replicas import Replicas
 from launcher.front.core.request_ids import request_id
 from launcher.front.core.run import Run, Timings
-from launcher.front.core.tracing import Attributes, Tracing
-from launcher.http_config import HttpConfig
+from launcher.front.core.tracing import Attributes
 from shard.types import FinishReason, GeneratedText, Generation, Limits, Step
 from shard.wire.client import ShardClient, ShardError
 
 
-@dataclass
-class _Progress:
-    """Times are monotonic."""
+@dataclass(eq=False)
+class _Order:
+    """The runs of one request. Times are monotonic."""
 
-    ticket: Ticket
+    claim: Claim
+    width: int
+    held_back: deque[Run]  # until earlier ones end
+    label: str
     span: Any  # the request's, if traces are on
     arrived_at: float
+    queued_at: float
+    live: int = 0
+    text_bytes: int = 0
+
+
+@dataclass
+class _Progress:
+    order: _Order
+    ticket: Ticket
     first_token_at: float | None = None
     last_token_at: float | None = None
 
 
 class RunQueue:
-    """A run counts against --max-concurrent-requests until its last token exists, read or not."""
+    """A run has a place from its submission until its last token exists, read or not."""
 
     def __init__(
-        self,
-        config: HttpConfig,
-        clients: Sequence[ShardClient],
-        limits: Limits,
-        metrics: Metrics,
-        tracing: Tracing | None,
+        self, service: BaseService, clients: Sequence[ShardClient], limits: Limits, output: OutputMemory
     ) -> None:
-        self._most = config.max_concurrent_requests
-        self._metrics = metrics
-        self._tracing = tracing
+        self._places, self._metrics, self._tracing = service.places, service.metrics, service.tracing
+        self._output = output
+        self._slots = limits.slots * len(clients)
         self._loop = asyncio.get_running_loop()
-        self._preparing = 0
+        self._held_back = 0
         self._live: dict[Run, _Progress] = {}
         self._inbox: deque[tuple[Run, Generation | ShardError]] = deque()
-        self.replicas = Replicas(clients, limits, config.max_batch_prefill_tokens, self._after_step)
-        metrics.watch(self.replicas)
+        self.replicas = Replicas(clients, limits, service.config.max_batch_prefill_tokens, self._after_step)
+        self._metrics.watch(self.replicas, lambda: self._held_back)
 
     def close(self) -> None:
         self.replicas.close()
 
+    def places_for(self, count: int) -> int:
+        """Runs that are held back share one."""
+        return min(count, self._width(count) + 1)
+
+    def _width(self, count: int) -> int:
+        """How many of a request's runs go at once. If they need several rounds, they leave others a slot."""
+        return count if count <= self._slots else max(self._slots - 1, 1)
+
     @contextmanager
-    def places(self, count: int) -> Iterator[None]:
-        """Holds places for runs that are being prepared, or for other work that counts as much."""
-        if count > self._most:
-            raise invalid(
-                f"the request needs {count} sequences, and --max-concurrent-requests is {self._most}"
-            )
-        if self._preparing + len(self._live) + count > self._most:
-            raise overloaded()
-        self._preparing += count
+    def running(self, runs: Sequence[Run], claim: Claim, arrived_at: float) -> Iterator[None]:
+        """Leaving the block stops the runs that have not ended."""
+        span = self._tracing and self._tracing.current_span()
+        order = _Order(
+            claim, self._width(len(runs)), deque(runs), request_id.get(), span, arrived_at, time.monotonic()
+        )
+        self._held_back += len(runs)
         try:
+            self._submit(order)
             yield
         finally:
-            self._preparing -= count
-
-    def submit(self, run: Run, arrived_at: float) -> None:
-        labelled = replace(run.request, label=request_id.get())
-        ticket = self.replicas.submit(labelled, partial(self._receive, run), run.input_length)
-        self._live[run] = _Progress(ticket, self._tracing and self._tracing.current_span(), arrived_at)
+            self._held_back -= len(order.held_back)
+            order.held_back.clear()
+            for run in runs:
+                self.cancel(run)
 
     def cancel(self, run: Run) -> None:
         """Does nothing to a run that has ended."""
-        if progress := self._live.pop(run, None):
-            progress.ticket.cancel()
+        if progress := self._remove(run):
             self._trace(run, progress, "cancelled")
 
     def stop(self, run: Run) -> None:
         """Ends a run at a stop string that only the route has seen. It counts as a success."""
+        if progress := self._remove(run):
+            last, count = run.generations[-1], len(run.generations)
+            run.generations.truncate(count - 1)
+            run.take(last._replace(generated_text=GeneratedText("", count, FinishReason.STOP_SEQUENCE, None)))
+            self._record(run, progress)
+
+    def _submit(self, order: _Order) -> None:
+        caller = order.claim.caller
+        while order.held_back and order.live < order.width:
+            run = order.held_back.popleft()
+            self._held_back -= 1
+            request = replace(run.request, label=order.label, scope=caller.scope)
+            ticket = self.replicas.submit(
+                request, partial(self._receive, run), run.input_length, caller.owners
+            )
+            self._live[run] = _Progress(order, ticket)
+            order.live += 1
+        self._places.resize(order.claim, order.live + bool(order.held_back))
+
+    def _remove(self, run: Run) -> _Progress | None:
+        """Its place goes to the request's next run, or else back to everyone."""
         if progress := self._live.pop(run, None):
             progress.ticket.cancel()
-            ending = GeneratedText("", len(run.generations), FinishReason.STOP_SEQUENCE, None)
-            run.take(run.generations.pop()._replace(generated_text=ending))
-            self._record(run, progress)
+            progress.order.live -= 1
+            self._submit(progress.order)
+        return progress
 
     # The next two run on a batcher's thread. Waking the loop takes a system call, so a step makes one.
 
@@ -118,21 +150,32 @@ class RunQueue:
             run, event = self._inbox.popleft()
             if progress := self._live.get(run):
                 run.take(event)
-                if not run.has_failed:
+                if isinstance(event, Generation) and not run.has_failed:
                     self._time_token(progress, now)
+                    self._count_text(run, progress.order, event)
                 if run.ended_at is not None:
-                    self._record(run, self._live.pop(run))
+                    self._remove(run)
+                    self._record(run, progress)
+
+    def _count_text(self, run: Run, order: _Order, generation: Generation) -> None:
+        """What was reserved allows for ordinary tokens, and a request can ask for only the longest."""
+        order.claim.has_output = True
+        order.text_bytes += sum(
+            len(each.text.encode()) for each in (generation.token, *generation.top_tokens)
+        )
+        if order.text_bytes > self._output.most_text_bytes:
+            run.end(self._output.too_much_text())
 
     def _time_token(self, progress: _Progress, now: float) -> None:
         if progress.last_token_at is None:
             progress.first_token_at = now
-            self._metrics.first_token.observe(now - progress.arrived_at)
+            self._metrics.first_token.observe(now - progress.order.arrived_at)
         else:
             self._metrics.token_gap.observe(now - progress.last_token_at)
         progress.last_token_at = now
 
     def _record(self, run: Run, progress: _Progress) -> None:
-        ticket = progress.ticket
+        order, ticket = progress.order, progress.ticket
         where = f" on replica {self.replicas.number_of(ticket)}" if self.replicas.are_several else ""
         if run.has_failed:
             if where:  # the route logs the failure itself
@@ -141,8 +184,8 @@ class RunQueue:
             return
         assert ticket.started_at is not None and run.ended_at is not None
         run.timings = Timings(
-            validation=ticket.queued_at - progress.arrived_at,
-            queue=ticket.started_at - ticket.queued_at,
+            validation=order.queued_at - order.arrived_at,
+            queue=ticket.started_at - order.queued_at,
             inference=run.ended_at - ticket.started_at,
         )
         self._metrics.record_run(run)
@@ -157,10 +200,10 @@ class RunQueue:
     def _trace(self, run: Run, progress: _Progress, ending: str) -> None:
         if not self._tracing:
             return
-        ticket = progress.ticket
+        order, ticket = progress.order, progress.ticket
         starts = {
-            "validate": progress.arrived_at,
-            "queue": ticket.queued_at,
+            "validate": order.arrived_at,
+            "queue": order.queued_at,
             "prefill": ticket.started_at,
             "decode": progress.first_token_at,
         }
@@ -173,4 +216,4 @@ class RunQueue:
             "neuron_shard.replica": self.replicas.number_of(ticket),
             "neuron_shard.ending": ending,
         }
-        self._tracing.sequence(progress.span, list(zip(begun, begun.values(), ends, strict=True)), facts)
+        self._tracing.sequence(order.span, list(zip(begun, begun.values(), ends, strict=True)), facts)

@@ -9,20 +9,24 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
-from pathlib import Path
 
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import BodyT, Document, Parameters, Prompt, parse
-from launcher.front.core.chat_templates import ChatTemplates
+from launcher.front.core.callers import Caller
 from launcher.front.core.health import HealthCheck
-from launcher.front.core.limits import LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN
+from launcher.front.core.limits import (
+    BYTES_PER_TOKEN,
+    LEAST_MEMORY_BUDGET,
+    LEAST_OUTPUT_BUDGET,
+    MEMORY_BUDGET_PER_TOKEN,
+)
 from launcher.front.core.metrics import Metrics
+from launcher.front.core.output_memory import OutputMemory
 from launcher.front.core.preparation import Preparation
 from launcher.front.core.run import Listener, Run
 from launcher.front.core.run_queue import RunQueue
 from launcher.front.core.served_model import ServedModel
 from launcher.http_config import HttpConfig
-from shard.text import Vocabulary
 from shard.wire.client import ShardClient
 
 
@@ -30,27 +34,27 @@ class Service(BaseService):
     queue: RunQueue  # exists while the service is running
 
     def __init__(self, config: HttpConfig, client: ShardClient) -> None:
-        self.vocabulary = Vocabulary.load(Path(config.tokenizer_dir))
-        self.tokenizer = self.vocabulary.tokenizer
-        self.templates = ChatTemplates.load(Path(config.tokenizer_dir))
         self.shard = client.info()
         self.limits = client.limits()
         self.model = ServedModel(config, client.stats())
-        prompt_tokens = config.max_concurrent_requests * self.limits.max_input_tokens
+        self.tokenizer = self.model.texts().vocabulary.tokenizer  # an adapter's has the same tokens
+        places = config.max_concurrent_requests
         super().__init__(
             config,
             HealthCheck(lambda timeout: self.queue.replicas.check_health(timeout)),
             Metrics(self.limits),
-            max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompt_tokens),
+            max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * places * self.limits.max_input_tokens),
+            max(LEAST_OUTPUT_BUDGET, BYTES_PER_TOKEN * places * self.limits.max_total_tokens),
         )
         self._client = client
-        self._preparation = Preparation(config, self.model, self.vocabulary, self.limits, self._workers)
+        self._preparation = Preparation(config, self.model, self.limits, self._workers)
+        self._output = OutputMemory(config, self.limits)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with super().running(), AsyncExitStack() as stack:
             replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
-            queue = RunQueue(self.config, replicas or [self._client], self.limits, self.metrics, self.tracing)
+            queue = RunQueue(self, replicas or [self._client], self.limits, self._output)
             self.queue = stack.enter_context(closing(queue))
             yield
 
@@ -60,29 +64,31 @@ class Service(BaseService):
 
     @asynccontextmanager
     async def start(
-        self, prompts: Sequence[Prompt], parameters: Parameters, add_special_tokens: bool = True
+        self,
+        caller: Caller,
+        prompts: Sequence[Prompt],
+        parameters: Parameters,
+        add_special_tokens: bool = True,
     ) -> AsyncIterator[list[Run]]:
         """Queues the runs of each prompt. Leaving the block stops those that have not ended."""
         arrived_at = time.monotonic()
-        with self.queue.places(self._preparation.check(prompts, parameters)):
+        places = self.queue.places_for(self._preparation.check(prompts, parameters))
+        with self.places.hold(caller, places) as claim:
             runs = await self._preparation.runs(prompts, parameters, add_special_tokens)
-        try:
-            for run in runs:
-                self.queue.submit(run, arrived_at)
-            yield runs
-        finally:
-            for run in runs:
-                self.queue.cancel(run)
+            self._output.fit(runs, parameters, caller.reserve_output)
+            with self.queue.running(runs, claim, arrived_at):
+                yield runs
 
     async def generate(
         self,
+        caller: Caller,
         prompts: Sequence[Prompt],
         parameters: Parameters,
         listener: Listener | None = None,
         add_special_tokens: bool = True,
     ) -> list[Run]:
         """Starts the runs and waits for their end. If one fails or the caller is cancelled, all stop."""
-        async with self.start(prompts, parameters, add_special_tokens) as runs:
+        async with self.start(caller, prompts, parameters, add_special_tokens) as runs:
             for run in runs:
                 run.listener = listener
             followers = [asyncio.ensure_future(run.follow()) for run in runs]

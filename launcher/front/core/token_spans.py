@@ -7,6 +7,7 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 from typing_extensions import TypedDict
 
+from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
 from launcher.front.core.limits import LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN
 from launcher.front.core.reply_writer import Reply, to_json
@@ -24,17 +25,18 @@ class TokenSpan(TypedDict):
     stop: int
 
 
-async def token_spans(service: Service, text: str, add_special_tokens: bool, reply: Reply) -> str:
+async def token_spans(
+    service: Service, caller: Caller, adapter: str | None, text: str, add_special_tokens: bool, reply: Reply
+) -> str:
     """A list of TokenSpan, as JSON. The work counts as a sequence, and the result against `reply`."""
     # At worst each byte is a token, for which the tokenizer takes about 500 bytes.
     most = max(LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN * service.limits.max_input_tokens)
     if (size := len(text.encode())) > most:
         raise invalid(f"a text to tokenize must have at most {most} bytes: send it in parts. Given: {size}")
-    with service.queue.places(1):
+    tokenizer = service.model.texts(adapter).vocabulary.tokenizer
+    with service.places.hold(caller):
         # With their offsets and JSON, tokens cost about four times as much.
-        spans = await service.compute(
-            4 * size, partial(_as_json, service.tokenizer, text, add_special_tokens)
-        )
+        spans = await service.compute(4 * size, partial(_as_json, tokenizer, text, add_special_tokens))
     reply.reserve(len(spans))
     return spans
 

@@ -6,8 +6,6 @@ import math
 import secrets
 from dataclasses import replace
 
-from tokenizers import Tokenizer
-
 from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
 from launcher.front.core.errors import invalid
 from launcher.front.core.json_reader import read_json
@@ -84,6 +82,7 @@ def shard_request(
         truncate=parameters.truncate or longest,
         stop_sequences=tuple(parameters.stop),
         prefill_logprobs=parameters.decoder_input_details,
+        prefill_in_pieces=parameters.decoder_input_details,
         top_n_tokens=parameters.top_n_tokens,
         add_special_tokens=add_special_tokens,
     )
@@ -119,7 +118,7 @@ def reseeded(request: Request, seed: int | None = None) -> Request:
 
 
 def prompt_length(
-    tokenizer: Vocabulary | Tokenizer,
+    vocabulary: Vocabulary,
     prompt: str,
     add_special_tokens: bool,
     truncate: int | None,
@@ -129,7 +128,6 @@ def prompt_length(
     if not prompt:
         raise invalid("`inputs` cannot be empty")
     _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS)
-    vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary(tokenizer, None, frozenset())
     try:
         return len(vocabulary.encode(prompt, add_special_tokens, truncate or 0, limit=longest))
     except PromptTooLongError as error:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from launcher.front.core.bodies import Document
 from launcher.front.core.chat_prompts import ChatPrompt, ChatRequest, write_prompt
 from launcher.front.core.errors import generation_error
 from launcher.front.core.run import Run
@@ -31,7 +32,7 @@ def chat_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> Ch
     request = ChatRequest(
         body.messages, variables, body.continues, tools, instruction, body.tool_prompt or ""
     )
-    return write_prompt(service.templates, request)
+    return write_prompt(service.model.texts(service.model.adapter(body.model)).templates, request)
 
 
 def call_id() -> str:
@@ -42,14 +43,19 @@ class Answering:
     """`runs` and `answers` have an entry for each of the `n` choices, once `start` is entered."""
 
     def __init__(
-        self, service: Service, body: ChatBody, size: int, offer: ToolOffer | None, prompt: ChatPrompt
+        self,
+        service: Service,
+        body: ChatBody,
+        document: Document,
+        offer: ToolOffer | None,
+        prompt: ChatPrompt,
     ) -> None:
-        self.model = body.model if body.model and body.model != "tgi" else service.model.names[0]
+        self.model = service.model.answering(body.model)
         self.runs: list[Run] = []
         self.answers: list[Answer] = []
         self._service = service
         self._body = body
-        self._size = size
+        self._size, self._caller = document.size, document.caller
         self._offer = offer
         self._prompt = prompt
         self._heads: CallHeads | None = None
@@ -59,7 +65,9 @@ class Answering:
     async def start(self) -> AsyncIterator[None]:
         cost = self._size + _CHARACTERS_PER_TOOL * len(self._offer.functions) if self._offer else 0
         await self._service.compute(cost, self._prepare)
-        async with self._service.start([self._prompt.text], self._options, add_special_tokens=False) as runs:
+        async with self._service.start(
+            self._caller, [self._prompt.text], self._options, add_special_tokens=False
+        ) as runs:
             self.runs, self.answers = list(runs), [self._answer() for _ in runs]
             yield
 
@@ -103,7 +111,7 @@ class Answering:
     def _answer(self) -> Answer:
         continues = self._body.continues and bool(self._body.messages[-1].text.strip())
         finder = CallFinder(self._heads, self._offer.is_binding) if self._heads and self._offer else None
-        opening = Opening(self._service.vocabulary, continues)
+        opening = Opening(self._service.model.texts(self._options.adapter_id).vocabulary, continues)
         return Answer(opening, self._body.visible_text(), self._thinking(), finder)
 
     async def _follow(self, index: int, tell: Tell) -> None:
@@ -114,7 +122,9 @@ class Answering:
         embedding = self._offer.embedding(self._prompt.calls) if self._offer else None
         again = {"grammar_after": "", "embedding": embedding, "n": 1, "seed": seed}
         options = self._options.model_copy(update=again)
-        async with self._service.start([self._prompt.text], options, add_special_tokens=False) as [run]:
+        async with self._service.start(
+            self._caller, [self._prompt.text], options, add_special_tokens=False
+        ) as [run]:
             self.runs[index], self.answers[index] = run, self._answer()
             await self._read(index, tell, must_think=False)
 
@@ -129,7 +139,7 @@ class Answering:
                     self._service.queue.cancel(run)
                     return False
                 if answer.finish_reason:
-                    del run.generations[answer.tokens :]
+                    run.generations.truncate(answer.tokens)
                     self._service.queue.stop(run)
                     self._check_ending(answer, generation.token.id)
                     await tell(index, pieces)

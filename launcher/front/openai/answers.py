@@ -17,6 +17,11 @@ class Piece(NamedTuple):
     is_thought: bool = False
     tokens: int = 0  # in the answer so far
 
+    @property
+    def source(self) -> tuple[bool, str | None, int]:
+        """Neighbours that agree in this are parts of one text."""
+        return self.is_thought, self.tool, self.call
+
 
 class Answer:
     def __init__(

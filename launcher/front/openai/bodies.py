@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
 from launcher.front.core.bodies import Body, Count, Grammar, Items, Name, Options, Prompt
+from launcher.front.core.callers import IDENTIFYING_KEYS
 from launcher.front.core.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -96,9 +97,7 @@ class OpenAiBody(Body):
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
 
-    ignored = frozenset(
-        {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier", "user"}
-    )
+    ignored = IDENTIFYING_KEYS | {"parallel_tool_calls", "service_tier"}
     neutral = {
         "best_of": (1,),
         "echo": (False,),
@@ -134,9 +133,14 @@ class OpenAiBody(Body):
 
     def options(self, model: ServedModel) -> Options:
         """With the model's defaults for what the client left out, and the adapter that it named."""
-        unset = {name: value for name, value in model.defaults.items() if name not in self.model_fields_set}
+        adapter = model.adapter(self.model)
+        unset = {
+            name: value
+            for name, value in model.texts(adapter).defaults.items()
+            if name not in self.model_fields_set
+        }
         options = self.model_copy(update=unset).parameters()
-        options.adapter_id = model.adapter(self.model)
+        options.adapter_id = adapter
         return options
 
     def parameters(self) -> Options:
@@ -197,7 +201,8 @@ class CompletionBody(OpenAiBody):
     def parameters(self) -> Options:
         options = super().parameters()
         options.top_n_tokens = self.logprobs or 0
-        options.decoder_input_details = self.echo and self.logprobs is not None
+        options.details, options.return_full_text = self.logprobs is not None, self.echo
+        options.decoder_input_details = self.echo and options.details
         if self.max_tokens == 0 and not self.min_tokens:
             options.max_new_tokens = 1  # the shard makes no fewer, and the reply leaves it out
         return options
@@ -261,5 +266,5 @@ class ChatBody(OpenAiBody):
 
     def parameters(self) -> Options:
         options = super().parameters()
-        options.top_n_tokens = self.top_logprobs
+        options.details, options.top_n_tokens = self.logprobs, self.top_logprobs
         return options

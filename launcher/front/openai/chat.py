@@ -1,15 +1,16 @@
 """/v1/chat/completions and /chat_tokenize. A plain reply is the sum of the pieces of a stream."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
 
 from launcher.front.core.bodies import Document
-from launcher.front.core.chat_prompts import PLAIN_CALLS, CallFormat, ChatPrompt
+from launcher.front.core.chat_prompts import ChatPrompt
 from launcher.front.core.errors import tool_error
 from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
+from launcher.front.core.token_log import TokenLog
 from launcher.front.core.token_spans import token_spans
 from launcher.front.openai.answering import Answering, call_id, chat_prompt
 from launcher.front.openai.answers import Piece
@@ -27,8 +28,7 @@ from launcher.front.openai.replies import (
     OutputMessage,
 )
 from launcher.front.openai.tools import ToolOffer
-
-Emit = Callable[[list[Piece]], Awaitable[None]]
+from shard.types import Generation
 
 
 async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
@@ -36,19 +36,36 @@ async def chat_completions(service: Service, document: Document, reply: Reply) -
     offer = ToolOffer.of(body)
     prompt = await service.compute(document.size, partial(chat_prompt, service, body, offer))
     reply.reserve(len(prompt.text))
-    chat = Chat(service, body, document.size, offer, prompt.text, prompt.calls)
+    chat = Chat(service, body, document, offer, prompt)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
 
 
 async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    text = await service.compute(document.size, partial(render_prompt, service, body, ToolOffer.of(body)))
-    spans = await token_spans(service, text, False, reply)
-    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(text)}}}')
+    prompt = await service.compute(document.size, partial(chat_prompt, service, body, ToolOffer.of(body)))
+    spans = await token_spans(service, document.caller, body.model, prompt.text, False, reply)
+    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(prompt.text)}}}')
 
 
-def render_prompt(service: Service, body: ChatBody, offer: ToolOffer | None) -> str:
-    return chat_prompt(service, body, offer).text
+class _Choice:
+    """The pieces of a plain reply, joined as they come, since a record for each token is large."""
+
+    def __init__(self, keeps_tokens: bool) -> None:
+        self.generations = TokenLog()
+        self._keeps_tokens = keeps_tokens
+        self._parts: list[tuple[Piece, bytearray]] = []
+
+    def add(self, piece: Piece) -> None:
+        is_continued = self._parts and self._parts[-1][0].source == piece.source
+        text = self._parts.pop()[1] if is_continued else bytearray()
+        text += piece.text.encode()
+        self._parts.append((piece, text))
+        for generation in piece.generations if self._keeps_tokens else ():
+            self.generations.append(generation)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [last._replace(text=text.decode()) for last, text in self._parts]
 
 
 class Chat:
@@ -56,35 +73,37 @@ class Chat:
         self,
         service: Service,
         body: ChatBody,
-        size: int,
+        document: Document,
         offer: ToolOffer | None,
-        prompt: str,
-        calls: CallFormat = PLAIN_CALLS,
+        prompt: ChatPrompt,
     ) -> None:
         self._service = service
         self._body = body
-        self._prompt = prompt
+        self._prompt = prompt.text
         self._needs_call = offer is not None and not offer.optional
-        self._answering = Answering(service, body, size, offer, ChatPrompt(prompt, calls))
+        self._has_logprobs = body.logprobs or body.top_logprobs > 0
+        self._answering = Answering(service, body, document, offer, prompt)
         self._calls_begun: dict[int, int] = {}  # by each choice that has had a chunk
 
     async def answer(self, reply: Reply) -> None:
-        choices: list[list[Piece]] = [[] for _ in range(self._body.n)]
+        choices = [_Choice(self._has_logprobs) for _ in range(self._body.n)]
 
         async def keep(index: int, fresh: list[Piece]) -> None:
             self._check_ending(index, fresh[-1])
-            choices[index] += fresh
+            for piece in fresh:
+                choices[index].add(piece)
 
         async with self._answering.start():
             await self._answering.follow(keep)
         runs = self._answering.runs
 
-        def whole() -> str:
+        def whole() -> list[str]:
             head = envelope("chat.completion", "chatcmpl", self._answering.model)
-            return reply_json(head, map(self._choice, range(len(choices)), choices), usage(runs, len(runs)))
+            written = [to_json(self._choice(index, choice)) for index, choice in enumerate(choices)]
+            return reply_json(head, written, usage(runs, len(runs)))
 
         content = await self._service.compute(reply_cost(runs), whole)
-        await reply.json_text(content, timing_headers(self._service, runs))
+        await reply.json_parts(content, timing_headers(self._service, runs))
 
     async def stream(self, reply: Reply) -> None:
         answering, options = self._answering, self._body.stream_options
@@ -94,7 +113,7 @@ class Chat:
             choice: ChatEventChoice = {
                 "index": index,
                 "delta": self._delta(index, piece),
-                "logprobs": self._logprobs([piece]),
+                "logprobs": self._logprobs(piece.generations),
                 "finish_reason": piece.finish_reason,
             }
             counts = None
@@ -121,7 +140,8 @@ class Chat:
                 f"the call was still unfinished after {answer.tokens} tokens: raise `max_tokens`"
             )
 
-    def _choice(self, index: int, pieces: list[Piece]) -> ChatChoice:
+    def _choice(self, index: int, choice: _Choice) -> ChatChoice:
+        pieces = choice.pieces
         message: OutputMessage = {"role": "assistant"}
         if thought := "".join(piece.text for piece in pieces if piece.is_thought):
             message["reasoning_content"] = thought
@@ -137,7 +157,7 @@ class Chat:
         return {
             "index": index,
             "message": message,
-            "logprobs": self._logprobs(pieces),
+            "logprobs": self._logprobs(choice.generations),
             "finish_reason": pieces[-1].finish_reason or "stop",
         }
 
@@ -158,8 +178,7 @@ class Chat:
             delta["tool_calls"] = [{"index": piece.call, "function": {"arguments": piece.text}}]
         return delta
 
-    def _logprobs(self, pieces: list[Piece]) -> Logprobs | None:
-        if not (self._body.logprobs or self._body.top_logprobs):
+    def _logprobs(self, generations: Iterable[Generation]) -> Logprobs | None:
+        if not self._has_logprobs:
             return None
-        tokenizer = self._service.tokenizer
-        return {"content": [chat_logprob(tokenizer, each) for piece in pieces for each in piece.generations]}
+        return {"content": [chat_logprob(self._service.tokenizer, each) for each in generations]}

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from launcher.front.core.bodies import Document, Prompt
@@ -18,26 +18,19 @@ from shard import __version__
 from shard.text import Vocabulary
 from shard.types import Generation, Token
 
-_BYTES_PER_LOGPROB = 200  # about what one takes, in the shard's reply and in ours
-
 
 async def completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(CompletionBody, document)
     prompts = _prompts(body, service.config.max_client_batch_size)
     options = body.options(service.model)
-    if options.decoder_input_details:
-        if not service.model.has_prompt_logprobs:
-            raise invalid(
-                "`echo` with `logprobs` needs the prompt's logprobs, which this engine does not compute: "
-                "serve the model with --enable-prefill-logprobs or --neuron-engine native"
-            )
-        tokens = sum(min(len(prompt), service.limits.max_input_tokens) for prompt in prompts)
-        reply.reserve(tokens * body.n * (1 + options.top_n_tokens) * _BYTES_PER_LOGPROB)
-    is_named = body.model != "tgi" and service.model.knows(body.model or "")
-    head = envelope(
-        "text_completion", "cmpl", body.model if body.model and is_named else service.model.names[0]
-    )
-    choices = [_Choice(body, service.vocabulary) for _ in range(len(prompts) * body.n)]
+    if options.decoder_input_details and not service.model.has_prompt_logprobs:
+        raise invalid(
+            "`echo` with `logprobs` needs the prompt's logprobs, which this engine does not compute: "
+            "serve the model with --enable-prefill-logprobs or --neuron-engine native"
+        )
+    head = envelope("text_completion", "cmpl", service.model.answering(body.model))
+    vocabulary = service.model.texts(options.adapter_id).vocabulary
+    choices = [_Choice(body, vocabulary) for _ in range(len(prompts) * body.n)]
 
     def counts(runs: Sequence[Run]) -> Usage:
         return usage(runs, body.n, sum(choices[run.index].tokens for run in runs))
@@ -57,20 +50,20 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
         )
         await reply.events(await service.compute(cost, lambda: [event(run, each) for each in fresh]))
 
-    def whole(runs: Sequence[Run]) -> str:
-        parts = [choices[run.index].part(run, run.generations) for run in runs]
+    def whole(runs: Sequence[Run]) -> list[str]:
+        parts = [to_json(choices[run.index].part(run, run.generations)) for run in runs]
         return reply_json(head, parts, counts(runs))
 
     if body.stream:
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         await reply.start_stream(compute_headers(service, texts), openai=True)
-        runs = await service.generate(prompts, options, send)
+        runs = await service.generate(document.caller, prompts, options, send)
         if body.stream_options.include_usage:
             await reply.events([{**head, "choices": [], "usage": counts(runs)}])
     else:
-        runs = await service.generate(prompts, options)
-        text = await service.compute(reply_cost(runs), partial(whole, runs))
-        await reply.json_text(text, timing_headers(service, runs))
+        runs = await service.generate(document.caller, prompts, options)
+        parts = await service.compute(reply_cost(runs), partial(whole, runs))
+        await reply.json_parts(parts, timing_headers(service, runs))
 
 
 class _Choice:
@@ -81,7 +74,7 @@ class _Choice:
         self._visible = body.visible_text()
         self._offset = 0
 
-    def part(self, run: Run, generations: list[Generation]) -> CompletionChoice:
+    def part(self, run: Run, generations: Sequence[Generation]) -> CompletionChoice:
         """What these tokens add to the choice. With `echo`, the prompt goes before the first."""
         text, offsets = "", []
         tokens: list[Token] = []
@@ -133,10 +126,10 @@ def envelope(kind: str, id_prefix: str, model: str) -> Envelope:
     }
 
 
-def reply_json(head: Envelope, choices: Iterable[object], counts: Usage) -> str:
-    # One call for all the choices would hold the interpreter's lock, and with it the event loop.
-    parts = ",".join([to_json(choice) for choice in choices])
-    return f'{to_json(head)[:-1]},"choices":[{parts}],"usage":{to_json(counts)}}}'
+def reply_json(head: Envelope, choices: Sequence[str], counts: Usage) -> list[str]:
+    """Choices are turned into JSON one at a time, which spares memory and lets the event loop run."""
+    parts = [part for choice in choices for part in (",", choice)][1:]
+    return [f'{to_json(head)[:-1]},"choices":[', *parts, f'],"usage":{to_json(counts)}}}']
 
 
 def usage(runs: Sequence[Run], n: int = 1, generated: int | None = None) -> Usage:

@@ -17,7 +17,7 @@ def retrieve_model(service: Service, path: Mapping[str, str]) -> Model:
         raise ApiError(
             404, "model_not_found", f"The model `{name}` is not served: /v1/models lists those that are"
         )
-    return _entry(service, name)
+    return _entry(service, service.model.answering(name))
 
 
 def _entry(service: Service, name: str) -> Model:

@@ -28,7 +28,7 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
     offer = ToolOffer.of(chat)
     prompt = await service.compute(document.size, partial(chat_prompt, service, chat, offer))
     reply.reserve(len(prompt.text) + 2 * document.size)  # a reply repeats the instructions and the tools
-    answering = Answering(service, chat, document.size, offer, prompt)
+    answering = Answering(service, chat, document, offer, prompt)
     response, output, numbers = _begun(body, chat, given, answering.model), Output(), count()
 
     async def announce(events: list[Json]) -> None:

@@ -113,7 +113,7 @@ class Output:
     def add(self, piece: Piece, logprobs: list[TokenLogprob]) -> list[Json]:
         """The events that the piece causes."""
         events: list[Json] = []
-        if self._open and _source(self._open.first) != _source(piece):
+        if self._open and self._open.first.source != piece.source:
             events += self.end("completed")
         if self._open is None:
             self._open = _Item(piece, len(self.items))
@@ -127,7 +127,3 @@ class Output:
         item, self._open = self._open, None
         self.items.append(item.whole(status))
         return [*item.end(self.items[-1])]
-
-
-def _source(piece: Piece) -> tuple[bool, str | None, int]:
-    return piece.is_thought, piece.tool, piece.call

@@ -4,6 +4,7 @@
 from pydantic import ConfigDict, Field
 
 from launcher.front.core.bodies import Body, Parameters
+from launcher.front.core.callers import IDENTIFYING_KEYS
 
 
 class GenerateBody(Body):
@@ -17,7 +18,7 @@ class GenerateBody(Body):
         default=False, description="On `/` and `/invocations`, reply with server-sent events."
     )
 
-    ignored = frozenset({"model", "options"})
+    ignored = IDENTIFYING_KEYS | {"model", "options"}
     advice = {
         **dict.fromkeys(Parameters.model_fields, "put it inside `parameters`"),
         **dict.fromkeys(["input", "prompt", "text", "text_inputs"], "the prompt goes in `inputs`"),

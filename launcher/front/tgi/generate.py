@@ -3,8 +3,10 @@
 from itertools import count
 from statistics import fmean
 from typing import cast
+from urllib.parse import quote
 
 from launcher.front.core.bodies import Document
+from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
 from launcher.front.core.limits import MAX_NAME_CHARACTERS
 from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
@@ -24,29 +26,29 @@ from shard.types import GeneratedText, Generation, Token
 
 
 async def generate(service: Service, document: Document, reply: Reply) -> None:
-    body = await _read(service, document)
+    body = await read_body(service, document)
     if body.stream:
         raise invalid("`stream` is not supported on /generate: use /generate_stream")
-    await reply.json_text(*await _generate_whole(service, body))
+    await reply.json_text(*await _generate_whole(service, document.caller, body))
 
 
 async def generate_stream(service: Service, document: Document, reply: Reply) -> None:
-    await _stream(service, await _read(service, document), reply)
+    await _stream(service, document.caller, await read_body(service, document), reply)
 
 
 async def generate_like_a_pipeline(service: Service, document: Document, reply: Reply) -> None:
     """As the text-generation pipeline answers: in a list, and by default with the prompt in front."""
-    body = await _read(service, document)
+    body = await read_body(service, document)
     if body.parameters.return_full_text is None:
         body.parameters.return_full_text = True
     if body.stream:
-        await _stream(service, body, reply)
+        await _stream(service, document.caller, body, reply)
     else:
-        content, headers = await _generate_whole(service, body)
+        content, headers = await _generate_whole(service, document.caller, body)
         await reply.json_text(f"[{content}]", headers)
 
 
-async def _read(service: Service, document: Document) -> GenerateBody:
+async def read_body(service: Service, document: Document) -> GenerateBody:
     """`model` is not TGI's, but /invocations takes it with a chat, so clients send it with `inputs` too."""
     body = await service.parse(GenerateBody, document)
     named = cast(dict[str, object], document.value).get("model")
@@ -57,11 +59,17 @@ async def _read(service: Service, document: Document) -> GenerateBody:
     return body
 
 
-async def _generate_whole(service: Service, body: GenerateBody) -> tuple[str, dict[str, str]]:
+async def _generate_whole(service: Service, caller: Caller, body: GenerateBody) -> tuple[str, dict[str, str]]:
     """The reply's JSON and headers."""
-    runs = sorted(await service.generate([body.inputs], body.parameters), key=_surprise)
+    named = _model_header(service, body)
+    runs = sorted(await service.generate(caller, [body.inputs], body.parameters), key=_surprise)
     content = await service.compute(reply_cost(runs), lambda: to_json(_whole(body, *runs)))
-    return content, timing_headers(service, runs[:1])
+    return content, timing_headers(service, runs[:1]) | named
+
+
+def _model_header(service: Service, body: GenerateBody) -> dict[str, str]:
+    """TGI's bodies have no key for it."""
+    return {"x-served-model": quote(service.model.answering(body.parameters.adapter_id))}
 
 
 def _whole(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
@@ -76,15 +84,15 @@ def _whole(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
     return content
 
 
-async def _stream(service: Service, body: GenerateBody, reply: Reply) -> None:
-    await reply.start_stream(compute_headers(service, [body.inputs]))
+async def _stream(service: Service, caller: Caller, body: GenerateBody, reply: Reply) -> None:
+    await reply.start_stream(compute_headers(service, [body.inputs]) | _model_header(service, body))
     if body.parameters.best_of != 1:
         raise invalid("`best_of` != 1 is not supported when streaming tokens")
     if body.parameters.decoder_input_details:
         raise invalid("`decoder_input_details` == true is not supported when streaming tokens")
 
     indices = count(1)
-    async with service.start([body.inputs], body.parameters) as [run]:
+    async with service.start(caller, [body.inputs], body.parameters) as [run]:
         async for fresh in run:
             await reply.events(_event(body, run, next(indices), each) for each in fresh)
 

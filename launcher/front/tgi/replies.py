@@ -66,5 +66,5 @@ class Info(TypedDict):
     max_client_batch_size: int
     router: str
     version: str
-    sha: None
+    sha: str | None
     docker_label: None

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from tests.support.backends import FakeBackend, hashed_logits
+from tests.support.backends import AppendingBackend, FakeBackend, endless_logits, hashed_logits
 from tests.support.fronts import running_front
 from tests.support.models import BOS, END_OF_TURN, EOS, UNK
 from tests.support.shards import running_shard, scripted_shard
@@ -24,8 +24,9 @@ class GatedBackend(FakeBackend):
         self._gate = threading.Condition()
 
     def hold(self):
-        self.allow(0)
-        self.waiting.clear()
+        with self._gate:
+            self.allow(0)
+            self.waiting.clear()
 
     def allow(self, turns=math.inf):
         with self._gate:
@@ -38,9 +39,8 @@ class GatedBackend(FakeBackend):
         return logits * np.nan if self.poison in tokens else logits
 
     def _write(self, name, spans):
-        self.waiting.set()
         with self._gate:
-            assert self._gate.wait_for(lambda: self._turns, timeout=60)
+            assert self._gate.wait_for(lambda: self.waiting.set() or self._turns, timeout=60)
             self._turns -= 1
         return super()._write(name, spans)
 
@@ -76,6 +76,25 @@ def gated_front(tiny_model, gated_shard):
             client = stack.enter_context(running_front(socket_path, tiny_model(), **config))
             stack.callback(backend.allow)
             return client, backend
+
+        yield start
+
+
+@pytest.fixture
+def reusing_front(tiny_model):
+    """`reusing_front(shard_config, **http_config)`: as `gated_front`, with prefix reuse and chunks."""
+    with ExitStack() as stack:
+
+        def start(shard=None, **config):
+            backends, fields = [], {**ROOMY, "prefill_chunk_tokens": 16, **(shard or {})}
+
+            def load(config):
+                adapters = tuple(name for name, _ in config.lora_adapters)
+                backends.append(AppendingBackend(config, endless_logits, adapters))
+                return backends[0]
+
+            socket_path = stack.enter_context(running_shard(tiny_model(), load, **fields))
+            return stack.enter_context(running_front(socket_path, tiny_model(), **config)), backends[0]
 
         yield start
 

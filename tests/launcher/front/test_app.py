@@ -22,7 +22,7 @@ def front(tiny_model):
         yield client
 
 
-def test_every_post_needs_the_exact_key_and_no_get_does(scripted_front):
+def test_the_key_must_be_exact(scripted_front):
     client = scripted_front("Hello", api_key="Sésame")
 
     def status(path, value):
@@ -33,9 +33,11 @@ def test_every_post_needs_the_exact_key_and_no_get_does(scripted_front):
         status("/generate", each) for each in ("Bearer sésame", "Bearer Sés", "Basic Sésame", "Sésame")
     } == {401}
     assert status("/generate", "Bearer Sésame") == status("/generate", "bearer Sésame") == 200
-    for path in ("/", "/health", "/ping", "/info", "/metrics", "/v1/models", "/docs"):
-        assert client.get(path).status_code == 200
-    assert client.get("/api-doc/openapi.json").json()["paths"]["/generate"]["post"]["security"]
+    paths = client.get("/api-doc/openapi.json", headers={"authorization": "Bearer Sésame".encode()}).json()[
+        "paths"
+    ]
+    assert paths["/generate"]["post"]["security"] and paths["/info"]["get"]["security"]
+    assert "security" not in paths["/health"]["get"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -117,7 +119,7 @@ def test_the_settings_limit_requests_and_show_in_info(scripted_front):
     assert expected.items() <= client.get("/info").json().items()
 
 
-def test_cors_is_open_unless_origins_are_listed(front, scripted_front):
+def test_a_stream_is_open_to_the_listed_origins(scripted_front):
     def allowed(client, origin):
         asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
         preflight = client.options("/generate", headers={"origin": origin, **asking})
@@ -125,7 +127,7 @@ def test_cors_is_open_unless_origins_are_listed(front, scripted_front):
         return preflight.status_code, reply.headers.get("access-control-allow-origin")
 
     limited = scripted_front("Hello", cors_allow_origin=("https://app.example",))
-    assert allowed(front, "https://other.example") == (200, "*")
+    assert allowed(scripted_front("Hello", cors_allow_origin=("*",)), "https://other.example") == (200, "*")
     assert allowed(limited, "https://app.example") == (200, "https://app.example")
     assert allowed(limited, "https://other.example") == (400, None)
 

@@ -261,11 +261,19 @@ DIFFERENCES = {
         lambda side: (
             side.post("/generate", generate(), key=KEY.upper()).status_code,
             side.post("/chat_tokenize", chat(), key="wrong").status_code,
+            side.client.get("/info").status_code,
+            side.client.get("/v1/models").status_code,
         ),
-        (200, 200),
-        (401, 401),
+        (200,) * 4,
+        (401,) * 4,
     ),
-    "`/info`": (lambda side: "max_batch_size" in side.client.get("/info").json(), False, True),
+    "`/info`": (
+        lambda side: (
+            "max_batch_size" in side.client.get("/info", headers={"authorization": f"Bearer {KEY}"}).json()
+        ),
+        False,
+        True,
+    ),
     "`/metrics`": (metric_names, False, True),
     "`/vertex`": (statuses("/vertex", {"instances": [generate()]}), 200, 404),
 }

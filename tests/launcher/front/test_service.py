@@ -138,10 +138,11 @@ def test_a_failure_in_the_shard_reaches_only_its_own_client(
     assert client.get("/ping").status_code == 200
 
 
-def test_an_engine_without_prompt_logprobs_answers_with_no_prompt_tokens(gated_front, logs):
+def test_an_engine_without_prompt_logprobs_lists_the_prompt_without_them(gated_front, logs):
     client, _ = gated_front()
     reply = client.post("/generate", json=generate(decoder_input_details=True, details=True))
-    assert (reply.status_code, reply.json()["details"]["prefill"]) == (200, [])
+    logprobs = [token["logprob"] for token in reply.json()["details"]["prefill"]]
+    assert logprobs == [None] * int(reply.headers["x-prompt-tokens"])
     assert any("--enable-prefill-logprobs" in line for line in logs)
 
 

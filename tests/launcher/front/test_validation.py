@@ -12,6 +12,7 @@ from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody
 from launcher.front.openai.tools import ToolOffer
 from launcher.front.tgi.bodies import GenerateBody
+from shard.text import Vocabulary
 from tests.support.fronts import start_request
 from tests.support.http_cases import CHATS, WEATHER, chat, complete, generate
 
@@ -108,7 +109,7 @@ def words():
     """A token for each word."""
     tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return tokenizer
+    return Vocabulary(tokenizer, None, frozenset())
 
 
 def test_only_the_start_of_a_hopeless_prompt_is_read():

@@ -11,14 +11,15 @@ from loguru import logger
 from torch import Tensor
 
 from shard.backends.base import Span
+from shard.backends.cpu.widening import InFloat32
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
 from shard.config import ShardConfig
 from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version
-_PROBE = (11, 23, 37, 41)
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}  # relative to the logits
+_PROBE = (11, 23, 37, 41, 53)
+_ROUNDING = 1e-3  # in float32, as a share of the logits' spread
 _BEFORE_VERSION_5 = int(transformers.__version__.partition(".")[0]) < 5
 
 
@@ -126,20 +127,29 @@ class PlainModel:
 
     def _cache_fault(self, tokens: list[int]) -> str | None:
         """Some models need a cache that only `generate` can make; the others must show that theirs works."""
-        expected = self.prefill([Span(0, 0, tokens)]).float()
         try:
-            self.prefill([Span(0, 0, tokens[:1])])
+            self._continue(tokens[:2], 1)
             if self._histories[0].cache is None:
                 return "the model returns no cache"
-            for position in range(1, len(tokens)):
-                logits = self.decode([Span(0, position, [tokens[position]])]).float()
+            # In 16 bits, rounding moves the logits as far as a faulty cache does.
+            with InFloat32():
+                expected = self.prefill([Span(0, 0, tokens)])
+                gaps = [self._continue(tokens, start) - expected for start in (1, len(tokens) - 2)]
         except Exception as error:  # the model's code may raise anything
             return f"the model's cache fails with {error!r}"
         finally:
             self.release(0)
-        if (logits - expected).norm() > _ROUNDING[self._model.dtype] * expected.norm():
+        # By the spread, since some models add to all logits a large amount that changes no probability.
+        if not all(gap.std() <= _ROUNDING * expected.std() for gap in gaps):
             return "the model's cache changes its logits"
         return None
+
+    def _continue(self, tokens: list[int], start: int) -> Tensor:
+        """The last logits, where the tokens from `start` on come one at a time."""
+        logits = self.prefill([Span(0, 0, tokens[:start])])
+        for position in range(start, len(tokens)):
+            logits = self.decode([Span(0, position, [tokens[position]])])
+        return logits
 
 
 def _rope_switches(spec: ModelSpec) -> set[int]:
@@ -201,4 +211,7 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
             f"transformers {transformers.__version__} cannot load {config.model_dir}: {cause}", fix
         ) from error
     require_tensors(sorted(report["missing_keys"]), config.model_dir)  # transformers made them up
+    # transformers leaves tensors mapped from their file, where they would change if it were overwritten.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
     return model.eval()

@@ -59,6 +59,14 @@ def test_other_families_match_transformers(tiny_model, logs, family):
         assert any("recompute" in message for message in logs) == (family == "openai-gpt")
 
 
+@pytest.mark.parametrize("family", [name for name in MODELS if name != "openai-gpt"])
+def test_a_sound_cache_is_kept_in_bfloat16(tiny_model, logs, family):
+    if family in ("gemma2", "mamba") and transformers.__version__.startswith("4."):
+        pytest.skip("only `generate` can drive its cache")
+    plain(tiny_model(family, **MODELS[family]), dtype="bfloat16")
+    assert not any("recompute" in message for message in logs)
+
+
 @pytest.mark.parametrize("fault", ["changes its logits", "fails with"])
 def test_a_faulty_cache_is_not_used(tiny_model, monkeypatch, logs, fault):
     forward = transformers.GPT2LMHeadModel.forward
@@ -73,17 +81,37 @@ def test_a_faulty_cache_is_not_used(tiny_model, monkeypatch, logs, fault):
     assert any(fault in message for message in logs)
 
 
-def test_float16_rounding_does_not_excuse_a_faulty_cache(tiny_model, monkeypatch, logs):
+@pytest.mark.parametrize(
+    ("dtype", "shift", "factor"),
+    [("float16", 0, 1.1), ("float16", 0, 1.02), ("bfloat16", 0, 1.02), ("float32", -100, 1.02)],
+)
+def test_neither_rounding_nor_a_shift_of_all_logits_excuses_a_faulty_cache(
+    tiny_model, monkeypatch, logs, dtype, shift, factor
+):
     forward = transformers.GPT2LMHeadModel.forward
 
     def faulty(self, input_ids, **arguments):
         output = forward(self, input_ids, **arguments)
-        output.logits *= 1.1 if input_ids.shape[1] == 1 else 1
+        output.logits = output.logits * (factor if input_ids.shape[1] == 1 else 1) + shift
         return output
 
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", functools.wraps(forward)(faulty))
-    plain(tiny_model("gpt2"), dtype="float16")
+    plain(tiny_model("gpt2"), dtype=dtype)
     assert any("changes its logits" in message for message in logs)
+
+
+def test_a_cache_that_loses_all_but_the_last_token_of_a_prompt_is_not_used(tiny_model, monkeypatch):
+    forward = transformers.GPT2LMHeadModel.forward
+
+    def faulty(self, input_ids, **arguments):
+        output = forward(self, input_ids, **arguments)
+        if input_ids.shape[1] > 1 and arguments.get("use_cache"):
+            spoilt = torch.cat([input_ids[:, :-1] * 0, input_ids[:, -1:]], 1)
+            output.past_key_values = forward(self, spoilt, **arguments).past_key_values
+        return output
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", functools.wraps(forward)(faulty))
+    run_random_schedule(plain(tiny_model("gpt2")), seed=7, steps=10)
 
 
 def test_a_model_that_must_be_told_its_positions_keeps_its_cache(tiny_model, monkeypatch, logs):

@@ -49,11 +49,11 @@ def verify(settings: Settings, as_json: bool) -> int:
     plan, host = prepare(options), Host.read()
     log_plan(plan)
     _check_reference_fits(plan.config, host)
-    report = _compare(plan.config)
+    report = compare("shard.jobs.verify", plan.config)
     print(
         json.dumps(report_json(report, plan, host), indent=2) if as_json else report_text(report, plan.config)
     )
-    return 1 if report.verdict in ("mismatch", "failure") else 0
+    return report.exit_status
 
 
 def _check_reference_fits(config: ShardConfig, host: Host) -> None:
@@ -67,10 +67,11 @@ def _check_reference_fits(config: ShardConfig, host: Host) -> None:
         )
 
 
-def _compare(config: ShardConfig) -> Report:
+def compare(job: str, config: ShardConfig) -> Report:
+    """The report that the module `job` writes."""
     with tempfile.TemporaryDirectory(prefix="neuron-shard-") as folder:
         out = Path(folder) / "report.json"
-        argv = python_module("shard.jobs.verify", config.to_json(), str(out))
+        argv = python_module(job, config.to_json(), str(out))
         with Child("verify", argv, without_secrets(os.environ)) as child:
             child.wait()
             if not out.exists():  # with a report, it does not matter how a failed runtime shuts down

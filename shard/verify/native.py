@@ -76,12 +76,21 @@ class NativeTour:
         probe = self._probe
         end = shape.extent if shape.extent == probe.capabilities.slot_length else shape.extent - 1
         count = min(shape.width, end - 1)
-        self._hold(end - count)
-        if shape.kind == "append":
-            self._write([0], count)
-        else:
-            beside = [slot for slot in probe.slots[1:][-1:] if probe.lengths[slot] + count <= end]
-            self._write([0, *beside], count, count, is_step=True)
+
+        def write() -> None:
+            self._hold(end - count)
+            if shape.kind == "append":
+                self._write([0], count)
+            else:
+                beside = [slot for slot in probe.slots[1:][-1:] if probe.lengths[slot] + count <= end]
+                self._write([0, *beside], count, count, is_step=True)
+
+        write()
+        if shape.name not in probe.seconds:  # the slots are so short that a narrower graph takes every call
+            calls: Any = self._calls
+            calls.fitting = lambda *needs: shape
+            write()
+            del calls.fitting
 
     def _hold(self, length: int) -> None:
         """Make slot 0 hold so many tokens of its text."""

@@ -45,6 +45,11 @@ class Report(BaseModel):
     failure: Failure | None
     graphs: list[GraphResult]
 
+    @property
+    def exit_status(self) -> int:
+        """A script deploys after status 0, so a graph that was never tried must not give it."""
+        return 0 if self.verdict == "match" else 1
+
 
 def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
     rounding = _ROUNDING[config.dtype] + (_INT8_ROUNDING if config.quantize else 0)

@@ -1,12 +1,17 @@
 import json
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 
+from launcher.answering import verify as verify_encoder
 from launcher.commands import verify
 from launcher.preflight.host import Host, Memory
+from launcher.settings.resolve import resolve
 from shard.config import ShardConfig
 from shard.types import SetupError
+from shard.verify.report import GraphResult, Report, Verdict
+from tests.artifact.pin_exports import EXPORTS
 from tests.support.servers import run_command
 
 SHAPE = "--emulate --neuron-engine native --max-batch-size 2 --max-input-tokens 8 --max-total-tokens 32"
@@ -45,6 +50,32 @@ def test_an_artifact_passes_and_fails_once_a_fault_is_planted(tiny_model, tmp_pa
     assert "The first graph that differs is prompt-1x32-32" in done.stdout, done.stderr
     assert "the emulator" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Verdict: mismatch.")
+
+
+@pytest.mark.slow
+def test_slots_one_token_longer_than_a_graph_are_verified_whole(tiny_model):
+    shape = "--emulate --neuron-engine native --max-batch-size 2 --max-total-tokens 129"
+    done = run_command("verify", "--model-id", tiny_model(), *shape.split())
+
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "Verdict: match."), done.stdout
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize("verdict", get_args(Verdict))
+@pytest.mark.parametrize(
+    ("command", "export"),
+    [(verify, "native-llama"), (verify_encoder, "encoder-bert")],
+    ids=["text", "answers"],
+)
+def test_the_status_is_0_for_a_match_alone(command, export, verdict, as_json, monkeypatch, capsys):
+    graph = GraphResult(name="prompt", status="not run", calls=0, median_ms=None, error=None)
+    nothing = {"rows_compared": 0, "first_difference": None, "failure": None}
+    report = Report(verdict=verdict, reference="streamed", tolerance=0.1, graphs=[graph], **nothing)
+    monkeypatch.setattr(command, "compare", lambda job, config: report)
+    settings = resolve([], {"MODEL_ID": str(EXPORTS / "807a4c4" / export), "NEURON_SHARD_EMULATE": "1"})
+
+    assert command.verify(settings, as_json) == (0 if verdict == "match" else 1)
+    assert (f'"verdict": "{verdict}"' if as_json else f"Verdict: {verdict}.") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("flags", "cause"), [(["--backend", "cpu"], "chooses the CPU"), ([], "Neuron")])

@@ -21,7 +21,7 @@ each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
 
 
 def verify_native(folder, loaded_from=None, **fields):
-    fields = {"max_input_tokens": 64, **fields}
+    fields = {"max_input_tokens": fields.get("max_total_tokens", 64), **fields}
     return verify(native.settings(folder, **fields)[0], native.load(loaded_from or folder, **fields))
 
 
@@ -58,6 +58,8 @@ def spoiling(name, spoil):
         ("llama", {"dtype": "bfloat16", "max_batch_size": 9}),
         ("llama", {"dtype": "bfloat16", "quantize": "int8"}),
         ("mixtral", {"dtype": "bfloat16"}),
+        ("llama", {"max_total_tokens": 13, "prompt_buckets": (12, 13), "decode_buckets": (12, 13)}),
+        ("llama", {"max_total_tokens": 2, "prompt_buckets": None, "decode_buckets": None}),
         (
             "llama",
             {
@@ -186,6 +188,13 @@ def test_a_graph_that_fails_is_named_and_the_earlier_ones_are_still_judged(tiny_
         "failed",
         "not run",
     ]
+
+
+def test_a_fault_is_found_in_a_graph_that_no_request_can_choose(tiny_model):
+    shape = {"max_total_tokens": 13, "prompt_buckets": (12, 13), "decode_buckets": (12, 13)}
+    with spoiling("append-1x13-13", lambda feeds: {**feeds, "embeddings": feeds["embeddings"] * 0}):
+        report = verify_native(tiny_model(), **shape)
+    assert (report.verdict, report.first_difference.graph) == ("mismatch", "append-1x13-13")
 
 
 def test_a_graph_that_never_ran_is_not_passed_over(tiny_model):

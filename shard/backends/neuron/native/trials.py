@@ -17,7 +17,7 @@ _ROUNDING = 0.02  # of the logits' magnitude: two graphs may round a 16-bit prod
 
 def sizes_to_shortlist(heads: Heads, vocab_size: int) -> set[int]:
     """The sizes of head at which the shortlist is right and quicker. The last trunk must have had a token."""
-    if not _is_right(heads, vocab_size):
+    if not all(_is_right(heads, rows, vocab_size) for rows in heads.sizes):
         logger.warning(
             "The shortlist head disagrees with the plain head, so whole rows of logits will be read"
         )
@@ -39,15 +39,16 @@ def sizes_to_shortlist(heads: Heads, vocab_size: int) -> set[int]:
     return quicker
 
 
-def _is_right(heads: Heads, vocab_size: int) -> bool:
-    (row,), lists = _plain(heads, 1, vocab_size), _shortlists(heads, 1)
+def _is_right(heads: Heads, rows: int, vocab_size: int) -> bool:
+    """Each size is a graph of its own. All of its rows are given one hidden state."""
+    (row,), lists = _plain(heads, 1, vocab_size), _shortlists(heads, rows)
     count = min(heads.listed, vocab_size)
-    values, tolerance = lists.values[0, :count], _ROUNDING * max(float(np.abs(row).max()), 1.0)
+    values, tolerance = lists.values[:, :count], _ROUNDING * max(float(np.abs(row).max()), 1.0)
     pairs = (
         (values, np.sort(row)[::-1][:count]),
-        (values, row[lists.ids[0, :count]]),
-        (np.log(lists.masses.sum()), np.log(np.exp(row - row.max()).sum())),
-        (lists[0], row),
+        (values, row[lists.ids[:, :count]]),
+        (np.log(lists.masses.sum(1)), np.log(np.exp(row - row.max()).sum())),
+        (lists[rows - 1], row),
     )
     return all(np.abs(ours - usual).max() <= tolerance for ours, usual in pairs)  # NaN fails too
 

@@ -101,22 +101,23 @@ def test_a_step_whose_rows_would_be_fetched_takes_the_plain_head(backend, ask):
 
 
 @pytest.mark.parametrize(
-    ("slow", "is_broken", "head", "lists"),
+    ("slow", "broken_rows", "head", "lists"),
     [
-        ("head", False, None, True),
-        ("shortlist", False, None, False),
-        ("head", True, None, False),
-        ("head", False, "plain", False),
-        ("shortlist", False, "shortlist", True),
+        ("head", None, None, True),
+        ("shortlist", None, None, False),
+        ("head", 1, None, False),
+        ("head", 8, None, False),
+        ("head", None, "plain", False),
+        ("shortlist", None, "shortlist", True),
     ],
 )
-def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow, is_broken, head, lists):
+def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow, broken_rows, head, lists):
     clock, run = [0], Device.run
 
     def timed(self, shape, *arguments, **keywords):
         clock[0] += 1 + (shape.kind == slow)
         outputs = run(self, shape, *arguments, **keywords)
-        return [output + (is_broken and shape.kind == "shortlist") for output in outputs]
+        return [output + (shape[:2] == ("shortlist", broken_rows)) for output in outputs]
 
     monkeypatch.setattr(Device, "run", timed)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])

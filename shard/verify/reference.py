@@ -36,7 +36,7 @@ def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Lo
     if model is None:
         yield from _from_transformers(config, spec, places)
         return
-    adapters = open_adapters(config.lora_adapters, model, config.model_id, folder)
+    adapters = open_adapters(config.lora_adapters, model)
     states = {}
     for number in {place.adapter for place in places}:
         decoder = StreamedDecoder(model, folder, read_factors(adapters[number - 1]) if number else ())

@@ -26,9 +26,7 @@ def load_cpu(config: ShardConfig, spec: ModelSpec) -> Backend:
     feature = unsupported_feature(spec, config)
     if feature is None:
         limit_kernel_caches()
-        adapters = open_adapters(
-            config.lora_adapters, architecture_of(spec), config.model_id, config.model_dir
-        )
+        adapters = open_adapters(config.lora_adapters, architecture_of(spec))
         return BatchedBackend(Decoder(config, spec, adapters), config)
     logger.info(f"Running through transformers, a request at a time: the batched decoder lacks {feature}")
     if config.dtype != "float32" and not has_instructions(config.dtype):

@@ -20,7 +20,7 @@ from shard.types import SetupError
 def fitting_adapters(layout: Layout) -> tuple[LoraAdapter, ...]:
     """The config's adapters. Those that the graphs have no room for are refused."""
     config = layout.config
-    adapters = open_adapters(config.lora_adapters, layout.model, config.model_id, config.model_dir)
+    adapters = open_adapters(config.lora_adapters, layout.model)
     if extra := [repr(adapter.name) for adapter in adapters[config.max_loras :]]:
         raise SetupError(
             f"The graphs have room for {config.max_loras} adapter(s), which leaves none for {some(extra)}",

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from launcher.plan.model_folder import tokenizer_files
 from launcher.settings.options import Options
 from shard.artifact.readers import Readers
 from shard.checkpoint.adapter import ADAPTER_CONFIG
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
-from shard.checkpoint.tokenizer import TokenizerFiles
 from shard.checkpoint.weights import find_weights
 
 
@@ -15,7 +15,7 @@ def originals(checkpoint: Checkpoint, options: Options) -> list[Path]:
     source, base = checkpoint.source, checkpoint.base
     paths = [
         *base.fetch(find_weights(base).names),
-        *TokenizerFiles.find(checkpoint, options.tokenizer_config_path).paths,
+        *tokenizer_files(checkpoint, options).paths,
         *(each.folder / name for each in (source, base) for name in ("config.json", GENERATION_CONFIG)),
     ]
     if adapter := checkpoint.adapter:
@@ -24,4 +24,8 @@ def originals(checkpoint: Checkpoint, options: Options) -> list[Path]:
 
 
 def readers_of(checkpoint: Checkpoint, options: Options, destination: Path) -> Readers:
-    return Readers.of(originals(checkpoint, options), destination)
+    """What anyone can download is no secret, wherever its download lies."""
+    snapshots = (checkpoint.source.snapshot, checkpoint.base.snapshot)
+    public = {snapshot.folder for snapshot in snapshots if snapshot and snapshot.is_public}
+    paths = originals(checkpoint, options)
+    return Readers.of((path for path in paths if public.isdisjoint(path.parents)), destination)

@@ -64,6 +64,13 @@ def _stand_in(preferred: Path) -> Path:
     return folder
 
 
+def private_folder(kind: str) -> Path:
+    """For a library that keeps copies of a model's files, and would let every user read them."""
+    folder = cache_root() / kind / f"u{os.getuid()}"
+    folder.mkdir(OWNER.folder_mode, parents=True, exist_ok=True)
+    return folder
+
+
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
 

@@ -124,6 +124,10 @@ def test_another_users_damaged_entry_is_left_to_them(machine, monkeypatch):
     assert (theirs / "file").read_text() == "cut"
 
 
+def test_a_folder_for_a_librarys_copies_is_private(machine):
+    assert cache.private_folder("modules").stat().st_mode & 0o777 == 0o700
+
+
 def test_what_was_built_during_an_upgrade_is_not_kept(machine, monkeypatch):
     def build(folder):
         fill(folder)

@@ -44,7 +44,8 @@ class Hub:
             return 200, {}, json.dumps([{"type": "file", "oid": sha, **entry} for entry in tree]).encode()
         if listing:
             files = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
-            return 200, {}, json.dumps({"id": repository, "sha": sha, "siblings": files}).encode()
+            limits = {"private": access == "private", "gated": access == "gated" and "auto"}
+            return 200, {}, json.dumps({"id": repository, "sha": sha, "siblings": files, **limits}).encode()
         if access == "gated" and not is_known:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         content = (folder / name).read_bytes()

@@ -6,7 +6,9 @@ import struct
 
 import pytest
 
-from tests.support.checkpoints import to_pickle
+from launcher.commands.export import export
+from tests.support.checkpoints import options, to_pickle
+from tests.support.hub import TOKEN
 
 pytestmark = pytest.mark.slow
 
@@ -135,7 +137,7 @@ def test_nothing_is_readable_while_it_is_being_written(mounted, model, exported,
 
 
 @pytest.mark.parametrize("form", [lambda model: None, to_pickle], ids=["safetensors", "pickled"])
-def test_a_public_checkpoint_gives_an_artifact_and_graphs_that_all_can_read(form, model, exported, inf2):
+def test_a_public_checkpoint_gives_an_artifact_that_all_can_read(form, model, exported):
     form(model)
     (model / "optimizer.pt").touch(0o600)
 
@@ -188,3 +190,18 @@ def test_the_access_list_of_the_output_folder_lets_nobody_else_in(model, exporte
     assert "system.posix_acl_access" not in os.listxattr(
         exported(model, "out/artifact") / "model.safetensors"
     )
+
+
+@pytest.mark.parametrize(
+    ("access", "expected"),
+    [("public", {0o755, 0o644}), ("private", {0o700, 0o600})],
+    ids=["public", "private"],
+)
+def test_a_download_in_a_private_home_is_as_public_as_its_repository(
+    access, expected, hub, inf2, tiny_model, tmp_path
+):
+    hub.publish("team/tiny", tiny_model(), access=access)
+    (tmp_path / "hub").mkdir(0o700)
+    export(options("team/tiny", token=TOKEN), tmp_path / "artifact")
+
+    assert modes(tmp_path / "artifact") == expected

@@ -5,10 +5,14 @@ from typing import Any
 
 from shard.grammar.cases import ANYTHING, Case, Cases
 from shard.grammar.dialects import Schema
+from shard.grammar.patterns import Pattern
+from shard.grammar.probe import Probe
 from shard.grammar.scalars import Scalars
 from shard.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
 
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
+
+Patterns = dict[tuple[Pattern, ...], list[Case]]  # one pattern may have several spellings
 
 
 @dataclass
@@ -16,7 +20,7 @@ class Members:
     case: Case
     listed: dict[str, list[Case]]
     required: dict[str, None]
-    patterns: dict[str, list[Case]]
+    patterns: Patterns
     rest: list[Case]  # for a name that is not listed and matches no pattern
     least: int
     most: int | None
@@ -34,12 +38,13 @@ class Items:
 
 
 class Containers:
-    def __init__(self, cases: Cases, scalars: Scalars) -> None:
+    def __init__(self, cases: Cases, scalars: Scalars, probe: Probe) -> None:
         self._cases = cases
         self._scalars = scalars
+        self._probe = probe
         self._document = cases.document
 
-    def members(self, case: Case) -> Members:
+    def members(self, case: Case, is_rival: bool = False) -> Members:
         """As the schema has them."""
         field, required = self._document.field, self._cases.required(case)
         names = (
@@ -55,24 +60,25 @@ class Containers:
                 )
         patterns = self._patterns(case)
         rest = self._cases.of_all(part.get("additionalProperties", True) for part in case.parts)
-        listed = {name: self._member(case, name) for name in names}
+        listed = {name: self._member(case, name, widely=is_rival) for name in names}
         return Members(case, listed, required, patterns, rest, *self._cases.size_range(case, "Properties"))
 
-    def _patterns(self, case: Case) -> dict[str, list[Case]]:
-        schemas: dict[str, dict[int, list[Any]]] = {}  # by pattern, which may have two spellings, and by part
+    def _patterns(self, case: Case) -> Patterns:
+        spellings: dict[str, list[Pattern]] = {}
+        schemas: dict[str, dict[int, list[Any]]] = {}  # by pattern, and then by part
         for place, part in enumerate(case.parts):
-            for pattern, schema in self._document.field(part, "patternProperties", dict).items():
+            for written, schema in self._document.field(part, "patternProperties", dict).items():
                 self._cases.spend(len(case.parts))
-                schemas.setdefault(self._scalars.pattern(part, pattern), {}).setdefault(place, []).append(
-                    schema
-                )
+                pattern = self._scalars.pattern(part, written)
+                spellings.setdefault(pattern.narrow.text, []).append(pattern)
+                schemas.setdefault(pattern.narrow.text, {}).setdefault(place, []).append(schema)
         return {
-            pattern: self._cases.of_all(
+            tuple(spellings[text]): self._cases.of_all(
                 schema
                 for place, part in enumerate(case.parts)
                 for schema in by_part.get(place, [part.get("additionalProperties", True)])
             )
-            for pattern, by_part in schemas.items()
+            for text, by_part in schemas.items()
         }
 
     def members_to_write(self, case: Case) -> Members:
@@ -84,20 +90,27 @@ class Containers:
         return members
 
     def member(self, members: Members, name: str) -> list[Case]:
+        """At least the values that this property may have."""
         if name in members.listed:
             return members.listed[name]
-        return self._member(members.case, name) if members.patterns else members.rest
+        return self._member(members.case, name, widely=True) if members.patterns else members.rest
 
-    def _member(self, case: Case, name: str) -> list[Case]:
-        schemas = []
+    def _member(self, case: Case, name: str, widely: bool) -> list[Case]:
+        """Where validators differ on whether a pattern matches, both schemas apply, or else neither."""
+        schemas, matches = [], self._probe.matches
         for part in case.parts:
             patterns = part.get("patternProperties", {})
             self._cases.spend(1 + len(patterns))
-            own = [part["properties"][name]] if name in part.get("properties", ()) else []
-            for pattern, schema in patterns.items():
-                if self._scalars.matches(self._scalars.pattern(part, pattern), name):
-                    own.append(schema)
-            schemas += own or [part.get("additionalProperties", True)]
+            if is_known := name in part.get("properties", ()):
+                schemas.append(part["properties"][name])
+            for written, schema in patterns.items():
+                pattern = self._scalars.pattern(part, written)
+                if matches(pattern.wide.text, name):
+                    is_sure = matches(pattern.narrow.text, name)
+                    is_known |= is_sure or widely
+                    schemas += [schema] * (is_sure or not widely)
+            if not is_known:
+                schemas.append(part.get("additionalProperties", True))
         return self._cases.of_all(schemas)
 
     def items(self, case: Case) -> Items:

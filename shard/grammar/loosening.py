@@ -9,15 +9,18 @@ from typing import Any
 from shard.grammar.cases import UNENFORCEABLE
 from shard.grammar.dialects import WIDEST_BOUND, Schema, rewrite, simplify
 from shard.grammar.document import Document, check_depth
-from shard.grammar.patterns import schema_regex, without_lookarounds
+from shard.grammar.matcher import start
+from shard.grammar.patterns import without_lookarounds
+from shard.grammar.probe import Probe
 from shard.grammar.scalars import FORMATS, is_usable_step
-from shard.grammar.translation import is_empty, schema_grammar
+from shard.grammar.translation import schema_grammar
 from shard.limits import MAX_ENUM_VALUES
 
 _DROPPED = {*UNENFORCEABLE, "then", "else"}
 _SHAPING = {"properties", "additionalProperties", "$ref", "allOf", "anyOf", "oneOf", "const", "enum"}
 # The caller has no worker to stop, so a pattern is dropped if it is very long or many slow ones precede it.
 _LONGEST_PROBE = 2000
+_LONGEST_SPELT_PROBE = 20 * _LONGEST_PROBE
 _PROBING_SECONDS = 0.25
 
 
@@ -32,7 +35,7 @@ def loosen(schema: Any) -> Any:
     _drop_lost_references(loose)
     if '"oneOf"' in text or '"not"' in text:
         try:
-            schema_grammar(loose, probe=lambda small, escapes: False)
+            schema_grammar(loose, _Unasked)
         except (ValueError, RecursionError):
             loose = rewrite(loose, _allow_overlap)
             _drop_lost_references(loose)
@@ -67,15 +70,12 @@ class _Loosener:
         if isinstance(pattern := schema.get("pattern"), str):
             del schema["pattern"]
             lengths: Schema = {key: schema[key] for key in ("minLength", "maxLength") if key in schema}
-            with contextlib.suppress(ValueError):
-                plain = without_lookarounds(pattern)
-                if self._can_enforce({"type": "string", "pattern": schema_regex(plain), **lengths}):
-                    schema["pattern"] = plain
-        if isinstance(patterns := schema.get("patternProperties"), dict):
-            with contextlib.suppress(ValueError):
-                names = dict.fromkeys(map(schema_regex, patterns), True)
-                if self._can_enforce({"type": "object", "patternProperties": names}):
-                    return
+            plain = without_lookarounds(pattern)
+            if self._can_enforce({"type": "string", "pattern": plain, **lengths}):
+                schema["pattern"] = plain
+        if isinstance(patterns := schema.get("patternProperties"), dict) and not self._can_enforce(
+            {"type": "object", "patternProperties": dict.fromkeys(patterns, True)}
+        ):
             del schema["patternProperties"]
             schema["additionalProperties"] = True
 
@@ -84,9 +84,26 @@ class _Loosener:
         if text not in self._verdicts:
             self._verdicts[text] = False
             if len(text) <= _LONGEST_PROBE and time.thread_time() < self._deadline:
-                with contextlib.suppress(ValueError):
-                    self._verdicts[text] = not is_empty(small)
+                with contextlib.suppress(ValueError, RecursionError):
+                    self._verdicts[text] = not start(schema_grammar(small, _Brief)).is_error()
         return self._verdicts[text]
+
+
+class _Brief(Probe):
+    def is_empty(self, schema: Schema) -> bool:
+        if len(json.dumps(schema)) > _LONGEST_SPELT_PROBE:
+            raise ValueError("a pattern is too long once it is spelt out")
+        return super().is_empty(schema)
+
+
+class _Unasked(Probe):
+    """Finds which `oneOf` and `not` are enforced on structure alone, which takes a bounded time."""
+
+    def is_empty(self, schema: Schema) -> bool:
+        return False
+
+    def matches(self, regex: str, text: str) -> bool:
+        return False
 
 
 def _allow_overlap(written: Schema) -> Schema:

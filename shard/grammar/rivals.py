@@ -124,11 +124,11 @@ class Rivals:
 
     def _scalar_misses(self, case: Case, rival: Case, kind: str) -> bool:
         both = self._cases.both(case._replace(rivals=()), rival._replace(rivals=()))
-        return kind not in both.kinds() or self._scalars.schema(both, kind) is None
+        return kind not in both.kinds() or self._scalars.schema(both, kind, ours=case) is None
 
     def _written_members(self, rival: Case) -> Members:
         if id(rival) not in self._members:
-            self._members[id(rival)] = self._containers.members(rival.as_validated())
+            self._members[id(rival)] = self._containers.members(rival.as_validated(), is_rival=True)
         return self._members[id(rival)]
 
     def _object_misses(self, ours: Members, theirs: Members) -> bool:

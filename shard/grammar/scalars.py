@@ -1,13 +1,14 @@
 """The strings, numbers, booleans and nulls of a case, as one schema that llguidance gets right."""
 
+import functools
 import math
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from shard.grammar.cases import Case, Cases
 from shard.grammar.dialects import WIDEST_BOUND, Schema
-from shard.grammar.patterns import schema_regex
+from shard.grammar.patterns import Pattern, as_pattern
+from shard.grammar.probe import Probe
 from shard.limits import MAX_STEP_DIGITS
 
 _LONGEST_STRING = 2**31 - 1
@@ -49,19 +50,20 @@ class _Bound(NamedTuple):
 
 
 class Scalars:
-    def __init__(self, cases: Cases, is_empty: Callable[[Schema], bool]) -> None:
+    def __init__(self, cases: Cases, probe: Probe) -> None:
         self._cases = cases
         self._document = cases.document
-        self._is_empty = is_empty
+        self._is_empty = probe.is_empty
+        self._read = functools.cache(Pattern)
 
-    def schema(self, case: Case, kind: str) -> Schema | None:
-        """None if no value of this kind fits."""
+    def schema(self, case: Case, kind: str, ours: Case | None = None) -> Schema | None:
+        """None if no value of this kind fits. Parts that `ours` lacks are a rival's, and are read widely."""
         constants = self.constants(case, kind)
         if constants == []:
             return None
         if kind == "number":
             return self._number(case, constants)
-        return self._string(case, constants) if kind == "string" else {"enum": constants}
+        return self._string(case, constants, ours or case) if kind == "string" else {"enum": constants}
 
     def constants(self, case: Case, kind: str) -> list[Any] | None:
         """The only values that may fit, where they can be listed."""
@@ -71,22 +73,21 @@ class Scalars:
         types = case.types & ({"number", "integer"} if kind == "number" else {kind})
         return [value for (name, _), value in case.values.items() if name in types]
 
-    def pattern(self, part: Schema, pattern: str) -> str:
+    def pattern(self, part: Schema, pattern: str) -> Pattern:
         try:
-            return schema_regex(pattern)
+            return self._read(pattern, self._document.has_control_characters)
         except ValueError as error:
             raise self._document.fault(part, str(error)) from None
 
-    def matches(self, pattern: str, text: str) -> bool:
-        return not self._is_empty({"const": text, "pattern": pattern})
-
-    def _string(self, case: Case, constants: list[str] | None) -> Schema | None:
+    def _string(self, case: Case, constants: list[str] | None, ours: Case) -> Schema | None:
         least, most = self._cases.size_range(case, "Length")
         longest = _LONGEST_STRING if most is None else min(most, _LONGEST_STRING)
         rules, field = [], self._document.field
         for part in case.parts:
             if "pattern" in part:
-                rules.append({"type": "string", "pattern": self.pattern(part, field(part, "pattern", str))})
+                pattern = self.pattern(part, field(part, "pattern", str))
+                texts = pattern.narrow if any(part is own for own in ours.parts) else pattern.wide
+                rules.append({"type": "string", "pattern": as_pattern(texts)})
             if "format" in part:
                 if (name := field(part, "format", str)) not in FORMATS:
                     cause = f"the format {name!r:.40} cannot be enforced: take it out of the schema"
@@ -143,7 +144,10 @@ class Scalars:
                 schema[f"exclusive{key.title()}" if is_exclusive else key] = sign * _double_from(value)
         if step and grid:
             schema["multipleOf"] = float(grid)
-        return None if (step or (low and high)) and self._is_empty(schema) else schema
+        if not (step or (low and high)) or not self._is_empty(schema):
+            return schema
+        # llguidance misses some multiples at the ends of a range, such as 0.5 among those of 0.25.
+        return self._number(case, _multiples(grid, low, high)) if grid else None
 
     def _bound(self, case: Case, key: str, sign: int) -> _Bound | None:
         exclusive_key, bounds = f"exclusive{key.title()}", []

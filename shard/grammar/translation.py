@@ -3,58 +3,22 @@
 Whatever the result allows is valid for the schema as written, and every start of it can be finished.
 """
 
-import functools
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shard.grammar.cases import ANYTHING, Case, Cases
 from shard.grammar.containers import Containers, Items, Members
 from shard.grammar.dialects import Schema, simplify
 from shard.grammar.document import Document, check_depth
+from shard.grammar.names import Names
+from shard.grammar.probe import Probe, json_grammar
 from shard.grammar.rivals import Rivals
 from shard.grammar.scalars import Scalars
 from shard.limits import MAX_FIXED_LENGTH
 
-# llguidance's own limits would end an output half way, so they are set above what ours let through.
-# Verbose errors quote the text generated so far, and errors are logged.
-LIMITS = LLParserLimits(
-    max_items_in_row=100_000, step_max_items=2_000_000, step_lexer_fuel=2_000_000, verbose_errors=False
-)
-_EMPTY = ("Unsatisfiable schema", "NoExtension")
-_SHORT_ESCAPES = 'nrbtf\\"'
 
-
-@functools.cache
-def _bytes_as_tokens() -> LLTokenizer:
-    return LLTokenizer("byte")
-
-
-def start(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
-    """A matcher at the start of a grammar, which may be in error. By default each byte is a token."""
-    matcher = LLMatcher(tokenizer or _bytes_as_tokens(), grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()  # some faults show only here, and copies inherit the work
-    return matcher
-
-
-def is_empty(schema: Schema, escapes: str = _SHORT_ESCAPES) -> bool:
-    """Whether llguidance finds no value for a small schema. ValueError if it cannot read it."""
-    error = start(_grammar(json.dumps(schema), escapes)).get_error()
-    if error and not error.startswith(_EMPTY):
-        raise ValueError(error)
-    return bool(error)
-
-
-def _grammar(schema: str, escapes: str) -> str:
-    # Bounded white space, or a model may pad until it runs out of tokens.
-    options: Any = {"whitespace_pattern": " ", "json_allowed_escapes": escapes}
-    return LLMatcher.grammar_from_json_schema(schema, defaults=options)
-
-
-def schema_grammar(schema: Any, probe: Callable[[Schema, str], bool] = is_empty) -> str:
+def schema_grammar(schema: Any, probe: type[Probe] = Probe) -> str:
     """The grammar for a schema, or ValueError with the reason why there is none."""
     check_depth(schema)
     return _Translation(simplify(schema), probe).grammar()
@@ -80,14 +44,13 @@ class _Option:
 
 
 class _Translation:
-    def __init__(self, schema: Any, probe: Callable[[Schema, str], bool]) -> None:
+    def __init__(self, schema: Any, probe: type[Probe]) -> None:
         self._document = Document(schema)
         self._cases = Cases(self._document)
-        # With \u a model could spell a listed name anew, and so give it a value that its schema forbids.
-        self._escapes = _SHORT_ESCAPES + "u" * self._document.has_control_characters
-        probed = functools.cache(lambda text: probe(json.loads(text), self._escapes))
-        scalars = Scalars(self._cases, lambda small: probed(json.dumps(small)))
-        self._rivals = Rivals(self._cases, scalars, Containers(self._cases, scalars))
+        asked = probe(self._document.has_control_characters)
+        scalars = Scalars(self._cases, asked)
+        self._rivals = Rivals(self._cases, scalars, Containers(self._cases, scalars, asked))
+        self._names = Names(self._cases, asked)
         self._nodes: list[_Node] = []
         self._node_of: dict[int, _Node] = {}
         self._root = self._node(self._cases.of(schema))
@@ -106,7 +69,7 @@ class _Translation:
             raise ValueError("no value that could be written satisfies the schema")
         definitions = {node.name: _body(node) for node in self._nodes if _is_named(node)}
         whole = {"allOf": [self._root], "$defs": definitions}
-        return _grammar(json.dumps(whole, default=_mention), self._escapes)
+        return json_grammar(json.dumps(whole, default=_mention), self._document.has_control_characters)
 
     def _node(self, cases: list[Case]) -> _Node:
         if id(cases) not in self._node_of:
@@ -152,6 +115,9 @@ class _Translation:
             return None
         optional = [name for name, cases in members.listed.items() if cases and name not in members.required]
         nothing, patterns, rest = self._cases.of(False), members.patterns, members.rest
+        if most == len(required):
+            members.listed |= dict.fromkeys(optional, nothing)
+            optional = []
         if least > len(required) + 1 and least == len(required) + len(optional):
             required, optional = required + optional, []
         if least > len(required) + 1:
@@ -165,7 +131,8 @@ class _Translation:
         if self._document.has_control_characters and (members.listed or patterns):
             rest = nothing
         listed = {name: self._node(cases) for name, cases in members.listed.items()}
-        unlisted = {pattern: self._node(cases) for pattern, cases in patterns.items()}
+        by_pattern, rest = self._names.unlisted(listed, patterns, rest)
+        unlisted = {pattern: self._node(cases) for pattern, cases in by_pattern.items()}
         schema = {
             "type": "object",
             "properties": listed,

@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
+from shard.grammar.matcher import start
 from shard.grammar.patterns import rust_regex
-from shard.grammar.translation import schema_grammar, start
+from shard.grammar.translation import schema_grammar
 from shard.limits import MAX_GRAMMAR_DEPTH
 
 MEMORY_BYTES = 128 << 20

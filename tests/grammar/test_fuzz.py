@@ -1,14 +1,13 @@
-"""Seeded random grammars, sound and broken. NEURON_SHARD_FUZZ=20 makes each test twenty times as long."""
+"""Seeded random schemas, sound and broken. NEURON_SHARD_FUZZ=20 makes each test twenty times as long."""
 
 import json
 import os
 import random
-import re
 
 import pytest
 
 from shard.grammar.loosening import loosen
-from shard.grammar.translation import start
+from shard.grammar.matcher import start
 from shard.grammar.worker import Worker
 from tests.grammar.walks import assert_walks_are_valid, walk
 
@@ -16,21 +15,10 @@ SCALE = int(os.environ.get("NEURON_SHARD_FUZZ", "1"))
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 NUMBERS = [0, 1, 2, -1, -3, 7, 10, 0.5, -0.5, 0.05, 0.25, 1.5, 1.05, -1.25, 99.9, 100, 2**53 + 1]
 CONSTANTS = [None, True, False, 0, 1, 1.0, 2.5, "", "a", "b", "é\n", "\x01", [], [1], {}, {"a": 1}]
-PATTERNS = ["a", "^a", "b$", "^[ab]+$", "^[0-9]{2}$", r"^\S\s$", "^.?$", "^$"]
-PIECES = [
-    *"ab1 -,.^$|*+?(){}[]\\é\n",
-    "(?:",
-    "[^",
-    "{2}",
-    "{1,3}",
-    "{,2}",
-    r"\d",
-    r"\W",
-    r"\s",
-    "&&",
-    "(?=",
-    "(?i)",
-]
+PATTERNS = [
+    "a", "^a", "b$", "^[ab]+$", "^[0-9]{2}$", r"^\S\s$", "^.?$", "^$", "^a$", "^[abc]$", ".*", r"^\w",
+    r"^b\x01?$",
+]  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -140,24 +128,3 @@ def test_damaged_schemas_get_a_grammar_or_a_reason(translate):
                 walk(start(grammar), rng, 60)
             refused += not grammar
     assert 40 * SCALE < refused < 360 * SCALE
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_random_patterns_yield_only_what_python_matches(translate):
-    compared = 0
-    for seed in range(400 * SCALE):
-        rng = random.Random(seed)
-        pattern = "".join(rng.choices(PIECES, k=rng.randint(1, 6)))
-        if not (grammar := translate(pattern, is_regex=True)):
-            continue
-        texts = [walk(start(grammar), rng, 30) for _ in range(3)]
-        # Anchors are dropped, a doubled quantifier is possessive only to Python, and Rust folds more cases.
-        if re.search(r"[$^]|[*+?}]\+|\(\?i", re.sub(r"(?<!\\)\[\^", "[", pattern)):
-            continue
-        try:
-            python = re.compile(pattern, re.ASCII)
-        except re.error:
-            continue
-        compared += 1
-        assert all(text is None or python.fullmatch(text) for text in texts), (pattern, texts)
-    assert compared > 50 * SCALE

@@ -11,7 +11,7 @@ import jsonschema
 import numpy as np
 import referencing
 
-from shard.grammar.translation import start
+from shard.grammar.matcher import start
 
 CLOSERS = b'"]}'
 LIKELY = b"0123456789,.-abcfoxtn{[\\u"
@@ -20,6 +20,15 @@ LIKELY = b"0123456789,.-abcfoxtn{[\\u"
 def admits(grammar, text):
     matcher = start(grammar)
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def admitted(grammar, texts):
+    matcher = start(grammar)
+
+    def takes(tokens, copy):
+        return copy.try_consume_tokens(tokens) == len(tokens) and copy.is_accepting()
+
+    return [text for text in texts if takes(list(text.encode()), matcher.deep_copy())]
 
 
 def walk(matcher, rng, longest=400):

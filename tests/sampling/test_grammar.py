@@ -1,9 +1,11 @@
 import json
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from llguidance import LLMatcher, LLParserLimits
 
 from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling import grammar
@@ -67,7 +69,7 @@ TEXTS = [
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_pattern_means_what_it_means_to_python(accepts, pattern):
-    expected = [text for text in TEXTS if re.fullmatch(pattern, text, re.ASCII)]
+    expected = [text for text in TEXTS if all(re.fullmatch(pattern, text, each) for each in (0, re.ASCII))]
     assert expected
     assert [text for text in TEXTS if accepts(REGEX, pattern, text)] == expected
 
@@ -288,3 +290,31 @@ def test_the_copies_for_one_requests_calls_share_its_allowance_of_time(compiler,
     constraint.copy().allowed_ids()
     with pytest.raises(RequestError, match="20 ms a token"):
         constraint.copy().allowed_ids()
+
+
+def test_one_scope_does_not_find_the_grammar_of_another_compiled(vocabulary, monkeypatch):
+    compiler, compiled = new_compiler(vocabulary), []
+    real = compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *args: compiled.append(scope) or real(*args))
+    for scope in "abab":
+        compiler.constraint(REGEX, "x", scope)
+    assert compiled == ["a", "b"]
+
+
+def test_requests_go_on_when_their_grammars_table_of_states_is_full(vocabulary, monkeypatch):
+    def with_small_table(text, tokenizer):
+        limits = LLParserLimits(max_lexer_states=400)
+        started.append(LLMatcher(tokenizer, text, log_level=0, limits=limits))
+        return started[-1]
+
+    monkeypatch.setattr(grammar, "start", with_small_table)
+    compiler, started, rng = new_compiler(vocabulary), [], random.Random(0)
+    pattern, letters = "[qz]*q[qz]{12}", {letter: vocabulary.encode(letter, False)[0] for letter in "qz"}
+    for _ in range(4):
+        texts = {compiler.constraint(REGEX, pattern): "" for _ in range(3)}
+        for _ in range(60):
+            for constraint, text in texts.items():
+                assert (EOS in constraint.allowed_ids()) == bool(re.fullmatch(pattern, text))
+                texts[constraint] += (letter := rng.choice("qz"))
+                constraint.advance(letters[letter])
+    assert len(started) > 2

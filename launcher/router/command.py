@@ -162,13 +162,13 @@ def _stage_tokenizer(http: HttpConfig, cwd: Path) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         for file in ("tokenizer.json", "tokenizer_config.json", *config):
             if Path(http.tokenizer_dir, file).exists():
-                shutil.copyfile(Path(http.tokenizer_dir, file), folder / file)
+                shutil.copy(Path(http.tokenizer_dir, file), folder / file)
     return name
 
 
 def _may_be_read_in_place(folder: Path) -> bool:
     # A chat_template.json there would override the template that was planned.
-    return folder.is_dir() and not (folder / "chat_template.json").exists() and not _describes_images(folder)
+    return not (folder / "chat_template.json").exists() and not _describes_images(folder)
 
 
 def _describes_images(folder: Path) -> bool:

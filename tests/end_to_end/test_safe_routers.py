@@ -84,7 +84,7 @@ def test_a_refusal_quotes_the_request_to_its_client_and_not_to_the_log(keyed):
     assert all(reply.is_error for reply in replies)
     assert ["Madeup" in reply.text for reply in replies[1:]] == [True] * 3
     keyed.wait_for_log("router: Template error")
-    assert [line for line in keyed.output().splitlines() if "router: " in line and "Madeup" in line] == []
+    assert "Madeup" not in keyed.output()
 
 
 def test_an_address_in_a_prompt_is_text_even_if_the_checkpoint_has_a_vision_tower():

@@ -158,6 +158,13 @@ def test_a_users_folder_is_named_but_never_written(command_for, tmp_path, monkey
     assert list((tmp_path / "model").iterdir()) == []
 
 
+def test_a_folder_that_is_gone_keeps_its_name_and_a_private_tokenizer_its_mode(command_for, tmp_path):
+    (tmp_path / "tokenizer/tokenizer.json").chmod(0o600)
+    command = command_for(model_id=str(tmp_path / "gone"))
+    assert flags_of(command)["--tokenizer-name"] == str(tmp_path / "gone")
+    assert (command.cwd / "out/tokenizer.json").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_second_chat_template_in_the_users_folder_is_kept_from_the_router(command_for, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/chat_template.json").touch()

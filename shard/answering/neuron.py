@@ -25,7 +25,9 @@ class NeuronEncoder:
     def __init__(self, model: EncoderModel, config: ShardConfig) -> None:
         assert config.compiled_dir is not None
         folder = Path(config.compiled_dir)
-        graphs = EncoderRecord.read(folder).graphs
+        record = EncoderRecord.read(folder)
+        record.check_suits(config)
+        graphs = record.graphs
         check_neffs(graphs, folder)
         self._weights, self._size = Weights(model, config.model_dir), model.hidden_size
         self._dtype = getattr(torch, config.dtype)

@@ -6,6 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from shard.answering.model import REVISION, REVISION_KEY
+from shard.backends.neuron.failures import NeffMismatch
+from shard.backends.neuron.native.layout import HLO_TYPES
 from shard.backends.neuron.native.record import CompiledGraph, RecordFormat
 from shard.backends.neuron.native.shapes import Shape
 from shard.config import ShardConfig
@@ -29,6 +31,17 @@ class EncoderRecord(BaseModel, frozen=True):
     @classmethod
     def read(cls, folder: Path) -> "EncoderRecord":
         return ENCODER_FORMAT.read(cls, folder)
+
+    def check_suits(self, config: ShardConfig) -> None:
+        """Embeddings of another type would be fed as wrong numbers, and no call would fail."""
+        widest = max(self.graphs, key=lambda graph: graph.shape.width)
+        dtype, width = widest.inputs[0].spec.dtype, widest.shape.width
+        if dtype != HLO_TYPES[config.dtype] or width < config.max_input_tokens:
+            raise NeffMismatch(
+                f"The graphs were compiled for windows of up to {width} tokens in {dtype}, "
+                f"not {config.max_input_tokens} in {HLO_TYPES[config.dtype]}",
+                "serve the settings of the export, or run `neuron-shard export` again.",
+            )
 
 
 def widths(config: ShardConfig) -> tuple[int, ...]:

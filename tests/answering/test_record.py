@@ -11,6 +11,7 @@ from shard.answering.loading import load_encoder
 from shard.answering.shapes import RECORD_FILE, EncoderRecord
 from shard.types import SetupError
 from tests.answering.models import load, settings
+from tests.artifact.pin_exports import EXPORTS
 
 
 def test_the_graphs_of_revision_1_take_what_the_host_gives(tiny_encoder, tmp_path):
@@ -49,3 +50,13 @@ def test_another_models_neff_is_not_loaded(tiny_encoder, tmp_path):
 
     with pytest.raises(SetupError, match="comes from another export"):
         load_encoder(settings(tiny_encoder(), "neuron", compiled_dir=str(tmp_path / "ours"), **shape))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"), [({"dtype": "bfloat16"}, "not 384 in bf16"), ({"length": 400}, "not 400 in f32")]
+)
+def test_settings_that_the_graphs_were_not_compiled_for_are_refused(fields, words):
+    artifact = EXPORTS / "807a4c4/encoder-bert"
+
+    with pytest.raises(SetupError, match=f"up to 384 tokens in f32, {words}"):
+        load_encoder(settings(artifact, "neuron", compiled_dir=str(artifact / "compiled"), **fields))

@@ -207,7 +207,7 @@ def test_a_chat_template_is_replaced_without_touching_the_artifact(exported, tmp
     made = plan(artifact, tokenizer_config_path=str(tmp_path / "mine.json"))
 
     assert (
-        json.loads((tmp_path / made.tokenizer_dir / "tokenizer_config.json").read_text())["chat_template"]
+        json.loads((tmp_path / made.config.model_dir / "tokenizer_config.json").read_text())["chat_template"]
         == "mine"
     )
     assert (made.config.compiled_dir, jobs) == (str(artifact / "compiled"), ["compile"])

@@ -14,6 +14,7 @@ from launcher.plan.backend import choose_backend
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
 from launcher.plan.model_folder import make_servable, open_checkpoint
+from launcher.plan.originals import readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
@@ -22,6 +23,7 @@ from launcher.preflight.hardware import Target
 from launcher.preflight.host import Host
 from launcher.preflight.instances import instance_named
 from launcher.settings.options import Options, origin_of
+from shard.artifact.cache import cache_root
 from shard.artifact.integrity import check_files, check_seal
 from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
@@ -85,7 +87,9 @@ class Planner:
 
     def compiled_dir(self, config: ShardConfig, workers: int | None = None) -> Path:
         wanted = self.graphs(ModelSpec.read(config.model_dir), config)
-        return compile_cache.compiled_dir(config, self.host, workers, wanted, self.compile_job)
+        assert self.checkpoint is not None
+        readers = readers_of(self.checkpoint, self.options, cache_root())
+        return compile_cache.compiled_dir(config, self.host, workers, wanted, self.compile_job, readers)
 
     def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
         try:
@@ -265,7 +269,7 @@ class Planner:
         return graphs_wanted_of(stored, spec, config)
 
     def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
-        if checkpoint.manifest and self.purpose != "export":
+        if checkpoint.manifest and self.purpose != "export" and not graphs.is_outdated(checkpoint.manifest):
             stored = checkpoint.manifest.graphs
             self.config = with_stored_buckets(config, stored)
             wanted = self._graphs_wanted_of(stored, checkpoint.spec, config)
@@ -284,7 +288,7 @@ class Planner:
                     "those of the optimum-neuron export may match; serve compares them"
                 )
                 return False
-        if compile_cache.is_cached(checkpoint.spec, wanted):
+        if compile_cache.is_cached(checkpoint.spec, wanted, self.compile_job):
             self.findings["graphs"] = ok("in the compile cache")
             return False
         miss = compile_cache.describe_miss(checkpoint.spec, wanted)

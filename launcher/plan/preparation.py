@@ -7,6 +7,7 @@ from loguru import logger
 
 from launcher.plan import adapters, compile_cache, model_folder
 from launcher.plan.planner import Planner
+from launcher.preflight.graphs import is_outdated
 from launcher.preflight.memory import weight_bytes
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
@@ -85,7 +86,7 @@ def model_sha(checkpoint: Checkpoint) -> str | None:
 def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, planner: Planner) -> ShardConfig:
     if checkpoint.optimum and config.optimum_graphs and not _has_graphs(checkpoint.optimum, config, planner):
         config = replace(config, optimum_graphs=False)
-    if checkpoint.manifest or config.optimum_graphs:
+    if (checkpoint.manifest and not is_outdated(checkpoint.manifest)) or config.optimum_graphs:
         return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
     return replace(config, compiled_dir=str(planner.compiled_dir(config)))
 

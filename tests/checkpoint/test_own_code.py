@@ -10,6 +10,7 @@ from tests.support.checkpoints import (
     edit_json,
     finding,
     options,
+    plan,
     refusal,
     served_dir,
 )
@@ -101,6 +102,7 @@ def test_a_tokenizers_own_class_counts(with_tokenizer_class):
 
     ours = Vocabulary.load(served_dir(folder, trust_remote_code=True))
     assert ours.encode("PARIS") == ours.encode("paris")
+    assert plan(folder, trust_remote_code=True, max_total_tokens=8, **ENGINES["native"]).config.compiled_dir
 
 
 def test_a_tokenizer_class_that_no_file_can_stand_for_is_refused(with_tokenizer_class):

@@ -117,12 +117,16 @@ def _set_untied(model: PreTrainedModel) -> None:
 
 def _apply(wrapped: torch.nn.Module, weights: Tensors) -> None:
     """peft passes over tensors that it cannot place, which would serve the base model as if tuned."""
-    wanted = get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-    if missing := [name for name in wanted if name not in weights and "base_layer" not in name]:
+    try:  # it also converts those of a family whose modules transformers 5 has fused
+        report = set_peft_model_state_dict(wrapped, dict(weights))
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}") from error
+    unset = {name.replace(".default", "") for name in report.missing_keys if "lora_" in name}
+    if missing := [
+        *filter(unset.__contains__, get_peft_model_state_dict(wrapped, save_embedding_layers=False))
+    ]:
         raise ValueError(f"it lacks {some(missing)}")
-    unplaced = [name for name in weights if "lora_" in name and name not in wanted]
-    unplaced = unplaced or set_peft_model_state_dict(wrapped, dict(weights)).unexpected_keys
-    if unplaced := [name for name in unplaced if not _DUPLICATE.search(name)]:
+    if unplaced := [name for name in report.unexpected_keys if not _DUPLICATE.search(name)]:
         raise ValueError(f"there is no place for {some(unplaced)}")
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForQuestionAnswering
 
+from launcher.answering.planner import AnswerPlanner
 from launcher.commands.export import export
+from tests.answering.models import write_encoder
 from tests.support.checkpoints import assert_says, edit_json, finding, options, refusal, served_dir, snapshot
 from tests.support.hub import TOKEN
 from tests.support.models import VOCAB_SIZE, Oracle, oracle
@@ -58,6 +60,8 @@ def adapter(tiny_model, tmp_path, machine, jobs):
         ({"tie_word_embeddings": True}, {"added_tokens": 2, "modules_to_save": ["embed_tokens"]}),
         ({"tie_word_embeddings": True}, {"added_tokens": 2, "target_modules": ["embed_tokens", "lm_head"]}),
         ({"attention_bias": True}, {"bias": "all"}),
+        ({"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),
         ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "embed_tokens"]}),
         ({"tie_word_embeddings": True}, {"target_modules": ["q_proj", "lm_head"]}),
@@ -198,6 +202,16 @@ def test_an_export_has_the_adapter_that_lay_beside_the_weights(both, tmp_path):
 
     shutil.copy(folder / CONFIG, tmp_path / "artifact")
     assert_says(refusal(tmp_path / "artifact", emulate=True), "is an artifact", "--lora-adapters")
+
+
+@pytest.mark.parametrize("task", [None, "QUESTION_ANS"])
+def test_question_answering_does_not_pass_over_an_adapter_beside_its_weights(machine, tmp_path, task):
+    folder = write_encoder(tmp_path / "encoder", "bert")
+    encoder = AutoModelForQuestionAnswering.from_pretrained(folder)
+    get_peft_model(encoder, LoraConfig(task_type=task)).save_pretrained(folder)
+
+    found = AnswerPlanner(options(folder), "doctor").findings["model"]
+    assert found.status == "fail" and "merge_and_unload()" in found.fix
 
 
 def test_a_base_does_not_lose_an_adapter_of_its_own(both, adapter):

@@ -181,3 +181,25 @@ def test_what_peft_would_pass_over_is_refused(tiny_model, tmp_path):
 
     assert_says(refusal(tmp_path / "newer"), "use_tides", "upgrade peft")
     assert_says(refusal(folder), "no place for", "model.gate.weight")
+
+
+def test_an_adapter_for_mixtrals_separate_experts_is_merged_into_fused_ones(tiny_model, copy_of, tmp_path):
+    """As transformers 4 names them. The oracle is the sum of each weight and its update."""
+    torch.manual_seed(0)
+    expected, factors = copy_of("mixtral"), {}
+    weights = load_file(expected / "model.safetensors")
+    for name in filter(re.compile(r".*\.w[123]\.weight").fullmatch, list(weights)):
+        b, a = 0.2 * torch.randn(len(weights[name]), 4), 0.2 * torch.randn(4, weights[name].shape[1])
+        module = f"base_model.model.{name.removesuffix('.weight')}"
+        factors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+        weights[name] = weights[name] + 2 * b @ a
+    save_file(weights, expected / "model.safetensors", {"format": "pt"})
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": ["w1", "w2", "w3"]}
+    LoraConfig(base_model_name_or_path=str(tiny_model("mixtral")), **settings).save_pretrained(
+        tmp_path / "old"
+    )
+    save_file(factors, tmp_path / "old" / WEIGHTS)
+
+    served = served_dir(tmp_path / "old")
+
+    np.testing.assert_allclose(Oracle(served).logits(PROMPT), Oracle(expected).logits(PROMPT), atol=1e-3)

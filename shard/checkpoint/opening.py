@@ -14,6 +14,7 @@ from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.value_types import TOKEN_IDS, check_kinds
+from shard.checkpoint.weights import has_weights
 from shard.files import some
 from shard.types import SetupError
 
@@ -129,6 +130,11 @@ def _descend(source: Source) -> Source:
     if _is_model(source):
         return source
     names = source.names()
+    if has_weights(source) or any(map(source.has, ADAPTER_WEIGHTS)):  # any below are earlier checkpoints
+        raise SetupError(
+            f"{source.name} has weights and no config.json or {ADAPTER_CONFIG}; it holds {some(names, 8)}",
+            "copy the whole model folder again, or pass the folder in it that has the model.",
+        )
     below = [*names, *(f"snapshots/{name}" for name in source.inside("snapshots").names())]
     models = [name for name in islice(below, _MOST_SUBFOLDERS) if _is_model(source.inside(name))]
     if len(models) == 1:

@@ -220,6 +220,13 @@ def test_a_model_one_folder_down_is_found(inner, copy_of, tiny_model, tmp_path):
     assert all_tensors(served_dir(tmp_path / "outer")) == all_tensors(tiny_model())
 
 
+def test_an_earlier_checkpoint_does_not_stand_in_for_weights_that_lost_their_config(copy_of):
+    ((folder := copy_of()) / "config.json").unlink()
+    copy_of(name="model/checkpoint-500")
+
+    assert_says(refusal(folder), "has weights and no config.json")
+
+
 def test_the_plan_keeps_the_name_that_clients_know_the_model_by(copy_of):
     folder = copy_of()
     made = plan(folder)

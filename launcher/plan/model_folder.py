@@ -1,5 +1,6 @@
 """From a checkpoint as it came to a folder that every loader can read. The user's files are never written."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -44,6 +45,8 @@ def open_any_checkpoint(options: Options) -> Checkpoint:
         raise options.opened
     if not options.model_id:
         raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
+    if options.trust_remote_code:  # transformers copies the code, by default to where anyone may read it
+        os.environ.setdefault("HF_MODULES_CACHE", str(cache.private_folder("modules")))
     access = HubAccess(options.token, options.hub_cache)
     checkpoint = options.opened or Checkpoint.open(options.model_id, options.revision, access)
     revision = options.revision or "main"

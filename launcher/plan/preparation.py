@@ -9,6 +9,7 @@ from launcher.plan import adapters, compile_cache, model_folder
 from launcher.plan.planner import Planner
 from launcher.preflight.graphs import is_outdated
 from launcher.preflight.memory import weight_bytes
+from launcher.process.model_files import Stamps
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
 from shard.backends.neuron.runtime import put_sdk_on_path
@@ -46,7 +47,9 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
     tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)
     config = replace(config, model_dir=str(folder), adapter_tokenizers=tokenizers)
     if config.backend == "neuron":
+        stamps = Stamps(config)  # compiling can take an hour
         config = _with_graphs(checkpoint, config, planner)
+        stamps.check()
     return Plan(
         config=config,
         model_id=config.model_id,

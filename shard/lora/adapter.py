@@ -51,9 +51,7 @@ class LoraAdapter:
         return tuple(role for role in ROLES if any(role in layer for layer in self.layers))
 
 
-def open_adapters(
-    folders: Sequence[tuple[str, str]], model: Architecture, *_: object
-) -> tuple[LoraAdapter, ...]:
+def open_adapters(folders: Sequence[tuple[str, str]], model: Architecture) -> tuple[LoraAdapter, ...]:
     """`folders` holds (name, local folder). Refuses, by its name, one that cannot be applied exactly."""
     adapters: dict[str, LoraAdapter] = {}
     for name, folder in folders:

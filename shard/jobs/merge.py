@@ -43,18 +43,22 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     if spec.architecture:
         weights = fit_names(settings, weights, model, _name_of(model.get_input_embeddings(), model))
     _fit_vocabulary(model, weights, settings, int(tokens))
-    if not getattr(settings, "ensure_weight_tying", False):
-        _untie_if_tuned(model, weights)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tuned = [f".{_name_of(module, model)}.lora_" for module in (embedding, head)]
     try:
         wrapped = get_peft_model(model, settings)
         _apply(wrapped, weights)
     except (ValueError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:400]
         raise SetupError(f"The adapter does not fit its base model: {cause}", _WRONG_BASE) from error
+    if head.weight is embedding.weight and any(part in name for part in tuned for name in weights):
+        # Merging into one of a tied pair would change the other too, as training never did.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        _set_untied(model)
     merged = wrapped.merge_and_unload(safe_merge=True)
-    embedding, head = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
-    changes: dict[str, object] = {} if len(embedding) == rows else {"vocab_size": len(embedding)}
-    if head.data_ptr() != embedding.data_ptr() and spec.tied_embeddings:
+    table, output = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
+    changes: dict[str, object] = {} if len(table) == rows else {"vocab_size": len(table)}
+    if output.data_ptr() != table.data_ptr() and spec.tied_embeddings:
         _set_untied(merged)  # one was trained alone; tying again would lose it
         changes["tie_word_embeddings"] = False
     merged.save_pretrained(out, max_shard_size="2GB")
@@ -100,15 +104,6 @@ def _fit_vocabulary(model: PreTrainedModel, weights: Tensors, settings: LoraConf
         for module in (model.get_input_embeddings(), model.get_output_embeddings()):
             for values in (parameter.data for parameter in module.parameters()):
                 values[rows:] = values[:rows].mean(0, dtype=torch.float32)
-
-
-def _untie_if_tuned(model: PreTrainedModel, weights: Tensors) -> None:
-    """Merging into one of a tied pair would change the other too, as training never did."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tuned = [f".{_name_of(module, model)}.lora_" for module in (embedding, head)]
-    if head.weight is embedding.weight and any(part in name for part in tuned for name in weights):
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        _set_untied(model)
 
 
 def _set_untied(model: PreTrainedModel) -> None:

@@ -60,6 +60,7 @@ def adapter(tiny_model, tmp_path, machine, jobs):
         ({"tie_word_embeddings": True}, {"added_tokens": 2, "modules_to_save": ["embed_tokens"]}),
         ({"tie_word_embeddings": True}, {"added_tokens": 2, "target_modules": ["embed_tokens", "lm_head"]}),
         ({"attention_bias": True}, {"bias": "all"}),
+        ({"tie_word_embeddings": True}, {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}),
         ({"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ({"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ({"tie_word_embeddings": True}, {"modules_to_save": ["lm_head"]}),

@@ -130,13 +130,14 @@ def _descend(source: Source) -> Source:
     if _is_model(source):
         return source
     names = source.names()
-    if has_weights(source) or any(map(source.has, ADAPTER_WEIGHTS)):  # any below are earlier checkpoints
-        raise SetupError(
-            f"{source.name} has weights and no config.json or {ADAPTER_CONFIG}; it holds {some(names, 8)}",
-            "copy the whole model folder again, or pass the folder in it that has the model.",
-        )
     below = [*names, *(f"snapshots/{name}" for name in source.inside("snapshots").names())]
     models = [name for name in islice(below, _MOST_SUBFOLDERS) if _is_model(source.inside(name))]
+    if models and (has_weights(source) or any(map(source.has, ADAPTER_WEIGHTS))):
+        raise SetupError(
+            f"{source.name} has no config.json or {ADAPTER_CONFIG} for its weights, and {some(models)} may "
+            "be from earlier in training",
+            "copy the whole model folder again, or pass the folder in it that has the model.",
+        )
     if len(models) == 1:
         return source.inside(models[0])
     if models:

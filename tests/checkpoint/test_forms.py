@@ -224,7 +224,7 @@ def test_an_earlier_checkpoint_does_not_stand_in_for_weights_that_lost_their_con
     ((folder := copy_of()) / "config.json").unlink()
     copy_of(name="model/checkpoint-500")
 
-    assert_says(refusal(folder), "has weights and no config.json")
+    assert_says(refusal(folder), "has no config.json", "for its weights")
 
 
 def test_the_plan_keeps_the_name_that_clients_know_the_model_by(copy_of):

@@ -21,7 +21,6 @@ _SAYS_NOTHING: dict[str, tuple[object, ...]] = {
     "uniqueItems": (False,),
 }
 WIDEST_BOUND = 9 * 10**18  # llguidance fails on the limits of int64 and of doubles
-_OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "oneOf"}
 
 
 def simplify(schema: Any) -> Any:
@@ -45,31 +44,16 @@ def _simplify_one(schema: Schema) -> Any:
     return schema
 
 
-def close_objects(schema: Any) -> Any:
-    """Forbid the properties that an object does not list, as TGI does, so that no model invents any.
-
-    This is for other grammar engines. Our translation closes an object after it has merged all its parts.
-    """
-    return rewrite(schema, _close_one, unless="allOf")
-
-
-def _close_one(schema: Schema) -> Schema:
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(listed, dict) or not isinstance(required, list) or _OPEN_KEYWORDS & schema.keys():
-        return schema
-    return {**schema, "additionalProperties": False} if all(str(n) in listed for n in required) else schema
-
-
-def rewrite(schema: Any, change: Callable[[Schema], Any], unless: str | None = None) -> Any:
-    """Apply `change` to a schema and those inside it, except at and below one that has the key `unless`."""
+def rewrite(schema: Any, change: Callable[[Schema], Any]) -> Any:
+    """Apply `change` to a schema and those inside it."""
     if isinstance(schema, list):
-        return [rewrite(item, change, unless) for item in schema]
-    if not isinstance(schema, dict) or unless in schema:
+        return [rewrite(item, change) for item in schema]
+    if not isinstance(schema, dict):
         return schema
     rewritten = {}
     for key, value in schema.items():
         if key in SCHEMAS_BY_NAME and isinstance(value, dict):
-            rewritten[key] = {name: rewrite(each, change, unless) for name, each in value.items()}
+            rewritten[key] = {name: rewrite(each, change) for name, each in value.items()}
         else:
-            rewritten[key] = value if key in NOT_SCHEMAS else rewrite(value, change, unless)
+            rewritten[key] = value if key in NOT_SCHEMAS else rewrite(value, change)
     return change(rewritten)

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import AnyUrl, BaseModel, Field
 
-from shard.grammar.dialects import close_objects
 from shard.grammar.loosening import loosen
 from shard.grammar.translation import schema_grammar
 from tests.end_to_end.schemas import FLAG, WORD, record
@@ -174,9 +173,3 @@ def test_loosening_drops_only_what_cannot_be_enforced(schema, valid, invalid):
     as_given = json.dumps(schema)
     check(loosen(schema), valid, invalid)
     assert json.dumps(schema) == as_given
-
-
-def test_closing_objects_leaves_those_that_allow_more():
-    listed = record(a=FLAG)
-    assert close_objects(listed) == {**listed, "additionalProperties": False}
-    assert close_objects({"allOf": [listed]}) == {"allOf": [listed]}

@@ -9,7 +9,6 @@ from typing import Any
 from shard.grammar.cases import UNENFORCEABLE
 from shard.grammar.dialects import WIDEST_BOUND, Schema, rewrite, simplify
 from shard.grammar.document import Document, check_depth
-from shard.grammar.matcher import start
 from shard.grammar.patterns import without_lookarounds
 from shard.grammar.probe import Probe
 from shard.grammar.scalars import FORMATS, is_usable_step
@@ -70,7 +69,7 @@ class _Loosener:
         if isinstance(pattern := schema.get("pattern"), str):
             del schema["pattern"]
             lengths: Schema = {key: schema[key] for key in ("minLength", "maxLength") if key in schema}
-            plain = without_lookarounds(pattern)
+            plain = without_lookarounds(pattern) if len(pattern) <= _LONGEST_PROBE else pattern
             if self._can_enforce({"type": "string", "pattern": plain, **lengths}):
                 schema["pattern"] = plain
         if isinstance(patterns := schema.get("patternProperties"), dict) and not self._can_enforce(
@@ -85,11 +84,13 @@ class _Loosener:
             self._verdicts[text] = False
             if len(text) <= _LONGEST_PROBE and time.thread_time() < self._deadline:
                 with contextlib.suppress(ValueError, RecursionError):
-                    self._verdicts[text] = not start(schema_grammar(small, _Brief)).is_error()
+                    self._verdicts[text] = bool(schema_grammar(small, _Brief))
         return self._verdicts[text]
 
 
 class _Brief(Probe):
+    """Inner anchors can make a short pattern long."""
+
     def is_empty(self, schema: Schema) -> bool:
         if len(json.dumps(schema)) > _LONGEST_SPELT_PROBE:
             raise ValueError("a pattern is too long once it is spelt out")
@@ -101,6 +102,9 @@ class _Unasked(Probe):
 
     def is_empty(self, schema: Schema) -> bool:
         return False
+
+    def rehearse(self, schema: Schema) -> None:
+        return
 
     def matches(self, regex: str, text: str) -> bool:
         return False

@@ -5,10 +5,7 @@ import functools
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # llguidance's own limits would end an output half way, so they are set above what ours let through.
-# Verbose errors quote the text generated so far.
-_LIMITS = LLParserLimits(
-    max_items_in_row=100_000, step_max_items=2_000_000, step_lexer_fuel=2_000_000, verbose_errors=False
-)
+STEP_FUEL = 2_000_000
 
 
 @functools.cache
@@ -16,9 +13,26 @@ def _bytes_as_tokens() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-def start(grammar: str, tokenizer: LLTokenizer | None = None) -> LLMatcher:
+def start(grammar: str, tokenizer: LLTokenizer | None = None, fuel: int = STEP_FUEL) -> LLMatcher:
     """A matcher at the start of a grammar, which may be in error. By default each byte is a token."""
-    # At any other level of logging, llguidance writes grammars and outputs to stderr.
-    matcher = LLMatcher(tokenizer or _bytes_as_tokens(), grammar, log_level=0, limits=_LIMITS)
+    # Verbose errors quote the output so far, and any other level of logging writes it to stderr.
+    limits = LLParserLimits(
+        max_items_in_row=100_000, step_max_items=2_000_000, step_lexer_fuel=fuel, verbose_errors=False
+    )
+    matcher = LLMatcher(tokenizer or _bytes_as_tokens(), grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some faults show only here, and copies inherit the work
     return matcher
+
+
+def take(matcher: LLMatcher, tokens: list[int]) -> int:
+    """Advances by as many of the tokens as the grammar allows. The matcher may then be in error."""
+    if (taken := matcher.try_consume_tokens(tokens)) < len(tokens):
+        matcher.compute_bitmask()  # a lexer that has given up refuses every token, and says so only here
+    return taken
+
+
+def says_empty(error: str) -> bool:
+    """Whether a matcher found that nothing matches. Any other error of it is raised."""
+    if error and not error.startswith(("Unsatisfiable schema", "NoExtension")):
+        raise ValueError(error)
+    return bool(error)

@@ -26,6 +26,9 @@ class Names:
         self, listed: Collection[str], patterns: Patterns, rest: list[Case]
     ) -> tuple[dict[str, list[Case]], list[Case]]:
         """The values for the names of each pattern, and for all other names."""
+        for first, *_ in patterns:
+            if first.may_be_hard(0, False) and not self._probe.is_empty(text := _string(first.narrow)):
+                self._probe.rehearse(text)
         kept = {}
         for names, cases in self._undisputed(patterns, bool(rest)):
             self._cases.spend(len(listed) + len(names.text) // 64)
@@ -57,3 +60,7 @@ class Names:
 
     def _has_a_name(self, rules: Schema) -> bool:
         return not self._probe.is_empty({"type": "object", **rules})
+
+
+def _string(texts: Expression) -> Schema:
+    return {"type": "string", "pattern": as_pattern(texts)}

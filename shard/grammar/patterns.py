@@ -9,7 +9,10 @@ from shard.grammar.regex.expressions import (
     NOTHING,
     Anchor,
     Characters,
+    Choice,
     Expression,
+    Repeat,
+    Sequence,
     characters,
     sequence,
     with_leaves,
@@ -19,12 +22,19 @@ from shard.grammar.regex.subtraction import without_characters
 from shard.grammar.regex.syntax import TOKEN, parse
 from shard.limits import MAX_FIXED_LENGTH
 
+_SHORT, _FEW_COUNTS = 32, 100
 _CONTROLS = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # for which JSON has only \u
 
 
 def rust_regex(pattern: str) -> str:
     """Only texts that pass Python's `re.fullmatch`. ValueError says why that cannot be enforced."""
-    node = without_anchors(settled(_read(pattern, WHOLE_OUTPUT)))
+    node = _read(pattern, WHOLE_OUTPUT)
+    if not node.is_plain and _has_quoted_anchor(pattern):  # or an optional property would just never appear
+        raise ValueError(
+            "a `^` or `$` stands inside a string's quotes, where it cannot hold. TGI's router leaves it "
+            "there if a schema's `pattern` has only one of them: write both, as in `^abc.*$`"
+        )
+    node = without_anchors(settled(node))
     if node is NOTHING:
         raise ValueError("no text can match it, since a `^` has text before it or a `$` has text after it")
     return node.text or "(?:)"
@@ -39,6 +49,11 @@ class Pattern:
         # llguidance would skip a character that it cannot write, and go on with the rest of the pattern.
         written = self._node if can_write_controls else without_characters(self._node, _CONTROLS)
         self.narrow = _anywhere(written)  # the strings that match for every validator
+
+    def may_be_hard(self, least: int, has_other_rules: bool) -> bool:
+        """Whether llguidance must search far to know that a string can end, or keep many counts at once."""
+        is_long = has_other_rules and max(least, self._node.demand) > _SHORT
+        return is_long or _counts(self._node) > _FEW_COUNTS
 
     @functools.cached_property
     def wide(self) -> Expression:
@@ -84,6 +99,13 @@ def without_lookarounds(pattern: str) -> str:
     return "".join(kept)
 
 
+def _has_quoted_anchor(pattern: str) -> bool:
+    tokens = [token[0] for token in TOKEN.finditer(pattern)]
+    return not {("(", '"', "^"), ("$", '"', ")")}.isdisjoint(
+        zip(tokens, tokens[1:], tokens[2:], strict=False)
+    )
+
+
 def _read(pattern: str, dialect: Dialect) -> Expression:
     node = parse(pattern, dialect)
     if node.demand > MAX_FIXED_LENGTH:
@@ -93,3 +115,11 @@ def _read(pattern: str, dialect: Dialect) -> Expression:
 
 def _anywhere(node: Expression) -> Expression:
     return without_anchors(sequence([ANY_TEXT, node, ANY_TEXT]))
+
+
+def _counts(node: Expression, rounds: int = 1) -> int:
+    """The largest product of counts that lie one inside another. A set that is counted alone is easy."""
+    if isinstance(node, Repeat) and (rounds > 1 or not isinstance(node.item, Characters)):
+        return _counts(node.item, rounds * (node.most or node.least or 1))
+    inner = node.items if isinstance(node, Sequence) else node.branches if isinstance(node, Choice) else []
+    return max((_counts(each, rounds) for each in inner), default=rounds)

@@ -53,7 +53,7 @@ class Scalars:
     def __init__(self, cases: Cases, probe: Probe) -> None:
         self._cases = cases
         self._document = cases.document
-        self._is_empty = probe.is_empty
+        self._probe = probe
         self._read = functools.cache(Pattern)
 
     def schema(self, case: Case, kind: str, ours: Case | None = None) -> Schema | None:
@@ -63,7 +63,7 @@ class Scalars:
             return None
         if kind == "number":
             return self._number(case, constants)
-        return self._string(case, constants, ours or case) if kind == "string" else {"enum": constants}
+        return self._string(case, constants, ours) if kind == "string" else {"enum": constants}
 
     def constants(self, case: Case, kind: str) -> list[Any] | None:
         """The only values that may fit, where they can be listed."""
@@ -79,14 +79,17 @@ class Scalars:
         except ValueError as error:
             raise self._document.fault(part, str(error)) from None
 
-    def _string(self, case: Case, constants: list[str] | None, ours: Case) -> Schema | None:
+    def _string(self, case: Case, constants: list[str] | None, ours: Case | None) -> Schema | None:
         least, most = self._cases.size_range(case, "Length")
         longest = _LONGEST_STRING if most is None else min(most, _LONGEST_STRING)
-        rules, field = [], self._document.field
+        rules, patterns, field = [], [], self._document.field
         for part in case.parts:
             if "pattern" in part:
                 pattern = self.pattern(part, field(part, "pattern", str))
-                texts = pattern.narrow if any(part is own for own in ours.parts) else pattern.wide
+                patterns.append(pattern)
+                texts = (
+                    pattern.wide if ours and all(part is not own for own in ours.parts) else pattern.narrow
+                )
                 rules.append({"type": "string", "pattern": as_pattern(texts)})
             if "format" in part:
                 if (name := field(part, "format", str)) not in FORMATS:
@@ -104,7 +107,12 @@ class Scalars:
             return schema
         schema["allOf"] = rules
         try:
-            return None if self._is_empty(schema) else schema
+            if self._probe.is_empty(schema):
+                return None
+            has_others = len(rules) > 1 or least > 0 or most is not None
+            if not ours and not constants and any(each.may_be_hard(least, has_others) for each in patterns):
+                self._probe.rehearse(schema)
+            return schema
         except ValueError as error:
             owner = next(part for part in case.parts if part.keys() & {"pattern", "format"})
             raise self._document.fault(owner, str(error)) from None
@@ -144,7 +152,7 @@ class Scalars:
                 schema[f"exclusive{key.title()}" if is_exclusive else key] = sign * _double_from(value)
         if step and grid:
             schema["multipleOf"] = float(grid)
-        if not (step or (low and high)) or not self._is_empty(schema):
+        if not (step or (low and high)) or not self._probe.is_empty(schema):
             return schema
         # llguidance misses some multiples at the ends of a range, such as 0.5 among those of 0.25.
         return self._number(case, _multiples(grid, low, high)) if grid else None

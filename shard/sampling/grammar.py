@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from shard.grammar.matcher import start
+from shard.grammar.matcher import start, take
 from shard.grammar.worker import Worker, WorkerError
 from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling.filters import Positions
@@ -99,7 +99,7 @@ class Constraint:
     def advance_by_text(self, text: str) -> bool:
         """False, and of no further use, if the grammar does not allow the text."""
         tokens = self._compiled.tokenizer.tokenize_bytes(text.encode())
-        taken = self._ask(lambda matcher: matcher.try_consume_tokens(tokens))
+        taken = self._ask(lambda matcher: take(matcher, tokens))
         self._tokens += tokens[:taken]
         return taken == len(tokens)
 

@@ -93,6 +93,7 @@ SERVED = {
     ),
     "a branch that is too long": (text("^(a|b{5})$", maxLength=3), ["a"]),
     "a branch that is too short": (text("^(aa|bbb)*$", minLength=5, maxLength=5), ["aabbb"]),
+    "long counts": (text(r"^([a-z]{1,63}\.){1,9}[a-f]{40}$", maxLength=99), ["a." + "b" * 40]),
     "a branch of no text": (text(r"^(a|b[^\s\S]|c^d|e$f)$"), ["a"]),
     "a branch that cannot be written": (text(r"^(a|b\x01|\x7fc)$"), ["a"]),
     "an endless optional property": (having({"a": FLAG, "b": ENDLESS}), [{"a": True}]),
@@ -113,6 +114,12 @@ REFUSED = {
     "an impossible required item": (items([FLAG], NO_STRING, minItems=2), "no value"),
     "an empty range": ({"type": "integer", "exclusiveMinimum": 1, "exclusiveMaximum": 2}, "no value"),
     "a pattern that cannot be written": (text(r"^\x01a"), "no value"),
+    "a long branch beside a short one": (text(r"^$|^\w+( \w+){200}$", maxLength=255), "too involved"),
+    "counts that multiply": (text("^([^,]{1,50},?){0,100}$"), "too involved"),
+    "counts that multiply in a name": (
+        closed({}, patternProperties={"^([^,]{1,50},?){0,100}$": {}}),
+        "too involved",
+    ),
     "no end": (ENDLESS, "no value"),
     "a rule for names": (having({"a": FLAG}, "a", propertyNames={"maxLength": 0}), "propertyNames"),
 }

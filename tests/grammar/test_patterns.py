@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from shard.grammar.patterns import rust_regex
 from shard.grammar.worker import judge
 from tests.grammar.walks import admitted
 
@@ -78,7 +79,8 @@ def test_python_agrees_with_the_examples(examples):
         ("(?>a*?)b", "atomic"),
         ("(?>|a)b", "atomic"),
         ("a^b", "`.` has text before it"),
-        ('("^abc")', "no text can match"),
+        (r'\{("a":("^abc"))?\}', "TGI's router"),
+        (r'\{("a":("\.txt$"))?\}', "TGI's router"),
         (r"(?m)\s^a", "for lines"),
         (r"\bcat", "word boundary"),
         (r"(a)\1", "back-reference at position 3"),
@@ -111,6 +113,16 @@ def test_no_character_of_a_class_in_python_is_in_its_negation(name):
     ends = [chr(code) for code in codes if not {code - 1, code + 1} <= codes]
     assert len(ends) > 10
     assert admitted(judge(name.upper(), is_regex=True).grammar, [*ends, "!"]) == ["!"]
+
+
+def test_letters_are_alike_without_their_case_where_python_finds_them_so():
+    letters = "".join(each for each in map(chr, range(0x20000)) if each.lower() != each.upper())
+    for letter in letters:
+        members = rust_regex(f"(?i){letter}")[1:-1]
+        spelt = re.sub(
+            r"\\x\{?([0-9a-f]{2}(?:[0-9a-f]+(?=\}))?)\}?", lambda code: chr(int(code[1], 16)), members
+        )
+        assert set(spelt) == set(re.findall(letter, letters, re.IGNORECASE)), letter
 
 
 def names(patterns, **others):

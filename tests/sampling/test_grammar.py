@@ -7,6 +7,7 @@ import psutil
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
+from shard.grammar.loosening import loosen
 from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling import grammar
 from shard.sampling.grammar import GrammarCompiler
@@ -318,3 +319,16 @@ def test_requests_go_on_when_their_grammars_table_of_states_is_full(vocabulary, 
                 texts[constraint] += (letter := rng.choice("qz"))
                 constraint.advance(letters[letter])
     assert len(started) > 2
+
+
+@pytest.mark.filterwarnings("error")  # Python warns of some sets, on stderr
+def test_nothing_is_written_to_stderr_for_a_grammar_that_fails(vocabulary, capfd):
+    compiler, secret = new_compiler(vocabulary), "(?i)[[Madeup&&]"
+    capfd.readouterr()
+    for kind, source in [(REGEX, secret + r"\p{Madeup}"), (JSON, json.dumps({"pattern": secret + "("}))]:
+        with pytest.raises(RequestError):
+            compiler.constraint(kind, source)
+    with pytest.raises(RequestError):
+        compiler.constraint(REGEX, secret).advance(vocabulary.encode("z", False)[0])
+    assert loosen({"pattern": secret + r"\p{Madeup}"}) == {}
+    assert capfd.readouterr() == ("", "")

@@ -1,5 +1,6 @@
 """Sets of characters in Rust's syntax. Engines differ on some, so each has a narrow and a wide spelling."""
 
+import bisect
 import functools
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from shard.grammar.matcher import start
+from shard.grammar.matcher import says_empty, start
 
 ANY = r"[\x00-\x{10ffff}]"
 NONE = r"[^\x00-\x{10ffff}]"
@@ -87,24 +88,39 @@ def _spelt_ranges(ranges: Iterable[tuple[int, int]]) -> str:
 
 
 def _other_cases(ranges: tuple[tuple[int, int], ...], is_ascii: bool) -> str:
-    """Python is asked, because Rust pairs some letters differently, such as the Turkish i's."""
-    if not ranges:
-        return ""
-    listed = "".join(f"\\U{first:08x}-\\U{last:08x}" for first, last in ranges)
-    found = re.findall(f"[{listed}]", _cased(), re.IGNORECASE | (re.ASCII if is_ascii else 0))
-    return re.sub(f"[{listed}]", "", "".join(found))
+    codes, cases = _cases()
+    listed = {
+        chr(code)
+        for first, last in ranges
+        for code in codes[bisect.bisect_left(codes, first) : bisect.bisect_right(codes, last)]
+    }
+    if is_ascii:
+        others = {each.swapcase() for each in listed if each.isascii()}
+    else:
+        others = {other for each in listed for other in cases[_folded(each)]}
+    return "".join(sorted(others - listed))
 
 
 @functools.cache
-def _cased() -> str:
-    return "".join(each for each in map(chr, range(_CASED_PLANES)) if each.lower() != each.upper())
+def _cases() -> tuple[list[int], dict[str, list[str]]]:
+    """The letters that have a case, and those that are alike when it is ignored."""
+    letters = [each for each in map(chr, range(_CASED_PLANES)) if each.lower() != each.upper()]
+    cases: dict[str, list[str]] = {}
+    for letter in letters:
+        cases.setdefault(_folded(letter), []).append(letter)
+    return list(map(ord, letters)), cases
+
+
+def _folded(letter: str) -> str:
+    """As Python's `re` pairs letters. Rust would keep the Turkish i's apart."""
+    return letter.lower()[0].upper()
 
 
 @functools.lru_cache(maxsize=1024)
 def first_bytes(members: str) -> int:
     """A bit for each byte with which a character of the set can start."""
     matcher = start(LLMatcher.grammar_from_regex(members))
-    return 0 if matcher.is_error() else int.from_bytes(matcher.compute_bitmask()[:32], "little")
+    return 0 if says_empty(matcher.get_error()) else int.from_bytes(matcher.compute_bitmask()[:32], "little")
 
 
 @functools.lru_cache(maxsize=1024)

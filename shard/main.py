@@ -81,7 +81,8 @@ def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine, Lo
 def load_engine(
     config: ShardConfig, device: Device, load: Loader = load_backend, vocabulary: Vocabulary | None = None
 ) -> Engine:
-    ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
+    if not Identity.from_environment():  # a replica's old socket keeps its place until the new one is bound
+        ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
     vocabulary = vocabulary or Vocabulary.load(config.model_dir)
     with phase("Loading the model"):
         backend = load(config)

@@ -1,6 +1,5 @@
 """One shard as a child of the launcher, which may be started more than once."""
 
-import contextlib
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +7,11 @@ from dataclasses import replace
 
 from launcher.process.children import Child, ChildFailed
 from launcher.process.pinned_model import PinnedModel
+from launcher.process.socket_claim import SocketClaim
 from shard.config import ShardConfig
 from shard.replicas.held_files import HeldFile, as_environment
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused, is_listening
+from shard.wire.sockets import is_listening
 
 Command = Callable[[str], Sequence[str]]  # from a config in JSON to the argv of its shard
 
@@ -24,6 +24,7 @@ class ShardProcess:
         self.longest_load_seconds = 0.0
         self._command, self._env, self._config = command, env, config
         self._held: Sequence[HeldFile] = ()
+        self._claim = SocketClaim(config.socket_path)
         self.start()
 
     def reload_from(self, pinned: PinnedModel) -> None:
@@ -33,7 +34,8 @@ class ShardProcess:
     def start(self) -> None:
         from launcher.process.shard_watch import ShardWatch  # gRPC is slow to import
 
-        ensure_unused(self._config.socket_path)
+        if is_listening(self._config.socket_path):
+            raise SetupError(f"Something still listens on {self._config.socket_path}", "end that process")
         argv, env = self._command(self._config.to_json()), {**self._env, **as_environment(self._held)}
         self.child = Child(self.name, argv, env, descriptors=[file.descriptor for file in self._held])
         self._watch = ShardWatch(self.child, self._config)
@@ -62,8 +64,12 @@ class ShardProcess:
     def stop(self, timeout: float) -> None:
         self.child.stop(timeout)
         self._watch.close()
-        with contextlib.suppress(SetupError):
-            ensure_unused(self._config.socket_path)  # a killed shard leaves its socket behind
+        self._claim.keep_place()
+
+    def close(self, timeout: float) -> None:
+        """Stops it for good."""
+        self.stop(timeout)
+        self._claim.release()
 
     def failure(self) -> ChildFailed:
         """Why it has ended. A frozen shard cannot log: either its own alarm kills it, or the watch does."""

@@ -167,7 +167,7 @@ class Supervisor:
     def _stop_shards(self) -> None:
         """All at once, or the time allowed for stopping would not suffice for many."""
         with ThreadPoolExecutor(max(1, len(self._shards))) as pool:
-            list(pool.map(lambda shard: shard.stop(SHARD_STOP_SECONDS), self._shards))
+            list(pool.map(lambda shard: shard.close(SHARD_STOP_SECONDS), self._shards))
 
     def _children(self) -> list[Child]:
         return [shard.child for shard in self._shards] + ([self._http] if self._http else [])

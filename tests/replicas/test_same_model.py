@@ -88,6 +88,24 @@ def test_a_replica_comes_back_after_its_weights_are_replaced_and_the_cache_is_de
         assert answers(server, [0, 1], adapter_id="x") == tuned
 
 
+def test_no_other_server_can_take_the_place_of_a_replica_that_is_down(tiny_model):
+    flags = "--model-id", tiny_model(), "--router", "builtin", "--port", 0
+    env = {"STAND_IN_FAULT": "paused reload"}
+    with serving(*flags, "--replicas", 2, env=env, command=FAST_NEURON_SHARD) as server:
+        server.replica(0).terminate()  # it removes its socket as it goes
+        server.wait_for_log("replica 0: paused")
+        is_kept = Path(server.socket_path).is_socket()
+        with launched(*FAST_NEURON_SHARD, *flags, env={"SHARD_UDS_PATH": server.folder / "shard"}) as other:
+            other.wait_for_log("Ready on|Fix: ")
+            assert f"Another server has {server.socket_path}" in other.last_line() and is_kept
+        (server.folder / "resume").touch()
+        server.wait_for_log("replica 0 process is serving again")
+        server.process.terminate()
+        assert server.wait() == 0 and not list(server.folder.glob("shard-?")) + list(
+            server.folder.glob("*.lock")
+        )
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_change_during_the_first_loads_stops_the_start(model, replicas):
     flags = "--model-id", model, "--replicas", replicas, "--router", "builtin", "--port", 0

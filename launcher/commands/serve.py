@@ -128,8 +128,8 @@ def note_completions(config: ShardConfig) -> None:
         and not config.enable_prefill_logprobs
     ):
         logger.info(
-            "Prompt logprobs are off, so behind TGI's router `decoder_input_details` is answered with no "
-            "prompt tokens. --enable-prefill-logprobs turns them on."
+            "Prompt logprobs are off, so behind TGI's router `decoder_input_details` lists the prompt's "
+            "tokens with null logprobs. --enable-prefill-logprobs turns them on."
         )
 
 

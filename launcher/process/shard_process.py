@@ -30,6 +30,7 @@ class ShardProcess:
     def reload_from(self, pinned: PinnedModel) -> None:
         """Later starts read these files."""
         self._config, self._held = replace(pinned.config, socket_path=self._config.socket_path), pinned.held
+        self._env = {**self._env, "HF_HUB_OFFLINE": "1"}  # or a model's own code could come anew from the hub
 
     def start(self) -> None:
         from launcher.process.shard_watch import ShardWatch  # gRPC is slow to import

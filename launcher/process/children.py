@@ -56,7 +56,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env={**env, "PYTHONUNBUFFERED": "1"},
-            cwd=cwd,
+            cwd=cwd or _working_folder(),
             pass_fds=descriptors,
             start_new_session=True,
         )
@@ -148,6 +148,15 @@ def run_child(name: str, argv: Sequence[str], env: Mapping[str, str] | None = No
 def python_module(name: str, *args: str) -> list[str]:
     """The command that runs one of the project's modules, whether or not the project is installed."""
     return [sys.executable, str(Path(__file__).resolve().with_name("child_main.py")), name, *map(str, args)]
+
+
+def _working_folder() -> str | None:
+    """None is ours. That may be a model's folder that has been deleted, and torch cannot load in one."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return "/"
+    return None
 
 
 def _count_oom_kills() -> int:

@@ -55,6 +55,13 @@ def test_variables_are_added_to_the_environment(logs, monkeypatch):
     assert logs == ["echo: a b c"]
 
 
+def test_a_child_starts_although_our_working_directory_was_deleted(logs, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    run_child("shard", python("import os; print(os.getcwd())"))
+    assert logs == ["shard: /"]
+
+
 def test_a_childs_error_and_its_fix_become_ours():
     noise = "import sys; print('closing', file=sys.stderr); sys.exit(3)"
     failure = failure_of(python(f"{logging('ERROR', 'No tokenizer. Fix: add one')}; {noise}"))

@@ -33,20 +33,28 @@ def wait_for_health(server):
     wait_for(is_healthy, server.output, PATIENCE)
 
 
+def chat(server):
+    body = {"messages": [{"role": "user", "content": "Paris"}], "max_tokens": 4, "temperature": 0}
+    reply = server.post("/v1/chat/completions", body).json()
+    return reply["choices"], reply["usage"]["prompt_tokens"]
+
+
 @pytest.mark.parametrize("side", HTTP_SIDES)
 def test_it_needs_neither_the_cache_nor_the_models_folder(tiny_model, tmp_path, side):
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     (temporary := tmp_path / "tmp").mkdir()
     env = {"NEURON_SHARD_CACHE": tmp_path / "cache", "TMPDIR": temporary, "STAND_IN_FAULT": "short patience"}
-    chat = {"messages": [{"role": "user", "content": "Paris"}], "max_tokens": 4, "temperature": 0}
     flags = "--model-id", model, "--router", router_for(side)
     with serving(*flags, env=env, command=FAST_NEURON_SHARD) as server:
-        before = server.post("/v1/chat/completions", chat).json()["choices"]
+        before = chat(server)
         shutil.rmtree(tmp_path / "cache")
         shutil.rmtree(model)
-        kill_http_side(server, "launcher.front" if side == "builtin" else "text-generation-router")
-        wait_for_health(server)
-        assert server.post("/v1/chat/completions", chat).json()["choices"] == before
+        for _ in ("with no folder", "with another model's template in its place"):
+            kill_http_side(server, "launcher.front" if side == "builtin" else "text-generation-router")
+            wait_for_health(server)
+            assert chat(server) == before
+            model.mkdir(exist_ok=True)
+            (model / "chat_template.json").write_text('{"chat_template": "Another"}')
         assert server.generate("Paris", max_new_tokens=2).status_code == 200
     assert not os.listdir(temporary)
 

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 
+import httpx
 import pytest
 
 from launcher.address import Address
@@ -91,7 +92,7 @@ def test_invocations_take_each_shape(endpoint, body, key):
 
 
 def test_the_limits_reach_the_http_side(endpoint):
-    info = endpoint.get("/info").json()
+    info = httpx.get(f"{endpoint.url}/info", trust_env=False, **AUTHORIZED).json()
     assert (info["max_input_tokens"], info["max_total_tokens"]) == (2048, 4096)
     assert endpoint.post("/invocations", {"inputs": "é" * 1100}, **AUTHORIZED).status_code == 422
 

@@ -30,7 +30,6 @@ class Plan:
     config: ShardConfig
     model_id: str
     model_sha: str | None
-    tokenizer_dir: str
     max_batch_prefill_tokens: int | None
     origins: Mapping[str, str]  # ShardConfig field -> where its value came from
     replicas: int = 1  # shards to start, each with `config.num_cores` cores of its own
@@ -54,7 +53,6 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
         config=config,
         model_id=config.model_id,
         model_sha=model_sha(checkpoint),
-        tokenizer_dir=config.model_dir,
         max_batch_prefill_tokens=options.max_batch_prefill_tokens,
         origins=planner.origins,
         replicas=planner.replicas,

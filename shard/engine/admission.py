@@ -91,7 +91,7 @@ class Admission:
         if not sampling.grammar:
             return None
         compiler = self._grammars[_grammar_key(vocabulary)]
-        grammar = compiler.constraint(sampling.grammar_type, sampling.grammar)
+        grammar = compiler.constraint(sampling.grammar_type, sampling.grammar, request.scope)
         embedding = sampling.embedding
         return EmbeddedGrammar(grammar, embedding, vocabulary, prompt) if embedding else grammar
 

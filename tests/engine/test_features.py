@@ -7,6 +7,7 @@ import pytest
 
 from shard.engine.admission import Admission
 from shard.engine.features import Features
+from shard.sampling.grammar import GrammarCompiler
 from shard.types import CachedBatch, GrammarType, LogitsError, Request, RequestError, Sampling
 from shard.wire.client import ShardClient
 from tests.support.backends import AppendingBackend, FakeBackend, echoing_logits, endless_logits
@@ -308,3 +309,13 @@ def test_another_scope_neither_waits_for_a_prefix_nor_copies_it(start):
     engine, backend = start(prefill_chunk_tokens=2)
     finish(engine, engine.prefill(0, [request(id_, SYSTEM, scope=f"{id_}") for id_ in range(3)]))
     assert backend.prompt_tokens_computed == 3 * 41 and not copies(backend)
+
+
+def test_a_compiled_grammar_is_reused_only_in_its_scope(start, monkeypatch):
+    engine, _ = start()
+    compiled, compile_ = [], GrammarCompiler._compile
+    monkeypatch.setattr(GrammarCompiler, "_compile", lambda *given: compiled.append(1) or compile_(*given))
+    digits = Sampling(grammar="[0-9]{3}", grammar_type=GrammarType.REGEX)
+    for scope in "aab":
+        run_alone(engine, request(1, "7", sampling=digits, scope=scope))
+    assert len(compiled) == 2

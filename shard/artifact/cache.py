@@ -114,7 +114,9 @@ def entry(
     staging = folder.with_name(f"{folder.name}.partial")
     try:
         folder.parent.mkdir(exist_ok=True)
-        with folder.with_name(f"{folder.name}.lock").open("a") as lock:
+        lock_file = folder.with_name(f"{folder.name}.lock")
+        lock_file.touch(0o666 if is_public else OWNER.file_mode)
+        with lock_file.open("a") as lock:
             _acquire(lock.fileno(), folder)
             if found := _find(kind, names, is_sound):
                 return found

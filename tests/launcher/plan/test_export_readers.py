@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from launcher.commands.export import export
-from tests.support.checkpoints import options, to_pickle
+from tests.support.checkpoints import options, plan, to_pickle
 from tests.support.hub import TOKEN
 
 pytestmark = pytest.mark.slow
@@ -39,11 +39,11 @@ def modes(folder):
 
 
 def readable(folder, whose):
-    """The files with content that such a user can reach from the folder and read."""
+    """The files that such a user can reach from the folder and read."""
     if not folder.stat().st_mode >> whose & 1:
         return []
     paths = [path for path in folder.iterdir() if not path.is_symlink()]
-    files = [p for p in paths if p.is_file() and p.stat().st_size and p.stat().st_mode >> whose & 4]
+    files = [p for p in paths if p.is_file() and p.stat().st_mode >> whose & 4]
     return files + [file for path in paths if path.is_dir() for file in readable(path, whose)]
 
 
@@ -142,6 +142,19 @@ def test_a_public_checkpoint_gives_an_artifact_that_all_can_read(form, model, ex
     (model / "optimizer.pt").touch(0o600)
 
     assert modes(exported(model)) == {0o755, 0o644}
+
+
+def test_the_graphs_of_a_public_checkpoint_are_there_for_all_who_share_the_cache(model, exported, inf2):
+    exported(model)
+
+    assert set() < set(inf2.cache.glob("compiled/*/*.neff")) < set(readable(inf2.cache, OTHERS))
+
+
+def test_the_copies_that_transformers_makes_of_a_models_code_are_private(model, inf2, monkeypatch):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "HF_MODULES_CACHE"})
+    plan(model, backend="cpu", trust_remote_code=True)
+
+    assert os.stat(os.environ["HF_MODULES_CACHE"]).st_mode & 0o777 == 0o700
 
 
 def test_an_earlier_export_does_not_decide_who_reads_the_next(model, exported):

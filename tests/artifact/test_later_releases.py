@@ -6,6 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from launcher.answering.planner import AnswerPlanner
+from launcher.plan.preparation import prepare
+from shard.answering import shapes
+from shard.answering.loading import load_encoder
+from shard.backends.load import load_backend
 from shard.backends.neuron.failures import NeffMismatch
 from shard.backends.neuron.native import record
 from shard.backends.neuron.native.layout import Layout
@@ -13,10 +18,11 @@ from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.neuron.native.record import GraphRecord
 from shard.checkpoint.spec import ModelSpec
 from shard.text import Vocabulary
+from tests.answering.models import ask, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import QUESTIONS
 from tests.artifact.pin_exports import EXPORTS
-from tests.support.checkpoints import assert_says, plan, refusal
+from tests.support.checkpoints import assert_says, assert_serves_like, options, plan, refusal
 from tests.support.models import assert_greedy
 from tests.support.servers import NEURON_SHARD, ROOT, launched, serving
 
@@ -105,6 +111,32 @@ def test_an_absent_setting_means_the_value_from_before_it_existed(entry, flags, 
     with pytest.raises(NeffMismatch) as caught:
         older.check_suits(Layout(replace(layout.model, **model), replace(layout.config, **flags)))
     assert words in str(caught.value)
+
+
+def test_graphs_that_can_no_longer_be_fed_are_compiled_anew_from_the_stored_weights(jobs, monkeypatch):
+    monkeypatch.setattr(record, "GRAPHS_FORMAT", record.GRAPHS_FORMAT._replace(oldest=2, newest=2))
+    for module in ("profile", "compiling"):
+        monkeypatch.setattr(f"shard.backends.neuron.native.{module}.REVISION", 2)
+
+    config = plan(LLAMA, emulate=True).config
+
+    assert (config.max_batch_size, config.max_total_tokens, config.dtype) == (2, 160, "float32")
+    assert_serves_like(config, LLAMA)
+    assert (plan(LLAMA, emulate=True).config, jobs) == (config, ["compile"])
+    with pytest.raises(NeffMismatch, match="revision 1, and this release loads revision 2"):
+        load_backend(replace(config, compiled_dir=str(LLAMA / "compiled")))
+
+
+def test_an_encoders_outdated_graphs_are_compiled_anew_too(jobs, monkeypatch):
+    monkeypatch.setattr(shapes, "ENCODER_FORMAT", shapes.ENCODER_FORMAT._replace(oldest=2, newest=2))
+    for module in ("shard.answering.graphs", "launcher.answering.planner"):
+        monkeypatch.setattr(f"{module}.REVISION", 2)
+
+    config = prepare(options(ENCODER, emulate=True), AnswerPlanner).config
+
+    assert jobs == ["compile"]
+    answer = ask(load_encoder(config), tokenizer_of(ENCODER), *QUESTIONS[0][:2])
+    assert_same_answers(answer, recorded("bert")[0])
 
 
 def test_a_later_releases_revision_is_refused_before_anything_loads(tmp_path):

@@ -1,9 +1,11 @@
 """Any causal language model, through transformers, with a cache of the model's own kind for each slot."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import transformers
@@ -12,14 +14,18 @@ from torch import Tensor
 
 from shard.backends.base import Span
 from shard.backends.cpu.widening import InFloat32
+from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
 from shard.config import ShardConfig
+from shard.files import some
 from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version
 _PROBE = (11, 23, 37, 41, 53)
 _ROUNDING = 1e-3  # in float32, as a share of the logits' spread
+_IN_A_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<number>\d+)\..+\.(weight|bias)")
+_NO_PART_IN_TEXT = re.compile(r"\.(attn|attention)\.bias$|cross_?att|encoder_attn")  # a mask, or an encoder's
 _BEFORE_VERSION_5 = int(transformers.__version__.partition(".")[0]) < 5
 
 
@@ -211,7 +217,32 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
             f"transformers {transformers.__version__} cannot load {config.model_dir}: {cause}", fix
         ) from error
     require_tensors(sorted(report["missing_keys"]), config.model_dir)  # transformers made them up
+    is_own = config.trust_remote_code and has_own_code(spec)  # which knows what it leaves out
+    if not is_own and (unused := sorted(_left_out_of_layers(model, report["unexpected_keys"], spec))):
+        raise SetupError(
+            f"The weights in {config.model_dir} hold {some(unused)}, which the {spec.model_type} model in "
+            "its config.json would leave out",
+            "use the config.json that was saved with these weights.",
+        )
     # transformers leaves tensors mapped from their file, where they would change if it were overwritten.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
     return model.eval()
+
+
+def _left_out_of_layers(model: torch.nn.Module, unexpected: Iterable[str], spec: ModelSpec) -> Iterator[str]:
+    """Those that belong in the model's own layers, and not to a vision tower or another head."""
+    stacks = {
+        name: len(module)
+        for whole in (model, model.base_model)
+        for name, module in cast(torch.nn.Module, whole).named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+    }
+    # Layers that predict further tokens, as DeepSeek's do, are stored after the last and only draft.
+    has_drafts = any(value for key, value in spec.raw.items() if "nextn" in key or "mtp" in key)
+    for name in unexpected:
+        found = _IN_A_LAYER.fullmatch(name)
+        if not found or found["stack"] not in stacks or _NO_PART_IN_TEXT.search(name):
+            continue
+        if int(found["number"]) < stacks[found["stack"]] or not has_drafts:
+            yield name

@@ -9,7 +9,7 @@ from shard.backends.base import Span
 from shard.backends.cpu.plain import PlainModel
 from shard.types import SetupError
 from tests.backends.contract import Driver, run_random_schedule
-from tests.support.cpu import cpu_backend, edited_model
+from tests.support.cpu import cpu_backend, edited_model, rewrite
 from tests.support.models import FAMILIES, Oracle, oracle
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
@@ -204,6 +204,34 @@ def test_a_model_s_own_code_runs_when_trusted(tiny_model, tmp_path, monkeypatch)
 def test_a_model_that_cannot_be_served_is_named(tiny_model, tmp_path, settings, message):
     with pytest.raises(SetupError, match=message):
         cpu_backend(edited_model(tiny_model("gpt2"), tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "settings", "tensor"),
+    [
+        ("mamba", {}, {"num_hidden_layers": 1}, "backbone.layers.1."),
+        ("cohere", {"attention_bias": True}, {"attention_bias": False}, "layers.0.self_attn.k_proj.bias"),
+        ("cohere", {"use_qk_norm": True}, {"use_qk_norm": False}, "layers.0.self_attn.k_norm.weight"),
+    ],
+)
+def test_trained_tensors_that_the_config_leaves_out_are_named(
+    tiny_model, tmp_path, family, saved, settings, tensor
+):
+    folder = edited_model(tiny_model(family, **MODELS[family], **saved), tmp_path, **settings)
+    with pytest.raises(SetupError, match=f"{tensor}.*would leave out"):
+        cpu_backend(folder)
+
+
+def test_spare_tensors_that_play_no_part_in_text_are_passed_over(tiny_model, tmp_path):
+    model = tiny_model("cohere", **MODELS["cohere"])
+    spare = (
+        *("model.layers.2.eh_proj.weight", "model.layers.0.attn.bias", "v_head.summary.weight"),
+        *("model.visual.blocks.0.mlp.fc1.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+    )
+    folder = edited_model(model, tmp_path, num_nextn_predict_layers=1)
+    rewrite(folder, lambda tensors: tensors | {name: torch.ones(2) for name in spare})
+
+    run_random_schedule(Driver(cpu_backend(folder), model), seed=3, steps=5)
 
 
 @pytest.mark.parametrize("option", [{"scale_attn_weights": False}, {"scale_attn_by_inverse_layer_idx": True}])

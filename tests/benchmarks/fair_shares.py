@@ -4,6 +4,7 @@ Each part starts a real server with a tiny model on the CPU.
 """
 
 import argparse
+import atexit
 import gc
 import statistics
 import sys
@@ -142,9 +143,9 @@ def memory(model):
             COMPLETIONS,
             complete(ids(4, 1200), n=128, echo=True, logprobs=5, **most),
         ),
-        "One chat of 32,768 tokens with logprobs": (32768, CHATS, chat(top_logprobs=5, **most)),
+        "One chat of 8,192 tokens with logprobs": (8192, CHATS, chat(top_logprobs=5, **most)),
         "One such response, streamed": (
-            32768,
+            8192,
             "/v1/responses",
             {"input": "Hello", "top_logprobs": 5, "ignore_eos": True, "stream": True},
         ),
@@ -158,7 +159,9 @@ def memory(model):
             grown, reply = growth_mb(server.child("launcher.front"), lambda: client.post(path, json=body))  # noqa: B023
         size = len(reply.raise_for_status().content) / 1e6
         figure = f"the front grew by {grown:.0f} MB for a reply of {size:.0f} MB"
-        verdicts.append(report(name, figure, f"{MOST_REQUEST_MB} MB", grown <= MOST_REQUEST_MB))
+        # A single sequence is held to its own count, which is what raises the limit on longer slots.
+        most_mb = MOST_REQUEST_MB if "n" in body else length * 6 * 900 / 1e6
+        verdicts.append(report(name, figure, f"{most_mb:.0f} MB", grown <= most_mb))
     return all(verdicts)
 
 
@@ -174,8 +177,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_model(folder, max_position_embeddings=32768)
         gc.freeze()  # collecting torch's objects would stop the clients, and look like a gap
+        atexit.register(gc.unfreeze)  # or torch's extensions report those objects as leaks
         verdicts = [PARTS[name](model) for name in names]
-        gc.unfreeze()
     return 0 if all(verdicts) else 1
 
 

@@ -21,7 +21,7 @@ def check_base(name: str, source: Source, checkpoint: Checkpoint, options: Optio
     served = manifest.model_id if manifest else checkpoint.source.name
     folder, confirm = local_base(settings.base, source), f"pass --confirm-adapters {name}"
     if base := checkpoint.merged_into:
-        if _place(str(folder or settings.base)) == _place(served) != _place(base):
+        if settings.base and _place(str(folder or settings.base)) == _place(served) != _place(base):
             return True
         alone = "the weights without that adapter" if base == served else base
         raise SetupError(

@@ -18,6 +18,11 @@ _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)")
 # QLoRA trains on a quantised copy of the base, and Meta dropped its prefix from published names.
 _QUANTISED = re.compile(r"(-unsloth)?-bnb-[48]bit$")
 _DECORATION = re.compile(rf"^meta-|{_QUANTISED.pattern}")
+# Training scripts write to such paths, and a relative one is spelt as a hub id is.
+_TRAINING_OUTPUT = re.compile(
+    r"^(out|outputs?|runs?|results?|checkpoints?|saves?)/[^/]+$"
+    r"|(^|/)(checkpoint-\d+|(final|best|last|latest|merged)([_-](model|checkpoint))?)/?$"
+)
 # Whoever has a repository named as one of theirs holds a copy. Two other owners' may share only the name.
 _PUBLISHERS_AND_MIRRORS = {
     *("meta-llama", "mistralai", "qwen", "microsoft", "google", "ibm-granite", "huggingfacetb", "tinyllama"),
@@ -46,6 +51,8 @@ def local_base(named: str, adapter: Source) -> Path | None:
 
 def is_base(named: str, adapter: Source, served: Source, manifest: Manifest | None = None) -> bool | None:
     """None where nothing settles it, as with a folder on the machine that trained the adapter."""
+    if not named:
+        return None
     if folder := local_base(named, adapter):
         is_same = folder == served.folder or hold_same_weights(Source(named, folder), served)
         if is_same is not None:
@@ -58,11 +65,13 @@ def is_base(named: str, adapter: Source, served: Source, manifest: Manifest | No
         owners = {theirs.owner, ours.owner}
         is_copy = len(owners) == 1 or "" in owners or not owners.isdisjoint(_PUBLISHERS_AND_MIRRORS)
         return theirs.name == ours.name and (is_copy or None)
-    our_names = {ours.name} if ours else {_plain(path), _plain(served.name)}
-    if theirs or ours or _QUANTISED.search(named.lower().rstrip("/")):
-        return (theirs.name if theirs else _plain(named)) in our_names or None
-    # Two folders' last names, such as "final", say nothing.
-    return (manifest is not None and not folder and Path(named) == Path(path)) or None
+    if manifest and Path(named) == Path(path):
+        return True
+    is_published = theirs or ours or _QUANTISED.search(named.lower().rstrip("/"))
+    if not is_published or _TRAINING_OUTPUT.search(named):  # two folders' last names say nothing
+        return None
+    our_names = {ours.name} if ours else {_plain(path), _plain(path if manifest else served.name)}
+    return (theirs.name if theirs else _plain(named)) in our_names or None
 
 
 def cached_commit(path: str) -> str | None:

@@ -27,6 +27,9 @@ CACHED = "/hub/models--meta-llama--Llama-3.1-8B/snapshots/0a1b"
         ("meta-llama/Llama-3.1-8B-Instruct", "/models/Llama-3.1-8B", None),
         ("one-team/tuned", "/hub/models--another-team--tuned/snapshots/0a1b", None),
         ("/scratch/run-7/final", "/models/run-9/final", None),
+        ("run-7/final", "/models/run-9/final", None),  # a relative path, though it is spelt as a hub id
+        ("run-7/checkpoint-500", "/models/run-9/checkpoint-500", None),
+        ("outputs/model", "/opt/ml/model", None),
         ("", CACHED, None),
     ],
 )
@@ -41,6 +44,8 @@ def test_a_name_counts_where_it_tells(named, served, verdict):
         ("org/base", "abc", "org/other", False),
         ("/exporter/base", None, "/exporter/base/", True),
         ("models/base", None, "org/large", None),  # a relative path is no hub id
+        ("/exporter/tuned", None, "team/compiled", None),  # the artifact's own name says nothing
+        (".", None, "", None),
     ],
 )
 def test_an_artifact_counts_as_the_model_that_it_was_exported_from(exported, commit, named, verdict):

@@ -56,6 +56,17 @@ def test_a_local_base_that_cannot_be_compared_is_confirmed_only_by_being_served(
     assert [verdict(model, folder)[0] for model in (pickled, tiny_model())] == ["ok", "fail"]
 
 
+def test_an_artifact_stands_for_a_base_that_cannot_be_compared(adapter, copy_of, tmp_path):
+    to_pickle(pickled := copy_of())
+    export(options_for(pickled, *EMULATED, *ROOM), artifact := tmp_path / "artifact")
+    assert verdict(artifact, adapter(base_model_name_or_path=str(pickled)), *EMULATED)[0] == "ok"
+
+
+def test_naming_no_base_is_not_naming_the_working_folder(adapter, monkeypatch):
+    monkeypatch.chdir(adapter("merged"))
+    assert verdict(".", adapter(base_model_name_or_path=None))[0] == "fail"
+
+
 def test_a_local_base_is_compared_with_a_hub_model_once_that_is_downloaded(adapter, hub, copy_of, tiny_model):
     other = copy_of()
     edit_tensors(other, lambda tensors: {name: 2 * tensor for name, tensor in tensors.items()})

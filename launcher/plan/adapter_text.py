@@ -55,7 +55,11 @@ class AdapterTexts:
         """False if the ids cannot be compared before a tokenizer is converted."""
         own, served = self._of(source), self._served
         own.checkpoint.generation_config()
-        if set(own.files.paths) <= set(served.files.paths):
+        try:
+            served_paths = set(served.files.paths)
+        except SetupError:  # the check of the model's tokenizer says so, and sizing needs none
+            return True
+        if set(own.files.paths) <= served_paths:
             return True
         has_one_layout = self._options.tgi_router and not own.files.overrides_template
         if has_one_layout and self._layout(own) != self._layout(served):

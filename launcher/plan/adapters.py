@@ -13,17 +13,17 @@ from launcher.settings.options import Options, origin_of
 from shard.backends.profiles import profile_of
 from shard.checkpoint.adapter import ADAPTER_CONFIG, adapter_weights
 from shard.checkpoint.hub import HubAccess
-from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.source import Source
+from shard.checkpoint.tokenizer import tokenizer_names
 from shard.config import MAX_LORA_RANK, ShardConfig
 from shard.families import FAMILIES, Architecture
 from shard.files import some
 from shard.lora import open_adapters
 from shard.lora.adapter import refusal
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
-from shard.types import SetupError
+from shard.types import PLACEHOLDER_MODELS, SetupError
 
-_PLACEHOLDERS = ("tgi", "dummy")  # what clients send as `model`
 _SHOWN = 8
 
 
@@ -63,7 +63,8 @@ def own_tokenizers(
 
 
 def fetch_adapter(source: Source) -> None:
-    source.fetch([ADAPTER_CONFIG])
+    """With its tokenizer: offline, a file that was left out would pass for one that it does not have."""
+    source.fetch(filter(source.has, (ADAPTER_CONFIG, GENERATION_CONFIG, *tokenizer_names(source))))
     fetch_large_files(source, [adapter_weights(source)])
     if source.snapshot:
         source.snapshot.remember()
@@ -117,7 +118,7 @@ def check_room(
 def _check_names(options: Options) -> None:
     given = origin_of(options, "lora_adapters")
     taken = {
-        **dict.fromkeys(_PLACEHOLDERS, "a name that clients send for the base model"),
+        **dict.fromkeys(PLACEHOLDER_MODELS, "a name that clients send for the base model"),
         options.model_id or "": "the model's own id",
         **dict.fromkeys(options.served_model_name, f"also in {origin_of(options, 'served_model_name')}"),
     }

@@ -77,7 +77,6 @@ class TokenizerFiles:
         for path in vocabulary:
             read_bytes(path, 0)
         chatty = checkpoint.holder_of(*_TEMPLATE_FILES, SETTINGS) or source
-        named = [f"{_MORE_TEMPLATES}/{name}" for name in chatty.inside(_MORE_TEMPLATES).names()]
         # transformers reads chat_template.json only for a multimodal model's processor.
         is_text_only = text_config(checkpoint.spec.raw) is checkpoint.spec.raw
         is_overruled = is_text_only and chatty == settled and settings.get("chat_template")
@@ -86,7 +85,7 @@ class TokenizerFiles:
             folder=source.folder,
             vocabulary=vocabulary,
             side_files=[holder.path(name) for name, holder in holders.items() if holder.has(name)],
-            templates=chatty.fetch(filter(chatty.has, (*templates, *named))),
+            templates=chatty.fetch(filter(chatty.has, (*templates, *_more_templates(chatty)))),
             override=Path(override).expanduser().absolute() if override else None,
             code=settled.code() if runs_code else [],
             runs_code=runs_code,
@@ -140,6 +139,16 @@ class TokenizerFiles:
             home = self.override if "chat_template" in override else home
         named_templates(settings, home)
         return settings
+
+
+def tokenizer_names(source: Source) -> list[str]:
+    """Each of its files that may be part of a tokenizer, whichever model it is served with."""
+    names = (FAST, *_SLOW, "merges.txt", *SIDE_FILES, *_TEMPLATE_FILES, *_more_templates(source))
+    return list(filter(source.has, names))
+
+
+def _more_templates(source: Source) -> list[str]:
+    return [f"{_MORE_TEMPLATES}/{name}" for name in source.inside(_MORE_TEMPLATES).names()]
 
 
 def _vocabulary_names(source: Source, runs_code: bool) -> list[str]:

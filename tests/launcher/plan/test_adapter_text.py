@@ -8,11 +8,11 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from launcher.plan.preparation import prepare
+from launcher.plan.preparation import download_if_adapter, prepare
 from shard.text import Vocabulary
 from shard.types import SetupError
 from tests.support.adapters import options_for, verdict
-from tests.support.checkpoints import edit_json, served_dir
+from tests.support.checkpoints import config_only, edit_json, served_dir
 from tests.support.models import END_OF_TURN, EOS
 
 SETTINGS = "tokenizer_config.json"
@@ -78,6 +78,26 @@ def test_an_adapter_keeps_what_it_would_have_as_the_model(adapter, tiny_model, k
 
     assert texts(own) == texts(served_dir(folder)) != texts(served_dir(tiny_model()))
     assert Vocabulary.load(own).eos_ids == ({EOS, END_OF_TURN} if kind.startswith("end") else {EOS})
+
+
+@pytest.mark.parametrize("kind", ["template", "template file", "end by id", "opening"])
+def test_an_adapter_that_was_downloaded_alone_keeps_its_own_offline(
+    adapter, hub, tiny_model, monkeypatch, kind
+):
+    OWN[kind](folder := adapter(), tiny_model())
+    hub.publish("team/tuned", folder)
+
+    assert download_if_adapter(options_for("team/tuned"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    config = prepare(options_for(tiny_model(), "--lora-adapters", "mine=team/tuned")).config
+    assert config.adapter_tokenizers == (("mine", str(own_folders(tiny_model(), folder)["mine"])),)
+
+
+def test_adapters_are_sized_beside_a_config_alone(adapter, tiny_model, tmp_path):
+    model = config_only(tmp_path / "sizing", json.loads((tiny_model() / "config.json").read_text()))
+    status, text = verdict(model, adapter(base_model_name_or_path=str(model)))
+    assert status == "ok" and "mine (rank 4)" in text, text
 
 
 def test_adapters_that_were_trained_alike_share_a_folder(adapter, tiny_model):

@@ -51,7 +51,7 @@ class Vocabulary:
         body = [place for place, owner in enumerate(probe.sequence_ids) if owner is not None]
         self._opening: list[int] = probe.ids[: body[0]] if body else probe.ids
         self._closing: list[int] = probe.ids[body[-1] + 1 :] if body else []
-        self._word: list[int] = [probe.ids[body[-1]]] if body else []
+        self.word: list[int] = [probe.ids[body[-1]]] if body else []  # behind it, no space is dropped
         # The tokens on which a SentencePiece model falls back for a character that it lacks.
         spelt = {byte: tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
         self._byte_ids = {byte: id_ for byte, id_ in spelt.items() if id_ is not None}
@@ -161,14 +161,12 @@ class Vocabulary:
     def token(self, token_id: int, logprob: float) -> Token:
         """A token as it reads in the middle of a text, where a word has its leading space."""
         if (text := self._texts.get(token_id)) is None:
-            text = self._texts[token_id] = self.decode([*self._word, token_id])[
-                len(self.decode(self._word)) :
-            ]
+            text = self._texts[token_id] = self.decode([*self.word, token_id])[len(self.decode(self.word)) :]
         return Token(token_id, logprob, text, token_id in self.special_ids)
 
     def spellings(self, ids: Sequence[int]) -> Iterator[str]:
         """The texts of a prompt's tokens, as they would be if the model had generated them."""
-        stream = TextStream(self, self._word)
+        stream = TextStream(self, self.word)
         return (stream.push(id_, last=place == len(ids)) for place, id_ in enumerate(ids, 1))
 
     def as_first(self, token: Token) -> Token:

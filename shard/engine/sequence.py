@@ -8,7 +8,16 @@ from shard.backends.base import Logits
 from shard.engine.prompt_scores import PromptScores
 from shard.sampling.sampler import Choice, Sampler, Shortlist
 from shard.text import StopStrings, TextStream, Vocabulary
-from shard.types import FinishReason, GeneratedText, Generation, LogitsError, Request, RequestError, Token
+from shard.types import (
+    FinishReason,
+    GeneratedText,
+    Generation,
+    GrammarType,
+    LogitsError,
+    Request,
+    RequestError,
+    Token,
+)
 
 
 class Sequence:
@@ -38,10 +47,12 @@ class Sequence:
         self._max_new_tokens = max_new_tokens
         self.sampler = sampler
         self._vocabulary = vocabulary
-        self._stream = TextStream(vocabulary, prompt)
+        # A pattern has counted the first token's space, which a tokenizer drops at the start of a text.
+        context = vocabulary.word if request.sampling.grammar_type is GrammarType.REGEX else prompt
+        self._stream = TextStream(vocabulary, context)
         self._reported = 0
         self._stops = StopStrings(request.stop_sequences)
-        self._searched = TextStream(vocabulary, prompt)  # for stop strings; it runs ahead of the reports
+        self._searched = TextStream(vocabulary, context)  # for stop strings; it runs ahead of the reports
 
     @property
     def is_running(self) -> bool:

@@ -111,7 +111,10 @@ class Answering:
     def _answer(self) -> Answer:
         continues = self._body.continues and bool(self._body.messages[-1].text.strip())
         finder = CallFinder(self._heads, self._offer.is_binding) if self._heads and self._offer else None
-        opening = Opening(self._service.model.texts(self._options.adapter_id).vocabulary, continues)
+        # A pattern says for itself whether the text begins with a space.
+        has_pattern = (grammar := self._options.grammar) is not None and grammar.type == "regex"
+        vocabulary = self._service.model.texts(self._options.adapter_id).vocabulary
+        opening = Opening(vocabulary, continues or has_pattern)
         return Answer(opening, self._body.visible_text(), self._thinking(), finder)
 
     async def _follow(self, index: int, tell: Tell) -> None:

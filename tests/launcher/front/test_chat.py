@@ -1,15 +1,16 @@
 """What the OpenAI-style routes make of a model's output. Streamed and plain replies must agree."""
 
 import json
+import re
 import shutil
 
 import pytest
 from jsonschema import validate
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from shard.text import Vocabulary
 from tests.support.fronts import events, running_front
-from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete
+from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete, generate
 from tests.support.shards import scripted_shard
 
 CALL = '{"name": "weather", "parameters": {"city": "Rome"}}'
@@ -152,6 +153,30 @@ def test_a_recursive_schema_is_followed(scripted_front):
     schema = {"type": "object", "properties": {"next": link}, "required": ["next"]}
     client = scripted_front(nested)
     assert both_ways(client, response_format={"type": "json", "value": schema}) == (nested, "stop")
+
+
+@pytest.mark.parametrize("pattern", [" a", "a", " {2}a"])
+def test_a_sentencepiece_model_keeps_the_spaces_that_a_pattern_begins_with(tiny_model, tmp_path, pattern):
+    pieces = ["<unk>", "<s>", "</s>", "<|eot|>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    tokenizer.add_special_tokens(pieces[:4])
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    grammar = {"type": "regex", "value": pattern}
+    with scripted_shard(folder, [6]) as socket_path, running_front(socket_path, folder) as client:
+        texts = {both_ways(client, response_format=grammar)[0]}
+        for prompt in ("a", "a<|eot|>"):
+            reply = client.post(COMPLETIONS, json=complete(prompt, response_format=grammar))
+            texts.add(reply.json()["choices"][0]["text"])
+            texts.add(
+                client.post("/generate", json=generate(prompt, grammar=grammar)).json()["generated_text"]
+            )
+    assert [text for text in texts if not re.fullmatch(pattern, text)] == []
 
 
 def test_a_reply_on_a_sentencepiece_model_has_a_leading_space_only_if_it_continues(tiny_model, tmp_path):

@@ -17,7 +17,7 @@ IDENTIFYING_KEYS = frozenset({*_CACHE_KEYS, *_USER_KEYS, "metadata"})  # every b
 _SECRET = secrets.token_bytes(16)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Caller:
     """One for each request."""
 
@@ -25,6 +25,7 @@ class Caller:
     owners: tuple[Hashable, ...]  # its address, its user at that address, and the request itself
     reserve_output: Reserve
     displaced: "asyncio.Future[None]" = field(default_factory=asyncio.Future)  # once it has lost its place
+    has_output: bool = False  # then it is neither displaced nor refused a place
 
     @classmethod
     def of(cls, config: HttpConfig, address: str, body: object, reserve_output: Reserve) -> "Caller":

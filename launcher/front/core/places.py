@@ -13,7 +13,6 @@ from launcher.front.core.errors import overloaded
 class Claim:
     caller: Caller
     count: int
-    has_output: bool = False  # then it is never displaced
 
 
 class Places:
@@ -27,7 +26,7 @@ class Places:
 
     @contextmanager
     def hold(self, caller: Caller, count: int = 1) -> Iterator[Claim]:
-        if (lacking := self._taken + count - self.most) > 0:
+        if not caller.has_output and (lacking := self._taken + count - self.most) > 0:
             for loser in self._losers(caller, count, lacking):
                 self.resize(loser, 0)
                 if not loser.caller.displaced.done():
@@ -56,17 +55,18 @@ class Places:
     def _losers(self, caller: Caller, count: int, lacking: int) -> list[Claim]:
         held, losers = self._held.copy(), []
         held.update(dict.fromkeys(caller.owners, count))
-        candidates = [claim for claim in reversed(self._claims) if not claim.has_output]
+        candidates = [claim for claim in reversed(self._claims) if not claim.caller.has_output]
 
-        def is_better_off(claim: Claim) -> bool:
-            """Even without this claim, and at the widest level at which the two callers differ."""
-            for theirs, ours in zip(claim.caller.owners, caller.owners, strict=True):
-                if theirs != ours:
-                    return held[theirs] - claim.count >= held[ours]
-            return False
+        def lead_of(other: Caller) -> int:
+            """In places, at the widest level at which the two callers differ."""
+            levels = zip(other.owners, caller.owners, strict=True)
+            return next((held[theirs] - held[ours] for theirs, ours in levels if theirs != ours), 0)
 
+        # A request that has begun cannot be displaced, so to a caller with fewer it counts as one place.
+        begun = {claim.caller for claim in self._claims if claim.caller.has_output}
+        lacking -= sum(held[other.owners[-1]] - 1 for other in begun if lead_of(other) > 0)
         while lacking > 0:
-            if not (candidates := [*filter(is_better_off, candidates)]):
+            if not (candidates := [claim for claim in candidates if lead_of(claim.caller) >= claim.count]):
                 raise overloaded()
             loser = max(candidates, key=lambda claim: [held[owner] for owner in claim.caller.owners[:-1]])
             candidates.remove(loser)

@@ -159,7 +159,7 @@ class RunQueue:
 
     def _count_text(self, run: Run, order: _Order, generation: Generation) -> None:
         """What was reserved allows for ordinary tokens, and a request can ask for only the longest."""
-        order.claim.has_output = True
+        order.claim.caller.has_output = True
         order.text_bytes += sum(
             len(each.text.encode()) for each in (generation.token, *generation.top_tokens)
         )

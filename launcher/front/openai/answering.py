@@ -121,10 +121,11 @@ class Answering:
         if await self._read(index, tell, must_think=bool(self._options.grammar_after)):
             return
         # The grammar waits for the end of thinking that never began, so the answer starts again under it.
-        seed = self.runs[index].request.sampling.seed
+        first = self.runs[index].request
         embedding = self._offer.embedding(self._prompt.calls) if self._offer else None
-        again = {"grammar_after": "", "embedding": embedding, "n": 1, "seed": seed}
-        options = self._options.model_copy(update=again)
+        again = {"grammar_after": "", "embedding": embedding, "n": 1}
+        as_before = {"seed": first.sampling.seed, "max_new_tokens": first.max_new_tokens}
+        options = self._options.model_copy(update=again | as_before)
         async with self._service.start(
             self._caller, [self._prompt.text], options, add_special_tokens=False
         ) as [run]:

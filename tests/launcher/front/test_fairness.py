@@ -13,6 +13,7 @@ from tests.support.http_cases import CHATS, COMPLETIONS, chat, complete
 from tests.support.shards import wait_until
 
 SHORT = complete("hi", max_tokens=2)
+FIRST_TOKENS = "neuron_shard_time_to_first_token_seconds_count"
 
 
 @pytest.fixture
@@ -98,6 +99,36 @@ def test_when_all_places_are_taken_the_caller_with_most_loses_its_newest(gated_f
         backend.allow()
         assert [reply.result().status_code for reply in replies] == [200, 200]
         assert [each.recv(12)[-3:] for each in connections] == [b"200", b"200", b"429", b"429"]
+
+
+@pytest.mark.parametrize("choices", [[8], [4, 4]])
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.2"])
+def test_choices_that_have_begun_cannot_keep_all_the_places(gated_front, pool, choices, address):
+    client, backend = gated_front(16, max_concurrent_requests=8)
+    with ExitStack() as stack:
+        for begun, n in enumerate(choices, 1):
+            backend.hold()
+            stack.enter_context(start_request(client, COMPLETIONS, complete(n=n, max_tokens=1500)))
+            wait_until(lambda: metric(client, "tgi_request_count") == begun)  # noqa: B023
+            backend.allow(30)
+            wait_until(lambda: metric(client, FIRST_TOKENS) == n * begun)  # noqa: B023
+        other = stack.enter_context(from_address(client, address))
+        assert status_within(10, other, backend, pool) == 200
+        assert client.post(COMPLETIONS, json=complete(n=8)).status_code == 429
+
+
+def test_choices_that_start_again_under_their_grammar_are_not_refused(gated_front, pool):
+    client, backend = gated_front(3, max_concurrent_requests=4, reasoning=True)
+    body = chat(n=4, response_format={"type": "regex", "value": "[a-z]{20}"})
+    backend.hold()
+    with start_request(client, COMPLETIONS, complete(max_tokens=1500)):
+        assert backend.waiting.wait(60)
+        asking = pool.submit(client.post, CHATS, json=body)
+        wait_until(lambda: metric(client, "tgi_queue_size") == 4)
+        backend.allow()
+        reply = asking.result()
+    assert reply.status_code == 200, reply.text
+    assert [choice["message"]["content"].isalpha() for choice in reply.json()["choices"]] == [True] * 4
 
 
 LONG_SLOTS = {"max_batch_size": 64, "max_total_tokens": 2048}

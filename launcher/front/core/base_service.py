@@ -28,7 +28,7 @@ class BaseService:
         self.health = health
         self.metrics = metrics
         self.memory = MemoryBudget(memory_bytes)
-        self.output_budget = MemoryBudget(output_bytes)
+        self.output_budget = MemoryBudget(output_bytes, beside_largest=True)
         self.places = Places(config.max_concurrent_requests)
         self.tracing = (
             Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None

@@ -12,10 +12,16 @@ Reserve = Callable[[int], None]
 
 
 class MemoryBudget:
-    """Large requests share `size` bytes. Small ones have as much again, so that they still get in."""
+    """Large requests share `size` bytes. Small ones have as much again, so that they still get in.
 
-    def __init__(self, size: int) -> None:
+    One large request is not counted, so that any fits an idle server: the one that asks or, with
+    `beside_largest`, the largest, which then cannot keep the others out.
+    """
+
+    def __init__(self, size: int, beside_largest: bool = False) -> None:
         self._size = size
+        self._beside_largest = beside_largest
+        self._shares: dict[Reserve, int] = {}
         self._held = {False: 0, True: 0}  # by whether they are large
 
     @contextmanager
@@ -25,14 +31,16 @@ class MemoryBudget:
         def reserve(more: int) -> None:
             nonlocal own
             was_large, is_large = own > _LARGE_BYTES, own + more > _LARGE_BYTES
-            # Only the others' bytes count, so that any one request fits an idle server.
-            if self._held[is_large] - own * (was_large == is_large) > self._size:
+            counted = self._held[is_large] - own * (was_large == is_large)
+            if is_large and self._beside_largest:
+                counted -= max(max(self._shares.values(), default=0) - (own + more), 0)
+            if counted > self._size:
                 raise ApiError(429, "overloaded", "Model is overloaded: too many large requests are open")
             self._held[was_large] -= own
-            own += more
+            self._shares[reserve] = own = own + more
             self._held[is_large] += own
 
         try:
             yield reserve
         finally:
-            self._held[own > _LARGE_BYTES] -= own
+            self._held[own > _LARGE_BYTES] -= self._shares.pop(reserve, 0)

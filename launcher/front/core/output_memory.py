@@ -47,11 +47,13 @@ class OutputMemory:
                 f"the reply's {len(runs)} sequences may have {tokens} tokens{such}, and the limit is {most}: "
                 "ask for fewer choices, tokens or logprobs, or split the request"
             )
-        if len(runs) > 1:  # single sequences are bounded by their places
+        if len(runs) > 1:
             reserve(tokens * per_token)
+        elif parameters.decoder_input_details:  # these come far faster than generated tokens, read or not
+            reserve(repeated * (1 + runs[0].request.prefill_top_tokens) * BYTES_PER_LOGPROB)
 
     def too_much_text(self) -> ApiError:
         return invalid(
-            f"the reply has passed the limit of {self.most_text_bytes} bytes of text: "
+            f"the reply passes the limit of {self.most_text_bytes} bytes of text: "
             "ask for fewer choices, tokens or logprobs, or split the request"
         )

@@ -48,13 +48,13 @@ class Service(BaseService):
         )
         self._client = client
         self._preparation = Preparation(config, self.model, self.limits, self._workers)
-        self._output = OutputMemory(config, self.limits)
+        self.output = OutputMemory(config, self.limits)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with super().running(), AsyncExitStack() as stack:
             replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
-            queue = RunQueue(self, replicas or [self._client], self.limits, self._output)
+            queue = RunQueue(self, replicas or [self._client], self.limits, self.output)
             self.queue = stack.enter_context(closing(queue))
             yield
 
@@ -75,7 +75,7 @@ class Service(BaseService):
         places = self.queue.places_for(self._preparation.check(prompts, parameters))
         with self.places.hold(caller, places) as claim:
             runs = await self._preparation.runs(prompts, parameters, add_special_tokens)
-            self._output.fit(runs, parameters, caller.reserve_output)
+            self.output.fit(runs, parameters, caller.reserve_output)
             with self.queue.running(runs, claim, arrived_at):
                 yield runs
 

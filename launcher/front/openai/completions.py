@@ -30,7 +30,12 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
         )
     head = envelope("text_completion", "cmpl", service.model.answering(body.model))
     vocabulary = service.model.texts(options.adapter_id).vocabulary
-    choices = [_Choice(body, vocabulary) for _ in range(len(prompts) * body.n)]
+    echoes = [""] * len(prompts)
+    if body.echo:
+        echoes = await service.compute(document.size, partial(_texts, prompts, vocabulary))
+    if body.n * sum(len(echo.encode()) for echo in echoes) > service.output.most_text_bytes:
+        raise service.output.too_much_text()
+    choices = [_Choice(body, echo) for echo in echoes for _ in range(body.n)]
 
     def counts(runs: Sequence[Run]) -> Usage:
         return usage(runs, body.n, sum(choices[run.index].tokens for run in runs))
@@ -67,10 +72,10 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
 
 
 class _Choice:
-    def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
+    def __init__(self, body: CompletionBody, echo: str) -> None:
         self.tokens = 0
         self._body = body
-        self._vocabulary = vocabulary
+        self._echo = echo
         self._visible = body.visible_text()
         self._offset = 0
 
@@ -80,7 +85,7 @@ class _Choice:
         tokens: list[Token] = []
         rivals: list[Sequence[Token]] = []
         if self._body.echo and not self.tokens:
-            text = run.request.inputs or self._vocabulary.decode(run.request.input_ids)
+            text = self._echo
             tokens += generations[0].prefill_tokens
             rivals += [(), *generations[0].prefill_top_tokens]
             rivals = (rivals + [()] * len(tokens))[: len(tokens)]
@@ -114,6 +119,10 @@ def _prompts(body: CompletionBody, most: int) -> Sequence[Prompt]:
         cause = f"Number of prompts exceeds the maximum allowed batch size of {most}"
         raise ApiError(422, "batch size exceeded", cause)
     return body.prompts
+
+
+def _texts(prompts: Sequence[Prompt], vocabulary: Vocabulary) -> list[str]:
+    return [prompt if isinstance(prompt, str) else vocabulary.decode(prompt) for prompt in prompts]
 
 
 def envelope(kind: str, id_prefix: str, model: str) -> Envelope:

@@ -1,12 +1,15 @@
 """One caller cannot keep the places, the slots or the memory from the others."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from threading import Event
 
 import pytest
 
 from launcher.front.core import output_memory, service
+from launcher.front.core.reply_writer import Reply
 from shard.wire import codec
 from tests.support.fronts import events, from_address, metric, start_request
 from tests.support.http_cases import CHATS, COMPLETIONS, chat, complete
@@ -170,6 +173,15 @@ def test_a_reply_of_unusually_long_tokens_is_stopped(reusing_front, monkeypatch)
     assert client.post(COMPLETIONS, json=SHORT).status_code == 200
 
 
+@pytest.mark.parametrize("prompt", ["q" * 100, [*range(104, 204)]], ids=["text", "ids"])
+def test_echoes_of_unusually_long_tokens_are_refused_at_once(reusing_front, monkeypatch, prompt):
+    monkeypatch.setattr(output_memory, "_TEXT_SHARE", output_memory.LEAST_OUTPUT_BYTES // 500)
+    client, backend = reusing_front()
+    reply = client.post(COMPLETIONS, json=complete(prompt, n=8, echo=True, max_tokens=0))
+    assert reply.status_code == 422 and "limit of 500 bytes of text" in reply.text and not backend.calls
+    assert client.post(COMPLETIONS, json=complete(prompt, echo=True, max_tokens=0)).status_code == 200
+
+
 def test_requests_with_many_choices_share_a_budget_that_others_do_not_need(gated_front, monkeypatch):
     monkeypatch.setattr(service, "LEAST_OUTPUT_BUDGET", 0)
     client, backend = gated_front()
@@ -179,6 +191,36 @@ def test_requests_with_many_choices_share_a_budget_that_others_do_not_need(gated
         assert client.post(COMPLETIONS, json=large).status_code == 429
         for body in (SHORT, SHORT | {"n": 2}, complete(max_tokens=200, logprobs=5)):
             assert client.post(COMPLETIONS, json=body).status_code == 200
+
+
+def test_the_largest_reply_alone_does_not_use_up_the_budget(gated_front, monkeypatch):
+    monkeypatch.setattr(service, "LEAST_OUTPUT_BUDGET", 0)
+    client, backend = gated_front()
+    with start_request(client, COMPLETIONS, complete(n=128, max_tokens=1000, logprobs=1)):
+        assert backend.waiting.wait(60)
+        reply = client.post(COMPLETIONS, json=complete(n=2, max_tokens=30, logprobs=5))
+        assert reply.status_code == 200, reply.text
+
+
+def test_echoed_logprobs_count_until_they_are_read(reusing_front, monkeypatch):
+    monkeypatch.setattr(service, "LEAST_OUTPUT_BUDGET", 0)
+    client, _ = reusing_front(max_concurrent_requests=4)  # for a budget of 0.5 MB
+    body, written, is_read = complete([5] * 700, echo=True, logprobs=5), Event(), Event()
+    json_parts = Reply.json_parts
+
+    async def to_a_slow_reader(*given):
+        if not written.is_set():
+            written.set()
+            await asyncio.to_thread(is_read.wait, 60)
+        await json_parts(*given)
+
+    monkeypatch.setattr(Reply, "json_parts", to_a_slow_reader)
+    with start_request(client, COMPLETIONS, body):
+        assert written.wait(60)
+        status = client.post(COMPLETIONS, json=body).status_code
+        is_read.set()
+    assert status == 429
+    wait_until(lambda: client.post(COMPLETIONS, json=body).status_code == 200)
 
 
 def test_no_step_carries_the_logprobs_of_a_whole_prompt(reusing_front, monkeypatch):

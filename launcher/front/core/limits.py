@@ -32,4 +32,5 @@ LEAST_OUTPUT_BYTES = 200_000_000  # of one request
 LEAST_OUTPUT_BUDGET = 64_000_000  # of the others, beside it
 BYTES_PER_TOKEN = 80
 BYTES_PER_LOGPROB = 200
+BYTES_PER_PROMPT_LOGPROB = 350  # these are kept as records, not in columns
 BYTES_TO_LIST_A_LOGPROB = 700  # more, while its choice is turned into JSON

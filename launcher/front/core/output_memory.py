@@ -7,6 +7,7 @@ from launcher.front.core.bodies import Options, Parameters
 from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.limits import (
     BYTES_PER_LOGPROB,
+    BYTES_PER_PROMPT_LOGPROB,
     BYTES_PER_TOKEN,
     BYTES_TO_LIST_A_LOGPROB,
     LEAST_OUTPUT_BYTES,
@@ -32,6 +33,8 @@ class OutputMemory:
         if parameters.lists_tokens:
             rounds = len(runs) if isinstance(parameters, Options) else 1  # choices are listed one at a time
             per_logprob = BYTES_PER_LOGPROB + BYTES_TO_LIST_A_LOGPROB // rounds
+            if parameters.decoder_input_details:
+                per_logprob = max(per_logprob, BYTES_PER_PROMPT_LOGPROB)
             per_token = (1 + parameters.top_n_tokens) * per_logprob
         repeats_prompt = parameters.decoder_input_details or parameters.return_full_text
         repeated = sum(run.input_length for run in runs) if repeats_prompt else 0
@@ -50,7 +53,7 @@ class OutputMemory:
         if len(runs) > 1:
             reserve(tokens * per_token)
         elif parameters.decoder_input_details:  # these come far faster than generated tokens, read or not
-            reserve(repeated * (1 + runs[0].request.prefill_top_tokens) * BYTES_PER_LOGPROB)
+            reserve(repeated * (1 + runs[0].request.prefill_top_tokens) * BYTES_PER_PROMPT_LOGPROB)
 
     def too_much_text(self) -> ApiError:
         return invalid(

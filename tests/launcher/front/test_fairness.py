@@ -148,6 +148,12 @@ def test_a_reply_that_would_not_fit_in_memory_is_refused_at_once(reusing_front, 
     assert not backend.calls
 
 
+def test_echoed_logprobs_count_for_more_than_generated_ones(reusing_front):
+    client, backend = reusing_front()
+    reply = client.post(COMPLETIONS, json=complete([5] * 750, n=128, echo=True, logprobs=5, max_tokens=0))
+    assert reply.status_code == 422 and "the limit is 95238" in reply.text and not backend.calls
+
+
 @pytest.fixture
 def least_memory(monkeypatch):
     """A request may take what one sequence may: 1536 tokens with 6 logprobs each, or 8.3 MB."""

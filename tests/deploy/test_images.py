@@ -160,7 +160,9 @@ def test_ecs_serves_on_the_tasks_port_and_its_health_check_tells(run_image):
     path = f"{sysconfig.get_path('scripts')}:{os.defpath}"
     with run_image(CPU, **env) as (server, first):
         server.wait_for_log("Starting the shard")
-        shard = wait_for(first.children, "the shard")[-1]
+        [shard] = wait_for(
+            lambda: [each for each in first.children() if "shard" in each.cmdline()], "the shard"
+        )
         shard.suspend()
         assert inside(first, *check, env=clean_environment(**CPU.env, PATH=path)).returncode == 1
         shard.resume()

@@ -48,6 +48,12 @@ def cache_root() -> Path:
     return preferred if is_writable(preferred) else _stand_in(preferred)
 
 
+def _folder_for(kind: str) -> Path:
+    """Where new entries go. In a cache that users share, the first of them may own this folder."""
+    folder = cache_root() / kind
+    return folder if not os.path.lexists(folder) or is_writable(folder) else _stand_in(folder) / kind
+
+
 @functools.cache
 def _stand_in(preferred: Path) -> Path:
     try:
@@ -66,7 +72,7 @@ def _stand_in(preferred: Path) -> Path:
 
 def private_folder(kind: str) -> Path:
     """For a library that keeps copies of a model's files, and would let every user read them."""
-    folder = cache_root() / kind / f"u{os.getuid()}"
+    folder = _folder_for(kind) / f"u{os.getuid()}"
     folder.mkdir(OWNER.folder_mode, parents=True, exist_ok=True)
     return folder
 
@@ -109,11 +115,12 @@ def entry(
     public, private = names = _names(key, maker)
     if found := _find(kind, names, is_sound):
         return found
-    is_public = is_public and not _is_another_users(cache_root() / kind / public)
-    folder = cache_root() / kind / (public if is_public else private)
+    parent = _folder_for(kind)
+    is_public = is_public and not _is_another_users(parent / public)
+    folder = parent / (public if is_public else private)
     staging = folder.with_name(f"{folder.name}.partial")
     try:
-        folder.parent.mkdir(exist_ok=True)
+        parent.mkdir(exist_ok=True)
         lock_file = folder.with_name(f"{folder.name}.lock")
         lock_file.touch(0o666 if is_public else OWNER.file_mode)
         with lock_file.open("a") as lock:
@@ -153,8 +160,8 @@ def _names(key: str, maker: Maker) -> tuple[str, str]:
 
 def _find(kind: str, names: Iterable[str], is_sound: Callable[[Path], bool]) -> Path | None:
     """A cache that cannot be written, such as one baked into an image, is still read."""
-    roots = dict.fromkeys((preferred_root(), cache_root()))
-    folders = (root / kind / name for root in roots for name in names)
+    parents = dict.fromkeys((preferred_root() / kind, _folder_for(kind)))
+    folders = (parent / name for parent in parents for name in names)
     return next((folder for folder in folders if _is_whole(folder) and is_sound(folder)), None)
 
 

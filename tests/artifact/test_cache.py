@@ -149,6 +149,22 @@ def test_a_cache_that_cannot_be_written_gives_way_to_a_private_temporary_one(tmp
     assert any("file/cache cannot be written" in line for line in logs)
 
 
+def test_a_shared_cache_serves_a_user_who_may_not_write_the_folders_that_another_made(
+    machine, tmp_path, monkeypatch
+):
+    shared = cache.entry("kind", "shared", fill, is_public=True)
+    cache.private_folder("modules")
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    monkeypatch.setattr(cache, "is_writable", lambda folder: folder == machine.cache)  # no mode stops root
+
+    own = cache.entry("kind", "own", fill)
+
+    assert temporary in own.parents and temporary in cache.private_folder("modules").parents
+    assert cache.entry("kind", "own", lambda _: pytest.fail("built again")) == own
+    assert cache.entry("kind", "shared", fill, is_public=True) == shared
+
+
 @pytest.mark.parametrize("writer", ["python", "tokenizers", "a child"])
 def test_a_full_disk_is_named_whoever_meets_it(writer, machine):
     def build(folder):

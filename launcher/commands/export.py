@@ -1,15 +1,18 @@
 """`neuron-shard export`: a self-contained folder of weights, tokenizer and NEFFs, whole or not at all."""
 
+import contextlib
 import fcntl
 import itertools
 import os
 import shlex
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from loguru import logger
 
+from launcher.plan.model_folder import download
 from launcher.plan.originals import originals, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
@@ -41,7 +44,7 @@ class _Contents:
     manifest: Manifest  # with no files yet
     files: dict[str, Path]
     readers: Readers
-    originals: dict[Path, object]  # each with its identity from before the compiling
+    originals: dict[Path, object]  # each with its identity from before anything was made of it
 
     def check_unchanged(self) -> None:
         """A trainer may have saved again meanwhile, and the artifact would mix two models."""
@@ -91,8 +94,9 @@ def _gather(
     needs_room: bool = True,
 ) -> _Contents:
     """Downloads, converts and compiles whatever the cache lacks."""
-    model_dir = planner.servable_folder(checkpoint)
+    download(checkpoint, planner.options.trust_remote_code)
     before = {path: _identity(path) for path in originals(checkpoint, planner.options)}
+    model_dir = planner.servable_folder(checkpoint)
     readers = readers_of(checkpoint, planner.options, destination)
     config = replace(config, model_dir=str(model_dir))
     files = _model_files(checkpoint, model_dir)
@@ -150,8 +154,7 @@ def _update(
         )
     try:
         store.mkdir(parents=True, exist_ok=True)
-        with (store / f".{link.name}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # so that the export that began last has the last word
+        with _locked(store / f".{link.name}.lock"):  # so that the export that began last has the last word
             artifact = _stored(_gather(planner, checkpoint, config, workers, store, needs_room=False), store)
             draft = store / f".{link.name}.link"
             draft.unlink(missing_ok=True)
@@ -170,14 +173,22 @@ def _stored(contents: _Contents, store: Path) -> Path:
     name = cache.digest([asdict(manifest), asdict(contents.readers), maker.state()])
     # One that someone has changed stays as it is, and the next name is taken.
     folders = (store / (f"{name}-{number}" if number else name) for number in itertools.count())
-    folder = next(each for each in folders if not each.exists() or _holds(each, manifest))
-    if folder.exists():
-        logger.info(f"{folder} is there already, with the same weights, settings and code")
-        return folder
-    with whole_or_absent(folder) as made:
-        check_space("The artifact", contents.files.values(), made.folder, _MAKE_ROOM)
-        _write(made, contents, folder)
+    with _locked(store / ".lock"):  # the export of another link may be writing the same artifact
+        folder = next(each for each in folders if not each.exists() or _holds(each, manifest))
+        if folder.exists():
+            logger.info(f"{folder} is there already, with the same weights, settings and code")
+            return folder
+        with whole_or_absent(folder) as made:
+            check_space("The artifact", contents.files.values(), made.folder, _MAKE_ROOM)
+            _write(made, contents, folder)
     return folder
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _holds(folder: Path, manifest: Manifest) -> bool:

@@ -6,12 +6,13 @@ import signal
 
 import pytest
 
+from launcher.plan import model_folder
 from launcher.plan.planner import Planner
 from launcher.process.signals import Interrupted
 from shard.artifact.integrity import UNFINISHED
 from shard.artifact.manifest import MANIFEST
 from shard.types import SetupError
-from tests.support.checkpoints import assert_says, edit_tensors, plan, refusal
+from tests.support.checkpoints import assert_says, edit_tensors, plan, refusal, to_pickle
 
 pytestmark = pytest.mark.slow
 
@@ -139,3 +140,17 @@ def test_weights_that_are_saved_again_during_the_export_stop_it(copy_of, exporte
     with pytest.raises(SetupError, match="model.safetensors changed during the export"):
         exported(model, "out/artifact")
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_weights_that_are_saved_again_while_they_are_converted_stop_it(copy_of, exported, monkeypatch):
+    to_pickle(model := copy_of())
+    to_pickle(later := copy_of(name="later"), lambda tensors: {k: -v for k, v in tensors.items()})
+    convert = model_folder.run_child
+
+    def convert_as_the_trainer_saves(*job):
+        convert(*job)
+        shutil.copy(later / "pytorch_model.bin", model)
+
+    monkeypatch.setattr(model_folder, "run_child", convert_as_the_trainer_saves)
+    with pytest.raises(SetupError, match="pytorch_model.bin changed during the export"):
+        exported(model)

@@ -1,10 +1,14 @@
 """`export --update`: an artifact is reused only if the same weights, settings and code made it."""
 
+import fcntl
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from launcher.commands.export import export
+from shard.artifact.output import Output
 from shard.artifact.provenance import Maker
 from shard.types import SetupError
 from tests.support.checkpoints import assert_serves_like, edit_json, edit_tensors, options, plan, snapshot
@@ -82,6 +86,33 @@ def test_an_artifact_that_was_deleted_is_written_again(updated, tiny_model):
     shutil.rmtree(updated(tiny_model()))
 
     assert_serves_like(plan(updated(tiny_model())).config, tiny_model())
+
+
+def test_a_second_link_waits_for_the_artifact_that_another_export_is_writing(
+    updated, tiny_model, tmp_path, monkeypatch
+):
+    same, other = options(tiny_model(), dtype="float32"), tmp_path / "out/other"
+    copy, flock, started, has_come = Output.copy, fcntl.flock, [], threading.Event()
+
+    def flock_and_tell(file, operation):
+        try:
+            flock(file, operation | fcntl.LOCK_NB)
+        except BlockingIOError:
+            has_come.set()
+            flock(file, operation)
+
+    def copy_once_the_second_has_come(*given):
+        if not started:
+            started.append(pool.submit(export, same, other, update=True))
+            assert has_come.wait(60)
+        return copy(*given)
+
+    monkeypatch.setattr(fcntl, "flock", flock_and_tell)
+    monkeypatch.setattr(Output, "copy", copy_once_the_second_has_come)
+    with ThreadPoolExecutor(1) as pool:
+        first = updated(tiny_model())
+
+    assert (started[0].result(), other.resolve()) == (0, first)
 
 
 @pytest.mark.parametrize("kind", ["file", "folder", "link"])

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from launcher.process.model_files import Stamps, adapter_files, files_in
 from launcher.process.private_folder import MAKE_ROOM
-from shard.checkpoint.adapter import ADAPTER_CONFIG
 from shard.config import ShardConfig
-from shard.files import read_json, write_json
 from shard.replicas.held_files import HASHED_AT_ONCE, HeldFile, sha256_of
 from shard.types import SetupError
 
@@ -63,29 +61,26 @@ class PinnedModel:
         if not self._reloads:
             return config
         adapters = tuple(
-            (name, self._copy_adapter(source, f"adapter-{number}"))
+            (name, str(self._copy(adapter_files(source), f"adapter-{number}")))
             for number, (name, source) in enumerate(config.lora_adapters)
         )
         compiled_dir = config.compiled_dir and self._mirror(config.compiled_dir, "compiled")
         return replace(config, lora_adapters=adapters, compiled_dir=compiled_dir)
 
     def _mirror(self, source: str, name: str) -> str:
-        (target := self._folder / name).mkdir(0o700)
-        for path in files_in(source):
-            if path.suffix not in _LARGE:
-                _copy(path, target)
-            elif self._reloads:
+        paths = files_in(source)
+        target = self._copy([path for path in paths if path.suffix not in _LARGE], name)
+        for path in paths:
+            if path.suffix in _LARGE and self._reloads:
                 (target / path.name).symlink_to(f"/dev/fd/{self._hold(path)}")
         return str(target)
 
-    def _copy_adapter(self, source: str, name: str) -> str:
+    def _copy(self, paths: list[Path], name: str) -> Path:
         (target := self._folder / name).mkdir(0o700)
-        for path in adapter_files(source):
-            _copy(path, target)
-        # The first load checks its base. Later, the folder of that name may hold other weights than ours.
-        settings = read_json(target / ADAPTER_CONFIG)
-        write_json(target / ADAPTER_CONFIG, settings | {"base_model_name_or_path": None})
-        return str(target)
+        for path in paths:
+            (target / path.name).touch(0o600)
+            shutil.copyfile(path, target / path.name)
+        return target
 
     def _hold(self, path: Path) -> int:
         with path.open("rb") as file:
@@ -96,8 +91,3 @@ class PinnedModel:
     def _close(self) -> None:
         for descriptor, _ in self._opened:
             os.close(descriptor)
-
-
-def _copy(path: Path, folder: Path) -> None:
-    (folder / path.name).touch(0o600)
-    shutil.copyfile(path, folder / path.name)

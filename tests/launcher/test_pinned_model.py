@@ -3,6 +3,7 @@ import shutil
 import signal
 import stat
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,15 @@ def test_a_full_disk_is_explained(pin, monkeypatch):
     monkeypatch.setattr(shutil, "copyfile", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(SetupError, match=r"No space left.*TMPDIR"):
         pin()
+
+
+def test_only_the_folders_of_dead_launchers_are_cleared_away(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (users := tmp_path / "served-model-v2").mkdir()
+    with private_folder() as live:
+        dead = shutil.copytree(live, tmp_path / "served-model-dead")
+        with private_folder():
+            assert [each.exists() for each in (users, live, dead)] == [True, True, False]
 
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])

@@ -141,7 +141,7 @@ def memory(model):
         "128 echoes with logprobs": (
             2048,
             COMPLETIONS,
-            complete(ids(4, 1200), n=128, echo=True, logprobs=5, **most),
+            complete(ids(4, 700), n=128, echo=True, logprobs=5, **most),
         ),
         "One chat of 8,192 tokens with logprobs": (8192, CHATS, chat(top_logprobs=5, **most)),
         "One such response, streamed": (

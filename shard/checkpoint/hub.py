@@ -8,7 +8,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from shard.artifact.cache import cache_root, is_writable
+from shard.artifact.cache import cache_root, is_writable, private_folder
 from shard.environment import variable
 from shard.files import some
 from shard.types import SetupError
@@ -122,7 +122,7 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
         cache = cache_root() / "hub"
     if cache != Path(constants.HF_HOME, "hub") and not variable("HF_HOME"):
         # Xet keeps chunks and logs under the home folder, wherever the downloads themselves go.
-        os.environ.setdefault("HF_XET_CACHE", str(cache_root() / "xet"))
+        os.environ.setdefault("HF_XET_CACHE", str(private_folder("xet")))
     files = frozenset(sibling.rfilename for sibling in info.siblings or ())
     if info.private and is_writable(cache):
         _storage(cache, repository).mkdir(mode=0o700, exist_ok=True)

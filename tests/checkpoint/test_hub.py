@@ -155,7 +155,8 @@ def test_xets_cache_leaves_the_home_folder_with_the_downloads(
     monkeypatch.delenv("HF_HOME", raising=False)
     plan(NAME, hub_cache=str(tmp_path / "elsewhere"))
 
-    assert os.environ["HF_XET_CACHE"] == str(machine.cache / "xet")
+    chunks = Path(os.environ["HF_XET_CACHE"])  # some builds keep copies of the weights there
+    assert (chunks.parent, chunks.stat().st_mode & 0o777) == (machine.cache / "xet", 0o700)
 
 
 def test_a_hub_that_fails_after_its_listing_is_not_taken_for_a_download(hub, tiny_model):

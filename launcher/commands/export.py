@@ -12,8 +12,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from launcher.plan.model_folder import download
-from launcher.plan.originals import originals, readers_of
+from launcher.plan.originals import Watch, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
 from launcher.settings.options import Options
@@ -29,7 +28,7 @@ from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import check_space, some
+from shard.files import check_space
 from shard.logs import phase
 from shard.types import SetupError
 
@@ -44,14 +43,7 @@ class _Contents:
     manifest: Manifest  # with no files yet
     files: dict[str, Path]
     readers: Readers
-    originals: dict[Path, object]  # each with its identity from before anything was made of it
-
-    def check_unchanged(self) -> None:
-        """A trainer may have saved again meanwhile, and the artifact would mix two models."""
-        if changed := [str(path) for path, before in self.originals.items() if _identity(path) != before]:
-            raise SetupError(
-                f"{some(changed)} changed during the export", "export again once nothing writes to the model."
-            )
+    watch: Watch
 
 
 def export(
@@ -94,8 +86,7 @@ def _gather(
     needs_room: bool = True,
 ) -> _Contents:
     """Downloads, converts and compiles whatever the cache lacks."""
-    download(checkpoint, planner.options.trust_remote_code)
-    before = {path: _identity(path) for path in originals(checkpoint, planner.options)}
+    watch = Watch(checkpoint, planner.options)
     model_dir = planner.servable_folder(checkpoint)
     readers = readers_of(checkpoint, planner.options, destination)
     config = replace(config, model_dir=str(model_dir))
@@ -111,13 +102,8 @@ def _gather(
         files={},
         merged_into=checkpoint.merged_into,
     )
-    contents = _Contents(manifest, files, readers, before)
-    contents.check_unchanged()
-    return contents
-
-
-def _identity(path: Path) -> object:
-    return cache.identity([path]) if path.exists() else None
+    watch.check_unchanged()
+    return _Contents(manifest, files, readers, watch)
 
 
 def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
@@ -130,7 +116,7 @@ def _write(made: Output, contents: _Contents, output: Path) -> None:
     made.readers = contents.readers
     with phase(f"Writing {output}"), tempfile.TemporaryDirectory(prefix="neuron-shard-") as scratch:
         records = {name: made.copy(path, name) for name, path in contents.files.items()}
-        contents.check_unchanged()
+        contents.watch.check_unchanged()
         replace(contents.manifest, files=records).write(manifest := Path(scratch, MANIFEST))
         for name in (SEAL, MANIFEST):
             made.copy(manifest, name)
@@ -167,7 +153,7 @@ def _update(
 def _stored(contents: _Contents, store: Path) -> Path:
     with phase("Hashing the model"):
         records = {name: FileRecord.of(path) for name, path in contents.files.items()}
-    contents.check_unchanged()
+    contents.watch.check_unchanged()
     manifest = replace(contents.manifest, files=records)
     maker = Maker((__name__,))
     name = cache.digest([asdict(manifest), asdict(contents.readers), maker.state()])

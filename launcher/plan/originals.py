@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
-from launcher.plan.model_folder import tokenizer_files
+from launcher.plan.model_folder import download, tokenizer_files
 from launcher.settings.options import Options
+from shard.artifact import cache
 from shard.artifact.readers import Readers
 from shard.checkpoint.adapter import ADAPTER_CONFIG
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.weights import find_weights
+from shard.files import some
+from shard.types import SetupError
 
 
 def originals(checkpoint: Checkpoint, options: Options) -> list[Path]:
@@ -29,3 +32,19 @@ def readers_of(checkpoint: Checkpoint, options: Options, destination: Path) -> R
     public = {snapshot.folder for snapshot in snapshots if snapshot and snapshot.is_public}
     paths = originals(checkpoint, options)
     return Readers.of((path for path in paths if public.isdisjoint(path.parents)), destination)
+
+
+class Watch:
+    """A trainer may save again while we read its files, and what we make would then mix two models."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        download(checkpoint, options.trust_remote_code)
+        self._before = {path: _identity(path) for path in originals(checkpoint, options)}
+
+    def check_unchanged(self, when: str = "during the export") -> None:
+        if changed := [str(path) for path, before in self._before.items() if _identity(path) != before]:
+            raise SetupError(f"{some(changed)} changed {when}", "try again once nothing writes to the model.")
+
+
+def _identity(path: Path) -> object:
+    return cache.identity([path]) if path.exists() else None

@@ -14,7 +14,7 @@ from launcher.plan.backend import choose_backend
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
 from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
 from launcher.plan.model_folder import make_servable, open_checkpoint
-from launcher.plan.originals import readers_of
+from launcher.plan.originals import Watch, readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, resolve_shape
 from launcher.preflight import contents, graphs, hardware, memory, sdk
@@ -78,7 +78,9 @@ class Planner:
 
     def servable_folder(self, checkpoint: Checkpoint) -> Path:
         """Downloads and converts what the checks have passed."""
+        watch = Watch(checkpoint, self.options)
         folder = make_servable(checkpoint, self.options)
+        watch.check_unchanged("while the model was being prepared")
         adapters.check_downloaded_base(self.adapters, self.options, checkpoint)
         return folder
 

@@ -142,7 +142,8 @@ def test_weights_that_are_saved_again_during_the_export_stop_it(copy_of, exporte
     assert list((tmp_path / "out").iterdir()) == []
 
 
-def test_weights_that_are_saved_again_while_they_are_converted_stop_it(copy_of, exported, monkeypatch):
+@pytest.mark.parametrize("command", ["export", "serve"])
+def test_so_do_weights_that_are_saved_again_while_they_are_converted(command, copy_of, exported, monkeypatch):
     to_pickle(model := copy_of())
     to_pickle(later := copy_of(name="later"), lambda tensors: {k: -v for k, v in tensors.items()})
     convert = model_folder.run_child
@@ -152,5 +153,5 @@ def test_weights_that_are_saved_again_while_they_are_converted_stop_it(copy_of, 
         shutil.copy(later / "pytorch_model.bin", model)
 
     monkeypatch.setattr(model_folder, "run_child", convert_as_the_trainer_saves)
-    with pytest.raises(SetupError, match="pytorch_model.bin changed during the export"):
-        exported(model)
+    with pytest.raises(SetupError, match="pytorch_model.bin changed while the model was being prepared"):
+        exported(model) if command == "export" else plan(model, backend="cpu")

@@ -20,6 +20,7 @@ from shard.grammar.regex.expressions import (
 from shard.grammar.regex.neighbours import settled
 from shard.grammar.regex.subtraction import without_characters
 from shard.grammar.regex.syntax import TOKEN, parse
+from shard.grammar.routers import anchored_in_strings, is_from_a_schema, with_patterns_grouped
 from shard.limits import MAX_FIXED_LENGTH
 
 _SHORT, _FEW_COUNTS = 32, 100
@@ -28,12 +29,10 @@ _CONTROLS = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # for which JSON has only \u
 
 def rust_regex(pattern: str) -> str:
     """Only texts that pass Python's `re.fullmatch`. ValueError says why that cannot be enforced."""
-    node = _read(pattern, WHOLE_OUTPUT)
-    if not node.is_plain and _has_quoted_anchor(pattern):  # or an optional property would just never appear
-        raise ValueError(
-            "a `^` or `$` stands inside a string's quotes, where it cannot hold. TGI's router leaves it "
-            "there if a schema's `pattern` has only one of them: write both, as in `^abc.*$`"
-        )
+    if is_from_a_schema(pattern):
+        node = anchored_in_strings(_read(with_patterns_grouped(pattern), WHOLE_OUTPUT))
+    else:
+        node = _read(pattern, WHOLE_OUTPUT)
     node = without_anchors(settled(node))
     if node is NOTHING:
         raise ValueError("no text can match it, since a `^` has text before it or a `$` has text after it")
@@ -97,13 +96,6 @@ def without_lookarounds(pattern: str) -> str:
         else:
             kept.append(token[0])
     return "".join(kept)
-
-
-def _has_quoted_anchor(pattern: str) -> bool:
-    tokens = [token[0] for token in TOKEN.finditer(pattern)]
-    return not {("(", '"', "^"), ("$", '"', ")")}.isdisjoint(
-        zip(tokens, tokens[1:], tokens[2:], strict=False)
-    )
 
 
 def _read(pattern: str, dialect: Dialect) -> Expression:

@@ -79,8 +79,6 @@ def test_python_agrees_with_the_examples(examples):
         ("(?>a*?)b", "atomic"),
         ("(?>|a)b", "atomic"),
         ("a^b", "`.` has text before it"),
-        (r'\{("a":("^abc"))?\}', "TGI's router"),
-        (r'\{("a":("\.txt$"))?\}', "TGI's router"),
         (r"(?m)\s^a", "for lines"),
         (r"\bcat", "word boundary"),
         (r"(a)\1", "back-reference at position 3"),

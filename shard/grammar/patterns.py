@@ -1,6 +1,7 @@
 """A client's regular expression, or a schema's pattern, as a plain expression in Rust's syntax."""
 
 import functools
+import re
 
 from shard.grammar.regex.anchors import allowing_last_newline, without_anchors
 from shard.grammar.regex.characters import ANY, IN_SCHEMA, WHOLE_OUTPUT, Dialect, first_bytes
@@ -25,6 +26,7 @@ from shard.limits import MAX_FIXED_LENGTH
 
 _SHORT, _FEW_COUNTS = 32, 100
 _CONTROLS = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # for which JSON has only \u
+_LATE_FLAGS = re.compile(r"\A\^(\(\?[is]+\))")  # pydantic, Go and Java allow `^(?i)`
 
 
 def rust_regex(pattern: str) -> str:
@@ -44,7 +46,7 @@ class Pattern:
 
     def __init__(self, pattern: str, can_write_controls: bool) -> None:
         anything = first_bytes(ANY)
-        self._node = settled(_read(pattern, IN_SCHEMA), anything, anything)
+        self._node = settled(_read(_LATE_FLAGS.sub(r"\1^", pattern), IN_SCHEMA), anything, anything)
         # llguidance would skip a character that it cannot write, and go on with the rest of the pattern.
         written = self._node if can_write_controls else without_characters(self._node, _CONTROLS)
         self.narrow = _anywhere(written)  # the strings that match for every validator

@@ -123,6 +123,12 @@ def test_letters_are_alike_without_their_case_where_python_finds_them_so():
         assert set(spelt) == set(re.findall(letter, letters, re.IGNORECASE)), letter
 
 
+def test_flags_may_follow_the_first_anchor_of_a_schemas_pattern():
+    """As they may for pydantic, Go and Java."""
+    grammar = judge(json.dumps({"type": "string", "pattern": "^(?i)ab$"}), is_regex=False).grammar
+    assert admitted(grammar, ['"aB"', '"xab"']) == ['"aB"']
+
+
 def names(patterns, **others):
     return {"type": "object", "patternProperties": patterns, **others}
 

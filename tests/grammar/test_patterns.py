@@ -1,10 +1,12 @@
 import json
 import re
 import sys
+from unittest import mock
 
 import pytest
 
 from shard.grammar.patterns import rust_regex
+from shard.grammar.regex import syntax
 from shard.grammar.worker import judge
 from tests.grammar.walks import admitted
 
@@ -121,6 +123,13 @@ def test_letters_are_alike_without_their_case_where_python_finds_them_so():
             r"\\x\{?([0-9a-f]{2}(?:[0-9a-f]+(?=\}))?)\}?", lambda code: chr(int(code[1], 16)), members
         )
         assert set(spelt) == set(re.findall(letter, letters, re.IGNORECASE)), letter
+
+
+def test_the_cases_of_a_letter_are_looked_up_once_in_a_long_list_of_words():
+    with mock.patch.object(syntax, "spellings", wraps=syntax.spellings) as lookups:
+        spelling = rust_regex("(?i)" + "|".join(f"tide{number}" for number in range(200)))
+    assert spelling.count("[tT]") == 200
+    assert lookups.call_count <= len("tide0123456789")
 
 
 def test_flags_may_follow_the_first_anchor_of_a_schemas_pattern():

@@ -11,7 +11,7 @@ import sys
 import unicodedata
 from dataclasses import dataclass, field
 
-from shard.grammar.regex.characters import ANY, ASCII, Dialect, Members, spellings
+from shard.grammar.regex.characters import ANY, ASCII, WHOLE_OUTPUT, Dialect, Members, spellings
 from shard.grammar.regex.expressions import (
     Expression,
     anchor,
@@ -145,18 +145,16 @@ def _bounds(count: str) -> tuple[int, int | None]:
 
 def _atom(text: str, is_plain: bool, flags: frozenset[str], dialect: Dialect) -> Expression:
     if is_plain or text == "{":
-        return _literal(text, flags, dialect)
+        return _literal(text, flags)
     if text == ".":
         return characters(ANY) if "s" in flags else characters(f"[^{dialect.line_ends}]", r"[^\n]")
     if text[0] == "\\":
         if len(text) == 2 and text[1] in "123456789":
             raise _Fault("the back-reference at position {} cannot be enforced")
         member = _member(text)
-        return (
-            _set(member, False, flags, dialect)
-            if isinstance(member, Members)
-            else _literal(chr(member), flags, dialect)
-        )
+        if isinstance(member, Members):
+            return _set(member, False, flags, dialect)
+        return _literal(chr(member), flags)
     if text == "[":
         raise _Fault("the character set at position {} is never closed")
     if text == "(":
@@ -165,12 +163,17 @@ def _atom(text: str, is_plain: bool, flags: frozenset[str], dialect: Dialect) ->
     return _set(_members(text[1 + is_negated : -1]), is_negated, flags, dialect)
 
 
-def _literal(text: str, flags: frozenset[str], dialect: Dialect) -> Expression:
+def _literal(text: str, flags: frozenset[str]) -> Expression:
     if _SURROGATE.search(text):
         raise _Fault("the surrogate at position {} is half a character: write the character itself")
     if "i" not in flags:
         return literal(text)
-    return sequence([_set(Members(((code, code),)), False, flags, dialect) for code in map(ord, text)])
+    return sequence([_in_any_case(code, flags) for code in map(ord, text)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_any_case(code: int, flags: frozenset[str]) -> Expression:
+    return _set(Members(((code, code),)), False, flags, WHOLE_OUTPUT)  # dialects differ only in classes
 
 
 def _set(members: Members, is_negated: bool, flags: frozenset[str], dialect: Dialect) -> Expression:

@@ -21,6 +21,7 @@ SERVED = [
     (r"^(\d(\.|$)){3}$", ["1.2.3", "1.2.3."], ["123", "1.23"]),
     ("(^|a){3}b", ["b", "ab", "aaab"], ["aaaab"]),
     ("a?^b$c?", ["b"], ["ab", "bc"]),
+    ("^" + r"(\d{1,3}(\.|$))" * 8, ["1." * 7 + "1"], ["1.1"]),
     ("^$", [""], ["a"]),
     (r"(?m)(^- \w+$\n)+", ["- a\n- b\n"], ["- a- b\n"]),
     ("(?m)a?^b", ["b"], ["ab"]),
@@ -97,7 +98,9 @@ def test_python_agrees_with_the_examples(examples):
         ("a)", "closes no group"),
         (r"\e", "no such escape"),
         (r"\ud83d\ude00", "surrogate"),
-        ("(abcdefgh|$)" * 2000, "too large"),
+        ("(.|$)" * 200, "too many anchors"),
+        ("(" * 40 + "^.|.$|." + "){1,5}" * 40, "too many anchors"),
+        (r"\S" * 49_000 + "|" + r"\S" * 49_000, "too large"),
     ],
     ids=lambda value: value[:24],
 )

@@ -17,6 +17,7 @@ from shard.grammar.regex.expressions import (
 )
 
 _FREE, _FIRST, _LAST, _ALONE = range(4)  # bits: no text may come before, and none may come after
+_GROWTH, _SPARE_LENGTH = 16, 200_000  # of the spellings that are built for a node, against its own
 
 _Ways = dict[int, Expression]  # what a node matches, by what it then demands of the text around it
 
@@ -52,13 +53,24 @@ def _ways(node: Expression) -> _Ways:
     if isinstance(node, Choice):
         return _merged([way for branch in node.branches for way in _ways(branch).items()])
     if isinstance(node, Repeat):
-        return _rounds(_ways(node.item), node.least, node.most)
+        ways = _rounds(_ways(node.item), node.least, node.most)
+        _spend(node, 0, ways)
+        return ways
     assert isinstance(node, Sequence)
-    ways = {_FREE: EMPTY}
+    ways, spent = {_FREE: EMPTY}, 0
     for is_plain, items in itertools.groupby(node.items, lambda item: item.is_plain):
         for item in [sequence(items)] if is_plain else items:
             ways = _followed(ways, _ways(item))
+            spent = _spend(node, spent, ways)
     return ways
+
+
+def _spend(node: Expression, spent: int, ways: _Ways) -> int:
+    """Each anchor copies what stands beside it, and all the copies stay in memory."""
+    spent += sum(len(way.text) for way in ways.values())
+    if spent > _GROWTH * len(node.text) + _SPARE_LENGTH:
+        raise ValueError("a pattern has too many anchors inside it; keep `^` and `$` to its ends")
+    return spent
 
 
 def _followed(earlier: _Ways, later: _Ways) -> _Ways:

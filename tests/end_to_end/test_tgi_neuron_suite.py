@@ -57,8 +57,8 @@ def their_function(path, name, expected=None):
 @pytest.fixture(scope="module")
 def service():
     flags, env = ["--emulate", "--router", router_for("v2")], library_env("emulated")
-    # Their fixtures set these too. Short slots suit the emulator's speed, and float32 the exact text.
-    env |= {"MAX_TOTAL_TOKENS": 144, "HF_AUTO_CAST_TYPE": "fp32"}
+    # Only for speed: one request has no limit and fills its slot, which at 2,048 takes most of an hour.
+    env |= {"MAX_TOTAL_TOKENS": 144}
     with serving("--model-id", real_model(MODEL), *flags, env=env) as server:
         yield SimpleNamespace(client=Client(server.url))
 

@@ -10,9 +10,13 @@ from loguru import logger
 
 from shard.log_text import TRACEBACK
 
+_sees_requests = False
 
-def without_messages(error: BaseException) -> str:
-    """The traceback of the error and of those that led to it, each ending in a bare type."""
+
+def traceback_of(error: BaseException) -> str:
+    """That of the error and of those that led to it. Once there are requests, each ends in a bare type."""
+    if not _sees_requests:
+        return "".join(traceback.format_exception(error)).rstrip()
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
@@ -26,6 +30,8 @@ def without_messages(error: BaseException) -> str:
 
 def withhold_stray_messages() -> None:
     """For a process that is about to see requests. Python would print each of these in full on stderr."""
+    global _sees_requests
+    _sees_requests = True
 
     def log(what: str, error: BaseException | None) -> None:
         if not isinstance(error, SystemExit):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 from loguru import logger
 
-from shard.log_errors import without_messages
+from shard.log_errors import traceback_of
 from shard.log_output import EXIT_SECONDS, QueuedOutput, has_reader
 from shard.log_text import RepeatLimit, as_one_entry, printable
 
@@ -90,7 +90,7 @@ def before_last_line() -> None:
 def _format(style: Style, record: "Record") -> str:
     text, extra = record["message"], record["extra"]
     if record["exception"] and record["exception"].value:
-        text += "\n" + without_messages(record["exception"].value)
+        text += "\n" + traceback_of(record["exception"].value)
     if style == "text":
         extra["entry"] = as_one_entry(text)
         return _TEXT_FORMAT

@@ -1,5 +1,6 @@
 """An exception, a warning or a panic may quote a request, and the log shows only where it arose."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from loguru import logger
 
 from launcher.process.children import Child
+from shard import log_errors
 from shard.logs import configure_logging
 from tests.support.servers import ROOT, wait_for
 
@@ -14,7 +16,8 @@ SECRET = "the door code\nis 4729"
 
 
 @pytest.mark.parametrize("style", ["text", "json", "tgi"])
-def test_a_traceback_has_its_places_and_types_and_no_message(capsys, style):
+def test_a_traceback_has_its_places_and_types_and_no_message(capsys, monkeypatch, style):
+    monkeypatch.setattr(log_errors, "_sees_requests", True)
     configure_logging("trace", style)
     try:
         with logger.catch(message="Failed"):
@@ -30,10 +33,31 @@ def test_a_traceback_has_its_places_and_types_and_no_message(capsys, style):
     assert log.index("KeyError") < log.index("ValueError") and __file__ in log
 
 
+@pytest.mark.parametrize("start", ["run_job(load)", "main(ShardConfig('model'))"])
+def test_a_failure_before_any_request_keeps_the_error_that_led_to_it(start):
+    program = f"""
+from shard.config import ShardConfig
+from shard.jobs.frame import run_job
+def load(*_):
+    try:
+        __import__("lib" + "tide")
+    except ImportError as error:
+        raise RuntimeError("Look up to see why") from error
+if {"main" in start}:
+    import shard.main
+    shard.main._load, main = load, shard.main.main
+{start}
+"""
+    command, env = [sys.executable, "-c", program], {**os.environ, "LOG_LEVEL": "debug"}
+    ran = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
+    assert ran.returncode == 1 and "No module named 'libtide'" in ran.stdout
+
+
 def test_what_python_would_print_by_itself_has_no_message():
     program = """
 import logging, sys, threading, warnings
 from shard.log_errors import withhold_stray_messages
+from shard import log_errors
 from shard.logs import configure_logging
 configure_logging()
 withhold_stray_messages()

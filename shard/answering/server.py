@@ -17,6 +17,7 @@ from shard.answering.loading import Encoder, load_encoder
 from shard.config import ShardConfig
 from shard.engine.device import Device
 from shard.jobs.frame import run_job
+from shard.log_errors import withhold_stray_messages
 from shard.logs import phase
 from shard.types import DeviceError
 from shard.wire.schema import MESSAGE_SIZE_OPTIONS, Schema
@@ -56,6 +57,7 @@ def serve(config_json: str) -> None:
     gc.freeze()
     os.umask(0o177)  # for the socket, which only this user may reach
     device = Device(config.device_timeout)
+    withhold_stray_messages()
     server = start_server(encoder, device, config.socket_path)
     logger.info(f"The encoder is ready on {config.socket_path}")
     try:

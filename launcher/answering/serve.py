@@ -16,11 +16,11 @@ from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
 from launcher.process.restarts import HttpSide
 from launcher.process.signals import StopSignals
+from launcher.process.socket_claim import ensure_unclaimed
 from launcher.process.supervisor import Supervisor
 from launcher.settings.resolve import Settings
 from shard.logs import phase
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused
 
 
 class _EncoderSupervisor(Supervisor):
@@ -39,7 +39,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     free_address(serving.hostname, serving.port)
     if settings.value("otlp_endpoint"):
         require_sdk()
-    ensure_unused(options.socket_path)
+    ensure_unclaimed(options.socket_path)
     with phase("Preparing the model"):
         plan = prepare(options, AnswerPlanner)
     log_plan(plan)

@@ -21,6 +21,7 @@ from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
 from launcher.process.restarts import HttpCommand, HttpSide
 from launcher.process.signals import StopSignals
+from launcher.process.socket_claim import ensure_unclaimed
 from launcher.process.supervisor import Supervisor, without_secrets
 from launcher.router.binary import RouterBinary
 from launcher.router.choice import DEFAULT_ROUTER, choose_router
@@ -30,7 +31,6 @@ from launcher.settings.resolve import Settings
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.replicas.identity import socket_paths
-from shard.wire.sockets import ensure_unused
 
 _EXAMPLE_PROMPT = "The capital of France is"
 
@@ -51,7 +51,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
     if address and not router and settings.value("otlp_endpoint"):
         require_sdk()
-    ensure_unused(options.socket_path)
+    ensure_unclaimed(options.socket_path)
     with phase("Preparing the model"):
         plan = prepare(options)
     log_plan(plan)

@@ -16,10 +16,10 @@ _OTHER_PATH = "stop it, or choose another --shard-uds-path."
 
 class SocketClaim:
     def __init__(self, path: str) -> None:
-        ensure_unused(path)
+        ensure_unused(path, remove_stale=False)  # a dead socket may be keeping another server's place
         self._path, self._lock_path = path, f"{path}.lock"
         try:
-            self._lock = os.open(self._lock_path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self._lock = os.open(self._lock_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except OSError as error:
             raise SetupError(f"Another user's server may have {path}: {error}", _OTHER_PATH) from error
         try:
@@ -27,6 +27,7 @@ class SocketClaim:
         except BlockingIOError:
             os.close(self._lock)
             raise SetupError(f"Another server has {path} for a shard that is not up", _OTHER_PATH) from None
+        ensure_unused(path)
 
     def keep_place(self) -> None:
         """Leaves a dead socket there, which in a folder such as /tmp no other user can replace."""
@@ -39,3 +40,7 @@ class SocketClaim:
         with contextlib.suppress(OSError):
             os.unlink(self._lock_path)
         os.close(self._lock)
+
+
+def ensure_unclaimed(path: str) -> None:
+    SocketClaim(path).release()

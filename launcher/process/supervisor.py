@@ -22,11 +22,11 @@ from launcher.process.replica_restarts import ReplicaRestarts
 from launcher.process.replica_shares import share_of
 from launcher.process.shard_process import ShardProcess
 from launcher.process.signals import UNWIND_SECONDS, Interrupted, StopSignals
+from launcher.process.socket_claim import ensure_unclaimed
 from launcher.settings.table import TABLE
 from shard.config import ShardConfig
 from shard.logs import before_last_line, parse_line, phase
 from shard.replicas.identity import Identity, socket_paths
-from shard.wire.sockets import ensure_unused
 from shard.wire.sockets import is_listening as is_listening
 
 SHARD_STOP_SECONDS = 4.0
@@ -68,7 +68,6 @@ class Supervisor:
 
     def start_shard(self, config: ShardConfig) -> None:
         """Returns once the model is loaded, which is when the shard binds its socket."""
-        ensure_unused(config.socket_path)  # again: another server may have come up during a long compile
         stamps = Stamps(config)
         with phase("Starting the shard"):
             self._launch("shard", config, {})
@@ -80,7 +79,7 @@ class Supervisor:
         sockets = socket_paths(config.socket_path, count)
         shares = [share_of(number, count, config, os.environ) for number in range(count)]
         for path in sockets:
-            ensure_unused(path)
+            ensure_unclaimed(path)
         with phase(f"Starting {count} replicas" + (", one after another" if one_at_a_time else "")):
             for number, (path, share) in enumerate(zip(sockets, shares, strict=True)):
                 logger.info(f"Replica {number} has {' and '.join(map('='.join, share.items()))}")

@@ -10,7 +10,7 @@ _MAX_PATH_BYTES = 103  # sun_path on macOS; Linux has four more
 _OTHER_PATH = "choose another --shard-uds-path."
 
 
-def ensure_unused(path: str) -> None:
+def ensure_unused(path: str, remove_stale: bool = True) -> None:
     """Make `path` free to bind. A stale socket is removed; a live one, or any other file, never."""
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         raise SetupError(f"The socket path {path} is longer than {_MAX_PATH_BYTES} bytes", _OTHER_PATH)
@@ -22,7 +22,8 @@ def ensure_unused(path: str) -> None:
             raise SetupError(f"{path} exists and is not a socket", f"move it away, or {_OTHER_PATH}")
         if _is_live(path):
             raise SetupError(f"Another server is listening on {path}", f"stop it, or {_OTHER_PATH}")
-        os.unlink(path)
+        if remove_stale:
+            os.unlink(path)
     except FileNotFoundError:
         pass
     except OSError as error:

@@ -14,6 +14,7 @@ from loguru import logger
 
 from launcher.commands.invocation import Invocation, require_model
 from launcher.process.signals import StopSignals
+from launcher.process.socket_claim import ensure_unclaimed
 from launcher.process.supervisor import Supervisor
 from launcher.router.binary import RouterBinary, router_on_path
 from launcher.router.command import check_router_takes_adapters
@@ -24,7 +25,6 @@ from launcher.settings.setting import Group
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused
 
 if TYPE_CHECKING:
     from launcher.settings.options import Options
@@ -113,7 +113,7 @@ def _serve(settings: Settings, invocation: Invocation) -> int:
     if router:
         check_router_takes_adapters(router, settings)
     slots_as_blocks = router is not None and _counts_blocks(router)
-    ensure_unused(options.socket_path)
+    ensure_unclaimed(options.socket_path)
     with phase("Preparing the model"):
         plan = prepare(options)
     log_plan(plan)

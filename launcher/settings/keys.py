@@ -11,8 +11,8 @@ from shard.types import SetupError
 _BLANK = re.compile(r"[\s\\\"'`\u2018\u2019\u201c\u201d]*")
 _PLACEHOLDERS = (
     r"\$[A-Z_][A-Z0-9_]*|(?i:\$\w*(key|token|secret)\w*)",  # but `$ecret` may be somebody's key
-    r".*(\$\{[\w.]+(:.*)?\}|\{\{.*\}\}).*|\$\(.*\)",  # shells, Compose, Kubernetes and templates
-    r"%\w+%|\{\w+\}|<[\w .-]+>",
+    r".*(\$\{[\w.]+([-:?+=].*)?\}|\{\{.*\}\}).*|\$\(.*\)",  # shells, Compose, Kubernetes and templates
+    r"%\w+%|(?i:\$env:\w+)|#?\{\w+\}#?|<[\w .-]+>",
     r"(arn:aws[\w-]*:|op://).*",  # where a secret is kept, in place of the secret
     r"(?i:none|null|nil|undefined)",  # how programs print a missing value
     r"serve",  # the word after `--api-key $UNSET`

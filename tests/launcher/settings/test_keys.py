@@ -10,6 +10,7 @@ NO_KEYS = [
     *("", " ", "\r\n", '""', "''", '" "', '"', '\\"\\"', "\ufeff", "``"),
     *("$API_KEY", "$my_secret", "${API_KEY}", '"${KEY:-}"', "sk-${SUFFIX}", "$(API_KEY)", "$(cat /run/key)"),
     *("%API_KEY%", "{api_key}", "{{ .Values.key }}", "${{ secrets.KEY }}", "<your key>", "<no value>"),
+    *("${API_KEY-}", "${API_KEY?missing}", "$env:API_KEY", "#{API_KEY}#"),
     *("None", "null", "undefined", "arn:aws:secretsmanager:us-east-1:1:secret:k", "op://vault/item/key"),
 ]
 MISNAMED = """

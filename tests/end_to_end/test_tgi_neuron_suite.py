@@ -1,4 +1,4 @@
-"""TGI's own integration tests of its Neuron image, on the emulator behind the real v2 router.
+"""TGI's own integration tests of its Neuron image, on the emulator, behind our front and the v2 router.
 
 Their test functions are read from the peer's source. Only the service and the expected text are ours.
 """
@@ -54,9 +54,10 @@ def their_function(path, name, expected=None):
     return namespace[name]
 
 
-@pytest.fixture(scope="module")
-def service():
-    flags, env = ["--emulate", "--router", router_for("v2")], library_env("emulated")
+@pytest.fixture(scope="module", params=["builtin", "v2"])
+def service(request):
+    peer("src/tgi")  # before a server starts for nothing
+    flags, env = ["--emulate", "--router", router_for(request.param)], library_env("emulated")
     # Only for speed: one request has no limit and fills its slot, which at 2,048 takes most of an hour.
     env |= {"MAX_TOTAL_TOKENS": 144}
     with serving("--model-id", real_model(MODEL), *flags, env=env) as server:

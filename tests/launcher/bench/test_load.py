@@ -91,7 +91,7 @@ def test_a_failed_request_is_never_counted(server):
     for target, workload, cause in (
         (HttpTarget(url), Workload(8, 3), "401.*Fix: pass the server's --api-key"),
         (HttpTarget(url, "sesame"), Workload(8, 999), "max_new_tokens.*lower"),
-        (HttpTarget(url.rstrip("/") + "/nowhere"), Workload(8, 3), "404.*Fix: give --url the root"),
+        (HttpTarget(url.rstrip("/") + "/nowhere", "sesame"), Workload(8, 3), "404.*Fix: give --url the root"),
         (HttpTarget(f"http://127.0.0.1:{free_port()}"), Workload(), "No answer from"),
     ):
         with pytest.raises(SetupError, match=cause):

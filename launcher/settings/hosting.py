@@ -55,9 +55,12 @@ def adapt_to_host(settings: Settings, environ: Mapping[str, str], is_bare_serve:
 
 
 def _drop_stray_address(settings: Settings) -> None:
-    """Shells, schedulers and other servers set HOSTNAME, so it must not open a machine to the network."""
+    """Shells and schedulers put the machine's name in HOSTNAME. That may be its address, never a wildcard."""
     given = settings.given.get("hostname")
-    if given and given.origin == "HOSTNAME" and not ipaddress.ip_address(str(given.value)).is_loopback:
+    if not given or given.origin != "HOSTNAME":
+        return
+    address = ipaddress.ip_address(str(given.value))
+    if not (address.is_loopback or address.is_unspecified):
         settings.notes.append(
             f"Ignoring {settings.spell('hostname')}, which other programs set too. To listen there, use "
             "--hostname or NEURON_SHARD_HOSTNAME."

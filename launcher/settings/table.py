@@ -112,7 +112,8 @@ TABLE: tuple[Setting, ...] = (
         "builtin"),
     setting("hostname", HTTP, host,
             "The address to listen on. HOSTNAME counts only if it is an IP address and, outside the images, "
-            "a loopback one.", "127.0.0.1", variable="NEURON_SHARD_HOSTNAME", fallbacks="HOSTNAME"),
+            "a loopback one or 0.0.0.0.",
+            "127.0.0.1", variable="NEURON_SHARD_HOSTNAME", fallbacks="HOSTNAME"),
     setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
             also="-p", variable="SAGEMAKER_BIND_TO_PORT", fallbacks="PORT"),
     setting("api_key", HTTP, api_key,

@@ -1,7 +1,6 @@
 """The way back to one client. It speaks ASGI directly, so that a streamed token costs little but a write."""
 
 import json
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 import pydantic_core
@@ -13,17 +12,14 @@ from launcher.front.core.memory_budget import Reserve
 
 _WRITE_BYTES = 65_536
 
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
-
 
 def to_json(content: object) -> str:
     """ASCII only: some clients split a stream at every Unicode line separator."""
-    text = pydantic_core.to_json(content)  # several times faster, but older releases cannot escape
-    return (text if text.isascii() else _NOT_ASCII.sub(_escaped, text)).decode()
-
-
-def _escaped(found: re.Match[bytes]) -> bytes:
-    return json.dumps(found[0].decode())[1:-1].encode()
+    text = pydantic_core.to_json(content).decode()  # far faster and leaner than `json`, but it cannot escape
+    if text.isascii():
+        return text
+    # Escaped as one string, less what that did to its own quotes and backslashes. JSON holds no NUL.
+    return json.dumps(text)[1:-1].replace("\\\\", "\0").replace('\\"', '"').replace("\0", "\\")
 
 
 class Reply:

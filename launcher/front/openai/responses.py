@@ -58,7 +58,8 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
     is_cut = answer.finish_reason == "length" or answer.ended_in_a_call
     response["status"] = "incomplete" if is_cut else "completed"
     response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
-    await announce(output.end(response["status"]))
+    for event in output.end(response["status"]):  # each repeats all the logprobs
+        await announce([event])
     response["output"], response["usage"] = output.items, _usage(answering)
     if chat.stream:
         await announce([{"type": f"response.{response['status']}", "response": response}])

@@ -121,7 +121,7 @@ GENERATING = {
 
 OPENAI_STYLE = {
     "chat": Case(CHATS, chat(), 200, CHAT),
-    "chat names a model": Case(CHATS, chat(model="gpt-4o", user="u", n=1), 200, {**CHAT, "model": "gpt-4o"}),
+    "chat names a model": Case(CHATS, chat(model="tgi", user="u", n=1), 200, CHAT),
     "chat samples": Case(CHATS, chat(temperature=0.9, top_p=0.9, seed=3, frequency_penalty=1), 200, CHAT),
     "chat in chunks": Case(
         CHATS,

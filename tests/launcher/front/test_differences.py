@@ -219,6 +219,11 @@ DIFFERENCES = {
         200,
     ),
     "`model` in a completion": (statuses(COMPLETIONS, complete(model="gpt-4o")), 424, 200),
+    "`model` in a chat's reply": (
+        lambda side: side.post(CHATS, chat(model="gpt-4o")).json()["model"],
+        "gpt-4o",
+        "test/model",
+    ),
     "Prompt logprobs in a completion": (
         lambda side: side.request(COMPLETIONS, complete()).prefill_logprobs,
         True,

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from launcher.front import server
-from launcher.front.core import limits
+from launcher.front.core import limits, request_lifetime
 from tests.support.fronts import connect, metric, request_bytes, start_request
 from tests.support.http_cases import CHATS, chat, generate
 from tests.support.shards import wait_until
@@ -114,12 +114,15 @@ def test_at_the_cap_the_slowest_client_makes_way(gated_front, monkeypatch):
 
 def test_requests_in_progress_leave_connections_for_health_checks(gated_front, monkeypatch):
     monkeypatch.setattr(server, "connection_cap", lambda _: 8)
+    # Not counted through /metrics: a scrape is in progress too, and could take the last request's connection.
+    begun, read = [], request_lifetime.read_request
+    monkeypatch.setattr(request_lifetime, "read_request", lambda *given: begun.append(1) or read(*given))
     client, backend = gated_front()
     backend.hold()
     with ExitStack() as stack:
         for count in range(1, 7):
             stack.enter_context(start_request(client, "/generate", generate()))
-            wait_until(lambda count=count: metric(client, "tgi_request_count") == count)
+            wait_until(lambda count=count: len(begun) == count)
         with start_request(client, "/generate", generate()) as refused:
             assert reply_to(refused)[0] == 429
         assert client.get("/health").status_code == 200

@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from shard.byte_level import LETTER_OF
 from shard.files import read_json
 from shard.jobs.frame import run_job
 from shard.types import SetupError
@@ -21,9 +22,6 @@ _IMPLICIT_SPECIALS = (
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]"),
     *("[PREFIX]", "[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 )
-# A byte-level vocabulary spells a visible byte as itself, and the others as the characters from U+0100 on.
-_UNSEEN = [*range(33), *range(127, 161), 173]
-_SPELLING = {byte: 256 + place for place, byte in enumerate(_UNSEEN)}
 
 
 def convert_tekken(file: str, out: str) -> None:
@@ -77,7 +75,7 @@ def _specials(content: dict[str, Any]) -> list[str]:
 
 
 def _spelt(piece: bytes) -> str:
-    return piece.decode("latin-1").translate(_SPELLING)
+    return piece.decode("latin-1").translate(LETTER_OF)
 
 
 def _last_merge(piece: str, ranks: dict[str, int]) -> tuple[str, str] | None:

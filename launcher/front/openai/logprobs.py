@@ -7,14 +7,10 @@ from tokenizers import Tokenizer, decoders
 
 from launcher.front.core.reply_parts import logprob_of
 from launcher.front.openai.replies import CompletionLogprobs, TokenLogprob, TopLogprob
+from shard.byte_level import BYTE_OF
 from shard.types import Generation, Token
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary spells a printable byte as itself, and the others in order from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 def token_bytes(tokenizer: Tokenizer, token: Token) -> list[int]:
@@ -23,8 +19,8 @@ def token_bytes(tokenizer: Tokenizer, token: Token) -> list[int]:
         spelling = tokenizer.id_to_token(token.id) or ""
         if byte := _FALLBACK_BYTE.fullmatch(spelling):
             return [int(byte[1], 16)]
-        if isinstance(tokenizer.decoder, decoders.ByteLevel) and _BYTE_OF.keys() >= set(spelling):
-            return [_BYTE_OF[letter] for letter in spelling]
+        if isinstance(tokenizer.decoder, decoders.ByteLevel) and BYTE_OF.keys() >= set(spelling):
+            return [BYTE_OF[letter] for letter in spelling]
     return list(token.text.encode())
 
 

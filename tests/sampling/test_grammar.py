@@ -321,7 +321,8 @@ def test_requests_go_on_when_their_grammars_table_of_states_is_full(vocabulary, 
     assert len(started) > 2
 
 
-@pytest.mark.filterwarnings("error")  # Python warns of some sets, on stderr
+# Python warns of some sets, on stderr. Other kinds may come from an earlier test's garbage.
+@pytest.mark.filterwarnings("error::FutureWarning", "error::DeprecationWarning")
 def test_nothing_is_written_to_stderr_for_a_grammar_that_fails(vocabulary, capfd):
     compiler, secret = new_compiler(vocabulary), "(?i)[[Madeup&&]"
     capfd.readouterr()

@@ -174,7 +174,7 @@ def test_the_emulator_serves_behind_a_router(tiny_model, version):
         assert_generates_like_transformers(client, tiny_model())
         assert_crowd_is_served(server, client)
         # The router asks for prompt logprobs here, which this engine has no graph for.
-        body = {"model": str(tiny_model()), "prompt": PROMPT, "max_tokens": 2}
+        body = {"model": str(tiny_model()), "prompt": PROMPT, "max_tokens": 2, "temperature": 0}
         reply = client.post("/v1/completions", json=body)
         assert reply.json()["usage"]["completion_tokens"] == 2
 

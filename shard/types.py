@@ -61,13 +61,47 @@ class GrammarType(IntEnum):
     REGEX = 2
 
 
-class Embedding(NamedTuple):
-    """Where a JSON grammar holds in an output that has other text too."""
+class Pairs(NamedTuple):
+    """The names and values of the outermost object, laid out with marks other than JSON's.
 
-    cues: tuple[str, ...] = ()  # starts of a value; once free text has one, the grammar holds the rest of it
-    openings: tuple[str, ...] = ()  # unless it waits, one of these may come before the first value
-    waits: bool = False  # the output starts free
-    repeats: bool = False  # it is free again after a value that began with a cue, unless that was all it had
+    The texts are regular expressions, apart from `value_end`.
+    """
+
+    before_name: str
+    name: str
+    after_name: str
+    between: str
+    closing: str
+    value_end: str = ""  # if there is one, a string has no quotes and runs up to it
+    is_padded: bool = False  # a line break at either end of such a string is no part of it
+
+
+class Notation(NamedTuple):
+    """How values are written. The defaults mean JSON."""
+
+    is_python: bool = False  # Python's quotes, escapes and constants are read too
+    quote: str = ""  # a string stands between two of these with no escapes, and a name needs none
+    pairs: Pairs | None = None
+
+
+class Hole(NamedTuple):
+    """A place in a frame for the values of a JSON schema."""
+
+    schema: str
+    notation: Notation
+    label: str  # what a refusal calls it
+
+
+class Frame(NamedTuple):
+    """A form that an output may take, as rules in llguidance's Lark syntax that start from `reply`.
+
+    They mention the holes as `hole0`, `hole1` and so on. With no holes, they may mention the request's
+    `grammar`: as the rule `answer` if it is a schema, or else as the terminal `ANSWER`.
+    """
+
+    rules: str
+    holes: tuple[Hole, ...] = ()
+    guide: str = ""  # narrower rules, which lead a model that cannot have the token that it wants
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +125,7 @@ class Sampling:
     min_p: float = 0.0  # the least probability that a token needs, as a share of the likeliest one's
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar_after: str = ""  # the grammar starts once the output holds this text
-    embedding: Embedding | None = None  # None: the grammar holds all of the output
+    frames: tuple[Frame, ...] = ()  # the output takes one of these forms; with none, it is the grammar's
 
     @property
     def is_random(self) -> bool:

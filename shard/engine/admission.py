@@ -8,10 +8,9 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
-from shard.engine.embedded_grammar import EmbeddedGrammar
-from shard.engine.marker import TextMarker
 from shard.engine.prompt_scores import PromptScores
 from shard.engine.sequence import Sequence
+from shard.grammar.widths import Source
 from shard.limits import (
     MAX_PREFILL_TOP_TOKENS,
     MAX_PROMPT_CHARACTERS,
@@ -23,7 +22,7 @@ from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.sampler import Restriction, Sampler
 from shard.sampling.watermark import Watermark
 from shard.text import Vocabulary
-from shard.types import PLACEHOLDER_MODELS, Embedding, LimitError, Limits, Request, UnknownAdapterError
+from shard.types import PLACEHOLDER_MODELS, LimitError, Limits, Request, UnknownAdapterError
 
 
 class Admission:
@@ -71,11 +70,10 @@ class Admission:
             prompt,
             max_new_tokens,
             self._watermark if sampling.watermark else None,
-            self._restriction(request, vocabulary, prompt),
+            self._restriction(request, vocabulary),
             request.top_n_tokens,
             self._eos_ids(vocabulary).union(request.stop_token_ids),
             request.min_new_tokens,
-            TextMarker(sampling.grammar_after, vocabulary, prompt) if sampling.grammar_after else None,
         )
         sequence = Sequence(request, prompt, max_new_tokens, sampler, vocabulary, adapter)
         if only_counts_prompt:
@@ -86,14 +84,10 @@ class Admission:
     def _eos_ids(self, vocabulary: Vocabulary) -> set[int]:
         return {token for token in vocabulary.eos_ids if token < self._capabilities.vocab_size}
 
-    def _restriction(self, request: Request, vocabulary: Vocabulary, prompt: list[int]) -> Restriction | None:
-        sampling = request.sampling
-        if not sampling.grammar:
+    def _restriction(self, request: Request, vocabulary: Vocabulary) -> Restriction | None:
+        if not (request.sampling.grammar or request.sampling.frames):
             return None
-        compiler = self._grammars[_grammar_key(vocabulary)]
-        grammar = compiler.constraint(sampling.grammar_type, sampling.grammar, request.scope)
-        embedding = sampling.embedding
-        return EmbeddedGrammar(grammar, embedding, vocabulary, prompt) if embedding else grammar
+        return self._grammars[_grammar_key(vocabulary)].constraint(Source.of(request.sampling), request.scope)
 
     def _check_features(self, request: Request) -> None:
         if request.has_image:
@@ -146,15 +140,12 @@ class Admission:
                 last = self._capabilities.vocab_size - 1
                 raise LimitError(f"The token ids in {name} must be from 0 to {last}")
         longest_stop = max(map(len, request.stop_sequences), default=0)
-        cues, openings, *_ = request.sampling.embedding or Embedding()
         for what, size, limit in (
             ("characters in the prompt", len(request.inputs), MAX_PROMPT_CHARACTERS),
             ("stop_token_ids", len(request.stop_token_ids), MAX_STOP_STRINGS),
             ("stop strings", len(request.stop_sequences), MAX_STOP_STRINGS),
             ("characters in a stop string", longest_stop, MAX_STOP_CHARACTERS),
             ("characters in grammar_after", len(request.sampling.grammar_after), MAX_STOP_CHARACTERS),
-            ("characters in cues", sum(map(len, cues)), MAX_PROMPT_CHARACTERS),
-            ("characters in openings", sum(map(len, openings)), MAX_STOP_CHARACTERS),
             ("`logprobs` with `echo`", request.prefill_top_tokens, MAX_PREFILL_TOP_TOKENS),
             ("top_n_tokens", min(request.top_n_tokens, self._capabilities.vocab_size), MAX_TOP_N_TOKENS),
         ):

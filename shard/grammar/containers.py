@@ -24,6 +24,7 @@ class Members:
     rest: list[Case]  # for a name that is not listed and matches no pattern
     least: int
     most: int | None
+    is_tacit: bool = False  # it lists properties, and says nothing of others
 
 
 @dataclass
@@ -38,7 +39,8 @@ class Items:
 
 
 class Containers:
-    def __init__(self, cases: Cases, scalars: Scalars, probe: Probe) -> None:
+    def __init__(self, cases: Cases, scalars: Scalars, probe: Probe, is_open: bool) -> None:
+        self._is_open = is_open
         self._cases = cases
         self._scalars = scalars
         self._probe = probe
@@ -82,10 +84,10 @@ class Containers:
         }
 
     def members_to_write(self, case: Case) -> Members:
-        """As in TGI, an object that lists properties and says nothing of others gets no others."""
         members = self.members(case)
         keys = {key for part in case.parts for key in part}
-        if "properties" in keys and not keys & _OPENING:
+        members.is_tacit = "properties" in keys and not keys & _OPENING
+        if members.is_tacit and not self._is_open:
             members.rest = self._cases.of(False)
         return members
 

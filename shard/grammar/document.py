@@ -1,7 +1,5 @@
 """A schema as a whole: where its references lead, and where a fault in it lies."""
 
-import json
-import re
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -14,7 +12,6 @@ _HOLD_SCHEMAS = SCHEMAS_BY_NAME | {
 }  # fmt: skip
 _ROOT_URI = "file:///schema"
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string"}
-_CONTROL = re.compile(r"\\u00[01]|\x7f")  # in JSON text, a character that has no short escape
 
 
 def check_depth(value: Any) -> None:
@@ -33,7 +30,6 @@ class Document:
         self._ref_hides_id = "/draft-0" in draft
         self._id_key = "id" if "/draft-04" in draft else "$id"
         self.has_prefix_items = not self._ref_hides_id and "/2019-09" not in draft
-        self.has_control_characters = False  # in text that the output may have to spell
         self.referrers: list[Schema] = []
         self._named: dict[str, Any] = {_ROOT_URI: root}
         self._places: dict[int, tuple[str, tuple[object, ...]]] = {}
@@ -52,9 +48,6 @@ class Document:
         if isinstance(node.get("$ref"), str):
             self.referrers.append(node)
         for key, value in node.items():
-            if key in ("const", "enum", "required", "properties"):
-                spelt = list(value) if key == "properties" and isinstance(value, dict) else value
-                self.has_control_characters |= bool(_CONTROL.search(json.dumps(spelt, ensure_ascii=False)))
             if key in SCHEMAS_BY_NAME and isinstance(value, dict):
                 for name, each in value.items():
                     self._index(each, base, (*path, key, name), is_schema)

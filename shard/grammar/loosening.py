@@ -9,10 +9,12 @@ from typing import Any
 from shard.grammar.cases import UNENFORCEABLE
 from shard.grammar.dialects import WIDEST_BOUND, Schema, rewrite, simplify
 from shard.grammar.document import Document, check_depth
+from shard.grammar.formats import FORMATS
 from shard.grammar.patterns import without_lookarounds
-from shard.grammar.probe import Probe
-from shard.grammar.scalars import FORMATS, is_usable_step
-from shard.grammar.translation import schema_grammar
+from shard.grammar.probe import Probe, grammar_for
+from shard.grammar.scalars import is_usable_step
+from shard.grammar.translation import translate
+from shard.grammar.values import Numbers, Strings
 from shard.limits import MAX_ENUM_VALUES
 
 _DROPPED = {*UNENFORCEABLE, "then", "else"}
@@ -34,7 +36,7 @@ def loosen(schema: Any) -> Any:
     _drop_lost_references(loose)
     if '"oneOf"' in text or '"not"' in text:
         try:
-            schema_grammar(loose, _Unasked)
+            translate(loose, _Unasked())
         except (ValueError, RecursionError):
             loose = rewrite(loose, _allow_overlap)
             _drop_lost_references(loose)
@@ -59,8 +61,6 @@ class _Loosener:
             del schema["multipleOf"]
         if isinstance(schema.get("minProperties"), int | float):
             schema["minProperties"] = min(schema["minProperties"], 1)
-        if "properties" in schema:
-            schema.pop("maxProperties", None)
         if schema.get("type") == "object" and _SHAPING.isdisjoint(schema):
             schema["additionalProperties"] = True
         return schema
@@ -84,30 +84,31 @@ class _Loosener:
             self._verdicts[text] = False
             if len(text) <= _LONGEST_PROBE and time.thread_time() < self._deadline:
                 with contextlib.suppress(ValueError, RecursionError):
-                    self._verdicts[text] = bool(schema_grammar(small, _Brief))
+                    translate(small, _Brief())
+                    self._verdicts[text] = True
         return self._verdicts[text]
 
 
 class _Brief(Probe):
     """Inner anchors can make a short pattern long."""
 
-    def is_empty(self, schema: Schema) -> bool:
-        if len(json.dumps(schema)) > _LONGEST_SPELT_PROBE:
+    def is_empty(self, values: Numbers | Strings) -> bool:
+        if len(grammar_for(values)) > _LONGEST_SPELT_PROBE:
             raise ValueError("a pattern is too long once it is spelt out")
-        return super().is_empty(schema)
+        return super().is_empty(values)
 
 
 class _Unasked(Probe):
     """Finds which `oneOf` and `not` are enforced on structure alone, which takes a bounded time."""
 
-    def is_empty(self, schema: Schema) -> bool:
+    def is_empty(self, values: Numbers | Strings) -> bool:
         return False
 
-    def rehearse(self, schema: Schema) -> None:
+    def rehearse(self, strings: Strings) -> None:
         return
 
     def matches(self, regex: str, text: str) -> bool:
-        return False
+        return True
 
 
 def _allow_overlap(written: Schema) -> Schema:

@@ -8,7 +8,6 @@ from shard.grammar.regex.characters import ANY, IN_SCHEMA, WHOLE_OUTPUT, Dialect
 from shard.grammar.regex.expressions import (
     ANY_TEXT,
     NOTHING,
-    Anchor,
     Characters,
     Choice,
     Expression,
@@ -19,13 +18,11 @@ from shard.grammar.regex.expressions import (
     with_leaves,
 )
 from shard.grammar.regex.neighbours import settled
-from shard.grammar.regex.subtraction import without_characters
 from shard.grammar.regex.syntax import TOKEN, parse
 from shard.grammar.routers import anchored_in_strings, is_from_a_schema, with_patterns_grouped
 from shard.limits import MAX_FIXED_LENGTH
 
 _SHORT, _FEW_COUNTS = 32, 100
-_CONTROLS = r"[\x00-\x07\x0b\x0e-\x1f\x7f]"  # for which JSON has only \u
 _LATE_FLAGS = re.compile(r"\A\^(\(\?[is]+\))")  # pydantic, Go and Java allow `^(?i)`
 
 
@@ -44,12 +41,10 @@ def rust_regex(pattern: str) -> str:
 class Pattern:
     """A schema's pattern, which may match anywhere in a string. Validators differ on some strings."""
 
-    def __init__(self, pattern: str, can_write_controls: bool) -> None:
+    def __init__(self, pattern: str) -> None:
         anything = first_bytes(ANY)
         self._node = settled(_read(_LATE_FLAGS.sub(r"\1^", pattern), IN_SCHEMA), anything, anything)
-        # llguidance would skip a character that it cannot write, and go on with the rest of the pattern.
-        written = self._node if can_write_controls else without_characters(self._node, _CONTROLS)
-        self.narrow = _anywhere(written)  # the strings that match for every validator
+        self.narrow = _anywhere(self._node)  # the strings that match for every validator
 
     def may_be_hard(self, least: int, has_other_rules: bool) -> bool:
         """Whether llguidance must search far to know that a string can end, or keep many counts at once."""
@@ -63,26 +58,6 @@ class Pattern:
             self._node, lambda leaf: characters(leaf.wide) if isinstance(leaf, Characters) else leaf
         )
         return _anywhere(allowing_last_newline(widened))
-
-    @functools.cached_property
-    def disputed(self) -> list[str]:
-        """Sets of characters. Validators agree on a string that has none of them."""
-        sets = []
-
-        def note(leaf: Expression) -> Expression:
-            if isinstance(leaf, Characters) and leaf.wide != leaf.text:
-                sets.append(f"[{leaf.wide}--{leaf.text}]")
-            elif isinstance(leaf, Anchor) and leaf.allows_last_newline:
-                sets.append(r"[\n]")
-            return leaf
-
-        with_leaves(self._node, note)
-        return sets
-
-
-def as_pattern(node: Expression) -> str:
-    """For a schema that llguidance reads."""
-    return f"^{node.text}$"
 
 
 def without_lookarounds(pattern: str) -> str:

@@ -10,6 +10,7 @@ from shard.grammar.cases import ANYTHING, KEYWORDS, Case, Cases
 from shard.grammar.containers import Containers, Items, Members
 from shard.grammar.dialects import Schema
 from shard.grammar.scalars import Scalars
+from shard.grammar.values import Scalar
 
 
 class OverlapError(ValueError):
@@ -24,11 +25,11 @@ class Rivals:
         self._proofs: dict[tuple[int, int], bool] = {}
         self._members: dict[int, Members] = {}
 
-    def scalar(self, case: Case, kind: str) -> Schema | None:
+    def scalar(self, case: Case, kind: str) -> Scalar | None:
         """The values of this kind that no rival matches, or None if there are none."""
-        schema = self._scalars.schema(case, kind)
+        values = self._scalars.values(case, kind)
         for owner, rival in self._rivals(case, kind):
-            if schema is None or self._scalar_misses(case, rival, kind):
+            if values is None or self._scalar_misses(case, rival, kind):
                 continue
             if rival.rivals:
                 raise self._overlap(owner)
@@ -40,12 +41,12 @@ class Rivals:
                     if self._scalar_misses(Case(alone.types, {key: value}), rival, kind)
                 }
                 case = case._replace(values=kept)
-                schema = self._scalars.schema(case, kind)
+                values = self._scalars.values(case, kind)
             elif _takes_all(rival, kind) and (kind in rival.types or kind not in case.types):
-                schema = None
+                values = None
             else:
                 raise self._overlap(owner)
-        return schema
+        return values
 
     def members(self, case: Case) -> Members | None:
         ours = self._containers.members_to_write(case)
@@ -124,7 +125,7 @@ class Rivals:
 
     def _scalar_misses(self, case: Case, rival: Case, kind: str) -> bool:
         both = self._cases.both(case._replace(rivals=()), rival._replace(rivals=()))
-        return kind not in both.kinds() or self._scalars.schema(both, kind, ours=case) is None
+        return kind not in both.kinds() or self._scalars.values(both, kind, ours=case) is None
 
     def _written_members(self, rival: Case) -> Members:
         if id(rival) not in self._members:

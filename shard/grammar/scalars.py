@@ -1,4 +1,4 @@
-"""The strings, numbers, booleans and nulls of a case, as one schema that llguidance gets right."""
+"""The strings, numbers, booleans and nulls of a case."""
 
 import functools
 import math
@@ -7,32 +7,16 @@ from typing import Any, NamedTuple
 
 from shard.grammar.cases import Case, Cases
 from shard.grammar.dialects import WIDEST_BOUND, Schema
-from shard.grammar.patterns import Pattern, as_pattern
+from shard.grammar.formats import FORMATS, format_patterns
+from shard.grammar.patterns import Pattern
 from shard.grammar.probe import Probe
+from shard.grammar.values import Constants, Numbers, Scalar, Strings
 from shard.limits import MAX_STEP_DIGITS
 
 _LONGEST_STRING = 2**31 - 1
 _LISTED_MULTIPLES = 2000
 _UNBOUNDED_STEP_DIGITS = 7
 _FINITE: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
-
-# llguidance allows 29 February in any year, a leap second in any minute, and a host name of any length.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_DATE = (
-    "(([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-"
-    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    f"|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
-)
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
-FORMATS: dict[str, Schema] = {
-    "date": {"pattern": f"^{_DATE}$"},
-    "time": {"pattern": f"^{_TIME}$"},
-    "date-time": {"pattern": f"^{_DATE}[tT]{_TIME}$"},
-    # Two hyphens may announce Punycode, which has rules of its own.
-    "hostname": {"format": "hostname", "maxLength": 253, "pattern": "^(-?[^-])*$"},
-    **{name: {"format": name} for name in ("duration", "email", "ipv4", "ipv6", "uri", "uuid")},
-}
 
 
 class _Bound(NamedTuple):
@@ -56,14 +40,14 @@ class Scalars:
         self._probe = probe
         self._read = functools.cache(Pattern)
 
-    def schema(self, case: Case, kind: str, ours: Case | None = None) -> Schema | None:
+    def values(self, case: Case, kind: str, ours: Case | None = None) -> Scalar | None:
         """None if no value of this kind fits. Parts that `ours` lacks are a rival's, and are read widely."""
         constants = self.constants(case, kind)
         if constants == []:
             return None
         if kind == "number":
             return self._number(case, constants)
-        return self._string(case, constants, ours) if kind == "string" else {"enum": constants}
+        return self._string(case, constants, ours) if kind == "string" else Constants(constants or [])
 
     def constants(self, case: Case, kind: str) -> list[Any] | None:
         """The only values that may fit, where they can be listed."""
@@ -75,49 +59,45 @@ class Scalars:
 
     def pattern(self, part: Schema, pattern: str) -> Pattern:
         try:
-            return self._read(pattern, self._document.has_control_characters)
+            return self._read(pattern)
         except ValueError as error:
             raise self._document.fault(part, str(error)) from None
 
-    def _string(self, case: Case, constants: list[str] | None, ours: Case | None) -> Schema | None:
+    def _string(self, case: Case, constants: list[str] | None, ours: Case | None) -> Scalar | None:
         least, most = self._cases.size_range(case, "Length")
         longest = _LONGEST_STRING if most is None else min(most, _LONGEST_STRING)
         rules, patterns, field = [], [], self._document.field
         for part in case.parts:
             if "pattern" in part:
-                pattern = self.pattern(part, field(part, "pattern", str))
-                patterns.append(pattern)
-                texts = (
-                    pattern.wide if ours and all(part is not own for own in ours.parts) else pattern.narrow
-                )
-                rules.append({"type": "string", "pattern": as_pattern(texts)})
+                patterns.append(pattern := self.pattern(part, field(part, "pattern", str)))
+                is_rivals = ours and all(part is not own for own in ours.parts)
+                rules.append(pattern.wide if is_rivals else pattern.narrow)
             if "format" in part:
                 if (name := field(part, "format", str)) not in FORMATS:
                     cause = f"the format {name!r:.40} cannot be enforced: take it out of the schema"
                     raise self._document.fault(part, cause)
-                rules.append({"type": "string", **FORMATS[name]})
-        schema: Schema
-        if constants is None:
-            schema = {"type": "string", "minLength": least} | ({} if most is None else {"maxLength": longest})
-        else:
-            schema = {"enum": [text for text in constants if least <= len(text) <= longest]}
-        if least > longest or schema.get("enum") == []:
+                rules += format_patterns(name)
+        if least > longest:
             return None
-        if not rules:
-            return schema
-        schema["allOf"] = rules
         try:
-            if self._probe.is_empty(schema):
-                return None
+            if constants is not None:
+                fitting = [text for text in constants if least <= len(text) <= longest]
+                for rule in rules:
+                    fitting = [text for text in fitting if self._probe.matches(rule.text, text)]
+                return Constants(fitting) if fitting else None
             has_others = len(rules) > 1 or least > 0 or most is not None
-            if not ours and not constants and any(each.may_be_hard(least, has_others) for each in patterns):
-                self._probe.rehearse(schema)
-            return schema
+            is_hard = any(each.may_be_hard(least, has_others) for each in patterns)
+            strings = Strings(least, None if most is None else longest, tuple(rules), is_hard=is_hard)
+            if rules and self._probe.is_empty(strings):
+                return None
+            if is_hard and not ours:
+                self._probe.rehearse(strings)
+            return strings
         except ValueError as error:
             owner = next(part for part in case.parts if part.keys() & {"pattern", "format"})
             raise self._document.fault(owner, str(error)) from None
 
-    def _number(self, case: Case, constants: list[int | float] | None) -> Schema | None:
+    def _number(self, case: Case, constants: list[int | float] | None) -> Scalar | None:
         low, high = self._bound(case, "minimum", 1), self._bound(case, "maximum", -1)
         step, is_integer = self._step(case), "number" not in case.types
 
@@ -130,7 +110,7 @@ class Scalars:
                 if not abs(number) <= WIDEST_BOUND or float(number) != number:
                     raise ValueError(f"the constant {number!r:.40} is too large to be written exactly")
             fitting = [number for number in constants if fits(Fraction(str(number)))]
-            return {"enum": fitting} if fitting else None
+            return Constants(fitting) if fitting else None
         grid = _common_multiple(step or Fraction(1), Fraction(1)) if is_integer else step
         if low and high and not fits(low.first_multiple(grid) if grid else (low.value - high.value) / 2):
             return None
@@ -152,8 +132,8 @@ class Scalars:
                 schema[f"exclusive{key.title()}" if is_exclusive else key] = sign * _double_from(value)
         if step and grid:
             schema["multipleOf"] = float(grid)
-        if not (step or (low and high)) or not self._probe.is_empty(schema):
-            return schema
+        if not (step or (low and high)) or not self._probe.is_empty(Numbers(schema)):
+            return Numbers(schema)
         # llguidance misses some multiples at the ends of a range, such as 0.5 among those of 0.25.
         return self._number(case, _multiples(grid, low, high)) if grid else None
 

@@ -6,7 +6,6 @@ A process can be stopped, and gives its memory back. What it has compiled is saf
 
 import contextlib
 import gc
-import json
 import os
 import pickle
 import resource
@@ -15,14 +14,11 @@ import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
 from shard.grammar.matcher import start
-from shard.grammar.patterns import rust_regex
-from shard.grammar.translation import schema_grammar
+from shard.grammar.widths import Source, Width, Widths
 from shard.limits import MAX_GRAMMAR_DEPTH
 
 MEMORY_BYTES = 128 << 20
@@ -34,7 +30,7 @@ _TOO_LARGE = (
 
 
 class Verdict(NamedTuple):
-    grammar: str = ""
+    grammars: dict[str, Width]  # each with the narrowest width that it serves
     refusal: str = ""
 
 
@@ -49,11 +45,11 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._stop: Callable[[], object] = lambda: None
 
-    def translate(self, text: str, is_regex: bool, seconds: float) -> Verdict:
+    def translate(self, source: Source, widths: Sequence[Width], seconds: float) -> Verdict:
         process = self._process if self._process and self._process.poll() is None else self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            pickle.dump((text, is_regex, seconds), process.stdin)
+            pickle.dump((source, widths, seconds), process.stdin)
             process.stdin.flush()
             reply = select.poll()
             reply.register(process.stdout, select.POLLIN)
@@ -61,9 +57,9 @@ class Worker:
                 return Verdict(*pickle.load(process.stdout))
         self._stop()
         if process.returncode == -signal.SIGPROF:
-            return Verdict(refusal=f"compiling it takes more than {seconds:g} s; simplify it")
+            return Verdict({}, f"compiling it takes more than {seconds:g} s; simplify it")
         if process.returncode in (-signal.SIGABRT, -signal.SIGSEGV):
-            return Verdict(refusal=_TOO_LARGE)
+            return Verdict({}, _TOO_LARGE)
         raise WorkerError(f"the process that compiles grammars ended with status {process.returncode}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
@@ -89,21 +85,22 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
         process.kill()
 
 
-def judge(text: str, is_regex: bool) -> Verdict:
+def judge(source: Source, widths: Sequence[Width]) -> Verdict:
     try:
-        if is_regex:
-            grammar = LLMatcher.grammar_from_regex(rust_regex(text))
-        else:
-            grammar = schema_grammar(json.loads(text.removeprefix("\ufeff")))
-        matcher = start(grammar)
-        matcher.compute_ff_bytes()  # as a real tokenizer does for its first mask
-        return Verdict(refusal=matcher.get_error()) if matcher.is_error() else Verdict(grammar)
+        grammars: dict[str, Width] = {}
+        each = Widths(source)
+        for width in widths:
+            for grammar in each.grammars(width):
+                if grammar not in grammars and (error := start(grammar).get_error()):
+                    return Verdict({}, error)
+                grammars.setdefault(grammar, width)
+        return Verdict(grammars)
     except RecursionError:
-        return Verdict(refusal=f"it is nested too deeply; the limit is {MAX_GRAMMAR_DEPTH} levels")
+        return Verdict({}, f"it is nested too deeply; the limit is {MAX_GRAMMAR_DEPTH} levels")
     except MemoryError:
-        return Verdict(refusal=_TOO_LARGE)
+        return Verdict({}, _TOO_LARGE)
     except ValueError as error:
-        return Verdict(refusal=str(error))
+        return Verdict({}, str(error))
 
 
 def _serve() -> None:
@@ -117,9 +114,9 @@ def _serve() -> None:
     gc.disable()  # collecting between grammars is enough, and leaves their time to them
     with contextlib.suppress(EOFError):
         while True:
-            text, is_regex, seconds = pickle.load(sys.stdin.buffer)
+            source, widths, seconds = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            verdict = judge(text, is_regex)
+            verdict = judge(source, widths)
             signal.setitimer(signal.ITIMER_PROF, 0)
             pickle.dump(tuple(verdict), sys.stdout.buffer)
             sys.stdout.buffer.flush()

@@ -72,20 +72,13 @@ class Choice(NamedTuple):
 class Restriction(Protocol):
     """A grammar's say in each token."""
 
-    def allowed_ids(self) -> Positions | None:
-        """None allows them all."""
+    is_masking: bool  # if not, the model's own token stands wherever it is allowed
 
-    def advance(self, token: int) -> None: ...
+    def takes(self, token: int) -> bool:
+        """Advances by the token, if it is allowed."""
 
-
-class Marker(Protocol):
-    """The text after which a grammar starts."""
-
-    def is_overrun_by(self, token: int) -> bool:
-        """Whether the token would complete the text, and go on with more than white space."""
-
-    def is_completed_by(self, token: int) -> bool:
-        """Takes each token of the output in turn."""
+    def allowed_ids(self, wish: int) -> Positions:
+        """Those to choose from, for a model that wants this token."""
 
 
 class Sampler:
@@ -101,13 +94,11 @@ class Sampler:
         top_n: int = 0,
         endings: Collection[int] = (),
         min_new_tokens: int = 0,
-        marker: Marker | None = None,
     ) -> None:
         _check(sampling)
         self._sampling = sampling
         self._watermark = watermark
         self._constraint = constraint
-        self._marker = marker  # until the output holds it
         self._previous = prompt[-1]
         self._peeked = 0  # random numbers that have been drawn and not used
         self._rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
@@ -122,9 +113,9 @@ class Sampler:
                 repetition, frequency, prompt, max_new_tokens, presence, bias, endings, banned_for
             )
         depth = -math.log(sampling.min_p) * sampling.temperature if sampling.min_p else math.inf
-        # A grammar or top-n can reach any token, and from a temperature of 1 too many tokens matter.
+        # Top-n can reach any token, and from a temperature of 1 too many tokens matter.
         is_narrow = 0 < sampling.top_k <= GROUPS // 4 or sampling.temperature < 1 or self._rng is None
-        self.takes_shortlists = is_narrow and constraint is None and not top_n
+        self._is_narrow = is_narrow and not top_n
         scale, (coldest, hottest) = 1 / sampling.temperature, _TEMPERATURES_ON_DEVICE
         self.rule = Rule(scale, sampling.top_k, sampling.top_p, depth, top_n, sampling.is_random)
         self._ask = None
@@ -132,10 +123,18 @@ class Sampler:
             self._ask = Ask(scale, self._penalties, max(sampling.top_k, top_n, 1))
 
     @property
+    def _is_free(self) -> bool:
+        """Whether a token is first chosen as if there were no grammar."""
+        return not self._constraint or not (self._constraint.is_masking or self._endings_wait > 0)
+
+    @property
+    def takes_shortlists(self) -> bool:
+        return self._is_narrow and self._is_free
+
+    @property
     def ask(self) -> Ask | None:
         """For a device's shortlist, unless the next token needs its whole row."""
-        is_free = not self._constraint or (self._marker and self._endings_wait <= 0)
-        return self._ask if is_free else None
+        return self._ask if self._is_free else None
 
     def peek(self, uniform: NDArray[np.float64]) -> None:
         """Fill in the random numbers of the next token. Only `adopt` uses them up."""
@@ -146,7 +145,10 @@ class Sampler:
 
     def adopt(self, token: int) -> bool:
         """Record a token that was chosen from a shortlist, unless the whole row has to decide after all."""
-        if self._constraint and not (self.ask and self._may_choose(token)):
+        try:
+            if self._constraint and not (self.ask and self._constraint.takes(token)):
+                return False
+        except RequestError:  # which `choose` meets again, and can report
             return False
         self._peeked = 0
         self._record(token)
@@ -156,10 +158,6 @@ class Sampler:
         if self._rng and self._peeked:
             cast(np.random.PCG64, self._rng.bit_generator).advance(-self._peeked)
             self._peeked = 0
-
-    def _may_choose(self, token: int) -> bool:
-        """What a token adds to the marker would escape the grammar."""
-        return not (self._marker and self._marker.is_overrun_by(token))
 
     def adjust(self, logits: Floats) -> None:
         if self._watermark:
@@ -189,36 +187,39 @@ class Sampler:
         if not isinstance(logits, Shortlist):
             self.adjust(logits)
             logits = Shortlist.of_row(logits)
-        choice = self._select(logits)
-        while not self._may_choose(choice.token):
-            logits.values[choice.token] = -np.inf
-            choice = self._select(logits)
+        choice = self._constrained(self._constraint, logits) if self._constraint else self._select(logits)
         self._record(choice.token)
+        return choice
+
+    def _constrained(self, constraint: Restriction, logits: Shortlist) -> Choice:
+        if constraint.is_masking:
+            wish = int(logits.values.argmax())
+        else:
+            waiting = self._without_endings(np.arange(logits.vocab_size)) if self._endings_wait > 0 else None
+            choice = self._select(logits, waiting)
+            if constraint.takes(wish := choice.token):
+                return choice
+            logits = Shortlist.of_row(logits.whole_row())
+        choice = self._select(logits, self._without_endings(constraint.allowed_ids(wish)))
+        if not constraint.takes(choice.token):
+            raise RequestError("The grammar cannot be used: it refused a token that it had offered")
         return choice
 
     def _record(self, token: int) -> None:
         self._previous = token
+        self._endings_wait -= 1
         if self._penalties:
             self._penalties.record(token)
-        if self._constraint:
-            self._endings_wait -= 1
-            if not self._marker:
-                self._constraint.advance(token)
-            elif self._marker.is_completed_by(token):
-                self._marker = None
 
-    def _allowed_ids(self, vocab_size: int) -> Positions | None:
-        """None allows them all."""
-        ids = self._constraint.allowed_ids() if self._constraint and not self._marker else None
+    def _without_endings(self, ids: Positions) -> Positions:
         if self._endings_wait <= 0:
             return ids
-        ids = np.arange(vocab_size) if ids is None else ids
         others = ids[~np.isin(ids, self._endings)]
         return others if len(others) else ids
 
-    def _select(self, shortlist: Shortlist) -> Choice:
+    def _select(self, shortlist: Shortlist, allowed: Positions | None = None) -> Choice:
         values, ids, vocab_size, whole_row = shortlist
-        if (allowed := self._allowed_ids(vocab_size)) is not None:
+        if allowed is not None:
             values, ids = values[allowed], allowed
         best = int(values.argmax())  # a NaN, if there is one
         peak = float(values[best])
@@ -292,7 +293,7 @@ def _check(sampling: Sampling) -> None:
         if not holds:
             raise RequestError(f"`{name}` must be {rule}, not {getattr(sampling, name)}")
     _check_bias(sampling.logit_bias)
-    if sampling.grammar_after and not sampling.grammar:
+    if sampling.grammar_after and not (sampling.grammar or sampling.frames):
         raise RequestError("`grammar_after` says when a grammar starts, and the request has no grammar")
 
 

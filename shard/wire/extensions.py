@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from shard.types import Embedding, Request, RequestError, Sampling, ShardStats
+from shard.types import Frame, Request, RequestError, Sampling, ShardStats
 
 SERVICE = "neuron_shard.Extensions"
 
@@ -23,7 +23,7 @@ class _SamplingOptions(TypedDict, total=False):
     min_p: float
     logit_bias: tuple[tuple[int, float], ...]
     grammar_after: str
-    embedding: Embedding
+    frames: tuple[Frame, ...]
 
 
 @with_config(ConfigDict(extra="forbid"))

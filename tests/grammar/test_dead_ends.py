@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from shard.grammar.worker import judge
-from tests.grammar.walks import admitted, assert_walks_are_valid
+from tests.grammar.walks import admitted, assert_walks_are_valid, judged
 
 SEEDS = range(20)
 FLAG, DIGIT = {"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 9}
@@ -51,7 +50,14 @@ SERVED = {
         [{"a": 1, "ab": 2}],
     ),
     "a pattern of no name": (closed({"a": FLAG}, patternProperties={r"[^\s\S]": {}}), [{"a": True}]),
-    "a pattern of a name that cannot be written": (closed({}, patternProperties={r"^b\x01$": {}}), [{}]),
+    "a pattern of a name that needs an escape": (
+        closed({}, patternProperties={r"^b\x01$": {}}),
+        [{"b\x01": 1}],
+    ),
+    "patterns that share a name": (
+        closed({}, patternProperties={"^a": DIGIT, "b$": FLAG}),
+        [{"a": 1, "b": True}],
+    ),
     "a pattern that forbids every name": (having({}, patternProperties={".*": False}), [{}]),
     "patterns that forbid every other name": (
         having({"a": FLAG}, patternProperties={"^a$": {}, r"^([^a]|a[\s\S]|$)": NO_NUMBER}),
@@ -95,7 +101,7 @@ SERVED = {
     "a branch that is too short": (text("^(aa|bbb)*$", minLength=5, maxLength=5), ["aabbb"]),
     "long counts": (text(r"^([a-z]{1,63}\.){1,9}[a-f]{40}$", maxLength=99), ["a." + "b" * 40]),
     "a branch of no text": (text(r"^(a|b[^\s\S]|c^d|e$f)$"), ["a"]),
-    "a branch that cannot be written": (text(r"^(a|b\x01|\x7fc)$"), ["a"]),
+    "a branch that needs an escape": (text(r"^(a|b\x01|\x7fc)$"), ["a", "b\x01"]),
     "an endless optional property": (having({"a": FLAG, "b": ENDLESS}), [{"a": True}]),
     "endless items": (items([FLAG], ENDLESS), [[True]]),
     "endless values of a pattern": (closed({"a": FLAG}, patternProperties={"^x": ENDLESS}), [{"a": True}]),
@@ -113,7 +119,6 @@ REFUSED = {
     "an impossible required property": (having({"a": having({"b": NO_NUMBER}, "b")}, "a"), "no value"),
     "an impossible required item": (items([FLAG], NO_STRING, minItems=2), "no value"),
     "an empty range": ({"type": "integer", "exclusiveMinimum": 1, "exclusiveMaximum": 2}, "no value"),
-    "a pattern that cannot be written": (text(r"^\x01a"), "no value"),
     "a long branch beside a short one": (text(r"^$|^\w+( \w+){200}$", maxLength=255), "too involved"),
     "counts that multiply": (text("^([^,]{1,50},?){0,100}$"), "too involved"),
     "counts that multiply in a name": (
@@ -128,7 +133,7 @@ REFUSED = {
 @pytest.mark.parametrize("kind", SERVED)
 def test_every_output_that_is_begun_can_be_finished(kind):
     schema, values = whole(SERVED[kind][0]), [json.dumps(value) for value in SERVED[kind][1]]
-    grammar, refusal = judge(json.dumps(schema), is_regex=False)
+    grammar, refusal = judged(json.dumps(schema))
     assert not refusal
     assert admitted(grammar, values) == values
     for seed in SEEDS:
@@ -138,4 +143,4 @@ def test_every_output_that_is_begun_can_be_finished(kind):
 @pytest.mark.parametrize("kind", REFUSED)
 def test_a_schema_with_no_way_out_is_refused_at_once(kind):
     schema, cause = REFUSED[kind]
-    assert cause in judge(json.dumps(whole(schema)), is_regex=False).refusal
+    assert cause in judged(json.dumps(whole(schema))).refusal

@@ -8,8 +8,9 @@ import pytest
 
 from shard.grammar.loosening import loosen
 from shard.grammar.matcher import start
+from shard.grammar.widths import Width
 from shard.grammar.worker import Worker
-from tests.grammar.walks import assert_walks_are_valid, walk
+from tests.grammar.walks import assert_walks_are_valid, source, walk
 
 SCALE = int(os.environ.get("NEURON_SHARD_FUZZ", "1"))
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
@@ -27,9 +28,9 @@ def translate():
     worker = Worker()
 
     def within_caps(text, is_regex=False):
-        verdict = worker.translate(text, is_regex, seconds=5)
+        verdict = worker.translate(source(text, is_regex), Width, seconds=5)
         assert not verdict.refusal.startswith(("compiling it", "panic")), (text, verdict.refusal)
-        return verdict.grammar
+        return verdict.grammars
 
     return within_caps
 
@@ -125,6 +126,6 @@ def test_damaged_schemas_get_a_grammar_or_a_reason(translate):
         schema = damaged(rng, random_document(rng))
         for variant in (schema, loosen(schema)):
             if grammar := translate(json.dumps(variant)):
-                walk(start(grammar), rng, 60)
+                walk(start(rng.choice([*grammar])), rng, 60)
             refused += not grammar
     assert 40 * SCALE < refused < 360 * SCALE

@@ -10,8 +10,7 @@ import sys
 import pytest
 
 from shard.grammar.matcher import start
-from shard.grammar.worker import judge
-from tests.grammar.walks import admitted, walk
+from tests.grammar.walks import admitted, judged, walk
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -60,8 +59,10 @@ def test_a_finished_output_matches_its_pattern_as_python_reads_it():
     for seed in range(300 * SCALE):
         rng = random.Random(seed)
         pattern = random_pattern(rng)
-        if grammar := judge(pattern, is_regex=True).grammar:
-            walks = [text for _ in range(3) if (text := walk(start(grammar), rng, 12)) is not None]
+        if grammar := judged(pattern, is_regex=True).grammars:
+            walks = [
+                text for _ in range(3) if (text := walk(start(rng.choice([*grammar])), rng, 12)) is not None
+            ]
             for text in walks + admitted(grammar, TEXTS):
                 assert re.fullmatch(pattern, text), (pattern, text)
             finished += len(walks)
@@ -74,7 +75,7 @@ def test_a_pattern_is_served_in_full_or_refused_for_what_it_holds():
         pattern = random_pattern(random.Random(seed))
         # Before a last newline, `$` holds only in Python.
         texts = [text for text in SHORT if "$" not in pattern or not text.endswith("\n")]
-        grammar, refusal = judge(pattern, is_regex=True)
+        grammar, refusal = judged(pattern, is_regex=True)
         if (python := compiled(pattern)) and not re.search("possessive|for lines", refusal):
             assert (admitted(grammar, texts) if grammar else []) == [*filter(python.fullmatch, texts)], (
                 pattern
@@ -88,14 +89,16 @@ def test_any_run_of_symbols_is_read_as_python_reads_it():
     for seed in range(600 * SCALE):
         rng = random.Random(seed)
         pattern = "".join(rng.choices(PIECES, k=rng.randint(1, 7)))
-        python, (grammar, refusal) = compiled(pattern), judge(pattern, is_regex=True)
+        python, (grammar, refusal) = compiled(pattern), judged(pattern, is_regex=True)
         if not python:
             newer = "" if HAS_POSSESSIVES else r"|[*+?}]\+|\(\?>"
             assert refusal or re.search(
                 rf"\\[dWs]-|-\\[dWs]|\(\?<|stop.*stop|\\[xu]\{{{newer}", pattern, re.S
             )
         elif grammar:
-            texts = [text for _ in range(3) if (text := walk(start(grammar), rng, 20)) is not None]
+            texts = [
+                text for _ in range(3) if (text := walk(start(rng.choice([*grammar])), rng, 20)) is not None
+            ]
             assert all(map(python.fullmatch, texts)), (pattern, texts)
             compared += bool(texts)
         else:
@@ -106,7 +109,7 @@ def test_any_run_of_symbols_is_read_as_python_reads_it():
 def in_schema(schema, texts, spelling='"{}"'):
     """Which of these strings the schema's grammar admits, or None if it is refused."""
     spelt = {spelling.format(json.dumps(text, ensure_ascii=False)[1:-1]): text for text in texts}
-    grammar = judge(json.dumps(schema), is_regex=False).grammar
+    grammar = judged(json.dumps(schema)).grammars
     return [spelt[text] for text in admitted(grammar, spelt)] if grammar else None
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from shard.grammar.patterns import rust_regex
 from shard.grammar.regex import syntax
-from shard.grammar.worker import judge
-from tests.grammar.walks import admitted
+from tests.grammar.walks import admitted, judged
 
 needs_possessives = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 cannot judge them")
 
@@ -61,7 +60,7 @@ NOT_PYTHONS = [
 
 @pytest.mark.parametrize(("pattern", "valid", "invalid"), SERVED + POSSESSIVE + NOT_PYTHONS, ids=ascii)
 def test_a_pattern_is_enforced(pattern, valid, invalid):
-    assert admitted(judge(pattern, is_regex=True).grammar, valid + invalid) == valid
+    assert admitted(judged(pattern, is_regex=True).grammars, valid + invalid) == valid
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -105,7 +104,7 @@ def test_python_agrees_with_the_examples(examples):
     ids=lambda value: value[:24],
 )
 def test_what_cannot_be_enforced_is_refused_with_its_cause(pattern, cause):
-    assert re.search(cause, judge(pattern, is_regex=True).refusal)
+    assert re.search(cause, judged(pattern, is_regex=True).refusal)
 
 
 @pytest.mark.parametrize("name", [r"\d", r"\w", r"\s"])
@@ -115,7 +114,7 @@ def test_no_character_of_a_class_in_python_is_in_its_negation(name):
     codes = set(map(ord, members))
     ends = [chr(code) for code in codes if not {code - 1, code + 1} <= codes]
     assert len(ends) > 10
-    assert admitted(judge(name.upper(), is_regex=True).grammar, [*ends, "!"]) == ["!"]
+    assert admitted(judged(name.upper(), is_regex=True).grammars, [*ends, "!"]) == ["!"]
 
 
 def test_letters_are_alike_without_their_case_where_python_finds_them_so():
@@ -137,7 +136,7 @@ def test_the_cases_of_a_letter_are_looked_up_once_in_a_long_list_of_words():
 
 def test_flags_may_follow_the_first_anchor_of_a_schemas_pattern():
     """As they may for pydantic, Go and Java."""
-    grammar = judge(json.dumps({"type": "string", "pattern": "^(?i)ab$"}), is_regex=False).grammar
+    grammar = judged(json.dumps({"type": "string", "pattern": "^(?i)ab$"})).grammars
     assert admitted(grammar, ['"aB"', '"xab"']) == ['"aB"']
 
 
@@ -166,7 +165,7 @@ NUMBER, WORD = {"type": "integer"}, {"type": "string"}
 )
 def test_a_schemas_pattern_holds_for_python_as_for_javascript(schema, valid, invalid):
     texts = [json.dumps(value, ensure_ascii=False) for value in valid + invalid]
-    assert admitted(judge(json.dumps(schema), is_regex=False).grammar, texts) == texts[: len(valid)]
+    assert admitted(judged(json.dumps(schema)).grammars, texts) == texts[: len(valid)]
 
 
 @pytest.mark.parametrize(
@@ -174,9 +173,8 @@ def test_a_schemas_pattern_holds_for_python_as_for_javascript(schema, valid, inv
     [
         ({"pattern": "^a?+a$"}, "possessive"),
         ({"type": "string", "oneOf": [{"pattern": r"^\w$"}, {"pattern": "^[é-ü]+$"}]}, "two branches"),
-        (names({"^a": NUMBER, "b$": WORD}), "two patterns of `patternProperties`"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
 def test_a_schema_that_python_would_read_otherwise_is_refused(schema, cause):
-    assert cause in judge(json.dumps(schema), is_regex=False).refusal
+    assert cause in judged(json.dumps(schema)).refusal

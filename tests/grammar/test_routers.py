@@ -5,8 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from shard.grammar.worker import judge
-from tests.grammar.walks import admitted
+from tests.grammar.walks import admitted, judged
 
 
 def as_the_router_has(pattern):
@@ -39,7 +38,7 @@ FRAMES = {
 )
 def test_a_patterns_anchors_and_flags_hold_within_its_string(frame, pattern, valid, invalid):
     regex, holding = FRAMES[frame]
-    grammar, refusal = judge(regex.replace("VALUE", as_the_router_has(pattern)), is_regex=True)
+    grammar, refusal = judged(regex.replace("VALUE", as_the_router_has(pattern)), is_regex=True)
     assert not refusal
     texts = [json.dumps(holding(text)) for text in valid + invalid]
     assert admitted(grammar, texts) == texts[: len(valid)]
@@ -48,4 +47,4 @@ def test_a_patterns_anchors_and_flags_hold_within_its_string(frame, pattern, val
 
 @pytest.mark.parametrize("regex", ['("^abc")', r'\{"a": ?("abc$")\}', r'\{[ ]?"a"[ ]?:[ ]?"^abc"[ ]?\}'])
 def test_quotes_hold_no_anchor_in_an_expression_of_another_form(regex):
-    assert "no text can match" in judge(regex, is_regex=True).refusal
+    assert "no text can match" in judged(regex, is_regex=True).refusal

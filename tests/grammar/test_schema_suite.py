@@ -12,8 +12,9 @@ import pytest
 
 from shard.grammar.loosening import loosen
 from shard.grammar.scalars import FORMATS
+from shard.grammar.widths import Width
 from shard.grammar.worker import Worker
-from tests.grammar.walks import admits, assert_walks_are_valid
+from tests.grammar.walks import admits, assert_walks_are_valid, source
 from tests.support.peers import peer
 
 DRAFTS = {
@@ -51,7 +52,7 @@ def groups(draft):
 def test_an_accepted_schema_admits_nothing_invalid_and_never_fails_half_way(draft):
     rng, counts, worker = random.Random(0), Counter(), Worker()
     for schema, tests in groups(draft):
-        grammar, _ = worker.translate(json.dumps(schema), False, seconds=2)
+        grammar, _ = worker.translate(source(json.dumps(schema)), Width, seconds=2)
         counts["accepted" if grammar else "refused"] += 1
         if not grammar:
             continue
@@ -74,5 +75,5 @@ def test_a_loosened_schema_is_accepted_unless_nothing_satisfies_it(draft):
     worker, all_groups = Worker(), list(groups(draft))
     assert len(all_groups) > 200
     for schema, tests in all_groups:
-        refusal = worker.translate(json.dumps(loosen(schema)), False, seconds=2).refusal
+        refusal = worker.translate(source(json.dumps(loosen(schema))), Width, seconds=2).refusal
         assert not refusal or not any(test["valid"] for test in tests) or "too large to be" in refusal, schema

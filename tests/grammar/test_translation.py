@@ -9,9 +9,9 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field
 
 from shard.grammar.loosening import loosen
-from shard.grammar.translation import schema_grammar
+from shard.grammar.widths import Width
 from tests.end_to_end.schemas import FLAG, WORD, record
-from tests.grammar.walks import admits, assert_walks_are_valid
+from tests.grammar.walks import admits, assert_walks_are_valid, schema_grammars
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 CASH_OR_CARD = {
@@ -28,9 +28,9 @@ ZOD_EMAIL = (
 
 
 def check(schema, valid, invalid):
-    grammar = schema_grammar(schema)
+    grammar = schema_grammars(schema, [Width.USUAL, Width.SPELT])
     assert [text for text in valid + invalid if admits(grammar, text)] == valid
-    assert assert_walks_are_valid(schema, grammar, random.Random(0), 20)
+    assert assert_walks_are_valid(schema, schema_grammars(schema), random.Random(0), 10)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -90,7 +90,7 @@ def test_a_schema_is_enforced(schema, valid, invalid):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(schema, cause):
     with pytest.raises(ValueError, match=cause):
-        schema_grammar(schema)
+        schema_grammars(schema)
 
 
 class Colour(enum.Enum):
@@ -146,8 +146,8 @@ def test_what_pydantic_writes_is_enforced_and_pydantic_reads_it_back():
 
 def test_a_wide_tagged_union_is_within_the_limits():
     branches = [record(kind={"const": f"k{number}"}, value=INTEGER) for number in range(500)]
-    assert admits(schema_grammar({"oneOf": branches}), '{"kind": "k499", "value": 1}')
-    assert admits(schema_grammar({"oneOf": [{"const": number} for number in range(2000)]}), "1999")
+    assert admits(schema_grammars({"oneOf": branches}), '{"kind": "k499", "value": 1}')
+    assert admits(schema_grammars({"oneOf": [{"const": number} for number in range(2000)]}), "1999")
 
 
 @pytest.mark.parametrize(

@@ -12,23 +12,42 @@ import numpy as np
 import referencing
 
 from shard.grammar.matcher import start
+from shard.grammar.widths import Source, Width, Widths
+from shard.grammar.worker import judge
+from shard.types import GrammarType
 
 CLOSERS = b'"]}'
+WHITE = b" \t\r\n"
 LIKELY = b"0123456789,.-abcfoxtn{[\\u"
 
 
-def admits(grammar, text):
-    matcher = start(grammar)
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+def source(text, is_regex=False):
+    return Source(GrammarType.REGEX if is_regex else GrammarType.JSON, text)
 
 
-def admitted(grammar, texts):
-    matcher = start(grammar)
+def judged(text, is_regex=False):
+    """The grammar in each of its widths, and the refusal."""
+    return judge(source(text, is_regex), Width)
+
+
+def schema_grammars(schema, widths=Width):
+    """Raises the refusal."""
+    each = Widths(source(json.dumps(schema)))
+    return list(dict.fromkeys(grammar for width in widths for grammar in each.grammars(width)))
+
+
+def admits(grammars, text):
+    return bool(admitted(grammars, [text]))
+
+
+def admitted(grammars, texts):
+    """The texts that any of the widths allows."""
+    matchers = [*map(start, grammars)]
 
     def takes(tokens, copy):
         return copy.try_consume_tokens(tokens) == len(tokens) and copy.is_accepting()
 
-    return [text for text in texts if takes(list(text.encode()), matcher.deep_copy())]
+    return [text for text in texts if any(takes(list(text.encode()), each.deep_copy()) for each in matchers)]
 
 
 def walk(matcher, rng, longest=400):
@@ -42,6 +61,8 @@ def walk(matcher, rng, longest=400):
             return text.decode()
         assert allowed, bytes(text)
         favoured = CLOSERS if in_haste else LIKELY if rng.random() < 0.6 else b""
+        if rng.random() < 0.8:  # or most of a walk would be white space
+            allowed = [byte for byte in allowed if byte not in WHITE] or allowed
         text.append(rng.choice([byte for byte in favoured if bits[byte]] or allowed))
         assert matcher.consume_token(text[-1]), (bytes(text), matcher.get_error())
     return None
@@ -83,12 +104,13 @@ for _name, _read in {
     )
 
 
-def assert_walks_are_valid(schema, grammar, rng, count):
+def assert_walks_are_valid(schema, grammars, rng, count):
     """Returns how many of the walks ended."""
     exact = read_exactly(json.dumps(schema))
     kind = jsonschema.validators.validator_for(exact, jsonschema.Draft202012Validator)
-    validator, matcher = kind(exact, format_checker=FORMATS, registry=referencing.Registry()), start(grammar)
-    texts = [text for _ in range(count) if (text := walk(matcher, rng)) is not None]
+    validator = kind(exact, format_checker=FORMATS, registry=referencing.Registry())
+    matchers = [*map(start, grammars)]
+    texts = [text for matcher in matchers for _ in range(count) if (text := walk(matcher, rng)) is not None]
     for text in texts:
         assert validator.is_valid(read_exactly(text)), (text, schema)
     return len(texts)

@@ -1,0 +1,96 @@
+"""A request's grammar, in up to three widths. All that any of them allows is valid.
+
+The widest lets a model write any valid reply as it would by itself. But it also lets one that has to be
+steered wander off, into escapes and properties that nobody asked for. So the narrowest leads that model.
+"""
+
+import json
+from enum import IntEnum
+from typing import NamedTuple
+
+from shard.grammar.kinds import Kinds, argument_kinds
+from shard.grammar.lark import ANY_BYTES, WHITE, Lark
+from shard.grammar.patterns import rust_regex
+from shard.grammar.probe import Probe
+from shard.grammar.regex.characters import spelt
+from shard.grammar.rules import Rules
+from shard.grammar.translation import translate
+from shard.grammar.values import Node
+from shard.types import Frame, GrammarType, Notation, Sampling
+
+THOUGHT = "thought"  # the capture that holds the text before the grammar starts
+
+_PLAIN = {GrammarType.JSON: Frame("reply: answer"), GrammarType.REGEX: Frame("reply: ANSWER")}
+
+
+class Width(IntEnum):
+    USUAL = 0  # one spelling of each value, with its properties in the schema's order
+    SPELT = 1  # every spelling and order
+    OPEN = 2  # also properties that a schema neither lists nor forbids
+
+
+class Source(NamedTuple):
+    """What a Sampling says of its grammar."""
+
+    kind: GrammarType
+    text: str
+    after: str = ""
+    frames: tuple[Frame, ...] = ()
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> "Source":
+        return cls(sampling.grammar_type, sampling.grammar, sampling.grammar_after, sampling.frames)
+
+    def schemas_size(self) -> int:
+        return len(self.text) + sum(len(hole.schema) for frame in self.frames for hole in frame.holes)
+
+
+class Widths:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._probe = Probe()
+        self._nodes: dict[tuple[str, bool], Node] = {}
+
+    def grammars(self, width: Width) -> list[str]:
+        """One for each frame. ValueError says why there is none."""
+        return [self._grammar(frame, width) for frame in self._source.frames or [_PLAIN[self._source.kind]]]
+
+    def _grammar(self, frame: Frame, width: Width) -> str:
+        lark, source = Lark(), self._source
+        if source.after:
+            lark.add(f"start: THINKING | {THOUGHT} reply\nTHINKING: {ANY_BYTES}")
+            lark.add(f"{THOUGHT}[lazy, capture]: THINKING /{spelt(source.after)}/")
+        else:
+            lark.add("start: reply")
+        lark.add(frame.guide if frame.guide and width is Width.USUAL else frame.rules)
+        for place, hole in enumerate(frame.holes):
+            try:
+                lark.add(
+                    f"hole{place}: {self._value(lark, hole.schema, hole.notation, width, was_shown=True)}"
+                )
+            except ValueError as error:
+                raise ValueError(f"in {hole.label}: {error}") from None
+        if frame.holes or source.kind is GrammarType.NONE:
+            return lark.text()
+        if source.kind is GrammarType.REGEX:
+            lark.add(f"ANSWER: /{rust_regex(source.text)}/")
+        else:
+            value = self._value(lark, source.text.removeprefix("\ufeff"), Notation(), width, was_shown=False)
+            lark.add(f"answer: {value} {lark.terminal(f'/{WHITE}/ & /(?s:.+)/')}?")
+        return lark.text()
+
+    def _value(self, lark: Lark, text: str, notation: Notation, width: Width, was_shown: bool) -> str:
+        schema = json.loads(text)
+        kinds = argument_kinds(schema) if notation.pairs and notation.pairs.value_end else Kinds()
+        rules = Rules(lark, notation, width > Width.USUAL, was_shown)
+        return rules.whole(self._root(text, schema, width is Width.OPEN), kinds)
+
+    def _root(self, text: str, schema: object, is_open: bool) -> Node:
+        if (text, is_open) not in self._nodes:
+            try:
+                self._nodes[text, is_open] = translate(schema, self._probe, is_open)
+            except ValueError:
+                if not is_open:
+                    raise
+                return self._root(text, schema, False)  # only closed objects keep its `oneOf` apart
+        return self._nodes[text, is_open]

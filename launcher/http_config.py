@@ -32,7 +32,8 @@ class HttpConfig:
     # The built-in front only.
     prefix_scope: str = "caller"  # or "shared", for one scope of prefix reuse for all callers
     served_model_name: tuple[str, ...] = ()  # further names of the model; OpenAI's routes show the first
-    reasoning: bool = False  # whether a model's thinking goes to `reasoning_content`
+    reasoning: bool | None = None  # whether thinking is set apart; None: if the model has marks for it
+    tool_call_format: str | None = None  # None: that of the chat template
     generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says
     otlp_endpoint: str | None = None
     otlp_service_name: str | None = None

@@ -15,12 +15,12 @@ from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.health import HealthCheck
-from launcher.front.core.limits import LEAST_MEMORY_BUDGET
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
 from launcher.front.core.workers import Worker
 from launcher.http_config import HttpConfig
+from launcher.limits import LEAST_MEMORY_BUDGET
 from shard.answering.model import EncoderModel
 from shard.answering.spans import Answer, Search, best_answers
 from shard.answering.windows import Logits, Passage, Window

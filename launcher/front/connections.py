@@ -13,7 +13,7 @@ from fastapi.datastructures import Headers
 from loguru import logger
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from launcher.front.core import limits
+from launcher import limits
 from launcher.front.core.errors import ApiError, overloaded
 from launcher.front.core.reply_writer import to_json
 

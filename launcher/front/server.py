@@ -13,8 +13,8 @@ from launcher.front.app import create_app
 from launcher.front.connections import ACCEPTED_AT_ONCE, Connection, Connections, connection_cap
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import shutting_down
-from launcher.front.core.limits import IDLE_SECONDS, MAX_HEAD_BYTES
 from launcher.front.core.service import Service
+from launcher.limits import IDLE_SECONDS, MAX_HEAD_BYTES
 from shard.request_faults import without_message
 from shard.types import SetupError
 

@@ -70,7 +70,7 @@ def _check_templates(templates: dict[str, str], files: TokenizerFiles) -> Findin
         return None
     from jinja2 import TemplateSyntaxError
 
-    from launcher.front.core.chat_templates import ChatTemplate
+    from launcher.chat.templates import ChatTemplate
 
     is_override = files.overrides_template
     where = files.override if is_override else some([str(path) for path in files.templates]) or SETTINGS

@@ -61,7 +61,8 @@ ANYTHING = [_ANY]
 class Cases:
     """The same schemas always give the same list, so a list's identity stands for a set of values."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, most: int = MAX_SCHEMA_COMBINATIONS) -> None:
+        self._most = most
         self.document = document
         self._of_one: dict[int, tuple[Schema, list[Case]]] = {}  # holds each, so its id stays unique
         self._of_all: dict[tuple[int, ...], list[Case]] = {}
@@ -71,10 +72,9 @@ class Cases:
 
     def spend(self, combinations: int) -> None:
         self._combinations += combinations
-        if self._combinations > MAX_SCHEMA_COMBINATIONS:
+        if self._combinations > self._most:
             raise ValueError(
-                f"its references and unions expand to more than {MAX_SCHEMA_COMBINATIONS} combinations, "
-                "which is the limit"
+                f"its references and unions expand to more than {self._most} combinations, which is the limit"
             )
 
     def of_all(self, schemas: Iterable[Any]) -> list[Case]:

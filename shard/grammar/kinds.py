@@ -7,6 +7,7 @@ from shard.grammar.dialects import simplify
 from shard.grammar.document import Document, check_depth
 from shard.grammar.numbers import NUMBER
 
+_MOST_COMBINATIONS = 5000  # the front works these out between two tokens
 _SPACE = r"[ \t\r\n]*"
 LOOKS_LIKE = {
     "null": f"{_SPACE}(?:null|None){_SPACE}",
@@ -37,7 +38,7 @@ def argument_kinds(schema: Any) -> Kinds:
     try:
         check_depth(schema)
         document = Document(schema := simplify(schema))
-        cases = Cases(document)
+        cases = Cases(document, _MOST_COMBINATIONS)
         listed: dict[str, frozenset[str]] = {}
         others: frozenset[str] = frozenset()
         for case in cases.of(schema):

@@ -1,8 +1,9 @@
-"""The nearest schema that can be enforced, for a tool that did not ask to be `strict`."""
+"""The nearest schema that can be enforced, for a tool that must be called and is not `strict`."""
 
 import contextlib
 import json
 import time
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -18,7 +19,6 @@ from shard.grammar.values import Numbers, Strings
 from shard.limits import MAX_ENUM_VALUES
 
 _DROPPED = {*UNENFORCEABLE, "then", "else"}
-_SHAPING = {"properties", "additionalProperties", "$ref", "allOf", "anyOf", "oneOf", "const", "enum"}
 # The caller has no worker to stop, so a pattern is dropped if it is very long or many slow ones precede it.
 _LONGEST_PROBE = 2000
 _LONGEST_SPELT_PROBE = 20 * _LONGEST_PROBE
@@ -30,8 +30,18 @@ def loosen(schema: Any) -> Any:
 
     A schema that is malformed, too large or impossible to satisfy stays so, and the shard refuses it.
     """
+    return loosen_each([schema])[0]
+
+
+def loosen_each(schemas: Sequence[Any]) -> list[Any]:
+    """They share one allowance of time."""
+    loosener = _Loosener()
+    return [_loosen(schema, loosener) for schema in schemas]
+
+
+def _loosen(schema: Any, loosener: "_Loosener") -> Any:
     check_depth(schema)
-    loose = rewrite(simplify(schema), _Loosener().loosen_one)
+    loose = rewrite(simplify(schema), loosener.loosen_one)
     text = json.dumps(loose)
     _drop_lost_references(loose)
     if '"oneOf"' in text or '"not"' in text:
@@ -61,8 +71,6 @@ class _Loosener:
             del schema["multipleOf"]
         if isinstance(schema.get("minProperties"), int | float):
             schema["minProperties"] = min(schema["minProperties"], 1)
-        if schema.get("type") == "object" and _SHAPING.isdisjoint(schema):
-            schema["additionalProperties"] = True
         return schema
 
     def _loosen_patterns(self, schema: Schema) -> None:

@@ -1,7 +1,7 @@
 """The rules for an object's properties.
 
-A rule of llguidance can carry a number of 64 bits. Ours has a few counters, and a bit for each listed name that
-has been written. In a larger object, the names that get no bit are kept track of by their order.
+A rule of llguidance can carry a number of 64 bits. Ours has a few counters, and a bit for each listed name
+that has been written. In a larger object, the names that get no bit are kept track of by their order.
 """
 
 from typing import NamedTuple
@@ -71,7 +71,7 @@ class _Members:
 
     def _add_marked(self, members: list[Member]) -> list[str]:
         """Returns the condition that the required ones have been written."""
-        first, has_required = self._used, []
+        first, has_required = self._used, list[str]()
         self._field(len(members))
         for bit, member in enumerate(members, first):
             is_due = [f"is_zeros([{bit}:{_BITS}])", *has_required]
@@ -84,7 +84,7 @@ class _Members:
 
     def _add_placed(self, members: list[Member], is_due: list[str]) -> list[str]:
         """The bits that are left hold the place of the latest. An optional one need not have a place."""
-        shift, latest, has_required = self._used, f"[{self._used}:{_BITS}]", []
+        shift, latest, has_required = self._used, f"[{self._used}:{_BITS}]", list[str]()
         for place, member in enumerate(members, 1):
             if member.is_required or (self._outline.is_in_order and not self._is_counted):
                 steps = [f"bit_and({(1 << shift) - 1:#x})", f"bit_or({place << shift:#x})"]

@@ -34,11 +34,15 @@ class Quoting(NamedTuple):
 
     def strings(self, strings: Strings) -> str:
         if self.is_python and strings == Strings():  # where an escape that Python lacks is a backslash
-            return rf"/{self.quote}(?s:[^{self.quote}\\]|\\.)*{self.quote}/"
+            apostrophe = "|'[A-Za-z]" * (self.quote == "'")  # as LFM2's template leaves it
+            return rf"/{self.quote}(?s:[^{self.quote}\\]|\\.{apostrophe})*{self.quote}/"
         quoting = self._replace(is_full=False) if strings.is_hard else self
         return f"/{self.quote}/ ({_all_of(strings, quoting._escaped)}) /{self.quote}/"
 
-    def constants(self, texts: Sequence[str], spares_letters: bool = False) -> str:
+    def constants(self, texts: Sequence[str], spares_letters: bool) -> str:
+        return f"/{self.quote}{self.contents(texts, spares_letters)}{self.quote}/"
+
+    def contents(self, texts: Sequence[str], spares_letters: bool) -> str:
         """With `spares_letters`, those of ASCII and its digits have no escapes, which keeps it short."""
         spellings = (
             "".join(
@@ -47,7 +51,7 @@ class Quoting(NamedTuple):
             )
             for text in texts
         )
-        return f"/{self.quote}(?:{'|'.join(spellings)}){self.quote}/"
+        return f"(?:{'|'.join(spellings)})"
 
     def _escaped(self, node: Expression) -> str:
         def spelling(leaf: Expression) -> Expression:

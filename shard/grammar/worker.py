@@ -15,7 +15,8 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from shard.grammar.matcher import start
 from shard.grammar.widths import Source, Width, Widths
@@ -24,9 +25,9 @@ from shard.limits import MAX_GRAMMAR_DEPTH
 MEMORY_BYTES = 128 << 20
 _PATIENCE_SECONDS = 30  # by the clock. The real limit is on CPU time, so that a busy host refuses nothing
 _SMALLEST_THREAD_STACK = 2 << 20  # what glibc gives a thread where the stack is unlimited
-_TOO_LARGE = (
-    f"compiling it needs more than {MEMORY_BYTES >> 20} MB of memory, or too deep a stack; simplify it"
-)
+_TOO_LARGE = f"needs more than {MEMORY_BYTES >> 20} MB of memory, or too deep a stack"
+
+T = TypeVar("T")
 
 
 class Verdict(NamedTuple):
@@ -38,6 +39,10 @@ class WorkerError(Exception):
     """The worker failed for a reason that is not the grammar's."""
 
 
+class OverLimitError(Exception):
+    """The job was stopped. The message says what it took, with no subject."""
+
+
 class Worker:
     """Starts its process when one is needed. For one caller at a time."""
 
@@ -46,20 +51,27 @@ class Worker:
         self._stop: Callable[[], object] = lambda: None
 
     def translate(self, source: Source, widths: Sequence[Width], seconds: float) -> Verdict:
+        try:
+            return self.run(partial(judge, source, widths), seconds)
+        except OverLimitError as error:
+            return Verdict({}, f"compiling it {error}; simplify it")
+
+    def run(self, job: Callable[[], T], seconds: float) -> T:
+        """The job is pickled, and must raise nothing."""
         process = self._process if self._process and self._process.poll() is None else self._start()
         assert process.stdin and process.stdout
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            pickle.dump((source, widths, seconds), process.stdin)
+            pickle.dump((job, seconds), process.stdin)
             process.stdin.flush()
             reply = select.poll()
             reply.register(process.stdout, select.POLLIN)
             if reply.poll(1000 * _PATIENCE_SECONDS):
-                return Verdict(*pickle.load(process.stdout))
+                return pickle.load(process.stdout)
         self._stop()
         if process.returncode == -signal.SIGPROF:
-            return Verdict({}, f"compiling it takes more than {seconds:g} s; simplify it")
+            raise OverLimitError(f"takes more than {seconds:g} s")
         if process.returncode in (-signal.SIGABRT, -signal.SIGSEGV):
-            return Verdict({}, _TOO_LARGE)
+            raise OverLimitError(_TOO_LARGE)
         raise WorkerError(f"the process that compiles grammars ended with status {process.returncode}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
@@ -98,7 +110,7 @@ def judge(source: Source, widths: Sequence[Width]) -> Verdict:
     except RecursionError:
         return Verdict({}, f"it is nested too deeply; the limit is {MAX_GRAMMAR_DEPTH} levels")
     except MemoryError:
-        return Verdict({}, _TOO_LARGE)
+        return Verdict({}, f"compiling it {_TOO_LARGE}; simplify it")
     except ValueError as error:
         return Verdict({}, str(error))
 
@@ -114,11 +126,11 @@ def _serve() -> None:
     gc.disable()  # collecting between grammars is enough, and leaves their time to them
     with contextlib.suppress(EOFError):
         while True:
-            source, widths, seconds = pickle.load(sys.stdin.buffer)
+            job, seconds = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            verdict = judge(source, widths)
+            outcome = job()
             signal.setitimer(signal.ITIMER_PROF, 0)
-            pickle.dump(tuple(verdict), sys.stdout.buffer)
+            pickle.dump(outcome, sys.stdout.buffer)
             sys.stdout.buffer.flush()
             gc.collect(0)
 

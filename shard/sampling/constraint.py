@@ -37,7 +37,7 @@ class Tokens:
         # These have no text. They are allowed where the output may end.
         self.silent = {*self.eos_ids, *range(len(ids), vocab_size)}
         self.silent |= {id_ for id_ in ids if self.tokens[id_] == b"<[%d]>" % id_}
-        self.eos_token_id, self.bos_token_id, self.special_token_ids = self.eos_ids[0], None, []
+        self.eos_token_id, self.bos_token_id = self.eos_ids[0], None  # as TokenizerWrapper wants them
         for id_ in self.silent.intersection(ids):
             self.tokens[id_] = b"\xff<[%d]>" % id_
         self.tokenizer = LLTokenizer(TokenizerWrapper(self))

@@ -6,21 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from launcher.chat.messages import Items, Name
 from launcher.front.core.callers import IDENTIFYING_KEYS, Caller
 from launcher.front.core.errors import invalid
-from launcher.front.core.limits import MAX_NAME_CHARACTERS
-from shard.types import Embedding
+from shard.types import Frame, GrammarType
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
 
 Prompt = str | list[int]  # text, or token ids
-
-Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
-
-Item = TypeVar("Item")
-# Only one mistake is reported, and describing each of a million would take half a minute.
-Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
 class Document(NamedTuple):
@@ -68,6 +62,10 @@ class Grammar(Body):
     json_schema: dict[str, Any] | None = None
 
     advice = {"schema": "give the schema as `value`"}
+
+    @property
+    def kind(self) -> GrammarType:
+        return {"text": GrammarType.NONE, "regex": GrammarType.REGEX}.get(self.type, GrammarType.JSON)
 
 
 class Parameters(Body):
@@ -134,8 +132,12 @@ class Options(Parameters):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     grammar_after: str = ""
-    embedding: Embedding | None = None
-    shard_stops: bool = True  # False: the route looks for the stop strings itself
+    frames: tuple[Frame, ...] = ()
+    shard_stops: list[str] | None = None  # if the route looks for the other stop strings itself
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.frames)
 
 
 BodyT = TypeVar("BodyT", bound=Body)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
 
-from launcher.front.core.limits import MAX_ERROR_CHARACTERS
+from launcher.chat.errors import ChatError, TemplateError, ToolError
+from launcher.limits import MAX_ERROR_CHARACTERS
 
 _OPENAI_AGENT = re.compile(r"(Async)?(Azure)?OpenAI/")
 
@@ -63,12 +64,12 @@ def invalid(cause: str) -> ApiError:
     return ApiError(422, "validation", f"Input validation error: {cause}")
 
 
-def template_error(cause: str) -> ApiError:
-    return ApiError(422, "template_error", f"Template error: {cause}")
-
-
-def tool_error(cause: str) -> ApiError:
-    return ApiError(422, "tool_error", f"Tool error: {cause}")
+def chat_error(error: ChatError) -> ApiError:
+    if isinstance(error, TemplateError):
+        return ApiError(422, "template_error", f"Template error: {error}")
+    if isinstance(error, ToolError):
+        return ApiError(422, "tool_error", f"Tool error: {error}")
+    return generation_error(str(error))
 
 
 def generation_error(cause: str) -> ApiError:

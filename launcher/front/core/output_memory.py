@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from launcher.front.core.bodies import Options, Parameters
 from launcher.front.core.errors import ApiError, invalid
-from launcher.front.core.limits import (
+from launcher.front.core.memory_budget import Reserve
+from launcher.front.core.run import Run
+from launcher.http_config import HttpConfig
+from launcher.limits import (
     BYTES_PER_LOGPROB,
     BYTES_PER_PROMPT_LOGPROB,
     BYTES_PER_TOKEN,
     BYTES_TO_LIST_A_LOGPROB,
     LEAST_OUTPUT_BYTES,
 )
-from launcher.front.core.memory_budget import Reserve
-from launcher.front.core.run import Run
-from launcher.http_config import HttpConfig
 from shard.types import Limits
 
 _TEXT_SHARE = 10  # a reply holds a byte of text several times, and JSON may escape it as six

@@ -11,9 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from launcher.chat.errors import ChatError
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError, overloaded, shutting_down
+from launcher.front.core.errors import ApiError, chat_error, overloaded, shutting_down
 from launcher.front.core.memory_budget import Reserve
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
@@ -107,6 +108,8 @@ class Exchange(Response):
 
 def _report(subject: str, cause: Exception) -> ApiError:
     """Logs a failure without its message, which may quote the prompt."""
+    if isinstance(cause, ChatError):
+        cause = chat_error(cause)
     if isinstance(cause, ApiError):
         logger.warning(f"{subject} failed with {cause.status} ({cause.error_type})")
         return cause

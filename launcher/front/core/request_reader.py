@@ -8,8 +8,8 @@ from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import ApiError, invalid
-from launcher.front.core.json_reader import TooManyValuesError, read_json
 from launcher.front.core.memory_budget import Reserve
+from launcher.json_reader import TooManyValuesError, read_json
 
 _BYTES_PER_VALUE = 100  # about what a parsed value takes
 

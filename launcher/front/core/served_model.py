@@ -6,7 +6,8 @@ from typing import NamedTuple
 from loguru import logger
 from pydantic import BaseModel, Field, ValidationError
 
-from launcher.front.core.chat_templates import ChatTemplates
+from launcher.chat.model import ChatModel
+from launcher.chat.templates import ChatTemplates
 from launcher.front.core.errors import invalid
 from launcher.http_config import HttpConfig
 from shard.files import read_optional_json
@@ -45,7 +46,7 @@ class Texts(NamedTuple):
     """How the model, or an adapter that was saved with files of its own, reads and writes."""
 
     vocabulary: Vocabulary
-    templates: ChatTemplates
+    chat: ChatModel
     defaults: dict[str, float]
 
 
@@ -59,7 +60,12 @@ class ServedModel:
         self._texts = {
             name: Texts(
                 vocabulary,
-                ChatTemplates.load(Path(folders[name])),
+                ChatModel(
+                    ChatTemplates.load(Path(folders[name])),
+                    vocabulary,
+                    config.tool_call_format,
+                    config.reasoning,
+                ),
                 _read_defaults(Path(folders[name]) / "generation_config.json")
                 if config.generation_defaults
                 else {},

@@ -14,12 +14,6 @@ from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import BodyT, Document, Parameters, Prompt, parse
 from launcher.front.core.callers import Caller
 from launcher.front.core.health import HealthCheck
-from launcher.front.core.limits import (
-    BYTES_PER_TOKEN,
-    LEAST_MEMORY_BUDGET,
-    LEAST_OUTPUT_BUDGET,
-    MEMORY_BUDGET_PER_TOKEN,
-)
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.output_memory import OutputMemory
 from launcher.front.core.preparation import Preparation
@@ -27,6 +21,12 @@ from launcher.front.core.run import Listener, Run
 from launcher.front.core.run_queue import RunQueue
 from launcher.front.core.served_model import ServedModel
 from launcher.http_config import HttpConfig
+from launcher.limits import (
+    BYTES_PER_TOKEN,
+    LEAST_MEMORY_BUDGET,
+    LEAST_OUTPUT_BUDGET,
+    MEMORY_BUDGET_PER_TOKEN,
+)
 from shard.wire.client import ShardClient
 
 

@@ -9,9 +9,9 @@ from typing_extensions import TypedDict
 
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
-from launcher.front.core.limits import LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
+from launcher.limits import LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN
 
 _SPANS_AT_ONCE = 1000
 

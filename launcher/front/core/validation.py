@@ -1,15 +1,15 @@
 """From a client's parameters to a request for the shard. The refusals are worded as TGI's clients expect."""
 
 import ctypes
-import json
 import math
 import secrets
 from dataclasses import replace
 
+from launcher.chat.demands import schema_text
 from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
 from launcher.front.core.errors import invalid
-from launcher.front.core.json_reader import read_json
 from launcher.http_config import HttpConfig
+from launcher.json_reader import read_json
 from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from shard.text import PromptTooLongError, Vocabulary
 from shard.types import GrammarType, Limits, Request, Sampling
@@ -99,12 +99,12 @@ def _with_options(request: Request, options: Options) -> Request:
         min_p=options.min_p,
         logit_bias=tuple(options.logit_bias.items()),
         grammar_after=options.grammar_after,
-        embedding=options.embedding,
+        frames=options.frames,
     )
     return replace(
         request,
         sampling=sampling,
-        stop_sequences=request.stop_sequences if options.shard_stops else (),
+        stop_sequences=tuple(options.stop if options.shard_stops is None else options.shard_stops),
         ignore_eos_token=options.ignore_eos,
         prefill_top_tokens=options.top_n_tokens if options.decoder_input_details else 0,
         min_new_tokens=options.min_tokens,
@@ -204,7 +204,7 @@ def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
 
 
 def grammar_text(schema: object) -> str:
-    text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    text = schema_text(schema)
     _check_length("a grammar", text, MAX_GRAMMAR_CHARACTERS)
     return text
 

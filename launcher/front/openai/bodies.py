@@ -6,9 +6,15 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
 
-from launcher.front.core.bodies import Body, Count, Grammar, Items, Name, Options, Prompt
+from launcher.chat.conversation import Conversation
+from launcher.chat.messages import Items, Message, Name, Part
+from launcher.chat.tools import Tool as OfferedTool
+from launcher.chat.tools import ToolOffer
+from launcher.chat.visible_text import VisibleText
+from launcher.front.core.bodies import Body, Count, Grammar, Options, Prompt
 from launcher.front.core.callers import IDENTIFYING_KEYS
-from launcher.front.core.limits import (
+from launcher.front.core.served_model import ServedModel
+from launcher.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_MESSAGES,
@@ -16,9 +22,7 @@ from launcher.front.core.limits import (
     MAX_STOP_TOKEN_IDS,
     MAX_TOOLS,
 )
-from launcher.front.core.messages import Message, Part
-from launcher.front.core.served_model import ServedModel
-from launcher.front.openai.visible_text import VisibleText
+from shard.types import GrammarType
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -234,6 +238,7 @@ class ChatBody(OpenAiBody):
         default=None, description="By default, a last message that is the assistant's is continued."
     )
     add_generation_prompt: bool | None = None
+    reasoning_effort: Name | None = Field(default=None, description="For a chat template that reads it.")
 
     @field_validator("messages")
     @classmethod
@@ -263,6 +268,39 @@ class ChatBody(OpenAiBody):
         if self.continue_final_message is None:
             return self.messages[-1].is_open and not self.add_generation_prompt
         return self.continue_final_message
+
+    def conversation(self) -> Conversation:
+        variables = self.chat_template_kwargs
+        if self.add_generation_prompt is not None:
+            variables = {**variables, "add_generation_prompt": self.add_generation_prompt}
+        offer = self._offer()
+        has_format = self.response_format and not (offer and not offer.is_optional)
+        return Conversation(
+            self.messages,
+            self.continues,
+            variables,
+            self.reasoning_effort,
+            offer=offer,
+            tool_prompt=self.tool_prompt or "",
+            answer=self.response_format.kind if self.response_format and has_format else GrammarType.NONE,
+            stops=self.stops,
+            stop_ids=self.stop_token_ids,
+            min_tokens=self.min_tokens,
+        )
+
+    def _offer(self) -> ToolOffer | None:
+        functions = (tool.function for tool in self.tools)
+        tools = [
+            OfferedTool(each.name, each.description or "", each.parameters, bool(each.strict))
+            for each in functions
+        ]
+        choice = self.tool_choice
+        if choice in ("auto", "required", "none"):
+            several = self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None
+            return ToolOffer.of(tools, str(choice), several=several)
+        return ToolOffer.of(
+            tools, "required", [choice if isinstance(choice, str) else choice.function.name], several=False
+        )
 
     def parameters(self) -> Options:
         options = super().parameters()

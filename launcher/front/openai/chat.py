@@ -1,19 +1,16 @@
 """/v1/chat/completions and /chat_tokenize. A plain reply is the sum of the pieces of a stream."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import groupby
 
+from launcher.chat.answers import Piece
+from launcher.front.core.answering import Answering, call_id, prompt_of
 from launcher.front.core.bodies import Document
-from launcher.front.core.chat_prompts import ChatPrompt
-from launcher.front.core.errors import tool_error
 from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
 from launcher.front.core.token_log import TokenLog
 from launcher.front.core.token_spans import token_spans
-from launcher.front.openai.answering import Answering, call_id, chat_prompt
-from launcher.front.openai.answers import Piece
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.completions import envelope, reply_json, usage
 from launcher.front.openai.logprobs import chat_logprob
@@ -27,24 +24,21 @@ from launcher.front.openai.replies import (
     Logprobs,
     OutputMessage,
 )
-from launcher.front.openai.tools import ToolOffer
 from shard.types import Generation
 
 
 async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    offer = ToolOffer.of(body)
-    prompt = await service.compute(document.size, partial(chat_prompt, service, body, offer))
-    reply.reserve(len(prompt.text))
-    chat = Chat(service, body, document, offer, prompt)
+    answering = await Answering.of(service, document, reply, body.conversation(), body.options(service.model))
+    chat = Chat(service, body, answering)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
 
 
 async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    prompt = await service.compute(document.size, partial(chat_prompt, service, body, ToolOffer.of(body)))
-    spans = await token_spans(service, document.caller, body.model, prompt.text, False, reply)
-    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(prompt.text)}}}')
+    prompt = await prompt_of(service, document, body.conversation(), service.model.adapter(body.model))
+    spans = await token_spans(service, document.caller, body.model, prompt, False, reply)
+    await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(prompt)}}}')
 
 
 class _Choice:
@@ -69,27 +63,18 @@ class _Choice:
 
 
 class Chat:
-    def __init__(
-        self,
-        service: Service,
-        body: ChatBody,
-        document: Document,
-        offer: ToolOffer | None,
-        prompt: ChatPrompt,
-    ) -> None:
+    def __init__(self, service: Service, body: ChatBody, answering: Answering) -> None:
         self._service = service
         self._body = body
-        self._prompt = prompt.text
-        self._needs_call = offer is not None and not offer.optional
+        self._model = service.model.answering(body.model)
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
-        self._answering = Answering(service, body, document, offer, prompt)
+        self._answering = answering
         self._calls_begun: dict[int, int] = {}  # by each choice that has had a chunk
 
     async def answer(self, reply: Reply) -> None:
         choices = [_Choice(self._has_logprobs) for _ in range(self._body.n)]
 
         async def keep(index: int, fresh: list[Piece]) -> None:
-            self._check_ending(index, fresh[-1])
             for piece in fresh:
                 choices[index].add(piece)
 
@@ -98,7 +83,7 @@ class Chat:
         runs = self._answering.runs
 
         def whole() -> list[str]:
-            head = envelope("chat.completion", "chatcmpl", self._answering.model)
+            head = envelope("chat.completion", "chatcmpl", self._model)
             written = [to_json(self._choice(index, choice)) for index, choice in enumerate(choices)]
             return reply_json(head, written, usage(runs, len(runs)))
 
@@ -107,7 +92,7 @@ class Chat:
 
     async def stream(self, reply: Reply) -> None:
         answering, options = self._answering, self._body.stream_options
-        head = envelope("chat.completion.chunk", "chatcmpl", answering.model)
+        head = envelope("chat.completion.chunk", "chatcmpl", self._model)
 
         def event(index: int, piece: Piece) -> ChatEvent:
             choice: ChatEventChoice = {
@@ -122,34 +107,24 @@ class Chat:
             return {**head, "choices": [choice], "usage": counts}
 
         async def send(index: int, fresh: list[Piece]) -> None:
-            self._check_ending(index, fresh[-1])
             await reply.events([event(index, piece) for piece in fresh])
 
-        await reply.start_stream(compute_headers(self._service, [self._prompt]), openai=True)
+        await reply.start_stream(compute_headers(self._service, [answering.prompt]), openai=True)
         async with answering.start():
             await answering.follow(send)
         if options.include_usage:
             await reply.events([{**head, "choices": [], "usage": usage(answering.runs, self._body.n)}])
 
-    def _check_ending(self, index: int, piece: Piece) -> None:
-        """A call that is cut short is an error, and never broken JSON."""
-        answer = self._answering.answers[index]
-        lacks_call = self._needs_call and piece.tool is None and not answer.is_thinking
-        if piece.finish_reason and (answer.ended_in_a_call or lacks_call):
-            raise tool_error(
-                f"the call was still unfinished after {answer.tokens} tokens: raise `max_tokens`"
-            )
-
     def _choice(self, index: int, choice: _Choice) -> ChatChoice:
         pieces = choice.pieces
-        message: OutputMessage = {"role": "assistant"}
+        message: OutputMessage = {"role": "assistant", "content": None}
         if thought := "".join(piece.text for piece in pieces if piece.is_thought):
             message["reasoning_content"] = thought
         content = "".join(piece.text for piece in pieces if not piece.is_thought and piece.tool is None)
-        if content or pieces[-1].tool is None:
-            message["content"] = content
-        for (_, name), parts in groupby(pieces, lambda piece: (piece.call, piece.tool)):
-            if name is not None:
+        whole_calls = self._answering.answers[index].whole_calls
+        message["content"] = content or (None if whole_calls else "")
+        for (call, name), parts in groupby(pieces, lambda piece: (piece.call, piece.tool)):
+            if name is not None and call < whole_calls:
                 arguments = "".join(part.text for part in parts)
                 function: CalledFunction = {"description": None, "name": name, "arguments": arguments}
                 calls = message.setdefault("tool_calls", [])

@@ -78,7 +78,7 @@ class OutputToolCall(TypedDict):
 
 class OutputMessage(TypedDict):
     role: Literal["assistant"]
-    content: NotRequired[str]
+    content: str | None
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[OutputToolCall]]
 

@@ -6,30 +6,31 @@ from functools import partial
 from itertools import count
 from typing import cast
 
+from launcher.chat.answers import Piece
+from launcher.chat.templates import Json
+from launcher.front.core.answering import Answering
 from launcher.front.core.bodies import Document
-from launcher.front.core.chat_templates import Json
 from launcher.front.core.errors import ApiError
 from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
-from launcher.front.openai.answering import Answering, chat_prompt
-from launcher.front.openai.answers import Piece
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.completions import usage
 from launcher.front.openai.logprobs import chat_logprob
 from launcher.front.openai.responses_bodies import ResponsesBody
 from launcher.front.openai.responses_output import Output, Response
-from launcher.front.openai.tools import ToolOffer
 
 
 async def responses(service: Service, document: Document, reply: Reply) -> None:
     body, given = await service.parse(ResponsesBody, document), cast(Json, document.value)
     chat = await service.compute(document.size // 10, partial(body.as_chat, given))
-    offer = ToolOffer.of(chat)
-    prompt = await service.compute(document.size, partial(chat_prompt, service, chat, offer))
-    reply.reserve(len(prompt.text) + 2 * document.size)  # a reply repeats the instructions and the tools
-    answering = Answering(service, chat, document, offer, prompt)
-    response, output, numbers = _begun(body, chat, given, answering.model), Output(), count()
+    answering = await Answering.of(service, document, reply, chat.conversation(), chat.options(service.model))
+    reply.reserve(2 * document.size)  # a reply repeats the instructions and the tools
+    response, output, numbers = (
+        _begun(body, chat, given, service.model.answering(chat.model)),
+        Output(),
+        count(),
+    )
 
     async def announce(events: list[Json]) -> None:
         if chat.stream:
@@ -49,13 +50,13 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
 
     async with answering.start():
         if chat.stream:
-            await reply.start_named_stream(compute_headers(service, [prompt.text]), failure_event)
+            await reply.start_named_stream(compute_headers(service, [answering.prompt]), failure_event)
         for stage in ("created", "in_progress"):
             await announce([{"type": f"response.{stage}", "response": response}])
         await answering.follow(tell)
 
     [answer] = answering.answers
-    is_cut = answer.finish_reason == "length" or answer.ended_in_a_call
+    is_cut = answer.finish_reason == "length"
     response["status"] = "incomplete" if is_cut else "completed"
     response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
     for event in output.end(response["status"]):  # each repeats all the logprobs

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
-from launcher.front.core.bodies import Body, Count, Items, Name, parse
-from launcher.front.core.chat_templates import Json
-from launcher.front.core.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
-from launcher.front.core.messages import Part
+from launcher.chat.messages import Items, Name, Part
+from launcher.chat.templates import Json
+from launcher.front.core.bodies import Body, Count, parse
 from launcher.front.openai.bodies import ChatBody, Function, FunctionName, OpenAiBody, ResponseFormat
+from launcher.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 
 _LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "this server keeps no responses, so send the whole conversation in `input`"

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pydantic reads only these
 
-from launcher.front.core.chat_templates import Json
-from launcher.front.openai.answering import call_id
-from launcher.front.openai.answers import Piece
+from launcher.chat.answers import Piece
+from launcher.chat.templates import Json
+from launcher.front.core.answering import call_id
 from launcher.front.openai.replies import TokenLogprob
 
 

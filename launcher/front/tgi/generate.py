@@ -8,7 +8,6 @@ from urllib.parse import quote
 from launcher.front.core.bodies import Document
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
-from launcher.front.core.limits import MAX_NAME_CHARACTERS
 from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.run import Run
@@ -22,6 +21,7 @@ from launcher.front.tgi.replies import (
     OutputToken,
     SequenceDetails,
 )
+from launcher.limits import MAX_NAME_CHARACTERS
 from shard.types import GeneratedText, Generation, Token
 
 

@@ -7,10 +7,10 @@ from functools import lru_cache
 import jinja2
 import pytest
 
-from launcher.front.core.chat_prompts import ChatRequest, write_prompt
-from launcher.front.core.chat_templates import ChatTemplates
+from launcher.chat.messages import Message
+from launcher.chat.prompts import ChatRequest, write_prompt
+from launcher.chat.templates import ChatTemplates
 from launcher.front.core.errors import ApiError
-from launcher.front.core.messages import Message
 from tests.support.http_cases import WEATHER
 from tests.support.peers import peer
 from tests.support.tool_templates import ALTERNATING, HERMES, LLAMA, MISTRAL, SILENT

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.chat.messages import Message
+from launcher.chat.templates import ChatTemplate
 from launcher.front.core import service, template_sandbox, token_spans
-from launcher.front.core.chat_templates import ChatTemplate
 from launcher.front.core.errors import ApiError
-from launcher.front.core.json_reader import count_values
-from launcher.front.core.messages import Message
 from launcher.front.core.workers import Workers
+from launcher.json_reader import count_values
 from tests.support.fronts import connect, metric, request_bytes, start_request
 from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete, generate
 from tests.support.shards import wait_until

@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
-from launcher.front.core.chat_templates import ChatTemplates
+from launcher.chat.messages import Message
+from launcher.chat.templates import ChatTemplates
 from launcher.front.core.errors import ApiError
-from launcher.front.core.messages import Message
 from tests.support.models import CHAT_TEMPLATE, SMOLLM2, real_model
 
 QUESTION = {"role": "user", "content": "Is 1 < 2, né?"}

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-from launcher.front.core.chat_prompts import CallFormat
-from launcher.front.openai.bodies import Function
 from launcher.front.openai.call_finder import CallFinder, CallHeads
-from launcher.front.openai.tools import ToolOffer
+
+from launcher.chat.prompts import CallFormat
+from launcher.chat.tools import ToolOffer
+from launcher.front.openai.bodies import Function
 from tests.support.fronts import answer_of, metric
 from tests.support.http_cases import CHATS, CITY, QUESTION, WEATHER, chat
 from tests.support.tool_templates import HERMES, LLAMA, MISTRAL, SILENT, templated_front

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from launcher.chat.tools import CallReader, ToolOffer
 from launcher.front.core.bodies import parse
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody
-from launcher.front.openai.tools import CallReader, ToolOffer
 
 
 def tool(name, parameters=None):

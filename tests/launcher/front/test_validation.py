@@ -6,11 +6,11 @@ import pytest
 from pydantic import ValidationError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from launcher.chat.templates import ChatTemplate
+from launcher.chat.tools import ToolOffer
 from launcher.front.core import service, validation
-from launcher.front.core.chat_templates import ChatTemplate
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody
-from launcher.front.openai.tools import ToolOffer
 from launcher.front.tgi.bodies import GenerateBody
 from shard.text import Vocabulary
 from tests.support.fronts import start_request

@@ -11,23 +11,23 @@ from typing import Any
 import jinja2
 from loguru import logger
 
-from launcher.front.core.errors import ApiError, template_error
-from launcher.front.core.json_reader import read_json
-from launcher.front.core.limits import MAX_NAME_CHARACTERS
-from launcher.front.core.messages import Message, PastToolCall
-from launcher.front.core.template_sandbox import LimitError, Sandbox, template_json
+from launcher.chat.errors import TemplateError
+from launcher.chat.messages import THOUGHT_KEYS, Message, PastToolCall
+from launcher.chat.sandbox import LimitError, Sandbox, template_json
+from launcher.json_reader import read_json
+from launcher.limits import MAX_NAME_CHARACTERS
 from shard.files import read_optional_json
 
 Json = dict[str, Any]
 
 # {% generation %} only marks text for training. A block that always runs keeps its white-space rules.
 _TRAINING_MARK = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-
+_AS_A_PART = "thinking as a part of the content"  # as Mistral's templates want it
 
 _SANDBOX = Sandbox()
 
 
-class TemplateLimitError(ApiError):
+class TemplateLimitError(TemplateError):
     """The chat is too large, in whatever way it is laid out."""
 
 
@@ -37,7 +37,9 @@ class ChatTemplate:
         self._template = _SANDBOX.from_string(source, special_tokens)
         self._special_tokens = special_tokens.keys()
         tree = _SANDBOX.parse(source)
-        self.shows_tools = any(name.name == "tools" for name in tree.find_all(jinja2.nodes.Name))
+        self.source = source
+        self.names = {name.name for name in tree.find_all(jinja2.nodes.Name)}  # of all its variables
+        self.shows_tools = "tools" in self.names
         self.shows_calls = "tool_calls" in source
         self._knows_developer = "developer" in source
 
@@ -56,7 +58,7 @@ class ChatTemplate:
         """
         for name in variables.keys() & self._special_tokens:
             if len(str(variables[name])) > MAX_NAME_CHARACTERS:  # the template repeats it for each message
-                raise template_error(f"`{name}` must have at most {MAX_NAME_CHARACTERS} characters")
+                raise TemplateError(f"`{name}` must have at most {MAX_NAME_CHARACTERS} characters")
         turns = [self._turn(message) for message in messages]
         is_listed = own_listing and self.shows_tools
         if tools and (tool_prompt or not is_listed):
@@ -68,6 +70,8 @@ class ChatTemplate:
             turns[-1]["content"] += f"{end_mark} "
         if self._reads_only_parts:
             turns = [*map(_in_parts, turns)]
+        if self._thought_key == _AS_A_PART:
+            turns = [*map(_with_thought_as_a_part, turns)]
         text = self._run(turns, tools if own_listing else None, variables)
         before, found, after = text.partition(end_mark)
         if found and not messages[-1].text.strip():  # with no words, a last line break is the template's own
@@ -79,9 +83,9 @@ class ChatTemplate:
         try:
             return _SANDBOX.render(self._template, {**context, "messages": turns, "tools": tools})
         except LimitError as error:
-            raise TemplateLimitError(422, "template_error", f"Template error: {error}") from None
+            raise TemplateLimitError(str(error)) from None
         except Exception as error:  # a template is a program, and may fail in any way
-            raise template_error(str(error)) from None
+            raise TemplateError(str(error)) from None
 
     @cached_property
     def _reads_only_parts(self) -> bool:
@@ -91,19 +95,27 @@ class ChatTemplate:
         def shows(given: Json) -> bool:
             try:
                 return turn["content"] in self._run([given], None, {})
-            except ApiError:
+            except TemplateError:
                 return False
 
         return not shows(turn) and shows(_in_parts(turn))
+
+    @cached_property
+    def _thought_key(self) -> str:
+        """Where the template looks for an earlier turn's thinking."""
+        if re.search(r"""type['"\]\s]*==\s*['"]thinking""", self.source) and "reasoning" not in self.source:
+            return _AS_A_PART
+        read = (key for key in THOUGHT_KEYS if re.search(rf"""(\.|\[['"]|get\(['"]){key}\b""", self.source))
+        return next(read, THOUGHT_KEYS[0])
 
     def _turn(self, message: Message) -> Json:
         extras = {key: value for key, value in (message.model_extra or {}).items() if value is not None}
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         turn = {"role": role, "content": message.text, **extras}
-        if message.tool_calls and self.shows_calls:
-            turn["tool_calls"] = [*map(_call, message.tool_calls)]
-        elif message.tool_calls:
-            turn["content"] = calls_as_text(message)
+        if message.thought:
+            turn[self._thought_key] = message.thought
+        if message.tool_calls:
+            turn["tool_calls"] = [*map(call_of, message.tool_calls)]
         return turn
 
 
@@ -111,14 +123,14 @@ def _in_parts(turn: Json) -> Json:
     return {**turn, "content": [{"type": "text", "text": turn["content"]}]}
 
 
-def calls_as_text(message: Message) -> str:
-    """The message's words, then its calls as a model with no format of its own is told to write them."""
-    functions = [_call(call)["function"] for call in message.tool_calls or ()]
-    calls = [{"name": each["name"], "parameters": each["arguments"]} for each in functions]
-    return "\n".join(filter(None, [message.text, template_json(calls if len(calls) > 1 else calls[0])]))
+def _with_thought_as_a_part(turn: Json) -> Json:
+    if _AS_A_PART not in turn:
+        return turn
+    parts = (turn if isinstance(turn["content"], list) else _in_parts(turn))["content"]
+    return {**turn, "content": [{"type": "thinking", "thinking": turn[_AS_A_PART]}, *parts]}
 
 
-def _call(call: PastToolCall) -> Json:
+def call_of(call: PastToolCall) -> Json:
     """Clients send arguments as JSON text; templates expect an object."""
     arguments: object = call.function.arguments
     if isinstance(arguments, str):
@@ -159,10 +171,14 @@ class ChatTemplates:
         older = read_optional_json(folder / "special_tokens_map.json")
         return cls({**older, **read_optional_json(folder / "tokenizer_config.json")})
 
+    @property
+    def source(self) -> str:
+        return "\n".join(template.source for template in self._templates.values())
+
     def choose(self, with_tools: bool) -> ChatTemplate:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
-            raise template_error(self._lack)
+            raise TemplateError(self._lack)
         return self._templates[name]
 
 

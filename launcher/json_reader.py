@@ -4,7 +4,7 @@ import re
 
 from pydantic_core import from_json
 
-from launcher.front.core.limits import MAX_JSON_VALUES
+from launcher.limits import MAX_JSON_VALUES
 
 _STRING = re.compile(rb'"[^"]*"')
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from launcher.front.core.limits import MAX_TEMPLATE_STEPS
+from launcher.limits import MAX_TEMPLATE_STEPS
 from shard.limits import MAX_PROMPT_CHARACTERS
 
 _TOO_LONG = f"the chat's prompt must have at most {MAX_PROMPT_CHARACTERS} characters"

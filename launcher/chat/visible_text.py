@@ -1,4 +1,4 @@
-"""The text of an OpenAI-style reply, the same whether it is streamed or not."""
+"""The text of a reply, the same whether it is streamed or not."""
 
 from collections.abc import Collection, Sequence
 
@@ -27,7 +27,7 @@ class VisibleText:
     """Leaves out special tokens, a stop token, and everything from the first stop string on."""
 
     def __init__(self, stops: Sequence[str], stop_ids: Collection[int] = (), min_tokens: int = 0) -> None:
-        self.has_stopped = False
+        self.stop: str | None = None  # the one that has been met
         self._stops = stops
         self._stop_ids = stop_ids
         self._early_tokens = min_tokens + 1  # as in the shard, a stop string is ignored while any are left
@@ -47,14 +47,16 @@ class VisibleText:
         return text
 
     def cut(self, text: str) -> str:
-        if self.has_stopped:
+        if self.stop:
             return ""
         if not self._stops:
             return text
         text = self.release() + text
-        if matches := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-            self.has_stopped = not self._early_tokens
-            return text[: min(matches)] if self.has_stopped else text
+        if matches := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
+            if self._early_tokens:
+                return text
+            place, self.stop = min(matches)
+            return text[:place]
         for place in range(len(text)):
             if any(stop.startswith(text[place:]) for stop in self._stops):
                 self._held = text[place:]
@@ -69,7 +71,7 @@ class VisibleText:
         """OpenAI's word for why this token, just added, is the last."""
         if (result := generation.generated_text) is None:
             return None
-        has_stopped = self.has_stopped or self._is_stop_token(generation)
+        has_stopped = self.stop or self._is_stop_token(generation)
         return "length" if result.finish_reason == FinishReason.LENGTH and not has_stopped else "stop"
 
     def _is_stop_token(self, generation: Generation) -> bool:

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
-from launcher.front.core.chat_templates import calls_as_text
-from launcher.front.core.messages import Message
+from launcher.chat.call_format import CallFormat
+from launcher.chat.messages import Message
+from launcher.chat.templates import call_of
 
 Chat = Sequence[Message]
 
@@ -94,7 +95,19 @@ def with_words_in_the_question(chat: Chat) -> Chat:
     return turns
 
 
-def with_tools_in_words(chat: Chat) -> Chat:
+def _with_calls_written(message: Message, calls: CallFormat) -> Message:
+    functions = [call_of(call)["function"] for call in message.tool_calls or ()]
+    written = calls.write([(each["name"], each["arguments"]) for each in functions]) if functions else ""
+    content = "\n".join(filter(None, [message.text, written]))
+    return message.model_copy(update={"content": content, "tool_calls": None}) if written else message
+
+
+def with_calls_in_words(calls: CallFormat, chat: Chat) -> Chat:
+    """Calls become the assistant's text, as the model would have written them."""
+    return [_with_calls_written(message, calls) for message in chat]
+
+
+def with_tools_in_words(calls: CallFormat, chat: Chat) -> Chat:
     """Calls become the assistant's text, and results the user's."""
     names = {call.id: call.function.name for message in chat for call in message.tool_calls or ()}
 
@@ -107,7 +120,7 @@ def with_tools_in_words(chat: Chat) -> Chat:
         if are_results:
             turns.append(said("user", *map(result, group)))
         else:
-            turns += (said(each.role, calls_as_text(each)) if each.tool_calls else each for each in group)
+            turns += with_calls_in_words(calls, list(group))
     return turns
 
 

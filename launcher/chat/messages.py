@@ -1,10 +1,18 @@
 """The messages of a chat."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from launcher.front.core.bodies import Items, Name
+from launcher.limits import MAX_NAME_CHARACTERS
+
+Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
+
+Item = TypeVar("Item")
+# Only one mistake is reported, and describing each of a million would take half a minute.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients and templates differ
 
 
 class Part(BaseModel):
@@ -46,7 +54,7 @@ class Message(Part):
 
     @model_validator(mode="after")
     def _require_substance(self) -> "Message":
-        if self.content is None and not self.tool_calls:
+        if self.content is None and not (self.tool_calls or self.thought):
             raise ValueError("a message needs `content` or `tool_calls`")
         return self
 
@@ -54,6 +62,12 @@ class Message(Part):
     def is_open(self) -> bool:
         """Whether, as a chat's last message, it is for the model to continue."""
         return self.role == "assistant" and not self.tool_calls
+
+    @property
+    def thought(self) -> str:
+        """What the assistant thought before it spoke or called."""
+        given = ((self.model_extra or {}).get(key) for key in THOUGHT_KEYS)
+        return next((text for text in given if text and isinstance(text, str)), "")
 
     @property
     def text(self) -> str:

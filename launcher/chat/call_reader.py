@@ -1,0 +1,159 @@
+"""Reads the calls that start at one place in a reply."""
+
+import json
+from collections.abc import Callable, Mapping
+
+import regex
+
+from launcher.chat.arguments import MalformedError, Write, read_arguments, read_json_object
+from launcher.chat.call_format import CallFormat
+from launcher.chat.conversation import Conversation
+from launcher.chat.demands import Demand
+from launcher.chat.errors import AnswerError
+from launcher.chat.formats.json_calls import OBJECT_START, call_in, name_in
+from launcher.chat.marks import Mark, compiled, either, mark
+from launcher.chat.unread import Ended, Reading, Unread
+
+_REST = regex.compile(r"(?s:.*)")
+_JSON_START = regex.compile(r"[\s\[]*\{")
+_SHORTEST_TAG = 4
+
+
+class FullError(Exception):
+    """The model has begun a second call, and may make only one."""
+
+
+class CallReader:
+    def __init__(
+        self,
+        unread: Unread,
+        conversation: Conversation,
+        calls: CallFormat,
+        demands: Mapping[str, Demand],
+        give: Callable[[int, str], object],
+    ) -> None:
+        """`give` gets a call's number and more of its arguments."""
+        self.names: list[str] = []  # of the calls that have begun
+        self.whole = 0
+        self.may_wait = False  # for another process, once it is given more text
+        self._unread, self._conversation, self._calls, self._demands = unread, conversation, calls, demands
+        self._give = give
+
+    @property
+    def start(self) -> Mark:
+        """What shows, in the midst of words, that a call may start."""
+        calls = self._calls
+        return mark(calls.opening, either(calls.head, OBJECT_START) if self._is_tagged_json else calls.head)
+
+    @property
+    def _is_tagged_json(self) -> bool:
+        return self._calls.is_json and not compiled(self._calls.opening.pattern).fullmatch("")
+
+    def group(self, is_at_start: bool, is_loose: bool = False) -> Reading[bool]:
+        """False, with nothing taken, if there is none. A call is loose if no grammar has held it."""
+        calls, unread, count = self._calls, self._unread, self.whole
+        opening = calls.first_opening if is_at_start else calls.opening
+        while True:
+            if is_loose or not (yield from self._usual_call(opening)):
+                if not (calls.is_json and (yield from self._loose_call(opening))):
+                    break
+                is_loose = True  # the grammar took that one for words, and so it will the next
+            opening = calls.link
+        is_unfinished = unread.has_ended and unread.may_become(calls.reading(opening, calls.head))
+        if is_unfinished and unread.is_cut and self._has_begun(unread.rest):
+            raise Ended
+        if self.whole == count:
+            return False
+        ending = _REST if is_unfinished else compiled(mark(calls.tail, calls.closing).pattern)
+        if not (yield from unread.match(ending)):
+            yield from unread.match(compiled(calls.tail.pattern))
+        return True
+
+    def all_or_none(self) -> Reading[bool]:
+        """For a reply that is either calls or a JSON answer. If it could be both, the calls must fit."""
+        unread, give = self._unread, self._give
+        found = self._calls.is_json and (yield from self._object_start(self._calls.first_opening))
+        if not (found and _JSON_START.match(found[0])):
+            return (yield from self.group(is_at_start=True))
+        self.may_wait = True
+        text, start = (yield from unread.look_to_the_end()), unread.offset
+        given: list[tuple[int, str]] = []
+        self._give = lambda *part: given.append(part)
+        try:
+            if not (yield from self.group(is_at_start=True, is_loose=True)) or unread.rest.strip():
+                unread.put_back(text[: unread.offset - start])
+                self.names, self.whole, given = [], 0, []
+        finally:
+            for part in given:
+                give(*part)
+        return bool(given)
+
+    def _has_begun(self, head: str) -> bool:
+        """Whether the start of a head is too much to be words."""
+        tag = compiled(self._calls.opening.pattern).search(head)
+        return '"name"' in head or (tag is not None and len(tag[0].strip()) >= _SHORTEST_TAG)
+
+    def _check_room(self) -> None:
+        if self.names and not (self._conversation.offer and self._conversation.offer.allows_several):
+            raise FullError
+
+    def _usual_call(self, opening: Mark) -> Reading[bool]:
+        found = yield from self._unread.peek(self._calls.reading(opening, self._calls.head))
+        if not (found and (demand := self._demands.get(found["name"]))):
+            return False
+        self._check_room()
+        self._unread.take(len(found[0]))
+        if demand.is_loosened:
+            parts: list[str] = []
+            self.may_wait = True
+            yield from self._arguments(demand, parts.append)
+            return self._accept(demand, "".join(parts))
+        self.names.append(demand.tool.name)
+        yield from self._arguments(demand, lambda text: self._give(self.whole, text))
+        self.whole += 1
+        return True
+
+    def _arguments(self, demand: Demand, write: Write) -> Reading[None]:
+        return read_arguments(self._unread, self._calls.notation, lambda: demand.kinds, write)
+
+    def _object_start(self, opening: Mark) -> Reading[regex.Match | None]:
+        found = yield from self._unread.peek(self._calls.reading(opening, OBJECT_START))
+        return found if found and (not found["name"] or name_in(found["name"]) in self._demands) else None
+
+    def _loose_call(self, opening: Mark) -> Reading[bool]:
+        """One whose name comes last, is escaped or has no arguments. It is known only once it is whole."""
+        unread = self._unread
+        if not (found := (yield from self._object_start(opening))):
+            return False
+        lead, parts = unread.take(found.start("object") - found.start()), list[str]()
+        self.may_wait = True
+        try:
+            yield from read_json_object(unread, parts.append)
+            name, arguments = call_in("".join(parts))
+            if name in self._demands:
+                self._check_room()
+                if self._accept(self._demands[name], arguments):
+                    unread.put_back("}")  # which is the tail of a usual call
+                    return True
+        except Ended:
+            if unread.is_cut:
+                raise
+        except (MalformedError, ValueError, RecursionError):
+            pass
+        self.may_wait = False
+        unread.put_back(lead + "".join(parts))
+        return False
+
+    def _accept(self, demand: Demand, arguments: str) -> bool:
+        fault = "" if demand.enforced is None else demand.fault(arguments)
+        if fault and self._conversation.needs_a_call:
+            raise AnswerError(
+                f"the model's call of {json.dumps(demand.tool.name)} breaks a rule that no grammar can "
+                f"enforce: {fault}. Send the request again, or take that rule out"
+            )
+        self.may_wait = False
+        if not fault:
+            self.names.append(demand.tool.name)
+            self._give(self.whole, arguments)
+            self.whole += 1
+        return not fault

@@ -1,0 +1,48 @@
+"""The formats of calls, and how a model's is recognised."""
+
+from collections.abc import Callable
+
+from launcher.chat.call_format import CallFormat
+from launcher.chat.formats.gemma4 import GEMMA4
+from launcher.chat.formats.glm import GLM
+from launcher.chat.formats.harmony import HARMONY
+from launcher.chat.formats.llama3 import LLAMA3
+from launcher.chat.formats.mistral import MISTRAL
+from launcher.chat.formats.plain import PLAIN
+from launcher.chat.formats.pythonic import LFM2, PYTHONIC
+from launcher.chat.formats.qwen_xml import QWEN_XML, xml_as_in
+from launcher.chat.formats.tagged import GRANITE3, HERMES, MISTRAL_LIST, tagged_as_in
+
+FORMATS = {
+    each.name: each
+    for each in (
+        HERMES,
+        LLAMA3,
+        MISTRAL_LIST,
+        MISTRAL,
+        GRANITE3,
+        QWEN_XML,
+        GEMMA4,
+        GLM,
+        PYTHONIC,
+        LFM2,
+        HARMONY,
+        PLAIN,
+    )
+}
+
+
+def format_of_call(text: str, name: str) -> CallFormat | None:
+    """The format in which a template has written a call of this tool."""
+    candidates = (tagged_as_in(text, name), xml_as_in(text), MISTRAL, GEMMA4, GLM, LFM2, HARMONY, PYTHONIC)
+    found = next((each for each in candidates if each and each.is_used_in(text, name)), None)
+    return found or (LLAMA3 if PLAIN.is_used_in(text, name) else None)
+
+
+def format_of_prompt(text: str, has_token: Callable[[str], bool]) -> CallFormat | None:
+    """For a template that lists tools, and expects past calls as the model's own text."""
+    if "<|tool_list_start|>" in text or has_token("<|tool_call_start|>"):
+        return LFM2
+    if "<|tool_call|>" in text:
+        return GRANITE3
+    return HERMES if "<tool_call>" in text and '"name"' in text else None

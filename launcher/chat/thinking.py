@@ -1,0 +1,73 @@
+"""The marks around a model's thinking, and where a prompt leaves it."""
+
+import re
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from launcher.chat.marks import Mark, exact
+
+
+class ThinkingMarks(NamedTuple):
+    opening: Mark
+    closing: str
+    before_words: Mark = Mark()  # these two are no part of the reply
+    after_words: str = ""
+
+
+def _pair(opening: str, closing: str) -> ThinkingMarks:
+    return ThinkingMarks(exact(opening), closing)
+
+
+THINK = _pair("<think>", "</think>")
+_KNOWN = (
+    _pair("[THINK]", "[/THINK]"),  # Mistral
+    _pair("<|channel>thought", "<channel|>"),  # Gemma 4
+    _pair("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
+    _pair("◁think▷", "◁/think▷"),  # Kimi
+)
+_TAG = re.compile(r"</((?:\w+[:|])?think(?::\w+)?)>")  # makers put their names beside it
+
+
+def marks_in(template: str, added_tokens: Iterable[str]) -> ThinkingMarks | None:
+    """Those of the template, or else of the tokenizer."""
+    for text in (template, "\n".join(added_tokens)):
+        tags = [
+            _pair(f"<{name}>", f"</{name}>") for name in sorted(_TAG.findall(text), key=len, reverse=True)
+        ]
+        for marks in (*_KNOWN, *tags):
+            if marks.closing in text:
+                return marks
+    return THINK if THINK.opening.written in template else None
+
+
+class Phase(Enum):
+    UNDECIDED = auto()  # the model may yet open its thinking
+    THINKING = auto()
+    ENDED = auto()  # the template has closed it, as templates turn it off
+    ANSWERING = auto()  # a message with words is being continued
+
+
+class Thinking(NamedTuple):
+    """How it stands at the start of one reply."""
+
+    marks: ThinkingMarks = THINK
+    is_separated: bool = False  # if not, it stays in the content, and only keeps calls from being found
+    may_interrupt: bool = False  # the opening is a special token, so it is one also in the midst of words
+    phase: Phase = Phase.UNDECIDED
+
+    @classmethod
+    def of(
+        cls, marks: ThinkingMarks | None, is_wanted: bool | None, holds_special: Callable[[str], bool]
+    ) -> "Thinking":
+        is_separated = marks is not None if is_wanted is None else is_wanted
+        return cls(marks or THINK, is_separated, holds_special((marks or THINK).opening.written))
+
+    def after(self, prompt: str, continued: str) -> "Thinking":
+        opening, closing = self.marks.opening.written, self.marks.closing
+        if continued.strip():
+            is_open = continued.rfind(opening) > continued.rfind(closing)
+            return self._replace(phase=Phase.THINKING if is_open else Phase.ANSWERING)
+        if prompt.rstrip().endswith(opening):
+            return self._replace(phase=Phase.THINKING)
+        return self._replace(phase=Phase.ENDED if prompt.rstrip().endswith(closing) else Phase.UNDECIDED)

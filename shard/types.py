@@ -59,6 +59,7 @@ class GrammarType(IntEnum):
     NONE = 0
     JSON = 1
     REGEX = 2
+    CONTEXT_FREE = 3  # in GBNF or Lark. Beyond TGI's protocol
 
 
 class Pairs(NamedTuple):

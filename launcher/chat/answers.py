@@ -9,7 +9,7 @@ from launcher.chat.errors import AnswerError
 from launcher.chat.reader import Part, Reader
 from launcher.chat.visible_text import Opening, VisibleText
 from shard.text import Vocabulary
-from shard.types import Generation, GrammarType
+from shard.types import Generation
 
 
 class Piece(NamedTuple):
@@ -42,8 +42,7 @@ class Answer:
         self.finish_reason: str | None = None  # stop, length or tool_calls
         self._conversation, self._reader, self._is_plain = conversation, reader, is_plain
         self._eos_ids = vocabulary.eos_ids
-        # A pattern says for itself whether the text begins with a space.
-        keeps_space = bool(conversation.continued.strip()) or conversation.answer is GrammarType.REGEX
+        keeps_space = bool(conversation.continued.strip()) or conversation.is_exact
         self._opening = Opening(vocabulary, keeps_space)
         others = [stop for stop in conversation.stops if stop not in special_stops]
         self._whole, self._content = (

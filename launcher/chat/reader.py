@@ -14,7 +14,6 @@ from launcher.chat.errors import AnswerError
 from launcher.chat.marks import compiled, either, exact, mark
 from launcher.chat.thinking import Phase, Thinking
 from launcher.chat.unread import NOTHING, Ended, Reading, Unread
-from shard.types import GrammarType
 
 _GAP = regex.compile(r"\n{0,2}")
 _NOT_WHITE = regex.compile(r"\S")
@@ -142,7 +141,7 @@ class Reader:
         elif not (self._has_tools and (yield from self.calls.all_or_none())):
             if thinking.marks.before_words and not self._has_words:
                 yield from unread.match(compiled(thinking.marks.before_words.pattern))
-            elif self._conversation.answer is GrammarType.REGEX:
+            elif self._conversation.is_exact:
                 if thinking.is_separated and not self._has_words:
                     yield from unread.match(_GAP)
             elif not self._words.has_begun:

@@ -5,16 +5,16 @@ from loguru import logger
 from launcher.settings.resolve import Settings
 from shard.types import SetupError
 
-BUILT_IN_ONLY = ("served_model_name", "reasoning", "generation_defaults")
+BUILT_IN_ONLY = ("served_model_name", "reasoning", "tool_call_format", "generation_defaults")
 
 
 def settle_front(settings: Settings) -> None:
     """Refuses TGI's router together with a setting that only the built-in front honours."""
-    for name in BUILT_IN_ONLY:
-        if not settings.value(name):  # a switch that is off asks nothing of any router
+    router = settings.value("router") or "builtin"
+    for name in BUILT_IN_ONLY if router != "builtin" else ():
+        if not settings.value(name):  # a switch that is off asks nothing of TGI's router
             settings.given.pop(name, None)
     asked = [name for name in BUILT_IN_ONLY if name in settings.given]
-    router = settings.value("router") or "builtin"
     if asked and router not in ("builtin", "none"):
         raise SetupError(
             f"Only the built-in front honours {' and '.join(map(settings.spell, asked))}, and "

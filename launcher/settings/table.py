@@ -40,6 +40,10 @@ _EDIT_ROPE = "remove it, and set rope_scaling in the model's config.json"
 _NO_TUNNEL = "There is no ngrok tunnel."
 
 # fmt: off
+# As in launcher.chat.formats, which takes too long to import for every command.
+CALL_FORMATS = ("hermes", "llama3", "mistral-list", "mistral", "granite3", "qwen-xml", "gemma4", "glm",
+                "pythonic", "lfm2", "harmony", "plain")
+
 TABLE: tuple[Setting, ...] = (
     setting("model_id", MODEL, text, "A hub id, a checkpoint folder or an exported artifact.",
             also="HF_MODEL_ID"),
@@ -137,7 +141,12 @@ TABLE: tuple[Setting, ...] = (
         "caller"),
     own("served_model_name", HTTP, served_names,
         f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
-    own("reasoning", HTTP, boolean, f"Return a model's thinking as reasoning_content. {_BUILT_IN}", "off"),
+    own("reasoning", HTTP, boolean,
+        f"Return a model's thinking apart from its answer, as reasoning_content. {_BUILT_IN}",
+        "on if the model has marks for it"),
+    own("tool_call_format", HTTP, choice(*CALL_FORMATS),
+        f"The format in which the model writes tool calls: {', '.join(CALL_FORMATS)}. {_BUILT_IN}",
+        "the chat template's"),
     own("generation_defaults", HTTP, boolean,
         f"On OpenAI's routes, take sampling defaults from generation_config.json. {_BUILT_IN}", "off"),
     setting("otlp_endpoint", HTTP, optional_text, "An OpenTelemetry collector to send traces to."),

@@ -1,6 +1,7 @@
 """The rules that every request body follows, and the parameters that every route's body comes down to."""
 
 import difflib
+import functools
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -39,19 +40,28 @@ class Body(BaseModel):
     def _screen_keys(cls, document: object) -> object:
         if not isinstance(document, dict):
             return document
-        given = {key: value for key, value in document.items() if value is not None}
+        given = cls.respelt({key: value for key, value in document.items() if value is not None})
         for key, value in given.items():
-            harmless = key in cls.ignored or value in cls.neutral.get(key, ())
-            if key not in cls.model_fields and not harmless:
+            if key not in _keys(cls) and key not in cls.ignored and value not in cls.neutral.get(key, ()):
                 raise ValueError(f"`{key[:100]}` is not supported: {cls._advise(key)}")
         return given
+
+    @classmethod
+    def respelt(cls, document: dict[str, Any]) -> dict[str, Any]:
+        """With any other names of its keys replaced."""
+        return document
 
     @classmethod
     def _advise(cls, key: str) -> str:
         if key in cls.advice:
             return cls.advice[key]
-        similar = difflib.get_close_matches(key[:100], cls.model_fields, n=1, cutoff=0.8)
+        similar = difflib.get_close_matches(key[:100], _keys(cls), n=1, cutoff=0.8)
         return f"did you mean `{similar[0]}`?" if similar and key not in cls.neutral else "leave it out"
+
+
+@functools.cache
+def _keys(shape: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in shape.model_fields.items())
 
 
 class Grammar(Body):
@@ -122,7 +132,7 @@ class Parameters(Body):
 
 
 class Options(Parameters):
-    """With what only OpenAI's routes offer. No body has this shape."""
+    """With what only OpenAI's and Anthropic's routes offer. No body has this shape."""
 
     n: int = 1
     presence_penalty: float = 0.0
@@ -134,6 +144,8 @@ class Options(Parameters):
     grammar_after: str = ""
     frames: tuple[Frame, ...] = ()
     shard_stops: list[str] | None = None  # if the route looks for the other stop strings itself
+    kept_tokens: int | None = None  # as `truncate`, but of any size. -1: as many as leave room for the output
+    may_be_cut: bool = False  # `max_new_tokens` is lowered to the room that is left, and not refused
 
     @property
     def has_grammar(self) -> bool:

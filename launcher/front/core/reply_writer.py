@@ -1,5 +1,6 @@
 """The way back to one client. It speaks ASGI directly, so that a streamed token costs little but a write."""
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
@@ -12,6 +13,8 @@ from launcher.front.core.memory_budget import Reserve
 
 _WRITE_BYTES = 65_536
 
+Event = Mapping[str, object]
+
 
 def to_json(content: object) -> str:
     """ASCII only: some clients split a stream at every Unicode line separator."""
@@ -20,6 +23,10 @@ def to_json(content: object) -> str:
         return text
     # Escaped as one string, less what that did to its own quotes and backslashes. JSON holds no NUL.
     return json.dumps(text)[1:-1].replace("\\\\", "\0").replace('\\"', '"').replace("\0", "\\")
+
+
+def _named(events: Iterable[Event]) -> str:
+    return "".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events])
 
 
 class Reply:
@@ -34,7 +41,9 @@ class Reply:
         self._send = send
         self._streaming = False
         self._openai = False
-        self._failure_event: Callable[[ApiError], Mapping[str, object]] | None = None
+        self._failure_event: Callable[[ApiError], Event] | None = None
+        self._planned: tuple[Mapping[str, str], str] | None = None  # a stream's headers and first events
+        self._opening = asyncio.Lock()
         self._quiet = True
 
     async def json(
@@ -58,32 +67,33 @@ class Reply:
                 left -= len(piece)
                 await self._write(piece, more=left > 0)
 
-    async def start_stream(self, headers: Mapping[str, str], openai: bool = False) -> None:
+    async def start_stream(self, headers: Mapping[str, str]) -> None:
         """From here on the status is 200, and an error is an event."""
         unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
         await self._start(200, "text/event-stream", {**unbuffered, **headers})
-        self._streaming, self._openai = True, openai
+        self._streaming = True
 
-    async def start_named_stream(
-        self, headers: Mapping[str, str], failure_event: Callable[[ApiError], Mapping[str, object]]
+    def plan_stream(self, headers: Mapping[str, str]) -> None:
+        """As OpenAI's. It starts with its first event, so that an error before that has its own status."""
+        self._planned, self._openai = (headers, ""), True
+
+    def plan_named_stream(
+        self, headers: Mapping[str, str], opening: Iterable[Event], failure_event: Callable[[ApiError], Event]
     ) -> None:
-        """For `named_events`. An error ends it with the event that `failure_event` makes."""
-        await self.start_stream(headers)
-        self._failure_event = failure_event
+        """For `named_events`, the first of which follow `opening`. `failure_event` makes an error's."""
+        self._planned, self._failure_event = (headers, _named(opening)), failure_event
 
-    def named_events(self, events: Iterable[Mapping[str, object]]) -> Awaitable[None]:
+    def named_events(self, events: Iterable[Event]) -> Awaitable[None]:
         """Each is named by its `type`."""
-        self._quiet = False
-        return self._write("".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events]))
+        return self._stream(_named(events))
 
     def events(self, events: Iterable[object]) -> Awaitable[None]:
-        self._quiet = False
-        return self._write("".join([f"data: {to_json(event)}\n\n" for event in events]))
+        return self._stream("".join([f"data: {to_json(event)}\n\n" for event in events]))
 
     async def keep_alive(self) -> None:
         """Keeps proxies from closing a stream that has been silent since the last call."""
-        if self._streaming and self._quiet:
-            await self._write(":\n\n")
+        if (self._streaming or self._planned) and self._quiet:
+            await self._stream(":\n\n")
         self._quiet = True
 
     async def fail(self, error: ApiError) -> None:
@@ -101,6 +111,18 @@ class Reply:
         if self._streaming:
             self._streaming = False
             await self._write("data: [DONE]\n\n" if self._openai else "", more=False)
+
+    def _stream(self, text: str) -> Awaitable[None]:
+        self._quiet = False
+        return self._start_as_planned(text) if self._planned else self._write(text)
+
+    async def _start_as_planned(self, text: str) -> None:
+        async with self._opening:  # each choice writes from a task of its own
+            if self._planned:
+                headers, opening = self._planned
+                await self.start_stream(headers)
+                self._planned, text = None, opening + text
+            await self._write(text)
 
     def _start(self, status: int, content_type: str, headers: Mapping[str, str]) -> Awaitable[None]:
         raw = Headers({"content-type": content_type, **headers}).raw

@@ -67,19 +67,25 @@ def shard_request(
     prompt: Prompt,
 ) -> tuple[Request, int]:
     """The request, and the length of its prompt."""
-    longest = limits.max_input_tokens
+    longest, truncate, asked = (
+        limits.max_input_tokens,
+        kept_tokens(parameters, limits),
+        parameters.max_new_tokens,
+    )
     if isinstance(prompt, str):
-        length = prompt_length(vocabulary, prompt, add_special_tokens, parameters.truncate, longest)
-    elif not (length := len(prompt)):
+        length = prompt_length(vocabulary, prompt, add_special_tokens, truncate, longest)
+    elif not (length := min(len(prompt), truncate or len(prompt))):
         raise invalid("a `prompt` of token ids cannot be empty")
+    if isinstance(parameters, Options) and parameters.may_be_cut and asked:
+        asked = asked if length + asked <= limits.max_total_tokens else None
     request = Request(
         id=0,
         inputs=prompt if isinstance(prompt, str) else "",
         input_ids=() if isinstance(prompt, str) else tuple(prompt),
         adapter_id=parameters.adapter_id,
-        max_new_tokens=token_budget(length, parameters.max_new_tokens, limits),
+        max_new_tokens=token_budget(length, asked, limits),
         sampling=sampling,
-        truncate=parameters.truncate or longest,
+        truncate=truncate or longest,
         stop_sequences=tuple(parameters.stop),
         prefill_logprobs=parameters.decoder_input_details,
         prefill_in_pieces=parameters.decoder_input_details,
@@ -87,6 +93,16 @@ def shard_request(
         add_special_tokens=add_special_tokens,
     )
     return _with_options(request, parameters) if isinstance(parameters, Options) else request, length
+
+
+def kept_tokens(parameters: Parameters, limits: Limits) -> int | None:
+    """How many of a prompt's last tokens are kept, if not all."""
+    if not isinstance(parameters, Options) or (kept := parameters.kept_tokens) is None:
+        return parameters.truncate
+    if kept < 0:
+        room = limits.max_total_tokens - (parameters.max_new_tokens or 1)
+        return max(min(room, limits.max_input_tokens), 1)
+    return kept if kept <= limits.max_input_tokens else None  # then a prompt that it would cut is too long
 
 
 def _with_options(request: Request, options: Options) -> Request:
@@ -195,12 +211,12 @@ def _fraction(name: str, value: float | None) -> float:
 def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
     if grammar is None or grammar.type == "text":
         return GrammarType.NONE, ""
-    if grammar.type != "regex":
+    if grammar.kind is GrammarType.JSON:
         return GrammarType.JSON, grammar_text(schema_of(grammar))
     if not grammar.value or not isinstance(grammar.value, str):
         raise invalid("grammar is not valid: `value` must be a regular expression")
     _check_length("a grammar", grammar.value, MAX_GRAMMAR_CHARACTERS)
-    return GrammarType.REGEX, grammar.value
+    return grammar.kind, grammar.value
 
 
 def grammar_text(schema: object) -> str:

@@ -4,27 +4,23 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import AliasChoices, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 from launcher.chat.conversation import Conversation
 from launcher.chat.messages import Items, Message, Name, Part
 from launcher.chat.tools import Tool as OfferedTool
 from launcher.chat.tools import ToolOffer
 from launcher.chat.visible_text import VisibleText
-from launcher.front.core.bodies import Body, Count, Grammar, Options, Prompt
-from launcher.front.core.callers import IDENTIFYING_KEYS
-from launcher.front.core.served_model import ServedModel
+from launcher.front.core.bodies import Body, Count, Options, Prompt
+from launcher.front.core.sampled_body import SampledBody
+from launcher.front.openai.answer_formats import AnswerFormats, ResponseFormat
 from launcher.limits import (
     MAX_CHOICES,
-    MAX_LOGIT_BIASES,
     MAX_MESSAGES,
     MAX_PAST_CALLS,
-    MAX_STOP_TOKEN_IDS,
     MAX_TOOLS,
 )
 from shard.types import GrammarType
-
-Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class FunctionName(Part):
@@ -48,6 +44,28 @@ class NamedTool(Part):
     function: FunctionName
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class SomeTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def _kind_of_choice(choice: object) -> str:
+    if isinstance(choice, dict):
+        return "some" if choice.get("type") == "allowed_tools" else "named"
+    return "word"
+
+
+ToolChoice = Annotated[
+    Annotated[str, Tag("word")] | Annotated[NamedTool, Tag("named")] | Annotated[SomeTools, Tag("some")],
+    Discriminator(_kind_of_choice),
+]
+
+
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(default=False, description="Give the counts so far in every chunk.")
@@ -55,78 +73,46 @@ class StreamOptions(Body):
     neutral = {"include_obfuscation": (False,)}
 
 
-class ResponseFormat(Grammar):
-    """The schema may also be given as `schema`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_schema_as_value(cls, given: object) -> object:
-        if not isinstance(given, dict) or given.get("schema") is None:
-            return given
-        if given.get("value") is not None or given.get("json_schema") is not None:
-            raise ValueError("the schema is given twice: keep one")
-        rest = {
-            key: value
-            for key, value in given.items()
-            if key not in ("schema", "name", "strict", "description")
-        }
-        return {
-            **rest,
-            "value": {"schema": given["schema"]} if given.get("type") == "json_schema" else given["schema"],
-        }
-
-
-class OpenAiBody(Body):
-    model: Name | None = Field(
-        default=None, description="The model or an adapter. Without adapters, any name."
-    )
+class OpenAiBody(SampledBody, AnswerFormats):
     max_tokens: Count | None = Field(default=None, description="By default, all that the slot has room for.")
-    temperature: float | None = Field(default=None, description="0 decodes greedily.")
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    top_k: int | None = Field(default=None, ge=-1, lt=2**31, description="0 and -1 turn it off.")
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 draws a random one.")
     stop: str | Items[str] = Field(default=[], description="The reply ends just before the first of these.")
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many choices to give for each prompt.")
-    presence_penalty: float = Field(
-        default=0, ge=-2, le=2, description="Taken from the logit of each token that the output already has."
-    )
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    logit_bias: dict[str, Bias] = Field(default={}, description="Added to the logits of these token ids.")
-    min_tokens: Count = Field(default=0, description="Nothing ends the output before so many tokens.")
-    stop_token_ids: Items[Count] = Field(default=[], max_length=MAX_STOP_TOKEN_IDS)
-    ignore_eos: bool = False
     response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: int | None = Field(
+        default=None, ge=-1, description="Keep only this many of the prompt's last tokens. -1: all that fit."
+    )
 
-    ignored = IDENTIFYING_KEYS | {"parallel_tool_calls", "service_tier"}
+    ignored = SampledBody.ignored | {"parallel_tool_calls"}
     neutral = {
+        "bad_words": ([],),
         "best_of": (1,),
         "echo": (False,),
+        "include_reasoning": (True,),
         "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
         "modalities": (["text"],),
+        "return_token_ids": (False,),
         "skip_special_tokens": (True,),
+        "spaces_between_special_tokens": (True,),
         "store": (False,),
+        "truncation_side": ("left",),
+        "use_beam_search": (False,),
     }
     advice = {
-        "adapter_id": "name the adapter in `model`",
+        **SampledBody.advice,
         "best_of": "use `n`",
         "functions": "use `tools`",
         "max_new_tokens": "use `max_tokens`",
+        "reasoning": "use `reasoning_effort`",
     }
 
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _check_biased_ids(cls, biases: object) -> object:
-        if isinstance(biases, dict):
-            if len(biases) > MAX_LOGIT_BIASES:
-                raise ValueError(f"at most {MAX_LOGIT_BIASES} tokens may have a bias, not {len(biases)}")
-            for key in biases:
-                if not (key.isascii() and key.isdigit() and len(key) < 10):
-                    raise ValueError(f"`{key[:100]}` is not a token id")
-        return {} if biases == [] else biases
+    @model_validator(mode="after")
+    def _check_format_and_truncation(self) -> "OpenAiBody":
+        self.grammar_beside(self.response_format)
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("`truncate_prompt_tokens` must be strictly positive, or -1")
+        return self
 
     @property
     def stops(self) -> list[str]:
@@ -135,40 +121,12 @@ class OpenAiBody(Body):
     def visible_text(self) -> VisibleText:
         return VisibleText(self.stops, self.stop_token_ids, self.min_tokens)
 
-    def options(self, model: ServedModel) -> Options:
-        """With the model's defaults for what the client left out, and the adapter that it named."""
-        adapter = model.adapter(self.model)
-        unset = {
-            name: value
-            for name, value in model.texts(adapter).defaults.items()
-            if name not in self.model_fields_set
-        }
-        options = self.model_copy(update=unset).parameters()
-        options.adapter_id = adapter
-        return options
-
     def parameters(self) -> Options:
-        # At temperature 0 a filter would turn sampling back on, and none changes the likeliest token.
-        sampled = self.temperature != 0
-        return Options(
-            max_new_tokens=self.max_tokens,
-            do_sample=sampled,
-            temperature=self.temperature if sampled else None,
-            top_p=self.top_p if sampled and self.top_p != 1 else None,
-            top_k=self.top_k if sampled and self.top_k not in (0, -1) else None,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=None if self.seed is None or self.seed == -1 else self.seed % 2**64,
-            stop=self.stops,
-            grammar=self.response_format,
-            n=self.n,
-            presence_penalty=self.presence_penalty,
-            min_p=self.min_p if sampled and self.min_p else 0,
-            logit_bias={int(key): bias for key, bias in self.logit_bias.items()},
-            min_tokens=self.min_tokens,
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-        )
+        options = super().parameters()
+        options.max_new_tokens, options.stop, options.n = self.max_tokens, self.stops, self.n
+        options.grammar = self.grammar_beside(self.response_format)
+        options.kept_tokens = self.truncate_prompt_tokens
+        return options
 
 
 class CompletionBody(OpenAiBody):
@@ -224,8 +182,8 @@ class ChatBody(OpenAiBody):
     logprobs: bool = False
     top_logprobs: Count = 0
     tools: Items[Tool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: str | NamedTool = Field(
-        default="auto", description="auto, none, required, or a tool's name."
+    tool_choice: ToolChoice = Field(
+        default="auto", description="auto, none, required, a tool's name, or the tools that are allowed."
     )
     tool_prompt: str | None = Field(
         default=None, description="Replaces the instruction on how to call a tool."
@@ -273,16 +231,15 @@ class ChatBody(OpenAiBody):
         variables = self.chat_template_kwargs
         if self.add_generation_prompt is not None:
             variables = {**variables, "add_generation_prompt": self.add_generation_prompt}
-        offer = self._offer()
-        has_format = self.response_format and not (offer and not offer.is_optional)
+        grammar = self.grammar_beside(self.response_format)
         return Conversation(
             self.messages,
             self.continues,
             variables,
             self.reasoning_effort,
-            offer=offer,
+            offer=self._offer(),
             tool_prompt=self.tool_prompt or "",
-            answer=self.response_format.kind if self.response_format and has_format else GrammarType.NONE,
+            answer=grammar.kind if grammar else GrammarType.NONE,
             stops=self.stops,
             stop_ids=self.stop_token_ids,
             min_tokens=self.min_tokens,
@@ -295,12 +252,14 @@ class ChatBody(OpenAiBody):
             for each in functions
         ]
         choice = self.tool_choice
+        several = self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None
+        if isinstance(choice, SomeTools):
+            names = {tool.function.name for tool in choice.allowed_tools.tools}
+            return ToolOffer.of(tools, choice.allowed_tools.mode, names, several)
         if choice in ("auto", "required", "none"):
-            several = self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None
             return ToolOffer.of(tools, str(choice), several=several)
-        return ToolOffer.of(
-            tools, "required", [choice if isinstance(choice, str) else choice.function.name], several=False
-        )
+        name = choice if isinstance(choice, str) else choice.function.name
+        return ToolOffer.of(tools, "required", [name], several=False)
 
     def parameters(self) -> Options:
         options = super().parameters()

@@ -109,7 +109,7 @@ class Chat:
         async def send(index: int, fresh: list[Piece]) -> None:
             await reply.events([event(index, piece) for piece in fresh])
 
-        await reply.start_stream(compute_headers(self._service, [answering.prompt]), openai=True)
+        reply.plan_stream(compute_headers(self._service, [answering.prompt]))
         async with answering.start():
             await answering.follow(send)
         if options.include_usage:

@@ -11,6 +11,7 @@ from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
+from launcher.front.core.validation import kept_tokens
 from launcher.front.openai.bodies import CompletionBody
 from launcher.front.openai.logprobs import completion_logprobs, offsets_in
 from launcher.front.openai.replies import CompletionChoice, CompletionReply, Envelope, Usage
@@ -32,7 +33,8 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
     vocabulary = service.model.texts(options.adapter_id).vocabulary
     echoes = [""] * len(prompts)
     if body.echo:
-        echoes = await service.compute(document.size, partial(_texts, prompts, vocabulary))
+        kept = kept_tokens(options, service.limits)
+        echoes = await service.compute(document.size, partial(_texts, prompts, vocabulary, kept))
     if body.n * sum(len(echo.encode()) for echo in echoes) > service.output.most_text_bytes:
         raise service.output.too_much_text()
     choices = [_Choice(body, echo) for echo in echoes for _ in range(body.n)]
@@ -61,7 +63,7 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
 
     if body.stream:
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-        await reply.start_stream(compute_headers(service, texts), openai=True)
+        reply.plan_stream(compute_headers(service, texts))
         runs = await service.generate(document.caller, prompts, options, send)
         if body.stream_options.include_usage:
             await reply.events([{**head, "choices": [], "usage": counts(runs)}])
@@ -121,8 +123,16 @@ def _prompts(body: CompletionBody, most: int) -> Sequence[Prompt]:
     return body.prompts
 
 
-def _texts(prompts: Sequence[Prompt], vocabulary: Vocabulary) -> list[str]:
-    return [prompt if isinstance(prompt, str) else vocabulary.decode(prompt) for prompt in prompts]
+def _texts(prompts: Sequence[Prompt], vocabulary: Vocabulary, kept: int | None) -> list[str]:
+    """As the model gets them."""
+
+    def text(prompt: Prompt) -> str:
+        if not isinstance(prompt, str):
+            return vocabulary.decode(prompt[-kept:] if kept else prompt)
+        is_cut = kept and len(vocabulary.encode(prompt, truncate=kept + 1)) > kept
+        return vocabulary.decode(vocabulary.encode(prompt, truncate=kept or 0)) if is_cut else prompt
+
+    return [*map(text, prompts)]
 
 
 def envelope(kind: str, id_prefix: str, model: str) -> Envelope:

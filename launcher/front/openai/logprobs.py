@@ -10,6 +10,7 @@ from launcher.front.openai.replies import CompletionLogprobs, TokenLogprob, TopL
 from shard.byte_level import BYTE_OF
 from shard.types import Generation, Token
 
+_UNLIKELY = -9999.0  # what OpenAI gives for minus infinity, which JSON lacks
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -26,7 +27,8 @@ def token_bytes(tokenizer: Tokenizer, token: Token) -> list[int]:
 
 def chat_logprob(tokenizer: Tokenizer, generation: Generation) -> TokenLogprob:
     def entry(token: Token) -> TopLogprob:
-        return {"token": token.text, "logprob": logprob_of(token), "bytes": token_bytes(tokenizer, token)}
+        logprob = token.logprob if token.logprob > _UNLIKELY else _UNLIKELY
+        return {"token": token.text, "logprob": logprob, "bytes": token_bytes(tokenizer, token)}
 
     return {**entry(generation.token), "top_logprobs": [*map(entry, generation.top_tokens)]}
 

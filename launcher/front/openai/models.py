@@ -22,7 +22,15 @@ def retrieve_model(service: Service, path: Mapping[str, str]) -> Model:
 
 def _entry(service: Service, name: str) -> Model:
     base = service.model.names[0]
-    entry: Model = {"id": name, "object": "model", "created": 0, "owned_by": base}
+    entry: Model = {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": base,
+        "context_length": service.limits.max_total_tokens,
+        "max_model_len": service.limits.max_total_tokens,
+        "max_input_tokens": service.limits.max_input_tokens,
+    }
     if name in service.model.adapters:
         entry["parent"] = base
     return entry

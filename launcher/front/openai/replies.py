@@ -52,7 +52,7 @@ class CompletionReply(Envelope):
 
 class TopLogprob(TypedDict):
     token: str
-    logprob: float | None
+    logprob: float
     bytes: list[int]
 
 
@@ -133,6 +133,9 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    context_length: int  # of a prompt and its reply together
+    max_model_len: int  # the same, as vLLM's clients look for it
+    max_input_tokens: int
     parent: NotRequired[str]  # of an adapter
 
 

@@ -48,11 +48,13 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
         failed = {**response, "status": "failed", "output": output.items, "error": cause}
         return {"type": "response.failed", "sequence_number": next(numbers), "response": failed}
 
+    if chat.stream:
+        opening = [
+            {"type": f"response.{stage}", "response": response, "sequence_number": next(numbers)}
+            for stage in ("created", "in_progress")
+        ]
+        reply.plan_named_stream(compute_headers(service, [answering.prompt]), opening, failure_event)
     async with answering.start():
-        if chat.stream:
-            await reply.start_named_stream(compute_headers(service, [answering.prompt]), failure_event)
-        for stage in ("created", "in_progress"):
-            await announce([{"type": f"response.{stage}", "response": response}])
         await answering.follow(tell)
 
     [answer] = answering.answers

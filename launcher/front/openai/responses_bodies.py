@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.templates import Json
 from launcher.front.core.bodies import Body, Count, parse
-from launcher.front.openai.bodies import ChatBody, Function, FunctionName, OpenAiBody, ResponseFormat
+from launcher.front.openai.answer_formats import ResponseFormat
+from launcher.front.openai.bodies import ChatBody, Function, FunctionName, OpenAiBody
 from launcher.limits import MAX_MESSAGES, MAX_PAST_CALLS, MAX_TOOLS
 
 _LOGPROBS = "message.output_text.logprobs"

@@ -51,7 +51,7 @@ def base_app(service: BaseService) -> FastAPI:
             allow_origins=origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=[request_ids.HEADER],
+            expose_headers=[request_ids.HEADER, request_ids.ANTHROPIC_HEADER],
         )
     app.add_middleware(request_ids.RequestIds)
     scraper = Worker("metrics")  # rendering takes milliseconds, and needs no key
@@ -122,9 +122,10 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
     cause = (
         f"{error.detail}: {request.method:.20} {request.scope['path']:.200}. The routes are listed at /docs"
     )
-    body = ApiError(error.status_code, "route", cause).body_for(request.headers)
+    body = ApiError(error.status_code, "route", cause).body_for(request.scope, request_ids.request_id.get())
     return JSONResponse(body, error.status_code, error.headers)
 
 
 async def _refusal(request: Request, error: ApiError) -> Response:
-    return JSONResponse(error.body_for(request.headers), error.status)
+    body = error.body_for(request.scope, request_ids.request_id.get())
+    return JSONResponse(body, error.status_for(request.scope))

@@ -9,8 +9,8 @@ from http import HTTPStatus
 from typing import Any
 
 import h11
-from fastapi.datastructures import Headers
 from loguru import logger
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from launcher import limits
@@ -158,8 +158,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._all.remove(self)
         if is_unanswered and not self.transport.is_closing():
             has_head = self._wait is not Wait.HEAD
-            headers = Headers(raw=list(self.scope["headers"])) if has_head else Headers()
-            self.transport.write(_closing_reply(error, headers))
+            request: Scope = dict(self.scope) if has_head else {"path": "", "headers": []}
+            self.transport.write(_closing_reply(error, request))
         if self.cycle is not None:
             self.cycle.disconnected = True
         self.transport.abort()
@@ -209,8 +209,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         return self.scope["method"] == "POST" and self._all.too_many_are_served
 
 
-def _closing_reply(error: ApiError, request_headers: Headers) -> bytes:
-    body = to_json(error.body_for(request_headers))
-    status = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"
+def _closing_reply(error: ApiError, request: Scope) -> bytes:
+    body, code = to_json(error.body_for(request, None)), error.status_for(request)
+    status = f"HTTP/1.1 {code} {HTTPStatus(code).phrase}"
     headers = ["content-type: application/json", f"content-length: {len(body)}", "connection: close"]
     return "\r\n".join([status, *headers, "", body]).encode()

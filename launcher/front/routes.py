@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.front.anthropic.bodies import CountBody, MessagesBody
+from launcher.front.anthropic.messages import count_tokens, messages
+from launcher.front.anthropic.replies import MessageEvent, MessageReply, TokenCount
 from launcher.front.core.bodies import Document
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_lifetime import Handler
@@ -70,6 +73,7 @@ ROUTES: Sequence[Route] = (
         "/v1/completions", completions, "Complete prompts", CompletionBody, CompletionReply, CompletionReply
     ),
     Route("/v1/responses", responses, "Respond, keeping no state", ResponsesBody, Response, ResponseEvent),
+    Route("/v1/messages", messages, "Continue a chat (Anthropic)", MessagesBody, MessageReply, MessageEvent),
     Route(
         "/invocations",
         invocations,
@@ -80,6 +84,14 @@ ROUTES: Sequence[Route] = (
     ),
     Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], generates=False),
     Route("/chat_tokenize", chat_tokenize, "Tokenize a chat", ChatBody, ChatTokenizeReply, generates=False),
+    Route(
+        "/v1/messages/count_tokens",
+        count_tokens,
+        "Count a chat's tokens (Anthropic)",
+        CountBody,
+        TokenCount,
+        generates=False,
+    ),
 )
 
 GET_ROUTES: Sequence[GetRoute] = (

@@ -31,17 +31,15 @@ class Access:
                 if scope["method"] == "POST":
                     self._metrics.requests.inc()
                     self._metrics.failures.labels(error.error_type).inc()
-                await Reply(send, request_headers=headers).fail(error)
+                await Reply(scope, send).fail(error)
                 return
         await self._app(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         if (key := self._config.api_key) is not None:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
-                return ApiError(
-                    401, "unauthorized", "Send the server's API key as `Authorization: Bearer KEY`"
-                )
+            if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in _keys(headers)):
+                cause = "Send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+                return ApiError(401, "unauthorized", cause)
         elif self._is_rebound(headers.get("origin", ""), headers.get("host", "")):
             cause = "A web page may call this server only if --cors-allow-origin names its origin"
             return ApiError(403, "origin", cause)
@@ -52,6 +50,12 @@ class Access:
         if not host or origin.partition("://")[2] != host or not _is_loopback(self._config.hostname):
             return False
         return not ({origin, "*"} & set(self._config.cors_allow_origin) or _is_local_origin(origin))
+
+
+def _keys(headers: Headers) -> list[str]:
+    """Either will do: Anthropic's clients may send both, with one of them meant for another server."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return [*[token] * (scheme.lower() == "bearer"), *headers.getlist("x-api-key")[:1]]
 
 
 def _is_loopback(name: str) -> bool:

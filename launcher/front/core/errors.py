@@ -1,14 +1,29 @@
-"""What a client is told when its request fails, with TGI's statuses and error types."""
+"""What a client is told when its request fails, with TGI's statuses and error types or Anthropic's."""
 
 import re
-from collections.abc import Mapping
+from typing import Literal
 
+from starlette.datastructures import Headers
+from starlette.types import Scope
 from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
 
 from launcher.chat.errors import ChatError, TemplateError, ToolError
 from launcher.limits import MAX_ERROR_CHARACTERS
 
 _OPENAI_AGENT = re.compile(r"(Async)?(Azure)?OpenAI/")
+_INVALID = "Input validation error: "
+
+_ANTHROPIC_STATUSES = {415: 400, 422: 400, 424: 500, 431: 413}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ErrorReply(TypedDict):
@@ -28,6 +43,30 @@ class OpenAiErrorReply(TypedDict):
     error_type: str
 
 
+class AnthropicError(TypedDict):
+    type: str
+    message: str
+
+
+class AnthropicErrorReply(TypedDict):
+    type: Literal["error"]
+    error: AnthropicError
+    request_id: str | None
+
+
+def is_anthropic_path(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
+
+
+def speaks_anthropic(request: Scope) -> bool:
+    """On the routes that it shares with other APIs, such as /v1/models, a header tells."""
+    return is_anthropic_path(request["path"]) or "anthropic-version" in Headers(scope=request)
+
+
+def anthropic_status(status: int) -> int:
+    return _ANTHROPIC_STATUSES.get(status, status)
+
+
 class ApiError(Exception):
     """Its message may quote the request, so it goes to the client and never to the log."""
 
@@ -42,8 +81,21 @@ class ApiError(Exception):
     def body(self) -> ErrorReply:
         return {"error": str(self), "error_type": self.error_type}
 
-    def body_for(self, request_headers: Mapping[str, str]) -> ErrorReply | OpenAiErrorReply:
+    def anthropic_body(self, request_id: str | None) -> AnthropicErrorReply:
+        kind = _ANTHROPIC_TYPES.get(anthropic_status(self.status), "invalid_request_error")
+        error: AnthropicError = {"type": kind, "message": str(self).removeprefix(_INVALID)}
+        return {"type": "error", "error": error, "request_id": request_id}
+
+    def status_for(self, request: Scope) -> int:
+        return anthropic_status(self.status) if speaks_anthropic(request) else self.status
+
+    def body_for(
+        self, request: Scope, request_id: str | None
+    ) -> ErrorReply | OpenAiErrorReply | AnthropicErrorReply:
         """OpenAI's SDKs look for the message inside an object. TGI's clients expect a string there."""
+        if speaks_anthropic(request):
+            return self.anthropic_body(request_id)
+        request_headers = Headers(scope=request)
         # Frameworks replace the SDK's user agent, but keep the headers that its generator, Stainless, adds.
         agent = request_headers.get("user-agent", "")
         if "x-stainless-lang" not in request_headers and not _OPENAI_AGENT.match(agent):
@@ -60,8 +112,15 @@ class ApiError(Exception):
         return {"error": error, "error_type": self.error_type}
 
 
+class LongPromptError(ApiError):
+    """A class of its own, for an API that has other words for it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(422, "validation", _INVALID + cause)
+
+
 def invalid(cause: str) -> ApiError:
-    return ApiError(422, "validation", f"Input validation error: {cause}")
+    return ApiError(422, "validation", _INVALID + cause)
 
 
 def chat_error(error: ChatError) -> ApiError:

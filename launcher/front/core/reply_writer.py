@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 import pydantic_core
 from starlette.datastructures import Headers
-from starlette.types import Send
+from starlette.types import Scope, Send
 
 from launcher.front.core.errors import ApiError
 from launcher.front.core.memory_budget import Reserve
+from launcher.front.core.request_ids import request_id
 
 _WRITE_BYTES = 65_536
 
@@ -32,10 +33,8 @@ def _named(events: Iterable[Event]) -> str:
 class Reply:
     """A plain reply or a stream of events. A write waits until the client has room for it."""
 
-    def __init__(
-        self, send: Send, reserve: Reserve = lambda _: None, request_headers: Mapping[str, str] | None = None
-    ) -> None:
-        self._request_headers = request_headers or {}
+    def __init__(self, request: Scope, send: Send, reserve: Reserve = lambda _: None) -> None:
+        self._request = request
         self.reserve = reserve
         self.is_settled = False  # a plain reply has begun, so it is too late for an error
         self._send = send
@@ -99,7 +98,8 @@ class Reply:
     async def fail(self, error: ApiError) -> None:
         if not self._streaming:
             challenge = {"www-authenticate": "Bearer"} if error.status == 401 else None
-            await self.json(error.body_for(self._request_headers), challenge, error.status)
+            body = error.body_for(self._request, request_id.get())
+            await self.json(body, challenge, error.status_for(self._request))
         elif self._failure_event:
             await self.named_events([self._failure_event(error)])
         elif self._openai:

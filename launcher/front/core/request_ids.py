@@ -8,7 +8,10 @@ from contextvars import ContextVar
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from launcher.front.core.errors import speaks_anthropic
+
 HEADER = "x-request-id"
+ANTHROPIC_HEADER = "request-id"
 # Enough for UUIDs, base64 and load balancers' ids. Nothing in it can break a header or mislead in a log.
 _ACCEPTABLE = re.compile(r"[A-Za-z0-9._:=/+@-]{1,128}")
 
@@ -28,10 +31,12 @@ class RequestIds:
         given = Headers(scope=scope).get(HEADER, "")
         id_ = given if _ACCEPTABLE.fullmatch(given) else secrets.token_hex(16)
         request_id.set(id_)
+        names = (HEADER, ANTHROPIC_HEADER) if speaks_anthropic(scope) else (HEADER,)
+        added = [(name.encode(), id_.encode()) for name in names]
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (HEADER.encode(), id_.encode())]
+                message["headers"] = [*message.get("headers", ()), *added]
             return send(message)
 
         await self._app(scope, receive, send_with_id)

@@ -55,7 +55,7 @@ class Exchange(Response):
             self._service.output_budget.share() as for_output,
             traced,
         ):
-            reply = Reply(send, reserve, request.headers)
+            reply = Reply(scope, send, reserve)
             failure = await self._attempt(request, reply, for_output)
             await reply.finish()
             if tracing and failure:
@@ -73,7 +73,7 @@ class Exchange(Response):
             logger.info(f"{subject} ended early: the client hung up")
             return "dropped"
         except Exception as cause:
-            error = _report(subject, cause)
+            error = _report(subject, cause, request.scope)
             await reply.fail(error)
             # The traceback leads to the request's body and back to the error, in a cycle that would
             # keep the body until the next full garbage collection.
@@ -106,12 +106,12 @@ class Exchange(Response):
             hang_up.cancel()
 
 
-def _report(subject: str, cause: Exception) -> ApiError:
+def _report(subject: str, cause: Exception, request: Scope) -> ApiError:
     """Logs a failure without its message, which may quote the prompt."""
     if isinstance(cause, ChatError):
         cause = chat_error(cause)
     if isinstance(cause, ApiError):
-        logger.warning(f"{subject} failed with {cause.status} ({cause.error_type})")
+        logger.warning(f"{subject} failed with {cause.status_for(request)} ({cause.error_type})")
         return cause
     logger.error(f"{subject} failed with an unexpected {without_message(cause)}")
     return ApiError(500, "incomplete_generation", "Incomplete generation")

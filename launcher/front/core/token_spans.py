@@ -1,6 +1,7 @@
-"""A text's tokens and their places in it, as /tokenize and /chat_tokenize give them."""
+"""A text's tokens for the routes that only tokenise: their places in it, or their number."""
 
 from array import array
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 
@@ -12,8 +13,10 @@ from launcher.front.core.errors import invalid
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
 from launcher.limits import LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN
+from shard.text import PromptTooLongError
 
 _SPANS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = LEAST_TOKENIZE_BYTES // 4
 
 
 class TokenSpan(TypedDict):
@@ -39,6 +42,20 @@ async def token_spans(
         spans = await service.compute(4 * size, partial(_as_json, tokenizer, text, add_special_tokens))
     reply.reserve(len(spans))
     return spans
+
+
+async def token_count(service: Service, caller: Caller, adapter: str | None, prompt: str) -> int:
+    """A prompt that is far too long is counted in parts, to bound the memory. Each cut may add a token."""
+    encode = partial(service.model.texts(adapter).vocabulary.encode, add_special_tokens=False)
+    with service.places.hold(caller):
+        with suppress(PromptTooLongError):
+            whole = partial(encode, prompt, limit=service.limits.max_input_tokens)
+            return len(await service.compute(len(prompt), whole))
+        count = 0
+        for start in range(0, len(prompt), _CHARACTERS_AT_ONCE):
+            part = prompt[start : start + _CHARACTERS_AT_ONCE]
+            count += len(await service.compute(len(part), partial(encode, part)))
+        return count
 
 
 def _as_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> str:

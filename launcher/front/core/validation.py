@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from launcher.chat.demands import schema_text
 from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
-from launcher.front.core.errors import invalid
+from launcher.front.core.errors import LongPromptError, invalid
 from launcher.http_config import HttpConfig
 from launcher.json_reader import read_json
 from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
@@ -19,7 +19,7 @@ def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) ->
     _check_best_of(parameters, config.max_best_of)
     if parameters.max_new_tokens == 0:
         raise invalid("`max_new_tokens` must be strictly positive")
-    _check_stops(parameters.stop, min(config.max_stop_sequences, MAX_STOP_STRINGS))
+    check_stops("stop", parameters.stop, config)
     if (count := parameters.top_n_tokens) > config.max_top_n_tokens:
         name = "`top_n_tokens`" + (" (`logprobs`, `top_logprobs`)" if isinstance(parameters, Options) else "")
         raise invalid(f"{name} must be >= 0 and <= {config.max_top_n_tokens}. Given: {count}")
@@ -35,12 +35,12 @@ def _check_length(what: str, text: str, most: int) -> None:
         raise invalid(f"{what} must have at most {most} characters. Given: {len(text)}")
 
 
-def _check_stops(stops: list[str], most: int) -> None:
-    if len(stops) > most:
-        raise invalid(f"`stop` supports up to {most} stop sequences. Given: {len(stops)}")
+def check_stops(key: str, stops: list[str], config: HttpConfig) -> None:
+    if len(stops) > (most := min(config.max_stop_sequences, MAX_STOP_STRINGS)):
+        raise invalid(f"`{key}` supports up to {most} stop sequences. Given: {len(stops)}")
     for stop in stops:
         if not stop:
-            raise invalid("`stop` must not hold an empty string")
+            raise invalid(f"`{key}` must not hold an empty string")
         _check_length("a `stop` sequence", stop, MAX_STOP_CHARACTERS)
 
 
@@ -143,12 +143,15 @@ def prompt_length(
     """In tokens, once truncated."""
     if not prompt:
         raise invalid("`inputs` cannot be empty")
-    _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS)
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise LongPromptError(
+            f"`inputs` must have at most {MAX_PROMPT_CHARACTERS} characters. Given: {len(prompt)}"
+        )
     try:
         return len(vocabulary.encode(prompt, add_special_tokens, truncate or 0, limit=longest))
     except PromptTooLongError as error:
         given = f"{error.tokens} in the first {error.characters} characters"
-        raise invalid(f"`inputs` must have less than {longest} tokens. Given: {given}") from None
+        raise LongPromptError(f"`inputs` must have less than {longest} tokens. Given: {given}") from None
 
 
 def token_budget(input_length: int, max_new_tokens: int | None, limits: Limits) -> int:
@@ -160,7 +163,9 @@ def token_budget(input_length: int, max_new_tokens: int | None, limits: Limits) 
             f"Given: {input_length} `inputs` tokens and {max_new_tokens} `max_new_tokens`"
         )
     if input_length > limits.max_input_tokens:
-        raise invalid(f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {input_length}")
+        raise LongPromptError(
+            f"`inputs` must have less than {limits.max_input_tokens} tokens. Given: {input_length}"
+        )
     return max_new_tokens or room
 
 

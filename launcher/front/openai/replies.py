@@ -137,8 +137,15 @@ class Model(TypedDict):
     max_model_len: int  # the same, as vLLM's clients look for it
     max_input_tokens: int
     parent: NotRequired[str]  # of an adapter
+    type: Literal["model"]  # this and the rest are for Anthropic's clients
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[Model]
+    has_more: bool  # Anthropic's clients read the list in pages
+    first_id: str
+    last_id: str

@@ -97,7 +97,9 @@ class CountBody(SampledBody):
     )
 
     ignored = SampledBody.ignored | _FOR_ANTHROPIC | _FOR_HOSTED_TOOLS
-    neutral = {"resumption": ({"type": "disabled"},)}
+    neutral = {
+        "resumption": ({"type": "disabled"}, {"type": "enabled"})
+    }  # no reply offers a token to resume with
     advice = {
         **SampledBody.advice,
         "compaction": "shorten `messages` in the client",
@@ -105,11 +107,16 @@ class CountBody(SampledBody):
         "response_format": "use `output_config.format`",
         "safeguards": "leave it out, and check the calls in the client",  # as Claude Code then does
         "stop": "use `stop_sequences`",
-        "thread": "this server keeps no state, so send the whole conversation in `messages`",
+        "resumption": "send the reply so far as the last message",
     }
 
     @classmethod
     def respelt(cls, document: dict[str, Any]) -> dict[str, Any]:
+        if "thread" in document:
+            refusal = invalid("`thread` is not supported: this server keeps no state, so send all `messages`")
+            # On this code the SDK's tool runner, which asks for a thread by default, goes on without one.
+            refusal.details = {"error_code": "thread_unsupported_request"}
+            raise refusal
         config = document.get("output_config", {})
         if "output_format" in document and isinstance(config, dict):  # its name while it was in beta
             if config.get("format") is not None:

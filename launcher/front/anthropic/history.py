@@ -73,12 +73,20 @@ class History:
                 )
 
     def _instruct(self, texts: Sequence[str]) -> None:
-        if text := paragraphs(*texts):
-            opening = self.chat.pop().text if self.chat and self.chat[-1].role == "system" else ""
-            self.chat.append(Message(role="system", content=paragraphs(opening, text)))
+        """A later system message joins the one before it, as Claude Code has it for older models.
+
+        As a turn of its own, some templates would move it to the top, which spoils the prefix. Others would
+        refuse it between results and the next call, or drop the thinking before it.
+        """
+        if not (text := paragraphs(*texts)):
+            return
+        if not self.chat or self.chat[-1].role == "assistant":
+            self.chat.append(Message(role="user" if self.chat else "system", content=""))
+        last = self.chat[-1]
+        marked = text if last.role == "system" else f"<system-reminder>\n{text}\n</system-reminder>"
+        last.content = paragraphs(last.text, marked)
 
     def _add_system(self, blocks: Sequence[Block]) -> None:
-        """It keeps its place. At the top, each new one would change the prefix of all that follows."""
         self._instruct([block.text for block in blocks if isinstance(block, Text)])
         for change in blocks:
             if isinstance(change, ToolChange):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
-from typing_extensions import TypedDict  # before Python 3.12, pydantic reads only this one
+from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pydantic reads only these
 
 from launcher.chat.errors import ChatError, TemplateError, ToolError
 from launcher.limits import MAX_ERROR_CHARACTERS
@@ -46,6 +46,7 @@ class OpenAiErrorReply(TypedDict):
 class AnthropicError(TypedDict):
     type: str
     message: str
+    details: NotRequired[dict[str, object]]
 
 
 class AnthropicErrorReply(TypedDict):
@@ -70,6 +71,8 @@ def anthropic_status(status: int) -> int:
 class ApiError(Exception):
     """Its message may quote the request, so it goes to the client and never to the log."""
 
+    details: dict[str, object] | None = None  # for Anthropic's clients to act on
+
     def __init__(self, status: int, error_type: str, message: str) -> None:
         if len(message) > MAX_ERROR_CHARACTERS:  # a long quotation is in the middle, and the fix at the end
             kept = (MAX_ERROR_CHARACTERS - 3) // 2
@@ -84,6 +87,8 @@ class ApiError(Exception):
     def anthropic_body(self, request_id: str | None) -> AnthropicErrorReply:
         kind = _ANTHROPIC_TYPES.get(anthropic_status(self.status), "invalid_request_error")
         error: AnthropicError = {"type": kind, "message": str(self).removeprefix(_INVALID)}
+        if self.details:
+            error["details"] = self.details
         return {"type": "error", "error": error, "request_id": request_id}
 
     def status_for(self, request: Scope) -> int:

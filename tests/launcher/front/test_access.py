@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fronts import events, metric
+from tests.support.fronts import metric
 from tests.support.http_cases import CHATS, COMPLETIONS, chat, complete, generate
 from tests.support.routers import MODEL_ID
 
@@ -70,6 +70,18 @@ def test_with_a_key_only_the_probes_are_open_and_they_name_nothing(reusing_front
     assert client.get("/info", headers=KEY).json()["model_id"] == MODEL_ID
 
 
+def test_the_key_may_come_in_either_header_on_any_route(gated_front):
+    client, _ = gated_front(api_key="made-up-key")
+    for headers, status in [
+        ({"x-api-key": "made-up-key"}, 200),
+        ({"x-api-key": "made-up-key", "authorization": "Bearer other"}, 200),
+        ({"x-api-key": "other", **KEY}, 200),
+        ({"x-api-key": "made-up"}, 401),
+        ({"x-api-key": ""}, 401),
+    ]:
+        assert client.get("/info", headers=headers).status_code == status
+
+
 def test_the_log_holds_no_text_of_a_request(reusing_front, logs):
     client, _ = reusing_front()
     patterns = [r"(Jane Madeup|John Madeup) \1", "(?P<Madeup", "Madeup(?=x)"]
@@ -82,7 +94,7 @@ def test_the_log_holds_no_text_of_a_request(reusing_front, logs):
     for grammar in grammars:
         assert client.post("/generate", json=generate("Madeup", grammar=grammar)).status_code == 422
         together = complete("Madeup", n=3, response_format=grammar, stream=True, user="Madeup")
-        assert events(client.post(COMPLETIONS, json=together))[-2]["error"]["http_status_code"] == 422
+        assert client.post(COMPLETIONS, json=together).status_code == 422
     assert client.post(CHATS, json=chat({"role": "user", "content": "Madeup"}, model="Madeup")).is_success
     assert client.post("/Madeup?Madeup", json=chat()).status_code == 404
     assert any("was refused" in line for line in logs)

@@ -7,8 +7,9 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from launcher import limits
 from launcher.front import server
-from launcher.front.core import limits, request_lifetime
+from launcher.front.core import request_lifetime
 from tests.support.fronts import connect, metric, request_bytes, start_request
 from tests.support.http_cases import CHATS, chat, generate
 from tests.support.shards import wait_until

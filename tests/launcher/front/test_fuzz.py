@@ -7,6 +7,8 @@ import random
 
 import pytest
 
+from launcher.front.anthropic.signatures import signature
+from launcher.front.core.errors import is_anthropic_path
 from launcher.front.routes import ROUTES
 from tests.support.fronts import events, running_front
 from tests.support.http_cases import CASES, CITY, QUESTION, WEATHER, chat, complete
@@ -33,6 +35,32 @@ RESPONSE = {
     "tools": [{"type": "function", **WEATHER["function"]}],
     "text": {"format": {"type": "json_schema", "schema": CITY}},
     "max_output_tokens": 6,
+    "stream": True,
+}
+PAST = [
+    {"type": "thinking", "thinking": "", "signature": signature("Hm")},
+    {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Rome"}},
+]
+RESULTS = [
+    {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "Sun"}]}},
+    {"type": "tool_reference", "tool_name": "weather"},
+]
+CHANGE = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "bash"}}
+MESSAGES = {
+    "system": [{"type": "text", "text": "Help"}],
+    "messages": [
+        QUESTION,
+        {"role": "assistant", "content": PAST},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": RESULTS}]},
+        {"role": "system", "content": [CHANGE], "clear_at": "next_user_message"},
+    ],
+    "tools": [{"name": "weather", "input_schema": CITY}, {"type": "bash_20250124", "name": "bash"}],
+    "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+    "thinking": {"type": "enabled", "budget_tokens": 1024, "display": "omitted"},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": CITY}},
+    "stop_sequences": ["l"],
+    "max_tokens": 6,
     "stream": True,
 }
 SCORING = complete(
@@ -84,14 +112,15 @@ def places(value):
         yield from places(value[key])
 
 
-PARTS = [(key, holder[key]) for body in BODIES for holder, key in places(body) if isinstance(key, str)]
+def parts_of(bodies):
+    return [(key, holder[key]) for body in bodies for holder, key in places(body) if isinstance(key, str)]
 
 
-def mutated(body, rng):
+def mutated(body, parts, rng):
     body = copy.deepcopy(body)
     for _ in range(rng.randint(1, 3)):
         holder, key = rng.choice([*places(body)] or [(body, "")])
-        other_key, other_value = copy.deepcopy(rng.choice(PARTS))
+        other_key, other_value = copy.deepcopy(rng.choice(parts))
         draw = rng.random()
         if draw < 0.5:
             holder[key] = copy.deepcopy(rng.choice(ODD))
@@ -120,12 +149,15 @@ def test_any_body_is_served_or_refused(front, route):
     rng, statuses = random.Random(route.path), set()
     keys = {"input", "inputs", "messages", "prompt"} & set(getattr(route.body, "model_fields", ()))
     fitting = [body for body in BODIES if not keys or keys & body.keys()]
+    rich, parts, expected = TOOL_CHAT, parts_of(BODIES), {200, 400, 422}
+    if is_anthropic_path(route.path):
+        rich, fitting, parts, expected = MESSAGES, [MESSAGES, chat()], parts_of([MESSAGES]), {200, 400}
     for _ in range(REQUESTS):
-        body = TOOL_CHAT if "messages" in keys and rng.random() < 0.3 else rng.choice(fitting)
-        content = mutated(body, rng)
+        body = rich if "messages" in keys and rng.random() < 0.3 else rng.choice(fitting)
+        content = mutated(body, parts, rng)
         reply = front.post(route.path, content=content, headers={"content-type": "application/json"})
         statuses.add(reply.status_code)
-        assert reply.status_code in (200, 400, 422), (content, reply.text)
+        assert reply.status_code in expected, (content, reply.text)
         values = events(reply) if reply.headers["content-type"] == "text/event-stream" else [reply.json()]
         assert values and "Incomplete generation" not in reply.text, content
-    assert statuses == {200, 400, 422}
+    assert statuses == expected

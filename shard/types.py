@@ -61,6 +61,11 @@ class GrammarType(IntEnum):
     REGEX = 2
     CONTEXT_FREE = 3  # in GBNF or Lark. Beyond TGI's protocol
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether such a grammar speaks of every character, white space too."""
+        return self in (GrammarType.REGEX, GrammarType.CONTEXT_FREE)
+
 
 class Pairs(NamedTuple):
     """The names and values of the outermost object, laid out with marks other than JSON's.
@@ -97,7 +102,7 @@ class Frame(NamedTuple):
     """A form that an output may take, as rules in llguidance's Lark syntax that start from `reply`.
 
     They mention the holes as `hole0`, `hole1` and so on. With no holes, they may mention the request's
-    `grammar`: as the rule `answer` if it is a schema, or else as the terminal `ANSWER`.
+    `grammar`: as the terminal `ANSWER` if it is a regular expression, or else as the rule `answer`.
     """
 
     rules: str

@@ -22,7 +22,7 @@ _AFTER_A_GAP = r"/\n\n/ ANSWER | /\n/ (ANSWER & ~/\n(?s:.*)/) | (ANSWER & ~/\n(?
 
 class _Rules:
     def __init__(self, is_guide: bool = False) -> None:
-        self._is_guide = is_guide
+        self.is_guide = is_guide
         self._lines = [f"TEXT: {ANY_BYTES}"]
 
     def add(self, name: str, *branches: str) -> None:
@@ -46,7 +46,7 @@ class _Rules:
         return "\n".join(self._lines)
 
     def _pattern(self, whole: Mark, names: str) -> str:
-        return (whole.usual if self._is_guide else whole.pattern).replace(NAME.pattern, names)
+        return (whole.usual if self.is_guide else whole.pattern).replace(NAME.pattern, names)
 
 
 class Frames:
@@ -82,21 +82,25 @@ class Frames:
         """Each hole, with a pattern for the names of its tools."""
         for place, names in enumerate(self._groups):
             if self._calls.is_json:
-                pattern = Quoting(is_full=not is_guide).contents(names, self._has_many_names)
+                pattern = Quoting(is_full=not is_guide, spares_letters=self._has_many_names).contents(names)
             else:
                 pattern = f"(?:{'|'.join(exact(name).pattern for name in names)})"
             yield f"hole{place}", pattern
 
-    def _thought(self, rules: _Rules) -> str:
+    def _thought(self, rules: _Rules, then: str = "reply") -> str:
         """Follows its opening. The model may end there."""
-        rules.add("thinking", "TEXT?", f"{rules.later(exact(self._thinking.marks.closing))} reply")
+        rules.add("thinking", "TEXT?", f"{rules.later(exact(self._thinking.marks.closing))} {then}")
         return "thinking"
 
-    def _thoughts_first(self, rules: _Rules) -> list[str]:
-        thinking = self._thinking
-        if not thinking.is_separated or thinking.phase in (Phase.ENDED, Phase.ANSWERING):
-            return []
-        return [f"{rules.at_once('~', thinking.marks.opening)} {self._thought(rules)}"]
+    def _add_reply(self, rules: _Rules, *branches: str) -> None:
+        """Thinking may come first. A model that is led thinks only once, or it could flee there for ever."""
+        thinking, thoughts = self._thinking, []
+        phases = (Phase.UNDECIDED,) if rules.is_guide else (Phase.UNDECIDED, Phase.THINKING)
+        if thinking.is_separated and thinking.phase in phases:
+            thought = self._thought(rules, "body" if rules.is_guide else "reply")
+            thoughts = [f"{rules.at_once('~', thinking.marks.opening)} {thought}"]
+        rules.add("body", *branches)
+        rules.add("reply", *thoughts, "body")
 
     def _words_and_calls(self) -> str:
         rules, calls = _Rules(), self._calls
@@ -124,7 +128,7 @@ class Frames:
                 if late and calls.name_last:
                     yield f"{late} {hole} {rules.at_once(calls.name_last[1], names=names)} more"
 
-        rules.add("reply", *self._thoughts_first(rules), *calls_after(calls.first_opening))
+        self._add_reply(rules, *calls_after(calls.first_opening))
         further = calls_after(calls.link) if offer and offer.allows_several and not is_guide else ()
         rules.add("more", rules.last(calls.tail, calls.closing, "~"), *further)
         return rules.text()
@@ -134,10 +138,23 @@ class Frames:
         marks, is_regex = thinking.marks, self._conversation.answer is GrammarType.REGEX
         answer = "ANSWER" if is_regex else "answer"
         if marks.before_words and thinking.phase is not Phase.ANSWERING:
-            rules.add("reply", *self._thoughts_first(rules), f"{rules.at_once(marks.before_words)} {answer}")
+            self._add_reply(rules, f"{rules.at_once(marks.before_words)} {answer}")
         elif is_regex:
             rules.add("GAPPED", _AFTER_A_GAP)
-            rules.add("reply", *self._thoughts_first(rules), "GAPPED")
+            self._add_reply(rules, "GAPPED")
+        elif self._conversation.answer is GrammarType.CONTEXT_FREE:
+            self._add_gapped(rules)
         else:
-            rules.add("reply", *self._thoughts_first(rules), answer)
+            self._add_reply(rules, answer)
         return rules.text()
+
+    def _add_gapped(self, rules: _Rules) -> None:
+        """As `_AFTER_A_GAP`, for an answer that is a rule."""
+        line = rules.at_once(exact("\n"))
+        rules.add("body", f"{line}{{0,2}} answer")
+        # The model thinks only once. Beside a second opening, the lexer could not read "<" and then "table".
+        thinking, thoughts = self._thinking, []
+        if thinking.phase is Phase.UNDECIDED:
+            opening = rules.at_once("~", thinking.marks.opening)
+            thoughts = [f"{line}{{0,2}} {opening} {self._thought(rules, 'body')}"]
+        rules.add("reply", *thoughts, "body")

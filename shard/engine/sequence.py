@@ -12,7 +12,6 @@ from shard.types import (
     FinishReason,
     GeneratedText,
     Generation,
-    GrammarType,
     LogitsError,
     Request,
     RequestError,
@@ -47,8 +46,8 @@ class Sequence:
         self._max_new_tokens = max_new_tokens
         self.sampler = sampler
         self._vocabulary = vocabulary
-        # A pattern has counted the first token's space, which a tokenizer drops at the start of a text.
-        context = vocabulary.word if request.sampling.grammar_type is GrammarType.REGEX else prompt
+        # A grammar has counted the first token's space, which a tokenizer drops at the start of a text.
+        context = vocabulary.word if request.sampling.grammar_type.is_exact else prompt
         self._stream = TextStream(vocabulary, context)
         self._reported = 0
         self._stops = StopStrings(request.stop_sequences)

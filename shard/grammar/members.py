@@ -1,7 +1,8 @@
 """The rules for an object's properties.
 
 A rule of llguidance can carry a number of 64 bits. Ours has a few counters, and a bit for each listed name
-that has been written. In a larger object, the names that get no bit are kept track of by their order.
+that has been written. Where the bits do not suffice, an optional name gets none, and so may be repeated, and
+required names share a counter, and so keep their order.
 """
 
 from typing import NamedTuple
@@ -46,12 +47,7 @@ class _Members:
     def mention(self, members: list[Member]) -> str:
         outline, name = self._outline, self._name
         listed = [member for member in members if member.is_listed]
-        if not outline.is_in_order:
-            listed.sort(key=lambda member: not member.is_required)
-        room = _BITS - self._used
-        marked = len(listed) if len(listed) <= room else room - len(listed).bit_length()
-        has_required = self._add_marked(listed[:marked])
-        has_required += self._add_placed(listed[marked:], has_required * outline.is_in_order)
+        has_required = self._add_in_order(listed) if outline.is_in_order else self._add_in_any_order(listed)
         for member in (each for each in members if not each.is_listed):
             conditions = has_required * outline.unlisted_wait
             if outline.is_tacitly_open:
@@ -69,29 +65,51 @@ class _Members:
         self._used += width
         return f"[{self._used - width}:{self._used}]"
 
-    def _add_marked(self, members: list[Member]) -> list[str]:
+    def _add_in_any_order(self, members: list[Member]) -> list[str]:
         """Returns the condition that the required ones have been written."""
-        first, has_required = self._used, list[str]()
-        self._field(len(members))
-        for bit, member in enumerate(members, first):
-            is_due = [f"is_zeros([{bit}:{_BITS}])", *has_required]
-            self._add(
-                member, is_due if self._outline.is_in_order else [f"bit_clear({bit})"], [f"set_bit({bit})"]
-            )
-            if member.is_required:
-                has_required = [f"is_ones([{bit if self._outline.is_in_order else first}:{bit + 1}])"]
-        return has_required
-
-    def _add_placed(self, members: list[Member], is_due: list[str]) -> list[str]:
-        """The bits that are left hold the place of the latest. An optional one need not have a place."""
-        shift, latest, has_required = self._used, f"[{self._used}:{_BITS}]", list[str]()
-        for place, member in enumerate(members, 1):
-            if member.is_required or (self._outline.is_in_order and not self._is_counted):
-                steps = [f"bit_and({(1 << shift) - 1:#x})", f"bit_or({place << shift:#x})"]
-                self._add(member, [f"lt({latest}, {place})", *has_required, *is_due], steps)
+        required, first = [each for each in members if each.is_required], self._used
+        room, width = _BITS - first, 1
+        while room // width * (2**width - 1) < len(required):
+            width += 1
+        # Names take the counters in turn, so that those which must keep their order are far apart.
+        counters = [self._field(width) for _ in required[: room // width]]
+        total = 0
+        for place, member in enumerate(required):
+            earlier, turn = divmod(place, len(counters))
+            self._add(member, [f"eq({counters[turn]}, {earlier})"], [f"incr({counters[turn]})"])
+            total += 1 << turn * width
+        has_required = [f"eq([{first}:{self._used}], {total:#x})"] * bool(required)
+        for bit, member in enumerate((each for each in members if not each.is_required), self._used):
+            if bit < _BITS:
+                self._add(member, [f"bit_clear({bit})"], [f"set_bit({bit})"])
             else:
                 self._add(member, [], [])
+        return has_required
+
+    def _add_in_order(self, members: list[Member]) -> list[str]:
+        """Returns the condition that the required ones have been written."""
+        first, has_required = self._used, list[str]()
+        room = _BITS - first
+        marked = len(members) if len(members) <= room else room - len(members).bit_length()
+        self._field(marked)
+        for bit, member in enumerate(members[:marked], first):
+            self._add(member, [f"is_zeros([{bit}:{_BITS}])", *has_required], [f"set_bit({bit})"])
             if member.is_required:
+                has_required = [f"bit_set({bit})"]
+        return self._add_placed(members[marked:], has_required)
+
+    def _add_placed(self, members: list[Member], has_required: list[str]) -> list[str]:
+        """The bits that are left hold the place of the latest. An optional one need not have a place."""
+        shift, latest, follows_required = self._used, f"[{self._used}:{_BITS}]", False
+        for place, member in enumerate(members, 1):
+            if self._is_counted and not member.is_required:
+                self._add(member, [], [])
+            elif follows_required:
+                self._add(member, [f"eq({latest}, {place - 1})"], [f"incr({latest})"])
+            else:
+                steps = [f"bit_and({(1 << shift) - 1:#x})", f"bit_or({place << shift:#x})"]
+                self._add(member, [f"lt({latest}, {place})", *has_required], steps)
+            if follows_required := member.is_required:
                 has_required = [f"ge({latest}, {place})"]
         return has_required
 

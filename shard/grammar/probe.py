@@ -7,7 +7,7 @@ import time
 from llguidance import LLMatcher
 
 from shard.grammar.lark import grammar_of, terminal_grammar
-from shard.grammar.matcher import STEP_FUEL, says_empty, start, take
+from shard.grammar.matcher import STEP_FUEL, gives_up, says_empty, start, take
 from shard.grammar.numbers import in_decimals
 from shard.grammar.spelling import Quoting
 from shard.grammar.values import Numbers, Strings
@@ -28,16 +28,19 @@ class Probe:
     """For one request. It raises ValueError if llguidance cannot read a part, or gives up on it."""
 
     def __init__(self) -> None:
+        self._of_strings = functools.cache(grammar_for)
         self._is_empty = functools.cache(_is_empty)
         self._can_follow = functools.cache(_can_follow)
         self._matcher = functools.cache(lambda regex: start(LLMatcher.grammar_from_regex(regex or "(?:)")))
 
     def is_empty(self, values: Numbers | Strings) -> bool:
-        return self._is_empty(grammar_for(values))
+        return self._is_empty(
+            self._of_strings(values) if isinstance(values, Strings) else grammar_for(values)
+        )
 
     def rehearse(self, strings: Strings) -> None:
         """Tries a set that has members. llguidance meets a pattern's hard parts only on reaching them."""
-        if not self._can_follow(grammar_for(strings)):
+        if not self._can_follow(self._of_strings(strings)):
             raise ValueError(_TOO_INVOLVED)
 
     def matches(self, regex: str, text: str) -> bool:
@@ -48,7 +51,7 @@ class Probe:
 
 def _is_empty(grammar: str) -> bool:
     error = start(grammar).get_error()
-    if "too many" in error or "fuel" in error:
+    if gives_up(error):
         raise ValueError(_TOO_INVOLVED)
     return says_empty(error)
 

@@ -6,6 +6,7 @@ beside it, and is a terminal of its own only around the outermost value.
 
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import regex
 
@@ -28,15 +29,21 @@ _KINDS: dict[type, str] = {
 }  # fmt: skip
 
 
+class Style(NamedTuple):
+    is_full: bool  # every spelling of a value is allowed, and not only the usual one
+    was_shown: bool  # the prompt holds the schema
+    is_large: bool  # too large for the letters of its names to have escapes
+
+
 class Rules:
-    def __init__(self, lark: Lark, notation: Notation, is_full: bool, was_shown: bool) -> None:
-        """With `is_full`, every spelling of a value is allowed, and otherwise the usual one."""
-        self._lark, self._notation, self._is_full, self._was_shown = lark, notation, is_full, was_shown
+    def __init__(self, lark: Lark, notation: Notation, style: Style) -> None:
+        self._lark, self._notation, self._style = lark, notation, style
         self._quotings = [
-            Quoting(each, notation.is_python, is_full) for each in "\"'"[: 1 + notation.is_python]
+            Quoting(each, notation.is_python, style.is_full) for each in "\"'"[: 1 + notation.is_python]
         ]
         self._names: dict[Node, str] = {}
         self._unwritten: list[Node] = []
+        self._scalars: dict[object, list[str]] = {}  # a large schema repeats its formats and ranges
 
     def whole(self, root: Node, kinds: Kinds) -> str:
         """The body of a rule for the outermost value."""
@@ -68,12 +75,21 @@ class Rules:
             yield self._array(option)
         elif isinstance(option, Objects):
             yield self._object(option)
-        elif expression := self._in_one_piece(option):
+        elif isinstance(option, Constants):
+            yield from self._scalar(option)
+        else:
+            key = option if isinstance(option, Strings) else json.dumps(option.schema)
+            if key not in self._scalars:
+                self._scalars[key] = [*self._scalar(option)]
+            yield from self._scalars[key]
+
+    def _scalar(self, option: Scalar) -> Iterator[str]:
+        if expression := self._in_one_piece(option):
             yield self._lark.terminal(expression)
         else:
             assert isinstance(option, Numbers)
             yield self._lark.rule(numbers.in_decimals(option.schema))
-            for mantissa, exponent in numbers.with_exponents(option.schema) if self._is_full else ():
+            for mantissa, exponent in numbers.with_exponents(option.schema) if self._style.is_full else ():
                 yield f"{self._lark.rule(mantissa)} {self._lark.terminal(exponent)}"
 
     def _in_one_piece(self, option: Scalar) -> str | None:
@@ -87,19 +103,26 @@ class Rules:
 
     def _constant(self, value: bool | float | None) -> str:
         if value is not None and not isinstance(value, bool):
-            return numbers.constant(value, self._is_full)
+            return numbers.constant(value, self._style.is_full)
         return json.dumps(value) + f"|{value}" * self._notation.is_python
 
-    def _quoted(self, texts: Constants | Strings) -> str:
+    def _quoted(self, texts: Constants | Strings, spares_letters: bool = False) -> str:
         if quote := spelt(self._notation.quote):
             return f"/{quote}/ ({_as_they_are(texts)} & ~/(?s:.*){quote}(?s:.*)/) /{quote}/"
-        if isinstance(texts, Strings):
-            return " | ".join(quoting.strings(texts) for quoting in self._quotings)
-        are_many = sum(map(len, texts.values)) > _FEW_CHARACTERS
-        return " | ".join(quoting.constants(texts.values, are_many) for quoting in self._quotings)
+        spares_letters |= isinstance(texts, Constants) and sum(map(len, texts.values)) > _FEW_CHARACTERS
+        quotings = (each._replace(spares_letters=spares_letters) for each in self._quotings)
+        quoted = " | ".join(
+            each.strings(texts) if isinstance(texts, Strings) else each.constants(texts.values)
+            for each in quotings
+        )
+        if (pairs := self._notation.pairs) and pairs.value_end:  # which ends a value even inside its quotes
+            return f"({quoted}) & ~/(?s:.*){spelt(pairs.value_end)}(?s:.*)/"
+        return quoted
 
     def _closing(self, bracket: str) -> str:
-        return self._mark(WHITE + f"(?:,{WHITE})?" * (self._notation.is_python and self._is_full) + bracket)
+        return self._mark(
+            WHITE + f"(?:,{WHITE})?" * (self._notation.is_python and self._style.is_full) + bracket
+        )
 
     def _array(self, arrays: Arrays) -> str:
         first, rest, least, most = arrays
@@ -117,7 +140,7 @@ class Rules:
         colon = self._mark(f"{WHITE}:{WHITE}")
         members = []
         for names, node, *role in _members(objects):
-            name = self._quoted(names)
+            name = self._quoted(names, self._style.is_large)
             if self._notation.quote:
                 name += f" | ({_as_they_are(names)} & /{BARE_NAME}/)"
             members.append(Member(self._lark.terminal(name), f"{colon} {self._node(node)}", *role))
@@ -125,9 +148,9 @@ class Rules:
         return " ".join([self._mark(rf"\{{{WHITE}"), members_rule(self._lark, members, outline)])
 
     def _outline(self, objects: Objects, between: str, closing: str) -> Outline:
-        is_tacit, is_usual = objects.is_tacitly_open, not self._is_full
+        is_tacit, is_usual = objects.is_tacitly_open, not self._style.is_full
         # A model that has not seen the schema would otherwise answer under names of its own.
-        waits = is_usual or (is_tacit and not self._was_shown)
+        waits = is_usual or (is_tacit and not self._style.was_shown)
         return Outline(between, closing, objects.needs_another, objects.room, is_tacit, waits, is_usual)
 
     def _pairs(self, objects: Objects, pairs: Pairs, kinds: Kinds) -> str:

@@ -132,7 +132,7 @@ class Scalars:
                 schema[f"exclusive{key.title()}" if is_exclusive else key] = sign * _double_from(value)
         if step and grid:
             schema["multipleOf"] = float(grid)
-        if not (step or (low and high)) or not self._probe.is_empty(Numbers(schema)):
+        if not (step or (low and high and not is_integer)) or not self._probe.is_empty(Numbers(schema)):
             return Numbers(schema)
         # llguidance misses some multiples at the ends of a range, such as 0.5 among those of 0.25.
         return self._number(case, _multiples(grid, low, high)) if grid else None

@@ -1,6 +1,7 @@
 """The ways to write a set of strings, as expressions for Lark's terminals."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _CONTROLS = "".join(map(chr, range(0x20)))
 _SHORT = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", "\\": "\\"}
 _PLANE = 0x10000
 _LAST = 0x10FFFF
+_BESIDE_LETTERS = ((0, 0x2F), (0x3A, 0x40), (0x5B, 0x60), (0x7B, _LAST))
 
 
 class Quoting(NamedTuple):
@@ -31,27 +33,33 @@ class Quoting(NamedTuple):
     quote: str = '"'
     is_python: bool = False  # with Python's escapes too
     is_full: bool = False  # any character may be escaped, and not only those that must be
+    spares_letters: bool = False  # but not the letters and digits of ASCII, which keeps a grammar short
 
     def strings(self, strings: Strings) -> str:
+        quote = self.quote
         if self.is_python and strings == Strings():  # where an escape that Python lacks is a backslash
-            apostrophe = "|'[A-Za-z]" * (self.quote == "'")  # as LFM2's template leaves it
-            return rf"/{self.quote}(?s:[^{self.quote}\\]|\\.{apostrophe})*{self.quote}/"
-        quoting = self._replace(is_full=False) if strings.is_hard else self
-        return f"/{self.quote}/ ({_all_of(strings, quoting._escaped)}) /{self.quote}/"
+            apostrophe = "|'[A-Za-z]" * (quote == "'")  # as LFM2's template leaves it
+            return rf"/{quote}(?s:[^{quote}\\]|\\.{apostrophe})*{quote}/"
+        spell = (self._replace(is_full=False) if strings.is_hard else self)._escaped
+        wanted = f"/{quote}/ ({_all_of(strings._replace(unwanted=()), spell)}) /{quote}/"
+        if not strings.unwanted:
+            return wanted
+        # Only in this form can llguidance allow most of a vocabulary without trying each token.
+        return f"({wanted} & ~/{quote}(?:{'|'.join(map(spell, strings.unwanted))}){quote}/)"
 
-    def constants(self, texts: Sequence[str], spares_letters: bool) -> str:
-        return f"/{self.quote}{self.contents(texts, spares_letters)}{self.quote}/"
+    def constants(self, texts: Sequence[str]) -> str:
+        return f"/{self.quote}{self.contents(texts)}{self.quote}/"
 
-    def contents(self, texts: Sequence[str], spares_letters: bool) -> str:
-        """With `spares_letters`, those of ASCII and its digits have no escapes, which keeps it short."""
-        spellings = (
-            "".join(
-                each if spares_letters and each.isascii() and each.isalnum() else _character(self, each)
-                for each in text
-            )
-            for text in texts
-        )
-        return f"(?:{'|'.join(spellings)})"
+    def contents(self, texts: Sequence[str]) -> str:
+        return f"(?:{'|'.join(spelling for text in texts for spelling in self._spellings(text))})"
+
+    def _spellings(self, text: str) -> Iterator[str]:
+        if text.isascii() or not (self.is_full and self.spares_letters):
+            yield "".join(_character(self, each) for each in text)
+            return
+        # llguidance is quick over many values only if they are literal, so each is escaped all over or not.
+        for beyond_ascii in (spelt, _in_units):
+            yield "".join(_character(self, each) if each.isascii() else beyond_ascii(each) for each in text)
 
     def _escaped(self, node: Expression) -> str:
         def spelling(leaf: Expression) -> Expression:
@@ -77,6 +85,8 @@ class Quoting(NamedTuple):
                 yield spelt(letter)
         if not self.is_full:
             ranges = [each for span in ((0, 7), (11, 11), (14, 31)) for each in _within(ranges, *span)]
+        elif self.spares_letters:
+            ranges = [each for span in _BESIDE_LETTERS for each in _within(ranges, *span)]
         yield from _numbered("u", _within(ranges, 0, _PLANE - 1), 4)
         yield from _surrogates(_within(ranges, _PLANE, _LAST))
         if self.is_python:
@@ -100,6 +110,8 @@ def _all_of(strings: Strings, spell: Callable[[Expression], str]) -> str:
 @functools.lru_cache(maxsize=4096)
 def _character(quoting: Quoting, character: str) -> str:
     itself = [] if character in quoting._must_escape() else [spelt(character)]
+    if not (quoting.is_full or character.isascii()):  # a short cut, for enums of thousands
+        return itself[0]
     return _either(itself, quoting._escapes([(ord(character), ord(character))]))
 
 
@@ -107,6 +119,10 @@ def _character(quoting: Quoting, character: str) -> str:
 def _set(quoting: Quoting, members: str) -> str:
     itself = f"[{members}--[{spelt(quoting._must_escape())}]]"
     return _either([itself], quoting._escapes(_ranges(members, quoting.is_full)))
+
+
+def _in_units(character: str) -> str:
+    return json.dumps(character)[1:-1].replace("\\", "\\\\")
 
 
 def _either(itself: list[str], escapes: Iterator[str]) -> str:

@@ -8,19 +8,20 @@ import json
 from enum import IntEnum
 from typing import NamedTuple
 
+from shard.grammar.context_free import nested
 from shard.grammar.kinds import Kinds, argument_kinds
 from shard.grammar.lark import ANY_BYTES, WHITE, Lark
 from shard.grammar.patterns import rust_regex
 from shard.grammar.probe import Probe
 from shard.grammar.regex.characters import spelt
-from shard.grammar.rules import Rules
+from shard.grammar.rules import Rules, Style
 from shard.grammar.translation import translate
 from shard.grammar.values import Node
 from shard.types import Frame, GrammarType, Notation, Sampling
 
 THOUGHT = "thought"  # the capture that holds the text before the grammar starts
 
-_PLAIN = {GrammarType.JSON: Frame("reply: answer"), GrammarType.REGEX: Frame("reply: ANSWER")}
+_LARGE = 20_000  # characters of schemas
 
 
 class Width(IntEnum):
@@ -41,6 +42,11 @@ class Source(NamedTuple):
     def of(cls, sampling: Sampling) -> "Source":
         return cls(sampling.grammar_type, sampling.grammar, sampling.grammar_after, sampling.frames)
 
+    @property
+    def has_widths(self) -> bool:
+        """Whether they can differ."""
+        return self.kind is GrammarType.JSON or any(each.holes or each.guide for each in self.frames)
+
     def schemas_size(self) -> int:
         return len(self.text) + sum(len(hole.schema) for frame in self.frames for hole in frame.holes)
 
@@ -48,12 +54,14 @@ class Source(NamedTuple):
 class Widths:
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._is_large = source.schemas_size() > _LARGE
         self._probe = Probe()
         self._nodes: dict[tuple[str, bool], Node] = {}
 
     def grammars(self, width: Width) -> list[str]:
         """One for each frame. ValueError says why there is none."""
-        return [self._grammar(frame, width) for frame in self._source.frames or [_PLAIN[self._source.kind]]]
+        plain = Frame("reply: ANSWER" if self._source.kind is GrammarType.REGEX else "reply: answer")
+        return [self._grammar(frame, width) for frame in self._source.frames or [plain]]
 
     def _grammar(self, frame: Frame, width: Width) -> str:
         lark, source = Lark(), self._source
@@ -74,6 +82,8 @@ class Widths:
             return lark.text()
         if source.kind is GrammarType.REGEX:
             lark.add(f"ANSWER: /{rust_regex(source.text)}/")
+        elif source.kind is GrammarType.CONTEXT_FREE:
+            lark.add(f"answer: {nested(source.text)}")
         else:
             value = self._value(lark, source.text.removeprefix("\ufeff"), Notation(), width, was_shown=False)
             lark.add(f"answer: {value} {lark.terminal(f'/{WHITE}/ & /(?s:.+)/')}?")
@@ -82,7 +92,7 @@ class Widths:
     def _value(self, lark: Lark, text: str, notation: Notation, width: Width, was_shown: bool) -> str:
         schema = json.loads(text)
         kinds = argument_kinds(schema) if notation.pairs and notation.pairs.value_end else Kinds()
-        rules = Rules(lark, notation, width > Width.USUAL, was_shown)
+        rules = Rules(lark, notation, Style(width > Width.USUAL, was_shown, self._is_large))
         return rules.whole(self._root(text, schema, width is Width.OPEN), kinds)
 
     def _root(self, text: str, schema: object, is_open: bool) -> Node:

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from shard.grammar.matcher import start, take
+from shard.grammar.matcher import gives_up, start, take
 from shard.grammar.widths import THOUGHT, Source, Width
 from shard.sampling.filters import Positions
-from shard.types import GrammarType, RequestError
+from shard.types import RequestError
 
 STEP_SECONDS = 0.02  # of CPU a token, on average, once a request has used up _SPARE_SECONDS more
 
@@ -31,14 +31,15 @@ class Tokens:
         ids = range(min(theirs.vocab_size, vocab_size))
         # llguidance keeps the byte 0xFF for itself. No text holds 0xFE either.
         self.tokens = [theirs.decode_bytes([id_]).replace(b"\xff", b"\xfe") or b"\xfe" for id_ in ids]
-        self.special = [id_ for id_ in ids if theirs.is_special_token(id_)]
+        self.special = np.flatnonzero([theirs.is_special_token(id_) for id_ in ids])
         self.is_blank = np.zeros(vocab_size, bool)
         self.is_blank[: len(ids)] = [text.isspace() for text in self.tokens]
         # These have no text. They are allowed where the output may end.
         self.silent = {*self.eos_ids, *range(len(ids), vocab_size)}
         self.silent |= {id_ for id_ in ids if self.tokens[id_] == b"<[%d]>" % id_}
         self.eos_token_id, self.bos_token_id = self.eos_ids[0], None  # as TokenizerWrapper wants them
-        for id_ in self.silent.intersection(ids):
+        self.unspelt = np.fromiter(self.silent.intersection(ids), np.intp)
+        for id_ in self.unspelt.tolist():
             self.tokens[id_] = b"\xff<[%d]>" % id_
         self.tokenizer = LLTokenizer(TokenizerWrapper(self))
 
@@ -102,10 +103,12 @@ class Constraint:
         if token in self._tokens.silent:
             return self._may_end(self._tracks)
         started = time.thread_time()
-        taking = [track for track in self._tracks if track.ask(lambda matcher: take(matcher, [token]))]
+        taking = [track for track in self._tracks if self._advances(track, token)]
         self._spend(time.thread_time() - started - STEP_SECONDS * bool(taking))
         if taking:
-            self._tracks = taking
+            # Widths that are slow to follow are given up, the widest first, before the request is.
+            quick = [each for each in taking if self._spare_seconds >= each.width * _SPARE_SECONDS / 4]
+            self._tracks = quick or taking
             self._history.append(token)
             if not (self.is_masking or self._source.frames):
                 self.is_masking = taking[0].ask(lambda matcher: matcher.get_capture(THOUGHT)) is not None
@@ -114,10 +117,8 @@ class Constraint:
     def allowed_ids(self, wish: int) -> Positions:
         """`wish` is the model's own choice. If the grammar does not allow it, the model is led."""
         started = time.thread_time()
-        widest = self._tracks[-1]
-        if self.is_masking and self._grants(widest, wish):
-            allowed = self._mask([widest])
-        else:
+        allowed = self._granting_mask(wish) if self.is_masking else None
+        if allowed is None:
             self._tracks = [track for track in self._tracks if track.width < Width.OPEN] or self._tracks
             allowed = self._mask([track for track in self._tracks if track.width == self._tracks[0].width])
             if self._would_pad(allowed) and (others := allowed & ~self._tokens.is_blank).any():
@@ -126,6 +127,25 @@ class Constraint:
         if not len(ids := allowed.nonzero()[0]):
             raise unusable("no token of this model can continue it")
         return ids
+
+    def _advances(self, track: _Track, token: int) -> bool:
+        try:
+            return bool(track.ask(lambda matcher: take(matcher, [token])))
+        except RequestError:  # llguidance has given up on it, but a narrower one may do
+            if track.width == self._tracks[0].width:
+                raise
+            return False
+
+    def _granting_mask(self, wish: int) -> np.ndarray | None:
+        """That of the widest track, if it allows the wish."""
+        widest = self._tracks[-1]
+        try:
+            return self._mask([widest]) if self._grants(widest, wish) else None
+        except RequestError:
+            if len(self._tracks) == 1:
+                raise
+            self._tracks.pop()
+            return self._granting_mask(wish)
 
     def _grants(self, track: _Track, token: int) -> bool:
         if token in self._tokens.silent:
@@ -140,6 +160,7 @@ class Constraint:
             [np.frombuffer(each.ask(LLMatcher.compute_bitmask), np.uint8) for each in tracks]
         )
         allowed = np.unpackbits(bits, count=self._tokens.vocab_size, bitorder="little").view(bool)
+        allowed[self._tokens.unspelt] = False  # which a negation in Lark would match
         if self.is_masking:  # the output's text would lack them
             allowed[self._tokens.special] = False
         allowed[self._tokens.eos_ids] = self._may_end(tracks)
@@ -147,7 +168,7 @@ class Constraint:
 
     def _would_pad(self, allowed: np.ndarray) -> bool:
         """White space is all that is left of a model's wish in many places, and it would use it all up."""
-        if self._source.kind is GrammarType.REGEX:
+        if self._source.kind.is_exact:
             return False
         is_at_an_end = not self._history or allowed[self._tokens.eos_ids[0]]
         return bool(is_at_an_end or self._tokens.tokens[self._history[-1]][-1:].isspace())
@@ -160,8 +181,8 @@ class Constraint:
 
 def unusable(cause: str) -> RequestError:
     """The cause may quote the client's text, so it is made one short line of printable characters."""
-    if cause.startswith("panic"):  # llguidance has run out of numbers for its symbols
-        cause = "it is too large to compile; simplify it"
+    if gives_up(cause):
+        cause = "it is too large or too involved to follow; simplify it"
     # llguidance also points into the text that we gave it, which the user never wrote.
     cause = re.split(r"\n {0,9}(?:[0-9]{1,9} \| |while processing )", cause, maxsplit=1)[0]
     summary = " ".join(re.sub(r"\Aat [0-9]{1,9}\([0-9]{1,9}\): ", "", _shortened(cause, 4000)).split())

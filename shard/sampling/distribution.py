@@ -127,6 +127,11 @@ class Distribution:
         self._list_nucleus()
         self._keep(filters.typical(self._weights, typical_p))
 
+    def kept_ids(self) -> Positions | None:
+        """None if the filters have kept the whole vocabulary."""
+        self._list_nucleus()
+        return self._candidates[1]
+
     def _list_nucleus(self) -> None:
         if self._nucleus_is_implicit:
             self._keep(filters.top_mass(self._weights, self._mass))

@@ -8,16 +8,19 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from loguru import logger
+
 from shard.grammar.widths import Source, Width
 from shard.grammar.worker import Worker, WorkerError
 from shard.limits import MAX_FRAME_CHARACTERS, MAX_GRAMMAR_CHARACTERS
 from shard.sampling.constraint import Compiled, Constraint, Tokens, unusable
 from shard.types import GrammarType, RequestError
 
-COMPILE_SECONDS = 0.7  # of CPU, for the narrowest width, and again for the others
+COMPILE_SECONDS = 0.7  # of CPU, for each width
 
 _CACHED_GRAMMARS = 64
 _CACHED_SECONDS = 1.0  # a second of compiling builds at most about 120 MB
+_WIDER = {Width.SPELT: "other orders of keys and other escapes", Width.OPEN: "keys that it does not list"}
 
 _Key = tuple[str, bytes]
 
@@ -87,17 +90,32 @@ class GrammarCompiler:
         tokenizer = self._load_tokens().tokenizer
         try:
             widths, refusal = self._worker.translate(source, [Width.USUAL], COMPILE_SECONDS)
-            if widths and (source.frames or source.kind is GrammarType.JSON):
-                # A grammar that is too large for these is served in its usual spelling.
-                wider = self._worker.translate(source, [Width.SPELT, Width.OPEN], COMPILE_SECONDS)
-                widths |= wider.grammars | widths
+            if widths and source.has_widths:
+                widths = self._widened(source, widths)
         except WorkerError as error:
             raise unusable(f"{error}; send the request again") from error
         started = time.thread_time()
-        grammars = [Compiled(grammar, width, tokenizer) for grammar, width in widths.items()]
-        if refusal := refusal or next(filter(None, (each.at_start().get_error() for each in grammars)), ""):
+        grammars: list[Compiled] = []
+        for grammar, width in widths.items():
+            compiled = Compiled(grammar, width, tokenizer)
+            if not (fault := compiled.at_start().get_error()):
+                grammars.append(compiled)
+            elif width is Width.USUAL:
+                refusal = fault
+            else:
+                _warn_of_losing(width)
+        if refusal:
             return _Remembered(str(unusable(refusal)), 0)
         return _Remembered(grammars, time.thread_time() - started)
+
+    def _widened(self, source: Source, widths: dict[str, Width]) -> dict[str, Width]:
+        """With those of the wider widths that are not too large."""
+        for width in _WIDER:
+            if not (wider := self._worker.translate(source, [width], COMPILE_SECONDS).grammars):
+                _warn_of_losing(width)
+                break
+            widths |= wider | widths
+        return widths
 
     def _load_tokens(self) -> Tokens:
         if self._tokens is None:
@@ -108,3 +126,7 @@ class GrammarCompiler:
             except ValueError as error:
                 raise unusable(f"this model's tokenizer does not support grammars: {error}") from error
         return self._tokens
+
+
+def _warn_of_losing(width: Width) -> None:
+    logger.warning(f"A request's grammar is too large to allow {_WIDER[width]}, which are masked")

@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 from shard.backends.columns import GROUPS
 from shard.backends.shortlists import Ask
 from shard.sampling import filters
+from shard.sampling.checks import check_sampling
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
 from shard.sampling.penalties import Penalties
 from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, RequestError, Sampling
-
-MAX_BIASED_TOKENS = 1024
-MAX_BIAS = 100
 
 _TEMPERATURES_ON_DEVICE = (1e-4, 1e4)  # beyond them, float32 might turn a weight into NaN
 _CROWDED = 0.98  # a floor that this share of the groups reach has some 8,000 logits above it
@@ -35,6 +33,10 @@ class Shortlist(NamedTuple):
     @classmethod
     def of_row(cls, row: Floats) -> "Shortlist":
         return cls(row, None, len(row), lambda: row)
+
+    def only(self, allowed: Positions | None) -> "Shortlist":
+        """Of a whole row."""
+        return self if allowed is None else self._replace(values=self.values[allowed], ids=allowed)
 
 
 class Rule(NamedTuple):
@@ -95,10 +97,11 @@ class Sampler:
         endings: Collection[int] = (),
         min_new_tokens: int = 0,
     ) -> None:
-        _check(sampling)
+        check_sampling(sampling)
         self._sampling = sampling
         self._watermark = watermark
         self._constraint = constraint
+        self._failure: RequestError | None = None  # met by `adopt`, for `choose` to raise
         self._previous = prompt[-1]
         self._peeked = 0  # random numbers that have been drawn and not used
         self._rng = np.random.default_rng(sampling.seed) if sampling.is_random else None
@@ -148,7 +151,8 @@ class Sampler:
         try:
             if self._constraint and not (self.ask and self._constraint.takes(token)):
                 return False
-        except RequestError:  # which `choose` meets again, and can report
+        except RequestError as error:
+            self._failure = error
             return False
         self._peeked = 0
         self._record(token)
@@ -183,6 +187,8 @@ class Sampler:
 
     def choose(self, logits: Floats | Shortlist) -> Choice:
         """Choose the next token and record it. A row of logits is overwritten."""
+        if self._failure:
+            raise self._failure
         self._rewind()
         if not isinstance(logits, Shortlist):
             self.adjust(logits)
@@ -193,17 +199,28 @@ class Sampler:
 
     def _constrained(self, constraint: Restriction, logits: Shortlist) -> Choice:
         if constraint.is_masking:
-            wish = int(logits.values.argmax())
+            allowed = constraint.allowed_ids(int(logits.values.argmax()))
+            choice = self._select(logits, self._without_endings(allowed))
         else:
             waiting = self._without_endings(np.arange(logits.vocab_size)) if self._endings_wait > 0 else None
             choice = self._select(logits, waiting)
-            if constraint.takes(wish := choice.token):
+            if constraint.takes(choice.token):
                 return choice
-            logits = Shortlist.of_row(logits.whole_row())
-        choice = self._select(logits, self._without_endings(constraint.allowed_ids(wish)))
+            allowed = self._without_endings(constraint.allowed_ids(choice.token))
+            choice = self._after_veto(Shortlist.of_row(logits.whole_row()), waiting, allowed)
         if not constraint.takes(choice.token):
             raise RequestError("The grammar cannot be used: it refused a token that it had offered")
         return choice
+
+    def _after_veto(self, row: Shortlist, offered: Positions | None, allowed: Positions) -> Choice:
+        """Draws among what the filters had kept, so both draws together are one from the masked result."""
+        sampling = self._sampling
+        if sampling.top_k or sampling.min_p or sampling.top_p < 1 or sampling.typical_p < 1:
+            first = row.only(offered)
+            kept = self._filtered(first, float(first.values.max()), is_short=False).kept_ids()
+            if len(both := allowed if kept is None else np.intersect1d(allowed, kept, assume_unique=True)):
+                return self._select(row, both, is_cut=False)
+        return self._select(row, allowed)
 
     def _record(self, token: int) -> None:
         self._previous = token
@@ -217,10 +234,8 @@ class Sampler:
         others = ids[~np.isin(ids, self._endings)]
         return others if len(others) else ids
 
-    def _select(self, shortlist: Shortlist, allowed: Positions | None = None) -> Choice:
-        values, ids, vocab_size, whole_row = shortlist
-        if allowed is not None:
-            values, ids = values[allowed], allowed
+    def _select(self, shortlist: Shortlist, allowed: Positions | None = None, is_cut: bool = True) -> Choice:
+        values, ids, vocab_size, whole_row = offered = shortlist.only(allowed)
         best = int(values.argmax())  # a NaN, if there is one
         peak = float(values[best])
         if not math.isfinite(peak):
@@ -235,13 +250,23 @@ class Sampler:
 
             return Choice(best if ids is None else int(ids[best]), peak, normalise)
 
+        if is_cut:
+            distribution = self._filtered(offered, peak, is_short=shortlist.ids is not None)
+        else:
+            distribution = Distribution(values, ids, vocab_size, peak, self._sampling.temperature)
+        token = distribution.draw(self._rng)
+        logit = values[token if ids is None else ids.searchsorted(token)]
+        return Choice(token, float(logit), lambda: distribution)
+
+    def _filtered(self, offered: Shortlist, peak: float, is_short: bool) -> Distribution:
         sampling = self._sampling
+        values, ids, vocab_size, whole_row = offered
         if 0 < sampling.top_k < len(values):
             kept = filters.top_k(values, sampling.top_k)
             values, ids = values[kept], kept if ids is None else ids[kept]
         distribution = Distribution(values, ids, vocab_size, peak, sampling.temperature)
         if sampling.top_p < 1:
-            lacks_tail = shortlist.ids is not None and not 0 < sampling.top_k <= len(values)
+            lacks_tail = is_short and not 0 < sampling.top_k <= len(values)
             distribution.keep_top_p(
                 sampling.top_p, partial(self._top_k_of, whole_row) if lacks_tail else None
             )
@@ -249,9 +274,7 @@ class Sampler:
             distribution.keep_at_least(peak - self.rule.depth)
         if sampling.typical_p < 1:
             distribution.keep_typical(sampling.typical_p)
-        token = distribution.draw(self._rng)
-        logit = values[token if ids is None else ids.searchsorted(token)]
-        return Choice(token, float(logit), lambda: distribution)
+        return distribution
 
     def _top_k_of(self, whole_row: Callable[[], Floats]) -> Floats:
         row = whole_row()
@@ -276,36 +299,3 @@ def likeliest_of(logits: Floats, count: int) -> list[list[tuple[int, float]]]:
         else []
         for row in logits
     ]
-
-
-def _check(sampling: Sampling) -> None:
-    # Written so that NaN fails each test.
-    rules = {
-        "temperature": (0 < sampling.temperature < math.inf, "finite and above 0"),
-        "top_p": (0 < sampling.top_p <= 1, "above 0 and at most 1"),
-        "typical_p": (0 < sampling.typical_p <= 1, "above 0 and at most 1"),
-        "repetition_penalty": (sampling.repetition_penalty > 0, "above 0"),
-        "frequency_penalty": (math.isfinite(sampling.frequency_penalty), "finite"),
-        "presence_penalty": (math.isfinite(sampling.presence_penalty), "finite"),
-        "min_p": (0 <= sampling.min_p <= 1, "from 0 to 1"),
-    }
-    for name, (holds, rule) in rules.items():
-        if not holds:
-            raise RequestError(f"`{name}` must be {rule}, not {getattr(sampling, name)}")
-    _check_bias(sampling.logit_bias)
-    if sampling.grammar_after and not (sampling.grammar or sampling.frames):
-        raise RequestError("`grammar_after` says when a grammar starts, and the request has no grammar")
-
-
-def _check_bias(biases: Sequence[tuple[int, float]]) -> None:
-    if len(biases) > MAX_BIASED_TOKENS:
-        raise RequestError(f"`logit_bias` names {len(biases)} tokens, and the limit is {MAX_BIASED_TOKENS}")
-    named = set()
-    for token, bias in biases:
-        if not abs(bias) <= MAX_BIAS:
-            raise RequestError(
-                f"`logit_bias` must be from -{MAX_BIAS} to {MAX_BIAS}, not {bias} for token {token}"
-            )
-        if token in named:
-            raise RequestError(f"`logit_bias` names token {token} twice")
-        named.add(token)

@@ -18,7 +18,7 @@ from shard.types import (
     Step,
     Token,
 )
-from shard.wire.extensions import SAMPLING_OPTIONS
+from shard.wire.extensions import TGI_GRAMMAR_TYPES, sampling_options
 from shard.wire.schema import Message
 
 # The protocol has no field for one request's error. Clients that send this metadata key get the
@@ -34,7 +34,7 @@ def _has(message: Message, field: str) -> bool:
 def read_request(message: Message, *, states_special_tokens: bool) -> Request:
     chooser, stopping = message.parameters, message.stopping_parameters
     chunks = message.input_chunks.chunks if _has(message, "input_chunks") else ()
-    if chooser.grammar_type not in set(GrammarType):
+    if chooser.grammar_type not in TGI_GRAMMAR_TYPES:
         raise RequestError(f"grammar_type {chooser.grammar_type} is unknown; use JSON or REGEX")
     return Request(
         id=message.id,
@@ -70,8 +70,9 @@ def write_request(message: Message, request: Request) -> None:
     message.truncate = request.truncate
     message.prefill_logprobs = request.prefill_logprobs
     message.top_n_tokens = request.top_n_tokens
+    options = sampling_options(request.sampling)
     for field in fields(Sampling):
-        if field.name not in SAMPLING_OPTIONS:
+        if field.name not in options:
             setattr(message.parameters, field.name, getattr(request.sampling, field.name))
     message.stopping_parameters.max_new_tokens = request.max_new_tokens
     message.stopping_parameters.stop_sequences.extend(request.stop_sequences)

@@ -5,16 +5,17 @@ Stats takes nothing and returns JSON.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from shard.types import Frame, Request, RequestError, Sampling, ShardStats
+from shard.types import Frame, GrammarType, Request, RequestError, Sampling, ShardStats
 
 SERVICE = "neuron_shard.Extensions"
+TGI_GRAMMAR_TYPES = (GrammarType.NONE, GrammarType.JSON, GrammarType.REGEX)
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -24,6 +25,8 @@ class _SamplingOptions(TypedDict, total=False):
     logit_bias: tuple[tuple[int, float], ...]
     grammar_after: str
     frames: tuple[Frame, ...]
+    grammar: str  # these two only for a type that TGI lacks
+    grammar_type: GrammarType
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -37,20 +40,30 @@ class _RequestOptions(TypedDict, total=False):
     scope: str
 
 
-SAMPLING_OPTIONS = tuple(_SamplingOptions.__annotations__)
+_BESIDE_A_GRAMMAR = _SamplingOptions.__annotations__.keys() - {"grammar", "grammar_type"}
 _OPTIONS = TypeAdapter(list[tuple[_RequestOptions, _SamplingOptions]])
 _PLAIN = Request(0, "", 0)
 
 
-def _changed(record: Request | Sampling, plain: Request | Sampling, options: type) -> dict[str, Any]:
-    values = {name: getattr(record, name) for name in options.__annotations__}
+def sampling_options(sampling: Sampling) -> Collection[str]:
+    """The names of its fields that TGI's messages cannot carry."""
+    return (
+        _BESIDE_A_GRAMMAR if sampling.grammar_type in TGI_GRAMMAR_TYPES else _SamplingOptions.__annotations__
+    )
+
+
+def _changed(record: Request | Sampling, plain: Request | Sampling, names: Collection[str]) -> dict[str, Any]:
+    values = {name: getattr(record, name) for name in names}
     return {name: value for name, value in values.items() if value != getattr(plain, name)}
 
 
 def write_options(requests: Sequence[Request]) -> bytes | None:
     """The line that precedes the PrefillRequest, or None if TGI's own call says it all."""
     options = [
-        (_changed(each, _PLAIN, _RequestOptions), _changed(each.sampling, _PLAIN.sampling, _SamplingOptions))
+        (
+            _changed(each, _PLAIN, _RequestOptions.__annotations__),
+            _changed(each.sampling, _PLAIN.sampling, sampling_options(each.sampling)),
+        )
         for each in requests
     ]
     return json.dumps(options).encode() + b"\n" if any(map(any, options)) else None

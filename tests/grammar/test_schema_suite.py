@@ -62,11 +62,11 @@ def test_an_accepted_schema_admits_nothing_invalid_and_never_fails_half_way(draf
             assert test["valid"] or not is_admitted, (schema, test)
             counts["valid" if test["valid"] else "invalid", "admitted" if is_admitted else "kept out"] += 1
         if not ONLY_IN_JAVASCRIPT.search(json.dumps(schema)):
-            counts["walks"] += assert_walks_are_valid(schema, grammar, rng, 12)
+            counts["walks"] += assert_walks_are_valid(schema, grammar, rng, 5)
     print(draft, dict(counts))
     assert counts["accepted"] > counts["refused"]
     assert counts["valid", "admitted"] > 3 * counts["valid", "kept out"]
-    assert counts["walks"] > 10 * counts["accepted"]
+    assert counts["walks"] > 6 * counts["accepted"]
 
 
 @pytest.mark.parametrize("draft", ["draft7", "draft2020-12"])

@@ -22,6 +22,7 @@ NARROW = [
     {"top_k": 900, "temperature": 0.5},
     {"top_k": 50, "top_p": 0.8, "repetition_penalty": 0.7, "watermark": True},
 ]
+VETOING = [{**fields, "only": range(0, 331, 2), "is_masking": False} for fields in NARROW]
 WIDE = [
     {"do_sample": True},
     {"top_k": 5000},
@@ -32,13 +33,16 @@ WIDE = [
 
 
 class Only:
-    def __init__(self, ids):
-        self.allowed_ids, self.advance = lambda: np.array(ids), lambda token: None
+    def __init__(self, ids, is_masking):
+        self.allowed_ids, self.takes = lambda wish: np.array(ids), lambda token: token in ids
+        self.is_masking = is_masking
 
 
-def sampler(seed, top_n=0, only=None, **fields):
+def sampler(seed, top_n=0, only=None, is_masking=True, **fields):
     watermark = Watermark(0.5, 2.0) if fields.get("watermark") else None
-    return Sampler(Sampling(seed=seed, **fields), PROMPT, 5, watermark, only and Only(only), top_n)
+    return Sampler(
+        Sampling(seed=seed, **fields), PROMPT, 5, watermark, only and Only(only, is_masking), top_n
+    )
 
 
 def as_columns(rows, slots, transposed=lambda: None):
@@ -58,7 +62,7 @@ def outcome(chooser, logits, top_n):
 @settings(max_examples=60)
 @given(st.data(), st.sampled_from([331, 2048, 30_011]), st.sampled_from([0.5, 6]), st.integers(0, 3))
 def test_a_shortlist_gives_what_the_whole_row_gives(data, vocab_size, spread, wide):
-    manners = data.draw(st.lists(st.sampled_from(NARROW), min_size=1, max_size=6))
+    manners = data.draw(st.lists(st.sampled_from(NARROW + VETOING), min_size=1, max_size=6))
     manners += data.draw(st.lists(st.sampled_from(WIDE), min_size=wide, max_size=wide))
     slots = data.draw(st.permutations(range(16)))[: len(manners)]
     rng = np.random.default_rng(data.draw(st.integers(0, 99)))

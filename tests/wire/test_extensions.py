@@ -1,10 +1,12 @@
 """The options and figures that TGI's messages cannot carry, through a real socket."""
 
+import re
+
 import grpc
 import pytest
 
-from shard.types import FinishReason, Request, Sampling
-from shard.wire import extensions
+from shard.types import FinishReason, Frame, GrammarType, Hole, Notation, Pairs, Request, Sampling
+from shard.wire import codec, extensions
 from shard.wire.client import ShardClient, ShardError
 from tests.support.backends import AppendingBackend
 from tests.support.shards import make_engine, run_alone, serving_engine, token_ids
@@ -27,6 +29,25 @@ def test_options_survive_the_trip_and_plain_requests_need_none():
     full = Request(1, "a", 2, sampling, input_ids=(4, 5), min_new_tokens=1, stop_token_ids=(6,), label="x")
     assert extensions.write_options([plain]) is None
     assert extensions.with_options([plain, plain], extensions.write_options([plain, full])) == [plain, full]
+
+
+def test_frames_survive_the_trip_as_records():
+    notation = Notation(True, "'", Pairs("<", "[a-z]+", ">", "\n", "</f>", "</p>", is_padded=True))
+    frames = (Frame("reply: hole0\n", (Hole('{"é": 1}', notation, "a tool"),), "reply: /a/"), Frame("x"))
+    asked = Request(1, "a", 2, Sampling(frames=frames))
+    (received,) = extensions.with_options([Request(1, "a", 2)], extensions.write_options([asked]))
+    assert repr(received) == repr(asked)  # a plain tuple would be equal too
+
+
+def test_a_context_free_grammar_travels_beside_tgis_messages_and_never_in_them(client):
+    sampling = Sampling(grammar='root ::= "(" root ")" | "7"', grammar_type=GrammarType.CONTEXT_FREE)
+    asked, message = Request(1, "((7))((7))((", 9, sampling), client.schema["PrefillRequest"]()
+    codec.write_request(written := message.batch.requests.add(), asked)
+    assert (written.parameters.grammar, written.parameters.grammar_type) == ("", 0)
+    assert re.fullmatch(r"7|\(7\)|\(\(7\)\)", run_alone(client, asked)[-1].generated_text.text)
+    written.parameters.grammar_type = GrammarType.CONTEXT_FREE
+    with pytest.raises(ShardError, match="grammar_type 3 is unknown"):
+        client.call("Prefill", message)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,8 @@ class _Transcriber:
         named = compiled(f"(?:{pairs.between})?{pairs.before_name}({pairs.name}){pairs.after_name}")
         opening = "{"
         while not (yield from self._unread.match(closing)):
+            if self._unread.may_become(closing):
+                raise Ended
             name = (yield from self._expect(named))[1]
             self._write(f'{opening}"{_inside_string(name)}": ')
             opening = ", "

@@ -95,6 +95,17 @@ def with_words_in_the_question(chat: Chat) -> Chat:
     return turns
 
 
+def with_questions_in_results(chat: Chat) -> Chat:
+    """Where only the assistant may follow a result, what the user says there is quoted after it."""
+    turns: list[Message] = []
+    for message in chat:
+        if message.role == "user" and turns and turns[-1].role == "tool":
+            turns[-1] = turns[-1].model_copy(update={"content": f"{turns[-1].text}\n\n{_labelled(message)}"})
+        else:
+            turns.append(message)
+    return turns
+
+
 def _with_calls_written(message: Message, calls: CallFormat) -> Message:
     functions = [call_of(call)["function"] for call in message.tool_calls or ()]
     written = calls.write([(each["name"], each["arguments"]) for each in functions]) if functions else ""

@@ -51,7 +51,7 @@ def either(usual: str | Mark, *others: str | Mark) -> Mark:
 
 def maybe(*parts: str | Mark) -> Mark:
     """What some models add."""
-    return either("", mark(*parts))
+    return Mark(optional(*parts).pattern)
 
 
 def optional(*parts: str | Mark) -> Mark:

@@ -148,10 +148,11 @@ def _layouts(
             listing = _Layout(template, (), used, lists_tools=True, instructs=is_own)
             if written and is_own:
                 yield listing
-                yield replace(listing, steps=_native_steps(listing))
+                yield replace(listing, steps=(steps := _native_steps(listing)))
+                yield replace(listing, steps=(*steps, layouts.with_questions_in_results))
             else:
                 yield replace(listing, steps=(partial(layouts.with_calls_in_words, used),))
-                yield from _in_words(listing)
+            yield from _in_words(listing)
         elif template.shows_calls and not tools and not chosen:
             yield _Layout(template)
     yield from _in_words(_Layout(templates.choose(with_tools=False), (), calls))

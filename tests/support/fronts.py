@@ -91,7 +91,7 @@ def answer_of(client, **fields):
     message = choice["message"]
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [(each["name"], json.loads(each["arguments"])) for each in functions]
-    plain = (message.get("reasoning_content", ""), message.get("content", ""), calls, choice["finish_reason"])
+    plain = (message.get("reasoning_content", ""), message["content"] or "", calls, choice["finish_reason"])
 
     parts = [each["choices"][0] for each in events(client.post(CHATS, json={**body, "stream": True}))[:-1]]
     texts = [
@@ -103,6 +103,7 @@ def answer_of(client, **fields):
         return "".join(piece["function"].get(key, "") for piece in pieces if piece["index"] == index)
 
     count = len({piece["id"] for piece in pieces if "id" in piece})
+    count -= plain[3] == "length" and count == len(calls) + 1  # a stream has sent the start of a cut call
     calls = [(joined(index, "name"), json.loads(joined(index, "arguments"))) for index in range(count)]
     assert (*texts, calls, parts[-1]["finish_reason"]) == plain
     return plain

@@ -205,12 +205,6 @@ INVALID = {
         "/generate_stream", generate(decoder_input_details=True), 200, Stream(error("when streaming"))
     ),
     "chat too long": refused(chat(max_tokens=128), "must be <= 128", CHATS),
-    "chat stream too long": Case(
-        CHATS,
-        chat(max_tokens=128, stream=True),
-        200,
-        Stream({"error": {"message": str, "http_status_code": 422}}, DONE),
-    ),
     "unknown tool": refused(chat(tools=[WEATHER], tool_choice="rain"), "rain not found", CHATS, "tool_error"),
     "tools and a format": refused(
         chat(tools=[WEATHER], response_format=LETTERS), "exclusive", CHATS, "tool_error"

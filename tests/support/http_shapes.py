@@ -20,7 +20,9 @@ class AnyOf:
 
 
 def without_additions(reply):
-    """Without the keys that OpenAI's API has and TGI's router lacks."""
+    """Without the keys that other APIs have and TGI's router lacks."""
+    if reply.get("object") in ("model", "list"):
+        return {key: reply[key] for key in ("object", "data", "id", "created", "owned_by") if key in reply}
     return {key: value for key, value in reply.items() if key not in ("bytes", "prompt_tokens_details")}
 
 

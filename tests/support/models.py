@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from shard.files import read_optional_json
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE4 = "ibm-granite/granite-4.0-350m"
 GPT2 = "openai-community/gpt2"
 
 VOCAB_SIZE = 331  # prime, so that no core count divides it
@@ -220,7 +221,7 @@ def _write(folder, build, config):
 def real_model(model_id):
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(model_id, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    return Path(snapshot_download(model_id, allow_patterns=["*.json", "*.jinja", "*.txt", "model.safetensors"]))
 
 
 class Oracle:

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from launcher.chat.conversation import Conversation
+from launcher.chat.messages import Message
 from launcher.chat.model import ChatModel, Turn
 from launcher.chat.templates import ChatTemplates
+from launcher.chat.tools import ToolOffer
 from shard.grammar.widths import Source
 from shard.sampling.grammar import GrammarCompiler
 from shard.text import TextStream, Vocabulary
 from shard.types import FinishReason, GeneratedText, Generation, Token
-from tests.support.models import real_model
+from tests.support.models import SMOLLM2, real_model
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = "<|the end|>"
 SPECIAL_TAGS = [
     "[TOOL_CALLS]",
@@ -35,6 +37,24 @@ SPECIAL_TAGS = [
 ]
 PLAIN_TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>"]
 _CLOSERS = [b'"', b"'", b"}", b"]", b")", b"</parameter>", b"</arg_value>", b'<|"|>', b"</function>"]
+
+
+CHATML = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+def asking(*tools, choice="auto", several=None, **fields):
+    """A conversation of one question."""
+    offer = ToolOffer.of(tools, choice, several=several)
+    return Conversation([Message(role="user", content="When is high tide?")], offer=offer, **fields)
+
+
+def shaped(*required, **kinds):
+    """An object's schema. A kind is the name of a type, or a schema."""
+    properties = {name: {"type": kind} if isinstance(kind, str) else kind for name, kind in kinds.items()}
+    return {"type": "object", "properties": properties, "required": list(required)}
 
 
 class Reply(NamedTuple):
@@ -112,17 +132,27 @@ class Writer:
             pieces += answer.add(Generation(0, spelt, ending))
             if answer.finish_reason:
                 break
-        calls = []
-        for number in range(answer.whole_calls):
-            parts = [piece for piece in pieces if piece.tool and piece.call == number]
-            calls.append((parts[0].tool, json.loads("".join(part.text for part in parts))))
         thought = "".join(piece.text for piece in pieces if piece.is_thought)
         content = "".join(piece.text for piece in pieces if not (piece.is_thought or piece.tool))
-        return Reply(thought, content, calls, answer.finish_reason, vetoes)
+        return Reply(thought, content, _calls(answer, pieces), answer.finish_reason, vetoes)
+
+    def read_whole(self, model, conversation, text):
+        """The calls in a reply that comes as one token."""
+        answer, ending = (
+            Turn(model, conversation).answer(),
+            GeneratedText("", 1, FinishReason.EOS_TOKEN, None),
+        )
+        [word] = self.starts(b"a")
+        return _calls(answer, answer.add(Generation(0, Token(word, np.nan, text, False), ending)))
+
+
+def _calls(answer, pieces):
+    calls = [[piece for piece in pieces if piece.tool and piece.call == n] for n in range(answer.whole_calls)]
+    return [(parts[0].tool, json.loads("".join(part.text for part in parts))) for parts in calls]
 
 
 @functools.cache
-def writer(name=SMOLLM2, *further_tags):
+def writer(name=SMOLLM2, further_tags=()):
     """With the tags of every format of calls added to a real tokenizer."""
     tokenizer = Tokenizer.from_file(f"{real_model(name)}/tokenizer.json")
     tokenizer.add_special_tokens([*SPECIAL_TAGS, *further_tags])

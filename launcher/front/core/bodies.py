@@ -165,7 +165,7 @@ def parse(shape: type[BodyT], document: object) -> BodyT:
 
 
 def _describe(problem: ErrorDetails, document: object) -> str:
-    path = ".".join(_path(problem, document))
+    path = ".".join(_path(problem, document) or map(str, problem["loc"][:2]))  # a key may have been respelt
     if problem["type"] == "missing":
         return f"`{path}` is required"
     if problem["type"] == "value_error":

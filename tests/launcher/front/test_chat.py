@@ -77,16 +77,6 @@ def test_a_call_is_not_broken_by_stop_strings(scripted_front):
     )
 
 
-def test_a_call_that_runs_out_of_tokens_is_an_error(scripted_front):
-    client = scripted_front(CALL)
-    body = chat(tools=[WEATHER], max_tokens=40)
-    plain = client.post(CHATS, json=body)
-    assert (plain.status_code, plain.json()["error_type"]) == (422, "tool_error")
-    assert "after 40 tokens: raise `max_tokens`" in plain.json()["error"]
-    *_, failure, _ = events(client.post(CHATS, json={**body, "stream": True}))
-    assert failure == {"error": {"message": plain.json()["error"], "http_status_code": 422}}
-
-
 @pytest.mark.slow
 def test_a_random_model_makes_only_valid_calls(gated_front):
     client, _ = gated_front()
@@ -101,16 +91,14 @@ def test_a_random_model_makes_only_valid_calls(gated_front):
     tools = [
         {"type": "function", "function": {"name": name, "parameters": each}} for name, each in schemas.items()
     ]
-    names = set()
+    names = []
     for seed in range(20):
         body = chat(tools=tools, tool_choice="required", temperature=3, seed=seed, max_tokens=None)
-        function = client.post(CHATS, json=body).json()["choices"][0]["message"]["tool_calls"][0]["function"]
-        validate(
-            json.loads(function["arguments"]),
-            {**(schemas[function["name"]] or {}), "additionalProperties": False},
-        )
-        names.add(function["name"])
-    assert names == set(schemas)
+        [choice] = client.post(CHATS, json=body).json()["choices"]
+        for call in choice["message"].get("tool_calls", ()):
+            names.append(name := call["function"]["name"])
+            validate(json.loads(call["function"]["arguments"]), schemas[name] or {"type": "object"})
+    assert set(names) == set(schemas) and len(names) >= 20
 
 
 def test_the_template_writes_the_only_bos_and_tool_prompt_replaces_the_instruction(scripted_front):

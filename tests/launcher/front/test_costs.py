@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from launcher.chat.messages import Message
 from launcher.chat.templates import ChatTemplate
-from launcher.front.core import service, template_sandbox, token_spans
-from launcher.front.core.errors import ApiError
+from launcher.chat import sandbox
+from launcher.chat.errors import TemplateError
+from launcher.front.core import service, token_spans
 from launcher.front.core.workers import Workers
 from launcher.json_reader import count_values
 from tests.support.fronts import connect, metric, request_bytes, start_request
@@ -60,7 +61,7 @@ def test_deep_nesting_is_refused_and_the_deepest_allowed_is_no_fault(gated_front
     def post(depth):
         schema = json.loads('{"not":' * depth + "{}" + "}" * depth)
         tool = {"type": "function", "function": {"name": "a", "parameters": schema}}
-        return client.post(CHATS, json=chat(tools=[tool])).status_code
+        return client.post(CHATS, json=chat(tools=[tool], tool_choice="required")).status_code
 
     assert [post(195), post(201)] == [422, 400]
 
@@ -95,9 +96,9 @@ def test_values_are_counted_without_the_punctuation_in_strings(value):
     ],
 )
 def test_a_template_cannot_multiply_a_request_without_limit(monkeypatch, source, words):
-    monkeypatch.setattr(template_sandbox, "MAX_TEMPLATE_STEPS", 5000)
+    monkeypatch.setattr(sandbox, "MAX_TEMPLATE_STEPS", 5000)
     template, question = ChatTemplate(source, {}), Message.model_validate(QUESTION)
-    with pytest.raises(ApiError, match=words):
+    with pytest.raises(TemplateError, match=words):
         template.render([question] * 100, {"rule": LONG})
     assert len(template.render([question] * 10, {"rule": LONG})) in (0, 10 * len(LONG))
 

@@ -128,7 +128,9 @@ def more_options(side):
 
 def more_keys(side):
     reply = side.post(CHATS, chat(logprobs=True, top_logprobs=1)).json()
-    return "prompt_tokens_details" in reply["usage"], "bytes" in reply["choices"][0]["logprobs"]["content"][0]
+    [model] = side.client.get("/v1/models", headers={"authorization": f"Bearer {KEY}"}).json()["data"]
+    first = reply["choices"][0]["logprobs"]["content"][0]
+    return "prompt_tokens_details" in reply["usage"], "bytes" in first, model.get("context_length")
 
 
 def continued_message(side):
@@ -198,6 +200,7 @@ DIFFERENCES = {
         424,
         422,
     ),
+    "A refused stream on `/v1`": (statuses(CHATS, chat(max_tokens=5000, temperature=-1, stream=True)), 200, 422),
     "Long outputs": (long_outputs, (1024, 200), (1500, 422)),
     "`null`": (statuses("/generate", generate(details=None), {"inputs": "q", "parameters": None}), 422, 200),
     "JSON schemas": (
@@ -232,7 +235,7 @@ DIFFERENCES = {
     "More chat settings": (extra_chat_settings, (0, 1), (3, 1.5)),
     "`presence_penalty`": (presence_penalty, (3, 0), (1, 1)),
     "More of OpenAI's options": (more_options, (1, False, False), (2, True, True)),
-    "More keys in replies": (more_keys, (False, False), (True, True)),
+    "More keys in replies": (more_keys, (False, False, None), (True, True, 2048)),
     "A continued message": (continued_message, "Paris", "Paris\n"),
     "Tool results": (tool_result, False, True),
     "Tools with a JSON format": (
@@ -261,7 +264,11 @@ DIFFERENCES = {
     "Reply ids": (lambda side: bool(side.post(CHATS, chat()).json()["id"]), False, True),
     "Error bodies": (error_bodies, {False}, {True}),
     "Errors for OpenAI's SDKs": (errors_for_openais_sdks, str, dict),
-    "`/v1/responses`": (statuses("/v1/responses", {"input": PROMPT}), 404, 200),
+    "`/v1/responses` and `/v1/messages`": (
+        lambda side: {side.statuses("/v1/responses", {"input": PROMPT}), side.statuses("/v1/messages", chat())},
+        {404},
+        {200},
+    ),
     "The API key": (
         lambda side: (
             side.post("/generate", generate(), key=KEY.upper()).status_code,

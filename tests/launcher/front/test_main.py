@@ -74,12 +74,7 @@ def test_the_drain_limit_ends_each_request_with_an_error(front_process, gated_sh
             front.process.send_signal(signal.SIGTERM)
             assert b" 503 " in half_sent.recv(100)
         assert [event.get("error_type") for event in events(running.result())] == [None, None, "shutdown"]
-        failure, done = events(chatting.result())
-        assert (failure["error"]["http_status_code"], done, plain.result().status_code) == (
-            503,
-            "[DONE]",
-            503,
-        )
+        assert chatting.result().status_code == plain.result().status_code == 503
         backend.allow()
         assert front.wait() == 0
 

@@ -64,7 +64,7 @@ def test_a_full_queue_is_429_while_ping_answers_during_the_prefill(gated_front):
         refusal = client.post("/generate", json=generate())
         assert (refusal.status_code, refusal.json()["error_type"]) == (429, "overloaded")
         assert events(client.post("/generate_stream", json=generate())) == [refusal.json()]
-        assert events(client.post(CHATS, json=chat(stream=True)))[0]["error"]["http_status_code"] == 429
+        assert client.post(CHATS, json=chat(stream=True)).status_code == 429
         assert client.get("/ping").status_code == 200
         backend.allow()
         assert [each.result().status_code for each in admitted] == [200, 200]

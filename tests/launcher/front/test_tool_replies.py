@@ -4,23 +4,23 @@ import json
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from launcher.front.openai.call_finder import CallFinder, CallHeads
 
-from launcher.chat.prompts import CallFormat
-from launcher.chat.tools import ToolOffer
-from launcher.front.openai.bodies import Function
-from tests.support.fronts import answer_of, metric
+from tests.support.fronts import answer_of, events, metric
 from tests.support.http_cases import CHATS, CITY, QUESTION, WEATHER, chat
 from tests.support.tool_templates import HERMES, LLAMA, MISTRAL, SILENT, templated_front
 
 ROME, PARIS = ("weather", {"city": "Rome"}), ("weather", {"city": "Paris"})
+WRONG = ("weather", {"city": "Rxxx"})
+THINKS = "{# <think></think> #}"
 TYPED = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 
 
 def written(call, key="arguments", **more):
     return json.dumps({"name": call[0], key: call[1], **more})
+
+
+def tagged(call):
+    return f"<tool_call>\n{written(call)}\n</tool_call>"
 
 
 @pytest.fixture
@@ -81,11 +81,11 @@ def test_with_a_format_the_reply_is_a_call_or_content_that_fits(front, script, c
     assert answer_of(front(SILENT, script), tools=[WEATHER], response_format=TYPED)[1:3] == (content, calls)
 
 
-def test_a_forced_reply_is_a_list_of_calls_only_if_the_client_asks(front):
+def test_a_forced_reply_may_be_a_list_of_calls(front):
     client = front(SILENT, f"[{written(ROME, 'parameters')}, {written(PARIS, 'parameters')}]")
     forced = {"tools": [WEATHER], "tool_choice": "required"}
-    assert answer_of(client, **forced, parallel_tool_calls=True)[2] == [ROME, PARIS]
-    assert len(answer_of(client, **forced)[2]) == 1
+    assert answer_of(client, **forced)[2] == [ROME, PARIS]
+    assert answer_of(client, **forced, parallel_tool_calls=False)[2] == [ROME]
 
 
 def test_a_tool_is_enforced_as_far_as_can_be_and_a_strict_one_is_refused_by_name(front):
@@ -106,7 +106,9 @@ def test_a_tool_is_enforced_as_far_as_can_be_and_a_strict_one_is_refused_by_name
 
     assert answer_of(client, **offer(anything, mail))[2] == [free]
     refusal = client.post(CHATS, json=chat(**offer(anything, {**mail, "strict": True})))
-    assert refusal.status_code == 422 and "send_mail" in refusal.json()["error"]
+    assert refusal.status_code == 422 and "send-mail" in refusal.json()["error"]
+    streamed = client.post(CHATS, json=chat(**offer(anything, {**mail, "strict": True}), stream=True))
+    assert (streamed.status_code, streamed.json()) == (422, refusal.json())
 
 
 @pytest.mark.parametrize(
@@ -119,22 +121,22 @@ def test_a_tool_is_enforced_as_far_as_can_be_and_a_strict_one_is_refused_by_name
     ],
 )
 def test_thinking_is_set_apart_and_a_grammar_starts_after_it(front, ending, script, thought):
-    client = front(SILENT + ending, script, reasoning=True)
+    client = front(SILENT + ending, script)
     assert answer_of(client, stop="END") == (thought, "Rome", [], "stop")
     only_paris = {"type": "regex", "value": "Paris"}
     assert answer_of(client, response_format=only_paris) == (thought, "Paris", [], "stop")
 
 
 def test_a_call_may_follow_thinking_and_one_inside_it_is_not_made(front):
-    thought = written(PARIS)
-    client = front(HERMES, f"<think>{thought}</think>{written(ROME)}", reasoning=True)
+    thought = tagged(PARIS)
+    client = front(HERMES, f"<think>{thought}</think>{tagged(ROME)}")
     for choice in ("auto", "required"):
         assert answer_of(client, tools=[WEATHER], tool_choice=choice) == (thought, "", [ROME], "tool_calls")
     assert answer_of(client, tools=[WEATHER], tool_choice="required", max_tokens=12)[1:] == ("", [], "length")
 
 
-def test_without_the_flag_thinking_is_content(front):
-    assert answer_of(front(SILENT, "<think>Hm"))[:2] == ("", "<think>Hm")
+def test_thinking_is_content_if_the_setting_is_off(front):
+    assert answer_of(front(SILENT + THINKS, "<think>Hm", reasoning=False))[:2] == ("", "<think>Hm")
 
 
 def test_the_last_message_is_continued_unless_the_client_says_otherwise(front):
@@ -155,23 +157,55 @@ def test_the_last_message_is_continued_unless_the_client_says_otherwise(front):
     assert ending(continue_final_message=True, add_generation_prompt=True) == 422
 
 
-TRICKY = st.text('{}[]<>"\\`n \n', max_size=8)
+def test_a_call_that_max_tokens_cuts_leaves_the_words_the_whole_calls_and_the_usage(front):
+    note = ("weather", {"city": "fair wind " * 40})
+    client = front(HERMES, f"I will save it.\n{tagged(ROME)}\n{tagged(note)}")
+    assert answer_of(client, tools=[WEATHER], max_tokens=200) == ("", "I will save it.", [ROME], "length")
+    usage = client.post(CHATS, json=chat(tools=[WEATHER], max_tokens=200)).json()["usage"]
+    assert usage["completion_tokens"] == 200
 
 
-@given(TRICKY, st.lists(st.dictionaries(TRICKY, TRICKY, max_size=2), max_size=3), st.integers(1, 9))
-def test_calls_are_found_wherever_tokens_are_cut(words, arguments, size):
-    words += "."
-    text = words + "".join(f"\n<tool_call>\n{written(('é', each))}\n</tool_call>" for each in arguments)
-    text = text.replace("\\u00e9", "é")
-    finder = CallFinder(CallHeads(ToolOffer([Function(name="é")], True), CallFormat("<tool_call>\n")), False)
-    starts = range(0, len(text), size)
-    found = [part for start in starts for part in finder.add(text[start : start + size], start == starts[-1])]
+def test_a_reply_of_only_calls_has_null_content_and_streams_its_arguments(front):
+    client, body = front(HERMES, tagged(ROME)), chat(tools=[WEATHER], max_tokens=None)
+    assert client.post(CHATS, json=body).json()["choices"][0]["message"]["content"] is None
+    assert len(events(client.post(CHATS, json={**body, "stream": True}))) > 5
 
-    def joined(call):
-        return "".join(part.text for part in found if part.call == call)
 
-    assert joined(None) == words
-    assert [json.loads(joined(call)) for call in range(len(finder.names))] == arguments
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        (HERMES, f"Oslo? {tagged(ROME)}\n{tagged(WRONG)}"),
+        (MISTRAL, f"Oslo? [TOOL_CALLS][{written(ROME)}, {written(WRONG)}]"),
+        (LLAMA, f"{written(ROME, 'parameters')}; {written(WRONG, 'parameters')}"),
+        (SILENT, f"Oslo? {written(ROME, 'parameters')}\n{{\n  {written(WRONG, 'parameters')[1:]}"),
+    ],
+    ids=["hermes", "mistral", "llama", "plain"],
+)
+def test_under_auto_only_a_strict_tools_calls_are_held_to_its_schema(front, template, script):
+    client, strict = front(template, script), {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+    assert answer_of(client, tools=[strict])[2] == [ROME, ROME]
+    assert answer_of(client, tools=[strict], parallel_tool_calls=False)[2] == [ROME]
+    assert answer_of(client, tools=[WEATHER])[2] == [ROME, WRONG]
+
+
+@pytest.mark.parametrize(
+    ("template", "script"),
+    [
+        (HERMES, f"{tagged(ROME)}\n{tagged(ROME)}"),
+        (HERMES + THINKS, f"<think>Hm</think>\n\n{tagged(ROME)}\n{tagged(ROME)}"),
+        (MISTRAL, f"[TOOL_CALLS][{written(ROME)}, {written(ROME)}]"),
+    ],
+    ids=["hermes", "after thinking", "mistral"],
+)
+def test_a_bound_reply_may_be_in_the_models_own_format(front, template, script):
+    client = front(template, script)
+    for fields in ({"tool_choice": "required"}, {"response_format": TYPED}):
+        assert answer_of(client, tools=[WEATHER], **fields)[1:] == ("", [ROME, ROME], "tool_calls")
+
+
+def test_the_setting_overrides_the_templates_format(front):
+    client = front(HERMES, '[weather(city="Rome")]', tool_call_format="pythonic")
+    assert answer_of(client, tools=[WEATHER])[2] == [ROME]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +225,7 @@ def test_a_reply_that_runs_out_as_a_further_call_begins_says_so(front, template,
 
 
 def test_a_model_that_ends_while_thinking_fails_a_request_that_needs_a_call_or_a_format(front):
-    client = front(HERMES, "<think>Hm.", reasoning=True)
+    client = front(HERMES, "<think>Hm.")
     for fields in ({"tools": [WEATHER], "tool_choice": "required"}, {"response_format": TYPED}):
         reply = client.post(CHATS, json=chat(max_tokens=None, **fields))
         assert reply.status_code == 424 and "thinking" in reply.json()["error"]

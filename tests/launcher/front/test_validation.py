@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from launcher.chat.templates import ChatTemplate
-from launcher.chat.tools import ToolOffer
+from launcher.chat import model
 from launcher.front.core import service, validation
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody
@@ -41,11 +41,12 @@ def test_oversized_requests_are_refused_without_waiting_for_a_slot(gated_front):
             (CHATS, chat(stop="a" * 1025), "at most 1024 characters"),
             (CHATS, chat(response_format={"type": "json", "value": schema}), "Given: 500034"),
             (CHATS, chat(tools=[WEATHER] * 1025), "`tools` should have at most 1024 items"),
-            (CHATS, chat(tools=[tool]), "at most 500000 characters"),
         ]:
             reply = client.post(path, json=body)
             assert (reply.status_code, reply.json()["error_type"]) == (422, "validation")
             assert words in reply.json()["error"]
+        reply = client.post(CHATS, json=chat(tools=[tool], tool_choice="required"))
+        assert reply.status_code == 422 and "at most 500000 characters" in reply.json()["error"]
 
 
 def test_requests_at_the_limits_are_served(gated_front):
@@ -86,7 +87,7 @@ def test_checking_a_list_stops_at_its_first_mistake(shape, body):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(service, "parse"), (ChatTemplate, "render"), (ToolOffer, "grammar")]
+    ("owner", "name"), [(service, "parse"), (ChatTemplate, "render"), (model, "demands_of")]
 )
 def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatch, owner, name):
     client, _ = gated_front()
@@ -101,7 +102,7 @@ def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatc
         threads.clear()
         tool = {"type": "function", "function": {"name": "a", "parameters": {"examples": [{}] * size}}}
         client.post(CHATS, json=chat(tools=[tool]))
-        is_costly = size > 1 or owner is ToolOffer  # even a small schema may be slow to loosen
+        is_costly = size > 1 or owner is not service  # even a small schema may be slow to loosen
         assert {thread.startswith("validation") for thread in threads} == {is_costly}
 
 

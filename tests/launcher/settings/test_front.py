@@ -8,7 +8,12 @@ from launcher.settings.setting import Group
 from shard.types import SetupError
 from tests.support.settings import settings_of
 
-BUILT_IN_ONLY = (["--served-model-name", "x"], ["--reasoning"], ["--generation-defaults"])
+BUILT_IN_ONLY = (
+    ["--served-model-name", "x"],
+    ["--reasoning"],
+    ["--tool-call-format", "glm"],
+    ["--generation-defaults"],
+)
 
 
 def settled(*argv, **environ):
@@ -34,6 +39,13 @@ def test_tgis_router_is_refused_with_them(flags):
     assert settled(*flags, "--router", "none").serves_http is False
     with pytest.raises(SetupError, match=f"Only the built-in front honours {flags[0]}"):
         settled(*flags, "--router", "tgi")
+
+
+@pytest.mark.parametrize(("flags", "reasoning"), [([], None), (["--no-reasoning"], False)])
+def test_reasoning_is_left_to_the_model_unless_it_is_turned_off(flags, reasoning):
+    settings = settled(*flags, "--tool-call-format", "GLM")
+    http = settings.fill(HttpConfig, socket_path="", model_id="", tokenizer_dir="")
+    assert (http.reasoning, http.tool_call_format) == (reasoning, "glm")
 
 
 def test_a_switch_that_is_off_asks_nothing_of_the_router():

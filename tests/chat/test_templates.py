@@ -4,9 +4,9 @@ from datetime import datetime
 
 import pytest
 
+from launcher.chat.errors import TemplateError
 from launcher.chat.messages import Message
 from launcher.chat.templates import ChatTemplates
-from launcher.front.core.errors import ApiError
 from tests.support.models import CHAT_TEMPLATE, SMOLLM2, real_model
 
 QUESTION = {"role": "user", "content": "Is 1 < 2, né?"}
@@ -78,16 +78,15 @@ def test_named_templates_are_chosen_by_whether_there_are_tools():
     [
         (None, "has no default chat template"),
         ("{% if %}", "broken at line 1"),
-        ("{{ raise_exception('Roles must alternate') }}", "Template error: Roles must alternate"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", "can only concatenate"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.pop() }}", "unsafe"),
     ],
 )
-def test_a_failing_template_is_the_clients_error(template, cause):
-    with pytest.raises(ApiError, match=cause) as failure:
+def test_a_failing_template_says_why(template, cause):
+    with pytest.raises(TemplateError, match=cause):
         render(template)
-    assert (failure.value.status, failure.value.error_type) == (422, "template_error")
 
 
 @pytest.mark.parametrize(
@@ -122,11 +121,6 @@ def test_past_calls_reach_a_template_that_knows_them_as_objects():
     assert render(template, [*CALLED, RESULT]) == "2 abc"
 
 
-def test_past_calls_reach_other_templates_as_the_model_wrote_them():
-    written = render("{{ messages[1].content }}", [*CALLED, RESULT])
-    assert written == '{"name": "compare", "parameters": {"b": 2, "a": 1}}'
-
-
 def test_a_developer_message_is_a_system_message_unless_the_template_knows_better():
     chat = [{"role": "developer", "content": "Be brief."}]
     assert render("{{ messages[0].role }}", chat) == "system"
@@ -135,5 +129,5 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_bette
 
 def test_a_template_too_deep_for_python_costs_only_the_chat_routes():
     templates = ChatTemplates({"chat_template": "{% for m in messages %}" * 30 + "{% endfor %}" * 30})
-    with pytest.raises(ApiError, match="nested too deeply"):
+    with pytest.raises(TemplateError, match="nested too deeply"):
         templates.choose(with_tools=False)

@@ -7,10 +7,13 @@ from functools import lru_cache
 import jinja2
 import pytest
 
+from launcher.chat.conversation import Conversation
+from launcher.chat.errors import TemplateError
+from launcher.chat.formats import FORMATS, PLAIN
 from launcher.chat.messages import Message
-from launcher.chat.prompts import ChatRequest, write_prompt
+from launcher.chat.prompts import write_prompt
 from launcher.chat.templates import ChatTemplates
-from launcher.front.core.errors import ApiError
+from launcher.chat.tools import Tool, ToolOffer
 from tests.support.http_cases import WEATHER
 from tests.support.peers import peer
 from tests.support.tool_templates import ALTERNATING, HERMES, LLAMA, MISTRAL, SILENT
@@ -61,7 +64,23 @@ ODD = [
     *SIMPLE[1:],
     say("user", "Papa"),
 ]
-CHATS = [SIMPLE, PARALLEL, LONG, ODD, [say("system", "Quebec"), ASKED], ODD[:7], [say("system", "Romeo")]]
+INTERRUPTED = [
+    *SIMPLE,
+    say("user", "Sierra?"),
+    calling("", "Metz"),
+    result("Metz", "Tango"),
+    say("user", "Uniform?"),
+]
+CHATS = [
+    SIMPLE,
+    PARALLEL,
+    LONG,
+    INTERRUPTED,
+    ODD,
+    [say("system", "Quebec"), ASKED],
+    ODD[:7],
+    [say("system", "Romeo")],
+]
 
 
 @lru_cache(maxsize=1)
@@ -69,10 +88,10 @@ def compiled(template):
     return ChatTemplates({"chat_template": template, **SPECIAL})
 
 
-def prompt(template, chat, tools=(WEATHER,), **fields):
+def prompt(template, chat, tools=(WEATHER,), chosen=None, **fields):
     messages = [Message.model_validate(each) for each in chat]
-    request = ChatRequest(messages, {}, tools=list(tools) or None, instruction="ORDER", **fields)
-    return write_prompt(compiled(template), request)
+    offer = ToolOffer.of([Tool(**tool["function"]) for tool in tools])
+    return write_prompt(compiled(template), Conversation(messages, offer=offer, **fields), chosen)
 
 
 def lost_words(template):
@@ -132,32 +151,47 @@ def test_a_real_template_with_its_own_format_gives_the_prompt_of_transformers():
     call = {
         "id": "abc123def",
         "type": "function",
-        "function": {"name": "weather", "arguments": {"city": "Rome"}},
+        "function": {"name": "weather", "arguments": {"city": "Lyon"}},
     }
     chat = [ASKED, say("assistant", "", tool_calls=[call]), say("tool", "Sun", tool_call_id="abc123def")]
-    openings = set()
+    formats = []
     for name, template in real_templates([WEATHER]):
         ours = prompt(template, chat)
-        if ours.calls.is_native:
-            openings.add(ours.calls.opening.strip())
-            assert ours.text == prompt_of_transformers(template, chat, [WEATHER]), name
-    assert openings >= {"<tool_call>", "[TOOL_CALLS]", ""}
+        if ours.calls is not PLAIN and "Lyon" in (
+            theirs := prompt_of_transformers(template, chat, [WEATHER])
+        ):
+            formats.append(ours.calls.name)
+            assert ours.text == theirs, name
+    assert set(formats) >= {"tagged", "llama3", "mistral", "qwen-xml", "gemma4", "glm", "lfm2", "harmony"}
 
 
-@pytest.mark.parametrize("chat", [SIMPLE, PARALLEL, LONG])
+@pytest.mark.slow
+def test_a_real_template_keeps_its_format_however_a_chat_goes():
+    for name, template in real_templates([WEATHER]):
+        assert len({prompt(template, chat).calls.name for chat in CHATS}) == 1, name
+
+
+@pytest.mark.parametrize("chat", [SIMPLE, PARALLEL, LONG, INTERRUPTED])
 @pytest.mark.parametrize(
-    ("template", "opening", "key"),
+    ("template", "written"),
     [
-        (HERMES, "<tool_call>\n", "arguments"),
-        (LLAMA, "", "parameters"),
-        (MISTRAL, "[TOOL_CALLS]", "arguments"),
+        (HERMES, '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'),
+        (LLAMA, '{"name": "f", "parameters": {}}'),
+        (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {}}]'),
     ],
     ids=["hermes", "llama", "mistral"],
 )
-def test_a_templates_own_format_is_used_with_no_order_of_ours(template, opening, key, chat):
+def test_a_templates_own_format_is_used_with_no_order_of_ours(template, written, chat):
     text, calls = prompt(template, chat)
-    assert (calls.is_native, calls.opening, calls.key) == (True, opening, key)
-    assert "ORDER" not in text and "Result of" not in text
+    assert calls.write([("f", {})]) == written
+    assert "reply only with" not in text and "Result of" not in text
+
+
+@pytest.mark.parametrize("template", [HERMES, SILENT], ids=["another format", "none"])
+def test_a_chosen_format_is_the_only_one_that_the_model_sees(template):
+    text, calls = prompt(template, SIMPLE, chosen=FORMATS["mistral"])
+    assert calls is FORMATS["mistral"] and "<tool_call>" not in text
+    assert "[TOOL_CALLS]NAME[ARGS]" in text and '[TOOL_CALLS]weather[ARGS]{"city": "Lyon"}' in text
 
 
 def test_a_result_holds_only_the_result_even_beside_the_clients_own_instruction():
@@ -172,7 +206,7 @@ def test_where_a_turn_holds_one_call_each_is_followed_by_its_own_result():
 
 
 def test_a_template_with_no_format_gets_calls_and_results_as_plain_turns():
-    assert prompt(SILENT, SIMPLE).text == (
+    assert prompt(SILENT, SIMPLE, tool_prompt="ORDER").text == (
         f"<user>Alpha?\n---\n{json.dumps([WEATHER])}\nORDER"
         '<assistant>{"name": "weather", "parameters": {"city": "Lyon"}}'
         "<user>Result of the weather tool: Bravo<assistant>"
@@ -186,12 +220,12 @@ def test_a_past_call_with_no_arguments_has_an_empty_object(arguments):
 
 
 def test_a_template_that_shows_no_message_is_an_error():
-    with pytest.raises(ApiError, match="leaves out a message of the role `user`"):
+    with pytest.raises(TemplateError, match="leaves out a message of the role `user`"):
         prompt("{{ bos_token }}", [ASKED])
 
 
 def test_a_template_that_calls_another_programs_function_is_an_error_that_names_it():
-    with pytest.raises(ApiError, match="'pronounce' is undefined"):
+    with pytest.raises(TemplateError, match="'pronounce' is undefined"):
         prompt("{{ pronounce(messages[0].content) }}", [ASKED])
 
 

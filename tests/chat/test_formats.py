@@ -1,0 +1,146 @@
+"""Replies as each family of models writes them, read wherever their tokens are cut."""
+
+import random
+
+import pytest
+
+from launcher.chat.formats import FORMATS
+from launcher.chat.tools import Tool
+from tests.support.writers import CHATML, Reply, asking, shaped, writer
+
+TIDES = Tool("tides", parameters=shaped("port", port="string", days="integer", on="array", exact="boolean"))
+NOW = Tool("now")
+FIRST, SECOND = ("tides", {"days": 2, "port": "12", "on": ["a", None], "exact": True}), ("now", {})
+JSON = '{"days": 2, "port": "12", "on": ["a", null], "exact": true}'
+PYTHON = """tides(days=2, port='12', on=["a", None], exact=True), now()"""
+
+CALLS = {
+    "hermes": f'<tool_call>\n{{"name": "tides", "arguments": {JSON}}}\n</tool_call>\n'
+    '<tool_call>{"arguments": {}, "name": "now"}</tool_call>',
+    "llama3": f'<|python_tag|>{{"name": "tides", "parameters": {JSON}}}; '
+    '{"type": "function", "name": "now", "parameters": {}}',
+    "mistral-list": f'[TOOL_CALLS] [{{"name": "tides", "arguments": {JSON}, "id": "abc123def"}}, '
+    '{"name": "now", "arguments": {}}]',
+    "mistral": f"[TOOL_CALLS]tides[ARGS]{JSON}[TOOL_CALLS]now[CALL_ID]abc123def[ARGS]{{}}",
+    "granite3": f'<|tool_call|>[{{"name": "tides", "arguments": {JSON}}}, '
+    '{"name": "now", "arguments": {}}]',
+    "qwen-xml": "<tool_call>\n<function=tides>\n<parameter=days>\n2\n</parameter>\n"
+    "<parameter=port>\n12\n</parameter>\n"
+    '<parameter=on>\n["a", null]\n</parameter>\n<parameter=exact>\nTrue\n</parameter>\n</function>\n'
+    "</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    "gemma4": '<|tool_call>call:tides{days:2,port:<|"|>12<|"|>,on:[<|"|>a<|"|>,null],exact:true}<tool_call|>'
+    "<|tool_call>call:now{}<tool_call|>",
+    "glm": "<tool_call>tides\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n"
+    '<arg_key>port</arg_key><arg_value>12</arg_value><arg_key>on</arg_key><arg_value>["a", null]</arg_value>'
+    "<arg_key>exact</arg_key><arg_value>true</arg_value>\n</tool_call>\n<tool_call>now</tool_call>",
+    "pythonic": f"[{PYTHON}]",
+    "lfm2": f"<|tool_call_start|>[{PYTHON}]<|tool_call_end|>",
+    "harmony": f"<|channel|>commentary to=functions.tides <|constrain|>json<|message|>{JSON}<|end|>"
+    "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
+    "plain": f'[{{"name": "tides", "parameters": {JSON}}}, {{"name": "now", "parameters": {{}}}}]',
+}
+
+
+def reply(name, text, *tools, seed=None, most=2000, **fields):
+    model = writer().model(CHATML, call_format=name)
+    rng = None if seed is None else random.Random(seed)
+    return writer().reply(model, asking(*tools or (TIDES, NOW), **fields), text, rng, most)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("strict", "choice"), [(False, "auto"), (True, "auto"), (False, "required")])
+def test_calls_are_read_as_they_were_written(name, strict, choice):
+    tools = [tool._replace(strict=strict) for tool in (TIDES, NOW)]
+    for seed in (None, 1, 2):
+        assert reply(name, CALLS[name], *tools, choice=choice, seed=seed) == Reply(calls=[FIRST, SECOND])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_one_call_is_made_if_the_client_wants_no_more(name):
+    for choice in ("auto", "required"):
+        assert reply(name, CALLS[name], choice=choice, several=False)[:4] == ("", "", [FIRST], "tool_calls")
+
+
+@pytest.mark.parametrize("name", FORMATS.keys() - {"pythonic", "harmony"})
+def test_words_may_come_before_and_after(name):
+    text = f"Let me see.\n{CALLS[name]}\nOne moment."
+    assert reply(name, text) == Reply("", "Let me see.\nOne moment.", [FIRST, SECOND])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_reply_that_is_cut_anywhere_has_only_whole_calls(name):
+    [tokens, _] = writer().write(None, CALLS[name])
+    counts = set()
+    for most in range(3, len(tokens)):
+        cut = reply(name, CALLS[name], most=most)
+        assert (cut.calls, cut.reason) == ([FIRST, SECOND][: len(cut.calls)], "length")
+        assert "days" not in cut.content
+        counts.add(len(cut.calls))
+    assert counts >= {0, 1}
+
+
+@pytest.mark.parametrize("name", FORMATS.keys() - {"plain"})
+def test_json_that_is_only_shown_is_no_call(name):
+    text = (
+        'It would be:\n```json\n{"name": "tides", "arguments": {"port": "Oslo"}}\n```\nor [now()]. Shall I?'
+    )
+    assert reply(name, text) == Reply("", text, [], "stop")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_of_a_tool_that_is_not_offered_is_no_call(name):
+    assert reply(name, CALLS[name], Tool("other"))[2:] == ([], "stop", 0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_marks_inside_an_argument_are_its_text(name):
+    inner = "hermes" if name in ("qwen-xml", "gemma4", "glm") else name  # these have no escapes
+    call = ("tides", {"port": f"<think>{CALLS[inner]}</think>"})
+    assert reply(name, FORMATS[name].write([call])) == Reply(calls=[call])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        ("string", " true\n", " true\n"),
+        ("string", "", ""),
+        ("boolean", "False", False),
+        ("number", "1e3", 1000.0),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "007", "007"),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ("object", "{'a': [1, True]}", {"a": [1, True]}),
+        ("integer", "many", "many"),
+    ],
+)
+def test_a_value_between_xml_tags_is_typed_by_the_schema(kind, text, value):
+    written = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    [(_, arguments)] = reply("qwen-xml", written, Tool("f", parameters=shaped(x=kind))).calls
+    assert (arguments["x"], type(arguments["x"])) == (value, type(value))
+
+
+def test_pythons_escapes_are_read_as_python_reads_them():
+    assert reply("pythonic", r"[tides(port='\xf8\u00f8\'\101\d\n',)]").calls == [
+        ("tides", {"port": "øø'A\\d\n"})
+    ]
+
+
+THOUGHT = "<|channel|>analysis<|message|>Use to=functions.now.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        ("<|channel|>final<|message|>At six.", "At six.", []),
+        (
+            "<|channel|>commentary<|message|>Looking.<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}",
+            "Looking.",
+            [SECOND],
+        ),
+    ],
+)
+def test_harmonys_channels_are_thinking_words_and_calls(text, content, calls):
+    for seed in (None, 1):
+        assert reply("harmony", THOUGHT + text, seed=seed)[:3] == ("Use to=functions.now.", content, calls)

@@ -12,7 +12,7 @@ import regex
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
-NOTHING = regex.compile(r"[^\s\S]")
+NOTHING = regex.compile("(?!)")  # in regex 2026.9.29, an empty class matches anything
 
 
 class Ended(Exception):

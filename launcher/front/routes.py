@@ -24,9 +24,9 @@ from launcher.front.openai.replies import (
     Model,
     ModelList,
 )
-from launcher.front.openai.responses import responses
-from launcher.front.openai.responses_bodies import ResponsesBody
-from launcher.front.openai.responses_output import Response, ResponseEvent
+from launcher.front.openai.responses.body import ResponsesBody
+from launcher.front.openai.responses.replies import Response, ResponseEvent
+from launcher.front.openai.responses.route import responses
 from launcher.front.tgi.bodies import GenerateBody
 from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
 from launcher.front.tgi.replies import GenerateEvent, GenerateReply

@@ -9,6 +9,7 @@ from launcher.settings.values import boolean, tidy
 
 PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
 
+CODEX = "codex/bin/codex"
 ROUTER_V2 = "bin/text-generation-router-v2"
 ROUTER_V3 = "bin/text-generation-router"
 TGI_LAUNCHER = "bin/text-generation-launcher"

@@ -1,6 +1,7 @@
-"""The OpenAI Agents SDK and LangChain each call a tool and return a typed result."""
+"""The OpenAI Agents SDK, LangChain and LiteLLM each call a tool and return a typed result."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,21 @@ from tests.support.shards import scripted_shard
 
 pytestmark = pytest.mark.slow
 
+CALLS = {  # by the question's words
+    "Try custom.": ("forecast", {"input": "Rome"}),
+    "Try local_shell.": ("local_shell", {"command": ["Rome"]}),
+    "Try shell.": ("shell", {"commands": ["Rome"]}),
+    "Try apply_patch.": ("apply_patch", {"type": "create_file", "path": "Rome", "diff": "+"}),
+    "Try namespace.": ("sky__weather", {"city": "Rome"}),
+    "weather in Rome": ("weather", {"city": "Rome"}),
+}
 
+
+@lru_cache
 def script(prompt):
     if "rainy all day" not in prompt:
-        return '{"name": "weather", "parameters": {"city": "Rome"}}'
+        name, arguments = next(call for words, call in CALLS.items() if words in prompt)
+        return "<think>Hm</think>" + json.dumps({"name": name, "parameters": arguments})
     return (
         '{"name": "Report", "parameters": {"sky": "rainy"}}' if '"Report"' in prompt else '{"sky": "rainy"}'
     )
@@ -21,6 +33,8 @@ def script(prompt):
 
 def test_a_tool_loop_ends_in_a_typed_result(run_tool, tiny_model):
     shard = scripted_shard(tiny_model(), script, max_input_tokens=1500, max_total_tokens=1600)
-    with shard as socket_path, running_front(socket_path, tiny_model()) as client:
+    with shard as socket_path, running_front(socket_path, tiny_model(), reasoning=True) as client:
         printed = run_tool("python", Path(__file__).with_name("agent_loops.py"), client.base_url.join("/v1"))
-    assert list(json.loads(printed).values()) == [[["Rome"], "rainy"]] * 7
+    outcomes = json.loads(printed)
+    assert len(outcomes) == 26
+    assert {name: each for name, each in outcomes.items() if each != [["Rome"], "rainy"]} == {}

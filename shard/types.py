@@ -108,6 +108,7 @@ class Frame(NamedTuple):
     rules: str
     holes: tuple[Hole, ...] = ()
     guide: str = ""  # narrower rules, which lead a model that cannot have the token that it wants
+    shortcut: str = ""  # one of those that leads it in place of `reply`, for as long as it fits the output
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,10 @@
 """The ways to write a set of numbers, as expressions for Lark."""
 
 import json
-import math
 from collections.abc import Iterator
 from decimal import Decimal
+from itertools import groupby
+from typing import NamedTuple
 
 from shard.grammar.dialects import Schema
 
@@ -11,13 +12,21 @@ INTEGER = "-?(?:0|[1-9][0-9]*)"
 NUMBER = rf"{INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 
 _EXPONENTS = range(-300, 300)
+_DECIMAL = r"(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
 _MANTISSA = r"[1-9](?:\.[0-9]+)?"
+
+
+class _Bound(NamedTuple):
+    size: Decimal
+    is_exclusive: bool
 
 
 def constant(number: int | float, is_full: bool) -> str:
     """A regular expression."""
     sign, exact = "-" * (number < 0), abs(Decimal(str(number))).normalize()
     whole, _, fraction = f"{exact:f}".partition(".")
+    if is_full and not fraction and isinstance(number, float):
+        return rf"{sign}{whole}(?:\.0+)?"
     if not (is_full and fraction):
         return sign + whole + rf"\.{fraction}" * bool(fraction)
     first, *further = exact.as_tuple().digits
@@ -25,9 +34,22 @@ def constant(number: int | float, is_full: bool) -> str:
     return rf"{sign}(?:{whole}\.{fraction}0*|{mantissa}{_exponent([exact.adjusted()])})"
 
 
-def unbounded(schema: Schema) -> str | None:
-    """A regular expression, if the numbers have a type and no other rule."""
-    return {"integer": INTEGER, "number": NUMBER}[schema["type"]] if len(schema) == 1 else None
+def in_one_piece(schema: Schema, is_full: bool) -> str | None:
+    """The body of a terminal. There is none for integers with bounds, or for a step."""
+    if len(schema) == 1:
+        return f"/{INTEGER if schema['type'] == 'integer' else NUMBER}/"
+    if schema["type"] == "integer" or "multipleOf" in schema:
+        return None
+    # llguidance's own ranges lack 0.10 above 0, and would make a model go on to 0.101.
+    branches = []
+    for sign, lead in ((1, ""), (-1, "/-/ ")):
+        low, high = (_bound(schema, key, sign) for key in ("minimum", "maximum")[::sign])
+        low = low if low and low.size >= 0 else None
+        if high and high.size < 0:
+            continue
+        branches.append(lead + _between(_DECIMAL, low, high))
+        branches += [lead + each for each in _with_exponents(low, high)] if is_full else []
+    return " | ".join(branches)
 
 
 def in_decimals(schema: Schema) -> str:
@@ -35,45 +57,54 @@ def in_decimals(schema: Schema) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_flexible': False}})}"
 
 
-def with_exponents(schema: Schema) -> Iterator[tuple[str, str]]:
-    """The bodies of rules for a mantissa from 1 to under 10, each with a terminal for its exponents."""
-    if schema["type"] == "integer" or "multipleOf" in schema:
-        return
-    for sign in (1, -1):
-        low, high = (_bound(schema, key, sign) for key in ("minimum", "maximum")[::sign])
-        least, most = low[0] if low else Decimal(0), high[0] if high else Decimal(math.inf)
-        if most <= 0:
-            continue
-        # The powers of ten at which the range begins and ends are only partly in it.
-        first = least.adjusted() if least > 0 else _EXPONENTS.start
-        last = most.adjusted() if high else _EXPONENTS.stop
-        if inner := [power for power in _EXPONENTS if first < power < last]:
-            yield f"/{'-' * (sign < 0)}{_MANTISSA}/", f"/{_exponent(inner)}/"
-        for power in {first, last}.intersection(_EXPONENTS[1:]):
-            lower = max((Decimal(1), False), (least.scaleb(-power), bool(low and low[1])))
-            upper = min((Decimal(10), False), (most.scaleb(-power), not (high and high[1])))
-            if mantissas := _range(sign, lower, (upper[0], not upper[1])):
-                yield in_decimals(mantissas), f"/{_exponent([power])}/"
-
-
-def _bound(schema: Schema, key: str, sign: int) -> tuple[Decimal, bool] | None:
-    """Its value, and whether it is exclusive."""
+def _bound(schema: Schema, key: str, sign: int) -> _Bound | None:
     for name in (key, f"exclusive{key.title()}"):
         if name in schema:
-            return sign * Decimal(str(schema[name])), name != key
+            return _Bound(sign * Decimal(str(schema[name])), name != key)
     return None
 
 
-def _range(sign: int, lower: tuple[Decimal, bool], upper: tuple[Decimal, bool]) -> Schema | None:
-    """llguidance misjudges an exclusive bound in a narrow range, so each is moved inside."""
-    grain = Decimal("1e-14")
-    least = lower[0].quantize(grain, "ROUND_CEILING") + grain * lower[1]
-    most = upper[0].quantize(grain, "ROUND_FLOOR") - grain * upper[1]
-    ends = sorted([sign * float(least), sign * float(most)])
-    return {"type": "number", "minimum": ends[0], "maximum": ends[1]} if least <= most else None
+def _between(spelling: str, low: _Bound | None, high: _Bound | None) -> str:
+    parts = [f"/{spelling}/"]
+    parts += [f"/{_above(*low)}/"] if low else []
+    parts += [f"~/{_above(high.size, not high.is_exclusive)}/"] if high else []
+    return f"({' & '.join(parts)})"
+
+
+def _above(size: Decimal, is_exclusive: bool) -> str:
+    """A regular expression that tells which numbers with no sign and no exponent are that large."""
+    whole, _, fraction = f"{abs(size).normalize():f}".partition(".")
+    wholes, fractions = [f"[0-9]{{{len(whole) + 1},}}"], [fraction + ".*[1-9]" * is_exclusive]
+    for place, digit in enumerate(whole):
+        wholes += [f"{whole[:place]}[{int(digit) + 1}-9][0-9]{{{len(whole) - place - 1}}}"] * (digit != "9")
+    for place, digit in enumerate(fraction):
+        fractions += [f"{fraction[:place]}[{int(digit) + 1}-9]"] * (digit != "9")
+    wholes += [whole] * (not fraction and not is_exclusive)
+    return rf"(?:{'|'.join(wholes)})(?:\..*)?|{whole}\.(?:{'|'.join(fractions)}).*"
+
+
+def _with_exponents(low: _Bound | None, high: _Bound | None) -> Iterator[str]:
+    """Each has a mantissa from 1 to under 10."""
+    if high and not high.size:
+        return
+    # The powers of ten at which the range begins and ends are only partly in it.
+    first = low.size.adjusted() if low and low.size else _EXPONENTS.start
+    last = high.size.adjusted() if high else _EXPONENTS.stop
+    if inner := [power for power in _EXPONENTS if first < power < last]:
+        yield f"/{_MANTISSA}{_exponent(inner)}/"
+    for power in sorted({first, last}.intersection(_EXPONENTS[1:])):
+        lower = low._replace(size=low.size.scaleb(-power)) if low and power == first else None
+        upper = high._replace(size=high.size.scaleb(-power)) if high and power == last else None
+        yield f"{_between(_MANTISSA, lower, upper)} /{_exponent([power])}/"
 
 
 def _exponent(powers: list[int]) -> str:
     signs = {"-": [-power for power in powers if power <= 0], r"\+?": [each for each in powers if each >= 0]}
-    branches = (f"{sign}0*(?:{'|'.join(map(str, sizes))})" for sign, sizes in signs.items() if sizes)
+    branches = (f"{sign}0*(?:{_any_of(sizes)})" for sign, sizes in signs.items() if sizes)
     return f"[eE](?:{'|'.join(branches)})"
+
+
+def _any_of(sizes: list[int]) -> str:
+    """They are consecutive."""
+    decades = ((tens, [*group]) for tens, group in groupby(sorted(sizes), lambda size: size // 10))
+    return "|".join(f"{tens or ''}[{group[0] % 10}-{group[-1] % 10}]" for tens, group in decades)

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from shard.grammar.lark import grammar_of, terminal_grammar
 from shard.grammar.matcher import STEP_FUEL, gives_up, says_empty, start, take
-from shard.grammar.numbers import in_decimals
+from shard.grammar.numbers import in_decimals, in_one_piece
 from shard.grammar.spelling import Quoting
 from shard.grammar.values import Numbers, Strings
 
@@ -20,7 +20,8 @@ _BYTE_FUEL = STEP_FUEL // 10  # a model's tokens lead to many more states than s
 
 def grammar_for(values: Numbers | Strings) -> str:
     if isinstance(values, Numbers):
-        return grammar_of(in_decimals(values.schema))
+        terminal = in_one_piece(values.schema, is_full=False)
+        return terminal_grammar(terminal) if terminal else grammar_of(in_decimals(values.schema))
     return terminal_grammar(Quoting().strings(values))
 
 

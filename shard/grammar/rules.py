@@ -43,7 +43,7 @@ class Rules:
         ]
         self._names: dict[Node, str] = {}
         self._unwritten: list[Node] = []
-        self._scalars: dict[object, list[str]] = {}  # a large schema repeats its formats and ranges
+        self._scalars: dict[object, str] = {}  # a large schema repeats its formats and ranges
 
     def whole(self, root: Node, kinds: Kinds) -> str:
         """The body of a rule for the outermost value."""
@@ -54,7 +54,7 @@ class Rules:
             body = f"{self._space()} {self._node(root)}"
         while self._unwritten:
             node = self._unwritten.pop()
-            bodies = (body for option in node.options for body in self._option(option))
+            bodies = map(self._option, node.options)
             self._lark.add(f"{self._names[node]}: {' | '.join(dict.fromkeys(bodies))}")
         return body
 
@@ -70,32 +70,27 @@ class Rules:
     def _space(self) -> str:
         return self._lark.terminal(f"/{WHITE}/ & /(?s:.+)/") + "?"
 
-    def _option(self, option: Scalar | Arrays | Objects) -> Iterator[str]:
+    def _option(self, option: Scalar | Arrays | Objects) -> str:
         if isinstance(option, Arrays):
-            yield self._array(option)
-        elif isinstance(option, Objects):
-            yield self._object(option)
-        elif isinstance(option, Constants):
-            yield from self._scalar(option)
-        else:
-            key = option if isinstance(option, Strings) else json.dumps(option.schema)
-            if key not in self._scalars:
-                self._scalars[key] = [*self._scalar(option)]
-            yield from self._scalars[key]
+            return self._array(option)
+        if isinstance(option, Objects):
+            return self._object(option)
+        if isinstance(option, Constants):
+            return self._scalar(option)
+        key = option if isinstance(option, Strings) else json.dumps(option.schema)
+        if key not in self._scalars:
+            self._scalars[key] = self._scalar(option)
+        return self._scalars[key]
 
-    def _scalar(self, option: Scalar) -> Iterator[str]:
+    def _scalar(self, option: Scalar) -> str:
         if expression := self._in_one_piece(option):
-            yield self._lark.terminal(expression)
-        else:
-            assert isinstance(option, Numbers)
-            yield self._lark.rule(numbers.in_decimals(option.schema))
-            for mantissa, exponent in numbers.with_exponents(option.schema) if self._style.is_full else ():
-                yield f"{self._lark.rule(mantissa)} {self._lark.terminal(exponent)}"
+            return self._lark.terminal(expression)
+        assert isinstance(option, Numbers)
+        return self._lark.rule(numbers.in_decimals(option.schema))
 
     def _in_one_piece(self, option: Scalar) -> str | None:
         if isinstance(option, Numbers):
-            expression = numbers.unbounded(option.schema)
-            return expression and f"/{expression}/"
+            return numbers.in_one_piece(option.schema, self._style.is_full)
         if _kind(option) == "string":
             return self._quoted(option)
         assert isinstance(option, Constants)
@@ -182,9 +177,7 @@ class Rules:
             elif isinstance(option, Constants | Numbers) and (expression := self._in_one_piece(option)):
                 bodies.append(terminal(f"/{WHITE}/ ({expression}) /{WHITE}{end}/"))
             else:
-                bodies += (
-                    f"{self._space()} {body} {self._mark(WHITE + end)}" for body in self._option(option)
-                )
+                bodies.append(f"{self._space()} {self._option(option)} {self._mark(WHITE + end)}")
         return self._lark.rule(" | ".join(bodies))
 
 

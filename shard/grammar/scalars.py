@@ -110,7 +110,9 @@ class Scalars:
                 if not abs(number) <= WIDEST_BOUND or float(number) != number:
                     raise ValueError(f"the constant {number!r:.40} is too large to be written exactly")
             fitting = [number for number in constants if fits(Fraction(str(number)))]
-            return Constants(fitting) if fitting else None
+            # Beside 1.5, a model that could not write 1.0 would be left with 1.5 after the point.
+            has_points = not is_integer and any(isinstance(number, float) for number in fitting)
+            return Constants([*map(float if has_points else int, fitting)]) if fitting else None
         grid = _common_multiple(step or Fraction(1), Fraction(1)) if is_integer else step
         if low and high and not fits(low.first_multiple(grid) if grid else (low.value - high.value) / 2):
             return None
@@ -121,14 +123,11 @@ class Scalars:
         ):
             return self._number(case, _multiples(grid, low, high))
         schema: Schema = {"type": "integer" if is_integer else "number"}
-        for bound, other, key, sign in ((low, high, "minimum", 1), (high, low, "maximum", -1)):
+        for bound, key, sign in ((low, "minimum", 1), (high, "maximum", -1)):
             if bound:
                 value, is_exclusive = (bound.first_multiple(grid), False) if grid else bound
                 if abs(value) > WIDEST_BOUND:
                     raise ValueError(f"a `{key}` beyond {WIDEST_BOUND:g} cannot be enforced")
-                if is_exclusive and value.denominator == 1 and other and (width := -other.value - value) < 1:
-                    # In a range this narrow, llguidance lets a whole bound itself in.
-                    value += Fraction(1, 10 ** (6 + len(str(int(1 / width)))))
                 schema[f"exclusive{key.title()}" if is_exclusive else key] = sign * _double_from(value)
         if step and grid:
             schema["multipleOf"] = float(grid)

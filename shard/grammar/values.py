@@ -12,7 +12,7 @@ class Constants(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    schema: Schema  # a type, bounds and a step, in a form that llguidance gets right
+    schema: Schema  # a type, bounds and a step
 
 
 class Strings(NamedTuple):

@@ -1,4 +1,4 @@
-"""A request's grammar, in up to three widths. All that any of them allows is valid.
+"""A request's grammar, in several widths. All that any of them allows is valid.
 
 The widest lets a model write any valid reply as it would by itself. But it also lets one that has to be
 steered wander off, into escapes and properties that nobody asked for. So the narrowest leads that model.
@@ -25,6 +25,7 @@ _LARGE = 20_000  # characters of schemas
 
 
 class Width(IntEnum):
+    DIRECT = -1  # as USUAL, from a frame's shortcut
     USUAL = 0  # one spelling of each value, with its properties in the schema's order
     SPELT = 1  # every spelling and order
     OPEN = 2  # also properties that a schema neither lists nor forbids
@@ -69,8 +70,8 @@ class Widths:
             lark.add(f"start: THINKING | {THOUGHT} reply\nTHINKING: {ANY_BYTES}")
             lark.add(f"{THOUGHT}[lazy, capture]: THINKING /{spelt(source.after)}/")
         else:
-            lark.add("start: reply")
-        lark.add(frame.guide if frame.guide and width is Width.USUAL else frame.rules)
+            lark.add(f"start: {frame.shortcut if frame.shortcut and width is Width.DIRECT else 'reply'}")
+        lark.add(frame.guide if frame.guide and width <= Width.USUAL else frame.rules)
         for place, hole in enumerate(frame.holes):
             try:
                 lark.add(

@@ -100,7 +100,7 @@ class GrammarCompiler:
             compiled = Compiled(grammar, width, tokenizer)
             if not (fault := compiled.at_start().get_error()):
                 grammars.append(compiled)
-            elif width is Width.USUAL:
+            elif width <= Width.USUAL:
                 refusal = fault
             else:
                 _warn_of_losing(width)
@@ -109,7 +109,9 @@ class GrammarCompiler:
         return _Remembered(grammars, time.thread_time() - started)
 
     def _widened(self, source: Source, widths: dict[str, Width]) -> dict[str, Width]:
-        """With those of the wider widths that are not too large."""
+        """With those of the other widths that are not too large."""
+        if any(frame.shortcut for frame in source.frames):
+            widths = self._worker.translate(source, [Width.DIRECT], COMPILE_SECONDS).grammars | widths
         for width in _WIDER:
             if not (wider := self._worker.translate(source, [width], COMPILE_SECONDS).grammars):
                 _warn_of_losing(width)

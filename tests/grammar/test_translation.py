@@ -11,7 +11,7 @@ from pydantic import AnyUrl, BaseModel, Field
 from shard.grammar.loosening import loosen
 from shard.grammar.widths import Width
 from tests.end_to_end.schemas import FLAG, WORD, record
-from tests.grammar.walks import admits, assert_walks_are_valid, schema_grammars
+from tests.grammar.walks import admits, admitted, assert_walks_are_valid, schema_grammars
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 CASH_OR_CARD = {
@@ -127,6 +127,21 @@ NAMED = {"type": "object", "properties": {"name": WORD, "kind": {"const": "fish"
 @pytest.mark.parametrize("schema", [{"oneOf": [CAT_OR_DOG, NAMED]}, {**NAMED, "not": CAT_OR_DOG}])
 def test_a_value_without_a_tag_can_match_a_rival_that_has_a_discriminator(schema):
     check(schema, ['{"name": "a", "kind": "fish"}'], ['{"name": "a"}'])
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": [0.5, 1, 1.5]},
+        {"type": "number", "minimum": 0, "maximum": 1},
+        {"type": "number", "minimum": 1, "maximum": 1.5},
+        {"type": "number", "minimum": 0, "maximum": 2, "multipleOf": 0.5},
+    ],
+    ids=str,
+)
+def test_a_whole_number_among_fractions_may_have_a_point(schema):
+    assert admitted(schema_grammars(schema), ["1", "1.0", "1.", "2.5"]) == ["1", "1.0"]
+    assert admitted(schema_grammars({**schema, "type": "integer"}), ["1", "1.0"]) == ["1"]
 
 
 def test_two_spellings_of_one_pattern_both_apply():

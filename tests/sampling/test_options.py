@@ -68,7 +68,7 @@ def test_a_grammar_starts_after_its_marker(tiny_model, marker):
     assert re.fullmatch(f"Hm </ so{marker}[0-9]{{3}}", "".join(each.token.text for each in output[:-1]))
 
 
-def test_no_token_carries_text_past_the_marker(run, tiny_model):
+def test_a_token_that_runs_past_the_marker_must_fit_the_grammar(run, tiny_model):
     vocabulary = Vocabulary.load(tiny_model())
     (word,), (letter,) = (vocabulary.encode(text, False) for text in (" the", "t"))
     output = run({word: 9, letter: 8}, 9, {**DIGITS, "grammar_after": "t"})

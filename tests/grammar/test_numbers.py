@@ -1,0 +1,36 @@
+"""A number with bounds may be written in any usual way, and in no way that leaves them."""
+
+import operator
+import random
+from decimal import Decimal
+
+from shard.grammar.widths import Width
+from tests.grammar.walks import admitted, schema_grammars
+
+SIZES = [0, 1e-7, 0.09, 0.1, 0.25, 0.75, 0.999, 1, 1.5, 9.9, 10, 19.09, 99, 100, 909, 1200.5, 1e15]
+VALUES = sorted({sign * size for size in SIZES for sign in (1, -1)})
+LOWER = {"minimum": operator.ge, "exclusiveMinimum": operator.gt}
+UPPER = {"maximum": operator.le, "exclusiveMaximum": operator.lt}
+
+
+def spellings(value):
+    exact = Decimal(str(value))
+    for near in (exact, exact + Decimal("1e-9"), exact - Decimal("1e-9")):
+        yield from (f"{near.normalize():f}", f"{near:.11f}")
+        if near:
+            yield from (f"{near.normalize():e}", f"{near:.30E}".replace("E+", "E0"))
+
+
+def test_a_spelling_is_admitted_exactly_if_its_value_is_in_the_range():
+    rng, texts = random.Random(0), ["-0.0", *(text for value in VALUES for text in spellings(value))]
+    for _ in range(60):
+        ends = zip((LOWER, UPPER), sorted(rng.sample(VALUES, 2)), strict=True)
+        bounds = dict(rng.sample([(rng.choice([*keys]), end) for keys, end in ends], rng.choice([1, 2, 2])))
+        expected = [
+            text
+            for text in texts
+            if all((LOWER | UPPER)[key](Decimal(text), Decimal(str(end))) for key, end in bounds.items())
+        ]
+        assert admitted(schema_grammars({"type": "number", **bounds}, [Width.SPELT]), texts) == expected, (
+            bounds
+        )

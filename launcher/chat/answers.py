@@ -42,7 +42,7 @@ class Answer:
         self.finish_reason: str | None = None  # stop, length or tool_calls
         self._conversation, self._reader, self._is_plain = conversation, reader, is_plain
         self._eos_ids = vocabulary.eos_ids
-        keeps_space = bool(conversation.continued.strip()) or conversation.is_exact
+        keeps_space = bool(conversation.continued.strip()) or conversation.answer.is_exact
         self._opening = Opening(vocabulary, keeps_space)
         others = [stop for stop in conversation.stops if stop not in special_stops]
         self._whole, self._content = (

@@ -27,13 +27,8 @@ class Conversation:
     min_tokens: int = 0
 
     def __post_init__(self) -> None:
-        if self.offer and self.is_exact:
+        if self.offer and self.answer.is_exact:
             raise ToolError("Grammar and tools are mutually exclusive")
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether the client's grammar says where white space may be."""
-        return self.answer in (GrammarType.REGEX, GrammarType.CONTEXT_FREE)
 
     @property
     def needs_a_call(self) -> bool:

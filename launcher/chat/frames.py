@@ -66,17 +66,20 @@ class Frames:
 
     def all(self) -> Iterator[Frame]:
         conversation, thinking = self._conversation, self._thinking
+        # A model is never led into thinking: it would write its free answer there, and end.
+        shortcut = "body" if thinking.is_separated and thinking.phase is Phase.UNDECIDED else ""
         if conversation.offer and not conversation.is_binding:
             yield Frame(self._words_and_calls(), self._holes)
         elif conversation.offer:
-            yield Frame(self._only_calls(is_guide=False), self._holes, self._only_calls(is_guide=True))
+            rules, guide = (self._only_calls(is_guide) for is_guide in (False, True))
+            yield Frame(rules, self._holes, guide, shortcut)
         may_think = thinking.is_separated and thinking.phase is not Phase.ANSWERING
         if (
             conversation.answer
             and not conversation.needs_a_call
             and (may_think or conversation.offer or thinking.marks.before_words)
         ):
-            yield Frame(self._answer(is_guide=False), guide=self._answer(is_guide=True))
+            yield Frame(self._answer(is_guide=False), guide=self._answer(is_guide=True), shortcut=shortcut)
 
     def _names(self, is_guide: bool = False) -> Iterator[tuple[str, str]]:
         """Each hole, with a pattern for the names of its tools."""

@@ -141,7 +141,7 @@ class Reader:
         elif not (self._has_tools and (yield from self.calls.all_or_none())):
             if thinking.marks.before_words and not self._has_words:
                 yield from unread.match(compiled(thinking.marks.before_words.pattern))
-            elif self._conversation.is_exact:
+            elif self._conversation.answer.is_exact:
                 if thinking.is_separated and not self._has_words:
                     yield from unread.match(_GAP)
             elif not self._words.has_begun:

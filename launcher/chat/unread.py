@@ -89,7 +89,7 @@ class Unread:
             found = pattern.search(self._text, self._place, partial=True)
             if text := self.take((found.start() if found else len(self._text)) - self._place):
                 passed(text)
-            if found and not found.partial:
+            if found and found[0] and not found.partial:  # regex 2026.9.29 has false empty matches
                 return True
             if self.has_ended:
                 return False

@@ -21,6 +21,7 @@ WEATHER = {
 
 
 def test_the_calls_are_the_models_own():
+    pytest.importorskip("transformers.models.granitemoehybrid", reason="this transformers lacks Granite 4")
     model = ["--model-id", real_model(GRANITE4), "--backend", "cpu", "--dtype", "float32"]
     limits = ["--max-batch-size", 2, "--max-input-tokens", 300, "--max-total-tokens", 400]
     with serving(*model, *limits) as server, http_client(server.url) as client:

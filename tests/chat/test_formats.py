@@ -61,7 +61,7 @@ def test_only_one_call_is_made_if_the_client_wants_no_more(name):
         assert reply(name, CALLS[name], choice=choice, several=False)[:4] == ("", "", [FIRST], "tool_calls")
 
 
-@pytest.mark.parametrize("name", FORMATS.keys() - {"pythonic", "harmony"})
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"pythonic", "harmony"}))
 def test_words_may_come_before_and_after(name):
     text = f"Let me see.\n{CALLS[name]}\nOne moment."
     assert reply(name, text) == Reply("", "Let me see.\nOne moment.", [FIRST, SECOND])
@@ -79,7 +79,7 @@ def test_a_reply_that_is_cut_anywhere_has_only_whole_calls(name):
     assert counts >= {0, 1}
 
 
-@pytest.mark.parametrize("name", FORMATS.keys() - {"plain"})
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"plain"}))
 def test_json_that_is_only_shown_is_no_call(name):
     text = (
         'It would be:\n```json\n{"name": "tides", "arguments": {"port": "Oslo"}}\n```\nor [now()]. Shall I?'

@@ -221,7 +221,9 @@ def _write(folder, build, config):
 def real_model(model_id):
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(model_id, allow_patterns=["*.json", "*.jinja", "*.txt", "model.safetensors"]))
+    return Path(
+        snapshot_download(model_id, allow_patterns=["*.json", "*.jinja", "*.txt", "model.safetensors"])
+    )
 
 
 class Oracle:

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.chat.messages import Message
-from launcher.chat.templates import ChatTemplate
 from launcher.chat import sandbox
 from launcher.chat.errors import TemplateError
+from launcher.chat.messages import Message
+from launcher.chat.templates import ChatTemplate
 from launcher.front.core import service, token_spans
 from launcher.front.core.workers import Workers
 from launcher.json_reader import count_values

@@ -200,7 +200,11 @@ DIFFERENCES = {
         424,
         422,
     ),
-    "A refused stream on `/v1`": (statuses(CHATS, chat(max_tokens=5000, temperature=-1, stream=True)), 200, 422),
+    "A refused stream on `/v1`": (
+        statuses(CHATS, chat(max_tokens=5000, temperature=-1, stream=True)),
+        200,
+        422,
+    ),
     "Long outputs": (long_outputs, (1024, 200), (1500, 422)),
     "`null`": (statuses("/generate", generate(details=None), {"inputs": "q", "parameters": None}), 422, 200),
     "JSON schemas": (
@@ -265,7 +269,10 @@ DIFFERENCES = {
     "Error bodies": (error_bodies, {False}, {True}),
     "Errors for OpenAI's SDKs": (errors_for_openais_sdks, str, dict),
     "`/v1/responses` and `/v1/messages`": (
-        lambda side: {side.statuses("/v1/responses", {"input": PROMPT}), side.statuses("/v1/messages", chat())},
+        lambda side: {
+            side.statuses("/v1/responses", {"input": PROMPT}),
+            side.statuses("/v1/messages", chat()),
+        },
         {404},
         {200},
     ),

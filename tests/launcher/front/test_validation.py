@@ -6,8 +6,8 @@ import pytest
 from pydantic import ValidationError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from launcher.chat.templates import ChatTemplate
 from launcher.chat import model
+from launcher.chat.templates import ChatTemplate
 from launcher.front.core import service, validation
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody

@@ -140,7 +140,7 @@ TABLE: tuple[Setting, ...] = (
         "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared.",
         "caller"),
     own("served_model_name", HTTP, served_names,
-        f"A further name of the model, shown on OpenAI's routes; may be repeated. {_BUILT_IN}"),
+        f"A further name of the model, shown on the /v1 routes; may be repeated. {_BUILT_IN}"),
     own("reasoning", HTTP, boolean,
         f"Return a model's thinking apart from its answer, as reasoning_content. {_BUILT_IN}",
         "on if the model has marks for it"),
@@ -148,7 +148,7 @@ TABLE: tuple[Setting, ...] = (
         f"The format in which the model writes tool calls: {', '.join(CALL_FORMATS)}. {_BUILT_IN}",
         "the chat template's"),
     own("generation_defaults", HTTP, boolean,
-        f"On OpenAI's routes, take sampling defaults from generation_config.json. {_BUILT_IN}", "off"),
+        f"On the /v1 routes, take sampling defaults from generation_config.json. {_BUILT_IN}", "off"),
     setting("otlp_endpoint", HTTP, optional_text, "An OpenTelemetry collector to send traces to."),
     setting("otlp_service_name", HTTP, optional_text, "The service name in those traces."),
 

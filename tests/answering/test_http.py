@@ -152,7 +152,7 @@ def test_a_route_of_generation_says_what_to_send_instead(client):
     paths = {route.path for route in ROUTES} - {"/", "/invocations"}
     for reply in [client.get("/v1/models"), *(client.post(path, json={"inputs": "a"}) for path in paths)]:
         assert reply.status_code == 404
-        assert "task is question answering" in reply.json()["error"]
+        assert "task is question answering" in reply.text
 
 
 def test_health_info_docs_metrics_and_the_key(tiny_encoder):

@@ -103,7 +103,6 @@ def answer_of(client, **fields):
         return "".join(piece["function"].get(key, "") for piece in pieces if piece["index"] == index)
 
     count = len({piece["id"] for piece in pieces if "id" in piece})
-    count -= plain[3] == "length" and count == len(calls) + 1  # a stream has sent the start of a cut call
     calls = [(joined(index, "name"), json.loads(joined(index, "arguments"))) for index in range(count)]
     assert (*texts, calls, parts[-1]["finish_reason"]) == plain
     return plain

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fronts import running_front
+from tests.support.fronts import metric, running_front
 from tests.support.shards import scripted_shard
 
 pytestmark = pytest.mark.slow
@@ -38,3 +38,21 @@ def test_a_tool_loop_ends_in_a_typed_result(run_tool, tiny_model):
     outcomes = json.loads(printed)
     assert len(outcomes) == 26
     assert {name: each for name, each in outcomes.items() if each != [["Rome"], "rainy"]} == {}
+
+
+def test_no_framework_runs_a_cut_call(run_tool, tiny_model):
+    endless = json.dumps({"name": "remove", "parameters": {"path": "/home/me/" + "q" * 2000}})
+    shard = scripted_shard(tiny_model(), endless, max_input_tokens=700, max_total_tokens=800)
+    with shard as socket_path, running_front(socket_path, tiny_model()) as client:
+        printed = run_tool("python", Path(__file__).with_name("cut_calls.py"), client.base_url.join("/v1"))
+        assert metric(client, "tgi_request_generated_tokens_count") == 8
+    removed, errors = json.loads(printed)
+    assert removed == []
+    assert [name for name, error in errors.items() if "the context ran out" in error] == [
+        name for name in errors if "limit=None" in name
+    ]
+    assert (
+        errors["with_langchain responses=False limit=100"]
+        == errors["with_langchain responses=True limit=100"]
+        == ""
+    )

@@ -8,6 +8,7 @@ from launcher.chat.messages import Items, Name, Part
 from launcher.front.anthropic.signatures import hidden_in
 from launcher.front.anthropic.tools import ToolDefinition
 from launcher.front.core.bodies import Body
+from launcher.front.core.media import FILE_NOTE, IMAGE_NOTE
 
 
 def only(what: str, *kinds: str, advice: str = "leave it out") -> BeforeValidator:
@@ -122,10 +123,27 @@ class PastToolUse(Part):
     input: dict[str, Any]
 
 
+def _note_for_image(block: object) -> object:
+    is_image = isinstance(block, dict) and block.get("type") == "image"
+    return {"type": "text", "text": IMAGE_NOTE} if is_image else block
+
+
+def _note_for_media(block: object) -> object:
+    if not (isinstance(block, dict) and block.get("type") == "document"):
+        return _note_for_image(block)
+    source = block.get("source")
+    if isinstance(source, dict) and source.get("type") in ("base64", "file", "url"):
+        return {**block, "source": {"type": "text", "data": FILE_NOTE}, "citations": None}
+    if isinstance(source, dict) and isinstance(source.get("content"), list):
+        return {**block, "source": {**source, "content": [*map(_note_for_image, source["content"])]}}
+    return block
+
+
 _ResultBlock = Annotated[
     Text | TextDocument | SearchResult | FoundTool,
     Field(discriminator="type"),
     _only_blocks("text", "document", "search_result", "tool_reference"),
+    BeforeValidator(_note_for_media),
 ]
 
 
@@ -134,13 +152,15 @@ class ToolResult(Part):
     tool_use_id: Name
     content: str | Items[_ResultBlock] | None = None
     is_error: bool | None = None
-    status: Literal["completed", "failed"] | None = None
+    status: Literal["running", "completed", "failed"] | None = None
 
     @property
     def text(self) -> str:
         content = self.content or ""
         text = content if isinstance(content, str) else paragraphs(*(block.text for block in content))
-        # No template has a place of its own for a failure.
+        # No template has a place of its own for a status.
+        if self.status == "running":
+            return f"Still running: {text}"
         return f"Error: {text}" if self.is_error or self.status == "failed" else text
 
 

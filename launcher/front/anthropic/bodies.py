@@ -127,6 +127,11 @@ class CountBody(SampledBody):
     def conversation(self) -> Conversation:
         """Raises ApiError or ChatError."""
         history = History(self.system, self.messages)
+        if self.output_config.format and history.chat[-1].is_open:
+            raise invalid(
+                "`output_config.format` binds a whole reply, so the last message cannot be the assistant's: "
+                "leave out one of the two"
+            )
         if (turns := self.context_management.thinking_turns) is not None:
             history.keep_thinking(turns)
         tools = [

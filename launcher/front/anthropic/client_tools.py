@@ -48,10 +48,16 @@ _MEMORY = Tool(
         new_path=_field("string", "rename: the new path"),
     ),
 )
+_WAIT = Tool(
+    "wait",
+    "Waits for the result of a call that is still running. Use it when you have nothing else to do.",
+    {"type": "object", "properties": {"timeout_seconds": _field("integer", "The longest to wait")}},
+)
 
 CLIENT_TOOLS = {
     "bash_20241022": _BASH,
     "bash_20250124": _BASH,
     "text_editor_20250728": _EDITOR,  # older editors take other arguments
     "memory_20250818": _MEMORY,
+    "wait_20261101": _WAIT,
 }

@@ -3,58 +3,47 @@
 import json
 from collections.abc import Iterable, Iterator
 from io import StringIO
+from itertools import groupby
 from typing import Any, cast
 
 from launcher.chat.answers import Piece
-from launcher.chat.errors import AnswerError
 from launcher.front.anthropic.bodies import ThinkingConfig
 from launcher.front.anthropic.history import CALL_PREFIX
 from launcher.front.anthropic.replies import BlockEvent, ContentBlock, ContentDelta
 from launcher.front.anthropic.signatures import signature
-from launcher.front.core.answering import call_id
-from launcher.json_reader import read_json
+from launcher.front.core.answering import arguments_of, call_id
 
 
 class BlockEvents:
-    """A call is held back until it is whole, because clients mend unfinished JSON and may then run it."""
+    """All the pieces of a call must be added at once."""
 
     def __init__(self, thinking: ThinkingConfig | None) -> None:
         self._drops_thinking = thinking is not None and thinking.type == "disabled"
         self._hides_thinking = thinking is not None and thinking.display == "omitted"
         self._index = -1
         self._open: Piece | None = None  # the first of the block that is being written
-        self._held = StringIO()  # a call's arguments, or hidden thinking
+        self._held = StringIO()  # hidden thinking
 
-    def add(self, pieces: Iterable[Piece], whole_calls: int) -> Iterator[BlockEvent]:
+    def add(self, pieces: Iterable[Piece]) -> Iterator[BlockEvent]:
         """Raises AnswerError."""
-        for piece in pieces:
-            if not piece.text or (piece.is_thought and self._drops_thinking):
-                continue
-            if self._open is None or self._open.source != piece.source:
-                yield from self.close(whole_calls)
-                yield from self._begin(piece)
-            if piece.tool is not None or (piece.is_thought and self._hides_thinking):
-                self._held.write(piece.text)
-            elif piece.is_thought:
-                yield self._delta({"type": "thinking_delta", "thinking": piece.text})
+        shown = (each for each in pieces if each.text and not (each.is_thought and self._drops_thinking))
+        for source, group in groupby(shown, lambda piece: piece.source):
+            parts = [*group]
+            if self._open is None or self._open.source != source:
+                yield from self.close()
+                yield from self._begin(parts[0])
+            if parts[0].tool is None:
+                yield from self._write(parts)
             else:
-                yield self._delta({"type": "text_delta", "text": piece.text})
-        if self._open and self._open.tool is not None and self._open.call < whole_calls:
-            yield from self.close(whole_calls)
+                yield from self._call(parts[0].tool, "".join(piece.text for piece in parts))
 
-    def close(self, whole_calls: int) -> Iterator[BlockEvent]:
-        """Ends the open block, if there is one. Raises AnswerError."""
+    def close(self) -> Iterator[BlockEvent]:
+        """Ends the open block, if there is one."""
         first, held = self._open, self._held.getvalue()
         self._open, self._held = None, StringIO()
-        if first is None or (first.tool is not None and first.call >= whole_calls):
+        if first is None:
             return
-        if first.tool is not None:
-            _check_input(first.tool, held)
-            yield self._start(
-                {"type": "tool_use", "id": CALL_PREFIX + call_id(), "name": first.tool, "input": {}}
-            )
-            yield self._delta({"type": "input_json_delta", "partial_json": held})
-        elif first.is_thought:
+        if first.is_thought:
             yield self._delta({"type": "signature_delta", "signature": signature(held)})
         yield {"type": "content_block_stop", "index": self._index}
 
@@ -65,22 +54,27 @@ class BlockEvents:
         elif piece.tool is None:
             yield self._start({"type": "text", "text": ""})
 
+    def _write(self, pieces: Iterable[Piece]) -> Iterator[BlockEvent]:
+        for piece in pieces:
+            if not piece.is_thought:
+                yield self._delta({"type": "text_delta", "text": piece.text})
+            elif self._hides_thinking:
+                self._held.write(piece.text)
+            else:
+                yield self._delta({"type": "thinking_delta", "thinking": piece.text})
+
+    def _call(self, tool: str, arguments: str) -> Iterator[BlockEvent]:
+        arguments_of(tool, arguments)  # they must be fit to come back in a request
+        yield self._start({"type": "tool_use", "id": CALL_PREFIX + call_id(), "name": tool, "input": {}})
+        yield self._delta({"type": "input_json_delta", "partial_json": arguments})
+        yield from self.close()
+
     def _start(self, block: ContentBlock) -> BlockEvent:
         self._index += 1
         return {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _delta(self, delta: ContentDelta) -> BlockEvent:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
-
-
-def _check_input(tool: str, arguments: str) -> None:
-    """Here arguments are a part of the reply's own JSON, and must be fit to come back in a request."""
-    try:
-        json.dumps(read_json(arguments.encode())[0], allow_nan=False)
-    except ValueError as error:
-        raise AnswerError(
-            f"the model's call of {tool} cannot be read ({error}): send the request again"
-        ) from None
 
 
 class Content:

@@ -94,13 +94,11 @@ class _Message:
         answering, blocks = self._answering, BlockEvents(self._body.thinking)
 
         async def tell(_: int, pieces: list[Piece]) -> None:
-            await give(
-                [*blocks.add(pieces if self._body.max_tokens else (), answering.answers[0].whole_calls)]
-            )
+            await give([*blocks.add(pieces if self._body.max_tokens else ())])
 
         async with answering.start():
             await answering.follow(tell)
-        await give([*blocks.close(answering.answers[0].whole_calls)])
+        await give([*blocks.close()])
 
     def _opening(self) -> MessageReply:
         return {

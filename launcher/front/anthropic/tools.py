@@ -10,7 +10,7 @@ from launcher.chat.errors import ToolError
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.tools import Tool, ToolOffer
 from launcher.front.anthropic.client_tools import CLIENT_TOOLS
-from launcher.front.core.bodies import Body
+from launcher.front.core.bodies import Body, Count
 
 _SEARCH = "tool_search_tool_"
 _HOSTED = (_SEARCH, "advisor_", "code_execution_", "mcp_toolset", "web_fetch_", "web_search_")
@@ -25,6 +25,7 @@ class ToolDefinition(Part):
     strict: bool | None = Field(default=None, description="Hold every call to the schema.")
     defer_loading: bool | None = Field(default=None, description="Hide it until a message names it.")
     allowed_callers: Items[Name] | None = None
+    max_wait_seconds: Count | None = Field(default=None, description="Of the tool `wait`.")
 
     @model_validator(mode="after")
     def _check_kind(self) -> "ToolDefinition":
@@ -47,7 +48,10 @@ class ToolDefinition(Part):
     def tool(self) -> Tool:
         known = CLIENT_TOOLS.get(self.type or "", Tool(self.name))
         examples = [f"Example input: {schema_text(each)}" for each in self.input_examples or ()]
-        description = "\n".join(filter(None, [self.description or known.description, *examples]))
+        limit = self.max_wait_seconds and f"It waits at most {self.max_wait_seconds} seconds."
+        description = "\n".join(
+            filter(None, [self.description or known.description, limit or None, *examples])
+        )
         return Tool(self.name, description, self.input_schema or known.parameters, bool(self.strict))
 
 
@@ -80,6 +84,11 @@ class ToolChoice(Body):
                         f"`tool_choice` demands `{tool.name or tool.type}`, a hosted tool that this server "
                         "cannot run: use the type `auto`, or a tool that the client runs"
                     )
+            if any(self.name in (None, tool.name) for tool in tools):
+                raise ToolError(
+                    "`tool_choice` demands a call, but each tool that it allows is deferred or withdrawn: "
+                    "offer one with no `defer_loading` or `tool_removal`"
+                )
         several = None if self.disable_parallel_tool_use is None else not self.disable_parallel_tool_use
         only = None if self.name is None else [self.name]
         return ToolOffer.of(offered, "required" if is_forced else self.type, only, several)

@@ -1,21 +1,28 @@
 """From a conversation to its answers, piece by piece. Every API's chat stands on this."""
 
 import asyncio
+import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import cast
 
 from launcher.chat.answers import Answer, Piece
 from launcher.chat.conversation import Conversation
+from launcher.chat.errors import AnswerError
 from launcher.chat.model import Turn
+from launcher.chat.templates import Json
 from launcher.front.core.bodies import Document, Options
+from launcher.front.core.errors import CutCallError
+from launcher.front.core.held_calls import HeldCall
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
+from launcher.json_reader import read_json
 
 Tell = Callable[[int, list[Piece]], Awaitable[None]]
-"""Awaited with an answer's index and its new pieces."""
+"""Awaited with an answer's index and its new pieces, of which there are none while a call is held."""
 
 # In characters that could be tokenised in the same time.
 _COST_OF_A_TOOL = 2000
@@ -26,6 +33,18 @@ def call_id() -> str:
     return secrets.token_hex(5)[:9]  # Mistral's templates insist on nine letters or digits
 
 
+def arguments_of(tool: str, text: str) -> Json:
+    """For a reply that has them as a part of its own JSON. Raises AnswerError."""
+    try:
+        arguments, _ = read_json(text.encode())
+        json.dumps(arguments, allow_nan=False)
+    except ValueError as error:
+        raise AnswerError(
+            f"the model's call of {tool} cannot be read ({error}): send the request again"
+        ) from None
+    return cast(Json, arguments)
+
+
 async def prompt_of(
     service: Service, document: Document, conversation: Conversation, adapter: str | None
 ) -> str:
@@ -34,12 +53,16 @@ async def prompt_of(
 
 
 class Answering:
-    """`runs` and `answers` have an entry for each of the `n` choices, once `start` is entered."""
+    """`runs` and `answers` have an entry for each of the `n` choices, once `start` is entered.
+
+    If the request limits its tokens, a call is told only once it is whole.
+    """
 
     def __init__(self, service: Service, document: Document, turn: Turn, options: Options) -> None:
         self.prompt = turn.prompt
         self.runs: list[Run] = []
         self.answers: list[Answer] = []
+        self._last_calls: dict[int, int] = {}  # the last of which each answer has told any text
         self._service, self._caller, self._turn = service, document.caller, turn
         asked = {"frames": turn.frames, "grammar_after": turn.grammar_after, "shard_stops": turn.shard_stops}
         self._options = options.model_copy(update=asked)
@@ -71,8 +94,16 @@ class Answering:
             for follower in followers:
                 follower.cancel()
 
+    def check_told_calls(self) -> None:
+        """For a stream's end. An error is all that keeps some clients from running the start of a call."""
+        for index, call in self._last_calls.items():
+            run, answer = self.runs[index], self.answers[index]
+            if call >= answer.whole_calls:
+                raise CutCallError(is_full=answer.tokens >= run.request.max_new_tokens)
+
     async def _follow(self, index: int, tell: Tell) -> None:
         run, answer = self.runs[index], self.answers[index]
+        held = HeldCall(self._options.lists_tokens) if self._options.max_new_tokens else None
         async for fresh in run:
             pieces: list[Piece] = []
             for generation in fresh:
@@ -82,7 +113,11 @@ class Answering:
                 if answer.finish_reason:
                     run.generations.truncate(answer.tokens)
                     self._service.queue.stop(run)
-                    return await tell(index, pieces)
-            if pieces:
-                await tell(index, pieces)
-        return None
+                    break
+            ready = held.add(pieces, answer.whole_calls) if held else pieces
+            if calls := [piece.call for piece in ready if piece.tool and piece.text]:
+                self._last_calls[index] = calls[-1]
+            if pieces or ready:
+                await tell(index, ready)
+            if answer.finish_reason:
+                return

@@ -124,6 +124,21 @@ class LongPromptError(ApiError):
         super().__init__(422, "validation", _INVALID + cause)
 
 
+class CutCallError(ApiError):
+    """A stream has sent the start of a call that will have no end."""
+
+    def __init__(self, is_full: bool) -> None:
+        cause = (
+            "the context ran out inside a tool call, so do not run it: "
+            "shorten the conversation, or start the server with a larger --max-total-tokens"
+            if is_full
+            else "a stop ended the reply inside a tool call, so do not run it: "
+            "take that stop out of `stop` or `stop_token_ids`"
+        )
+        super().__init__(422, "tool_error", f"Tool error: {cause}")
+        self.is_full = is_full
+
+
 def invalid(cause: str) -> ApiError:
     return ApiError(422, "validation", _INVALID + cause)
 

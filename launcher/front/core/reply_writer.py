@@ -37,6 +37,7 @@ class Reply:
         self._request = request
         self.reserve = reserve
         self.is_settled = False  # a plain reply has begun, so it is too late for an error
+        self.pulse: Callable[[], Awaitable[None]] | None = None  # sends an event that says nothing
         self._send = send
         self._streaming = False
         self._openai = False
@@ -91,7 +92,9 @@ class Reply:
 
     async def keep_alive(self) -> None:
         """Keeps proxies from closing a stream that has been silent since the last call."""
-        if (self._streaming or self._planned) and self._quiet:
+        if self._streaming and self._quiet and self.pulse:
+            await self.pulse()  # clients that time the gaps between events do not count comments
+        elif (self._streaming or self._planned) and self._quiet:
             await self._stream(":\n\n")
         self._quiet = True
 
@@ -113,7 +116,7 @@ class Reply:
             await self._write("data: [DONE]\n\n" if self._openai else "", more=False)
 
     def _stream(self, text: str) -> Awaitable[None]:
-        self._quiet = False
+        self._quiet &= not text
         return self._start_as_planned(text) if self._planned else self._write(text)
 
     async def _start_as_planned(self, text: str) -> None:

@@ -29,9 +29,18 @@ class TokenSpan(TypedDict):
 
 
 async def token_spans(
-    service: Service, caller: Caller, adapter: str | None, text: str, add_special_tokens: bool, reply: Reply
+    service: Service,
+    caller: Caller,
+    adapter: str | None,
+    text: str,
+    add_special_tokens: bool,
+    reply: Reply,
+    kept: int | None = None,
 ) -> str:
-    """A list of TokenSpan, as JSON. The work counts as a sequence, and the result against `reply`."""
+    """A list of TokenSpan, as JSON: all, or the last `kept`.
+
+    The work counts as a sequence, and the result against `reply`.
+    """
     # At worst each byte is a token, for which the tokenizer takes about 500 bytes.
     most = max(LEAST_TOKENIZE_BYTES, TOKENIZE_BYTES_PER_TOKEN * service.limits.max_input_tokens)
     if (size := len(text.encode())) > most:
@@ -39,7 +48,7 @@ async def token_spans(
     tokenizer = service.model.texts(adapter).vocabulary.tokenizer
     with service.places.hold(caller):
         # With their offsets and JSON, tokens cost about four times as much.
-        spans = await service.compute(4 * size, partial(_as_json, tokenizer, text, add_special_tokens))
+        spans = await service.compute(4 * size, partial(_as_json, tokenizer, text, add_special_tokens, kept))
     reply.reserve(len(spans))
     return spans
 
@@ -58,7 +67,7 @@ async def token_count(service: Service, caller: Caller, adapter: str | None, pro
         return count
 
 
-def _as_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> str:
+def _as_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool, kept: int | None) -> str:
     [encoding] = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
     ids, offsets = encoding.ids, encoding.offsets
     byte_at = array("q", accumulate((len(character.encode()) for character in text), initial=0))
@@ -68,6 +77,6 @@ def _as_json(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> str:
         return {"id": ids[index], "text": text[start:stop], "start": byte_at[start], "stop": byte_at[stop]}
 
     # One call for a whole long list would hold the interpreter's lock, and with it the event loop.
-    indices = range(len(ids))
-    parts = (indices[first : first + _SPANS_AT_ONCE] for first in indices[::_SPANS_AT_ONCE])
+    indices = range(len(ids))[-(kept or len(ids)) :]
+    parts = (indices[first : first + _SPANS_AT_ONCE] for first in range(0, len(indices), _SPANS_AT_ONCE))
     return "[" + ",".join(to_json([*map(span, part)])[1:-1] for part in parts) + "]"

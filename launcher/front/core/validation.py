@@ -102,7 +102,7 @@ def kept_tokens(parameters: Parameters, limits: Limits) -> int | None:
     if kept < 0:
         room = limits.max_total_tokens - (parameters.max_new_tokens or 1)
         return max(min(room, limits.max_input_tokens), 1)
-    return kept if kept <= limits.max_input_tokens else None  # then a prompt that it would cut is too long
+    return min(kept, limits.max_input_tokens)
 
 
 def _with_options(request: Request, options: Options) -> Request:

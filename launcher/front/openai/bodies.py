@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 from launcher.chat.conversation import Conversation
+from launcher.chat.errors import ToolError
 from launcher.chat.messages import Items, Message, Name, Part
 from launcher.chat.tools import Tool as OfferedTool
 from launcher.chat.tools import ToolOffer
 from launcher.chat.visible_text import VisibleText
-from launcher.front.core.bodies import Body, Count, Options, Prompt
-from launcher.front.core.sampled_body import SampledBody
-from launcher.front.openai.answer_formats import AnswerFormats, ResponseFormat
+from launcher.front.core.bodies import Body, Count, Grammar, Options, Prompt
+from launcher.front.openai.answer_formats import ResponseFormat
+from launcher.front.openai.shared_body import SharedBody
 from launcher.limits import (
     MAX_CHOICES,
     MAX_MESSAGES,
@@ -70,20 +71,16 @@ class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(default=False, description="Give the counts so far in every chunk.")
 
-    neutral = {"include_obfuscation": (False,)}
+    ignored = frozenset({"include_obfuscation"})
 
 
-class OpenAiBody(SampledBody, AnswerFormats):
+class OpenAiBody(SharedBody):
     max_tokens: Count | None = Field(default=None, description="By default, all that the slot has room for.")
-    stop: str | Items[str] = Field(default=[], description="The reply ends just before the first of these.")
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many choices to give for each prompt.")
     response_format: ResponseFormat | None = None
-    truncate_prompt_tokens: int | None = Field(
-        default=None, ge=-1, description="Keep only this many of the prompt's last tokens. -1: all that fit."
-    )
 
-    ignored = SampledBody.ignored | {"parallel_tool_calls"}
+    ignored = SharedBody.ignored | {"parallel_tool_calls", "store"}
     neutral = {
         "bad_words": ([],),
         "best_of": (1,),
@@ -95,37 +92,27 @@ class OpenAiBody(SampledBody, AnswerFormats):
         "return_token_ids": (False,),
         "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
-        "store": (False,),
         "truncation_side": ("left",),
         "use_beam_search": (False,),
     }
     advice = {
-        **SampledBody.advice,
+        **SharedBody.advice,
         "best_of": "use `n`",
+        "function_call": "use `tool_choice`",
         "functions": "use `tools`",
         "max_new_tokens": "use `max_tokens`",
         "reasoning": "use `reasoning_effort`",
     }
 
-    @model_validator(mode="after")
-    def _check_format_and_truncation(self) -> "OpenAiBody":
-        self.grammar_beside(self.response_format)
-        if self.truncate_prompt_tokens == 0:
-            raise ValueError("`truncate_prompt_tokens` must be strictly positive, or -1")
-        return self
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+    def answer_format(self) -> Grammar | None:
+        return self.grammar_beside(self.response_format)
 
     def visible_text(self) -> VisibleText:
         return VisibleText(self.stops, self.stop_token_ids, self.min_tokens)
 
     def parameters(self) -> Options:
         options = super().parameters()
-        options.max_new_tokens, options.stop, options.n = self.max_tokens, self.stops, self.n
-        options.grammar = self.grammar_beside(self.response_format)
-        options.kept_tokens = self.truncate_prompt_tokens
+        options.max_new_tokens, options.n = self.max_tokens, self.n
         return options
 
 
@@ -142,6 +129,7 @@ class CompletionBody(OpenAiBody):
     logprobs: Count | None = Field(default=None, description="Add logprobs, with so many alternatives.")
 
     neutral = {key: values for key, values in OpenAiBody.neutral.items() if key != "echo"}
+    neutral |= {"add_special_tokens": (True,)}
 
     @field_validator("prompt")
     @classmethod
@@ -198,6 +186,20 @@ class ChatBody(OpenAiBody):
     add_generation_prompt: bool | None = None
     reasoning_effort: Name | None = Field(default=None, description="For a chat template that reads it.")
 
+    ignored = OpenAiBody.ignored | {"web_search_options"}  # a hosted tool, which is left out
+    neutral = OpenAiBody.neutral | {
+        "add_special_tokens": (False,),  # the template has written them
+        "function_call": ("auto", "none"),
+        "functions": ([],),
+    }
+
+    @classmethod
+    def respelt(cls, document: dict[str, Any]) -> dict[str, Any]:
+        reasoning = document.get("reasoning")
+        if isinstance(reasoning, dict) and all(each is None for each in reasoning.values()):
+            del document["reasoning"]
+        return super().respelt(document)
+
     @field_validator("messages")
     @classmethod
     def _limit_past_calls(cls, messages: list[Message]) -> list[Message]:
@@ -231,7 +233,7 @@ class ChatBody(OpenAiBody):
         variables = self.chat_template_kwargs
         if self.add_generation_prompt is not None:
             variables = {**variables, "add_generation_prompt": self.add_generation_prompt}
-        grammar = self.grammar_beside(self.response_format)
+        grammar = self.answer_format()
         return Conversation(
             self.messages,
             self.continues,
@@ -255,6 +257,10 @@ class ChatBody(OpenAiBody):
         several = self.parallel_tool_calls if "parallel_tool_calls" in self.model_fields_set else None
         if isinstance(choice, SomeTools):
             names = {tool.function.name for tool in choice.allowed_tools.tools}
+            if not names and choice.allowed_tools.mode == "required":
+                raise ToolError(
+                    "`tool_choice` demands a call, but allows no tool: list one in `allowed_tools`"
+                )
             return ToolOffer.of(tools, choice.allowed_tools.mode, names, several)
         if choice in ("auto", "required", "none"):
             return ToolOffer.of(tools, str(choice), several=several)

@@ -11,6 +11,7 @@ from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
 from launcher.front.core.token_log import TokenLog
 from launcher.front.core.token_spans import token_spans
+from launcher.front.core.validation import kept_tokens
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.completions import envelope, reply_json, usage
 from launcher.front.openai.logprobs import chat_logprob
@@ -26,6 +27,8 @@ from launcher.front.openai.replies import (
 )
 from shard.types import Generation
 
+_EVENTS_AT_ONCE = 64  # bounds one write of a call that was held
+
 
 async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
@@ -37,7 +40,8 @@ async def chat_completions(service: Service, document: Document, reply: Reply) -
 async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
     prompt = await prompt_of(service, document, body.conversation(), service.model.adapter(body.model))
-    spans = await token_spans(service, document.caller, body.model, prompt, False, reply)
+    kept = kept_tokens(body.parameters(), service.limits)
+    spans = await token_spans(service, document.caller, body.model, prompt, False, reply, kept)
     await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(prompt)}}}')
 
 
@@ -107,13 +111,22 @@ class Chat:
             return {**head, "choices": [choice], "usage": counts}
 
         async def send(index: int, fresh: list[Piece]) -> None:
-            await reply.events([event(index, piece) for piece in fresh])
+            for start in range(0, len(fresh) or 1, _EVENTS_AT_ONCE):  # with none, the stream only begins
+                await reply.events([event(index, piece) for piece in fresh[start : start + _EVENTS_AT_ONCE]])
+
+        async def pulse() -> None:
+            going = [(index, each) for index, each in enumerate(answering.answers) if not each.finish_reason]
+            await reply.events(
+                [event(index, Piece("", [], None, tokens=each.tokens)) for index, each in going]
+            )
 
         reply.plan_stream(compute_headers(self._service, [answering.prompt]))
         async with answering.start():
+            reply.pulse = pulse
             await answering.follow(send)
         if options.include_usage:
             await reply.events([{**head, "choices": [], "usage": usage(answering.runs, self._body.n)}])
+        answering.check_told_calls()
 
     def _choice(self, index: int, choice: _Choice) -> ChatChoice:
         pieces = choice.pieces
@@ -141,7 +154,7 @@ class Chat:
         begun = self._calls_begun.setdefault(index, 0)
         if piece.is_thought:
             delta["reasoning_content"] = piece.text
-        elif piece.tool is None:
+        elif piece.tool is None or (piece.call == begun and not piece.text):  # or all that a cut call leaves
             delta["content"] = piece.text
         elif piece.call == begun:
             self._calls_begun[index] += 1

@@ -196,11 +196,29 @@ def test_a_system_message_adds_and_withdraws_tools():
     assert offered(user("Hi"), assistant(USE), user(RESULT), changes, tools=[WEATHER]) == ["clock"]
 
 
-@pytest.mark.parametrize("kind", CLIENT_TOOLS)
+@pytest.mark.parametrize("kind", [kind for kind in CLIENT_TOOLS if not kind.startswith("wait")])
 def test_anthropics_own_client_tools_get_a_schema(kind):
     [tool] = conversation(tools=[{"type": kind, "name": "own", "input_examples": [{"a": 1}]}]).offer.tools
     assert tool.name == "own" and "command" in tool.schema["properties"]
     assert tool.description == CLIENT_TOOLS[kind].description + '\nExample input: {"a":1}'
+
+
+def test_media_in_a_result_become_a_note():
+    pdf = {"type": "document", "title": "Map", "source": IMAGE["source"], "citations": {"enabled": True}}
+    mixed = {"type": "document", "source": {"type": "content", "content": [text("See"), IMAGE]}}
+    image, file = (
+        f"[{what} is left out here, because you can read only text.]" for what in ("An image", "A file")
+    )
+    result = turns(user("Hi"), assistant(USE), user({**RESULT, "content": [IMAGE, pdf, mixed]}))[-1]
+    assert result == ("tool", "\n\n".join([image, "Map", file, "See", image]))
+
+
+def test_the_model_is_told_of_a_running_call_and_may_wait_for_it():
+    wait = {"type": "wait_20261101", "name": "wait", "max_wait_seconds": 30}
+    chat = conversation(user("Hi"), assistant(USE), user({**RESULT, "status": "running"}), tools=[wait])
+    [tool] = chat.offer.tools
+    assert chat.messages[-1].text == "Still running: Sun"
+    assert [*tool.schema["properties"]] == ["timeout_seconds"] and "at most 30 seconds" in tool.description
 
 
 def edit(kind):
@@ -211,7 +229,13 @@ def edit(kind):
     ("messages", "fields", "words"),
     [
         ([user(IMAGE)], {}, "content of the type `image` is not supported"),
-        ([user({**RESULT, "content": [IMAGE]})], {}, "(in `messages.0.content.0.content.0`)"),
+        ([user({**RESULT, "content": [USE]})], {}, "(in `messages.0.content.0.content.0`)"),
+        (
+            [user("Hi"), assistant("{")],
+            {"output_config": {"format": {"type": "json_schema", "schema": CITY}}},
+            "the last message cannot be the assistant's",
+        ),
+        ([], {"tools": [CLOCK], "tool_choice": {"type": "any"}}, "deferred or withdrawn"),
         ([], {"system": [IMAGE]}, "`image` is not supported"),
         (
             [user({**DOCUMENT, "source": IMAGE["source"]})],

@@ -95,7 +95,7 @@ def statuses(path, *bodies):
 def keys_not_honoured(side):
     return {
         side.statuses("/generate", generate(temprature=0.5), {**generate(), "top_k": 1}),
-        side.statuses(CHATS, chat(store=True), chat(logit_bias=[1.0])),
+        side.statuses(CHATS, chat(bad_words=["ebb"]), chat(logit_bias=[1.0])),
         side.statuses(COMPLETIONS, complete(best_of=2)),
     }
 

@@ -11,7 +11,7 @@ import pytest
 from launcher.front.core import output_memory, service
 from launcher.front.core.reply_writer import Reply
 from shard.wire import codec
-from tests.support.fronts import events, from_address, metric, start_request
+from tests.support.fronts import from_address, metric, start_request
 from tests.support.http_cases import CHATS, COMPLETIONS, chat, complete
 from tests.support.shards import wait_until
 
@@ -143,7 +143,7 @@ def test_a_reply_that_would_not_fit_in_memory_is_refused_at_once(reusing_front, 
     huge = {"n": 128, "max_tokens": 2000, "ignore_eos": True, "stream": stream}
     for path, body in [(CHATS, chat(top_logprobs=5, **huge)), (COMPLETIONS, complete(logprobs=5, **huge))]:
         reply = client.post(path, json=body, timeout=10)
-        assert (events(reply)[0]["error"]["http_status_code"] if stream else reply.status_code) == 422
+        assert reply.status_code == 422
         assert "256000 tokens with 6 logprob(s) each" in reply.text
     assert not backend.calls
 

@@ -95,8 +95,26 @@ def test_keys_that_cannot_change_the_answer_do_not(model):
         "prompt_cache_retention": "24h",
         "service_tier": "priority",
         "store": False,
+        "max_tool_calls": 3,
+        "image": {},
     }
     assert (model.respond("q", **harmless).output_text, model.prompt) == ("q", bare)
+
+
+def test_a_messages_parts_are_lines(model):
+    model.respond("q", input=[{"role": "user", "content": user("one")["content"] + user("two")["content"]}])
+    assert model.prompt == "<user>one\ntwo</user><assistant>"
+
+
+def test_a_number_that_no_reply_could_repeat_is_refused(model):
+    def post(**fields):
+        content = json.dumps({"input": "Hi", "temperature": 0, **fields}).replace('"huge"', "1e999")
+        return model.client.post(RESPONSES, content=content, headers={"content-type": "application/json"})
+
+    for key, value in [("metadata", {"a": "huge"}), ("tools", [{**TOOL, "parameters": {"default": "huge"}}])]:
+        assert f"`{key}` holds a number that is too large" in post(**{key: value}).json()["error"]
+    model.reply = tagged("tool_search", query="huge").replace('"huge"', "1e999")
+    assert "cannot be read" in post(tools=[{"type": "tool_search", "execution": "client"}]).json()["error"]
 
 
 def test_codex_gets_its_call_as_the_only_item(model):
@@ -156,6 +174,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(model):
             {"input": [{"type": "custom_tool_call", "call_id": "a", "name": "a"}]},
             "`input.0.input` is required",
         ),
+        ({"input": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "`tool_calls` is not"),
+        ({"input": [{"role": "tool", "content": "a", "tool_call_id": "a"}]}, "`function_call_output`"),
         ({"input": [5]}, "`input.0` should be an object"),
         ({"input": [{"type": "reasoning"}]}, "`input` must hold a message"),
         ({"input": [{"role": "user", "content": "a"}] * 10_001}, "at most 10000 messages"),

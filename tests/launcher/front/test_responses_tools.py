@@ -49,8 +49,8 @@ KINDS = {  # the tool, the model's call, the item, the client's result, and what
         custom("patch", "lark", "start: /.+/"),
         ("patch", {"input": PATCH}),
         {"type": "custom_tool_call", "name": "patch", "input": PATCH},
-        {"output": [{"type": "input_text", "text": "See "}, {"type": "input_image", "image_url": "data:,"}]},
-        "See [An image is left out here, because you can read only text.]",
+        {"output": [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": "data:,"}]},
+        "See\n[An image is left out here, because you can read only text.]",
     ),
     "local_shell": (
         {"type": "local_shell"},
@@ -135,6 +135,14 @@ def test_what_we_wrap_a_tool_in_always_holds(model):
     for operation, more in [("delete_file", {}), ("create_file", {"diff": ""})]:
         [item] = model.respond(tagged("apply_patch", type=operation, path="a"), tools=tools).output
         assert gist(item)["operation"] == {"type": operation, "path": "a", **more}
+
+
+@pytest.mark.parametrize(
+    ("regex", "text"), [(r"\w{1,40}", "Tromsø"), ("(?i)yes|no", "NO"), ("[[:alpha:]]+", "abc")]
+)
+def test_a_regex_has_rusts_syntax(model, regex, text):
+    [item] = model.respond(tagged("say", input=text), tools=[custom("say", "regex", regex)]).output
+    assert item.input == text
 
 
 def test_the_model_is_shown_a_grammar_skills_and_each_namespaces_description(model):
@@ -231,6 +239,7 @@ def test_tool_choice_picks_the_tools(model):
 
 
 def test_tools_that_cannot_be_offered_are_refused(model):
+    indirect = [function("a", allowed_callers=["programmatic"])]
     many = [function(f"f{number}") for number in range(600)]
     for fields, words in [
         ({"tools": [{"type": "file_search"}], "tool_choice": "required"}, "the hosted tool `file_search`"),
@@ -240,19 +249,22 @@ def test_tools_that_cannot_be_offered_are_refused(model):
         ({"tools": [namespace("a", *many), namespace("b", *many)]}, "at most 1024 tools"),
         ({"tools": [namespace("a" * 600, function("b" * 600))]}, "at most 1024 characters"),
         ({"tools": [custom("a", "regex", "(")]}, "the tool a"),
+        ({"tools": [custom("a", "regex", "a" * 500_001)]}, "`regex` formats must have at most 500000"),
+        ({"tools": indirect, "tool_choice": "required"}, "may call none of the `tools`"),
+        ({"tools": indirect, "tool_choice": function("a")}, "add `direct` to its `allowed_callers`"),
     ]:
         assert words in model.refusal(**fields)
 
 
 def test_what_codex_relays_outside_a_call_is_the_users(model):
     content = [
-        {"type": "input_text", "text": "Task: "},
+        {"type": "input_text", "text": "Task:"},
         {"type": "encrypted_content", "encrypted_content": "Row"},
     ]
     message = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": content}
     model.respond("q", input=[message, {"type": "function_call_output", "name": "bell", "output": "Ding"}])
     assert model.prompt == (
-        "<user>From the agent /root to /root/a:\nTask: Row</user>"
+        "<user>From the agent /root to /root/a:\nTask:\nRow</user>"
         "<user>Result of a tool: Ding</user><assistant>"
     )
 

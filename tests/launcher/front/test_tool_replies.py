@@ -203,6 +203,12 @@ def test_a_bound_reply_may_be_in_the_models_own_format(front, template, script):
         assert answer_of(client, tools=[WEATHER], **fields)[1:] == ("", [ROME, ROME], "tool_calls")
 
 
+def test_a_call_cannot_be_demanded_of_no_allowed_tool(front):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": []}}
+    refusal = front(HERMES, "").post(CHATS, json=chat(tools=[WEATHER], tool_choice=choice))
+    assert "list one in `allowed_tools`" in refusal.json()["error"]
+
+
 def test_the_setting_overrides_the_templates_format(front):
     client = front(HERMES, '[weather(city="Rome")]', tool_call_format="pythonic")
     assert answer_of(client, tools=[WEATHER])[2] == [ROME]

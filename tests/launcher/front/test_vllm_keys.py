@@ -34,8 +34,29 @@ def test_keys_that_cannot_change_the_answer_are_accepted(front):
         "max_retries": 2,
         "guided_decoding_backend": "xgrammar",
         "structured_outputs": {"json": None, "disable_fallback": True},
+        "store": True,
+        "stream_options": {"include_obfuscation": True},
+    }
+    assert text(front, **harmless, add_special_tokens=True) == text(front)
+    harmless |= {
+        "add_special_tokens": False,
+        "function_call": "none",
+        "functions": [],
+        "reasoning": {"effort": None},
+        "web_search_options": {"search_context_size": "low"},
     }
     assert answer_of(front, max_tokens=6, **harmless) == answer_of(front, max_tokens=6)
+
+
+def test_their_other_values_are_refused(front):
+    assert front.post(COMPLETIONS, json=complete(add_special_tokens=False)).status_code == 422
+    for key, value in [
+        ("add_special_tokens", True),
+        ("function_call", {"name": "a"}),
+        ("functions", [{"name": "a"}]),
+        ("reasoning", {"effort": "low"}),
+    ]:
+        assert f"`{key}` is not supported" in front.post(CHATS, json=chat(**{key: value})).json()["error"]
 
 
 @pytest.mark.parametrize(
@@ -84,10 +105,17 @@ def test_a_prompt_keeps_its_last_tokens(front, tiny_model):
     assert text(front, truncate_prompt_tokens=10**6, echo=True) == text(front, echo=True)
 
 
-@pytest.mark.parametrize(("kept", "max_tokens", "tokens"), [(9, 1, 9), (-1, 1, 128), (-1, 200, 56)])
+@pytest.mark.parametrize(
+    ("kept", "max_tokens", "tokens"), [(9, 1, 9), (129, 1, 128), (-1, 1, 128), (-1, 200, 56)]
+)
 def test_a_long_chat_is_cut_to_what_was_asked_or_to_what_fits(front, kept, max_tokens, tokens):
     body = chat({"role": "user", "content": PROMPT * 100}, truncate_prompt_tokens=kept, max_tokens=max_tokens)
     assert front.post(CHATS, json=body).json()["usage"]["prompt_tokens"] == tokens
+    listed, whole = (
+        front.post("/chat_tokenize", json=each).json()["tokenize_response"]
+        for each in (body, {**body, "truncate_prompt_tokens": None})
+    )
+    assert listed == whole[-tokens:]
 
 
 def test_models_have_their_context_length(front):

@@ -1,19 +1,20 @@
 """The request body of /v1/responses, and the conversation that it means."""
 # ruff: noqa: RUF012 (these are pydantic models, which ruff cannot see from here)
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from launcher.chat.conversation import Conversation
 from launcher.chat.messages import Items
-from launcher.front.core.bodies import Body, Count, Options
-from launcher.front.core.sampled_body import SampledBody
-from launcher.front.openai.answer_formats import AnswerFormats, ResponseFormat
+from launcher.front.core.bodies import Body, Count, Grammar, Options
+from launcher.front.openai.answer_formats import ResponseFormat
 from launcher.front.openai.responses.history import History
 from launcher.front.openai.responses.input_items import STATELESS, Effort, InputItem
 from launcher.front.openai.responses.tool_kinds import ListedTools
 from launcher.front.openai.responses.toolbox import Choice, Toolbox
+from launcher.front.openai.shared_body import SharedBody
 from launcher.limits import MAX_MESSAGES, MAX_PAST_CALLS
 from shard.types import GrammarType
 
@@ -23,6 +24,9 @@ Included = Literal[
     "computer_call_output.output.image_url", "file_search_call.results", "message.input_image.image_url",
     "web_search_call.action.sources", "web_search_call.results",
 ]  # fmt: skip
+
+_ECHOED = ("metadata", "text", "tool_choice", "tools")
+_ABOUT_WHAT_IS_LEFT_OUT = {"image", "max_tool_calls"}  # the second counts the calls of hosted tools
 
 
 class TextOptions(Body):
@@ -40,13 +44,12 @@ class Reasoning(Effort):
     neutral = {"mode": ("standard",)}
 
 
-class ResponsesBody(SampledBody, AnswerFormats):
+class ResponsesBody(SharedBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hello", "max_output_tokens": 20}]})
 
     input: str | Annotated[Items[InputItem], Field(min_length=1, max_length=MAX_MESSAGES + MAX_PAST_CALLS)]
     instructions: str | None = None
     max_output_tokens: Annotated[Count, Field(gt=0)] | None = None
-    stop: str | Items[str] = Field(default=[], description="The reply ends just before the first of these.")
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     tools: ListedTools = []
@@ -57,13 +60,14 @@ class ResponsesBody(SampledBody, AnswerFormats):
     chat_template_kwargs: dict[str, Any] = Field(
         default={}, description="More variables for the chat template."
     )
-    truncate_prompt_tokens: int | None = Field(
-        default=None, ge=-1, description="Keep only this many of the prompt's last tokens. -1: all that fit."
-    )
     metadata: dict[str, Any] = {}
     client_metadata: dict[str, Any] = {}
 
-    ignored = SampledBody.ignored | {"access_programs", "storage_routing", "stream_options"}
+    ignored = (
+        SharedBody.ignored
+        | _ABOUT_WHAT_IS_LEFT_OUT
+        | {"access_programs", "storage_routing", "stream_options"}
+    )
     neutral = {
         "background": (False,),
         "context_management": ([],),
@@ -71,7 +75,7 @@ class ResponsesBody(SampledBody, AnswerFormats):
         "truncation": ("disabled",),
     }
     advice = {
-        **SampledBody.advice,
+        **SharedBody.advice,
         **dict.fromkeys(["background", "conversation", "previous_response_id", "store"], STATELESS),
         "max_tokens": "use `max_output_tokens`",
         "messages": "use `input`",
@@ -80,16 +84,17 @@ class ResponsesBody(SampledBody, AnswerFormats):
         "truncation": "shorten `input`, or use `truncate_prompt_tokens`",
     }
 
-    @model_validator(mode="after")
-    def _check_format_and_truncation(self) -> "ResponsesBody":
-        self.grammar_beside(self.text.format)
-        if self.truncate_prompt_tokens == 0:
-            raise ValueError("`truncate_prompt_tokens` must be strictly positive, or -1")
-        return self
+    @classmethod
+    def respelt(cls, document: dict[str, Any]) -> dict[str, Any]:
+        for key in _ECHOED:
+            try:
+                json.dumps(document.get(key), allow_nan=False)
+            except ValueError:
+                raise ValueError(f"`{key}` holds a number that is too large: keep it below 1e308") from None
+        return super().respelt(document)
 
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+    def answer_format(self) -> Grammar | None:
+        return self.grammar_beside(self.text.format)
 
     @property
     def has_logprobs(self) -> bool:
@@ -112,7 +117,7 @@ class ResponsesBody(SampledBody, AnswerFormats):
                 history.add(item)
         if self.reasoning.context == "current_turn":
             history.forget_earlier_thoughts()
-        grammar = self.grammar_beside(self.text.format)
+        grammar = self.answer_format()
         conversation = Conversation(
             history.messages(),
             variables=self.chat_template_kwargs,
@@ -127,8 +132,6 @@ class ResponsesBody(SampledBody, AnswerFormats):
 
     def parameters(self) -> Options:
         options = super().parameters()
-        options.max_new_tokens, options.stop = self.max_output_tokens, self.stops
-        options.grammar = self.grammar_beside(self.text.format)
-        options.kept_tokens = self.truncate_prompt_tokens
+        options.max_new_tokens = self.max_output_tokens
         options.details, options.top_n_tokens = self.has_logprobs, self.top_logprobs
         return options

@@ -7,13 +7,19 @@ from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, m
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.templates import Json
 from launcher.front.core.bodies import Body
+from launcher.front.core.media import FILE_NOTE, IMAGE_NOTE, SOUND_NOTE
 from launcher.front.openai.responses.tool_kinds import ListedTools
 from launcher.front.openai.responses.toolbox import Address
 
 STATELESS = "this server keeps no responses, so send the whole conversation in `input`"
 
 _TEXT_KINDS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
-_MEDIA = {"input_audio": "A sound", "input_file": "A file", "input_image": "An image"}
+_NOTES = {"input_audio": SOUND_NOTE, "input_file": FILE_NOTE, "input_image": IMAGE_NOTE}
+_ITEMS_FOR_CHAT_KEYS = {
+    "function_call": "function_call",
+    "tool_calls": "function_call",
+    "tool_call_id": "function_call_output",
+}
 
 
 class TextPart(Part):
@@ -35,23 +41,31 @@ class TextPart(Part):
 
 
 class RelayedPart(TextPart):
-    """From a tool or another agent. To refuse it would end the chat, as the client sends it every turn."""
+    """From a tool or another agent."""
 
     @classmethod
     def _text_in(cls, kind: str, part: Json) -> object:
-        if kind in _MEDIA:
-            return f"[{_MEDIA[kind]} is left out here, because you can read only text.]"
+        if kind in _NOTES:
+            return _NOTES[kind]
         # Codex labels so what our own call gave it, which we do not encrypt.
         return part.get(kind) if kind == "encrypted_content" else super()._text_in(kind, part)
 
 
 def text_of(content: str | list[TextPart] | list[RelayedPart]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+    return content if isinstance(content, str) else "\n".join(part.text for part in content if part.text)
 
 
 class MessageItem(Part):
     role: Name
     content: str | Items[TextPart]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_chat_keys(cls, item: object) -> object:
+        for key, kind in _ITEMS_FOR_CHAT_KEYS.items():
+            if isinstance(item, dict) and item.get(key):
+                raise ValueError(f"`{key}` is not supported in a message: use an item of the type `{kind}`")
+        return item
 
 
 class AgentMessage(Part):

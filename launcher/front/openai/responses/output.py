@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from launcher.chat.answers import Piece
 from launcher.chat.templates import Json
 from launcher.front.openai.replies import TokenLogprob
-from launcher.front.openai.responses.output_items import Item, Text, call_item
+from launcher.front.openai.responses.output_items import CustomCall, FunctionCall, Item, Text, call_item
 from launcher.front.openai.responses.toolbox import Address
 
 
@@ -15,11 +15,16 @@ class Output:
         self._addresses = addresses
         self._open: tuple[Piece, Item] | None = None  # with its first piece
 
+    @property
+    def is_streaming_a_call(self) -> bool:
+        """Calls of the other kinds are announced only once they are whole."""
+        return self._open is not None and isinstance(self._open[1], FunctionCall | CustomCall)
+
     def add(self, piece: Piece, logprobs: list[TokenLogprob]) -> Iterator[Json]:
         """The events that the piece causes."""
         if self._open and self._open[0].source != piece.source:
             yield from self._close(self._open[1], "completed")
-        is_empty = not (piece.text or logprobs)
+        is_empty = not (piece.text or (logprobs and piece.tool is None))
         if self._open is None:
             if is_empty and piece.finish_reason == "length":  # such as the start of a call, and no more
                 return

@@ -5,14 +5,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import cast
 
-from launcher.chat.errors import AnswerError
 from launcher.chat.templates import Json
-from launcher.front.core.answering import call_id
+from launcher.front.core.answering import arguments_of, call_id
 from launcher.front.openai.replies import TokenLogprob
 from launcher.front.openai.responses.toolbox import Address
-from launcher.json_reader import read_json
 
 _ESCAPE_LENGTH = len(r"\u0000")
 _DECODER = json.JSONDecoder(strict=False)
@@ -103,10 +100,7 @@ class Call(Item):
             self.whole["namespace"] = self._address.namespace
 
     def _arguments(self) -> Json:
-        try:
-            return cast(Json, read_json("".join(self._texts).encode())[0])
-        except ValueError as error:
-            raise AnswerError(f"the model's call of {self._address.name} cannot be read: {error}") from None
+        return arguments_of(self._address.name, "".join(self._texts))
 
 
 class FunctionCall(Call):

@@ -11,7 +11,7 @@ from launcher.chat.answers import Piece
 from launcher.chat.templates import Json
 from launcher.front.core.answering import Answering
 from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError, LongPromptError
+from launcher.front.core.errors import ApiError, CutCallError, LongPromptError
 from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.service import Service
@@ -49,7 +49,8 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
 
     def failure_event(error: ApiError) -> Json:
         code = "invalid_prompt" if error.status == 422 else "server_error"
-        if isinstance(error, LongPromptError) and body.is_from_codex:
+        is_full = isinstance(error, LongPromptError) or (isinstance(error, CutCallError) and error.is_full)
+        if is_full and body.is_from_codex:
             code = "context_length_exceeded"
         failed = {**response, "status": "failed", "error": {"code": code, "message": str(error)}}
         return numbered({"type": "response.failed", "response": failed})
@@ -59,6 +60,7 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
             numbered({"type": f"response.{at}", "response": response}) for at in ("created", "in_progress")
         ]
         reply.plan_named_stream(compute_headers(service, [answering.prompt]), opening, failure_event)
+        reply.pulse = lambda: announce([{"type": "response.in_progress", "response": response}])
     try:
         async with answering.start():
             await answering.follow(tell)
@@ -67,11 +69,14 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
             await announce([])
         raise
 
-    [answer] = answering.answers
+    [answer], reply.pulse = answering.answers, None
     is_cut = answer.finish_reason == "length"
     for event in output.end(is_cut, answer.whole_calls):  # each may repeat all the logprobs
         await announce([event])
-    response["status"], response["usage"] = "incomplete" if is_cut else "completed", _usage(answering)
+    response["usage"] = _usage(answering)
+    if body.stream and output.is_streaming_a_call:
+        answering.check_told_calls()
+    response["status"] = "incomplete" if is_cut else "completed"
     response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
     if body.stream:
         await announce([{"type": f"response.{response['status']}", "response": response}])

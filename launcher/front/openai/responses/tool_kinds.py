@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
+from launcher.chat.errors import ToolError
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.templates import Json
 from launcher.chat.tools import Tool
 from launcher.front.core.bodies import Body
 from launcher.front.openai.bodies import Function, FunctionName
+from launcher.front.openai.responses.rust_patterns import schema_pattern
 from launcher.limits import MAX_TOOLS
 
 _HOSTED = (
@@ -85,14 +87,24 @@ class CustomTool(FunctionName, ClientTool):
     def own_name(self) -> str:
         return self.name
 
+    @property
+    def regex(self) -> str | None:
+        grammar = self.format
+        return grammar.definition if isinstance(grammar, InputGrammar) and grammar.syntax == "regex" else None
+
     def as_function(self) -> Tool:
+        """Raises ToolError."""
         text = _about(_TEXT, "The whole input. The tool gets just this text, with no JSON around it.")
         description = self.description or ""
-        if isinstance(grammar := self.format, InputGrammar):
-            if grammar.syntax == "regex":
-                text["pattern"] = f"^(?:{grammar.definition})$"
-            else:  # a grammar cannot hold a string that is escaped inside another
-                description += f"\n\n`input` must fit this Lark grammar:\n{grammar.definition}"
+        if self.regex is not None:
+            try:
+                text["pattern"] = schema_pattern(self.regex)
+            except ValueError as error:
+                raise ToolError(f"in the `regex` of the tool {self.name}, {error}") from None
+        elif isinstance(
+            self.format, InputGrammar
+        ):  # a grammar cannot hold a string that is escaped inside another
+            description += f"\n\n`input` must fit this Lark grammar:\n{self.format.definition}"
         return Tool(self.name, description.strip(), _object({"input": text}), strict=True)
 
 

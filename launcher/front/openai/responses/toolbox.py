@@ -12,12 +12,14 @@ from launcher.chat.tools import Tool, ToolOffer
 from launcher.front.core.bodies import Body
 from launcher.front.openai.responses.tool_kinds import (
     ClientTool,
+    CustomTool,
     HostedTool,
     ListedTool,
     Namespace,
     is_hosted,
 )
 from launcher.limits import MAX_NAME_CHARACTERS, MAX_TOOLS
+from shard.limits import MAX_GRAMMAR_CHARACTERS
 
 _DEFAULT_NAMESPACE = "functions"  # where OpenAI's models find the tools that have none
 
@@ -82,6 +84,7 @@ class Toolbox:
         self._entries: dict[Address, _Entry] = {}
         self._clashes: Counter[str] = Counter()
         self._hosted: set[str] = set()
+        self._indirect: set[str] = set()  # the names of the tools that only a hosted program may call
         for address, entry in self._flattened(listed):
             if address in self._entries:
                 raise ToolError(f"each tool needs a name of its own, and two are named {address.name}")
@@ -122,7 +125,22 @@ class Toolbox:
                 f"`tool_choice` demands the hosted tool `{min(hosted)}`, and this server runs no tools: "
                 "offer one that the client runs, such as a `function`"
             )
+        if mode == "required" and not chosen and (self._entries or self._indirect):
+            raise ToolError(
+                "`tool_choice` demands a call, but the model may call none of the `tools`: "
+                "allow one that has no `defer_loading`, and has `direct` among any `allowed_callers`"
+            )
+        self._check_regexes(chosen)
         return ToolOffer.of([*self._functions(chosen)], mode, several=several)
+
+    def _check_regexes(self, chosen: set[Address]) -> None:
+        """Before they are translated, which makes them longer."""
+        tools = (self._entries[address].tool for address in chosen)
+        size = sum(len(tool.regex or "") for tool in tools if isinstance(tool, CustomTool))
+        if size > MAX_GRAMMAR_CHARACTERS:
+            raise ToolError(
+                f"the `regex` formats must have at most {MAX_GRAMMAR_CHARACTERS} characters, not {size}"
+            )
 
     def _flattened(self, tools: Iterable[ListedTool]) -> Iterator[tuple[Address, _Entry]]:
         for listed in tools:
@@ -134,6 +152,8 @@ class Toolbox:
                 if tool.is_direct:
                     address = Address(tool.type, tool.own_name, group.name if group else None)
                     yield address, _Entry(tool, group, bool(tool.defer_loading))
+                else:
+                    self._indirect.add(tool.own_name)
 
     def _add(self, address: Address, entry: _Entry) -> None:
         self._entries[address] = entry
@@ -167,6 +187,8 @@ class Toolbox:
                 chosen.update(found)
             elif is_hosted(asked.kind) or asked.kind in self._hosted:
                 hosted.add(asked.kind)
+            elif asked.name in self._indirect:
+                raise ToolError(f"`tool_choice` names {asked.name}: add `direct` to its `allowed_callers`")
             else:
                 raise ToolError(f"`tool_choice` names the `{asked.kind}` tool {asked.name}, not in `tools`")
         return chosen, hosted

@@ -135,6 +135,10 @@ class Sampling:
     frames: tuple[Frame, ...] = ()  # the output takes one of these forms; with none, it is the grammar's
 
     @property
+    def has_grammar(self) -> bool:
+        return bool(self.grammar or self.frames)
+
+    @property
     def is_random(self) -> bool:
         warped = self.temperature != 1 or self.top_k != 0 or self.top_p < 1 or self.typical_p < 1
         return self.do_sample or warped or self.min_p > 0

@@ -52,11 +52,12 @@ class Answer:
         self._waiting: deque[tuple[str, bool]] = deque()  # texts that `_whole` holds, and if they are special
         self._unreported: list[Generation] = []
         self._latest = Piece("", [], None)
+        self._calls_given = 0  # a stop string may come before a call, in the same token
 
     @property
     def whole_calls(self) -> int:
         """Any further one is unfinished."""
-        return self._reader.calls.whole
+        return min(self._reader.calls.whole, self._calls_given)
 
     @property
     def stop_string(self) -> str | None:
@@ -82,6 +83,7 @@ class Answer:
             if call is None and not is_thought:
                 pieces.append(Piece(self._content.cut(text), [], None))
             elif not self._content.stop:
+                self._calls_given = self._calls_given if call is None else call + 1
                 tool = None if call is None else self._reader.calls.names[call]
                 pieces += [
                     Piece(self._content.release(), [], None),
@@ -128,7 +130,7 @@ class Answer:
         if reason and reader.has_lost_a_call:
             return "length"
         has_all_calls = reason == "stop" or (reason and offer and not offer.allows_several)
-        return "tool_calls" if has_all_calls and self.whole_calls and not self._content.stop else reason
+        return "tool_calls" if has_all_calls and self.whole_calls else reason
 
     def _report(self, pieces: list[Piece]) -> list[Piece]:
         """Each token goes with one piece. One that shows nothing yet may wait for the next piece."""

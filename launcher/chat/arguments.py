@@ -22,6 +22,7 @@ _IN_JSON_STRING = regex.compile(r'["\\]')
 _ONE = regex.compile(r"(?s:.)")
 _SCALAR = regex.compile(f"{NUMBER}|true|false|null|True|False|None")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_CLOSERS = {"[": "]", "{": "}", "(": ")"}
 _NAME = regex.compile(f"({BARE_NAME}){WHITE}:")
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = regex.compile(
@@ -80,7 +81,7 @@ def _unescaped(escape: str, quote: str) -> str:
 class _Transcriber:
     def __init__(self, unread: Unread, notation: Notation, write: Write) -> None:
         self._unread, self._notation, self._write = unread, notation, write
-        self._opening_quote = compiled(exact(notation.quote).pattern or "[\"']")
+        self._opening_quote = compiled(exact(notation.quote).pattern or "'{3}|\"{3}|[\"']")
 
     def pairs(self, pairs: Pairs, kinds: Callable[[], Kinds]) -> Reading[None]:
         closing = compiled(pairs.closing)
@@ -98,31 +99,33 @@ class _Transcriber:
     def value(self) -> Reading[None]:
         """Any depth of it, and so with no recursion."""
         closers: list[str] = []
-        comma, needs_name = "", False
+        comma, needs_name, has_value = "", False, False
         while True:
             yield from self._unread.match(_SPACE)
             sign = yield from self._next()
-            if closers and sign == ",":
-                self._unread.take(1)
-                comma, needs_name = ", ", closers[-1] == "}"
-                continue
-            if closers and sign == closers[-1]:
-                self._write(self._unread.take(1))  # with no comma before it, as Python allows one
-                comma, needs_name = "", False
+            if closers and sign == closers[-1]:  # with no comma before it, as Python allows one
+                self._write(self._unread.take(1).replace(")", "]"))
+                comma, needs_name, has_value = "", False, True
                 closers.pop()
+            elif has_value:
+                if self._unread.take(1) != ",":
+                    raise MalformedError
+                comma, needs_name, has_value = ", ", closers[-1] == "}", False
             else:
                 self._write(comma)
                 comma = ""
                 if needs_name:
                     needs_name = False
                     yield from self._name()
-                elif sign in "[{":
-                    self._write(self._unread.take(1))
-                    closers.append("]" if sign == "[" else "}")
+                elif sign in _CLOSERS:
+                    self._write(self._unread.take(1).replace("(", "["))
+                    closers.append(_CLOSERS[sign])
                     needs_name = sign == "{"
-                elif not (yield from self._string()):
-                    scalar = (yield from self._expect(_SCALAR))[0]
-                    self._write(_CONSTANTS.get(scalar, scalar))
+                else:
+                    has_value = True
+                    if not (yield from self._string()):
+                        scalar = (yield from self._expect(_SCALAR))[0]
+                        self._write(_CONSTANTS.get(scalar, scalar))
             if not closers:
                 return
 
@@ -158,12 +161,12 @@ class _Transcriber:
 
     def _with_escapes(self, quote: str) -> Reading[None]:
         # LFM2's template does not escape an apostrophe, and no string of Python's ends before a letter.
-        event, apostrophe = compiled(rf"[\\{quote}]"), compiled("'[A-Za-z]")
+        event, apostrophe = compiled(rf"\\|{quote}"), compiled("'[A-Za-z]" if quote == "'" else "(?!)")
         while (yield from self._unread.until(event, self._write_text)):
             if inside := (yield from self._unread.match(apostrophe)):
                 self._write_text(inside[0])
-            elif (yield from self._next()) == quote:
-                self._unread.take(1)
+            elif (yield from self._next()) == quote[0]:
+                self._unread.take(len(quote))
                 return
             else:
                 self._write_text(_unescaped((yield from self._expect(_ESCAPE))[0], quote))
@@ -195,6 +198,9 @@ class _Transcriber:
         if "string" not in kinds or any(
             compiled(LOOKS_LIKE[kind]).fullmatch(text) for kind in kinds - {"string"}
         ):
+            with suppress(ValueError, RecursionError):  # most are JSON, which this reads far faster
+                json.loads(text, parse_int=float, parse_constant=int)
+                return text.strip()
             whole, parts = Unread(), list[str]()
             whole.add(text)
             whole.has_ended = True

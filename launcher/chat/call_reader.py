@@ -23,6 +23,13 @@ class FullError(Exception):
     """The model has begun a second call, and may make only one."""
 
 
+def _require_json(text: str) -> None:
+    try:
+        json.loads(text, parse_int=float)
+    except (ValueError, RecursionError):
+        raise MalformedError from None
+
+
 class CallReader:
     def __init__(
         self,
@@ -36,8 +43,10 @@ class CallReader:
         self.names: list[str] = []  # of the calls that have begun
         self.whole = 0
         self.may_wait = False  # for another process, once it is given more text
+        self.is_unheld = False  # the grammar may have read the reply otherwise, so each call is checked
         self._unread, self._conversation, self._calls, self._demands = unread, conversation, calls, demands
         self._give = give
+        self._has_room = True  # for a further call
 
     @property
     def start(self) -> Mark:
@@ -49,15 +58,11 @@ class CallReader:
     def _is_tagged_json(self) -> bool:
         return self._calls.is_json and not compiled(self._calls.opening.pattern).fullmatch("")
 
-    def group(self, is_at_start: bool, is_loose: bool = False) -> Reading[bool]:
-        """False, with nothing taken, if there is none. A call is loose if no grammar has held it."""
+    def group(self, is_at_start: bool) -> Reading[bool]:
+        """False, with nothing taken, if there is none."""
         calls, unread, count = self._calls, self._unread, self.whole
         opening = calls.first_opening if is_at_start else calls.opening
-        while True:
-            if is_loose or not (yield from self._usual_call(opening)):
-                if not (calls.is_json and (yield from self._loose_call(opening))):
-                    break
-                is_loose = True  # the grammar took that one for words, and so it will the next
+        while (yield from self._call(opening)):
             opening = calls.link
         is_unfinished = unread.has_ended and unread.may_become(calls.reading(opening, calls.head))
         if is_unfinished and unread.is_cut and self._has_begun(unread.rest):
@@ -75,12 +80,12 @@ class CallReader:
         found = self._calls.is_json and (yield from self._object_start(self._calls.first_opening))
         if not (found and _JSON_START.match(found[0])):
             return (yield from self.group(is_at_start=True))
-        self.may_wait = True
+        self.may_wait = self.is_unheld = True
         text, start = (yield from unread.look_to_the_end()), unread.offset
         given: list[tuple[int, str]] = []
         self._give = lambda *part: given.append(part)
         try:
-            if not (yield from self.group(is_at_start=True, is_loose=True)) or unread.rest.strip():
+            if not (yield from self.group(is_at_start=True)) or unread.rest.strip():
                 unread.put_back(text[: unread.offset - start])
                 self.names, self.whole, given = [], 0, []
         finally:
@@ -93,21 +98,34 @@ class CallReader:
         tag = compiled(self._calls.opening.pattern).search(head)
         return '"name"' in head or (tag is not None and len(tag[0].strip()) >= _SHORTEST_TAG)
 
-    def _check_room(self) -> None:
-        if self.names and not (self._conversation.offer and self._conversation.offer.allows_several):
+    def _check_room(self, start: str) -> None:
+        """For a call whose text starts so. Told to write only a call, a weak model writes it on and on."""
+        offer = self._conversation.offer
+        assert offer, "only a tool that is offered is called"
+        if not self.names:
+            is_told = self._calls.lists_several and not offer.is_optional and not offer.asks_for_several
+            self._has_room = offer.allows_several and (not is_told or "[" in start.partition("{")[0])
+        elif not self._has_room:
             raise FullError
+
+    def _call(self, opening: Mark) -> Reading[bool]:
+        is_json = self._calls.is_json
+        if not (is_json and self.is_unheld) and (yield from self._usual_call(opening)):
+            return True
+        return is_json and (yield from self._loose_call(opening))
 
     def _usual_call(self, opening: Mark) -> Reading[bool]:
         found = yield from self._unread.peek(self._calls.reading(opening, self._calls.head))
         if not (found and (demand := self._demands.get(found["name"]))):
             return False
-        self._check_room()
+        self._check_room(found[0])
         self._unread.take(len(found[0]))
-        if demand.is_loosened:
+        if demand.is_loosened or self.is_unheld:
             parts: list[str] = []
             self.may_wait = True
             yield from self._arguments(demand, parts.append)
-            return self._accept(demand, "".join(parts))
+            _require_json("".join(parts))
+            return self._accept(demand, "".join(parts), is_owed=True)
         self.names.append(demand.tool.name)
         yield from self._arguments(demand, lambda text: self._give(self.whole, text))
         self.whole += 1
@@ -126,13 +144,13 @@ class CallReader:
         if not (found := (yield from self._object_start(opening))):
             return False
         lead, parts = unread.take(found.start("object") - found.start()), list[str]()
-        self.may_wait = True
+        self.may_wait = self.is_unheld = True
         try:
             yield from read_json_object(unread, parts.append)
             name, arguments = call_in("".join(parts))
             if name in self._demands:
-                self._check_room()
-                if self._accept(self._demands[name], arguments):
+                self._check_room(lead)
+                if self._accept(self._demands[name], arguments, self._conversation.needs_a_call):
                     unread.put_back("}")  # which is the tail of a usual call
                     return True
         except Ended:
@@ -144,11 +162,12 @@ class CallReader:
         unread.put_back(lead + "".join(parts))
         return False
 
-    def _accept(self, demand: Demand, arguments: str) -> bool:
+    def _accept(self, demand: Demand, arguments: str, is_owed: bool) -> bool:
+        """One that does not fit is left to the words, unless it is owed."""
         fault = "" if demand.enforced is None else demand.fault(arguments)
-        if fault and self._conversation.needs_a_call:
+        if fault and is_owed:
             raise AnswerError(
-                f"the model's call of {json.dumps(demand.tool.name)} breaks a rule that no grammar can "
+                f"the model's call of {json.dumps(demand.tool.name)} breaks a rule that no grammar could "
                 f"enforce: {fault}. Send the request again, or take that rule out"
             )
         self.may_wait = False

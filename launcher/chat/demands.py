@@ -3,7 +3,10 @@
 import json
 import re
 import threading
+from collections.abc import Iterator
 from functools import cached_property, partial
+
+import regex
 
 from launcher.chat.errors import AnswerError, ToolError
 from launcher.chat.templates import Json
@@ -67,17 +70,31 @@ def _fault(schema_json: str, arguments: str) -> str:
     import jsonschema  # only the worker needs these
     import referencing
 
+    def check_pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Exception]:
+        if isinstance(value, str) and not regex.search(_as_in_python(pattern), value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
     formats = jsonschema.FormatChecker(())
     for name in FORMATS:
         formats.checks(name)(partial(_has_format, name))
     try:
         schema = simplify(json.loads(schema_json))
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        kind = jsonschema.validators.extend(kind, {"pattern": check_pattern})
         validator = kind(schema, format_checker=formats, registry=referencing.Registry())  # fetches nothing
         error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(arguments)))
     except Exception as cause:  # a client's schema can break the validator in any way
         return f"its schema cannot be checked: {cause!s:.200}"
     return f"at {error.json_path:.200}, {error.message:.200}" if error else ""
+
+
+def _as_in_python(pattern: str) -> str:
+    """Of what grammars take beyond `re`, the `regex` package lacks only code points in braces."""
+    return re.sub(
+        r"\\(?:[xu]\{([0-9a-fA-F]{1,6})\}|.)",
+        lambda each: rf"\U{each[1]:0>8}" if each[1] else each[0],
+        pattern,
+    )
 
 
 def _has_format(name: str, value: object) -> bool:

@@ -90,7 +90,7 @@ class Frames:
                 pattern = f"(?:{'|'.join(exact(name).pattern for name in names)})"
             yield f"hole{place}", pattern
 
-    def _thought(self, rules: _Rules, then: str = "reply") -> str:
+    def _thought(self, rules: _Rules, then: str) -> str:
         """Follows its opening. The model may end there."""
         rules.add("thinking", "TEXT?", f"{rules.later(exact(self._thinking.marks.closing))} {then}")
         return "thinking"
@@ -113,11 +113,13 @@ class Frames:
             if not calls.is_only_at_start:
                 anywhere.append(f"{rules.later(calls.opening, calls.head, names=names)} {hole} more")
             linked.append(f"{rules.at_once(calls.link, calls.head, names=names)} {hole} more")
-        rules.add("reply", "words", *first)
+        thinking, thought = self._thinking, self._thought(rules, "anew")
+        rules.add("reply", "words" if thinking.phase is Phase.ANSWERING else "anew")
+        rules.add("anew", "words", f"{rules.at_once('~', thinking.marks.opening)} {thought}", *first)
         rules.add("more", "words", *linked)
-        rules.add(
-            "words", "TEXT?", f"{rules.later(self._thinking.marks.opening)} {self._thought(rules)}", *anywhere
-        )
+        if thinking.may_interrupt:
+            anywhere.append(f"{rules.later(thinking.marks.opening)} {thought}")
+        rules.add("words", "TEXT?", *anywhere)
         return rules.text()
 
     def _only_calls(self, is_guide: bool) -> str:

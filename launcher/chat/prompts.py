@@ -7,6 +7,7 @@ mark in each message. If one is missing, the next layout is tried, from the chat
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
@@ -25,6 +26,7 @@ from launcher.chat.tools import Tool, ToolOffer
 Step = Callable[[Chat], Chat]
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_EFFORTS = {"none": 0, "no_think": -1, "minimal": 5, "low": 6, "medium": 7, "high": 8, "xhigh": 9, "max": 10}
 
 
 class Prompt(NamedTuple):
@@ -39,13 +41,14 @@ class _Layout:
     calls: CallFormat = PLAIN
     lists_tools: bool = False  # the template does, in its own way
     instructs: bool = False  # and says how to call them, unless the model knows
+    tidies: bool = False  # their schemas, over which the template would stumble
 
     def render(self, conversation: Conversation) -> str:
         """Raises the template's error, or one that names what the template left out."""
         chat = conversation.messages
         for step in self.steps:
             chat = step(chat)
-        tools, marks = conversation.offer.listing() if conversation.offer else None, _Marks()
+        tools, marks = conversation.offer.listing(self.tidies) if conversation.offer else None, _Marks()
         marked = marks.in_tools(tools) if tools and self.lists_tools else tools
         marks.check(self._render(conversation, marks.in_chat(chat), marked))
         return self._render(conversation, chat, tools)
@@ -67,7 +70,19 @@ def _thinking_variables(conversation: Conversation, template: ChatTemplate) -> J
     switches = (
         {} if thinks is None else {name: thinks for name in _THINKING_SWITCHES if name in template.names}
     )
-    return switches if effort is None else {**switches, "reasoning_effort": effort}
+    return switches if effort is None else {**switches, "reasoning_effort": _nearest_effort(template, effort)}
+
+
+@lru_cache(maxsize=64)
+def _nearest_effort(template: ChatTemplate, effort: str) -> str:
+    """Clients choose from all the levels, and many a template refuses some of them."""
+    if effort not in _EFFORTS or "reasoning_effort" not in template.names:
+        return effort
+    for level in sorted(_EFFORTS, key=lambda each: (abs(_EFFORTS[each] - _EFFORTS[effort]), -_EFFORTS[each])):
+        with suppress(TemplateError):
+            template.render([said("user", "Probe")], {"reasoning_effort": level})
+            return level
+    return effort
 
 
 class _Marks:
@@ -146,16 +161,26 @@ def _layouts(
         ):
             is_own = own is not None and own.notation == used.notation and own.head == used.head
             listing = _Layout(template, (), used, lists_tools=True, instructs=is_own)
-            if written and is_own:
-                yield listing
-                yield replace(listing, steps=(steps := _native_steps(listing)))
-                yield replace(listing, steps=(*steps, layouts.with_questions_in_results))
-            else:
-                yield replace(listing, steps=(partial(layouts.with_calls_in_words, used),))
-            yield from _in_words(listing)
+            for each in (listing, replace(listing, tidies=True))[: 1 + bool(tools)]:
+                if written and is_own:
+                    yield from _as_written(each)
+                else:
+                    yield replace(each, steps=(partial(layouts.with_calls_in_words, used),))
+                yield from _in_words(each)
+            calls = used
         elif template.shows_calls and not tools and not chosen:
             yield _Layout(template)
-    yield from _in_words(_Layout(templates.choose(with_tools=False), (), calls))
+    plain = _Layout(templates.choose(with_tools=False), (), calls)
+    if plain.template.shows_calls and any(each.thought and each.tool_calls for each in conversation.messages):
+        # A result in the user's turn would make the template drop the thinking before it.
+        yield replace(plain, steps=(partial(layouts.with_calls_in_words, calls),))
+    yield from _in_words(plain)
+
+
+def _as_written(layout: _Layout) -> Iterator[_Layout]:
+    yield layout
+    yield replace(layout, steps=(steps := _native_steps(layout)))
+    yield replace(layout, steps=(*steps, layouts.with_questions_in_results))
 
 
 def _in_words(layout: _Layout) -> Iterator[_Layout]:
@@ -192,8 +217,9 @@ def _try(layout: _Layout, chat: Chat) -> str:
 @lru_cache(maxsize=8)
 def _format_written(template: ChatTemplate) -> CallFormat | None:
     """The format in which the template writes a call, if it also lists tools and shows results."""
-    text = _try(_Layout(template, lists_tools=True, instructs=True), _probe_exchange(1, None))
-    return format_of_call(text, "probe") if template.shows_tools else None
+    layout, exchange = _Layout(template, lists_tools=True, instructs=True), _probe_exchange(1, None)
+    text, prompt = _try(layout, exchange), _try(layout, exchange[:1])
+    return format_of_call(text, "probe", prompt) if prompt and template.shows_tools else None
 
 
 @lru_cache(maxsize=8)

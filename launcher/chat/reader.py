@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 class _Trimmed:
-    """Passes on a text. White space waits until more follows it, and is dropped at the start."""
+    """Passes on a text. White space waits until more follows it. At the start only an indent is kept."""
 
     def __init__(self, has_begun: bool) -> None:
         self.has_begun = has_begun
@@ -34,13 +34,20 @@ class _Trimmed:
 
     def add(self, text: str) -> str:
         if not (kept := text.rstrip()):
-            self._held += [text] * self.has_begun
+            self._held.append(text)
             return ""
-        whole = self.release() + kept if self.has_begun else kept.lstrip()
+        whole = self._joined() + kept
+        if not self.has_begun:
+            words = whole.lstrip()
+            _, line_break, indent = whole[: -len(words)].rpartition("\n")
+            whole = indent * bool(line_break) + words
         self.has_begun, self._held = True, [text[len(kept) :]]
         return whole
 
     def release(self) -> str:
+        return self._joined() if self.has_begun else ""
+
+    def _joined(self) -> str:
         held, self._held = self._held, []
         return "".join(held)
 
@@ -57,6 +64,7 @@ class Reader:
 
         self._conversation, self._thinking, self._format = conversation, thinking, calls
         self._has_tools = bool(demands)
+        self._next_thought = compiled(mark("~", thinking.marks.opening).pattern)
         self._parts: list[tuple[list[str], bool, int | None]] = []
         self._thought = _Trimmed(has_begun=bool(conversation.continued.strip()))
         self._words = _Trimmed(has_begun=not (thinking.is_separated and thinking.phase is Phase.ENDED))
@@ -85,7 +93,9 @@ class Reader:
         self._give(text, call=call)
 
     def _say(self, taken: str) -> None:
-        text = self._unread.without_special_tokens(taken)
+        self._quote(self._unread.without_special_tokens(taken))
+
+    def _quote(self, text: str) -> None:
         self._has_words |= bool(text.strip())
         self._give(self._words.add(text))
         if not self._has_tools:  # only a call would drop the white space before it
@@ -113,9 +123,9 @@ class Reader:
         """Up to the closing mark. Thinking that is not separated stays among the words, with its marks."""
         unread, closing = self._unread, self._thinking.marks.closing
         if not is_separated:
-            self._say(opening)
+            self._quote(opening)
             yield from unread.until(compiled(exact(closing).pattern), self._say)
-            return self._say(unread.take(len(closing)))
+            return self._quote(unread.take(len(closing)))
         self.is_thinking = True
         if not (yield from unread.until(compiled(exact(closing).pattern), self._reflect)):
             self._reflect(unread.take(len(closing)))
@@ -126,9 +136,13 @@ class Reader:
         return None
 
     def _open_thoughts(self) -> Reading[None]:
-        opening = compiled(mark("~", self._thinking.marks.opening).pattern)
-        while found := (yield from self._unread.match(opening)):
-            yield from self._think(found[0], is_separated=True)
+        while found := (yield from self._unread.match(self._next_thought)):
+            yield from self._think(found[0], self._is_set_apart)
+
+    @property
+    def _is_set_apart(self) -> bool:
+        """Whether a thought that starts here is. After words, marks that are ordinary text may be quoted."""
+        return self._thinking.is_separated and (self._thinking.may_interrupt or not self._has_words)
 
     def _bound(self) -> Reading[None]:
         """A reply that is only calls, or only an answer in the client's format."""
@@ -140,7 +154,8 @@ class Reader:
                 raise Ended
         elif not (self._has_tools and (yield from self.calls.all_or_none())):
             if thinking.marks.before_words and not self._has_words:
-                yield from unread.match(compiled(thinking.marks.before_words.pattern))
+                if not (yield from unread.match(compiled(thinking.marks.before_words.pattern))):
+                    return  # it was cut in that mark
             elif self._conversation.answer.is_exact:
                 if thinking.is_separated and not self._has_words:
                     yield from unread.match(_GAP)
@@ -152,24 +167,33 @@ class Reader:
     def _free(self) -> Reading[None]:
         unread, thinking, marks = self._unread, self._thinking, self._thinking.marks
         silent = [each for each in (marks.before_words, exact(marks.after_words)) if each]
-        events = [*silent, *[marks.opening] * (self._has_tools or thinking.may_interrupt)]
+        # In the midst of words, an opening that is ordinary text counts only at the start of a line.
+        opening = marks.opening if thinking.may_interrupt else mark(exact("\n"), marks.opening)
+        thinks_later = thinking.may_interrupt or (thinking.is_known and self._has_tools)
+        events = [*silent, *[opening] * thinks_later, *[marks.header] * bool(marks.header)]
         events += [self.calls.start] * (self._has_tools and not self._format.is_only_at_start)
         event = self._format.reading(either(*events)) if events else NOTHING
-        yield from self._after_thinking()
+        if thinking.phase is not Phase.ANSWERING:
+            yield from self._after_thinking()
         while (yield from unread.until(event, self._say)):
             if silent and (yield from unread.match(compiled(either(*silent).pattern))):
                 continue
-            if found := (yield from unread.match(compiled(marks.opening.pattern))):
-                yield from self._think(found[0], thinking.is_separated and thinking.may_interrupt)
+            if thinks_later and (found := (yield from unread.match(compiled(opening.pattern)))):
+                self.calls.is_unheld |= not thinking.may_interrupt  # the grammar took that for words
+                yield from self._think(found[0], self._is_set_apart)
                 yield from self._after_thinking()
-            elif not (yield from self._calls(is_at_start=False)):
+            elif not (yield from self._calls(is_at_start=False)) and not (
+                marks.header and (yield from unread.match(compiled(marks.header.pattern)))
+            ):
                 self._say(unread.take(1))
-        if not (yield from self._calls(is_at_start=False)):  # what is left is at most the start of a mark
+        # What is left is at most the start of a mark.
+        is_header = marks.header and unread.is_cut and unread.may_become(compiled(marks.header.pattern))
+        if not (yield from self._calls(is_at_start=False)) and not is_header:
             self._say(unread.take(len(unread.rest)))
 
     def _after_thinking(self) -> Reading[None]:
         """Or at the start of a reply."""
-        if self._thinking.is_separated and not self._has_words:
+        if self._thinking.is_separated or self._has_tools:
             yield from self._open_thoughts()
         yield from self._calls(is_at_start=True)
 
@@ -177,4 +201,7 @@ class Reader:
         if not (self._has_tools and (yield from self.calls.group(is_at_start))):
             return False
         self._words = _Trimmed(has_begun=self._has_words)
+        while self._thinking.is_known and (found := (yield from self._unread.match(self._next_thought))):
+            self.calls.is_unheld |= not self._thinking.may_interrupt
+            yield from self._think(found[0], self._is_set_apart)
         return True

@@ -11,8 +11,9 @@ from launcher.chat.marks import Mark, exact
 class ThinkingMarks(NamedTuple):
     opening: Mark
     closing: str
-    before_words: Mark = Mark()  # these two are no part of the reply
+    before_words: Mark = Mark()  # these three are no part of the reply
     after_words: str = ""
+    header: Mark = Mark()  # of any other kind of message
 
 
 def _pair(opening: str, closing: str) -> ThinkingMarks:
@@ -54,6 +55,7 @@ class Thinking(NamedTuple):
     marks: ThinkingMarks = THINK
     is_separated: bool = False  # if not, it stays in the content, and only keeps calls from being found
     may_interrupt: bool = False  # the opening is a special token, so it is one also in the midst of words
+    is_known: bool = False  # the model has the marks, so the opening is one also at the start of a line
     phase: Phase = Phase.UNDECIDED
 
     @classmethod
@@ -61,12 +63,14 @@ class Thinking(NamedTuple):
         cls, marks: ThinkingMarks | None, is_wanted: bool | None, holds_special: Callable[[str], bool]
     ) -> "Thinking":
         is_separated = marks is not None if is_wanted is None else is_wanted
-        return cls(marks or THINK, is_separated, holds_special((marks or THINK).opening.written))
+        may_interrupt = holds_special((marks or THINK).opening.written)
+        return cls(marks or THINK, is_separated, may_interrupt, is_known=bool(marks or is_wanted))
 
     def after(self, prompt: str, continued: str) -> "Thinking":
         opening, closing = self.marks.opening.written, self.marks.closing
         if continued.strip():
-            is_open = continued.rfind(opening) > continued.rfind(closing)
+            latest = continued.rpartition(closing)[2]
+            is_open = opening in latest if self.may_interrupt else latest.lstrip().startswith(opening)
             return self._replace(phase=Phase.THINKING if is_open else Phase.ANSWERING)
         if prompt.rstrip().endswith(opening):
             return self._replace(phase=Phase.THINKING)

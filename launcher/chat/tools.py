@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from launcher.chat.call_format import CallFormat
 from launcher.chat.errors import ToolError
 from launcher.chat.formats import PLAIN
+from launcher.chat.sandbox import template_json
 from launcher.chat.templates import Json
 
 NO_TOOL = "no_tool"  # reserved, as in TGI
@@ -27,6 +28,24 @@ class Tool(NamedTuple):
     @property
     def schema(self) -> Json:
         return {"type": "object", **(self.parameters or {"properties": {}})}
+
+
+def _tidied(schema: Any) -> Any:
+    """Templates expect each object to have properties, and join a default to other text."""
+    if isinstance(schema, list):
+        return [*map(_tidied, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    tidy = {
+        # A property may be called `default`.
+        key: {name: _tidied(each) for name, each in value.items()}
+        if key == "properties" and isinstance(value, dict)
+        else _tidied(value)
+        for key, value in schema.items()
+    }
+    if not isinstance(schema.get("default", ""), str):
+        tidy["default"] = template_json(schema["default"])
+    return {"properties": {}, **tidy} if schema.get("type") == "object" else tidy
 
 
 @dataclass(frozen=True)
@@ -71,7 +90,7 @@ class ToolOffer:
             return _MAY_CALL.format(form) + several + _MAY_ANSWER
         return _MUST_CALL.format(form) + several
 
-    def listing(self) -> list[Json]:
+    def listing(self, tidies: bool = False) -> list[Json]:
         """The tools as chat templates expect them."""
         return [
             {
@@ -79,7 +98,7 @@ class ToolOffer:
                 "function": {
                     "name": tool.name,
                     "description": tool.description,
-                    "parameters": tool.parameters or {"type": "object", "properties": {}},
+                    "parameters": _tidied(tool.schema) if tidies else tool.parameters or tool.schema,
                 },
             }
             for tool in self.tools

@@ -57,7 +57,7 @@ class VisibleText:
                 return text
             place, self.stop = min(matches)
             return text[:place]
-        for place in range(len(text)):
+        for place in range(max(len(text) - max(map(len, self._stops)), 0), len(text)):
             if any(stop.startswith(text[place:]) for stop in self._stops):
                 self._held = text[place:]
                 return text[:place]

@@ -85,7 +85,7 @@ class Admission:
         return {token for token in vocabulary.eos_ids if token < self._capabilities.vocab_size}
 
     def _restriction(self, request: Request, vocabulary: Vocabulary) -> Restriction | None:
-        if not (request.sampling.grammar or request.sampling.frames):
+        if not request.sampling.has_grammar:
             return None
         return self._grammars[_grammar_key(vocabulary)].constraint(Source.of(request.sampling), request.scope)
 

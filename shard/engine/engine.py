@@ -167,7 +167,7 @@ class Engine:
 
     def _admit_slow_ones_aside(self, entries: list[_Entry]) -> None:
         for entry in entries:
-            if entry.request.sampling.grammar or len(entry.request.inputs) > _LONG_PROMPT_CHARACTERS:
+            if entry.request.sampling.has_grammar or len(entry.request.inputs) > _LONG_PROMPT_CHARACTERS:
                 entry.admitting = self._admitters.submit(self._admission.admit, entry.request)
         _wait_for_admissions(entries, futures.ALL_COMPLETED)
 

@@ -26,7 +26,7 @@ class Outline(NamedTuple):
     needs_another: bool
     room: int | None
     is_tacitly_open: bool
-    unlisted_wait: bool  # until each required property has been written
+    unlisted_wait: bool  # until each required property has been written, or else any listed one
     is_in_order: bool  # that of the schema
 
 
@@ -48,8 +48,9 @@ class _Members:
         outline, name = self._outline, self._name
         listed = [member for member in members if member.is_listed]
         has_required = self._add_in_order(listed) if outline.is_in_order else self._add_in_any_order(listed)
+        has_listed = ["not(is_zeros(_))"] * (outline.is_tacitly_open and bool(listed))
         for member in (each for each in members if not each.is_listed):
-            conditions = has_required * outline.unlisted_wait
+            conditions = (has_required or has_listed) * outline.unlisted_wait
             if outline.is_tacitly_open:
                 self._add(
                     member, [*conditions, f"lt({self._tacit}, {_MOST_TACIT})"], [f"incr({self._tacit})"]

@@ -10,10 +10,12 @@ from shard.grammar.dialects import Schema
 
 INTEGER = "-?(?:0|[1-9][0-9]*)"
 NUMBER = rf"{INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
+ZEROS = r"\.0+"
 
 _EXPONENTS = range(-300, 300)
 _DECIMAL = r"(?:0|[1-9][0-9]*)(?:\.[0-9]+)?"
-_MANTISSA = r"[1-9](?:\.[0-9]+)?"
+# All that a double holds. A model that wanted 9.5 in a range up to 1 would otherwise add digits for ever.
+_MANTISSA = r"[1-9](?:\.[0-9]{1,16})?"
 
 
 class _Bound(NamedTuple):

@@ -86,7 +86,10 @@ class Rules:
         if expression := self._in_one_piece(option):
             return self._lark.terminal(expression)
         assert isinstance(option, Numbers)
-        return self._lark.rule(numbers.in_decimals(option.schema))
+        decimals, schema = self._lark.rule(numbers.in_decimals(option.schema)), option.schema
+        if self._style.is_full and schema["type"] == "number" and not schema["multipleOf"] % 1:
+            return self._lark.rule(f"{decimals} {self._mark(numbers.ZEROS)}?")  # llguidance has no 5.0
+        return decimals
 
     def _in_one_piece(self, option: Scalar) -> str | None:
         if isinstance(option, Numbers):
@@ -129,7 +132,9 @@ class Rules:
             further = f"{rule(f'{comma} {self._node(rest)}')}{{{counts}}}"
         for place, node in reversed([*enumerate(first)]):
             further = rule(f"{comma * bool(place)} {self._node(node)} {further}") + "?" * (place >= least)
-        return " ".join([self._mark(rf"\[{WHITE}"), further, self._closing(r"\]")])
+        brackets = [(r"\[", r"\]"), *[(r"\(", r"\)")] * (self._notation.is_python and self._style.is_full)]
+        bodies = [f"{self._mark(left + WHITE)} {further} {self._closing(right)}" for left, right in brackets]
+        return bodies[0] if len(bodies) == 1 else rule(" | ".join(bodies))
 
     def _object(self, objects: Objects) -> str:
         colon = self._mark(f"{WHITE}:{WHITE}")

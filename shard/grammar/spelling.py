@@ -39,7 +39,8 @@ class Quoting(NamedTuple):
         quote = self.quote
         if self.is_python and strings == Strings():  # where an escape that Python lacks is a backslash
             apostrophe = "|'[A-Za-z]" * (quote == "'")  # as LFM2's template leaves it
-            return rf"/{quote}(?s:[^{quote}\\]|\\.{apostrophe})*{quote}/"
+            triple = rf"{quote * 3}(?:{quote}{{0,2}}(?s:[^{quote}\\]|\\.))*{quote * 3}"
+            return rf"/{quote}(?s:[^{quote}\\]|\\.{apostrophe})*{quote}|{triple}/"
         spell = (self._replace(is_full=False) if strings.is_hard else self)._escaped
         wanted = f"/{quote}/ ({_all_of(strings._replace(unwanted=()), spell)}) /{quote}/"
         if not strings.unwanted:

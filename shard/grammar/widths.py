@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shard.grammar.context_free import nested
 from shard.grammar.kinds import Kinds, argument_kinds
 from shard.grammar.lark import ANY_BYTES, WHITE, Lark
+from shard.grammar.matcher import CLIENTS_STEP_ITEMS, STEP_ITEMS
 from shard.grammar.patterns import rust_regex
 from shard.grammar.probe import Probe
 from shard.grammar.regex.characters import spelt
@@ -47,6 +48,10 @@ class Source(NamedTuple):
     def has_widths(self) -> bool:
         """Whether they can differ."""
         return self.kind is GrammarType.JSON or any(each.holes or each.guide for each in self.frames)
+
+    @property
+    def step_items(self) -> int:
+        return CLIENTS_STEP_ITEMS if self.kind is GrammarType.CONTEXT_FREE else STEP_ITEMS
 
     def schemas_size(self) -> int:
         return len(self.text) + sum(len(hole.schema) for frame in self.frames for hole in frame.holes)

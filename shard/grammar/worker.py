@@ -103,7 +103,7 @@ def judge(source: Source, widths: Sequence[Width]) -> Verdict:
         each = Widths(source)
         for width in widths:
             for grammar in each.grammars(width):
-                if grammar not in grammars and (error := start(grammar).get_error()):
+                if grammar not in grammars and (error := start(grammar, items=source.step_items).get_error()):
                     return Verdict({}, error)
                 grammars.setdefault(grammar, width)
         return Verdict(grammars)

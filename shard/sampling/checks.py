@@ -24,7 +24,7 @@ def check_sampling(sampling: Sampling) -> None:
         if not holds:
             raise RequestError(f"`{name}` must be {rule}, not {getattr(sampling, name)}")
     _check_bias(sampling.logit_bias)
-    if sampling.grammar_after and not (sampling.grammar or sampling.frames):
+    if sampling.grammar_after and not sampling.has_grammar:
         raise RequestError("`grammar_after` says when a grammar starts, and the request has no grammar")
 
 

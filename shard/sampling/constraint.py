@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,14 +56,14 @@ class Compiled:
     fail, so the matcher is then spoilt, and a new one is made.
     """
 
-    def __init__(self, grammar: str, width: Width, tokenizer: LLTokenizer) -> None:
+    def __init__(self, grammar: str, width: Width, tokenizer: LLTokenizer, step_items: int) -> None:
         self.width = width
-        self._grammar, self._tokenizer = grammar, tokenizer
+        self._start = partial(start, grammar, tokenizer, items=step_items)
         self._matcher: LLMatcher | None = None
 
     def at_start(self) -> LLMatcher:
         if (matcher := self._matcher) is None:
-            matcher = self._matcher = start(self._grammar, self._tokenizer)  # lets other threads run
+            matcher = self._matcher = self._start()  # lets other threads run
         return matcher
 
     def spoil(self) -> None:

@@ -97,7 +97,7 @@ class GrammarCompiler:
         started = time.thread_time()
         grammars: list[Compiled] = []
         for grammar, width in widths.items():
-            compiled = Compiled(grammar, width, tokenizer)
+            compiled = Compiled(grammar, width, tokenizer, source.step_items)
             if not (fault := compiled.at_start().get_error()):
                 grammars.append(compiled)
             elif width <= Width.USUAL:

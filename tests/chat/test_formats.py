@@ -1,10 +1,12 @@
 """Replies as each family of models writes them, read wherever their tokens are cut."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from launcher.chat.formats import FORMATS
+from launcher.chat.messages import Message
 from launcher.chat.tools import Tool
 from tests.support.writers import CHATML, Reply, asking, shaped, writer
 
@@ -112,6 +114,8 @@ def test_marks_inside_an_argument_are_its_text(name):
         ({"enum": ["1", "2"]}, "2", "2"),
         ("object", "{'a': [1, True]}", {"a": [1, True]}),
         ("integer", "many", "many"),
+        ("array", "[1 2]", "[1 2]"),
+        ("number", "NaN", "NaN"),
     ],
 )
 def test_a_value_between_xml_tags_is_typed_by_the_schema(kind, text, value):
@@ -144,3 +148,51 @@ THOUGHT = "<|channel|>analysis<|message|>Use to=functions.now.<|end|><|start|>as
 def test_harmonys_channels_are_thinking_words_and_calls(text, content, calls):
     for seed in (None, 1):
         assert reply("harmony", THOUGHT + text, seed=seed)[:3] == ("Use to=functions.now.", content, calls)
+
+
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        ("<|channel|>commentary to=functions.now<|channel|>commentary json<|message|>{}", ""),
+        ("<|channel|>commentary to=functions.other <|constrain|>json<|message|>{}", "{}"),
+    ],
+    ids=["doubled", "of another tool"],
+)
+def test_no_header_of_harmony_is_content(text, content):
+    assert reply("harmony", THOUGHT + text)[1:3] == (content, [SECOND] * (not content))
+    [tokens, _] = writer().write(None, THOUGHT + text)
+    assert {reply("harmony", THOUGHT + text, most=most).content for most in range(1, len(tokens) - 1)} == {""}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_pythons_long_strings_and_tuples_are_read(strict):
+    text = '[tides(port="""a "b"\nc""", on=(1, \'\'\'\'\'\', ("", 2,)))]'
+    wanted = [("tides", {"port": 'a "b"\nc', "on": [1, "", ["", 2]]})]
+    for seed in (None, 1, 2):
+        assert reply("pythonic", text, TIDES._replace(strict=strict), seed=seed) == Reply(calls=wanted)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_qwen3_coder_may_forget_its_first_tag(choice):
+    bare, words = "<function=now>\n</function>\n</tool_call>", "I will look." * (choice == "auto")
+    assert reply("qwen-xml", f"{words}\n\n{bare}\n{bare}", choice=choice) == Reply("", words, [SECOND] * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("llama3", ' {"name": "now", "parameters": {}}'), ("pythonic", " [now()]")]
+)
+def test_a_continued_message_is_not_the_start_of_a_reply(name, text):
+    chat = [*asking().messages, Message(role="assistant", content="You would write")]
+    conversation = replace(asking(NOW), messages=chat, continues=True)
+    assert writer().reply(writer().model(CHATML, call_format=name), conversation, text)[1:3] == (text, [])
+
+
+def test_calls_before_a_stop_string_are_to_be_made():
+    text = f"{CALLS['hermes']}\nObservation: {CALLS['hermes']}"
+    assert reply("hermes", text, stops=["Observation"]) == Reply(calls=[FIRST, SECOND])
+
+
+@pytest.mark.parametrize(("fields", "count"), [({}, 1), ({"several": True}, 3)])
+def test_a_model_with_no_format_that_repeats_a_required_call_makes_it_once(fields, count):
+    text = '{"name": "now", "parameters": {}}\n' * 3
+    assert reply("plain", text, choice="required", **fields) == Reply(calls=[SECOND] * count)

@@ -10,7 +10,7 @@ import pytest
 from launcher.chat.conversation import Conversation
 from launcher.chat.errors import TemplateError
 from launcher.chat.formats import FORMATS, PLAIN
-from launcher.chat.messages import Message
+from launcher.chat.messages import THOUGHT_KEYS, Message
 from launcher.chat.prompts import write_prompt
 from launcher.chat.templates import ChatTemplates
 from launcher.chat.tools import Tool, ToolOffer
@@ -234,3 +234,43 @@ def test_a_template_that_calls_another_programs_function_is_an_error_that_names_
 def test_a_continued_message_ends_as_its_template_writes_it(template, is_trimmed, words):
     text = prompt(template, [ASKED, say("assistant", words)], continues=True).text
     assert text.endswith("<assistant>" + (words.rstrip() if is_trimmed else words))
+
+
+@pytest.mark.parametrize("lead", ["<|action|><|plugin|>\n", "functools"])
+def test_whatever_a_template_puts_before_bare_json_is_its_tag(lead):
+    template = LLAMA.replace("{% set call =", lead + "{% set call =")
+    assert prompt(template, SIMPLE).calls.write([("f", {})]).startswith(lead.strip() + "{")
+
+
+@pytest.mark.parametrize(
+    ("stumble", "is_listed"),
+    [
+        ("{{ '' + t.function.parameters.properties.n.default }}", True),
+        ("{{ t.function.parameters.x.y }}", False),
+    ],
+    ids=["over a default", "over anything"],
+)
+def test_a_template_that_stumbles_over_a_schema_keeps_its_format(stumble, is_listed):
+    template = (
+        f"{{% for t in tools or [] if t.function.name.startswith('count') %}}{stumble}{{% endfor %}}{HERMES}"
+    )
+    tool = {"function": {"name": "count", "parameters": {"properties": {"n": {"default": 1}}}}}
+    text, calls = prompt(template, [ASKED], [tool])
+    assert calls.write([("f", {})]).startswith("<tool_call>") and ("TOOLS" in text) == is_listed
+
+
+@pytest.mark.slow
+def test_thinking_before_a_call_goes_back_to_each_real_template_that_shows_it():
+    function = {"name": "weather", "arguments": {"city": "Lyon"}}
+    thought = dict.fromkeys(THOUGHT_KEYS, "Victor")
+    call = say(
+        "assistant", "", tool_calls=[{"id": "abc123def", "type": "function", "function": function}], **thought
+    )
+    chat, shown = [ASKED, call, say("tool", "Sun", tool_call_id="abc123def")], {}
+    for name, template in real_templates([WEATHER]):
+        with suppress(jinja2.TemplateError, TypeError):
+            if "Victor" in prompt_of_transformers(template, chat, [WEATHER]):
+                shown[name] = "Victor" in prompt(template, chat).text
+    lost = [name for name in shown if not shown[name]]
+    # These show it only beside a call in their own format, and they get the plain one.
+    assert len(shown) >= 20 and all("command-r7b" in name or "MiniMax-M2" in name for name in lost), lost

@@ -42,6 +42,7 @@ TURN_ENDS = [
     "<|message_sep|>", "<seed:eos>", "<end_of_sentence>", "<SPECIAL_12>", "<sep>", "</assistant>",
     "<|role_end|>", "<\uff5cend▁of",
 ]  # fmt: skip
+_TURN_END = re.compile("|".join(map(re.escape, TURN_ENDS)) + r"|\Z")
 
 
 def rendered(template):
@@ -68,11 +69,15 @@ def rendered(template):
 
 
 def output_of(model, opening, chat):
-    """The turn with the calls, from their first mark to the EOS token."""
+    """The turn with the calls, up to the EOS token, or None if the model would have to end before them."""
     calls, marks = model.prompt(asking(TOOL)).calls, model.thinking.marks
-    start, last = calls.reading(calls.first_opening, calls.head).search(chat).start(), chat.rindex("Fram")
-    end = re.compile("|".join(map(re.escape, TURN_ENDS)) + r"|\Z").search(chat, last).start()
-    return marks.closing * opening.rstrip().endswith(marks.opening.written) + chat[start:end]
+    text = chat.removeprefix(opening)
+    if text == chat:  # the template's past turns begin otherwise than its prompts end
+        start = calls.reading(calls.first_opening, calls.head).search(chat).start()
+        text = marks.closing * opening.rstrip().endswith(marks.opening.written) + chat[start:]
+    if _TURN_END.match(text):
+        return None
+    return text[: _TURN_END.search(text, text.rindex("Fram")).start()]
 
 
 def test_round_trip():
@@ -84,7 +89,9 @@ def test_round_trip():
         if "Fram" not in chat or model.prompt(asking(TOOL)).calls is PLAIN:
             others.append(f"{path.stem} ({'another format' if 'Fram' in chat else 'writes no calls'})")
             continue
-        text = output_of(model, opening, chat)
+        if not (text := output_of(model, opening, chat)):
+            others.append(f"{path.stem} (a turn of their own)")
+            continue
         wanted = ("", [(TOOL.name, ARGUMENTS)] * text.count("Fram"), "tool_calls", 0)
         for seed, (strict, choice) in enumerate([(False, "auto"), (True, "auto"), (True, "required")]):
             conversation = asking(TOOL._replace(strict=strict), choice=choice)

@@ -120,3 +120,42 @@ def test_earlier_thinking_goes_where_the_template_looks_for_it(sent, shown):
 def test_the_effort_reaches_a_template_that_reads_it(fields, shown):
     model = writer().model("{{ messages[0].content }}#{{ reasoning_effort }}|{{ enable_thinking }}")
     assert model.prompt(asking(**fields)).text.partition("#")[2] == shown
+
+
+@pytest.mark.parametrize("has_marks", [True, False])
+def test_a_mention_of_the_opening_hides_no_call(has_marks):
+    model = thinker(*MARKS[0]) if has_marks else writer().model(CHATML, call_format="hermes")
+    words = "I will look for the `<think>` tag."
+    assert writer().reply(model, asking(PAY), f"{words}\n{TAGGED}") == Reply("", words, PAID)
+
+
+@pytest.mark.parametrize("start", ["Wait.\n", TAGGED])
+def test_later_thinking_holds_no_call_either(start):
+    text = f"{start}<think>{TAGGED.replace('90', '1')}</think>\n{TAGGED}"
+    assert writer().reply(thinker(*MARKS[0]), asking(PAY), text).calls == PAID * (1 + (start == TAGGED))
+
+
+def test_a_continued_message_that_mentions_the_opening_is_no_thinking():
+    chat = [*asking().messages, Message(role="assistant", content="Put the <think> tag")]
+    assert writer().reply(thinker(*MARKS[0]), Conversation(chat, continues=True), " first.")[:2] == (
+        "",
+        " first.",
+    )
+
+
+def test_an_answer_keeps_its_indent_after_thinking():
+    assert writer().reply(thinker(*MARKS[0]), asking(), "<think>Hm</think>\n\n  a\n  b").content == "  a\n  b"
+
+
+def test_special_marks_stay_in_the_content_if_thinking_is_not_set_apart():
+    stand_in, text = writer(further_tags=("[THINK]", "[/THINK]")), "[THINK]Hm.[/THINK]Six."
+    assert stand_in.reply(stand_in.model(CHATML, reasoning=False), asking(), text).content == text
+
+
+@pytest.mark.parametrize(("effort", "level"), [("none", "no_think"), ("minimal", "low"), ("medium", "high")])
+def test_a_level_that_the_template_refuses_becomes_the_nearest_that_it_takes(effort, level):
+    template = (
+        "{{ raise_exception('No such level') if reasoning_effort not in ['no_think', 'low', 'high'] }}"
+        "{{ messages[0].content }}#{{ reasoning_effort }}"
+    )
+    assert writer().model(template).prompt(asking(effort=effort)).text.partition("#")[2] == level

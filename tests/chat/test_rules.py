@@ -7,8 +7,13 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from launcher.chat.formats import FORMATS
+from launcher.chat.model import Turn
 from launcher.chat.tools import Tool
+from shard.grammar.matcher import start
+from shard.grammar.widths import Source, Width
+from shard.grammar.worker import judge
 from shard.types import GrammarType
+from tests.grammar.walks import walk
 from tests.support.models import GPT2, GRANITE4, SMOLLM2
 from tests.support.writers import CHATML, Reply, asking, shaped, writer
 
@@ -146,3 +151,21 @@ def test_a_call_that_must_fit_does_whatever_the_model_writes(name):
             Draft202012Validator(SCHEMA).validate(value)
             checked += 1
     assert checked >= 3
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_calls(name):
+    stand_in = writer()
+    model = stand_in.model(CHATML, call_format=name)
+    conversation = asking(
+        Tool("f", "", {**shaped("x", x="boolean"), "additionalProperties": False}), choice="required"
+    )
+    source = Source(GrammarType.NONE, "", "", Turn(model, conversation).frames)
+    [grammar] = judge(source, [Width.SPELT]).grammars
+    walks = (walk(start(grammar), random.Random(seed)) for seed in range(25))
+    texts = [each.decode() if isinstance(each, bytes) else each for each in walks if each]
+    texts = [each for each in texts if "analysis<|message|>" not in each]  # which may end in its thinking
+    assert len(texts) >= 5
+    for each in texts:
+        calls = stand_in.read_whole(model, conversation, each)
+        assert calls and all(call in [("f", {"x": True}), ("f", {"x": False})] for call in calls), each

@@ -84,3 +84,19 @@ def test_a_rule_that_no_grammar_holds_is_checked_in_a_required_call():
     assert sent(1, 2) == [("mail", {"to": [1, 2]})]
     with pytest.raises(AnswerError, match="non-unique"):
         sent(1, 1)
+
+
+@pytest.mark.parametrize("arguments", ['{"town": 5}', '{"city": 1 2,,}'])
+def test_a_call_is_checked_after_one_that_the_grammar_took_for_words(arguments):
+    stand_in = writer(further_tags=("[THINK]", "[/THINK]"))
+    first = in_tags('{"arguments": {"path": "[THINK]"}, "name": "read_file"}')
+    text = f"{first}\nAnd now\n" + in_tags(f'{{"name": "get_weather", "arguments": {arguments}}}')
+    calls = stand_in.reply(stand_in.model(HERMES), asking(READ, WEATHER), text).calls
+    assert calls == [("read_file", {"path": "[THINK]"})]
+
+
+@pytest.mark.parametrize(("word", "fits"), [("Tromsø!", True), ("Tr0msø!", False)])
+def test_a_call_with_its_name_last_is_checked_against_any_pattern_that_a_grammar_takes(word, fits):
+    tool = Tool("f", parameters=shaped(x={"type": "string", "pattern": r"^\p{L}+\x{21}\z"}), strict=True)
+    text = in_tags(f'{{"arguments": {{"x": "{word}"}}, "name": "f"}}')
+    assert reply(text, asking(tool)).calls == [("f", {"x": word})] * fits

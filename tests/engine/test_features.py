@@ -8,7 +8,7 @@ import pytest
 from shard.engine.admission import Admission
 from shard.engine.features import Features
 from shard.sampling.grammar import GrammarCompiler
-from shard.types import CachedBatch, GrammarType, LogitsError, Request, RequestError, Sampling
+from shard.types import CachedBatch, Frame, GrammarType, LogitsError, Request, RequestError, Sampling
 from shard.wire.client import ShardClient
 from tests.support.backends import AppendingBackend, FakeBackend, echoing_logits, endless_logits
 from tests.support.schedules import assert_schedules_change_no_token
@@ -215,13 +215,14 @@ def test_several_tokens_and_waiting_cross_the_wire(start, version):
     assert [entry.generated_text for entry in heard] == [entry.generated_text for entry in expected]
 
 
-@pytest.mark.parametrize("pattern", ["[0-9]{4}", "("])
-def test_a_slow_admission_stops_no_stream(start, monkeypatch, pattern):
+@pytest.mark.parametrize(("pattern", "is_frame"), [("[0-9]{4}", False), ("(", False), ("[0-9]{4}", True)])
+def test_a_slow_admission_stops_no_stream(start, monkeypatch, pattern, is_frame):
     engine, _ = start(prefill_chunk_tokens=8)
     stream = engine.prefill(0, [request(1, "1", 50)])
     proceed, admit = threading.Event(), Admission.admit
     monkeypatch.setattr(Admission, "admit", lambda *arguments: (proceed.wait(30), admit(*arguments))[1])
-    slow = request(2, "2", sampling=Sampling(grammar=pattern, grammar_type=GrammarType.REGEX))
+    alone = Sampling(grammar=pattern, grammar_type=GrammarType.REGEX)
+    slow = request(2, "2", sampling=Sampling(frames=(Frame(f"reply: /{pattern}/"),)) if is_frame else alone)
     step = engine.decode([stream.batch, engine.prefill(1, [slow], hears_refusals=True).batch])
     assert ([generation.request_id for generation in step.generations], step.waiting) == ([1], (2,))
     proceed.set()

@@ -125,6 +125,14 @@ def test_an_unusable_grammar_is_refused_briefly_with_its_cause(compiler, text, c
     assert len(str(refusal.value)) < 400
 
 
+def test_rules_that_are_too_ambiguous_for_one_mask_are_given_up(compiler):
+    rules = "".join(f"s{n}: s{n} s{(n + 1) % 200} | /(?s:.)/\n" for n in range(200))
+    with pytest.raises(RequestError, match="too involved to follow"):
+        constraint = compiler.constraint(source(f"start: {'|'.join(f's{n}' for n in range(200))}\n{rules}"))
+        for _ in range(20):
+            constraint.takes(int(constraint.allowed_ids(EOS)[-1]))
+
+
 def test_converting_counts_towards_the_time_that_compiling_may_take(compiler, monkeypatch):
     monkeypatch.setattr(grammar, "COMPILE_SECONDS", 0.02)
     with pytest.raises(RequestError, match="takes more than 0.02 s"):

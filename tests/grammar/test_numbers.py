@@ -17,8 +17,8 @@ def spellings(value):
     exact = Decimal(str(value))
     for near in (exact, exact + Decimal("1e-9"), exact - Decimal("1e-9")):
         yield from (f"{near.normalize():f}", f"{near:.11f}")
-        if near:
-            yield from (f"{near.normalize():e}", f"{near:.30E}".replace("E+", "E0"))
+        if near and len(near.normalize().as_tuple().digits) <= 17:
+            yield from (f"{near.normalize():e}", f"{near:.16E}".replace("E+", "E0"))
 
 
 def test_a_spelling_is_admitted_exactly_if_its_value_is_in_the_range():
@@ -34,3 +34,13 @@ def test_a_spelling_is_admitted_exactly_if_its_value_is_in_the_range():
         assert admitted(schema_grammars({"type": "number", **bounds}, [Width.SPELT]), texts) == expected, (
             bounds
         )
+
+
+def test_digits_that_need_an_exponent_to_be_in_the_range_come_to_an_end():
+    texts = [f"9.{'5' * count}e-1" for count in (16, 17)]
+    assert admitted(schema_grammars({"type": "number", "maximum": 1}), texts) == texts[:1]
+
+
+def test_a_whole_multiple_may_have_a_point_unless_it_is_an_integer():
+    for kind, texts in [("number", ["5", "5.0"]), ("integer", ["5"])]:
+        assert admitted(schema_grammars({"type": kind, "multipleOf": 5}), ["5", "5.0", "5.5", "6.0"]) == texts

@@ -188,3 +188,8 @@ def test_loosening_drops_only_what_cannot_be_enforced(schema, valid, invalid):
     as_given = json.dumps(schema)
     check(loosen(schema), valid, invalid)
     assert json.dumps(schema) == as_given
+
+
+def test_an_answer_has_a_listed_key_before_any_of_its_own():
+    texts = ['{"age": 31, "user": 1}', "{}", '{"user": {"age": 31}}']
+    assert admitted(schema_grammars({"type": "object", "properties": {"age": {}}}), texts) == texts[:2]

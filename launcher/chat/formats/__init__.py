@@ -11,7 +11,9 @@ from launcher.chat.formats.mistral import MISTRAL
 from launcher.chat.formats.plain import PLAIN
 from launcher.chat.formats.pythonic import LFM2, PYTHONIC
 from launcher.chat.formats.qwen_xml import QWEN_XML, xml_as_in
-from launcher.chat.formats.tagged import GRANITE3, HERMES, MISTRAL_LIST, tagged_as_in
+from launcher.chat.formats.tagged import GRANITE3, HERMES, MISTRAL_LIST, tagged, tagged_as_in
+
+_PROMPT_END = 10  # characters, by which it is found again in a longer chat
 
 FORMATS = {
     each.name: each
@@ -32,11 +34,19 @@ FORMATS = {
 }
 
 
-def format_of_call(text: str, name: str) -> CallFormat | None:
-    """The format in which a template has written a call of this tool."""
+def format_of_call(text: str, name: str, prompt: str) -> CallFormat | None:
+    """The format in which a template has written a call of this tool, in answer to the prompt."""
     candidates = (tagged_as_in(text, name), xml_as_in(text), MISTRAL, GEMMA4, GLM, LFM2, HARMONY, PYTHONIC)
-    found = next((each for each in candidates if each and each.is_used_in(text, name)), None)
-    return found or (LLAMA3 if PLAIN.is_used_in(text, name) else None)
+    if found := next((each for each in candidates if each and each.is_used_in(text, name)), None):
+        return found
+    calls = PLAIN.reading(PLAIN.opening, PLAIN.head).finditer(text)
+    if not (call := next((each for each in calls if each["name"] == name), None)):
+        return None
+    # Whatever stands between the prompt and bare JSON is the model's tag.
+    lead = text[: call.start()].rpartition(prompt.rstrip()[-_PROMPT_END:])
+    tag = lead[2].rpartition("think>")[2].strip().rpartition("\n")[2] if lead[1] else ""
+    key = "arguments" if '"arguments"' in call[0] else "parameters"
+    return tagged("tagged", tag, in_list="[" in call[0], key=key) if tag else LLAMA3
 
 
 def format_of_prompt(text: str, has_token: Callable[[str], bool]) -> CallFormat | None:

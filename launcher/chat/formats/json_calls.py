@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.chat.call_format import CallFormat
-from launcher.chat.marks import NAME, Mark, anything, either, mark, maybe
+from launcher.chat.marks import NAME, Mark, anything, either, mark, maybe, optional
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 OTHER_KEYS = ("type", "id")
 
-_OTHER = mark('"', either(*OTHER_KEYS), '"~: "', anything(r"[0-9A-Za-z_.:\-]{0,64}"), '"')
-_OTHERS = Mark(f"(?:{mark('~, ', _OTHER).pattern}){{0,2}}")
-_START = mark("{~", maybe(_OTHER, "~, "), maybe(_OTHER, "~, "))
+_TYPE = mark('"type"~: "', either("function", "tool", "tool_call", "tool_use"), '"')
+_ID = mark('"id"~: "', anything(r"[0-9A-Za-z_.:\-]{0,64}"), '"')
+_OTHERS = Mark(f"(?:{mark('~, ', either(_TYPE, _ID)).pattern}){{0,2}}")
+_START = mark("{~", maybe(_ID, "~, "), optional(_TYPE, "~, "), maybe(_ID, "~, "))
 _NAMED = mark('"name"~: "', NAME, '"')
 _ARGUMENTS = mark('"', either(*ARGUMENT_KEYS), '"~:')
 
@@ -43,22 +44,18 @@ def name_in(spelling: str) -> str | None:
 
 def call_in(text: str) -> tuple[str, str]:
     """The name, and the arguments as they are written, of an object that is a call. Otherwise ValueError."""
-    decoder = json.JSONDecoder(parse_int=float)
-    whole, written, place = decoder.decode(text), {}, 0
-    for _ in whole:
-        key, place = decoder.raw_decode(text, _past_punctuation(text, place, r"\s*[{,]\s*"))
+    decoder, written, place = json.JSONDecoder(parse_int=float, object_pairs_hook=list), [], 0
+    for key, value in decoder.decode(text):
+        _, place = decoder.raw_decode(text, _past_punctuation(text, place, r"\s*[{,]\s*"))
         start = _past_punctuation(text, place, r"\s*:\s*")
         _, place = decoder.raw_decode(text, start)
-        written[key] = text[start:place]
-    keys = [key for key in whole if key not in ("name", *OTHER_KEYS)]
-    is_one_object = len(keys) == 1 and keys[0] in ARGUMENT_KEYS and isinstance(whole[keys[0]], dict)
-    if (
-        not isinstance(whole.get("name"), str)
-        or (keys and not is_one_object)
-        or written.keys() != whole.keys()
-    ):
+        written += [(key, value if key == "name" else text[start:place])] * (key not in OTHER_KEYS)
+    names = [value for key, value in written if key == "name"]
+    key, arguments = next((each for each in written if each[0] != "name"), (ARGUMENT_KEYS[0], "{}"))
+    is_call = len(names) == 1 and len(written) <= 2 and key in ARGUMENT_KEYS and arguments.startswith("{")
+    if not (is_call and isinstance(names[0], str)):
         raise ValueError
-    return whole["name"], written[keys[0]] if keys else "{}"
+    return names[0], arguments
 
 
 def _past_punctuation(text: str, place: int, pattern: str) -> int:

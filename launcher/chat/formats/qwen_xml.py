@@ -3,18 +3,20 @@
 import re
 
 from launcher.chat.call_format import CallFormat, Members
-from launcher.chat.marks import NAME, Mark, exact, mark
+from launcher.chat.marks import NAME, Mark, either, exact, mark
 
 _TAG = re.compile(r"<([^<>\s]*tool_call)>\s*<function=")
 
 
 def _between(tag: str) -> CallFormat:
+    opening, closing = mark(exact(f"<{tag}>"), "\n"), mark("\n", exact(f"</{tag}>"))
     return CallFormat(
         "qwen-xml",
-        opening=mark(exact(f"<{tag}>"), "\n"),
-        bare_opening=Mark(),  # Qwen3-Coder often forgets the first tag
+        opening=either(opening, exact("\n")),  # Qwen3-Coder often forgets the first tag
+        bare_opening=Mark(),
+        separator=mark(closing, "\n", either(opening, "")),
         head=mark("<function=", NAME, ">"),
-        closing=mark("\n", exact(f"</{tag}>")),
+        closing=closing,
         members=Members(
             before_name=mark("\n<parameter="),
             name=r"[^<>\n]+",

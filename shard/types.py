@@ -89,6 +89,11 @@ class Notation(NamedTuple):
     quote: str = ""  # a string stands between two of these with no escapes, and a name needs none
     pairs: Pairs | None = None
 
+    @property
+    def has_tuples(self) -> bool:
+        """Not where a string has no quotes, and so may start with a parenthesis."""
+        return self.is_python and not (self.pairs and self.pairs.value_end)
+
 
 class Hole(NamedTuple):
     """A place in a frame for the values of a JSON schema."""

@@ -117,7 +117,7 @@ class _Transcriber:
                 if needs_name:
                     needs_name = False
                     yield from self._name()
-                elif sign in _CLOSERS:
+                elif sign in "[{" or (sign == "(" and self._notation.has_tuples):
                     self._write(self._unread.take(1).replace("(", "["))
                     closers.append(_CLOSERS[sign])
                     needs_name = sign == "{"

@@ -43,6 +43,7 @@ class CallFormat:
     separator: Mark | None = None  # None: each call has an opening of its own
     closing: Mark = Mark()  # noqa: RUF009
     bare_opening: Mark | None = None  # will do in place of the opening, at the start of a reply
+    unopened_end: Mark | None = None  # after words, a call that lacks its opening needs this and its closing
     is_only_at_start: bool = False
     lists_several: bool = False  # one call is written bare, and several in brackets
     name_character: str = WORD

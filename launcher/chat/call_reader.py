@@ -11,12 +11,14 @@ from launcher.chat.conversation import Conversation
 from launcher.chat.demands import Demand
 from launcher.chat.errors import AnswerError
 from launcher.chat.formats.json_calls import OBJECT_START, call_in, name_in
-from launcher.chat.marks import Mark, compiled, either, mark
+from launcher.chat.marks import Mark, compiled, either, exact, mark
 from launcher.chat.unread import Ended, Reading, Unread
 
 _REST = regex.compile(r"(?s:.*)")
 _JSON_START = regex.compile(r"[\s\[]*\{")
+_LINE = exact("\n")
 _SHORTEST_TAG = 4
+_MOST_VAIN_LOOKS = 32  # ahead, for the end of a call. Each may read all the rest of the reply
 
 
 class FullError(Exception):
@@ -46,12 +48,15 @@ class CallReader:
         self.is_unheld = False  # the grammar may have read the reply otherwise, so each call is checked
         self._unread, self._conversation, self._calls, self._demands = unread, conversation, calls, demands
         self._give = give
+        self._looks_left = _MOST_VAIN_LOOKS
         self._has_room = True  # for a further call
 
     @property
     def start(self) -> Mark:
         """What shows, in the midst of words, that a call may start."""
         calls = self._calls
+        if calls.unopened_end:
+            return mark(either(calls.opening, _LINE), calls.head)
         return mark(calls.opening, either(calls.head, OBJECT_START) if self._is_tagged_json else calls.head)
 
     @property
@@ -62,6 +67,8 @@ class CallReader:
         """False, with nothing taken, if there is none."""
         calls, unread, count = self._calls, self._unread, self.whole
         opening = calls.first_opening if is_at_start else calls.opening
+        if calls.unopened_end and not is_at_start and (yield from self._is_unopened_call(calls.unopened_end)):
+            opening = _LINE
         while (yield from self._call(opening)):
             opening = calls.link
         is_unfinished = unread.has_ended and unread.may_become(calls.reading(opening, calls.head))
@@ -92,6 +99,20 @@ class CallReader:
             for part in given:
                 give(*part)
         return bool(given)
+
+    def _is_unopened_call(self, end: Mark) -> Reading[bool]:
+        """Only its closing tells it from an example. Nothing is taken."""
+        unread, parts = self._unread, list[str]()
+        found = yield from unread.peek(self._calls.reading(_LINE, self._calls.head))
+        if not (found and found["name"] in self._demands and self._looks_left):
+            return False
+        is_call = (yield from unread.until(compiled(end.pattern), parts.append)) and (
+            yield from unread.peek(compiled(mark(end, self._calls.closing).pattern))
+        )
+        unread.put_back("".join(parts))
+        self._looks_left -= not is_call
+        self.is_unheld |= bool(is_call)
+        return bool(is_call)
 
     def _has_begun(self, head: str) -> bool:
         """Whether the start of a head is too much to be words."""
@@ -141,7 +162,7 @@ class CallReader:
     def _loose_call(self, opening: Mark) -> Reading[bool]:
         """One whose name comes last, is escaped or has no arguments. It is known only once it is whole."""
         unread = self._unread
-        if not (found := (yield from self._object_start(opening))):
+        if not (self._looks_left and (found := (yield from self._object_start(opening)))):
             return False
         lead, parts = unread.take(found.start("object") - found.start()), list[str]()
         self.may_wait = self.is_unheld = True
@@ -159,6 +180,7 @@ class CallReader:
         except (MalformedError, ValueError, RecursionError):
             pass
         self.may_wait = False
+        self._looks_left -= 1
         unread.put_back(lead + "".join(parts))
         return False
 

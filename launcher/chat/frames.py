@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from launcher.chat.call_format import CallFormat
 from launcher.chat.conversation import Conversation
 from launcher.chat.demands import ANY_OBJECT, Demand, schema_text
-from launcher.chat.marks import NAME, Mark, compiled, exact, mark
+from launcher.chat.marks import NAME, Mark, compiled, exact, mark, optional
 from launcher.chat.thinking import Phase, Thinking
 from shard.grammar.lark import ANY_BYTES
 from shard.grammar.spelling import Quoting
@@ -116,9 +116,13 @@ class Frames:
         thinking, thought = self._thinking, self._thought(rules, "anew")
         rules.add("reply", "words" if thinking.phase is Phase.ANSWERING else "anew")
         rules.add("anew", "words", f"{rules.at_once('~', thinking.marks.opening)} {thought}", *first)
+        if thinking.is_known or thinking.may_interrupt:
+            anywhere.append(f"{rules.later(thinking.later_opening)} {thought}")
+        if thinking.is_known:
+            linked.append(
+                f"{rules.at_once(calls.tail, optional(calls.closing), '~', thinking.marks.opening)} {thought}"
+            )
         rules.add("more", "words", *linked)
-        if thinking.may_interrupt:
-            anywhere.append(f"{rules.later(thinking.marks.opening)} {thought}")
         rules.add("words", "TEXT?", *anywhere)
         return rules.text()
 

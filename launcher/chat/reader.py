@@ -167,8 +167,7 @@ class Reader:
     def _free(self) -> Reading[None]:
         unread, thinking, marks = self._unread, self._thinking, self._thinking.marks
         silent = [each for each in (marks.before_words, exact(marks.after_words)) if each]
-        # In the midst of words, an opening that is ordinary text counts only at the start of a line.
-        opening = marks.opening if thinking.may_interrupt else mark(exact("\n"), marks.opening)
+        opening = thinking.later_opening
         thinks_later = thinking.may_interrupt or (thinking.is_known and self._has_tools)
         events = [*silent, *[opening] * thinks_later, *[marks.header] * bool(marks.header)]
         events += [self.calls.start] * (self._has_tools and not self._format.is_only_at_start)
@@ -179,12 +178,13 @@ class Reader:
             if silent and (yield from unread.match(compiled(either(*silent).pattern))):
                 continue
             if thinks_later and (found := (yield from unread.match(compiled(opening.pattern)))):
-                self.calls.is_unheld |= not thinking.may_interrupt  # the grammar took that for words
                 yield from self._think(found[0], self._is_set_apart)
                 yield from self._after_thinking()
-            elif not (yield from self._calls(is_at_start=False)) and not (
-                marks.header and (yield from unread.match(compiled(marks.header.pattern)))
-            ):
+            elif (yield from self._calls(is_at_start=False)):
+                continue
+            elif marks.header and (yield from unread.match(compiled(marks.header.pattern))):
+                self.calls.is_unheld = True
+            else:
                 self._say(unread.take(1))
         # What is left is at most the start of a mark.
         is_header = marks.header and unread.is_cut and unread.may_become(compiled(marks.header.pattern))
@@ -198,10 +198,10 @@ class Reader:
         yield from self._calls(is_at_start=True)
 
     def _calls(self, is_at_start: bool) -> Reading[bool]:
-        if not (self._has_tools and (yield from self.calls.group(is_at_start))):
-            return False
-        self._words = _Trimmed(has_begun=self._has_words)
-        while self._thinking.is_known and (found := (yield from self._unread.match(self._next_thought))):
-            self.calls.is_unheld |= not self._thinking.may_interrupt
-            yield from self._think(found[0], self._is_set_apart)
-        return True
+        has_called = False
+        while self._has_tools and (yield from self.calls.group(is_at_start)):
+            has_called, is_at_start, self._words = True, True, _Trimmed(has_begun=self._has_words)
+            if not (self._thinking.is_known and (yield from self._unread.peek(self._next_thought))):
+                break
+            yield from self._open_thoughts()
+        return has_called

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from launcher.chat.marks import Mark, exact
+from launcher.chat.marks import Mark, exact, mark
 
 
 class ThinkingMarks(NamedTuple):
@@ -65,6 +65,11 @@ class Thinking(NamedTuple):
         is_separated = marks is not None if is_wanted is None else is_wanted
         may_interrupt = holds_special((marks or THINK).opening.written)
         return cls(marks or THINK, is_separated, may_interrupt, is_known=bool(marks or is_wanted))
+
+    @property
+    def later_opening(self) -> Mark:
+        """In the midst of words, one that is ordinary text counts only at the start of a line."""
+        return self.marks.opening if self.may_interrupt else mark(exact("\n"), self.marks.opening)
 
     def after(self, prompt: str, continued: str) -> "Thinking":
         opening, closing = self.marks.opening.written, self.marks.closing

@@ -132,7 +132,7 @@ class Rules:
             further = f"{rule(f'{comma} {self._node(rest)}')}{{{counts}}}"
         for place, node in reversed([*enumerate(first)]):
             further = rule(f"{comma * bool(place)} {self._node(node)} {further}") + "?" * (place >= least)
-        brackets = [(r"\[", r"\]"), *[(r"\(", r"\)")] * (self._notation.is_python and self._style.is_full)]
+        brackets = [(r"\[", r"\]"), *[(r"\(", r"\)")] * (self._notation.has_tuples and self._style.is_full)]
         bodies = [f"{self._mark(left + WHITE)} {further} {self._closing(right)}" for left, right in brackets]
         return bodies[0] if len(bodies) == 1 else rule(" | ".join(bodies))
 

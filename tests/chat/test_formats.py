@@ -196,3 +196,30 @@ def test_calls_before_a_stop_string_are_to_be_made():
 def test_a_model_with_no_format_that_repeats_a_required_call_makes_it_once(fields, count):
     text = '{"name": "now", "parameters": {}}\n' * 3
     assert reply("plain", text, choice="required", **fields) == Reply(calls=[SECOND] * count)
+
+
+@pytest.mark.parametrize("inner", ["...", "<parameter=port>\nOslo\n</parameter>"])
+def test_a_function_with_neither_of_its_tags_is_an_example(inner):
+    text = f"It goes so:\n```\n<function=tides>\n{inner}\n</function>\n```\nShall I?"
+    assert reply("qwen-xml", text) == Reply("", text, [], "stop")
+
+
+def test_parentheses_between_tags_are_no_list():
+    tool = Tool("f", "", shaped("x", x={"anyOf": [{"enum": ["all"]}, {"type": "array"}]}), strict=True)
+    text = "<tool_call>f<arg_key>x</arg_key><arg_value>(1, 2)</arg_value></tool_call>"
+    assert reply("glm", text, tool).vetoes
+    assert reply("glm", text, Tool("f", parameters=shaped(x="integer"))).calls == [("f", {"x": "(1, 2)"})]
+
+
+@pytest.mark.parametrize("start", ["<|start|>assistant ", "<|start|>someone"])
+def test_an_odd_header_hides_neither_thinking_nor_a_call(start):
+    call = "<|channel|>commentary to=functions.now<|message|>{}"
+    messages = ["<|channel|>final<|message|>So.", f"<|channel|>analysis<|message|>{call}", call]
+    text = f"<|end|>{start}".join(messages)
+    assert reply("harmony", text)[1:3] == ("So.", [SECOND])
+
+
+@pytest.mark.parametrize("members", ['"type": "function_call", {}', '{}, "type": "function_call"'])
+def test_a_call_may_have_any_type(members):
+    inner = members.format('"name": "now", "arguments": {}')
+    assert reply("hermes", f"<tool_call>{{{inner}}}</tool_call>") == Reply(calls=[SECOND])

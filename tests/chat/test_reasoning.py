@@ -159,3 +159,15 @@ def test_a_level_that_the_template_refuses_becomes_the_nearest_that_it_takes(eff
         "{{ messages[0].content }}#{{ reasoning_effort }}"
     )
     assert writer().model(template).prompt(asking(effort=effort)).text.partition("#")[2] == level
+
+
+@pytest.mark.parametrize("start", ["Wait.\n", TAGGED])
+def test_a_broken_draft_in_later_thinking_is_not_steered(start):
+    text = start + '<think><tool_call>{"name": "send_payment", "arguments": ...}</think>\nNo.'
+    assert writer().reply(thinker(*MARKS[0]), asking(PAY), text).vetoes == 0
+
+
+def test_thinking_between_two_calls_starts_the_reply_anew():
+    stand_in, call = writer(further_tags=("[THINK]", "[/THINK]")), "[send_payment(euros=90)]"
+    model = stand_in.model(CHATML, call_format="pythonic")
+    assert stand_in.reply(model, asking(PAY), f"{call}[THINK]Hm[/THINK]{call}") == Reply("Hm", "", PAID * 2)

@@ -6,6 +6,7 @@ import random
 import pytest
 from jsonschema import Draft202012Validator
 
+from launcher.chat.errors import AnswerError
 from launcher.chat.formats import FORMATS
 from launcher.chat.model import Turn
 from launcher.chat.tools import Tool
@@ -144,9 +145,13 @@ def test_a_call_that_must_fit_does_whatever_the_model_writes(name):
             seed % 3
         ]
         conversation = asking(Tool("open_file", "", SCHEMA, strict), **fields)
-        reply = stand_in.reply(
-            model, conversation, whole, rng, 350, '{"type": "object"}' * ("answer" in fields)
-        )
+        try:
+            reply = stand_in.reply(
+                model, conversation, whole, rng, 350, '{"type": "object"}' * ("answer" in fields)
+            )
+        except AnswerError:
+            assert name == "qwen-xml" and not whole.startswith("<tool_call>")  # checked, as its tag is broken
+            continue
         for _, value in reply.calls:
             Draft202012Validator(SCHEMA).validate(value)
             checked += 1

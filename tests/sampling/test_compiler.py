@@ -177,7 +177,7 @@ def test_one_scope_does_not_find_the_grammar_of_another_compiled(vocabulary, mon
 
 
 def test_requests_go_on_when_their_grammars_table_of_states_is_full(vocabulary, monkeypatch):
-    def with_small_table(text, tokenizer):
+    def with_small_table(text, tokenizer, items):
         limits = LLParserLimits(max_lexer_states=400)
         started.append(LLMatcher(tokenizer, text, log_level=0, limits=limits))
         return started[-1]

@@ -4,12 +4,12 @@ from launcher.chat.call_format import CallFormat
 from launcher.chat.marks import NAME, anything, either, mark, maybe, optional
 from launcher.chat.thinking import ThinkingMarks
 
-_NEXT = optional("<|start|>assistant")  # the prompt has that of the first message
+_NEXT = optional("<|start|>assistant~")  # the prompt has that of the first message
 _ADDRESS = mark(" to=functions.", NAME)
 _CHANNEL = mark("<|channel|>", either("commentary", "analysis"))
 _GAP = anything(r"[ \t\r\n]", " ")  # without which a type would be a part of the name
 _TYPE = either(" <|constrain|>~json", mark(_GAP, "~", either("json", "code")), "")
-_IN_A_HEADER = anything(r"(?:[^<\n]|<\|(?:channel|constrain)\|>){0,1200}")
+_FIELD = anything(r"[^<\n]{0,1100}+")
 
 HARMONY = CallFormat(
     "harmony",
@@ -27,5 +27,7 @@ CHANNELS = ThinkingMarks(
     closing="<|end|>",
     before_words=mark(_NEXT, "<|channel|>", either("final", "commentary"), maybe(_TYPE), "<|message|>"),
     after_words="<|end|>",
-    header=mark(either("<|start|>", "<|channel|>"), _IN_A_HEADER, "<|message|>"),
+    header=either(
+        mark("<|start|>", _FIELD), mark("<|channel|>", _FIELD, maybe("<|constrain|>", _FIELD), "<|message|>")
+    ),
 )

@@ -11,8 +11,9 @@ from launcher.chat.marks import NAME, Mark, anything, either, mark, maybe, optio
 ARGUMENT_KEYS = ("arguments", "parameters")
 OTHER_KEYS = ("type", "id")
 
-_TYPE = mark('"type"~: "', either("function", "tool", "tool_call", "tool_use"), '"')
-_ID = mark('"id"~: "', anything(r"[0-9A-Za-z_.:\-]{0,64}"), '"')
+_LABEL = anything(r"[0-9A-Za-z_.:\-]{0,64}")
+_TYPE = mark('"type"~: "', either("function", _LABEL), '"')
+_ID = mark('"id"~: "', _LABEL, '"')
 _OTHERS = Mark(f"(?:{mark('~, ', either(_TYPE, _ID)).pattern}){{0,2}}")
 _START = mark("{~", maybe(_ID, "~, "), optional(_TYPE, "~, "), maybe(_ID, "~, "))
 _NAMED = mark('"name"~: "', NAME, '"')

@@ -12,8 +12,9 @@ def _between(tag: str) -> CallFormat:
     opening, closing = mark(exact(f"<{tag}>"), "\n"), mark("\n", exact(f"</{tag}>"))
     return CallFormat(
         "qwen-xml",
-        opening=either(opening, exact("\n")),  # Qwen3-Coder often forgets the first tag
-        bare_opening=Mark(),
+        opening=opening,
+        bare_opening=Mark(),  # Qwen3-Coder often forgets the first tag
+        unopened_end=exact("</function>"),
         separator=mark(closing, "\n", either(opening, "")),
         head=mark("<function=", NAME, ">"),
         closing=closing,

@@ -115,6 +115,11 @@ class Frame(NamedTuple):
     guide: str = ""  # narrower rules, which lead a model that cannot have the token that it wants
     shortcut: str = ""  # one of those that leads it in place of `reply`, for as long as it fits the output
 
+    @property
+    def characters(self) -> int:
+        """Without those of the holes' schemas."""
+        return len(self.rules) + len(self.guide)
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:

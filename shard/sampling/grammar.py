@@ -57,7 +57,7 @@ class GrammarCompiler:
             raise unusable("its grammar_type is not set")
         for size, limit in (
             (source.schemas_size(), MAX_GRAMMAR_CHARACTERS),
-            (sum(len(frame.rules) + len(frame.guide) for frame in source.frames), MAX_FRAME_CHARACTERS),
+            (sum(frame.characters for frame in source.frames), MAX_FRAME_CHARACTERS),
         ):
             if size > limit:
                 raise unusable(f"it has {size} characters, and the limit is {limit}")

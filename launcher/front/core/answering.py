@@ -74,7 +74,7 @@ class Answering:
         model = service.model.texts(options.adapter_id).chat
         cost = document.size + _COST_OF_A_TOOL * len(conversation.offer.tools if conversation.offer else ())
         turn = await service.compute(cost, partial(Turn, model, conversation))
-        reply.reserve(len(turn.prompt) + sum(len(frame.rules) + len(frame.guide) for frame in turn.frames))
+        reply.reserve(len(turn.prompt) + sum(frame.characters for frame in turn.frames))
         return cls(service, document, turn, options)
 
     @asynccontextmanager

@@ -3,11 +3,12 @@
 import ctypes
 import math
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 
 from launcher.chat.demands import schema_text
 from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
-from launcher.front.core.errors import LongPromptError, invalid
+from launcher.front.core.errors import ApiError, LongPromptError, invalid
 from launcher.http_config import HttpConfig
 from launcher.json_reader import read_json
 from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
@@ -30,9 +31,9 @@ def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) ->
         raise invalid("grammar is not supported")
 
 
-def _check_length(what: str, text: str, most: int) -> None:
+def _check_length(what: str, text: str, most: int, refusal: Callable[[str], ApiError] = invalid) -> None:
     if len(text) > most:
-        raise invalid(f"{what} must have at most {most} characters. Given: {len(text)}")
+        raise refusal(f"{what} must have at most {most} characters. Given: {len(text)}")
 
 
 def check_stops(key: str, stops: list[str], config: HttpConfig) -> None:
@@ -143,10 +144,7 @@ def prompt_length(
     """In tokens, once truncated."""
     if not prompt:
         raise invalid("`inputs` cannot be empty")
-    if len(prompt) > MAX_PROMPT_CHARACTERS:
-        raise LongPromptError(
-            f"`inputs` must have at most {MAX_PROMPT_CHARACTERS} characters. Given: {len(prompt)}"
-        )
+    _check_length("`inputs`", prompt, MAX_PROMPT_CHARACTERS, LongPromptError)
     try:
         return len(vocabulary.encode(prompt, add_special_tokens, truncate or 0, limit=longest))
     except PromptTooLongError as error:
@@ -216,18 +214,11 @@ def _fraction(name: str, value: float | None) -> float:
 def _grammar_of(grammar: Grammar | None) -> tuple[GrammarType, str]:
     if grammar is None or grammar.type == "text":
         return GrammarType.NONE, ""
-    if grammar.kind is GrammarType.JSON:
-        return GrammarType.JSON, grammar_text(schema_of(grammar))
-    if not grammar.value or not isinstance(grammar.value, str):
+    text = schema_text(schema_of(grammar)) if grammar.kind is GrammarType.JSON else grammar.value
+    if not text or not isinstance(text, str):
         raise invalid("grammar is not valid: `value` must be a regular expression")
-    _check_length("a grammar", grammar.value, MAX_GRAMMAR_CHARACTERS)
-    return grammar.kind, grammar.value
-
-
-def grammar_text(schema: object) -> str:
-    text = schema_text(schema)
     _check_length("a grammar", text, MAX_GRAMMAR_CHARACTERS)
-    return text
+    return grammar.kind, text
 
 
 def schema_of(grammar: Grammar) -> dict[str, object]:

@@ -55,15 +55,16 @@ class SomeTools(Body):
     allowed_tools: AllowedTools
 
 
-def _kind_of_choice(choice: object) -> str:
+def kind_of_choice(choice: object) -> str:
+    """A `tool_choice` is a word, one tool, or some tools."""
     if isinstance(choice, dict):
-        return "some" if choice.get("type") == "allowed_tools" else "named"
+        return "some" if choice.get("type") == "allowed_tools" else "one"
     return "word"
 
 
 ToolChoice = Annotated[
-    Annotated[str, Tag("word")] | Annotated[NamedTool, Tag("named")] | Annotated[SomeTools, Tag("some")],
-    Discriminator(_kind_of_choice),
+    Annotated[str, Tag("word")] | Annotated[NamedTool, Tag("one")] | Annotated[SomeTools, Tag("some")],
+    Discriminator(kind_of_choice),
 ]
 
 

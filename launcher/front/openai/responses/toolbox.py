@@ -10,6 +10,7 @@ from launcher.chat.errors import ToolError
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.tools import Tool, ToolOffer
 from launcher.front.core.bodies import Body
+from launcher.front.openai.bodies import kind_of_choice
 from launcher.front.openai.responses.tool_kinds import (
     ClientTool,
     CustomTool,
@@ -55,17 +56,11 @@ class AllowedReferences(Body):
     tools: Items[Reference] = Field(max_length=MAX_TOOLS)
 
 
-def _kind_of_choice(choice: object) -> str:
-    if isinstance(choice, dict):
-        return "some" if choice.get("type") == "allowed_tools" else "one"
-    return "word"
-
-
 Choice = Annotated[
     Annotated[Literal["auto", "none", "required"], Tag("word")]
     | Annotated[Reference, Tag("one")]
     | Annotated[AllowedReferences, Tag("some")],
-    Discriminator(_kind_of_choice),
+    Discriminator(kind_of_choice),
 ]
 
 

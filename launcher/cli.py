@@ -12,7 +12,6 @@ from launcher.settings import values
 from launcher.settings.flags import CommandLine, UsageError
 from launcher.settings.front import settle_front
 from launcher.settings.hosting import adapt_to_host, failure_file
-from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard import __version__
 
@@ -57,18 +56,9 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     settle_front(settings)
     log_settings(settings)
     require_model(settings)
-    if _answers_questions(settings):
-        from launcher.answering.serve import serve
-    else:
-        from launcher.commands.serve import serve
+    from launcher.commands.serve import serve
 
     serve(settings, invocation.signals)
-
-
-def _answers_questions(settings: Settings) -> bool:
-    from launcher.answering.task import settle_task
-
-    return settle_task(settings)
 
 
 def _generate(argv: list[str], invocation: Invocation) -> int:
@@ -97,13 +87,10 @@ def _export(argv: list[str], invocation: Invocation) -> int:
     settings = invocation.read_settings(args.typed, (*groups, Group.REFUSED))
     require_model(settings)
 
-    from launcher.answering.planner import AnswerPlanner
     from launcher.commands.export import export
-    from launcher.plan.planner import Planner
 
-    planning = AnswerPlanner if _answers_questions(settings) else Planner
     options = settings.options(instance_type=args.instance_type)
-    return export(options, args.output, args.compile_workers, planning, args.update)
+    return export(options, args.output, args.compile_workers, args.update)
 
 
 def _doctor(argv: list[str], invocation: Invocation) -> int:
@@ -130,19 +117,8 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     from launcher.commands.doctor import doctor
     from launcher.commands.recommend import recommend
 
-    answers = _answers_questions(settings)
     options = settings.options(instance_type=args.instance_type)
-    if not answers:
-        return (recommend if args.recommend else doctor)(options, args.json)
-    if args.recommend:
-        raise UsageError(
-            "--recommend sizes models that generate text, and one that answers questions takes one core",
-            "check it with --instance-type inf2.xlarge",
-        )
-
-    from launcher.answering.planner import AnswerPlanner
-
-    return doctor(options, args.json, AnswerPlanner)
+    return (recommend if args.recommend else doctor)(options, args.json)
 
 
 def _verify(argv: list[str], invocation: Invocation) -> int:
@@ -156,10 +132,7 @@ def _verify(argv: list[str], invocation: Invocation) -> int:
     args = line.read(argv)
     settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
     require_model(settings)
-    if _answers_questions(settings):
-        from launcher.answering.verify import verify
-    else:
-        from launcher.commands.verify import verify
+    from launcher.commands.verify import verify
 
     return verify(settings, args.json)
 

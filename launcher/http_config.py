@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+CONFIG_VARIABLE = "NEURON_SHARD_HTTP_CONFIG"  # how the built-in front gets it
+
 
 @dataclass(frozen=True)
 class HttpConfig:
@@ -30,6 +32,7 @@ class HttpConfig:
     drain_seconds: float | None = None
 
     # The built-in front only.
+    task: str = "text-generation"  # as in ShardConfig
     prefix_scope: str = "caller"  # or "shared", for one scope of prefix reuse for all callers
     served_model_name: tuple[str, ...] = ()  # further names of the model; OpenAI's routes show the first
     reasoning: bool | None = None  # whether thinking is set apart; None: if the model has marks for it

@@ -86,6 +86,7 @@ class ShardConfig:
     max_lora_rank: int = shapes_graphs(
         0, "The largest rank that those adapters may have", most=MAX_LORA_RANK, engines=("native",)
     )
+    task: str = "text-generation"  # a key of shard.tasks.TASKS
 
     @property
     def engine(self) -> Engine:

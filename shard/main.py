@@ -11,25 +11,27 @@ from typing import NoReturn
 
 from loguru import logger
 
-from shard.backends.base import Backend
-from shard.backends.load import load_backend
+from shard.backends.base import Backend, ForwardBackend
+from shard.backends.load import load_backend, load_encoder
 from shard.config import ShardConfig
 from shard.engine.admission import Admission
 from shard.engine.device import Device
+from shard.engine.encoding import Encoding
 from shard.engine.engine import Engine
-from shard.engine.features import Features
-from shard.lockstep import Lockstep
+from shard.engine.scheduler import Features
+from shard.engine.selfcheck import check_slots
 from shard.log_errors import withhold_stray_messages
 from shard.logs import configure_logging, finish_log, phase
 from shard.replicas import held_files
 from shard.replicas.identity import Identity
-from shard.selfcheck import check_slots
+from shard.replicas.lockstep import Lockstep
 from shard.server import start_server
+from shard.tasks import TASKS
 from shard.text import Vocabulary
 from shard.types import DeviceError, SetupError
 from shard.wire.sockets import ensure_unused
 
-Loader = Callable[[ShardConfig], Backend]
+Loader = Callable[[ShardConfig], Backend | ForwardBackend]
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3.0
@@ -70,20 +72,22 @@ def run(config: ShardConfig, load: Loader = load_backend) -> int:
     return 0
 
 
-def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine, Lockstep | None]:
+def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine | Encoding, Lockstep | None]:
+    if not (identity := Identity.from_environment()):  # a replica's old socket keeps its place until it binds
+        ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
     # A front uses a replica as soon as its socket is bound, so only the replica itself can check in time.
     with held_files.verified(held_files.from_environment()):
-        vocabulary, identity = Vocabulary.load(config.model_dir), Identity.from_environment()
-        engine = load_engine(config, device, load, vocabulary)
-    return engine, Lockstep(engine, identity, vocabulary) if identity else None
+        if not TASKS[config.task].generates:
+            with phase("Loading the encoder"):
+                encoding = Encoding(load_encoder(config), device)
+                encoding.check()
+            return encoding, None
+        engine = _load_engine(config, device, load)
+    return engine, Lockstep(engine, identity) if identity else None
 
 
-def load_engine(
-    config: ShardConfig, device: Device, load: Loader = load_backend, vocabulary: Vocabulary | None = None
-) -> Engine:
-    if not Identity.from_environment():  # a replica's old socket keeps its place until the new one is bound
-        ensure_unused(config.socket_path)  # before minutes of loading, and again when binding
-    vocabulary = vocabulary or Vocabulary.load(config.model_dir)
+def _load_engine(config: ShardConfig, device: Device, load: Loader) -> Engine:
+    vocabulary = Vocabulary.load(config.model_dir)
     with phase("Loading the model"):
         backend = load(config)
     with phase("Warming up and checking every slot"):
@@ -97,7 +101,7 @@ def load_engine(
 
 
 def _serve(
-    engine: Engine, lockstep: Lockstep | None, config: ShardConfig, should_stop: Callable[[], bool]
+    engine: Engine | Encoding, lockstep: Lockstep | None, config: ShardConfig, should_stop: Callable[[], bool]
 ) -> None:
     gc.freeze()  # a full collection of torch's objects would stall a step for tens of milliseconds
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -1,6 +1,7 @@
-"""One servicer for generate.v2 and generate.v3, on one Unix socket."""
+"""The services of generate.v2 and generate.v3, and our own, on one Unix socket."""
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -10,14 +11,16 @@ from grpc_reflection.v1alpha import reflection
 from loguru import logger
 
 from shard.config import ShardConfig
+from shard.engine.encoding import Encoding
 from shard.engine.engine import Engine
-from shard.lockstep import Lockstep
+from shard.replicas.lockstep import Lockstep
 from shard.request_faults import loggable, without_message
 from shard.types import (
     CapacityError,
     DeviceError,
     LimitError,
     LogitsError,
+    Request,
     RequestError,
     SetupError,
     Step,
@@ -43,56 +46,35 @@ _STATUS = {
     DeviceError: grpc.StatusCode.INTERNAL,
 }
 
-# A method fills in its reply. Prefill and Decode return their Step instead.
-Method = Callable[[Message, Message, grpc.ServicerContext], Step | None]
+Method = Callable[[Message, Message, grpc.ServicerContext], None]  # it fills in the reply
 
 
-class Servicer:
+class _Servicer:
+    """Each call is the method that has its name in snake case."""
+
+    _hears_refusals = False  # whether its replies can tell of one request's error
+
     def __init__(
-        self, engine: Engine, config: ShardConfig, schema: Schema, lockstep: Lockstep | None = None
+        self, engine: Engine | Encoding, config: ShardConfig, schema: Schema, lockstep: Lockstep | None
     ) -> None:
-        self._engine = engine
-        self._lockstep = lockstep
-        self._limits = engine.limits
-        self._sockets = lockstep.identity.sockets if lockstep else (config.socket_path,)
-        self._schema = schema
-        self._is_v3 = schema.version == "v3"
-        self._slots_as_blocks = config.slots_as_blocks and self._is_v3
-        self._block_size = max(self._limits.max_total_tokens, _SMALLEST_BLOCK)
-        self._states_special_tokens = self._is_v3
-        self._has_adapters = bool(config.lora_adapters)
+        self._engine, self._config, self._schema, self._lockstep = engine, config, schema, lockstep
 
     def handler(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, Method] = {
-            "Info": self._info,
-            "ServiceDiscovery": self._service_discovery,
-            "Health": self._health,
-            "Warmup": self._warmup,
-            "Prefill": self._prefill,
-            "Decode": self._decode,
-            "FilterBatch": self._filter_batch,
-            "ClearCache": self._clear_cache,
-        }
-        handlers = {name: self._bind(name, method) for name, method in methods.items()}
+        handlers = {name: self._bind(name, *classes) for name, classes in self._schema.methods.items()}
         return grpc.method_handlers_generic_handler(self._schema.service, handlers)
 
-    def extensions_handler(self) -> grpc.GenericRpcHandler:
-        def stats(request: bytes, context: grpc.ServicerContext) -> bytes:
-            return extensions.write_stats(self._engine.stats())
+    @property
+    def _generator(self) -> Engine:
+        if isinstance(self._engine, Encoding):
+            raise LimitError(f"This shard's task is {self._config.task}, and it generates no text")
+        return self._engine
 
-        handlers = {
-            "Prefill": self._bind("Prefill", self._prefill_with_options, parse=bytes),
-            "Stats": grpc.unary_unary_rpc_method_handler(stats),
-        }
-        return grpc.method_handlers_generic_handler(extensions.SERVICE, handlers)
-
-    def _bind(self, name: str, method: Method, parse: Callable | None = None) -> grpc.RpcMethodHandler:
-        reply_class = self._schema[f"{name}Response"]
+    def _bind(self, name: str, request_class: Message, reply_class: Message) -> grpc.RpcMethodHandler:
+        method: Method = getattr(self, re.sub("([A-Z])", r"_\1", name).lower())
 
         def handle(request: Message, context: grpc.ServicerContext) -> Message:
-            reply = reply_class()
             try:
-                step = method(request, reply, context)
+                method(request, reply := reply_class(), context)
             except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
                 logger.warning("{} failed: {}", name, loggable(error))
                 status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
@@ -100,15 +82,52 @@ class Servicer:
             except Exception as error:
                 logger.error("{} failed with {}", name, without_message(error))
                 context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
-            if step is not None:
-                codec.write_step(reply, step)
-                trailers = codec.trailers(step)
-                if trailers and _hears_errors(context):
-                    context.set_trailing_metadata(trailers)
             return reply
 
-        parse = parse or self._schema[f"{name}Request"].FromString
-        return grpc.unary_unary_rpc_method_handler(handle, parse, reply_class.SerializeToString)
+        return grpc.unary_unary_rpc_method_handler(
+            handle, request_class.FromString, reply_class.SerializeToString
+        )
+
+    def _start(self, batch_id: int, requests: list[Request], context: grpc.ServicerContext) -> Step:
+        step = self._generator.prefill(batch_id, requests, self._hears_refusals)
+        if not context.is_active():  # the caller has gone, and will never learn of this batch
+            self._generator.clear(batch_id)
+        return step
+
+
+class _OwnServicer(_Servicer):
+    """Our clients choose a replica themselves, so it is never in lockstep."""
+
+    _hears_refusals = True
+
+    def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        extensions.write_step(
+            reply, self._start(request.batch.id, extensions.read_requests(request), context)
+        )
+
+    def _decode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        extensions.write_step(reply, self._generator.decode(list(map(codec.read_batch, request.batches))))
+
+    def _encode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        if not isinstance(self._engine, Encoding):
+            raise LimitError("This shard generates text, and has no encoder")
+        for scores in self._engine.encode(extensions.read_windows(request)):
+            reply.scores.add(values=scores.ravel().tolist())
+
+    def _stats(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        reply.MergeFrom(type(reply)(**self._engine.stats()._asdict()))
+
+
+class _TgiServicer(_Servicer):
+    def __init__(
+        self, engine: Engine | Encoding, config: ShardConfig, schema: Schema, lockstep: Lockstep | None
+    ) -> None:
+        super().__init__(engine, config, schema, lockstep)
+        self._sockets = lockstep.identity.sockets if lockstep else (config.socket_path,)
+        self._is_v3 = schema.version == "v3"
+        self._slots_as_blocks = config.slots_as_blocks and self._is_v3
+        self._block_size = max(engine.limits.max_total_tokens, _SMALLEST_BLOCK)
+        self._states_special_tokens = self._is_v3
 
     def _info(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.dtype = self._engine.capabilities.dtype
@@ -127,15 +146,16 @@ class Servicer:
 
     def _warmup(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         """Only agree on limits. The back end is warm already, and the batch need not even fit."""
-        if self._has_adapters and not self._is_v3:
+        if self._config.lora_adapters and not self._is_v3:
             raise LimitError(
                 "Adapters are loaded, and protocol v2 cannot choose one, so the base model would answer "
                 "every request. Use TGI's v3 router, or `neuron-shard serve --router builtin`"
             )
-        slots, max_input, max_total = self._limits
+        slots, max_input, max_total = self._engine.limits
         asked_input = request.max_input_tokens if self._is_v3 else request.max_input_length
         total = request.max_total_tokens or max_total
-        inputs = asked_input or min(max_input, total - 1, request.max_prefill_tokens or max_input)
+        longest = total if isinstance(self._engine, Encoding) else total - 1
+        inputs = asked_input or min(max_input, longest, request.max_prefill_tokens or max_input)
         for flag, asked, limit in (("input", inputs, max_input), ("total", total, max_total)):
             if asked > limit:
                 raise LimitError(
@@ -155,32 +175,20 @@ class Servicer:
         if self._slots_as_blocks and samples:
             reply.max_supported_total_tokens = (slots + 1) * self._block_size  # block 0 is never handed out
 
-    def _prefill_with_options(self, request: bytes, reply: Message, context: grpc.ServicerContext) -> Step:
-        options, _, message = request.partition(b"\n")
-        return self._prefill(self._schema["PrefillRequest"].FromString(message), reply, context, options)
-
-    def _prefill(
-        self, request: Message, reply: Message, context: grpc.ServicerContext, options: bytes | None = None
-    ) -> Step:
-        batch = request.batch
+    def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        batch, stated = request.batch, self._states_special_tokens
         if batch.id == HEALTH_PROBE_ID:  # it bypasses the router's queue, so it may find no slot free
             self._engine.device.check()
-            return Step([], None)
-        stated = self._states_special_tokens
+            return
         requests = [codec.read_request(entry, states_special_tokens=stated) for entry in batch.requests]
-        if options is not None:
-            requests = extensions.with_options(requests, options)
-        # Our own clients, which hear errors, choose a replica themselves. A router calls them all.
-        if self._lockstep and not _hears_errors(context):
-            return self._lockstep.prefill(batch.id, requests)
-        step = self._engine.prefill(batch.id, requests, _hears_errors(context))
-        if not context.is_active():  # the caller has gone, and will never learn of this batch
-            self._engine.clear(batch.id)
-        return step
+        if self._lockstep:
+            codec.write_step(reply, self._lockstep.prefill(batch.id, requests))
+        else:
+            codec.write_step(reply, self._start(batch.id, requests, context))
 
-    def _decode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> Step:
-        batches = [codec.read_batch(batch) for batch in request.batches]
-        return self._holder(batches[0].id if batches else None).decode(batches)
+    def _decode(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        batches = list(map(codec.read_batch, request.batches))
+        codec.write_step(reply, self._holder(batches[0].id if batches else None).decode(batches))
 
     def _filter_batch(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         holder = self._holder(request.batch_id)
@@ -188,34 +196,30 @@ class Servicer:
 
     def _clear_cache(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         batch_id = request.id if request.HasField("id") else None
-        self._holder(batch_id).clear(batch_id)
+        if isinstance(self._engine, Engine):  # an encoder holds nothing
+            self._holder(batch_id).clear(batch_id)
 
     def _holder(self, batch_id: int | None) -> Engine | Lockstep:
         """Who keeps the books of this batch or, for None, of all batches."""
-        if self._lockstep and (batch_id is None or self._lockstep.holds(batch_id)):
+        if self._lockstep and (batch_id is None or batch_id in self._lockstep.batches):
             return self._lockstep
-        return self._engine
+        return self._generator
 
 
-def _hears_errors(context: grpc.ServicerContext) -> bool:
-    return codec.ERRORS_KEY in dict(context.invocation_metadata())
-
-
-def start_server(engine: Engine, config: ShardConfig, lockstep: Lockstep | None = None) -> grpc.Server:
+def start_server(
+    engine: Engine | Encoding, config: ShardConfig, lockstep: Lockstep | None = None
+) -> grpc.Server:
     """Bind the socket. Launchers take its existence to mean that the model is ready."""
-    schemas = [Schema(version) for version in VERSIONS]
-    servicers = {schema.version: Servicer(engine, config, schema, lockstep) for schema in schemas}
-    handlers = [
-        *(servicer.handler() for servicer in servicers.values()),
-        servicers["v3"].extensions_handler(),
-    ]
+    schemas, own = [Schema(version) for version in VERSIONS], Schema(None)
+    handlers = [_TgiServicer(engine, config, schema, lockstep).handler() for schema in schemas]
+    handlers.append(_OwnServicer(engine, config, own, None).handler())
     slots = lockstep.slots if lockstep else engine.limits.slots
     largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * slots, 2**31 - 1)
     options = list((dict(MESSAGE_SIZE_OPTIONS) | {"grpc.max_receive_message_length": largest_call}).items())
     server = grpc.server(
         ThreadPoolExecutor(_THREADS, "grpc"), handlers, options=options, maximum_concurrent_rpcs=_MAX_CALLS
     )
-    reflection.enable_server_reflection([schema.service for schema in schemas], server, pool=POOL)
+    reflection.enable_server_reflection([schema.service for schema in (*schemas, own)], server, pool=POOL)
     ensure_unused(config.socket_path)
     umask = os.umask(0o177)  # a chmod afterwards would leave a moment in which anyone could connect
     try:

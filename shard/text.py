@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from shard.families import text_config
+from shard.families.catalogue import text_config
 from shard.files import read_bytes, read_optional_json
 from shard.types import LimitError, SetupError, Token
 

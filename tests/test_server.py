@@ -37,7 +37,7 @@ def client(socket_path, request):
 
 @pytest.fixture
 def v3(socket_path):
-    with ShardClient(socket_path) as client:
+    with ShardClient(socket_path, "v3") as client:
         yield client
 
 
@@ -122,7 +122,7 @@ def test_a_prefill_whose_caller_has_gone_leaves_no_batch(client, parts):
     proceed, prefill = threading.Event(), backend.prefill
     backend.prefill = lambda spans: (proceed.wait(30), prefill(spans))[-1]
     batch = {"requests": [{"inputs": "a", "stopping_parameters": {"max_new_tokens": 9}}]}
-    call = client._methods["Prefill"].future(client.schema["PrefillRequest"](batch=batch))
+    call = client._methods[client.schema, "Prefill"].future(client.schema["PrefillRequest"](batch=batch))
     wait_until(lambda: engine.free_slots == 3)
     call.cancel()
     for _ in range(3):  # on the same connection, so the cancellation has arrived by their end
@@ -131,8 +131,9 @@ def test_a_prefill_whose_caller_has_gone_leaves_no_batch(client, parts):
     wait_until(lambda: engine.free_slots == 4)
 
 
-def test_our_client_learns_why_a_request_in_company_ended(client):
-    results = finish(client, client.prefill(0, [Request(1, "a", 2), Request(2, "é" * 200, 2)]))
+def test_our_client_learns_why_a_request_in_company_ended(socket_path):
+    with ShardClient(socket_path) as client:
+        results = finish(client, client.prefill(0, [Request(1, "a", 2), Request(2, "é" * 200, 2)]))
     (ended,) = results[2]
     assert ended.refused and "the limit is 128" in ended.error and math.isnan(ended.token.logprob)
     assert [entry.error for entry in results[1]] == [None, None]
@@ -220,8 +221,9 @@ def test_v3_chunks_are_read_and_an_image_is_refused(v3, parts):
         prefill({"text": "a"}, {"image": {"data": b"x"}})
 
 
-def test_reflection_lists_and_describes_both_versions(socket_path):
+def test_reflection_lists_and_describes_every_service(socket_path):
     services = [f"generate.{version}.TextGenerationService" for version in ("v2", "v3")]
+    services.append("neuron_shard.Extensions")
     ask = reflection_pb2.ServerReflectionRequest
     questions = [ask(list_services=""), *(ask(file_containing_symbol=name) for name in services)]
     with grpc.insecure_channel(f"unix:{socket_path}") as channel:
@@ -229,6 +231,5 @@ def test_reflection_lists_and_describes_both_versions(socket_path):
             iter(questions)
         )
     assert [service.name for service in listing.list_services_response.service] == services
-    for reply in files:
-        file = FileDescriptorProto.FromString(reply.file_descriptor_response.file_descriptor_proto[0])
-        assert len(file.service[0].method) == 8
+    described = (reply.file_descriptor_response.file_descriptor_proto[0] for reply in files)
+    assert [len(FileDescriptorProto.FromString(file).service[0].method) for file in described] == [8, 8, 4]

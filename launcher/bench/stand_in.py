@@ -15,9 +15,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from launcher.bench.workload import WORDS
 from launcher.process.children import Child, python_module
-from launcher.process.supervisor import is_listening, without_secrets
+from launcher.process.supervisor import without_secrets
 from shard.backends.costs import Costs
 from shard.config import ShardConfig
+from shard.wire.sockets import is_listening
 
 LEAST_VOCAB_SIZE = 1024
 # Llama 3.1 8B's, which decide how much the host feeds to the native engine's graphs.

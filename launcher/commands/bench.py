@@ -22,6 +22,7 @@ from launcher.settings.flags import CommandLine, Typed, UsageError
 from launcher.settings.setting import Group
 from launcher.settings.values import Parser
 from shard.config import ShardConfig
+from shard.environment import tidy
 
 _SIMULATED = (
     "The device is simulated: a timer that returns stored logits. Only the host's work is real.\n"
@@ -163,7 +164,7 @@ def _read(line: CommandLine, argv: list[str]) -> argparse.Namespace:
 def _listed(parse: Parser) -> Parser:
     def parse_each(text: str) -> list[object]:
         try:
-            items = [parse(values.tidy(item)) for item in text.split(",")]
+            items = [parse(tidy(item)) for item in text.split(",")]
         except ValueError as expected:
             raise ValueError(f"{expected}, or several separated by commas") from None
         if None in items:

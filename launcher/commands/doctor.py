@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 
+from launcher.plan.finding import Finding
 from launcher.plan.planner import Planner
-from launcher.preflight.finding import Finding
 from launcher.settings.options import Options
 from shard.config import GRAPH_SETTINGS
 
 _PLANNED = ("backend", "emulate", *GRAPH_SETTINGS, "prefix_caching", "prefill_chunk_tokens")
 
 
-def doctor(options: Options, as_json: bool = False, planning: type[Planner] = Planner) -> int:
-    planner = planning(options, "doctor")
+def doctor(options: Options, as_json: bool = False) -> int:
+    planner = Planner(options, "doctor")
     print(_as_json(planner) if as_json else _as_text(planner))
     return 1 if planner.failures else 0
 

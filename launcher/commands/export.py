@@ -12,11 +12,12 @@ from pathlib import Path
 
 from loguru import logger
 
+from launcher.plan.graphs import graphs_for
 from launcher.plan.originals import Watch, readers_of
 from launcher.plan.planner import Planner
-from launcher.plan.preparation import model_sha
+from launcher.plan.preparation import checked, model_sha
 from launcher.settings.options import Options
-from launcher.settings.resolve import show
+from launcher.settings.setting import show
 from shard.artifact import cache
 from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED, check_files, check_seal
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
@@ -50,14 +51,12 @@ def export(
     options: Options,
     output: Path,
     workers: int | None = None,
-    planning: type[Planner] = Planner,
     update: bool = False,
 ) -> int:
     if workers is not None and workers < 1:
         raise SetupError(f"--compile-workers is {workers}", "make it 1 or more, or leave it out.")
-    with phase("Checking the model and the host"):
-        planner = planning(options, "export")
-        checkpoint, config = planner.require()
+    planner = checked(options, "export")
+    checkpoint, config = planner.require()
     put_sdk_on_path()
     output = output.expanduser()
     if update:
@@ -98,7 +97,7 @@ def _gather(
     manifest = Manifest(
         model_id=checkpoint.manifest.model_id if checkpoint.manifest else config.model_id,
         model_sha=model_sha(checkpoint),
-        graphs=planner.graphs(ModelSpec.read(model_dir), config),
+        graphs=graphs_for(ModelSpec.of(config), config),
         files={},
         merged_into=checkpoint.merged_into,
     )

@@ -18,6 +18,7 @@ from launcher.settings.flags import Typed, UsageError
 from launcher.settings.resolve import Settings, resolve
 from launcher.settings.setting import Group
 from launcher.settings.strays import tidy_environment
+from shard.environment import tidy
 from shard.logs import Style
 from shard.types import SetupError
 
@@ -92,9 +93,9 @@ def _seems_to_want_json(argv: Sequence[str]) -> bool:
     for word, following in zip_longest(argv, argv[1:], fillvalue=""):
         flag, _, attached = word.partition("=")
         if flag == "--json-output":
-            typed = attached or (following if values.is_boolean(values.tidy(following)) else "true")
+            typed = attached or (following if values.is_boolean(tidy(following)) else "true")
     with contextlib.suppress(ValueError):
-        return bool(values.boolean(values.tidy(typed)))
+        return bool(values.boolean(tidy(typed)))
     return False
 
 

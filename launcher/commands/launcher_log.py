@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from launcher.settings.flags import HIDDEN
-from launcher.settings.resolve import Settings, show
+from launcher.settings.resolve import Settings
+from launcher.settings.setting import show
 from launcher.settings.table import BY_NAME
 from shard import __version__
 from shard.config import ShardConfig
@@ -79,7 +80,9 @@ def log_plan(plan: "Plan") -> None:
     config: ShardConfig = plan.config
     fields = dataclasses.asdict(config)
     names = _SHAPE + (_NEURON_SHAPE if config.backend == "neuron" else ())
-    logger.info(f"Plan: model {plan.model_id}, from {config.model_dir}")
+    if not plan.spec.task.generates:
+        names = ("task", *_SHAPE[:4])
+    logger.info(f"Plan: model {config.model_id}, from {config.model_dir}")
     if plan.replicas > 1:
         logger.info(f"Plan: replicas={plan.replicas}, each with the following")
     for name in names:

@@ -6,14 +6,13 @@ import textwrap
 from dataclasses import asdict, replace
 
 from launcher.commands.doctor import finding_lines
+from launcher.plan.finding import Finding
+from launcher.plan.hardware import INSTANCES, instance_named
 from launcher.plan.layouts import SPEED_METHOD, Layout, layouts
 from launcher.plan.planner import Planner
-from launcher.preflight.finding import Finding
-from launcher.preflight.instances import INSTANCES, instance_named
 from launcher.settings.flags import UsageError
 from launcher.settings.options import Options
-from launcher.settings.resolve import show
-from launcher.settings.setting import Group
+from launcher.settings.setting import Group, show
 from launcher.settings.table import BY_NAME, TABLE
 from shard.types import SetupError
 
@@ -37,6 +36,11 @@ def recommend(options: Options, as_json: bool = False) -> int:
     instances = [instance_named(options.instance_type)] if options.instance_type else _DISTINCT
     # The checks that no layout can change are made once.
     planner = Planner(replace(options, instance_type=options.instance_type or _LARGEST), "doctor")
+    if not planner.task.generates:
+        raise UsageError(
+            f"--recommend sizes models that generate text, and one for {planner.task.title} takes one core",
+            "check it with --instance-type inf2.xlarge",
+        )
     failures = {name: each for name, each in planner.findings.items() if each.status == "fail"}
     found = []
     if planner.checkpoint and failures.keys() <= set(_DECIDED_FOR_EACH):

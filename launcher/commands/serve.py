@@ -12,10 +12,9 @@ from loguru import logger
 
 from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
-from launcher.front.__main__ import CONFIG_VARIABLE
 from launcher.front.core.tracing import require_sdk
-from launcher.http_config import HttpConfig
-from launcher.plan.preparation import Plan, prepare
+from launcher.http_config import CONFIG_VARIABLE, HttpConfig
+from launcher.plan.preparation import Plan, carry_out, checked
 from launcher.process.children import python_module
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
@@ -31,6 +30,8 @@ from launcher.settings.resolve import Settings
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.replicas.identity import socket_paths
+from shard.tasks import TASKS
+from shard.types import SetupError
 
 _EXAMPLE_PROMPT = "The capital of France is"
 
@@ -46,6 +47,13 @@ class Serving:
 def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
     serving, options = settings.fill(Serving), settings.options()
+    planner = checked(options, "serve")
+    if not planner.task.generates and serving.router not in ("auto", "builtin"):
+        raise SetupError(
+            f"{settings.spell('router')} leaves HTTP to TGI's router, whose protocol cannot carry "
+            f"{planner.task.title}",
+            "leave it out, or use --router builtin.",
+        )
     # Whatever can be checked at once comes before the minutes that a model may take.
     router = choose_router(serving.router, settings)
     address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
@@ -53,7 +61,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         require_sdk()
     ensure_unclaimed(options.socket_path)
     with phase("Preparing the model"):
-        plan = prepare(options)
+        plan = carry_out(planner)
     log_plan(plan)
     if router:
         note_completions(plan.config)
@@ -76,7 +84,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         if router:
             command = partial(_router_command, router, settings, plan, http, folder / "router")
         else:
-            command = partial(front_command, http, "launcher.front")
+            command = partial(_front_command, http)
         side = HttpSide(supervisor, command, address)
         with phase("Starting TGI's router" if router else "Starting the built-in front"):
             side.start()
@@ -86,9 +94,9 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         side.keep_serving()
 
 
-def front_command(http: HttpConfig, module: str, *args: str) -> HttpCommand:
+def _front_command(http: HttpConfig) -> HttpCommand:
     env = {**without_secrets(os.environ), CONFIG_VARIABLE: http.to_json()}
-    return HttpCommand("front", python_module(module, *args), env)
+    return HttpCommand("front", python_module("launcher.front"), env)
 
 
 def _router_command(
@@ -134,13 +142,20 @@ def note_completions(config: ShardConfig) -> None:
 
 
 def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
-    longest = len(_EXAMPLE_PROMPT) + 2  # at worst a token a character, and specials
-    parameters = {"max_new_tokens": min(20, config.max_total_tokens - min(longest, config.max_input_tokens))}
-    if config.max_input_tokens < longest:
-        parameters["truncate"] = config.max_input_tokens
-    body = json.dumps({"inputs": _EXAMPLE_PROMPT, "parameters": parameters})
+    if scoring := TASKS[config.task].scoring:
+        url, body = f"{address.url}/invocations", scoring.example_body
+    else:
+        longest = len(_EXAMPLE_PROMPT) + 2  # at worst a token a character, and specials
+        parameters = {
+            "max_new_tokens": min(20, config.max_total_tokens - min(longest, config.max_input_tokens))
+        }
+        if config.max_input_tokens < longest:
+            parameters["truncate"] = config.max_input_tokens
+        url, body = (
+            f"{address.url}/generate",
+            json.dumps({"inputs": _EXAMPLE_PROMPT, "parameters": parameters}),
+        )
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
-    url = f"{address.url}/generate"
     return f"curl {repr(url) if '[' in url else url} -H 'Content-Type: application/json'{key} -d '{body}'"
 
 
@@ -149,18 +164,21 @@ def _http_config(
 ) -> HttpConfig:
     # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
     concurrent = max(HttpConfig.max_concurrent_requests, 2 * as_one_shard(plan).max_batch_size)
+    scoring = plan.spec.task.scoring
+    client_batch_size = scoring.client_batch_size if scoring else HttpConfig.max_client_batch_size
     return settings.fill(
         HttpConfig,
+        task=plan.config.task,
         socket_path=plan.config.socket_path,
         replica_sockets=socket_paths(plan.config.socket_path, plan.replicas) if plan.replicas > 1 else (),
-        model_id=plan.model_id,
+        model_id=plan.config.model_id,
         model_sha=plan.model_sha,
         tokenizer_dir=pinned.model_dir,
         adapter_tokenizers=pinned.adapter_tokenizers,
         hostname=address.host,
         port=address.port,
         drain_seconds=drain_seconds,
-        max_batch_prefill_tokens=plan.max_batch_prefill_tokens,
+        max_client_batch_size=settings.value("max_client_batch_size") or client_batch_size,
         max_concurrent_requests=settings.value("max_concurrent_requests") or concurrent,
     )
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher.commands.launcher_log import log_plan
+from launcher.plan.host import Host
 from launcher.plan.preparation import Plan, prepare
-from launcher.preflight.host import Host
 from launcher.process.children import Child, python_module
 from launcher.process.supervisor import without_secrets
 from launcher.settings.flags import UsageError
@@ -46,18 +46,15 @@ def verify(settings: Settings, as_json: bool) -> int:
         )
     if options.backend == "auto":  # which would take the CPU where there is no device
         options = replace(options, backend="neuron", origins={**options.origins, "backend": "verify"})
-    plan, host = prepare(options), Host.read()
+    plan = prepare(options)
     log_plan(plan)
-    _check_reference_fits(plan.config, host)
-    report = compare("shard.jobs.verify", plan.config)
-    print(
-        json.dumps(report_json(report, plan, host), indent=2) if as_json else report_text(report, plan.config)
-    )
+    _check_reference_fits(plan.spec, plan.host)
+    report = _compare(plan.config)
+    print(json.dumps(report_json(report, plan), indent=2) if as_json else report_text(report, plan.config))
     return report.exit_status
 
 
-def _check_reference_fits(config: ShardConfig, host: Host) -> None:
-    spec = ModelSpec.read(config.model_dir)
+def _check_reference_fits(spec: ModelSpec, host: Host) -> None:
     needed = _LOADING_MARGIN * parameter_count(spec) * DTYPE_BYTES["float32"]
     if streamed_architecture(spec) is None and host.memory and needed > host.memory.available:
         raise SetupError(
@@ -67,11 +64,10 @@ def _check_reference_fits(config: ShardConfig, host: Host) -> None:
         )
 
 
-def compare(job: str, config: ShardConfig) -> Report:
-    """The report that the module `job` writes."""
+def _compare(config: ShardConfig) -> Report:
     with tempfile.TemporaryDirectory(prefix="neuron-shard-") as folder:
         out = Path(folder) / "report.json"
-        argv = python_module(job, config.to_json(), str(out))
+        argv = python_module("shard.jobs.verify", config.to_json(), str(out))
         with Child("verify", argv, without_secrets(os.environ)) as child:
             child.wait()
             if not out.exists():  # with a report, it does not matter how a failed runtime shuts down
@@ -79,15 +75,15 @@ def compare(job: str, config: ShardConfig) -> Report:
         return Report.model_validate_json(out.read_text())
 
 
-def report_json(report: Report, plan: Plan, host: Host) -> dict[str, Any]:
+def report_json(report: Report, plan: Plan) -> dict[str, Any]:
     """Only what is named here, so that no token, key or local path can slip in."""
-    config, spec = plan.config, ModelSpec.read(plan.config.model_dir)
+    config, spec, host = plan.config, plan.spec, plan.host
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}
-    is_local = Path(plan.model_id).expanduser().exists() or Path(plan.model_id).is_absolute()
+    is_local = Path(config.model_id).expanduser().exists() or Path(config.model_id).is_absolute()
     return {
         **report.model_dump(),
         "model": {
-            "id": Path(plan.model_id).name if is_local else plan.model_id,
+            "id": Path(config.model_id).name if is_local else config.model_id,
             "sha": plan.model_sha,
             "type": spec.model_type,
             "parameters": parameter_count(spec),

@@ -9,12 +9,10 @@ from contextlib import ExitStack
 
 from loguru import logger
 
-from launcher.http_config import HttpConfig
+from launcher.http_config import CONFIG_VARIABLE, HttpConfig
 from shard.log_errors import withhold_stray_messages
 from shard.logs import configure_logging
 from shard.types import SetupError
-
-CONFIG_VARIABLE = "NEURON_SHARD_HTTP_CONFIG"
 
 
 def main() -> int:
@@ -33,14 +31,14 @@ def main() -> int:
 
 def _serve(config: HttpConfig) -> int:
     # Imported only now, so that a signal during these slow imports is already a clean exit.
-    from launcher.front.core.service import Service
+    from launcher.front.routes import APIS
     from launcher.front.server import bind, create_server
     from shard.wire.client import ShardClient, ShardError
 
     socket_path = _first_to_answer(config.replica_sockets) if config.replica_sockets else config.socket_path
     with bind(config.hostname, config.port) as listener, ShardClient(socket_path) as client:
         try:
-            server = create_server(Service(config, client))
+            server = create_server(APIS[config.task].service(config, client))
         except ShardError as error:
             cause = f"The front cannot start: {error}"
             raise SetupError(cause, "start the shard before the front.") from error

@@ -12,30 +12,29 @@ from launcher.front.core.access import Access
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import ApiError, ErrorReply
 from launcher.front.core.request_lifetime import Exchange
-from launcher.front.core.service import Service
-from launcher.front.core.workers import VALIDATION_WORKERS, Worker
+from launcher.front.core.workers import Worker
 from launcher.front.openapi import describe
-from launcher.front.routes import GET_ROUTES, ROUTES, GetRoute, Route
-from launcher.front.tgi.replies import Info
+from launcher.front.routes import APIS, Api, GetRoute, Route
 from shard import __version__
+from shard.tasks import GENERATE, TASKS, Task
 from shard.version import commit
 
 
-def create_app(service: Service) -> FastAPI:
-    app = base_app(service)
-    for route in ROUTES:
+def create_app(service: BaseService) -> FastAPI:
+    app, api = _base_app(service), APIS[service.config.task]
+    for route in api.routes:
         _add_post(app, service, route)
-    for get_route in GET_ROUTES:
+    for get_route in api.get_routes:
         _add_get(app, service, get_route)
+    _refuse_other_tasks(app, TASKS[service.config.task], api)
     _add_health(app, service)
-    _add_info(app, service)
+    _add_info(app, service, api)
     with_key = service.config.api_key is not None
-    app.openapi = cache(partial(describe, app, with_key))  # type: ignore[method-assign]
+    app.openapi = cache(partial(describe, app, api, with_key))  # type: ignore[method-assign]
     return app
 
 
-def base_app(service: BaseService) -> FastAPI:
-    """All that does not depend on the task."""
+def _base_app(service: BaseService) -> FastAPI:
     app = FastAPI(
         title="neuron-shard",
         version=__version__,
@@ -63,13 +62,17 @@ def base_app(service: BaseService) -> FastAPI:
     return app
 
 
-def _add_post(app: FastAPI, service: Service, route: Route) -> None:
-    @app.post(route.path, summary=route.summary, operation_id=route.handler.__name__)
+def _add_post(app: FastAPI, service: BaseService, route: Route) -> None:
+    name = route.handler.__name__
+    is_taken = any(getattr(each, "operation_id", None) == name for each in app.routes)
+    operation_id = None if is_taken else name
+
+    @app.post(route.path, summary=route.summary, operation_id=operation_id)
     async def post() -> Response:
-        return Exchange(service, route.handler, counted=route.generates)
+        return Exchange(service, route.handler, counted=route.runs_model)
 
 
-def _add_get(app: FastAPI, service: Service, route: GetRoute) -> None:
+def _add_get(app: FastAPI, service: BaseService, route: GetRoute) -> None:
     @app.get(
         route.path, summary=route.summary, operation_id=route.handler.__name__, response_model=route.reply
     )
@@ -77,11 +80,27 @@ def _add_get(app: FastAPI, service: Service, route: GetRoute) -> None:
         return JSONResponse(route.handler(service, request.path_params))
 
 
-def _add_health(app: FastAPI, service: Service) -> None:
+def _refuse_other_tasks(app: FastAPI, task: Task, api: Api) -> None:
+    if not (scoring := task.scoring):
+        return
+
+    async def refuse() -> Response:
+        raise ApiError(
+            404,
+            "route",
+            f"This route is for {GENERATE.title}, and this server's task is {task.title}: "
+            f"POST {scoring.example_body} to /invocations",
+        )
+
+    other, own = APIS[GENERATE.name], {route.path for route in api.routes}
+    for method, routes in (("POST", other.routes), ("GET", other.get_routes)):
+        for path in (route.path for route in routes if route.path not in own):
+            app.add_api_route(path, refuse, methods=[method], include_in_schema=False)
+
+
+def _add_health(app: FastAPI, service: BaseService) -> None:
     async def health() -> Response:
-        passes, replicas = await service.health.passes(), service.queue.replicas
-        states = [{"replica": number, "healthy": is_up} for number, is_up in enumerate(replicas.is_up)]
-        details = {"replicas": states} if replicas.are_several else {}
+        passes, details = await service.health.passes(), service.health_details()
         if passes:
             return JSONResponse(details) if details else Response()
         return JSONResponse({**ErrorReply(error="unhealthy", error_type="healthcheck"), **details}, 503)
@@ -92,30 +111,27 @@ def _add_health(app: FastAPI, service: Service) -> None:
         app.head(path, include_in_schema=False)(health)
 
 
-def _add_info(app: FastAPI, service: Service) -> None:
-    config, limits, sha = service.config, service.limits, commit()
+def _add_info(app: FastAPI, service: BaseService, api: Api) -> None:
+    config, limits = service.config, service.limits
+    described = {
+        "model_id": config.model_id,
+        "model_sha": config.model_sha,
+        "model_dtype": service.shard.dtype,
+        "model_device_type": service.shard.device_type,
+        "model_pipeline_tag": config.task,
+        "max_batch_size": limits.slots * (len(config.replica_sockets) or 1),
+        "max_concurrent_requests": config.max_concurrent_requests,
+        "max_client_batch_size": config.max_client_batch_size,
+        "max_input_tokens": limits.max_input_tokens,
+        **api.limits(service),
+        "router": "neuron-shard",
+        "version": __version__,
+        "sha": commit(),
+    }
 
-    @app.get("/info", summary="Describe the model and the limits")
-    async def info() -> Info:
-        return Info(
-            model_id=config.model_id,
-            model_sha=config.model_sha,
-            model_dtype=service.shard.dtype,
-            model_device_type=service.shard.device_type,
-            model_pipeline_tag="text-generation",
-            max_batch_size=limits.slots * (len(config.replica_sockets) or 1),
-            max_concurrent_requests=config.max_concurrent_requests,
-            max_best_of=config.max_best_of,
-            max_stop_sequences=config.max_stop_sequences,
-            max_input_tokens=limits.max_input_tokens,
-            max_total_tokens=limits.max_total_tokens,
-            validation_workers=VALIDATION_WORKERS,
-            max_client_batch_size=config.max_client_batch_size,
-            router="neuron-shard",
-            version=__version__,
-            sha=sha,
-            docker_label=None,
-        )
+    @app.get("/info", summary="Describe the model and the limits", response_model=api.info)
+    async def info() -> object:
+        return described
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

@@ -9,7 +9,7 @@ from starlette.routing import compile_path
 
 from launcher.front.core.access import OPEN_PATHS
 from launcher.front.core.errors import AnthropicErrorReply, ErrorReply, anthropic_status, is_anthropic_path
-from launcher.front.routes import GET_ROUTES, ROUTES, Route
+from launcher.front.routes import Api, Route
 
 Json = dict[str, Any]
 
@@ -23,12 +23,12 @@ _REFUSALS = {
 _FAILURES = {424: "The shard failed", 429: "The queue is full"}
 
 
-def describe(app: FastAPI, with_key: bool) -> Json:
+def describe(app: FastAPI, api: Api, with_key: bool) -> Json:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     shapes = {
         ErrorReply,
         AnthropicErrorReply,
-        *(shape for route in ROUTES for shape in (route.body, route.reply, route.event)),
+        *(shape for route in api.routes for shape in (route.body, route.reply, route.event)),
     }
     found, definitions = TypeAdapter.json_schemas(
         [(shape, "validation", TypeAdapter(shape)) for shape in shapes if shape is not None],
@@ -37,7 +37,7 @@ def describe(app: FastAPI, with_key: bool) -> Json:
     schemas: dict[object, Json] = {shape: {"schema": schema} for (shape, _), schema in found.items()}
     components = document.setdefault("components", {})
     components.setdefault("schemas", {}).update(definitions["$defs"])
-    for route in ROUTES:
+    for route in api.routes:
         operation = document["paths"][route.path]["post"]
         operation["requestBody"] = {"required": True, "content": {"application/json": schemas[route.body]}}
         operation["responses"] = _responses(route, schemas)
@@ -49,7 +49,7 @@ def describe(app: FastAPI, with_key: bool) -> Json:
         for path in document["paths"].keys() - OPEN_PATHS:
             for operation in document["paths"][path].values():
                 operation["security"] = [{name: []} for name in components["securitySchemes"]]
-    for get_route in GET_ROUTES:
+    for get_route in api.get_routes:
         _, path, variables = compile_path(get_route.path)
         document["paths"][path]["get"]["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in variables
@@ -63,7 +63,7 @@ def _responses(route: Route, schemas: dict[object, Json]) -> Json:
     responses = {"200": {"description": "The reply, or one event of a stream", "content": content}}
     is_anthropic = is_anthropic_path(route.path)
     error = {"application/json": schemas[AnthropicErrorReply if is_anthropic else ErrorReply]}
-    for status, meaning in {**_REFUSALS, **(_FAILURES if route.generates else {})}.items():
+    for status, meaning in {**_REFUSALS, **(_FAILURES if route.runs_model else {})}.items():
         # Of the statuses that Anthropic's API merges, the last has the widest meaning.
         code = anthropic_status(status) if is_anthropic else status
         responses[str(code)] = {"description": meaning, "content": error}

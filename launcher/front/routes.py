@@ -1,17 +1,23 @@
-"""The APIs' routes: what answers each, and what /docs says of it."""
+"""Each task's routes: what answers each, and what /docs says of it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from launcher.front.answers.bodies import BareBody, InputsBody, Questions
+from launcher.front.answers.route import answer, limits_of_answers
+from launcher.front.answers.spans import Answer
 from launcher.front.anthropic.bodies import CountBody, MessagesBody
 from launcher.front.anthropic.messages import count_tokens, messages
 from launcher.front.anthropic.replies import MessageEvent, MessageReply, TokenCount
+from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
+from launcher.front.core.encoding import EncodingService
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_lifetime import Handler
 from launcher.front.core.service import Service
 from launcher.front.core.token_spans import TokenSpan
+from launcher.front.core.workers import VALIDATION_WORKERS
 from launcher.front.openai.bodies import ChatBody, CompletionBody
 from launcher.front.openai.chat import chat_completions, chat_tokenize
 from launcher.front.openai.completions import completions
@@ -29,8 +35,11 @@ from launcher.front.openai.responses.replies import Response, ResponseEvent
 from launcher.front.openai.responses.route import responses
 from launcher.front.tgi.bodies import GenerateBody
 from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
-from launcher.front.tgi.replies import GenerateEvent, GenerateReply
+from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info
 from launcher.front.tgi.tokenizing import tokenize
+from launcher.http_config import HttpConfig
+from shard.tasks import ANSWER, GENERATE
+from shard.wire.client import ShardClient
 
 
 @dataclass(frozen=True)
@@ -41,15 +50,36 @@ class Route:
     body: Any  # this and the next two are types, unions included
     reply: Any = None
     event: Any = None
-    generates: bool = True
+    runs_model: bool = True
 
 
 @dataclass(frozen=True)
 class GetRoute:
     path: str
-    handler: Callable[[Service, Mapping[str, str]], object]  # is given the path's parameters
+    handler: Callable[[Any, Mapping[str, str]], object]  # is given the path's parameters
     summary: str
     reply: Any
+
+
+@dataclass(frozen=True)
+class Api:
+    """The HTTP side of a task."""
+
+    service: Callable[[HttpConfig, ShardClient], BaseService]
+    routes: Sequence[Route]
+    get_routes: Sequence[GetRoute]
+    limits: Callable[[Any], Mapping[str, object]]  # from the service, what /info adds to that of every task
+    info: Any = dict[str, str | int | None]  # the type of that reply
+
+
+def _limits_of_generation(service: Service) -> dict[str, object]:
+    return {
+        "max_best_of": service.config.max_best_of,
+        "max_stop_sequences": service.config.max_stop_sequences,
+        "max_total_tokens": service.limits.max_total_tokens,
+        "validation_workers": VALIDATION_WORKERS,
+        "docker_label": None,
+    }
 
 
 async def invocations(service: Service, document: Document, reply: Reply) -> None:
@@ -82,15 +112,15 @@ ROUTES: Sequence[Route] = (
         list[GenerateReply] | ChatReply | CompletionReply,
         GenerateEvent | ChatEvent | CompletionReply,
     ),
-    Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], generates=False),
-    Route("/chat_tokenize", chat_tokenize, "Tokenize a chat", ChatBody, ChatTokenizeReply, generates=False),
+    Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], runs_model=False),
+    Route("/chat_tokenize", chat_tokenize, "Tokenize a chat", ChatBody, ChatTokenizeReply, runs_model=False),
     Route(
         "/v1/messages/count_tokens",
         count_tokens,
         "Count a chat's tokens (Anthropic)",
         CountBody,
         TokenCount,
-        generates=False,
+        runs_model=False,
     ),
 )
 
@@ -98,3 +128,17 @@ GET_ROUTES: Sequence[GetRoute] = (
     GetRoute("/v1/models", list_models, "List the model and its adapters", ModelList),
     GetRoute("/v1/models/{id:path}", retrieve_model, "Describe the model or an adapter", Model),
 )
+_ANSWER_ROUTES = [
+    Route(
+        path,
+        answer,
+        "Answer questions",
+        BareBody | InputsBody | list[Questions],
+        Answer | list[Answer | list[Answer]],
+    )
+    for path in ("/invocations", "/")
+]
+APIS = {
+    GENERATE.name: Api(Service, ROUTES, GET_ROUTES, _limits_of_generation, Info),
+    ANSWER.name: Api(EncodingService, _ANSWER_ROUTES, (), limits_of_answers),
+}

@@ -13,7 +13,6 @@ from launcher.front.app import create_app
 from launcher.front.connections import ACCEPTED_AT_ONCE, Connection, Connections, connection_cap
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import shutting_down
-from launcher.front.core.service import Service
 from launcher.limits import IDLE_SECONDS, MAX_HEAD_BYTES
 from shard.request_faults import without_message
 from shard.types import SetupError
@@ -39,16 +38,12 @@ def bind(hostname: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(service: Service) -> uvicorn.Server:
-    return server_for(create_app(service), service)
-
-
-def server_for(app: FastAPI, service: BaseService) -> uvicorn.Server:
+def create_server(service: BaseService) -> uvicorn.Server:
     """Once told to exit, it takes no new connection and gives its requests `drain_seconds` to finish."""
     for name in ("uvicorn", "asyncio", "opentelemetry"):
         library_log = logging.getLogger(name)
         library_log.handlers, library_log.propagate = [_ToLoguru()], False
-    return _Server(app, service)
+    return _Server(create_app(service), service)
 
 
 class _Server(uvicorn.Server):

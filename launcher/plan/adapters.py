@@ -6,8 +6,8 @@ from pathlib import Path
 
 from launcher.plan.adapter_text import AdapterTexts
 from launcher.plan.adapter_training import check_base
+from launcher.plan.finding import Finding, ok
 from launcher.plan.model_folder import fetch_large_files
-from launcher.preflight.finding import Finding, ok
 from launcher.settings.names import AdapterChoice
 from launcher.settings.options import Options, origin_of
 from shard.backends.profiles import profile_of
@@ -17,11 +17,12 @@ from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.tokenizer import tokenizer_names
 from shard.config import MAX_LORA_RANK, ShardConfig
-from shard.families import FAMILIES, Architecture
+from shard.families.catalogue import FAMILIES
 from shard.files import some
-from shard.lora import open_adapters
-from shard.lora.adapter import refusal
+from shard.lora.adapter import open_adapters, refusal
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
+from shard.model.architecture import Architecture
+from shard.model.blocks.experts import Experts
 from shard.types import PLACEHOLDER_MODELS, SetupError
 
 _SHOWN = 8
@@ -79,10 +80,8 @@ def with_room(
     stored = checkpoint.manifest.graphs.settings if checkpoint.manifest else {}
     needed = {name: count for name, count in _needs(adapters).items() if count > stored.get(name, 0)}
     origins = dict.fromkeys(needed, origin_of(options, "lora_adapters"))
-    origins |= {name: origin_of(options, name) for name in options.graph_settings}
-    return replace(
-        options, graph_settings={**needed, **options.graph_settings}, origins={**origins, **options.origins}
-    )
+    origins |= {name: origin_of(options, name) for name in needed if name in options.given}
+    return replace(options, given={**needed, **options.given}, origins={**origins, **options.origins})
 
 
 def check_room(
@@ -188,7 +187,7 @@ def _too_little_room(
     need = f"The adapter {largest!r} has rank {needed}"
     if name == "max_loras":
         need = f"{origin_of(options, 'lora_adapters')} names {needed} adapter(s)"
-    if name in options.graph_settings:
+    if name in options.given:
         origin = origin_of(options, name)
         return SetupError(
             f"{need}, and {origin} is {room}", f"raise {origin} to {needed}, or leave it unset."
@@ -201,7 +200,7 @@ def _too_little_room(
 
 def _require_family(checkpoint: Checkpoint, given: str) -> Architecture:
     model = checkpoint.spec.architecture
-    if model is None or model.experts:
+    if model is None or model.has(Experts):
         raise _unserved_family(checkpoint, given)
     return model
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from launcher.plan.engine import choose_engine
+from launcher.plan.hardware import DEGREES, INSTANCES, Target, check_cores
+from launcher.plan.memory import has_headroom, largest_batch
 from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
-from launcher.preflight.hardware import Target, check_cores
-from launcher.preflight.instances import DEGREES, INSTANCES
-from launcher.preflight.memory import has_headroom, largest_batch
 from launcher.settings.options import Options
 from shard.backends.profiles import is_supported
 from shard.checkpoint.opening import Checkpoint

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from loguru import logger
 
+from launcher.plan.finding import Finding, warn
 from launcher.plan.graphs import graphs_for
-from launcher.preflight.finding import Finding, warn
-from launcher.preflight.host import Host
-from launcher.preflight.memory import worker_bytes
+from launcher.plan.host import Host
+from launcher.plan.memory import worker_bytes
 from launcher.process.children import ChildFailed, python_module, run_child
 from shard.artifact import cache
 from shard.artifact.integrity import check_files
 from shard.artifact.manifest import MANIFEST, FileRecord, Graphs, Manifest, differences
 from shard.artifact.provenance import Maker
-from shard.artifact.readers import OWNER, Readers
+from shard.artifact.readers import Readers
 from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import fingerprint
 from shard.checkpoint.source import Source
@@ -25,7 +25,7 @@ from shard.files import read_json
 from shard.logs import phase
 from shard.types import SetupError
 
-GENERATION_JOB = "shard.jobs.compile"
+_JOB = "shard.jobs.compile"
 
 _KIND = "compiled"
 _NAMES = "names.json"
@@ -37,13 +37,13 @@ def _key(spec: ModelSpec, graphs: Graphs) -> str:
     return f"{fingerprint(spec.raw)}-{cache.digest(replace(graphs, max_input_tokens=1).stored())}"
 
 
-def _maker(job: str) -> Maker:
+def _maker() -> Maker:
     # The graphs record the SDK, torch and transformers. These two compute and store a graph's constants.
-    return Maker((__name__, job), ("numpy", "protobuf"))
+    return Maker((__name__, _JOB), ("numpy", "protobuf"))
 
 
-def is_cached(spec: ModelSpec, graphs: Graphs, job: str = GENERATION_JOB) -> bool:
-    return cache.find(_KIND, _key(spec, graphs), _maker(job)) is not None
+def is_cached(spec: ModelSpec, graphs: Graphs) -> bool:
+    return cache.find(_KIND, _key(spec, graphs), _maker()) is not None
 
 
 def describe_miss(spec: ModelSpec, graphs: Graphs) -> str:
@@ -71,7 +71,7 @@ def sagemaker_warning(miss: str) -> Finding:
 
 def needed_neffs(config: ShardConfig) -> list[str]:
     """The names that the library will look for. Finding them out reads the weights, so they are cached."""
-    spec = ModelSpec.read(config.model_dir)
+    spec = ModelSpec.of(config)
 
     def build(folder: Path) -> None:
         command = python_module("shard.jobs.name_graphs", config.to_json(), str(folder / _NAMES))
@@ -79,33 +79,26 @@ def needed_neffs(config: ShardConfig) -> list[str]:
             run_child("graph builder", command)
 
     key = f"{_key(spec, graphs_for(spec, config))}-{'optimum' if config.optimum_graphs else 'own'}"
-    return read_json(cache.entry("names", key, build, maker=_maker(GENERATION_JOB)) / _NAMES)["names"]
+    return read_json(cache.entry("names", key, build, maker=_maker()) / _NAMES)["names"]
 
 
-def compiled_dir(
-    config: ShardConfig,
-    host: Host,
-    workers: int | None = None,
-    graphs: Graphs | None = None,
-    job: str = GENERATION_JOB,
-    readers: Readers = OWNER,
-) -> Path:
-    """The cache entry with this config's NEFFs. If need be, the module `job` compiles them.
+def compiled_dir(config: ShardConfig, host: Host, workers: int | None, readers: Readers) -> Path:
+    """The cache entry with this config's NEFFs, which are compiled if need be.
 
     They hold no weights, but they and their manifest tell of the model, so `readers` are the checkpoint's.
     """
-    spec = ModelSpec.read(config.model_dir)
-    graphs = graphs or graphs_for(spec, config)
+    spec = ModelSpec.of(config)
+    graphs = graphs_for(spec, config)
 
     def build(folder: Path) -> None:
         logger.info(f"The graphs are {describe_miss(spec, graphs)}")
-        _compile(job, config, folder, _choose_workers(spec, config, host, workers))
+        _compile(config, folder, _choose_workers(spec, config, host, workers))
         files = {path.name: FileRecord.of(path) for path in sorted(folder.iterdir())}
         if not any(name.endswith(".neff") for name in files):
             raise SetupError("The compiler ended without writing a NEFF", "see its log with LOG_LEVEL=debug.")
         Manifest(config.model_id, None, graphs, files).write(folder / MANIFEST)
 
-    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound, _maker(job), readers.is_everyone)
+    return cache.entry(_KIND, _key(spec, graphs), build, _is_sound, _maker(), readers.is_everyone)
 
 
 def _is_sound(folder: Path) -> bool:
@@ -131,8 +124,8 @@ def _choose_workers(spec: ModelSpec, config: ShardConfig, host: Host, asked: int
     return asked or room
 
 
-def _compile(job: str, config: ShardConfig, folder: Path, workers: int) -> None:
-    command = python_module(job, config.to_json(), str(folder), str(workers))
+def _compile(config: ShardConfig, folder: Path, workers: int) -> None:
+    command = python_module(_JOB, config.to_json(), str(folder), str(workers))
     try:
         with phase(f"Compiling with {workers} worker(s)"):
             run_child("compiler", command)

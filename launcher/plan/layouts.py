@@ -6,11 +6,10 @@ from itertools import product
 from typing import NamedTuple
 
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
+from launcher.plan.hardware import CORE_BANDWIDTH, DEGREES, Instance, Target, check_cores
+from launcher.plan.memory import check_host_memory, has_headroom, largest_batch
 from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
-from launcher.preflight.hardware import Target, check_cores
-from launcher.preflight.instances import CORE_BANDWIDTH, DEGREES, Instance
-from launcher.preflight.memory import check_host_memory, has_headroom, largest_batch
 from launcher.settings.options import Options
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint

@@ -15,8 +15,6 @@ from shard.artifact.integrity import check_files
 from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES, Adapter
 from shard.checkpoint.architecture import (
     Config,
-    check_generates_text,
-    check_unquantised,
     has_own_code,
     portable,
 )
@@ -39,16 +37,13 @@ from shard.logs import phase
 from shard.types import SetupError
 
 
-def open_any_checkpoint(options: Options) -> Checkpoint:
-    """Whatever its task."""
-    if isinstance(options.opened, SetupError):
-        raise options.opened
+def open_checkpoint(options: Options) -> Checkpoint:
     if not options.model_id:
         raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
     if options.trust_remote_code:  # transformers copies the code, by default to where anyone may read it
         os.environ.setdefault("HF_MODULES_CACHE", str(cache.private_folder("modules")))
     access = HubAccess(options.token, options.hub_cache)
-    checkpoint = options.opened or Checkpoint.open(options.model_id, options.revision, access)
+    checkpoint = Checkpoint.open(options.model_id, options.revision, access)
     revision = options.revision or "main"
     if not (checkpoint.source.snapshot or revision == "main" or checkpoint.is_commit(revision)):
         held = f"holds the commit {checkpoint.commit}" if checkpoint.commit else "has no revisions"
@@ -57,19 +52,6 @@ def open_any_checkpoint(options: Options) -> Checkpoint:
             f"{checkpoint.source.name} {held}",
             "leave it out to serve the folder as it is, or pass the model's hub id.",
         )
-    return checkpoint
-
-
-def open_checkpoint(options: Options) -> Checkpoint:
-    """One that generates text."""
-    if options.task == "question-answering":
-        raise SetupError(
-            f"{origin_of(options, 'task')} asks for question answering, and this command generates text",
-            "leave it out, or use `neuron-shard serve`, whose built-in front answers questions.",
-        )
-    checkpoint = open_any_checkpoint(options)
-    check_generates_text(checkpoint.spec, checkpoint.base.name)
-    check_unquantised(checkpoint.spec, checkpoint.base.name)
     return checkpoint
 
 

@@ -8,29 +8,25 @@ from typing import Literal, TypeVar
 
 from loguru import logger
 
-from launcher.plan import adapters, compile_cache
+from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
 from launcher.plan.advice import ways_to_fit
-from launcher.plan.backend import choose_backend
-from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
-from launcher.plan.graphs import graphs_for, graphs_wanted_of, with_stored_buckets
+from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
+from launcher.plan.finding import Finding, ok, skip, warn
+from launcher.plan.hardware import Target, instance_named
+from launcher.plan.host import Host
 from launcher.plan.model_folder import make_servable, open_checkpoint
 from launcher.plan.originals import Watch, readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
-from launcher.plan.shape import describe_limits, resolve_shape
-from launcher.preflight import contents, graphs, hardware, memory, sdk
-from launcher.preflight.finding import Finding, ok, skip, warn
-from launcher.preflight.hardware import Target
-from launcher.preflight.host import Host
-from launcher.preflight.instances import instance_named
+from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
+from launcher.plan.task import check_settings, choose_task, for_task
 from launcher.settings.options import Options, origin_of
 from shard.artifact.cache import cache_root
 from shard.artifact.integrity import check_files, check_seal
-from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint
-from shard.checkpoint.own_code import GENERATING, check_own_code
-from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.own_code import check_own_code
 from shard.config import BackendName, NeuronEngine, ShardConfig
+from shard.tasks import GENERATE
 from shard.types import SetupError
 
 Purpose = Literal["serve", "export", "doctor"]
@@ -38,17 +34,13 @@ T = TypeVar("T")
 
 
 class Planner:
-    """Runs the checks when it is made. A check is left out where one that it depends on has failed.
-
-    This one plans for text generation. Question answering has a subclass.
-    """
-
-    compile_job = compile_cache.GENERATION_JOB
+    """Runs the checks when it is made. A check is left out where one that it depends on has failed."""
 
     def __init__(self, options: Options, purpose: Purpose) -> None:
         self.options, self.purpose = options, purpose
         self.host = Host.read()
         self.findings: dict[str, Finding] = {}
+        self.task = GENERATE
         self.checkpoint: Checkpoint | None = None
         self.config: ShardConfig | None = None
         self.origins: dict[str, str] = {}
@@ -84,14 +76,10 @@ class Planner:
         adapters.check_downloaded_base(self.adapters, self.options, checkpoint)
         return folder
 
-    def graphs(self, spec: ModelSpec, config: ShardConfig) -> Graphs:
-        return graphs_for(spec, config)
-
     def compiled_dir(self, config: ShardConfig, workers: int | None = None) -> Path:
-        wanted = self.graphs(ModelSpec.read(config.model_dir), config)
         assert self.checkpoint is not None
         readers = readers_of(self.checkpoint, self.options, cache_root())
-        return compile_cache.compiled_dir(config, self.host, workers, wanted, self.compile_job, readers)
+        return compile_cache.compiled_dir(config, self.host, workers, readers)
 
     def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
         try:
@@ -106,10 +94,7 @@ class Planner:
         return finding is not None
 
     def _run(self) -> None:
-        if self.options.single_shard and self.purpose == "serve":
-            refuse_replicas(self.options)
-        if self.options.model_id or self.purpose != "doctor":
-            self._check("model", self._open_model)
+        self._open_model()
         exporting = self.purpose == "export"
         choice = self._attempt(
             "back end", lambda: choose_backend(self.options, self.checkpoint, self.host, exporting)
@@ -118,9 +103,12 @@ class Planner:
             return
         backend, self.origins["backend"], self.findings["back end"] = choice
         target = self._attempt("device", lambda: self._target(backend))
-        self._attempt("adapters", lambda: self._find_adapters(backend))
+        if self.task.generates:
+            self._attempt("adapters", lambda: self._find_adapters(backend))
         if backend == "neuron":
-            self._engine = self._choose_engine(target or Target())
+            self._engine = EngineChoice("native", "the task")
+            if self.task.generates:
+                self._engine = choose_engine(self.options, self.checkpoint, target or Target())
             self.origins["neuron_engine"] = self._engine.origin
         self._check_host(backend)
         checkpoint = self.checkpoint
@@ -134,24 +122,30 @@ class Planner:
         ):
             return
         if target and self._check("limits", lambda: self._resolve(checkpoint, backend, target)):
-            self._check_fit(checkpoint, target)
+            (self._check_fit if self.task.generates else self._check_encoder)(checkpoint, target)
         if self.purpose == "doctor" and checkpoint.is_config_only:
             self.findings["weights"] = warn(
                 "there is only a config, so weights and tokenizer were not checked"
             )
             return
-        self._check_contents(checkpoint)
-
-    def _choose_engine(self, target: Target) -> EngineChoice:
-        return choose_engine(self.options, self.checkpoint, target)
-
-    def _check_contents(self, checkpoint: Checkpoint) -> None:
         self._check("weights", lambda: contents.check_weights(checkpoint, self.options))
         self._check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
 
-    def _open_model(self) -> Finding:
-        self.checkpoint = open_checkpoint(self.options)
-        return contents.describe(self.checkpoint, self.options)
+    def _open_model(self) -> None:
+        """And settles the task, which may be the model's own."""
+        options, is_bare_shard = self.options, self.options.single_shard and self.purpose == "serve"
+        if is_bare_shard:
+            refuse_replicas(options)
+        needs_model = options.model_id or self.purpose != "doctor"
+        opened = self._attempt("model", lambda: open_checkpoint(options)) if needs_model else None
+        self.task = task = choose_task(options, opened, only_generates=is_bare_shard)
+        if not task.generates:
+            self.findings = {
+                "task": ok(f"{task.name} (from {options.origins.get('task', 'the model')})")
+            } | self.findings
+            self._attempt("settings", lambda: check_settings(task, options))
+        if checkpoint := opened and self._attempt("model", lambda: for_task(opened, task, options)):
+            self.checkpoint, self.findings["model"] = checkpoint, contents.describe(checkpoint)
 
     def _find_adapters(self, backend: BackendName) -> None:
         if self.checkpoint is None:
@@ -221,10 +215,11 @@ class Planner:
         config, origins = resolve_shape(self.options, checkpoint, backend, target, self._engine.engine)
         folders = tuple((each.choice.name, str(each.source.folder)) for each in self.adapters)
         self.config = replace(config, lora_adapters=folders)
-        self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
+        if self.task.generates:
+            self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
         asked = (name for name in ("replicas", "lora_adapters") if name in self.options.origins)
         self.origins |= origins | {name: self.options.origins[name] for name in asked}
-        return describe_limits(config, self.options)
+        return (describe_limits if self.task.generates else describe_windows)(config, self.options)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
         self._check(
@@ -259,28 +254,39 @@ class Planner:
         self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles, here))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
+    def _check_encoder(self, checkpoint: Checkpoint, target: Target) -> None:
+        config = self.config
+        assert config is not None
+        if config.backend == "neuron":
+            self.findings["engine"] = ok(
+                "native; its graphs have not been tried on a device, which `neuron-shard verify` does"
+            )
+            self._check_cores(1, "the task", target)
+            if (self.options.num_cores or 1) > 1:
+                asked = origin_of(self.options, "num_cores")
+                self.findings["cores"] = warn(f"an encoder runs on 1 core, so {asked} has no effect")
+            self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config))
+        self._check("memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target))
+
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
         if self._engine.refusal:
             raise self._engine.refusal
         profile_of(config).check(checkpoint.spec, config)
         trusted, is_cpu = config.trust_remote_code, config.backend == "cpu"
-        check_own_code(checkpoint.spec, checkpoint.base.name, trusted, GENERATING, can_run=is_cpu)
+        check_own_code(checkpoint.spec, checkpoint.base.name, trusted, can_run=is_cpu)
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
-
-    def _graphs_wanted_of(self, stored: Graphs, spec: ModelSpec, config: ShardConfig) -> Graphs:
-        return graphs_wanted_of(stored, spec, config)
 
     def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
         if checkpoint.manifest and self.purpose != "export" and not graphs.is_outdated(checkpoint.manifest):
             stored = checkpoint.manifest.graphs
-            self.config = with_stored_buckets(config, stored)
-            wanted = self._graphs_wanted_of(stored, checkpoint.spec, config)
+            self.config = graphs.with_stored_buckets(config, stored)
+            wanted = graphs.graphs_wanted_of(stored, checkpoint.spec, config)
             has_packages = self.findings["packages"].status != "skip"
             self.findings["graphs"] = graphs.check_artifact(
                 checkpoint.manifest, wanted, self.origins, has_packages
             )
             return False
-        wanted = self.graphs(checkpoint.spec, config)
+        wanted = graphs.graphs_for(checkpoint.spec, config)
         if checkpoint.optimum and self.purpose != "export":
             if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")
@@ -290,7 +296,7 @@ class Planner:
                     "those of the optimum-neuron export may match; serve compares them"
                 )
                 return False
-        if compile_cache.is_cached(checkpoint.spec, wanted, self.compile_job):
+        if compile_cache.is_cached(checkpoint.spec, wanted):
             self.findings["graphs"] = ok("in the compile cache")
             return False
         miss = compile_cache.describe_miss(checkpoint.spec, wanted)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from loguru import logger
 
 from launcher.plan import adapters, compile_cache, model_folder
-from launcher.plan.planner import Planner
-from launcher.preflight.graphs import is_outdated
-from launcher.preflight.memory import weight_bytes
+from launcher.plan.graphs import is_outdated
+from launcher.plan.host import Host
+from launcher.plan.memory import weight_bytes
+from launcher.plan.planner import Planner, Purpose
+from launcher.plan.task import choose_task, for_task
 from launcher.process.model_files import Stamps
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
@@ -27,20 +29,29 @@ from shard.logs import phase
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a command needs to know of what was decided."""
+
     config: ShardConfig
-    model_id: str
+    spec: ModelSpec
+    host: Host
     model_sha: str | None
-    max_batch_prefill_tokens: int | None
     origins: Mapping[str, str]  # ShardConfig field -> where its value came from
     replicas: int = 1  # shards to start, each with `config.num_cores` cores of its own
     load_one_at_a_time: bool = False  # whether host memory is too small for them to load together
 
 
-def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
-    """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
+def prepare(options: Options) -> Plan:
+    return carry_out(checked(options, "serve"))
+
+
+def checked(options: Options, purpose: Purpose) -> Planner:
     with phase("Checking the model and the host"):
-        planner = planning(options, "serve")
-        checkpoint, config = planner.require()
+        return Planner(options, purpose)
+
+
+def carry_out(planner: Planner) -> Plan:
+    """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
+    (checkpoint, config), options = planner.require(), planner.options
     put_sdk_on_path()
     folder = planner.servable_folder(checkpoint)
     tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)
@@ -51,9 +62,9 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
         stamps.check()
     return Plan(
         config=config,
-        model_id=config.model_id,
+        spec=ModelSpec.of(config),
+        host=planner.host,
         model_sha=model_sha(checkpoint),
-        max_batch_prefill_tokens=options.max_batch_prefill_tokens,
         origins=planner.origins,
         replicas=planner.replicas,
         load_one_at_a_time=planner.load_one_at_a_time,
@@ -62,7 +73,8 @@ def prepare(options: Options, planning: type[Planner] = Planner) -> Plan:
 
 def download(options: Options) -> None:
     """Fetch all that `prepare` would, so that it can then run offline."""
-    checkpoint = model_folder.open_checkpoint(options)
+    opened = model_folder.open_checkpoint(options)
+    checkpoint = for_task(opened, choose_task(options, opened, only_generates=True), options)
     TokenizerFiles.find(checkpoint, trusted=options.trust_remote_code)
     adapters.find_adapters(options, checkpoint, fetch=True)
     if checkpoint.optimum:
@@ -96,7 +108,7 @@ def _has_graphs(export: OptimumExport, config: ShardConfig, planner: Planner) ->
     """Such an export does not record which library built its graphs, so only their names can tell."""
     memory = planner.host.memory
     # Comparing takes as much memory. A host without it can only try what is there.
-    if memory is None or weight_bytes(ModelSpec.read(config.model_dir), config) < memory.available:
+    if memory is None or weight_bytes(ModelSpec.of(config), config) < memory.available:
         needed = [f"{COMPILED}/{name}" for name in compile_cache.needed_neffs(config)]
         if missing := [name for name in needed if name not in export.neffs()]:
             why = (

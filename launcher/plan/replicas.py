@@ -1,8 +1,8 @@
 """How many shards serve side by side, each a whole copy of the model on cores of its own."""
 
-from launcher.preflight.finding import Finding, ok, warn
-from launcher.preflight.hardware import Target
-from launcher.preflight.memory import most_replicas
+from launcher.plan.finding import Finding, ok, warn
+from launcher.plan.hardware import Target
+from launcher.plan.memory import most_replicas
 from launcher.settings.options import Options, origin_of
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig

@@ -1,13 +1,13 @@
 """From what the user asked, what an export fixes and what the model allows, to one ShardConfig."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Literal
 
-from launcher.preflight.finding import Finding, ok, warn
-from launcher.preflight.hardware import Target
-from launcher.preflight.instances import DEGREES, can_load
-from launcher.preflight.memory import has_headroom, roomier_cores
+from launcher.plan.finding import Finding, ok, warn
+from launcher.plan.hardware import DEGREES, Target, can_load
+from launcher.plan.memory import has_headroom, roomier_cores
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options, origin_of
+from launcher.settings.table import BY_NAME
 from shard.artifact.manifest import MANIFEST
 from shard.backends.profiles import is_supported, profile_of
 from shard.checkpoint.architecture import stored_dtype
@@ -15,6 +15,7 @@ from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.spec import ModelSpec
 from shard.config import GRAPH_SETTINGS, BackendName, NeuronEngine, ShardConfig
 from shard.processor import default_dtype
+from shard.tasks import Scoring
 from shard.types import SetupError
 
 DEFAULT_BATCH_SIZE = 4
@@ -26,10 +27,18 @@ _FIT_FLOAT16 = ("llama", "mistral", "mixtral", "gpt2", "opt", "bloom")
 
 _LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
 _BUDGETS = ("max_batch_total_tokens", "max_batch_prefill_tokens")
-_PASSED_ON = (
-    *("trust_remote_code", "emulate", "device_timeout", "watermark_gamma", "watermark_delta"),
-    "prefix_caching",
-)
+_DECIDED = {
+    "model_id",
+    "backend",
+    "task",
+    "lora_adapters",
+    "lookahead",
+    "prefill_chunk_tokens",
+    *GRAPH_SETTINGS,
+}
+# The settings that reach the shard as they were given.
+_PASSED_ON = [each.name for each in fields(ShardConfig) if each.name in BY_NAME and each.name not in _DECIDED]
+_SHORTEST_WINDOW = 8
 
 
 class _Choices:
@@ -52,7 +61,7 @@ def resolve_shape(
     checkpoint: Checkpoint,
     backend: BackendName,
     target: Target,
-    engine: NeuronEngine = "library",
+    engine: NeuronEngine,
 ) -> tuple[ShardConfig, dict[str, str]]:
     """The config, whose model_dir is still the checkpoint as it came, and where each value is from."""
     bare = ShardConfig(
@@ -61,8 +70,11 @@ def resolve_shape(
         backend=backend,
         neuron_engine=engine,
         socket_path=options.socket_path,
-        **{name: getattr(options, name) for name in _PASSED_ON},
+        task=checkpoint.spec.task.name,
+        **{name: options.asked(name) for name in _PASSED_ON if options.asked(name) is not None},
     )
+    if scoring := checkpoint.spec.task.scoring:
+        return _resolve_windows(options, checkpoint, bare, scoring)
     given, exported = _given(options, bare), _exported(checkpoint, bare)
     _choose_total(given, exported, checkpoint.spec, bare)
     _choose_input(given, exported)
@@ -77,6 +89,41 @@ def resolve_shape(
         cores, origins["num_cores"] = _default_cores(checkpoint, config, target, options.replicas)
         config = replace(config, num_cores=cores)
     return config, {name: options.origins[name] for name in _PASSED_ON if name in options.origins} | origins
+
+
+def _resolve_windows(
+    options: Options, checkpoint: Checkpoint, bare: ShardConfig, scoring: Scoring
+) -> tuple[ShardConfig, dict[str, str]]:
+    """An encoder's batch is so many windows of one length."""
+    chosen, longest = _Choices(), checkpoint.spec.outline.max_positions
+    defaults = {
+        "max_input_tokens": min(scoring.window_tokens, longest),
+        "max_batch_size": scoring.batch_size,
+        "dtype": "float32",
+    }
+    for name, default in defaults.items():
+        for each in (name, "max_total_tokens") if name == "max_input_tokens" else (name,):
+            chosen.offer(name, options.asked(each), origin_of(options, each))
+        if checkpoint.manifest and (bare.backend == "neuron" or name != "dtype"):
+            chosen.offer(name, checkpoint.manifest.graphs.setting(name), f"the artifact's {MANIFEST}")
+        chosen.offer(name, default, "the default")
+    length, origin = chosen.values["max_input_tokens"], chosen.origins["max_input_tokens"]
+    if not _SHORTEST_WINDOW <= length <= longest:
+        raise SetupError(
+            f"A window is to have {length} tokens (from {origin}), and the model has {longest} positions",
+            f"set it to a length from {_SHORTEST_WINDOW} to {longest}; longer contexts are split.",
+        )
+    chosen.offer("max_total_tokens", length, origin)
+    return replace(bare, neuron_engine="native", prefix_caching=False, **chosen.values), chosen.origins
+
+
+def describe_windows(config: ShardConfig, options: Options) -> Finding:
+    length = config.max_input_tokens
+    summary = f"batches of {config.max_batch_size} window(s) of {length} tokens, {config.dtype}"
+    if options.max_total_tokens in (None, length):
+        return ok(summary)
+    total, window = (origin_of(options, name) for name in ("max_total_tokens", "max_input_tokens"))
+    return warn(f"{summary}; {total} has no effect beside {window}")
 
 
 def describe_limits(config: ShardConfig, options: Options) -> Finding:
@@ -209,7 +256,7 @@ def _default_cores(
                 return cores, "the fewest that hold the model"
     elif replicas > 1:
         share, target = share // replicas, replace(target, name=f"a replica's share of {target.name}")
-    for cores in range(min(share, spec.num_heads), 1, -1):
+    for cores in range(min(share, spec.outline.num_heads), 1, -1):
         candidate = replace(config, num_cores=cores)
         if not (can_load(chip, cores) and is_supported(spec, candidate)):
             continue

@@ -2,10 +2,10 @@
 
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from launcher.process.children import Child, ChildFailed
+from launcher.process.children import Child, ChildFailed, python_module
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.socket_claim import SocketClaim
 from shard.config import ShardConfig
@@ -13,16 +13,14 @@ from shard.replicas.held_files import HeldFile, as_environment
 from shard.types import SetupError
 from shard.wire.sockets import is_listening
 
-Command = Callable[[str], Sequence[str]]  # from a config in JSON to the argv of its shard
-
 
 class ShardProcess:
     """It is started when it is made."""
 
-    def __init__(self, name: str, command: Command, env: Mapping[str, str], config: ShardConfig) -> None:
+    def __init__(self, name: str, env: Mapping[str, str], config: ShardConfig) -> None:
         self.name = name
         self.longest_load_seconds = 0.0
-        self._command, self._env, self._config = command, env, config
+        self._env, self._config = env, config
         self._held: Sequence[HeldFile] = ()
         self._claim = SocketClaim(config.socket_path)
         self.start()
@@ -37,7 +35,10 @@ class ShardProcess:
 
         if is_listening(self._config.socket_path):
             raise SetupError(f"Something still listens on {self._config.socket_path}", "end that process")
-        argv, env = self._command(self._config.to_json()), {**self._env, **as_environment(self._held)}
+        argv, env = (
+            python_module("shard", self._config.to_json()),
+            {**self._env, **as_environment(self._held)},
+        )
         self.child = Child(self.name, argv, env, descriptors=[file.descriptor for file in self._held])
         self._watch = ShardWatch(self.child, self._config)
         self._started_at, self._has_loaded = time.monotonic(), False

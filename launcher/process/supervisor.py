@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from loguru import logger
 
 from launcher.process.child_output import LineParser
-from launcher.process.children import STOP_SECONDS, Child, python_module
+from launcher.process.children import STOP_SECONDS, Child
 from launcher.process.model_files import Stamps
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.replica_restarts import ReplicaRestarts
@@ -27,7 +26,6 @@ from launcher.settings.table import TABLE
 from shard.config import ShardConfig
 from shard.logs import before_last_line, parse_line, phase
 from shard.replicas.identity import Identity, socket_paths
-from shard.wire.sockets import is_listening as is_listening
 
 SHARD_STOP_SECONDS = 4.0
 LAST_EVENT_SECONDS = 1.5  # after the drain, for the built-in front to tell its clients that they are cut off
@@ -39,8 +37,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 class Supervisor:
     """Leaving the `with` block stops every child. After a signal, running requests may finish first."""
-
-    shard_module = "shard"
 
     def __init__(self, signals: StopSignals, drain_seconds: float = 0.0) -> None:
         self._signals = signals
@@ -157,8 +153,7 @@ class Supervisor:
         self._reap_orphans()
 
     def _launch(self, name: str, config: ShardConfig, env: Mapping[str, str]) -> None:
-        command = partial(python_module, self.shard_module)
-        self._shards.append(ShardProcess(name, command, {**without_secrets(os.environ), **env}, config))
+        self._shards.append(ShardProcess(name, {**without_secrets(os.environ), **env}, config))
 
     def _have_loaded(self) -> bool:
         return all(shard.is_ready() for shard in self._shards)

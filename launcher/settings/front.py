@@ -3,9 +3,10 @@
 from loguru import logger
 
 from launcher.settings.resolve import Settings
+from launcher.settings.table import TABLE
 from shard.types import SetupError
 
-BUILT_IN_ONLY = ("served_model_name", "reasoning", "tool_call_format", "generation_defaults")
+BUILT_IN_ONLY = [row.name for row in TABLE if row.is_built_in]
 
 
 def settle_front(settings: Settings) -> None:

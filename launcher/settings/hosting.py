@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.settings import values
 from launcher.settings.resolve import Given, Settings
+from shard.environment import tidy
 from shard.types import SetupError
 
 SAGEMAKER_PORT = 8080
@@ -113,4 +114,4 @@ def _fit_sagemaker_stop(settings: Settings) -> None:
 
 
 def _read(environ: Mapping[str, str], name: str) -> str:
-    return values.tidy(environ.get(name, ""))
+    return tidy(environ.get(name, ""))

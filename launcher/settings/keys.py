@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from launcher.settings.flags import Typed
-from launcher.settings.values import tidy
+from shard.environment import tidy
 from shard.types import SetupError
 
 _BLANK = re.compile(r"[\s\\\"'`\u2018\u2019\u201c\u201d]*")

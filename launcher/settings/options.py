@@ -2,17 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from launcher.settings.names import AdapterChoice
 from shard.config import DType, NeuronEngine
-
-if TYPE_CHECKING:
-    from shard.checkpoint.opening import Checkpoint
-    from shard.types import SetupError
-
-# What came of opening the model to learn its task. It is kept so that the hub is asked only once.
-Opened: TypeAlias = "Checkpoint | SetupError | None"
 
 NEURON_CHUNK_TOKENS = 256
 CPU_CHUNK_TOKENS = 128
@@ -44,10 +37,6 @@ class Options:
 
     shard_uds_path: str = "/tmp/text-generation-server"
     lookahead: bool | None = None
-    device_timeout: float = 120.0
-    watermark_gamma: float = 0.5
-    watermark_delta: float = 2.0
-
     instance_type: str | None = None  # plan for this instance instead of for this host
     sagemaker: bool = False
 
@@ -57,8 +46,9 @@ class Options:
     prefix_caching: bool = True
     prefill_chunk_tokens: int | None = None
     neuron_engine: NeuronEngine | None = None
-    # The settings that ShardConfig declares in full, such as speculate, by name.
-    graph_settings: Mapping[str, object] = field(default_factory=dict)
+    # Every given setting, also those that have no field here because the plan only passes them on.
+    given: Mapping[str, object] = field(default_factory=dict, repr=False)
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of those, as their user would know them
     # Whether our launcher runs the HTTP side. Other gRPC clients expect their first token from Prefill.
     serves_http: bool = False
     # Whether HTTP is left to TGI's router: ours, its own launcher's, or one that the operator starts.
@@ -67,12 +57,11 @@ class Options:
     confirm_adapters: tuple[str, ...] = ()
     served_model_name: tuple[str, ...] = ()
     replicas: int | Literal["auto"] = 1
-    single_shard: bool = False  # whether the command can start no replicas
-    task: Literal["text-generation", "question-answering"] | None = None
-    opened: Opened = field(default=None, repr=False, compare=False)
+    single_shard: bool = False  # whether the command can start only one shard, and only one that generates
+    task: str | None = None
 
     def asked(self, name: str) -> Any:
-        return getattr(self, name, self.graph_settings.get(name))
+        return getattr(self, name, self.given.get(name))
 
     @property
     def socket_path(self) -> str:

@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeVar
 from launcher.settings import values
 from launcher.settings.flags import HIDDEN, Typed
 from launcher.settings.keys import check_key_is_there
-from launcher.settings.options import Opened, Options
-from launcher.settings.setting import Group, Setting
+from launcher.settings.options import Options
+from launcher.settings.setting import Group, Setting, show
 from launcher.settings.strays import CHOOSE_WHAT_ANSWERS, Stray, misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
-from shard.config import GRAPH_SETTINGS
+from shard.environment import tidy
 from shard.types import SetupError
 
 Record = TypeVar("Record")
-_CONTEXT = ("sagemaker", "serves_http", "tgi_router", "single_shard", "opened")
+_CONTEXT = ("sagemaker", "serves_http", "tgi_router", "single_shard")
 
 
 class Given(NamedTuple):
@@ -35,7 +35,6 @@ class Settings:
     serves_http: bool = False
     tgi_router: bool = False
     single_shard: bool = False
-    opened: Opened = field(default=None, repr=False)
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(map(self.spell, self.given))})"
@@ -56,12 +55,13 @@ class Settings:
     def options(self, **fields: object) -> Options:
         origins = {name: each.origin for name, each in self.given.items()}
         context = {name: getattr(self, name) for name in _CONTEXT}
-        declared = {
-            name: each.value
-            for name, each in self.given.items()
-            if name in GRAPH_SETTINGS and GRAPH_SETTINGS[name].help
+        given = {name: each.value for name, each in self.given.items()}
+        context |= {
+            "origins": origins,
+            "given": given,
+            "spellings": {name: self.spell(name) for name in given},
         }
-        return self.fill(Options, **{**context, "origins": origins, "graph_settings": declared, **fields})
+        return self.fill(Options, **{**context, **fields})
 
     def named_in(self, *groups: Group) -> list[str]:
         return [name for name in self.given if BY_NAME[name].group in groups]
@@ -113,7 +113,7 @@ def _without_tgis_guesses(environ: Mapping[str, str], settings: Settings) -> dic
         f"Ignoring {name}={environ[name]}, which TGI's launcher sets itself. "
         f"{row.variables[0]}=false turns prefix reuse off."
         for name in guessed
-        if _means(row, values.tidy(environ.get(name, "")), False) and row.variables[0] not in environ
+        if _means(row, tidy(environ.get(name, "")), False) and row.variables[0] not in environ
     ]
     return {name: text for name, text in environ.items() if name not in guessed}
 
@@ -136,7 +136,7 @@ def _ranks(
     for rank in (flags, variables, *fallbacks):
         kept = []
         for origin, raw in rank:
-            text = values.tidy(raw)
+            text = tidy(raw)
             if note := _reason_to_skip(row, origin, text):
                 settings.notes.append(note)
             elif text:
@@ -220,11 +220,3 @@ def _spell(row: Setting, origin: str, value: object) -> str:
         return origin
     text = HIDDEN if row.secret else show(value)
     return f"{origin} {text}" if origin.startswith("-") else f"{origin}={text}"
-
-
-def show(value: object) -> str:
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    if isinstance(value, float):
-        return f"{value:g}"
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,10 +1,13 @@
 """One row of the table of settings."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields, replace
 from enum import Enum
 
+from launcher.http_config import HttpConfig
 from launcher.settings import values
-from shard.config import GraphSetting
+from shard.config import GraphSetting, ShardConfig
+
+_FIELD_DEFAULTS = {each.name: each.default for record in (ShardConfig, HttpConfig) for each in fields(record)}
 
 
 class Group(Enum):
@@ -30,10 +33,11 @@ class Setting:
     flags: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()  # in order of preference
-    default: str = ""  # as shown to people; the values are those of the records that settings fill
+    default: str = ""  # as shown to people
     secret: bool = False
     fix: str = ""  # for a refused setting: what to do instead
     harmless: tuple[str, ...] = ()  # for a refused setting: the values that ask for nothing
+    is_built_in: bool = False  # whether only the built-in front honours it
 
     @property
     def is_switch(self) -> bool:
@@ -61,7 +65,12 @@ def setting(
     fix: str = "",
     harmless: str = "",
 ) -> Setting:
-    """A setting with TGI's spelling, `--its-name` and ITS_NAME, and `also` more flags and variables."""
+    """A setting with TGI's spelling, `--its-name` and ITS_NAME, and `also` more flags and variables.
+
+    Unless `default` describes it, its default is that of the field which it fills.
+    """
+    if not default and (value := _FIELD_DEFAULTS.get(name)) not in (None, (), "", MISSING):
+        default = ("on" if value else "off") if isinstance(value, bool) else show(value)
     names = [f"--{name.replace('_', '-')}", name.upper() if variable is None else variable, *also.split()]
     flags = tuple(each for each in names if each.startswith("-"))
     variables = tuple(each for each in names if each and each not in flags)
@@ -74,6 +83,11 @@ def setting(
 def own(name: str, group: Group, parse: values.Parser, help: str, default: str = "") -> Setting:
     """A setting that TGI lacks. Its variable has a prefix, so that no stray BACKEND or ROUTER sets it."""
     return setting(name, group, parse, help, default, variable=f"NEURON_SHARD_{name.upper()}")
+
+
+def built_in(name: str, parse: values.Parser, help: str, default: str = "") -> Setting:
+    """One of ours that TGI's router cannot honour."""
+    return replace(own(name, Group.HTTP, parse, f"{help} Built-in front only.", default), is_built_in=True)
 
 
 def graph_setting(name: str, declared: GraphSetting) -> Setting:
@@ -91,3 +105,11 @@ def variable_only(
 ) -> Setting:
     names = tuple(variables.split())
     return Setting(names[0].lower(), group, help, parse, variables=names, default=default)
+
+
+def show(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

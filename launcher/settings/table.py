@@ -2,7 +2,7 @@
 
 from launcher.settings.names import adapters, served_names
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
-from launcher.settings.setting import Group, Setting, graph_setting, own, setting, variable_only
+from launcher.settings.setting import Group, Setting, built_in, graph_setting, own, setting, variable_only
 from launcher.settings.values import (
     api_key,
     boolean,
@@ -31,7 +31,6 @@ ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS,
 count = integer(1)
 port = integer(0, 65535)
 _PLANNED = "from the artifact or the model"
-_BUILT_IN = "Built-in front only."
 _GPU = "It concerns GPUs."
 _ONE_PROCESS = "One shard process drives all the cores of a replica."
 _USE_NUM_CORES = "remove it, and choose the number of cores with --num-cores or HF_NUM_CORES"
@@ -55,7 +54,7 @@ TABLE: tuple[Setting, ...] = (
             variables=("HF_API_TOKEN",), fallbacks=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")),
     Setting("hub_cache", MODEL, "Where hub downloads are kept.", path, flags=("--huggingface-hub-cache",),
             variables=("HF_HUB_CACHE",), fallbacks=("HUGGINGFACE_HUB_CACHE",)),
-    setting("trust_remote_code", MODEL, boolean, "Run Python code that comes with the model.", "off",
+    setting("trust_remote_code", MODEL, boolean, "Run Python code that comes with the model.",
             also="HF_MODEL_TRUST_REMOTE_CODE"),
     setting("tokenizer_config_path", MODEL, path,
             "A tokenizer_config.json to use instead of the model's, for another chat template."),
@@ -71,7 +70,7 @@ TABLE: tuple[Setting, ...] = (
     own("neuron_engine", SHAPE, neuron_engine,
         "auto, library or native; auto follows an artifact, and else takes library where that serves.",
         "auto"),
-    own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime.", "off"),
+    own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime."),
     setting("num_cores", SHAPE, count, "NeuronCores that each replica splits the model over.", _PLANNED,
             variable="HF_NUM_CORES"),
     own("replicas", SHAPE, replicas,
@@ -81,7 +80,7 @@ TABLE: tuple[Setting, ...] = (
     setting("quantize", SHAPE, quantization, "int8 weights on Neuron. TGI's GPU schemes are refused.",
             also="HF_MODEL_QUANTIZE"),
     setting("enable_prefill_logprobs", SHAPE, boolean,
-            "Build the extra graph that prompt logprobs need on the library engine.", "off",
+            "Build the extra graph that prompt logprobs need on the library engine.",
             also="REQUEST_LOGPROBS"),
     setting("max_batch_size", SHAPE, count, "Requests that run at once: the number of KV slots.", _PLANNED,
             fallbacks="HF_BATCH_SIZE"),
@@ -97,7 +96,7 @@ TABLE: tuple[Setting, ...] = (
 
     setting("shard_uds_path", SHARD, path, "The shard's socket is this path plus -0.",
             "/tmp/text-generation-server"),
-    setting("prefix_caching", SHARD, boolean, "Reuse what a slot already holds of a new prompt.", "on",
+    setting("prefix_caching", SHARD, boolean, "Reuse what a slot already holds of a new prompt.",
             variable="NEURON_SHARD_PREFIX_CACHING", fallbacks="PREFIX_CACHING USE_PREFIX_CACHING"),
     own("prefill_chunk_tokens", SHARD, integer(0),
         "Prompt tokens computed between two steps of the running requests; 0 computes a prompt at once.",
@@ -105,11 +104,11 @@ TABLE: tuple[Setting, ...] = (
     own("lookahead", SHARD, boolean, "Start the next forward pass while the last one is being answered.",
         "chosen per back end"),
     own("device_timeout", SHARD, seconds("seconds above 0, up to 1000000", lambda n: 0 < n <= 1e6),
-        "Seconds after which a device call counts as stuck and ends the server.", "120"),
+        "Seconds after which a device call counts as stuck and ends the server."),
     setting("watermark_gamma", SHARD, number("a number between 0 and 1", lambda n: 0 < n < 1),
-            "The share of the vocabulary that a watermark favours.", "0.5"),
+            "The share of the vocabulary that a watermark favours."),
     setting("watermark_delta", SHARD, number("a number", lambda n: True),
-            "What a watermark adds to those logits.", "2"),
+            "What a watermark adds to those logits."),
 
     own("router", HTTP, router,
         "builtin (also written auto), tgi for TGI's router from PATH, the path of TGI's router, or none.",
@@ -117,8 +116,8 @@ TABLE: tuple[Setting, ...] = (
     setting("hostname", HTTP, host,
             "The address to listen on. HOSTNAME counts only if it is an IP address and, outside the images, "
             "a loopback one or 0.0.0.0.",
-            "127.0.0.1", variable="NEURON_SHARD_HOSTNAME", fallbacks="HOSTNAME"),
-    setting("port", HTTP, port, "The port to listen on; 0 picks a free one.", "3000",
+            variable="NEURON_SHARD_HOSTNAME", fallbacks="HOSTNAME"),
+    setting("port", HTTP, port, "The port to listen on; 0 picks a free one.",
             also="-p", variable="SAGEMAKER_BIND_TO_PORT", fallbacks="PORT"),
     setting("api_key", HTTP, api_key,
             "Require this bearer token on every route but /health, /ping and /metrics. "
@@ -127,28 +126,27 @@ TABLE: tuple[Setting, ...] = (
     setting("cors_allow_origin", HTTP, origins,
             "Origins whose pages may call the server from a browser, or * for all; may be repeated.", "none"),
     setting("max_concurrent_requests", HTTP, count,
-            "Requests running or queued before 429. Past 64 slots, the default is twice the slots.", "128"),
-    setting("max_best_of", HTTP, count, "The largest best_of.", "2"),
-    setting("max_stop_sequences", HTTP, integer(0), "Stop strings in one request.", "4"),
-    setting("max_top_n_tokens", HTTP, integer(0), "The largest top_n_tokens.", "5"),
-    setting("max_client_batch_size", HTTP, count, "Prompts in one completion request.", "4"),
-    setting("payload_limit", HTTP, count, "Bytes in a request body before 413.", "2000000"),
-    setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools.", "off"),
+            "Requests running or queued before 429. Past 64 slots, the default is twice the slots."),
+    setting("max_best_of", HTTP, count, "The largest best_of."),
+    setting("max_stop_sequences", HTTP, integer(0), "Stop strings in one request."),
+    setting("max_top_n_tokens", HTTP, integer(0), "The largest top_n_tokens."),
+    setting("max_client_batch_size", HTTP, count, "Prompts in one completion request."),
+    setting("payload_limit", HTTP, count, "Bytes in a request body before 413."),
+    setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools."),
     own("prefix_scope", HTTP, choice("caller", "shared"),
         "Whose prefixes a request may reuse. caller: those of its API key, or else of its client address, "
         "narrowed by its prompt_cache_key or cache_salt, or else its user. shared: anyone's, for callers "
-        "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared.",
-        "caller"),
-    own("served_model_name", HTTP, served_names,
-        f"A further name of the model, shown on the /v1 routes; may be repeated. {_BUILT_IN}"),
-    own("reasoning", HTTP, boolean,
-        f"Return a model's thinking apart from its answer, as reasoning_content. {_BUILT_IN}",
+        "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared."),
+    built_in("served_model_name", served_names,
+        "A further name of the model, shown on the /v1 routes; may be repeated."),
+    built_in("reasoning", boolean,
+        "Return a model's thinking apart from its answer, as reasoning_content.",
         "on if the model has marks for it"),
-    own("tool_call_format", HTTP, choice(*CALL_FORMATS),
-        f"The format in which the model writes tool calls: {', '.join(CALL_FORMATS)}. {_BUILT_IN}",
+    built_in("tool_call_format", choice(*CALL_FORMATS),
+        f"The format in which the model writes tool calls: {', '.join(CALL_FORMATS)}.",
         "the chat template's"),
-    own("generation_defaults", HTTP, boolean,
-        f"On the /v1 routes, take sampling defaults from generation_config.json. {_BUILT_IN}", "off"),
+    built_in("generation_defaults", boolean,
+        "On the /v1 routes, take sampling defaults from generation_config.json."),
     setting("otlp_endpoint", HTTP, optional_text, "An OpenTelemetry collector to send traces to."),
     setting("otlp_service_name", HTTP, optional_text, "The service name in those traces."),
 

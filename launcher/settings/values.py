@@ -9,9 +9,9 @@ import math
 import re
 from collections.abc import Callable
 
-from shard.environment import expand_path
-from shard.environment import tidy as tidy
+from shard.environment import expand_path, tidy
 from shard.logs import parse_level
+from shard.tasks import TASKS
 
 Parser = Callable[[str], object]
 
@@ -113,7 +113,7 @@ def replicas(value: str) -> object:
 
 def task(value: str) -> object:
     word = value.lower().replace("_", "-")
-    return None if word in _UNSET or word == "auto" else choice("text-generation", "question-answering")(word)
+    return None if word in _UNSET or word == "auto" else choice(*TASKS)(word)
 
 
 def neuron_engine(value: str) -> object:

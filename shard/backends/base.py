@@ -1,20 +1,33 @@
 """The seam between the engine and whatever computes logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends import logits
-from shard.backends.columns import Columns
+from shard.config import ShardConfig
 
 SCORED_ROWS = 64  # of prompt logits in one forward, which bounds their memory
+BLOCK = 256  # ids; a token is drawn by choosing a block, and then an id in it
 
 # One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
-Logits = NDArray[np.float32]
-Rows = Logits | Columns
+Rows = NDArray[np.float32]
+Window = NDArray[np.int32]  # [2, tokens], for an encoder: the ids, and the token types
+
+
+class Logits(Protocol):
+    """Rows of float32 logits: the `wanted` rows of each span, in the order of the spans.
+
+    A [rows, vocabulary] array is one, and so is `Columns`. An engine may also leave the rows on its device
+    and fetch one only when it is indexed. So the rows are read on the device's thread, and only until the
+    next `forward` of the same kind: one of prompts leaves the logits of a step intact, and the reverse.
+    """
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int, /) -> Rows: ...
 
 
 @dataclass(frozen=True)
@@ -25,10 +38,17 @@ class Capabilities:
     vocab_size: int
     dtype: str
     device: str
-    prompt_logits: bool  # whether `score` works
+    prompt_logits: bool  # whether it gives the logits after every token of a prompt
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
     adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
+
+    @classmethod
+    def of(cls, config: ShardConfig, vocab_size: int, prompt_logits: bool = True) -> "Capabilities":
+        """Of a back end that has the config's shape."""
+        shape = config.max_batch_size, config.max_input_tokens, config.max_total_tokens
+        device = config.backend + "-emulated" * config.emulate
+        return cls(*shape, vocab_size, config.dtype, device, prompt_logits)
 
 
 class Span(NamedTuple):
@@ -40,7 +60,7 @@ class Span(NamedTuple):
 
 
 class ForwardSpan(NamedTuple):
-    """A Span for `forward`. Span itself keeps three fields, since back ends unpack it."""
+    """A Span for `forward`."""
 
     slot: int
     start: int  # at most the number of tokens that the slot holds
@@ -50,11 +70,11 @@ class ForwardSpan(NamedTuple):
     adapter: int = 0  # 0 is the base model, and n is capabilities.adapters[n - 1]
 
 
-class Backend(Protocol):
-    """Calls block, and all come from one thread.
+class ForwardBackend(Protocol):
+    """What the engine calls. Calls block, and all come from one thread.
 
-    A call overwrites its spans' slots from `start` and preserves every other unreleased slot.
-    Slots may come in any order, and rows of logits follow that order.
+    A slot keeps its tokens until they are overwritten or it is released, whatever is done to the others.
+    Prefix reuse, chunked prefill and speculation need `capabilities.appends`.
     """
 
     capabilities: Capabilities
@@ -62,27 +82,7 @@ class Backend(Protocol):
     def warmup(self) -> None:
         """Pay every first-call cost, and leave all slots free."""
 
-    def prefill(self, spans: Sequence[Span]) -> Rows:
-        """Write whole prompts (`start` is 0) and return the logits after each one's last token."""
-
-    def score(self, span: Span) -> Iterator[Logits]:
-        """Prefill one prompt, yielding the logits after each of its tokens, some rows at a time."""
-
-    def decode(self, spans: Sequence[Span]) -> Rows:
-        """Write one token into each slot, at or before its end, and return the logits after it."""
-
-    def release(self, slot: int) -> None:
-        """Forget a slot. Releasing a free slot does nothing."""
-
-
-class ForwardBackend(Backend, Protocol):
-    """A back end that can continue a slot from any position, and says so in `capabilities.appends`.
-
-    Prefix reuse, chunked prefill and speculation need this. A slot keeps its tokens until they are
-    overwritten or `release` is called, whatever is done to the other slots.
-    """
-
-    def forward(self, spans: Sequence[ForwardSpan]) -> logits.Logits:
+    def forward(self, spans: Sequence[ForwardSpan]) -> Logits:
         """Write the spans, each of any length, and forget what their slots held beyond them.
 
         The spans of one call are all steps or all pieces of prompts. A piece that wants more than one
@@ -92,43 +92,49 @@ class ForwardBackend(Backend, Protocol):
     def copy(self, source: int, target: int, length: int) -> None:
         """Make `target` hold the first `length` tokens of `source`, and nothing more."""
 
-
-class MethodsOverForward:
-    """Gives a class that has `forward` the three calls of Backend that compute."""
-
-    def forward(self, spans: Sequence[ForwardSpan]) -> logits.Logits:
-        raise NotImplementedError
-
-    def prefill(self, spans: Sequence[Span]) -> Rows:
-        if any(span.start for span in spans):
-            raise ValueError("a prompt fills its slot from position 0")
-        return _dense(self.forward([ForwardSpan(*span) for span in spans]))
-
-    def score(self, span: Span) -> Iterator[Logits]:
-        if span.start or not span.tokens:
-            raise ValueError("a prompt fills its slot from position 0")
-        for start in range(0, len(span.tokens), SCORED_ROWS):
-            piece = span.tokens[start : start + SCORED_ROWS]
-            yield _dense(self.forward([ForwardSpan(span.slot, start, piece, len(piece))]))
-
-    def decode(self, spans: Sequence[Span]) -> Rows:
-        if any(len(span.tokens) != 1 for span in spans):
-            raise ValueError("a decode writes one token into each slot")
-        return _dense(self.forward([ForwardSpan(*span, is_step=True) for span in spans]))
+    def release(self, slot: int) -> None:
+        """Forget a slot. Releasing a free slot does nothing."""
 
 
-def _dense(rows: logits.Logits) -> Logits:
-    return rows if isinstance(rows, np.ndarray) else np.stack([rows[row] for row in range(len(rows))])
+@runtime_checkable
+class Spoiling(Protocol):
+    """A back end in which a NaN ruins the tokens before it too. No prefix of such a slot is reused."""
+
+    @property
+    def spoiled(self) -> Collection[int]:
+        """The slots that have met one since they were released or written from position 0."""
 
 
-def check_spans(spans: Sequence[Span] | Sequence[ForwardSpan], capabilities: Capabilities) -> None:
-    """Refuse what a device would get silently wrong: a repeated slot, or a write out of range."""
-    if len({span.slot for span in spans}) != len(spans):
-        raise ValueError(f"a slot is named twice in {[span.slot for span in spans]}")
-    for span in spans:
-        slot, start, tokens = span[:3]
-        if not 0 <= slot < capabilities.slots:
-            raise ValueError(f"slot {slot} is not one of the {capabilities.slots} slots")
-        limit = capabilities.slot_length if start else capabilities.max_prompt_tokens
-        if not 0 <= start < start + len(tokens) <= limit:
-            raise ValueError(f"{len(tokens)} tokens from position {start} do not fit in {limit} positions")
+class Backend(Protocol):
+    """A back end that takes only whole prompts, and one token a step. `WholePrompts` gives it `forward`.
+
+    A call overwrites its spans' slots from `start` and preserves every other unreleased slot.
+    Slots may come in any order, and rows of logits follow that order.
+    """
+
+    capabilities: Capabilities
+
+    def warmup(self) -> None: ...
+
+    def prefill(self, spans: Sequence[Span]) -> Logits:
+        """Write whole prompts (`start` is 0) and return the logits after each one's last token."""
+
+    def score(self, span: Span) -> Iterator[Rows]:
+        """Prefill one prompt, yielding the logits after each of its tokens, some rows at a time."""
+
+    def decode(self, spans: Sequence[Span]) -> Logits:
+        """Write one token into each slot, at or before its end, and return the logits after it."""
+
+    def release(self, slot: int) -> None: ...
+
+
+class Encoder(Protocol):
+    """The back end of a task that generates nothing. Its slots are the windows of one call."""
+
+    capabilities: Capabilities
+
+    def warmup(self, window: Window) -> list[Rows]:
+        """Pay every first-call cost, and return the scores that each way of computing gave the window."""
+
+    def encode(self, windows: Sequence[Window]) -> list[Rows]:
+        """[tokens, the head's outputs] for each. What a window gets does not depend on the others."""

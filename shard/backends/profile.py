@@ -56,8 +56,6 @@ class Profile(Protocol):
         """None where the model's size is unknown."""
 
 
-def slot_bytes(spec: ModelSpec, config: ShardConfig, kv_heads: int) -> int:
-    """The keys and values of one slot, for a cache that holds this many heads in all."""
-    return (
-        2 * spec.num_layers * kv_heads * spec.head_dim * DTYPE_BYTES[config.dtype] * config.max_total_tokens
-    )
+def slot_bytes(config: ShardConfig, features: int) -> int:
+    """The keys and values of one slot, where a token's keys have so many features over all layers."""
+    return 2 * features * DTYPE_BYTES[config.dtype] * config.max_total_tokens

@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends.base import ForwardSpan
-from shard.backends.logits import Logits
+from shard.backends.base import ForwardSpan, Logits
 
 # A token, the factor of its repetition penalty, and what is then taken from its logit.
 Edit = tuple[int, float, float]

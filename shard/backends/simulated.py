@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shard.backends.base import BLOCK
 from shard.backends.costs import Costs
-from shard.backends.logits import BLOCK
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import open_sdk, trace_graphs
@@ -115,7 +115,7 @@ def load_simulated(
     marks = np.random.default_rng(0).integers(256, size=model.vocab_size + model.hidden_size)
     embedding = torch.from_numpy(marks).to(TORCH_TYPES[layout.dtype]).unfold(0, model.hidden_size, 1)
     calls = Calls(layout, Device(fed, runs), as_fed(embedding), LISTED)
-    return NativeBackend(calls, capabilities_of(layout, "simulated"), head)
+    return NativeBackend(calls, replace(capabilities_of(layout), device="simulated"), head)
 
 
 if __name__ == "__main__":

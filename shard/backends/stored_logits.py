@@ -4,14 +4,14 @@ from statistics import NormalDist
 
 import numpy as np
 
-from shard.backends.base import Logits
+from shard.backends.base import Rows
 from shard.backends.timed import realistic_logits
 
 # A chat model is far surer of some tokens than of others, and the unsure ones are those that are fetched.
 _MEDIAN_STEEPNESS, _SPREAD, _LEAST_STEEPNESS = 0.95, 0.42, 0.5
 
 
-def chat_like_logits(rows: int, vocab_size: int) -> Logits:
+def chat_like_logits(rows: int, vocab_size: int) -> Rows:
     """The same rows at every call. They differ in how steeply they fall from their best token."""
     rng = np.random.default_rng(0)
     logits = realistic_logits(rows, vocab_size, rng)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shard.backends.base import Backend, Capabilities, Logits
+from shard.backends.base import Backend, Capabilities, Rows
 from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.checkpoint.spec import ModelSpec
@@ -31,7 +31,7 @@ _OVERSLEEP_SECONDS = 7e-4
 _READ_OUT_SECONDS = 8e-5  # for each row
 
 
-def realistic_logits(rows: int, vocab_size: int, rng: np.random.Generator) -> Logits:
+def realistic_logits(rows: int, vocab_size: int, rng: np.random.Generator) -> Rows:
     """Rows that fall off as a chat model's do, some more and some less sure of their best token."""
     ranks = np.minimum(np.arange(vocab_size), _RANKS[-1])
     beyond = ranks == _RANKS[-1]
@@ -64,7 +64,7 @@ class TimedModel:
             os.sched_yield()
         return logits
 
-    def _answer(self, tokens: NDArray[np.int64]) -> Logits:
+    def _answer(self, tokens: NDArray[np.int64]) -> Rows:
         if tokens.shape[1] > 1:
             return self._window(self._prompt_table, int(tokens.sum()))
         step = next(self._steps)
@@ -75,18 +75,18 @@ class TimedModel:
         np.copyto(buffer, window[:, :1] if (tokens == tokens[0]).all() else window)
         return buffer
 
-    def _window(self, table: Logits, shift: int) -> Logits:
+    def _window(self, table: Rows, shift: int) -> Rows:
         """Sliding along the vocabulary gives other tokens at each step."""
         return table[shift % _SHIFTS :][: self._vocab_size]
 
 
-def _table(rows: int, vocab_size: int, rng: np.random.Generator) -> Logits:
+def _table(rows: int, vocab_size: int, rng: np.random.Generator) -> Rows:
     columns = realistic_logits(rows, vocab_size, rng).T
     return np.ascontiguousarray(np.concatenate([columns, columns[:_SHIFTS]]))
 
 
 def load_timed(config: ShardConfig, step_seconds: float) -> Backend:
-    slots, vocab_size = config.max_batch_size, ModelSpec.read(config.model_dir).vocab_size
+    slots, vocab_size = config.max_batch_size, ModelSpec.read(config.model_dir).outline.vocab_size
     prompt, total = config.max_input_tokens, config.max_total_tokens
     capabilities = Capabilities(slots, prompt, total, vocab_size, "float32", "simulated", prompt_logits=False)
     return ContinuousBackend(

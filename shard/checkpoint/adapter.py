@@ -6,8 +6,8 @@ from shard.checkpoint.base_model import is_base, local_base
 from shard.checkpoint.headers import read_header
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.source import Source
-from shard.checkpoint.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, check_kinds
 from shard.checkpoint.weights import has_weights
+from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, check_kinds
 from shard.files import some
 from shard.types import SetupError
 

@@ -8,21 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from shard.artifact.cache import digest
-from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.value_types import (
-    COUNT,
-    LIST,
-    NUMBER,
-    OBJECT,
-    SWITCH,
-    TEXT,
-    TOKEN_IDS,
-    Kind,
-    check_kinds,
-)
+from shard.checkpoint.spec import ModelSpec, sketch
 from shard.checkpoint.weights import NAMED_WEIGHTS, quantised_refusal
 from shard.config import DType
-from shard.families import FAMILIES, outline, text_config
+from shard.families.catalogue import FAMILIES, outline, text_config
+from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
+from shard.model.blocks.experts import Experts
+from shard.tasks import ANSWER
 from shard.types import SetupError
 
 Config = dict[str, Any]
@@ -73,7 +65,7 @@ def read_spec(config: Config, where: str) -> ModelSpec:
         check_kinds(text.get(section) or {}, f"{section} in config.json of {where}", _ROPE_KINDS)
     if text.get("model_type") in (*FAMILIES, *_STATE_THEIR_SIZES):
         check_kinds(text, f"config.json of {where}", _FAMILIAR_KINDS)
-    stated = ModelSpec.from_config({**config, "model_type": ""})  # with no family's defaults
+    stated = sketch(config)  # with no family's defaults
     for size in ("vocab_size", "hidden_size", "num_layers", "num_heads"):
         if config["model_type"] in _STATE_THEIR_SIZES and not getattr(stated, size):
             raise SetupError(
@@ -103,19 +95,13 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
         return
     others = (
         "`neuron-shard serve --task question-answering` answers questions, which TGI's protocol cannot carry."
-        if has_answer_head(spec)
+        if ANSWER.matches(config)
         else "Classifiers and embedding models need another server."
     )
     raise SetupError(
         f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",
         f"choose a decoder-only model such as Llama, Mistral or GPT-2. {others}",
     )
-
-
-def has_answer_head(spec: ModelSpec) -> bool:
-    """Whether the config says that the model was saved for extractive question answering."""
-    heads = spec.raw.get("architectures") or ()
-    return bool(heads) and all(str(name).endswith("ForQuestionAnswering") for name in heads)
 
 
 def check_unquantised(spec: ModelSpec, where: str) -> None:
@@ -129,7 +115,7 @@ def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None
     """Whether the CPU can run the model, on our own decoder or through the installed transformers."""
     if _is_causal(spec.model_type) or (has_own_code(spec) and trust_remote_code):
         return
-    if spec.architecture and not spec.architecture.unimplemented and not spec.architecture.experts:
+    if spec.architecture and not spec.architecture.unimplemented and not spec.architecture.has(Experts):
         return
     if has_own_code(spec):
         raise SetupError(

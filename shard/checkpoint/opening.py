@@ -13,8 +13,8 @@ from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.value_types import TOKEN_IDS, check_kinds
 from shard.checkpoint.weights import has_weights
+from shard.families.value_types import TOKEN_IDS, check_kinds
 from shard.files import some
 from shard.types import SetupError
 

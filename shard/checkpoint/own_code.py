@@ -7,21 +7,16 @@ from shard.checkpoint.architecture import has_own_code, transformers_lists
 from shard.checkpoint.spec import ModelSpec
 from shard.types import SetupError
 
-GENERATING = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
-ANSWERING = ("AutoModelForQuestionAnswering",)
 
-
-def check_own_code(
-    spec: ModelSpec, where: str, trusted: bool, loaders: tuple[str, ...], can_run: bool = False
-) -> None:
-    """`loaders` are the task's entries in auto_map. `can_run`: whether transformers would load the model."""
+def check_own_code(spec: ModelSpec, where: str, trusted: bool, can_run: bool = False) -> None:
+    """`can_run`: whether transformers would load the model."""
     mapped = spec.raw.get("auto_map") or {}
-    own = [str(mapped[name]) for name in (*loaders, "AutoConfig") if name in mapped]
+    own = [str(mapped[name]) for name in (*spec.task.loaders, "AutoConfig") if name in mapped]
     if not own or (trusted and can_run and has_own_code(spec)):
         return
     plain = f"a plain {spec.model_type}"
     on_cpu = "use --backend cpu --trust-remote-code to run that code, or "
-    run_it = on_cpu if loaders == GENERATING and has_own_code(spec) else ""
+    run_it = on_cpu if spec.task.generates and has_own_code(spec) else ""
     if trusted:
         raise SetupError(
             f"--trust-remote-code asks for the own code of {where} ({own[0]}), which cannot run here",

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from shard.checkpoint.hub import HubAccess, Snapshot, open_snapshot
-from shard.files import is_inside as is_inside
 from shard.files import read_json
 from shard.types import SetupError
 

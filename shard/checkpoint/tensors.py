@@ -31,15 +31,14 @@ class Anatomy:
 
 def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
     """None for a family that we do not know. `names`, the stored tensors, settle which form is meant."""
-    if spec.architecture:
-        tensors = TensorMap(spec.architecture, names)
+    if model := spec.architecture:
+        tensors, embedding = TensorMap(model, names), f"{model.embedding.module}.weight"
         shapes = tensors.shapes()
         body = {
             name.removeprefix(tensors.prefix): shapes[name] for name in shapes if name != tensors.head_name
         }
-        return Anatomy(
-            tensors.prefix, EMBEDDING, {EMBEDDING: tensors.embedding.shape} | body, tensors.head_name
-        )
+        table: Shapes = {embedding: tensors.ends["embedding"].shape}
+        return Anatomy(tensors.prefix, embedding, table | body, tensors.head_name)
     if spec.model_type == "gpt2":
         return Anatomy("transformer.", "wte.weight", _gpt2(spec))
     if spec.model_type == "opt":
@@ -49,19 +48,12 @@ def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
     return None
 
 
-def exact_parameter_count(spec: ModelSpec) -> int | None:
-    """Of the text model, as transformers counts. None for a family that we do not know."""
-    known = anatomy(spec)
-    if known is None:
-        return None
-    return known.body_size + (0 if spec.tied_embeddings else known.embedding_size)
-
-
 def parameter_count(spec: ModelSpec) -> int:
-    """The exact count, or else a floor for sizing memory that assumes two feed-forward matrices."""
-    attention = 2 * spec.head_dim * (spec.num_heads + spec.num_kv_heads)
-    floor = spec.hidden_size * (spec.vocab_size + spec.num_layers * (attention + 2 * spec.intermediate_size))
-    return exact_parameter_count(spec) or floor
+    """Of the text model, as transformers counts. 0 for a family that we do not know."""
+    if spec.architecture:
+        return sum(map(math.prod, TensorMap(spec.architecture).shapes().values()))
+    known = anatomy(spec)
+    return known.body_size + known.embedding_size * (not spec.outline.tied_embeddings) if known else 0
 
 
 def require_tensors(missing: Sequence[str], where: object) -> None:
@@ -87,6 +79,11 @@ def require_shape(name: str, stored: Sequence[int], expected: Sequence[int], whe
         )
 
 
+def mlp_width(spec: ModelSpec) -> int:
+    """Of the first layer's, or of each of its experts."""
+    return spec.outline.layers[0].blocks[-1].projections()[-1].matrices[0].split.features
+
+
 def _linear(name: str, outputs: int, inputs: int, bias: object = True) -> Shapes:
     return {f"{name}.weight": (outputs, inputs)} | ({f"{name}.bias": (outputs,)} if bias else {})
 
@@ -96,11 +93,13 @@ def _layer_norms(width: int, *names: str) -> Shapes:
 
 
 def _stack(prefix: str, layer: Shapes, spec: ModelSpec) -> Shapes:
-    return {f"{prefix}.{i}.{name}": shape for i in range(spec.num_layers) for name, shape in layer.items()}
+    return {
+        f"{prefix}.{i}.{name}": shape for i in range(spec.outline.num_layers) for name, shape in layer.items()
+    }
 
 
 def _gpt2(spec: ModelSpec) -> Shapes:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
+    hidden, inner = spec.outline.hidden_size, mlp_width(spec)
     layer = _layer_norms(hidden, "ln_1", "ln_2")
     for name, inputs, outputs in (
         ("attn.c_attn", hidden, 3 * hidden),
@@ -110,20 +109,20 @@ def _gpt2(spec: ModelSpec) -> Shapes:
     ):
         layer |= {f"{name}.weight": (inputs, outputs), f"{name}.bias": (outputs,)}  # stored transposed
     ends: Shapes = {
-        "wte.weight": (spec.vocab_size, hidden),
+        "wte.weight": (spec.outline.vocab_size, hidden),
         "wpe.weight": (spec.max_positions or 1024, hidden),
     }
     return ends | _layer_norms(hidden, "ln_f") | _stack("h", layer, spec)
 
 
 def _opt(spec: ModelSpec) -> Shapes:
-    hidden, inner, raw = spec.hidden_size, spec.intermediate_size, spec.raw
+    hidden, inner, raw = spec.outline.hidden_size, mlp_width(spec), spec.raw
     embedded, bias = raw.get("word_embed_proj_dim") or hidden, raw.get("enable_bias", True)
     layer = _linear("fc1", inner, hidden, bias) | _linear("fc2", hidden, inner, bias)
     for name in ("q", "k", "v", "out"):
         layer |= _linear(f"self_attn.{name}_proj", hidden, hidden, bias)
     ends: Shapes = {
-        "decoder.embed_tokens.weight": (spec.vocab_size, embedded),
+        "decoder.embed_tokens.weight": (spec.outline.vocab_size, embedded),
         "decoder.embed_positions.weight": ((spec.max_positions or 2048) + 2, hidden),
     }
     if embedded != hidden:
@@ -139,7 +138,7 @@ def _opt(spec: ModelSpec) -> Shapes:
 
 
 def _bloom(spec: ModelSpec) -> Shapes:
-    hidden = spec.hidden_size
+    hidden = spec.outline.hidden_size
     layer = (
         _layer_norms(hidden, "input_layernorm", "post_attention_layernorm")
         | _linear("self_attention.query_key_value", 3 * hidden, hidden)
@@ -147,5 +146,5 @@ def _bloom(spec: ModelSpec) -> Shapes:
         | _linear("mlp.dense_h_to_4h", 4 * hidden, hidden)
         | _linear("mlp.dense_4h_to_h", hidden, 4 * hidden)
     )
-    ends: Shapes = {"word_embeddings.weight": (spec.vocab_size, hidden)}
+    ends: Shapes = {"word_embeddings.weight": (spec.outline.vocab_size, hidden)}
     return ends | _layer_norms(hidden, "word_embeddings_layernorm", "ln_f") | _stack("h", layer, spec)

@@ -2,14 +2,18 @@
 
 import importlib.metadata
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from shard.checkpoint.headers import Tensor, names_its_framework, read_header
-from shard.checkpoint.source import Source, is_inside
+from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import SAVE_AGAIN, Anatomy, anatomy, require_shape, require_tensors
-from shard.files import read_bytes, some
+from shard.families.settings import SAVED_CONFIG
+from shard.families.tensors import TensorMap
+from shard.files import is_inside, read_bytes, some
+from shard.tasks import Scoring
 from shard.types import SetupError
 
 SAFETENSORS = "model.safetensors"
@@ -156,6 +160,9 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
     for suffix, method in _QUANTISED.items():
         if packed := next((name for name in found if name.endswith(suffix)), None):
             raise quantised_refusal(where, f"{method} (it holds {packed})")
+    if spec.task.scoring:
+        _check_encoder(found, spec, spec.task.scoring, where)
+        return found
     unwrapped = {_WRAPPERS.sub("", name): stored for name, stored in found.items()}
     known = None if custom_code else anatomy(spec, unwrapped)
     if known is None:  # the index is all that we have to go by
@@ -175,7 +182,7 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
     prefix = known.prefix if any(name.startswith(known.prefix) for name in found) else ""
     expected = {prefix + name: shape for name, shape in known.body.items()}
     embedding = prefix + known.embedding
-    if not spec.tied_embeddings:
+    if not spec.outline.tied_embeddings:
         expected[known.head] = expected[embedding]
     elif embedding not in found and known.head in found:  # some savers keep the other one of a tied pair
         found[embedding] = found.pop(known.head)
@@ -196,12 +203,8 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
 
 def _refuse_spare(spare: list[str], prefix: str, head: str, spec: ModelSpec, where: str) -> None:
     """Trained tensors of the text model that its config has no place for. Other heads play no part."""
-    fix = "use the config.json that was saved with these weights."
     layers = rf"{re.escape(prefix)}(decoder\.)?(layers|h)\."  # not a vision tower's
-    if extra := next((name for name in spare if re.match(rf"{layers}{spec.num_layers}\.", name)), None):
-        raise SetupError(
-            f"config.json of {where} has {spec.num_layers} layers, and the weights have more ({extra})", fix
-        )
+    _refuse_more_layers(spare, layers, spec, where)
     if spec.architecture and spec.architecture.unimplemented:  # we cannot say what those settings need
         return
     biases = (f"{prefix}norm.bias", head.removesuffix("weight") + "bias")
@@ -210,7 +213,31 @@ def _refuse_spare(spare: list[str], prefix: str, head: str, spec: ModelSpec, whe
         raise SetupError(
             f"The weights of {where} hold {some(unused)}, which the {spec.model_type} model in its "
             "config.json would leave out",
-            fix,
+            SAVED_CONFIG,
+        )
+
+
+def _check_encoder(found: Inventory, spec: ModelSpec, scoring: Scoring, where: str) -> None:
+    """It may have tensors to spare, such as a pooler's."""
+    tensors = TensorMap(spec.outline, found)
+    if tensors.head_name not in found:
+        raise SetupError(
+            f"{where} has no trained {scoring.head_name}: its weights lack {tensors.head_name}",
+            f"fine-tune it as {spec.task.loaders[0]}, or {scoring.other_model}",
+        )
+    _refuse_more_layers(found, re.escape(f"{tensors.prefix}{spec.outline.layers_module}."), spec, where)
+    shapes = tensors.shapes()
+    require_tensors([name for name in shapes if name not in found], where)
+    for name, shape in shapes.items():
+        require_shape(name, found[name].tensor.shape, shape, where)
+
+
+def _refuse_more_layers(names: Iterable[str], layers: str, spec: ModelSpec, where: str) -> None:
+    """`layers` is a pattern for what precedes a layer's number."""
+    count = spec.outline.num_layers
+    if extra := next((name for name in names if re.match(rf"{layers}{count}\.", name)), None):
+        raise SetupError(
+            f"config.json of {where} has {count} layers, and the weights have more ({extra})", SAVED_CONFIG
         )
 
 

@@ -8,8 +8,7 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
-from shard.engine.prompt_scores import PromptScores
-from shard.engine.sequence import Sequence
+from shard.engine.sequence import PromptScores, Sequence
 from shard.grammar.widths import Source
 from shard.limits import (
     MAX_PREFILL_TOP_TOKENS,

@@ -1,74 +1,61 @@
-"""Turns spans into calls of a back end, whether it has `forward` or only the five older methods."""
+"""The engine's calls of its back end, each made under the device's watchdog."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple, cast
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shard.backends.base import SCORED_ROWS, Backend, ForwardBackend, ForwardSpan, Span
+from shard.backends.base import SCORED_ROWS, Backend, ForwardBackend, ForwardSpan, Logits, Rows, Spoiling
 from shard.backends.columns import Columns
-from shard.backends.logits import Logits
-from shard.backends.shortlists import Ask, ShortlistBackend, Shortlists
+from shard.backends.shortlists import ShortlistBackend, Shortlists
+from shard.backends.whole_prompts import forwarding, scored_rows
 from shard.engine.device import Call, Device
+from shard.engine.sequence import Sequence
 from shard.sampling.sampler import likeliest_of, logprobs_of
 
 _TOKENS_A_PASS = 512  # a forward may take the device's time-out once for each so many
 
 
-class Scores(NamedTuple):
-    """For each prompt token that follows one of a span's, and only the last row of the span's logits."""
-
-    logprobs: list[float]
-    likeliest: list[list[tuple[int, float]]]
+class Result(NamedTuple):
     logits: Logits
+    # Of a scored piece: for each prompt token that follows one of its own, the logprob and the likeliest.
+    scores: tuple[list[float], list[list[tuple[int, float]]]] | None = None
 
 
 class Runner:
     """`release` may be called from any thread, and the rest only from the device's."""
 
-    def __init__(self, backend: Backend, device: Device) -> None:
-        self._backend = cast(ForwardBackend, backend)
-        self._appends = backend.capabilities.appends
+    def __init__(self, backend: Backend | ForwardBackend, device: Device) -> None:
+        self._backend, self._device = forwarding(backend), device
         self._shortlisting = backend if isinstance(backend, ShortlistBackend) else None
+        self._spoiling = backend if isinstance(backend, Spoiling) else None
         self.may_shortlist = self._shortlisting is not None
-        self._device = device
 
-    def step(self, spans: list[ForwardSpan], asks: list[Ask | None], ahead: bool) -> Call[Logits]:
-        """Run a step at once or, if `ahead`, as soon as the device's thread has finished this job."""
-        lister = self._shortlisting
-        work = partial(lister.step, spans, asks) if lister else self._forward(spans, self._backend.decode)
-        return self._device.submit("decode", work) if ahead else self._device.run_now("decode", work)
+    @property
+    def spoiled(self) -> Collection[int]:
+        return self._spoiling.spoiled if self._spoiling else ()
 
-    def prompts(self, spans: list[ForwardSpan]) -> Logits:
-        passes = sum(1 + len(span.tokens) // _TOKENS_A_PASS for span in spans)
-        return self._device.run_now("prefill", self._forward(spans, self._backend.prefill), passes).result()
+    def start(self, work: Mapping[Sequence, ForwardSpan], ahead: bool) -> Call[Result]:
+        """Run a forward at once or, if `ahead`, as soon as the device's thread has finished this job."""
+        make = self._device.submit if ahead else self._device.run_now
+        first, spans = next(iter(work)), list(work.values())
+        if not spans[0].is_step:
+            passes = sum(1 + len(span.tokens) // _TOKENS_A_PASS for span in spans)
+            run = partial(self._score, first, spans[0]) if first.is_scored else partial(self._forward, spans)
+            return make("prefill", run, passes)
+        if lister := self._shortlisting:
+            asks = [sequence.sampler.ask for sequence in work]
+            return make("decode", lambda: Result(lister.step(spans, asks)))
+        return make("decode", partial(self._forward, spans))
 
-    def score(self, span: ForwardSpan, prompt: list[int], top_n: int = 0) -> Scores:
-        def work() -> Scores:
-            pieces = (
-                (self._backend.forward([piece]) for piece in _scored_pieces(span))
-                if self._appends
-                else self._backend.score(Span(*span[:3]))
-            )
-            logprobs: list[float] = []
-            likeliest: list[list[tuple[int, float]]] = []
-            for piece in pieces:
-                rows = np.stack([piece[row] for row in range(len(piece))])
-                first = span.start + len(logprobs) + 1
-                logprobs += logprobs_of(rows, prompt[first : first + len(rows)])
-                likeliest += likeliest_of(rows[: len(prompt) - first], top_n) if top_n else []
-            return Scores(logprobs, likeliest, rows[-1:].copy())
-
-        return self._device.run_now("prefill", work, 1 + len(span.tokens) // _TOKENS_A_PASS).result()
-
-    def rows(self, logits: Logits, indices: list[int]) -> Iterable[NDArray[np.float32]]:
-        """Rows that are still on the device are fetched together, under its watchdog."""
+    def rows(self, logits: Logits, indices: list[int]) -> Iterable[Rows]:
+        """Rows that are still on the device are fetched together."""
         if isinstance(logits, np.ndarray | Columns) or not indices:
             return (logits[index] for index in indices)
 
-        def fetch() -> Iterable[NDArray[np.float32]]:
+        def fetch() -> Iterable[Rows]:
             return logits.fetch(indices) if isinstance(logits, Shortlists) else [logits[at] for at in indices]
 
         return self._device.run_now("reading logits", fetch).result()
@@ -80,14 +67,20 @@ class Runner:
         # The device takes jobs in order, so this precedes the job that gives the slot away again.
         self._device.submit("release", partial(self._backend.release, slot))
 
-    def _forward(
-        self, spans: list[ForwardSpan], older: Callable[[Sequence[Span]], Logits]
-    ) -> Callable[[], Logits]:
-        if self._appends:
-            return partial(self._backend.forward, spans)
-        return partial(older, [Span(span.slot, span.start, span.tokens) for span in spans])
+    def _forward(self, spans: list[ForwardSpan]) -> Result:
+        return Result(self._backend.forward(spans))
 
-
-def _scored_pieces(span: ForwardSpan) -> list[ForwardSpan]:
-    pieces = [(at, span.tokens[at : at + SCORED_ROWS]) for at in range(0, len(span.tokens), SCORED_ROWS)]
-    return [span._replace(start=span.start + at, tokens=tokens, wanted=len(tokens)) for at, tokens in pieces]
+    def _score(self, sequence: Sequence, span: ForwardSpan) -> Result:
+        """Its logits are only the last row."""
+        prompt, top_n = (
+            sequence.prompt,
+            min(sequence.request.prefill_top_tokens, sequence.request.top_n_tokens),
+        )
+        logprobs: list[float] = []
+        likeliest: list[list[tuple[int, float]]] = []
+        every = scored_rows(self._backend, span)
+        while some := list(islice(every, SCORED_ROWS)):
+            rows, first = np.stack(some), span.start + len(logprobs) + 1
+            logprobs += logprobs_of(rows, prompt[first : first + len(rows)])
+            likeliest += likeliest_of(rows[: len(prompt) - first], top_n) if top_n else []
+        return Result(rows[-1:].copy(), (logprobs, likeliest))

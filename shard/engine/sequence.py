@@ -3,10 +3,11 @@
 import math
 from array import array
 from collections import abc
+from typing import NamedTuple
 
-from shard.backends.base import Logits
-from shard.engine.prompt_scores import PromptScores
-from shard.sampling.sampler import Choice, Sampler, Shortlist
+from shard.engine.drafts import Drafter, NgramDrafter
+from shard.sampling.choose import Outcome
+from shard.sampling.sampler import Choice, Sampler
 from shard.text import StopStrings, TextStream, Vocabulary
 from shard.types import (
     FinishReason,
@@ -17,6 +18,11 @@ from shard.types import (
     RequestError,
     Token,
 )
+
+
+class Prefix(NamedTuple):
+    slot: int
+    length: int
 
 
 class Sequence:
@@ -39,6 +45,9 @@ class Sequence:
         self.slot = -1
         self.computed = 0
         self.reused = 0  # the prompt tokens that were found in the cache
+        self.awaited: Prefix | None = None  # the start of its prompt, which another is about to compute
+        self.outcomes: list[Outcome] = []  # chosen, and not yet sent
+        self._drafter: Drafter = NgramDrafter()
         self.drafts: abc.Sequence[int] = ()  # guesses, which the step under way verifies
         self.finish_reason: FinishReason | None = None
         self.has_failed = False
@@ -59,6 +68,8 @@ class Sequence:
 
     @property
     def lineage(self) -> tuple[str, int]:
+        """Tokens are reused only within one: another adapter computes them otherwise, and another scope
+        must not learn of them."""
         return self.request.scope, self.adapter
 
     @property
@@ -69,30 +80,27 @@ class Sequence:
     def tokens_left(self) -> int:
         return self._max_new_tokens - len(self.output)
 
-    @property
-    def next_position(self) -> int:
-        return len(self.prompt) + len(self.output) - 1
+    def draft(self, most: int) -> None:
+        self.drafts = self._drafter.propose(self.tokens, min(most, self.tokens_left - 1))
 
-    def advance(self, logits: Logits | Shortlist) -> Choice | RequestError:
+    def end_drafts(self, accepted: int) -> None:
+        self.drafts = ()
+        self._drafter.record(accepted)
+
+    def accept(self, outcome: Outcome) -> None:
         """Append a token: all that the next forward has to wait for. `report` does the rest."""
-        try:
-            choice = self.sampler.choose(logits)
-        except RequestError as error:
+        self.outcomes.append(outcome)
+        if isinstance(outcome, RequestError):
             self.finish_reason, self.has_failed = FinishReason.EOS_TOKEN, True
-            return error
-        return self.accept(choice)
-
-    def accept(self, choice: Choice) -> Choice:
-        """Append a token that the sampler has chosen."""
-        self.output.append(choice.token)
-        self.tokens.append(choice.token)
+            return
+        self.output.append(outcome.token)
+        self.tokens.append(outcome.token)
         if len(self.output) >= self._max_new_tokens:
             self.finish_reason = FinishReason.LENGTH
-        elif choice.token in self._vocabulary.eos_ids and not self.request.ignore_eos_token:
+        elif outcome.token in self._vocabulary.eos_ids and not self.request.ignore_eos_token:
             self.finish_reason = FinishReason.EOS_TOKEN
-        elif choice.token in self.request.stop_token_ids or self._completes_stop_string(choice.token):
+        elif outcome.token in self.request.stop_token_ids or self._completes_stop_string(outcome.token):
             self.finish_reason = FinishReason.STOP_SEQUENCE
-        return choice
 
     def _completes_stop_string(self, token: int) -> bool:
         if not self.request.stop_sequences:
@@ -140,3 +148,28 @@ def cut_short(
         error=str(error),
         refused=not isinstance(error, LogitsError),
     )
+
+
+class PromptScores:
+    """A prompt's tokens with their logprobs, spelt as each chunk is scored so that no step pays for all."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        self._vocabulary = vocabulary
+        self._unscored = zip(prompt, vocabulary.spellings(prompt), strict=True)
+        self._tokens: list[Token] = []
+        self._rivals: list[tuple[Token, ...]] = []
+        self.add([math.nan])  # nothing predicts the first token
+
+    def add(
+        self, logprobs: abc.Iterable[float], likeliest: abc.Sequence[list[tuple[int, float]]] = ()
+    ) -> None:
+        special, alone = self._vocabulary.special_ids, self._vocabulary.token
+        for logprob, (id_, text) in zip(logprobs, self._unscored, strict=False):
+            self._tokens.append(Token(id_, logprob, text, id_ in special))
+        self._rivals += (tuple(alone(*each) for each in row) for row in likeliest)
+
+    def take(self) -> tuple[tuple[Token, ...], tuple[tuple[Token, ...], ...]]:
+        """The tokens and the rows of alternatives that were added since the last call."""
+        taken = tuple(self._tokens), tuple(self._rivals)
+        self._tokens, self._rivals = [], []
+        return taken

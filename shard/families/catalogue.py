@@ -15,9 +15,8 @@ from shard.families import (
     qwen3,
     smollm3,
 )
-from shard.families.architecture import Architecture
-from shard.families.multimodal import text_config
 from shard.families.settings import Config, Settings
+from shard.model.architecture import Architecture
 from shard.types import SetupError
 
 FAMILIES = {
@@ -33,6 +32,9 @@ FAMILIES = {
     "granite": granite.FAMILY,
     "smollm3": smollm3.FAMILY,
 }
+# The text model's family where text_config does not name one.
+_TEXT_FAMILY = {"gemma3": "gemma3_text", "mistral3": "mistral", "llava": "llama", "llava_next": "llama"}
+_TIE = "tie_word_embeddings"
 
 
 def describe(config: Config) -> Architecture | None:
@@ -55,3 +57,18 @@ def outline(config: Config) -> Architecture | None:
         return None
     settings = Settings(text, family.defaults)
     return replace(family.build(settings), unimplemented=tuple(dict.fromkeys(settings.unimplemented)))
+
+
+def text_config(config: Config) -> Config:
+    """The part of a config.json that describes its text model. Text alone never reaches a vision tower."""
+    wrapper = str(config.get("model_type"))
+    if wrapper not in _TEXT_FAMILY or not config.get("text_config"):
+        return config
+    text = {"model_type": _TEXT_FAMILY[wrapper]} | Settings(config, {}).section("text_config")
+    if wrapper == "gemma3":  # transformers caps the logits only in the text-only class
+        text["final_logit_softcapping"] = None
+    if wrapper in ("gemma3", "mistral3"):
+        text[_TIE] = config.get(_TIE, text.get(_TIE, True))
+    elif config.get(_TIE):
+        text[_TIE] = True
+    return text

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from shard.families import common
-from shard.families.architecture import Architecture
+from shard.families import decoder
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture, Embedding
+from shard.model.blocks.mlp import GatedMlp
 
-DEFAULTS = common.DEFAULTS | {
+DEFAULTS = decoder.DEFAULTS | {
     "vocab_size": 256000,
     "hidden_size": 3072,
     "intermediate_size": 24576,
@@ -20,22 +21,19 @@ DEFAULTS = common.DEFAULTS | {
 }
 
 
-def with_gemma_scales(settings: Settings, base: Architecture) -> Architecture:
-    """What every generation of Gemma shares."""
-    biased = settings.switch("attention_bias")
-    return replace(
-        base, norm_offset=1.0, embedding_scale=base.hidden_size**0.5, qkv_bias=biased, output_bias=biased
-    )
+def with_scaled_embedding(model: Architecture) -> Architecture:
+    return replace(model, embedding=Embedding(scale=model.hidden_size**0.5))
 
 
 def build(settings: Settings) -> Architecture:
     # The first releases say "gelu" and were trained with its tanh form.
     legacy = settings.get("hidden_act") == "gelu"
-    activation = "gelu_tanh" if legacy else common.read_activation(settings, "hidden_act")
+    activation = "gelu_tanh" if legacy else decoder.read_activation(settings, "hidden_act")
     other = settings.get("hidden_activation")  # transformers 4 obeys this key, and 5 the one above
-    if other and common.ACTIVATIONS.get(str(other)) != activation:
+    if other and decoder.ACTIVATIONS.get(str(other)) != activation:
         settings.refuse("hidden_activation", other)
-    return with_gemma_scales(settings, common.decoder(settings, activation))
+    parts = decoder.Parts(settings, norm_offset=1.0)
+    return with_scaled_embedding(parts.model(parts.biased_attention(), parts.mlp(GatedMlp, activation)))
 
 
-FAMILY = common.Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shard.families import gemma
-from shard.families.architecture import Architecture
-from shard.families.common import Family, decoder, read_activation, windows_by_layer
+from shard.families import decoder, gemma
 from shard.families.settings import Config, Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.mlp import GatedMlp
 
 DEFAULTS = gemma.DEFAULTS | {
     "hidden_size": 2304,
@@ -24,16 +24,22 @@ DEFAULTS = gemma.DEFAULTS | {
 
 def build(settings: Settings, period: int = 2, rope_sections: Sequence[Config] = ()) -> Architecture:
     """The last layer of each `period` has no window."""
-    base = decoder(settings, read_activation(settings, "hidden_activation"), rope_sections)
-    window = settings.optional_count("sliding_window")
-    return replace(
-        gemma.with_gemma_scales(settings, base),
-        layers=windows_by_layer(settings, window, lambda index: (index + 1) % period != 0),
-        sandwich_norms=True,
+    parts = decoder.Parts(settings, norm_offset=1.0, rope_sections=rope_sections)
+    mixer = replace(
+        parts.biased_attention(),
+        post_norm=parts.norm.like("attention_post_norm", "post_attention_layernorm"),
         query_scale=settings.number("query_pre_attn_scalar") ** -0.5,
         score_cap=settings.optional_number("attn_logit_softcapping"),
-        logit_cap=settings.optional_number("final_logit_softcapping"),
     )
+    mlp = replace(
+        parts.mlp(GatedMlp, decoder.read_activation(settings, "hidden_activation")),
+        norm=parts.norm.like("mlp_norm", "pre_feedforward_layernorm"),
+        post_norm=parts.norm.like("mlp_post_norm", "post_feedforward_layernorm"),
+    )
+    window = settings.optional_count("sliding_window")
+    model = parts.model(decoder.windowed(settings, mixer, window, lambda i: (i + 1) % period != 0), mlp)
+    head = replace(parts.head, cap=settings.optional_number("final_logit_softcapping"))
+    return gemma.with_scaled_embedding(replace(model, head=head))
 
 
-FAMILY = Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

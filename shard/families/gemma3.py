@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from shard.families import gemma2
-from shard.families.architecture import Architecture, Layer
-from shard.families.common import Family
+from shard.families import decoder, gemma2
 from shard.families.settings import Config, Settings
+from shard.model.architecture import Architecture
 
 DEFAULTS = gemma2.DEFAULTS | {
     "vocab_size": 262208,
@@ -21,9 +20,8 @@ DEFAULTS = gemma2.DEFAULTS | {
 def build(settings: Settings) -> Architecture:
     if cap := settings.get("attn_logit_softcapping"):  # transformers reads it, and then does not apply it
         settings.refuse("attn_logit_softcapping", cap)
-    base = gemma2.build(settings, settings.count("sliding_window_pattern"), _rope_sections(settings))
-    layers = tuple(Layer(layer.window, rope=1 if layer.window else 0) for layer in base.layers)
-    return replace(base, layers=layers, qk_norms=True)
+    model = gemma2.build(settings, settings.count("sliding_window_pattern"), _rope_sections(settings))
+    return model.with_mixers(lambda _, mixer: replace(mixer, qk_norms=True, rope=1 if mixer.window else 0))
 
 
 def _rope_sections(settings: Settings) -> list[Config]:
@@ -38,4 +36,4 @@ def _rope_sections(settings: Settings) -> list[Config]:
     ]
 
 
-FAMILY = Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from shard.families import llama
-from shard.families.architecture import Architecture
-from shard.families.common import DEFAULTS, Family
+from shard.families import decoder, llama
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture, Embedding
 
 _SCALES = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
 
 
 def build(settings: Settings) -> Architecture:
+    query_scale = settings.number("attention_multiplier")
+    model = llama.build(settings).with_mixers(lambda _, mixer: replace(mixer, query_scale=query_scale))
     return replace(
-        llama.build(settings),
-        embedding_scale=settings.number("embedding_multiplier"),
+        model,
+        embedding=Embedding(scale=settings.number("embedding_multiplier")),
         residual_scale=settings.number("residual_multiplier"),
-        query_scale=settings.number("attention_multiplier"),
-        logit_scale=1 / settings.number("logits_scaling"),
+        head=replace(model.head, scale=1 / settings.number("logits_scaling")),
     )
 
 
-FAMILY = Family(DEFAULTS | dict.fromkeys(_SCALES, 1.0), build)
+FAMILY = decoder.Family(decoder.DEFAULTS | dict.fromkeys(_SCALES, 1.0), build)

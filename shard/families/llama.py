@@ -1,17 +1,14 @@
 """Llama 1 to 3, and the many models that share its shape, such as SmolLM2 and TinyLlama."""
 
-from dataclasses import replace
-
-from shard.families.architecture import Architecture
-from shard.families.common import DEFAULTS, Family, decoder
+from shard.families import decoder
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.mlp import GatedMlp
 
 
 def build(settings: Settings) -> Architecture:
-    biased = settings.switch("attention_bias")
-    return replace(
-        decoder(settings), qkv_bias=biased, output_bias=biased, mlp_bias=settings.switch("mlp_bias")
-    )
+    parts = decoder.Parts(settings)
+    return parts.model(parts.biased_attention(), parts.mlp(GatedMlp, mlp_bias=settings.switch("mlp_bias")))
 
 
-FAMILY = Family(DEFAULTS, build)
+FAMILY = decoder.Family(decoder.DEFAULTS, build)

@@ -1,12 +1,11 @@
 """Mistral 7B, Nemo, Small and Ministral 8B: a sliding window, and a head size of their own."""
 
-from dataclasses import replace
-
-from shard.families import common
-from shard.families.architecture import Architecture
+from shard.families import decoder
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.mlp import GatedMlp
 
-DEFAULTS = common.DEFAULTS | {
+DEFAULTS = decoder.DEFAULTS | {
     "intermediate_size": 14336,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
@@ -15,8 +14,11 @@ DEFAULTS = common.DEFAULTS | {
 
 
 def build(settings: Settings) -> Architecture:
-    layers = common.windows_by_layer(settings, settings.optional_count("sliding_window"), lambda _: True)
-    return replace(common.decoder(settings), layers=layers)
+    parts = decoder.Parts(settings)
+    mixers = decoder.windowed(
+        settings, parts.attention, settings.optional_count("sliding_window"), lambda _: True
+    )
+    return parts.model(mixers, parts.mlp(GatedMlp))
 
 
-FAMILY = common.Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from shard.families import mistral
-from shard.families.architecture import Architecture
-from shard.families.common import Family, decoder, uniform_window
+from shard.families import decoder, mistral
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.experts import Experts
+from shard.model.blocks.mlp import GatedMlp
 
 DEFAULTS = mistral.DEFAULTS | {
     "rms_norm_eps": 1e-5,
@@ -17,13 +18,16 @@ DEFAULTS = mistral.DEFAULTS | {
 
 
 def build(settings: Settings) -> Architecture:
-    experts = settings.count("num_local_experts", most=256)
-    return replace(
-        decoder(settings),
-        layers=uniform_window(settings),
-        experts=experts,
-        experts_per_token=settings.count("num_experts_per_tok", most=experts),
+    parts, count = decoder.Parts(settings), settings.count("num_local_experts", most=256)
+    mlp = parts.mlp(GatedMlp)
+    experts = Experts(
+        hidden_size=mlp.hidden_size,
+        norm=mlp.norm,
+        experts=count,
+        experts_per_token=settings.count("num_experts_per_tok", most=count),
+        expert=replace(mlp, norm=None),
     )
+    return parts.model(replace(parts.attention, window=settings.optional_count("sliding_window")), experts)
 
 
-FAMILY = Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

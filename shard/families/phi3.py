@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from shard.families import common
-from shard.families.architecture import Architecture
+from shard.families import decoder
 from shard.families.rope import rope_kind, rope_section
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.mlp import GatedMlp
 
-DEFAULTS = common.DEFAULTS | {
+DEFAULTS = decoder.DEFAULTS | {
     "vocab_size": 32064,
     "hidden_size": 3072,
     "intermediate_size": 8192,
@@ -21,11 +22,13 @@ def build(settings: Settings) -> Architecture:
     rope = rope_section(settings)
     if rope_kind(rope) in ("su", "yarn"):  # LongRoPE's names in the first Phi-3 releases
         rope["rope_type"] = "longrope"
-    return replace(
-        common.decoder(settings, rope_sections=[rope], partial_rotary=True),
-        layers=common.uniform_window(settings),
-        stored_fused=True,
+    parts = decoder.Parts(settings, rope_sections=[rope], partial_rotary=True)
+    mixer = replace(
+        parts.attention,
+        window=settings.optional_count("sliding_window"),
+        modules=(*["self_attn.qkv_proj"] * 3, "self_attn.o_proj"),
     )
+    return parts.model(mixer, parts.mlp(GatedMlp, modules=(*["mlp.gate_up_proj"] * 2, "mlp.down_proj")))
 
 
-FAMILY = common.Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

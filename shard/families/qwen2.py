@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from shard.families import common
-from shard.families.architecture import Architecture, Layer
+from shard.families import decoder
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.attention import Attention
+from shard.model.blocks.mlp import GatedMlp
 
-DEFAULTS = common.DEFAULTS | {
+DEFAULTS = decoder.DEFAULTS | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
@@ -16,15 +18,16 @@ DEFAULTS = common.DEFAULTS | {
 }
 
 
-def layers(settings: Settings) -> tuple[Layer, ...]:
+def windowed(settings: Settings, mixer: Attention) -> list[Attention]:
     if not settings.switch("use_sliding_window"):
-        return common.windows_by_layer(settings, None, lambda _: False)
+        return decoder.windowed(settings, mixer, None, lambda _: False)
     first = 0 if settings.get("max_window_layers") == 0 else settings.count("max_window_layers")
-    return common.windows_by_layer(settings, settings.optional_count("sliding_window"), lambda i: i >= first)
+    return decoder.windowed(settings, mixer, settings.optional_count("sliding_window"), lambda i: i >= first)
 
 
 def build(settings: Settings) -> Architecture:
-    return replace(common.decoder(settings), layers=layers(settings), qkv_bias=True)
+    parts = decoder.Parts(settings)
+    return parts.model(windowed(settings, replace(parts.attention, qkv_bias=True)), parts.mlp(GatedMlp))
 
 
-FAMILY = common.Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from shard.families import qwen2
-from shard.families.architecture import Architecture
-from shard.families.common import Family, decoder
+from shard.families import decoder, qwen2
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
+from shard.model.blocks.mlp import GatedMlp
 
 
 def build(settings: Settings) -> Architecture:
-    biased = settings.switch("attention_bias")
-    return replace(
-        decoder(settings), layers=qwen2.layers(settings), qk_norms=True, qkv_bias=biased, output_bias=biased
-    )
+    parts = decoder.Parts(settings)
+    mixers = qwen2.windowed(settings, replace(parts.biased_attention(), qk_norms=True))
+    return parts.model(mixers, parts.mlp(GatedMlp))
 
 
-FAMILY = Family(qwen2.DEFAULTS | {"head_dim": 128}, build)
+FAMILY = decoder.Family(qwen2.DEFAULTS | {"head_dim": 128}, build)

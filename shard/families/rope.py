@@ -2,8 +2,8 @@
 
 import math
 
-from shard.families.architecture import Rope
 from shard.families.settings import Config, Settings, is_positive
+from shard.model.architecture import Rope
 
 _TRAINED = "original_max_position_embeddings"
 _REQUIRED = {

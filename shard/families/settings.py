@@ -8,6 +8,7 @@ from typing import Any
 from shard.types import SetupError
 
 Config = dict[str, Any]
+SAVED_CONFIG = "use the config.json that was saved with these weights."
 
 
 class Settings:
@@ -68,7 +69,7 @@ class Settings:
     def malformed(self, key: str, expected: str) -> SetupError:
         return SetupError(
             f"In config.json, {key} is {_shown(self.get(key))}, and must be {expected}",
-            "correct it, or use the config.json that was saved with these weights.",
+            f"correct it, or {SAVED_CONFIG}",
         )
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from shard.families import common, llama
-from shard.families.architecture import Architecture, Layer
+from shard.families import decoder, llama
 from shard.families.settings import Settings
+from shard.model.architecture import Architecture
 
-DEFAULTS = common.DEFAULTS | {
+DEFAULTS = decoder.DEFAULTS | {
     "vocab_size": 128256,
     "hidden_size": 2048,
     "num_hidden_layers": 36,
@@ -24,12 +24,10 @@ def build(settings: Settings) -> Architecture:
     turns = settings.by_layer("no_rope_layers") or [
         (index + 1) % settings.count("no_rope_layer_interval") for index in range(settings.num_layers)
     ]
-    slides = settings.switch("use_sliding_window")
-    windowed = common.windows_by_layer(
-        settings, settings.optional_count("sliding_window"), lambda index: slides and not turns[index]
-    )
-    layers = (Layer(layer.window, 0 if rope else None) for layer, rope in zip(windowed, turns, strict=True))
-    return replace(llama.build(settings), layers=tuple(layers))
+    model, slides = llama.build(settings), settings.switch("use_sliding_window")
+    window = settings.optional_count("sliding_window")
+    mixers = decoder.windowed(settings, model.layers[0].mixer, window, lambda i: slides and not turns[i])
+    return model.with_mixers(lambda i, _: replace(mixers[i], rope=0 if turns[i] else None))
 
 
-FAMILY = common.Family(DEFAULTS, build)
+FAMILY = decoder.Family(DEFAULTS, build)

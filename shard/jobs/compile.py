@@ -28,7 +28,7 @@ def compile_model(config_json: str, out: str, workers: str) -> None:
         from shard.backends.neuron.library import compiling as library
 
         compile_graphs = library.compile_graphs
-    compile_graphs(config, ModelSpec.read(config.model_dir), Path(out), int(workers), progress)
+    compile_graphs(config, ModelSpec.of(config), Path(out), int(workers), progress)
 
 
 if __name__ == "__main__":

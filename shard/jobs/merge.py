@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
-from shard.families import text_config
+from shard.families.catalogue import text_config
 from shard.files import read_json, some, write_json
 from shard.jobs.frame import run_job
 from shard.lora.factors import load_tensors
@@ -58,7 +58,7 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     merged = wrapped.merge_and_unload(safe_merge=True)
     table, output = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
     changes: dict[str, object] = {} if len(table) == rows else {"vocab_size": len(table)}
-    if output.data_ptr() != table.data_ptr() and spec.tied_embeddings:
+    if output.data_ptr() != table.data_ptr() and spec.outline.tied_embeddings:
         _set_untied(merged)  # one was trained alone; tying again would lose it
         changes["tie_word_embeddings"] = False
     merged.save_pretrained(out, max_shard_size="2GB")

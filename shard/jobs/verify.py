@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shard.backends.load import load_backend
+from shard.backends.load import load_backend, load_encoder
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
 from shard.logs import phase
+from shard.tasks import TASKS
 from shard.verify.comparison import verify
 
 
@@ -15,7 +16,7 @@ def verify_model(config_json: str, out: str) -> None:
     if config.neuron_engine == "native":  # its graphs take any prompt, and only long ones reach them all
         config = replace(config, max_input_tokens=config.max_total_tokens)
     with phase("Loading the model"):
-        backend = load_backend(config)
+        backend = load_backend(config) if TASKS[config.task].generates else load_encoder(config)
     Path(out).write_text(verify(config, backend).model_dump_json())
 
 

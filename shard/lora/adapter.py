@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shard.checkpoint.headers import Tensor, read_header
-from shard.families import Architecture, Piece, TensorMap
+from shard.families.tensors import TensorMap
 from shard.files import read_json, some
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
+from shard.model.architecture import Architecture, Layer
+from shard.model.weights import Piece
 from shard.types import SetupError
-
-ROLES = ("q", "k", "v", "o", "gate", "up", "down")  # the projections, as shard.families.tensors names them
 
 WRAPPER = "base_model.model."  # what peft puts before a module's name
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -44,11 +44,6 @@ class LoraAdapter:
     def rank(self) -> int:
         """The largest of any projection."""
         return max(update.rank for layer in self.layers for update in layer.values())
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        """Those that it changes in any layer."""
-        return tuple(role for role in ROLES if any(role in layer for layer in self.layers))
 
 
 def open_adapters(folders: Sequence[tuple[str, str]], model: Architecture) -> tuple[LoraAdapter, ...]:
@@ -80,7 +75,9 @@ def open_adapter(name: str, folder: Path, model: Architecture) -> LoraAdapter:
             "save the adapter again, gathering its weights first if it was trained sharded.",
         )
     tensors = TensorMap(model, [key.removeprefix(WRAPPER) for key in stored])
-    layers = tuple(dict(_updates(tensors.layer(i), settings, stored)) for i in range(model.num_layers))
+    layers = tuple(
+        dict(_updates(layer, tensors.layer(at), settings, stored)) for at, layer in enumerate(model.layers)
+    )
     used = {key for layer in layers for update in layer.values() for key in (update.a_name, update.b_name)}
     if unused := sorted(key.removeprefix(WRAPPER) for key in stored.keys() - used):
         if any(re.search(r"_proj\.lora_[AB]\.", key) for key in unused):
@@ -90,9 +87,10 @@ def open_adapter(name: str, folder: Path, model: Architecture) -> LoraAdapter:
 
 
 def _updates(
-    pieces: dict[str, Piece], settings: LoraSettings, stored: dict[str, Tensor]
+    layer: Layer, pieces: dict[str, Piece], settings: LoraSettings, stored: dict[str, Tensor]
 ) -> Iterator[tuple[str, Update]]:
-    for role in filter(pieces.__contains__, ROLES):
+    projections = (each for block in layer.blocks for each in block.projections() if each.is_adaptable)
+    for role in (matrix.role for projection in projections for matrix in projection.matrices):
         module = pieces[role].name.removesuffix(".weight")
         a_name, b_name = (f"{WRAPPER}{module}.lora_{factor}.weight" for factor in "AB")
         is_target, is_stored = settings.targets(module), a_name in stored or b_name in stored

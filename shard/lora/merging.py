@@ -6,9 +6,11 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from shard.checkpoint.headers import read_header
-from shard.families import Architecture, Piece, TensorMap
+from shard.families.tensors import TensorMap
 from shard.lora.adapter import open_adapter
 from shard.lora.factors import Factors, read_factors
+from shard.model.architecture import Architecture
+from shard.model.weights import Piece
 from shard.types import SetupError
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_KINDS
-from shard.checkpoint.value_types import COUNT, NUMBER, TEXT, Kind, check_kinds
+from shard.families.value_types import COUNT, NUMBER, TEXT, Kind, check_kinds
 from shard.types import SetupError
 
 MERGE_INSTEAD = "pass it as --model-id, which merges it into its base model and serves it alone."

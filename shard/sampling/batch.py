@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends.logits import BLOCK
+from shard.backends.base import BLOCK
 from shard.backends.shortlists import Shortlists
 from shard.sampling.distribution import NEGLIGIBLE, SAFE_EXPONENT
 from shard.sampling.filters import Floats, Positions

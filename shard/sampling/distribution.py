@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends.logits import BLOCK
+from shard.backends.base import BLOCK
 from shard.sampling import filters
 from shard.sampling.filters import Floats, Positions
 

@@ -5,19 +5,21 @@ import statistics
 
 from loguru import logger
 
-from shard.backends.base import Backend
+from shard.backends.base import Backend, Encoder, ForwardBackend
 from shard.backends.neuron.library.buckets import buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.static import StaticBackend
 from shard.backends.neuron.native.backend import NativeBackend
+from shard.backends.neuron.native.encoder import NativeEncoder
+from shard.backends.whole_prompts import forwarding
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.logs import phase
 from shard.text import Vocabulary
-from shard.verify.errors import relative_error
+from shard.verify.encoder import EncoderTour
 from shard.verify.library import LibraryTour
 from shard.verify.native import NativeTour
-from shard.verify.probe import Probe
+from shard.verify.probe import Journal, Probe, relative_error
 from shard.verify.reference import expected_logits
 from shard.verify.report import (
     Difference,
@@ -32,51 +34,54 @@ from shard.verify.report import (
 _LONGEST_MESSAGE = 1000
 
 
-def verify(config: ShardConfig, backend: Backend) -> Report:
-    spec = ModelSpec.read(config.model_dir)
-    probe = Probe(backend, Vocabulary.load(config.model_dir))
-    tour = _tour(probe, config, spec)
-    failure = None
+def verify(config: ShardConfig, backend: Backend | ForwardBackend | Encoder) -> Report:
+    spec = ModelSpec.of(config)
+    tour, failure = _tour(backend, config, spec), None
+    journal = tour.journal
     try:
         with phase("Running every graph"):
-            backend.warmup()
-            probe.start_afresh()
             tour.run()
     except Exception as error:  # what came before it is still worth judging
         logger.opt(exception=error).debug("The failure in full")
-        failure = Failure(graph=probe.running, message=f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE])
+        failure = Failure(
+            graph=journal.running, message=f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+        )
     with phase("Computing the reference on the host"):
-        judge = _Judge(probe, config, tolerance(config, spec))
+        judge = _Judge(journal, config, tolerance(config, spec))
     graphs = [judge.result(name, failure) for name in tour.graphs]
     verdict: Verdict = "incomplete" if any(graph.status == "not run" for graph in graphs) else "match"
     return Report(
         verdict="mismatch" if judge.first_difference else "failure" if failure else verdict,
         reference="streamed" if streamed_architecture(spec) else "transformers",
         tolerance=judge.tolerance,
-        rows_compared=sum(len(each.rows) for each in probe.observations),
+        rows_compared=sum(len(each.rows) + bool(each.worst_at) for each in journal.observations),
         first_difference=judge.first_difference,
         failure=failure,
         graphs=graphs,
     )
 
 
-def _tour(probe: Probe, config: ShardConfig, spec: ModelSpec) -> NativeTour | LibraryTour:
-    if isinstance(probe.backend, NativeBackend):
-        return NativeTour(probe, probe.backend)
-    assert isinstance(probe.backend, ContinuousBackend | StaticBackend)
-    return LibraryTour(probe, probe.backend, buckets(spec, config))
+def _tour(backend: object, config: ShardConfig, spec: ModelSpec) -> NativeTour | LibraryTour | EncoderTour:
+    if isinstance(backend, NativeEncoder):
+        return EncoderTour(backend, spec, config.model_dir)
+    assert isinstance(backend, NativeBackend | ContinuousBackend | StaticBackend)
+    probe = Probe(forwarding(backend), Vocabulary.load(config.model_dir))
+    if isinstance(backend, NativeBackend):
+        return NativeTour(probe, backend)
+    return LibraryTour(probe, backend, buckets(spec, config))
 
 
 class _Judge:
-    def __init__(self, probe: Probe, config: ShardConfig, allowed: float) -> None:
+    def __init__(self, journal: Journal, config: ShardConfig, allowed: float) -> None:
         self.first_difference: Difference | None = None
-        self._seconds, self.tolerance = probe.seconds, allowed
+        self._seconds, self.tolerance = journal.seconds, allowed
         self._errors: dict[str, float] = {}
-        places = [place for each in probe.observations for _, place, _ in each.rows]
+        places = [place for each in journal.observations for _, place, _ in each.rows]
         expected = expected_logits(config, places)
-        for each in probe.observations:
+        for each in journal.observations:
             errors = [(relative_error(row, next(expected)), slot, at.position) for slot, at, row in each.rows]
-            error, slot, position = max(errors, default=(each.own_error, None, None))
+            own_slot, own_position = each.worst_at or (None, None)
+            error, slot, position = max(errors, default=(each.own_error, own_slot, own_position))
             if error > self.tolerance and self.first_difference is None:
                 # One that has not been seen to work is the likeliest.
                 graph, *others = sorted(each.graphs, key=self._errors.__contains__)

@@ -12,6 +12,7 @@ from shard.verify.probe import Probe
 
 class LibraryTour:
     def __init__(self, probe: Probe, backend: ContinuousBackend | StaticBackend, buckets: Buckets) -> None:
+        self.journal = probe
         self._probe, self._backend, self._buckets = probe, backend, buckets
         self.graphs = [f"{kind}-{size}" for kind, sizes in buckets._asdict().items() for size in sizes]
         forward = backend._forward
@@ -24,6 +25,7 @@ class LibraryTour:
 
     def run(self) -> None:
         probe = self._probe
+        probe.warm_up()
         probe.fill_every_slot()
         if probe.capabilities.prompt_logits:
             probe.score()

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shard.backends.base import SCORED_ROWS, ForwardSpan, Logits
+from shard.backends.base import SCORED_ROWS, ForwardSpan, Rows
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.shapes import Shape
-from shard.verify.errors import relative_error
-from shard.verify.probe import Probe
+from shard.verify.probe import Probe, relative_error
 from shard.verify.shortlists import shortlist_errors
 
 _FEW_TOKENS = 4
@@ -19,8 +18,9 @@ class NativeTour:
     """Small graphs come first, so that each call depends on few graphs that have not been seen to work."""
 
     def __init__(self, probe: Probe, backend: NativeBackend) -> None:
-        self._probe, self._backend, self._calls = probe, backend, backend._calls
-        device: Any = self._calls._device
+        self.journal = probe
+        self._probe, self._backend, self._calls = probe, backend, backend.calls
+        device: Any = self._calls.device
         self._shapes: list[Shape] = sorted(device.shapes, key=lambda shape: (shape.extent, shape.width))
         self.graphs = [shape.name for shape in device.shapes]
         self._most_rows = min(SCORED_ROWS, self._calls.chunk)
@@ -34,6 +34,7 @@ class NativeTour:
 
     def run(self) -> None:
         probe = self._probe
+        probe.warm_up()
         probe.fill_every_slot()
         self._heads()
         for shape in self._of_kind("shortlist"):
@@ -87,10 +88,9 @@ class NativeTour:
 
         write()
         if shape.name not in probe.seconds:  # the slots are so short that a narrower graph takes every call
-            calls: Any = self._calls
-            calls.fitting = lambda *needs: shape
+            self._calls.forced = shape
             write()
-            del calls.fitting
+            self._calls.forced = None
 
     def _hold(self, length: int) -> None:
         """Make slot 0 hold so many tokens of its text."""
@@ -116,7 +116,7 @@ class NativeTour:
         probe, text = self._probe, self._probe.texts[0]
         count = min(_FEW_TOKENS, len(text) // 2)
 
-        def after_clearing(tokens: Sequence[int]) -> Logits:
+        def after_clearing(tokens: Sequence[int]) -> Rows:
             self._backend.forward([ForwardSpan(0, 0, tokens, 0)])
             self._calls.clear(0)
             return self._backend.forward([ForwardSpan(0, count, text[:1], is_step=True)])[0]

@@ -1,5 +1,7 @@
 """Feeds known texts to a back end's slots, and records which graphs gave which logits."""
 
+import math
+import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,14 +9,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shard.backends import logits
-from shard.backends.base import Backend, Logits, Span
+from shard.backends.base import ForwardBackend, ForwardSpan, Logits, Rows, Span
+from shard.backends.whole_prompts import scored_rows
 from shard.text import Vocabulary
 from shard.verify.reference import Place
-from shard.verify.texts import make_text
+from shard.verify.streamed import Text
 
 _SHORT_PROMPT = 12  # tokens
 _ROWS_KEPT = 4  # of one slot in one call, which bounds the memory
+_PARTS = (
+    "A baker|Doctors|Every sailor|Her uncle|Monks|Our teacher|Some children|The mayor|Two farmers|You",
+    "bought|carried|counted|found|hid|lost|painted|sold|weighed",
+    "three|seven|twelve|40|65|a few|many|no",
+    "apples|bells|books|candles|horses|letters|maps|ropes|violins",
+    "at the market|before dawn|behind the mill|in Lisbon|last winter|near the harbour|on Monday",
+)
+_ENDINGS = (". ", ". ", ", and nobody knew why. ", ", as the law required. ", ".\n")
+_LEAST_WORDS = len(_PARTS)  # in a sentence
 
 
 @dataclass
@@ -23,23 +34,18 @@ class Observation:
 
     action: str
     graphs: list[str]
-    rows: list[tuple[int, Place, Logits]] = field(default_factory=list)  # each with its slot
-    own_error: float = 0.0  # where the engine was compared with itself
+    rows: list[tuple[int, Place, Rows]] = field(default_factory=list)  # each with its slot
+    own_error: float = 0.0  # where the tour has made the comparison itself
+    worst_at: tuple[int, int] | None = None  # the slot and the position of that error, if against a reference
 
 
-class Probe:
-    """Slot 0 takes the long text, whose prefixes reach every bucket. The others each have a short one."""
+class Journal:
+    """Which graphs ran in which call, and for how long."""
 
-    def __init__(self, backend: Backend, vocabulary: Vocabulary) -> None:
-        self.backend, self.capabilities = backend, backend.capabilities
-        self.slots = range(self.capabilities.slots)
+    def __init__(self) -> None:
         self.observations: list[Observation] = []
         self.seconds: dict[str, list[float]] = {}
         self.running: str | None = None  # the graph that has started and not returned
-        size, length = self.capabilities.vocab_size, self.capabilities.slot_length
-        self.texts = [make_text(vocabulary, size, slot, length) for slot in self.slots]
-        self.lengths = [0] * len(self.slots)
-        self.adapters = [0] * len(self.slots)
         self._graphs: list[str] = []
 
     @contextmanager
@@ -50,8 +56,27 @@ class Probe:
         self.seconds.setdefault(graph, []).append(time.perf_counter() - started)
         self.running = None
 
-    def start_afresh(self) -> None:
-        """Forget the calls so far. Those of a warm-up are slow, and their results are not compared."""
+    def note(self, action: str) -> Observation:
+        self.observations.append(Observation(action, list(dict.fromkeys(self._graphs))))
+        self._graphs = []
+        return self.observations[-1]
+
+
+class Probe(Journal):
+    """Slot 0 takes the long text, whose prefixes reach every bucket. The others each have a short one."""
+
+    def __init__(self, backend: ForwardBackend, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.backend, self.capabilities = backend, backend.capabilities
+        self.slots = range(self.capabilities.slots)
+        size, length = self.capabilities.vocab_size, self.capabilities.slot_length
+        self.texts = [make_text(vocabulary, size, slot, length) for slot in self.slots]
+        self.lengths = [0] * len(self.slots)
+        self.adapters = [0] * len(self.slots)
+
+    def warm_up(self) -> None:
+        """Its calls are slow and their results are not compared, so they are forgotten."""
+        self.backend.warmup()
         self.seconds, self._graphs = {}, []
 
     def spans(self, slots: Iterable[int], count: int) -> list[Span]:
@@ -64,7 +89,7 @@ class Probe:
         ]
 
     def observe(
-        self, action: str, spans: Sequence[Span], call: Callable[[], logits.Logits], wanted: int = 1
+        self, action: str, spans: Sequence[Span], call: Callable[[], Logits], wanted: int = 1
     ) -> None:
         """`call` writes the spans, and returns the logits after the last `wanted` tokens of each."""
         if not spans:
@@ -77,20 +102,18 @@ class Probe:
                 rows.append((slot, place, np.array(given[index * wanted + row])))
         self.note(action).rows = rows
 
-    def note(self, action: str) -> Observation:
-        self.observations.append(Observation(action, list(dict.fromkeys(self._graphs))))
-        self._graphs = []
-        return self.observations[-1]
-
     def prefill(self, slot: int, count: int) -> None:
         self.lengths[slot] = 0
         spans = self.spans([slot], count)
-        self.observe(f"a prompt of {count} tokens", spans, lambda: self.backend.prefill(spans))
+        self.observe(
+            f"a prompt of {count} tokens", spans, lambda: self.backend.forward([ForwardSpan(*spans[0])])
+        )
 
     def decode(self, slots: Iterable[int]) -> None:
         if spans := self.spans(slots, 1):
             action = f"a step of {len(spans)} slots up to position {max(span.start for span in spans)}"
-            self.observe(action, spans, lambda: self.backend.decode(spans))
+            steps = [ForwardSpan(*span, is_step=True) for span in spans]
+            self.observe(action, spans, lambda: self.backend.forward(steps))
 
     def fill_every_slot(self) -> None:
         """Prompts of uneven lengths, and then two steps, the second of which reads what the first wrote."""
@@ -105,4 +128,28 @@ class Probe:
         self.lengths[0] = 0
         spans = self.spans([0], count := min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens))
         action = f"the logits of all {count} tokens of a prompt"
-        self.observe(action, spans, lambda: np.concatenate(list(self.backend.score(spans[0]))), count)
+        self.observe(action, spans, lambda: list(scored_rows(self.backend, ForwardSpan(*spans[0]))), count)
+
+
+def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int) -> Text:
+    """Seeded sentences, since a trained model amplifies rounding on random tokens far more than on language.
+
+    Neighbouring numbers give texts that differ from their first word on.
+    """
+    chance = random.Random(number)
+    subjects, *others = (part.split("|") for part in _PARTS)
+    text = ""
+    for count in range(length // _LEAST_WORDS + 1):
+        subject = chance.choice(subjects) if count else subjects[number % len(subjects)]
+        text += " ".join([subject, *map(chance.choice, others)]) + chance.choice(_ENDINGS)
+    return tuple(token % vocab_size for token in vocabulary.encode(text)[:length])
+
+
+def relative_error(given: Rows, expected: Rows) -> float:
+    """By the spread of the differences, since a shift of a whole row changes no probability."""
+    return share_of_spread(float(np.std(given - expected, dtype=float)), expected)
+
+
+def share_of_spread(gap: float, logits: Rows) -> float:
+    share = gap / max(float(np.std(logits, dtype=float)), 1e-6)
+    return share if math.isfinite(share) else math.inf

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from shard.backends.base import Logits, Span
+from shard.backends.base import ForwardSpan, Rows
 from shard.backends.cpu.loading import load_cpu
+from shard.backends.whole_prompts import forwarding, scored_rows
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.lora import open_adapters
+from shard.lora.adapter import open_adapters
 from shard.lora.factors import read_factors
 from shard.verify.report import streamed_architecture
 from shard.verify.streamed import StreamedDecoder, Text
@@ -29,7 +29,7 @@ class Place(NamedTuple):
     adapter: int = 0  # as in a ForwardSpan
 
 
-def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Logits]:
+def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Rows]:
     """A row for each place, in order."""
     spec, folder = ModelSpec.read(config.model_dir), Path(config.model_dir)
     model = streamed_architecture(spec)
@@ -52,13 +52,13 @@ def _needed(places: Iterable[Place]) -> dict[Text, Text]:
     return {text: text[: position + 1] for text, position, _ in sorted(places, key=attrgetter("position"))}
 
 
-def _from_transformers(config: ShardConfig, spec: ModelSpec, places: Sequence[Place]) -> list[Logits]:
+def _from_transformers(config: ShardConfig, spec: ModelSpec, places: Sequence[Place]) -> list[Rows]:
     """The CPU back end runs a family that it does not know through transformers."""
     length = config.max_total_tokens
     plain = replace(config, backend="cpu", dtype="float32", max_batch_size=1, max_input_tokens=length)
-    backend, wanted, rows = load_cpu(plain, spec), set(places), {}
+    backend, wanted, rows = forwarding(load_cpu(plain, spec)), set(places), {}
     for text, start in _needed(places).items():
-        for position, row in enumerate(chain.from_iterable(backend.score(Span(0, 0, start)))):
+        for position, row in enumerate(scored_rows(backend, ForwardSpan(0, 0, start))):
             if Place(text, position) in wanted:
                 rows[Place(text, position)] = row.copy()
     return [rows[place] for place in places]

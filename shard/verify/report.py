@@ -6,7 +6,8 @@ from pydantic import BaseModel
 
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.families import Architecture
+from shard.model.architecture import Architecture
+from shard.model.blocks.experts import Experts
 
 Verdict = Literal["match", "incomplete", "mismatch", "failure"]
 
@@ -53,12 +54,12 @@ class Report(BaseModel):
 
 def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
     rounding = _ROUNDING[config.dtype] + (_INT8_ROUNDING if config.quantize else 0)
-    if spec.architecture and spec.architecture.experts and rounding > _ROUNDING["float32"]:
+    if spec.outline.has(Experts) and rounding > _ROUNDING["float32"]:
         # Rounding can make a router choose another expert, which replaces one layer's share of the result.
-        return rounding + spec.num_layers**-0.5
+        return rounding + spec.outline.num_layers**-0.5
     return rounding
 
 
 def streamed_architecture(spec: ModelSpec) -> Architecture | None:
     """None where the reference is transformers, which holds the whole model in memory."""
-    return None if spec.architecture is None or spec.architecture.unimplemented else spec.architecture
+    return None if spec.is_sketch or spec.outline.unimplemented or not spec.task.generates else spec.outline

@@ -1,13 +1,15 @@
 """A blocking client for a shard's socket."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 import grpc
+import numpy as np
+from numpy.typing import NDArray
 
 from shard.types import CachedBatch, Limits, Request, ShardInfo, ShardStats, Step
 from shard.wire import codec, extensions
-from shard.wire.schema import MESSAGE_SIZE_OPTIONS, METHODS, Message, Schema, Version
+from shard.wire.schema import MESSAGE_SIZE_OPTIONS, Message, Schema, Version
 
 _QUERY_TIMEOUT = 10.0  # seconds, for the calls that never wait for the device
 _OPTIONS = [
@@ -30,22 +32,20 @@ class ShardError(Exception):
 
 
 class ShardClient:
-    def __init__(self, socket_path: str, version: Version = "v3") -> None:
+    """It calls our own service. With a `version`, it speaks only as a router of that version does."""
+
+    def __init__(self, socket_path: str, version: Version | None = None) -> None:
         self.socket_path = socket_path
-        self.schema = Schema(version)
+        self.schema, self._own = Schema(version or "v3"), Schema(None)
+        self._steps = self.schema if version else self._own
         self._channel = grpc.insecure_channel(f"unix:{quote(str(socket_path))}", options=_OPTIONS)
         self._methods = {
-            method: self._channel.unary_unary(
-                f"/{self.schema.service}/{method}",
-                request_serializer=self.schema[f"{method}Request"].SerializeToString,
-                response_deserializer=self.schema[f"{method}Response"].FromString,
+            (schema, name): self._channel.unary_unary(
+                f"/{schema.service}/{name}", request.SerializeToString, reply.FromString
             )
-            for method in METHODS
+            for schema in (self.schema, self._own)
+            for name, (request, reply) in schema.methods.items()
         }
-        self._methods["PrefillWithOptions"] = self._channel.unary_unary(
-            f"/{extensions.SERVICE}/Prefill", response_deserializer=self.schema["PrefillResponse"].FromString
-        )
-        self._methods["Stats"] = self._channel.unary_unary(f"/{extensions.SERVICE}/Stats")
 
     def __enter__(self) -> "ShardClient":
         return self
@@ -57,12 +57,8 @@ class ShardClient:
         self._channel.close()
 
     def call(self, method: str, message: Message = None, timeout: float | None = None) -> Message:
-        """Send a raw message, by default an empty one."""
-        message = self.schema[f"{method}Request"]() if message is None else message
-        try:
-            return self._methods[method](message, timeout=timeout)
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
+        """Send a raw message of TGI's, by default an empty one."""
+        return self._call(self.schema, method, message, timeout)
 
     def health(self, timeout: float = _QUERY_TIMEOUT) -> None:
         self.call("Health", timeout=timeout)
@@ -73,7 +69,7 @@ class ShardClient:
 
     def stats(self, timeout: float = _QUERY_TIMEOUT) -> ShardStats:
         """It never waits for the device."""
-        return extensions.read_stats(self.call("Stats", b"", timeout))
+        return extensions.read_stats(self._call(self._own, "Stats", None, timeout))
 
     def limits(self) -> Limits:
         """The shard's shape. A v3 Warmup that states no limits is told them, and changes nothing."""
@@ -85,15 +81,18 @@ class ShardClient:
         return Limits(slots, reply.max_input_tokens, reply.max_total_tokens)
 
     def prefill(self, batch_id: int, requests: Iterable[Request]) -> Step:
-        message = self.schema["PrefillRequest"]()
-        message.batch.id, requests = batch_id, list(requests)
+        message = self._steps["PrefillRequest"]()
+        message.batch.id = batch_id
         for request in requests:
             codec.write_request(message.batch.requests.add(), request)
+            options = extensions.options_of(request)
+            if self._steps is self._own:
+                message.options.add(**options)
+            elif options:
+                raise ValueError(
+                    f"TGI's protocol cannot carry {', '.join(options)}: give the client no version"
+                )
         message.batch.size = len(message.batch.requests)
-        if options := extensions.write_options(requests):
-            if self.schema.version != "v3":
-                raise ValueError("options beyond TGI's protocol need a v3 client")
-            return self._step("PrefillWithOptions", options + message.SerializeToString())
         return self._step("Prefill", message)
 
     def decode(self, batches: Iterable[CachedBatch]) -> Step:
@@ -110,15 +109,23 @@ class ShardClient:
         """Drop one batch, or with None every batch, other clients' included."""
         self.call("ClearCache", self.schema["ClearCacheRequest"](id=batch_id))
 
-    def _step(self, method: str, message: Message) -> Step:
-        try:
-            reply, call = self._methods[method].with_call(message, metadata=[(codec.ERRORS_KEY, b"")])
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
-        return codec.read_step(reply, call.trailing_metadata() or ())
+    def encode(self, windows: Sequence[NDArray[np.int32]]) -> list[NDArray[np.float32]]:
+        """For each window, which is [2, tokens] of ids and token types, its scores as [tokens, outputs]."""
+        extensions.write_windows(message := self._own["EncodeRequest"](), windows)
+        pairs = zip(windows, self._call(self._own, "Encode", message).scores, strict=True)
+        return [np.array(each.values, np.float32).reshape(window.shape[1], -1) for window, each in pairs]
 
-    def _explain(self, error: grpc.RpcError) -> ShardError:
-        code, cause = error.code(), error.details() or ""
-        if code is grpc.StatusCode.UNAVAILABLE:
-            cause = f"No shard answers at {self.socket_path} ({cause})"
-        return ShardError(code, cause)
+    def _step(self, method: str, message: Message) -> Step:
+        reader = extensions if self._steps is self._own else codec
+        return reader.read_step(self._call(self._steps, method, message))
+
+    def _call(self, schema: Schema, method: str, message: Message, timeout: float | None = None) -> Message:
+        try:
+            return self._methods[schema, method](
+                schema.methods[method][0]() if message is None else message, timeout=timeout
+            )
+        except grpc.RpcError as error:
+            code, cause = error.code(), error.details() or ""
+            if code is grpc.StatusCode.UNAVAILABLE:
+                cause = f"No shard answers at {self.socket_path} ({cause})"
+            raise ShardError(code, cause) from None

@@ -1,91 +1,149 @@
-"""What TGI's messages have no field for. It travels on a service of our own, so those stay untouched.
+"""The messages of proto/extensions.proto, to records and back."""
 
-Prefill takes a line of JSON with each request's further options, and then generate.v3's PrefillRequest.
-Stats takes nothing and returns JSON.
-"""
-
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict
+import numpy as np
+from numpy.typing import NDArray
 
-from shard.types import Frame, GrammarType, Request, RequestError, Sampling, ShardStats
+from shard.types import (
+    Frame,
+    GrammarType,
+    Hole,
+    Notation,
+    Pairs,
+    Request,
+    RequestError,
+    ScoredPiece,
+    ShardStats,
+    Step,
+)
+from shard.wire import codec
+from shard.wire.schema import Message
 
-SERVICE = "neuron_shard.Extensions"
-TGI_GRAMMAR_TYPES = (GrammarType.NONE, GrammarType.JSON, GrammarType.REGEX)
+R = TypeVar("R", Frame, Hole, Notation, Pairs, ShardStats)
 
-
-@with_config(ConfigDict(extra="forbid"))
-class _SamplingOptions(TypedDict, total=False):
-    presence_penalty: float
-    min_p: float
-    logit_bias: tuple[tuple[int, float], ...]
-    grammar_after: str
-    frames: tuple[Frame, ...]
-    grammar: str  # these two only for a type that TGI lacks
-    grammar_type: GrammarType
-
-
-@with_config(ConfigDict(extra="forbid"))
-class _RequestOptions(TypedDict, total=False):
-    input_ids: tuple[int, ...]
-    min_new_tokens: int
-    stop_token_ids: tuple[int, ...]
-    label: str
-    prefill_top_tokens: int
-    prefill_in_pieces: bool
-    scope: str
+_OF_REQUEST = (
+    *("input_ids", "min_new_tokens", "stop_token_ids", "label"),
+    *("prefill_top_tokens", "prefill_in_pieces", "scope"),
+)
 
 
-_BESIDE_A_GRAMMAR = _SamplingOptions.__annotations__.keys() - {"grammar", "grammar_type"}
-_OPTIONS = TypeAdapter(list[tuple[_RequestOptions, _SamplingOptions]])
-_PLAIN = Request(0, "", 0)
+def options_of(request: Request) -> dict[str, Any]:
+    """The fields of its RequestOptions that are set. With none, TGI's own call says it all."""
+    sampling = request.sampling
+    options = {name: _plain(getattr(request, name)) for name in _OF_REQUEST} | {
+        "presence_penalty": sampling.presence_penalty,
+        "min_p": sampling.min_p,
+        "logit_bias": [{"id": id_, "amount": amount} for id_, amount in sampling.logit_bias],
+        "grammar_after": sampling.grammar_after,
+        "frames": _plain(sampling.frames),
+    }
+    is_context_free = sampling.grammar_type == GrammarType.CONTEXT_FREE
+    grammar = {"context_free_grammar": sampling.grammar} if is_context_free else {}
+    return {name: value for name, value in options.items() if value} | grammar
 
 
-def sampling_options(sampling: Sampling) -> Collection[str]:
-    """The names of its fields that TGI's messages cannot carry."""
-    return (
-        _BESIDE_A_GRAMMAR if sampling.grammar_type in TGI_GRAMMAR_TYPES else _SamplingOptions.__annotations__
+def read_requests(message: Message) -> list[Request]:
+    entries, options = message.batch.requests, message.options
+    if len(options) != len(entries):
+        raise RequestError(f"There are options for {len(options)} requests, and {len(entries)} requests")
+    plain = (codec.read_request(entry, states_special_tokens=True) for entry in entries)
+    return list(map(_with_options, plain, options))
+
+
+def _with_options(request: Request, options: Message) -> Request:
+    sampling = replace(
+        request.sampling,
+        presence_penalty=options.presence_penalty,
+        min_p=options.min_p,
+        logit_bias=tuple((bias.id, bias.amount) for bias in options.logit_bias),
+        grammar_after=options.grammar_after,
+        frames=tuple(_record(Frame, each, holes=tuple(map(_hole, each.holes))) for each in options.frames),
     )
+    if options.HasField("context_free_grammar"):
+        grammar = options.context_free_grammar
+        sampling = replace(sampling, grammar=grammar, grammar_type=GrammarType.CONTEXT_FREE)
+    own = {name: getattr(options, name) for name in _OF_REQUEST}
+    own |= {name: tuple(own[name]) for name in ("input_ids", "stop_token_ids")}
+    return replace(request, sampling=sampling, **own)
 
 
-def _changed(record: Request | Sampling, plain: Request | Sampling, names: Collection[str]) -> dict[str, Any]:
-    values = {name: getattr(record, name) for name in names}
-    return {name: value for name, value in values.items() if value != getattr(plain, name)}
+def _hole(message: Message) -> Hole:
+    notation = message.notation
+    pairs = _record(Pairs, notation.pairs) if notation.HasField("pairs") else None
+    return _record(Hole, message, notation=_record(Notation, notation, pairs=pairs))
 
 
-def write_options(requests: Sequence[Request]) -> bytes | None:
-    """The line that precedes the PrefillRequest, or None if TGI's own call says it all."""
-    options = [
-        (
-            _changed(each, _PLAIN, _RequestOptions.__annotations__),
-            _changed(each.sampling, _PLAIN.sampling, sampling_options(each.sampling)),
+def write_step(message: Message, step: Step) -> None:
+    codec.write_step(message.step, step)
+    for each in step.generations:
+        if each.cached_tokens or each.error or each.prefill_top_tokens:
+            # A cause may quote half a surrogate pair from a schema, which protobuf would fail everyone for.
+            error = (each.error or "").encode(errors="backslashreplace").decode()
+            remark = message.remarks.add(
+                request_id=each.request_id,
+                cached_tokens=each.cached_tokens,
+                error=error,
+                refused=each.refused,
+            )
+            for rivals in each.prefill_top_tokens:
+                codec.write_tokens(remark.prefill_top_tokens.add(), rivals)
+    for piece in step.scored:
+        entry = message.scored.add(request_id=piece.request_id)
+        codec.write_tokens(entry.tokens, piece.tokens)
+        for rivals in piece.top_tokens:
+            codec.write_tokens(entry.top_tokens.add(), rivals)
+
+
+def read_step(message: Message) -> Step:
+    step = codec.read_step(message.step)
+    generations = step.generations
+    places: dict[int, list[int]] = {}
+    for at, generation in enumerate(generations if message.remarks else ()):
+        places.setdefault(generation.request_id, []).append(at)
+    for remark in message.remarks:
+        first, last = places[remark.request_id][0], places[remark.request_id][-1]
+        if remark.cached_tokens or remark.prefill_top_tokens:
+            rivals = tuple(map(codec.read_tokens, remark.prefill_top_tokens))
+            generations[first] = generations[first]._replace(
+                cached_tokens=remark.cached_tokens, prefill_top_tokens=rivals
+            )
+        if remark.error:
+            generations[last] = generations[last]._replace(error=remark.error, refused=remark.refused)
+    if not message.scored:
+        return step
+    scored = (
+        ScoredPiece(
+            each.request_id, codec.read_tokens(each.tokens), tuple(map(codec.read_tokens, each.top_tokens))
         )
-        for each in requests
-    ]
-    return json.dumps(options).encode() + b"\n" if any(map(any, options)) else None
+        for each in message.scored
+    )
+    return step._replace(scored=tuple(scored))
 
 
-def with_options(requests: Sequence[Request], line: bytes) -> list[Request]:
-    try:
-        options = _OPTIONS.validate_json(line)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(f"The options {first['loc']!r:.80} cannot be read: {first['msg']}") from None
-    if len(options) != len(requests):
-        raise RequestError(f"There are options for {len(options)} requests, and {len(requests)} requests")
-    return [
-        replace(request, **own, sampling=replace(request.sampling, **sampling))
-        for request, (own, sampling) in zip(requests, options, strict=True)
-    ]
+def write_windows(message: Message, windows: Sequence[NDArray[np.int32]]) -> None:
+    for ids, token_types in windows:
+        message.windows.add(ids=ids.tolist(), token_types=token_types.tolist())
 
 
-def write_stats(stats: ShardStats) -> bytes:
-    return json.dumps(stats._asdict()).encode()
+def read_windows(message: Message) -> list[NDArray[np.int32]]:
+    if any(len(window.ids) != len(window.token_types) for window in message.windows):
+        raise RequestError("A window needs one token type for each id")
+    return [np.array([list(window.ids), list(window.token_types)], np.int32) for window in message.windows]
 
 
-def read_stats(reply: bytes) -> ShardStats:
-    return ShardStats(**json.loads(reply))
+def read_stats(message: Message) -> ShardStats:
+    return _record(ShardStats, message, adapters=list(message.adapters))
+
+
+def _record(kind: type[R], message: Message, **nested: Any) -> R:
+    return kind(**{name: getattr(message, name) for name in kind._fields} | nested)
+
+
+def _plain(value: Any) -> Any:
+    """As a message's constructor takes it."""
+    if hasattr(value, "_asdict"):
+        return {name: _plain(part) for name, part in value._asdict().items() if part is not None}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value

@@ -9,11 +9,14 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from shard.answering.graphs import compile_encoder
-from shard.answering.loading import load_encoder
-from shard.answering.spans import Search, best_answers
-from shard.answering.windows import Passage
+from launcher.front.answers.spans import Search, best_answers
+from launcher.front.answers.windows import Passage
+from shard import emulator
+from shard.backends.load import load_encoder
 from shard.backends.neuron import compile_workers
+from shard.backends.neuron.native.compiling import compile_graphs, trace_graphs
+from shard.backends.neuron.native.profile import checked_layout
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.answering.questions import ALL
 from tests.support.native import _compile_here
@@ -86,7 +89,7 @@ def _byte_pairs():
 def settings(folder, backend="cpu", length=384, **fields):
     shape = {"max_batch_size": 4, "max_input_tokens": length, "max_total_tokens": length}
     engine = {"backend": backend, "neuron_engine": "native", "emulate": backend == "neuron"}
-    return ShardConfig(str(folder), **{**shape, **engine, **fields})
+    return ShardConfig(str(folder), task="question-answering", **{**shape, **engine, **fields})
 
 
 def load(folder, backend, scratch, **fields):
@@ -94,8 +97,13 @@ def load(folder, backend, scratch, **fields):
     config = settings(folder, backend, compiled_dir=str(scratch), **fields)
     if backend == "neuron":
         with mock.patch.object(compile_workers, "compile_all", _compile_here):
-            compile_encoder(config, Path(scratch), 1, lambda done, total: None)
+            compile_graphs(config, ModelSpec.of(config), Path(scratch), 1, lambda done, total: None)
     return load_encoder(config)
+
+
+def traced(config):
+    emulator.activate(library=False)
+    return trace_graphs(checked_layout(ModelSpec.of(config), config))
 
 
 def tokenizer_of(folder):

@@ -9,17 +9,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from launcher.answering.planner import AnswerPlanner
-from launcher.answering.task import settle_task
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import prepare
 from launcher.settings.flags import Typed
 from launcher.settings.options import Options
 from launcher.settings.resolve import resolve
-from shard.answering.loading import load_encoder
-from shard.answering.verify import verify
 from shard.artifact.manifest import MANIFEST
+from shard.backends.load import load_encoder
+from shard.engine.device import Device
+from shard.engine.encoding import Encoding
 from shard.types import SetupError
+from shard.verify.comparison import verify
 from tests.answering.models import ask, load, settings, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import CAFE, QUESTIONS
@@ -47,12 +47,12 @@ def rewrite_tensors(folder, change):
 
 
 def planned(folder, **options):
-    return prepare(Options(str(folder), **{"backend": "cpu", **options}), AnswerPlanner).config
+    return prepare(Options(str(folder), **{"backend": "cpu", **options})).config
 
 
-def refusal(folder, planning=AnswerPlanner, **options):
+def refusal(folder, **options):
     with pytest.raises(SetupError) as caught:
-        prepare(Options(str(folder), **{"backend": "cpu", **options}), planning)
+        prepare(Options(str(folder), **{"backend": "cpu", **options}))
     return str(caught.value)
 
 
@@ -70,12 +70,15 @@ def test_a_flag_beats_hf_task_which_beats_the_config(
     tiny_encoder, tiny_model, is_encoder, flags, environ, answers
 ):
     given = resolve(flags, {"MODEL_ID": str(tiny_encoder() if is_encoder else tiny_model()), **environ})
-    assert settle_task(given) is answers
+    assert Planner(given.options(), "doctor").task.name == (
+        "question-answering" if answers else "text-generation"
+    )
     assert any("Ignoring HF_TASK" in note for note in given.notes) == ("summarization" in environ.values())
 
 
 def test_a_setting_of_generation_is_named_as_unused(tiny_encoder, logs):
-    settle_task(resolve([], {"MODEL_ID": str(tiny_encoder()), "MAX_BEST_OF": "3", "MAX_BATCH_SIZE": "2"}))
+    given = resolve([], {"MODEL_ID": str(tiny_encoder()), "MAX_BEST_OF": "3", "MAX_BATCH_SIZE": "2"})
+    Planner(given.options(), "doctor")
     assert logs == ["Ignoring MAX_BEST_OF=3, for which question answering has no use."]
 
 
@@ -98,8 +101,8 @@ def test_a_setting_of_generation_is_named_as_unused(tiny_encoder, logs):
             "--neuron-engine asks for something that only text generation has",
         ),
         ({}, {"replicas": 2}, "--replicas asks for"),
-        ({}, {"planning": Planner}, "`neuron-shard serve --task question-answering`"),
-        ({}, {"planning": Planner, "task": "question-answering"}, "this command generates text"),
+        ({}, {"single_shard": True}, "`neuron-shard serve --task question-answering`"),
+        ({}, {"single_shard": True, "task": "question-answering"}, "this command generates text"),
     ],
 )
 def test_a_refusal_names_its_cause(copy, config, options, words):
@@ -121,7 +124,7 @@ def test_a_head_that_looks_untrained_gets_a_warning(copy, logs):
 def test_damaged_weights_end_the_start(copy):
     rewrite_tensors(copy, lambda tensors: tensors | {"qa_outputs.bias": torch.full((2,), torch.nan)})
     with pytest.raises(SetupError, match="NaN"):
-        load_encoder(settings(copy))
+        Encoding(load_encoder(settings(copy)), Device()).check()
 
 
 def test_tensors_under_older_or_wrapped_names_give_the_same_answer(copy):
@@ -224,7 +227,7 @@ def test_an_export_verifies_and_serves_from_sagemakers_variables_with_no_compile
         server.url = f"http://127.0.0.1:{port}"
         assert server.get("/ping").status_code == 200
         assert_same_answers(server.post("/invocations", APPLES).json(), recorded("roberta")[0])
-        server.child("launcher.answering.front").kill()
+        server.child("launcher.front").kill()
         server.wait_for_log("serving again")
         assert server.post("/invocations", {"inputs": APPLES}).is_success
         server.process.send_signal(signal.SIGTERM)

@@ -6,21 +6,22 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from launcher.answering.batcher import WindowBatcher
-from launcher.answering.routes import create_answer_server
-from launcher.answering.service import AnswerService
+from launcher.front.answers.windows import Passage
+from launcher.front.core.encoding import EncodingService, WindowBatcher
 from launcher.front.routes import ROUTES
-from launcher.front.server import bind
+from launcher.front.server import bind, create_server
 from launcher.http_config import HttpConfig
-from shard.answering.loading import load_encoder
-from shard.answering.server import start_server
-from shard.answering.windows import Passage
-from shard.answering.wire import EncoderClient
+from shard.backends.load import load_encoder
 from shard.engine.device import Device
+from shard.engine.encoding import Encoding
+from shard.server import start_server
+from shard.types import Request
+from shard.wire.client import ShardClient, ShardError
 from tests.answering.models import settings, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import ALL, HARBOUR, QUESTIONS
@@ -34,6 +35,7 @@ DUG = {"question": "When was the harbour dug?", "context": HARBOUR}
 class Gated:
     def __init__(self, encoder):
         self.encoder, self.batches, self.open = encoder, [], threading.Event()
+        self.capabilities = encoder.capabilities
         self.open.set()
 
     def encode(self, windows):
@@ -48,16 +50,17 @@ def front(folder, **fields):
     config = settings(folder)
     encoder = Gated(load_encoder(config))
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, bind("127.0.0.1", 0) as listener:
-        shard = start_server(encoder, Device(), f"{scratch}/s")
-        with EncoderClient(f"{scratch}/s") as channel:
-            http = HttpConfig(f"{scratch}/s", "tiny", str(folder), **fields)
-            server = create_answer_server(AnswerService(http, config, channel))
+        shard = start_server(Encoding(encoder, Device()), replace(config, socket_path=f"{scratch}/s"))
+        with ShardClient(f"{scratch}/s") as channel:
+            http = HttpConfig(f"{scratch}/s", "tiny", str(folder), task=config.task, **fields)
+            server = create_server(EncodingService(http, channel))
             thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
             thread.start()
             try:
                 wait_until(lambda: server.started)
                 with http_client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
                     client.encoder, client.server, client.shard = encoder, server, shard
+                    client.channel = channel
                     yield client
             finally:
                 encoder.open.set()
@@ -232,11 +235,25 @@ def test_a_short_request_overtakes_a_long_one(tiny_encoder):
 
     async def race():
         batcher = WindowBatcher(encode, 4)
-        slow = asyncio.ensure_future(batcher.encode([long, short]))
-        await batcher.encode([short])
-        return len(calls), await slow
+        slow = asyncio.ensure_future(batcher.encode(map(long.window, range(len(long))), len(long)))
+        of_short = await batcher.encode(iter([short.window(0)]), 1)
+        return len(calls), await slow, of_short
 
-    calls_for_short, (of_long, of_short) = asyncio.run(race())
+    calls_for_short, of_long, of_short = asyncio.run(race())
     assert calls_for_short <= 3 < len(calls) / 2
     assert [each.T.tolist() for each in of_long] == [long.window(at).tolist() for at in range(len(long))]
     assert of_short[0].T.tolist() == short.window(0).tolist()
+
+
+def test_the_shard_refuses_what_its_encoder_cannot_take_and_goes_on(tiny_encoder):
+    with front(tiny_encoder()) as client:
+        for windows, words in (
+            ([], "at least one window"),
+            ([np.zeros((2, 385), np.int32)], "from 1 to 384 tokens"),
+            ([np.array([[10**6], [0]], np.int32)], "ids in a window must be"),
+        ):
+            with pytest.raises(ShardError, match=words):
+                client.channel.encode(windows)
+        with pytest.raises(ShardError, match="task is question-answering, and it generates no text"):
+            client.channel.prefill(0, [Request(1, "a", 1)])
+        assert client.post("/invocations", json=APPLES).is_success

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shard.answering.shapes import assign, plan_shapes
-from shard.answering.windows import Passage
+from launcher.front.answers.windows import Passage
+from shard.backends.neuron.native.shapes import assign, plan_encoder_shapes
 from shard.types import RequestError
 from tests.answering.models import FAMILIES, REAL, ask, load, settings, tokenizer_of
 from tests.answering.oracle import assert_same_answers, pipeline_answers, recorded
@@ -102,7 +102,7 @@ def test_asking_for_more_answers_than_there_are_spans_gives_each_span_once(tiny_
 
 
 def test_windows_go_to_the_smallest_graphs_that_hold_them():
-    shapes = plan_shapes(settings("", max_batch_size=8))
+    shapes = plan_encoder_shapes(settings("", max_batch_size=8))
     calls = [(shape.rows, shape.width, rows) for shape, rows in assign([20, 300, 128, 129, 5, 7], shapes)]
     assert calls == [(4, 384, [1, 3, 2, 0]), (4, 128, [5, 4])]
     assert [shape.rows for shape, _ in assign([9] * 9, shapes)] == [8, 1]

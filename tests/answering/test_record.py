@@ -6,37 +6,36 @@ from pathlib import Path
 
 import pytest
 
-from shard.answering.graphs import trace_graphs
-from shard.answering.loading import load_encoder
-from shard.answering.shapes import RECORD_FILE, EncoderRecord
+from shard.backends.load import load_encoder
+from shard.backends.neuron.native.record import ENCODER_FORMAT, EncoderRecord
 from shard.types import SetupError
-from tests.answering.models import load, settings
+from tests.answering.models import load, settings, traced
 from tests.artifact.pin_exports import EXPORTS
 
 
 def test_the_graphs_of_revision_1_take_what_the_host_gives(tiny_encoder, tmp_path):
-    shutil.copy(Path(__file__).with_name("encoder-v1.json"), tmp_path / RECORD_FILE)
+    shutil.copy(Path(__file__).with_name("encoder-v1.json"), tmp_path / ENCODER_FORMAT.file)
     (stored,) = EncoderRecord.read(tmp_path).graphs
-    traced = trace_graphs(settings(tiny_encoder(), "neuron", 64, max_batch_size=1))[stored.shape]
+    graph = traced(settings(tiny_encoder(), "neuron", 64, max_batch_size=1))[stored.shape]
     assert (stored.file, stored.inputs, stored.outputs) == (
         "prompt-1x64-64.neff",
-        traced.inputs,
-        traced.outputs,
+        graph.inputs,
+        graph.outputs,
     )
 
 
 def test_a_damaged_record_is_named(tmp_path):
-    (tmp_path / RECORD_FILE).write_text('{"graphs": [{')
+    (tmp_path / ENCODER_FORMAT.file).write_text('{"graphs": [{')
     with pytest.raises(SetupError, match="encoder.json is damaged"):
         EncoderRecord.read(tmp_path)
 
 
 def test_inputs_that_changed_places_fail_the_checksum(tiny_encoder, tmp_path):
     load(tiny_encoder(), "neuron", tmp_path, length=64, max_batch_size=1)
-    stored = json.loads((tmp_path / RECORD_FILE).read_text())
+    stored = json.loads((tmp_path / ENCODER_FORMAT.file).read_text())
     inputs = stored["graphs"][0]["inputs"]
     inputs[2], inputs[3] = inputs[3], inputs[2]
-    (tmp_path / RECORD_FILE).write_text(json.dumps(stored))
+    (tmp_path / ENCODER_FORMAT.file).write_text(json.dumps(stored))
 
     with pytest.raises(SetupError, match="does not match its checksum"):
         EncoderRecord.read(tmp_path)

@@ -7,16 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.answering.planner import AnswerPlanner
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import prepare
-from shard.answering.loading import load_encoder
-from shard.answering.shapes import ENCODER_FORMAT
-from shard.answering.verify import verify as verify_encoder
 from shard.artifact.manifest import MANIFEST, VERSION, Manifest
-from shard.backends.load import load_backend
+from shard.backends.load import load_backend, load_encoder
+from shard.backends.neuron.native.bindings import bindings, implied
 from shard.backends.neuron.native.profile import checked_layout
-from shard.backends.neuron.native.record import GRAPHS_FORMAT, GraphRecord
+from shard.backends.neuron.native.record import ENCODER_FORMAT, GRAPHS_FORMAT, GraphRecord
 from shard.checkpoint.spec import ModelSpec
 from shard.emulator.compiler import read_neff
 from shard.emulator.scribe import HloScribe, HloShape
@@ -68,11 +65,10 @@ def test_every_export_is_tried_and_every_stored_format_has_one():
 
 @each([*NATIVE, *ENCODER])
 def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, machine):
-    monkeypatch.setattr("launcher.preflight.sdk._emulated_packages", lambda engine: {"emulator": "9.0.0"})
+    monkeypatch.setattr("launcher.plan.sdk._emulated_packages", lambda engine: {"emulator": "9.0.0"})
     machine.install({"torch": "9.0.0"})
-    planning = AnswerPlanner if "encoder" in artifact.name else Planner
 
-    findings = planning(options(artifact, emulate=True), "serve").findings
+    findings = Planner(options(artifact, emulate=True), "serve").findings
 
     assert "graphs" in findings
     assert {name: str(each) for name, each in findings.items() if each.status != "ok"} == {}
@@ -103,17 +99,17 @@ def test_a_setting_that_an_export_lacks_has_an_implied_value(artifact):
     layout = checked_layout(ModelSpec.read(artifact), plan(artifact, emulate=True).config)
     stored = GraphRecord.read(artifact / "compiled").settings
 
-    assert layout.settings.keys() <= stored.keys() | layout.implied_settings.keys()
+    assert bindings(layout).keys() <= stored.keys() | implied(layout).keys()
 
 
 @each(ENCODER)
 def test_an_encoder_export_gives_the_pipelines_answers_in_every_graph(artifact):
-    config = prepare(options(artifact, emulate=True), AnswerPlanner).config
+    config = prepare(options(artifact, emulate=True)).config
     encoder, tokenizer = load_encoder(config), tokenizer_of(config.model_dir)
 
     for (question, context, more), expected in zip(QUESTIONS[:16], recorded("bert"), strict=False):
         assert_same_answers(ask(encoder, tokenizer, question, context, **more), expected)
-    assert verify_encoder(config, encoder).verdict == "match"
+    assert verify(config, encoder).verdict == "match"
 
 
 @pytest.mark.slow
@@ -140,7 +136,7 @@ def test_a_library_export_gives_transformers_tokens(artifact, monkeypatch):
 @each(LIBRARY)
 def test_without_the_library_its_export_has_the_graphs_that_it_would_be_asked_for(artifact, monkeypatch):
     packages = Manifest.read(artifact / MANIFEST).graphs.packages
-    monkeypatch.setattr("launcher.preflight.sdk._emulated_packages", lambda engine: dict(packages))
+    monkeypatch.setattr("launcher.plan.sdk._emulated_packages", lambda engine: dict(packages))
     monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
 
     with using("double"):

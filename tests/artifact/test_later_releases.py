@@ -6,17 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.answering.planner import AnswerPlanner
 from launcher.plan.preparation import prepare
-from shard.answering import shapes
-from shard.answering.loading import load_encoder
-from shard.backends.load import load_backend
+from shard.backends.load import load_backend, load_encoder
 from shard.backends.neuron.failures import NeffMismatch
 from shard.backends.neuron.native import record
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.neuron.native.record import GraphRecord
 from shard.checkpoint.spec import ModelSpec
+from shard.model.architecture import Head
 from shard.text import Vocabulary
 from tests.answering.models import ask, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
@@ -33,13 +31,18 @@ NATIVE = "shard/backends/neuron/native"
 CHANGES = [
     (f"{NATIVE}/record.py", "class GraphRecord(BaseModel, frozen=True):\n", "    pages: int = 1\n"),
     (f"{NATIVE}/record.py", "class CompiledGraph(BaseModel, frozen=True):\n", '    note: str = ""\n'),
-    (f"{NATIVE}/layout.py", '"--dtype": config.dtype,', '"--tile": config.tile, "paged": False,'),
+    (
+        f"{NATIVE}/bindings.py",
+        '"logit_cap": model.head.cap,',
+        '"--tile": layout.config.tile, "paged": False,',
+    ),
+    ("shard/model/blocks/attention.py", "    qkv_bias: bool = False\n", "    sinks: bool = False\n"),
     (f"{NATIVE}/layout.py", "\nREVISION = ", "1 + "),
     (f"{NATIVE}/profile.py", "parameters = {", '"page_tokens": 0, '),
     ("shard/config.py", "    emulate: bool = False\n", '    tile: int = shapes_graphs(8, "A tile")\n'),
     ("shard/artifact/manifest.py", '    neuron_engine: NeuronEngine = "library"\n', "    chips: int = 1\n"),
-    ("shard/answering/shapes.py", "    graphs: list[CompiledGraph]\n", '    head: str = "answer"\n'),
-    ("shard/answering/model.py", "\nREVISION, REVISION_KEY = ", "1 + "),
+    (f"{NATIVE}/record.py", "    encoder_revision: int = 1\n", '    head: str = "answer"\n'),
+    (f"{NATIVE}/layout.py", "\nENCODER_REVISION, ENCODER_REVISION_KEY = ", "1 + "),
 ]
 
 pytestmark = pytest.mark.usefixtures("machine")
@@ -98,7 +101,7 @@ def test_migrations_run_in_order_from_the_stored_revision():
     [
         ("--max-loras", {"max_loras": 2}, {}, "--max-loras 0, not 2"),
         ("--quantize", {"quantize": "int8"}, {}, "--quantize None, not int8"),
-        ("logit_cap", {}, {"logit_cap": 30.0}, "logit_cap None, not 30.0"),
+        ("logit_cap", {}, {"head": Head(None, cap=30.0)}, "logit_cap None, not 30.0"),
         ("residual_scale", {}, {"residual_scale": 0.5}, "residual_scale 1.0, not 0.5"),
     ],
 )
@@ -128,11 +131,11 @@ def test_graphs_that_can_no_longer_be_fed_are_compiled_anew_from_the_stored_weig
 
 
 def test_an_encoders_outdated_graphs_are_compiled_anew_too(jobs, monkeypatch):
-    monkeypatch.setattr(shapes, "ENCODER_FORMAT", shapes.ENCODER_FORMAT._replace(oldest=2, newest=2))
-    for module in ("shard.answering.graphs", "launcher.answering.planner"):
-        monkeypatch.setattr(f"{module}.REVISION", 2)
+    monkeypatch.setattr(record, "ENCODER_FORMAT", record.ENCODER_FORMAT._replace(oldest=2, newest=2))
+    for module in ("profile", "compiling"):
+        monkeypatch.setattr(f"shard.backends.neuron.native.{module}.ENCODER_REVISION", 2)
 
-    config = prepare(options(ENCODER, emulate=True), AnswerPlanner).config
+    config = prepare(options(ENCODER, emulate=True)).config
 
     assert jobs == ["compile"]
     answer = ask(load_encoder(config), tokenizer_of(ENCODER), *QUESTIONS[0][:2])

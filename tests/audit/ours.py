@@ -26,11 +26,11 @@ def trace_decoder(folder, **settings):
 def run_decoder(folder, **settings):
     """Load the model on the emulator, and run each kind of its graphs on real tokens."""
     backend = native.load(folder, **{**native.FEWEST_GRAPHS, **settings})
-    backend._calls.run_each_graph(only_smallest=False)
+    backend.calls.run_each_graph(only_smallest=False)
     native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
     penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
     backend.step([ForwardSpan(2, 0, [4, 300, 9], 3, True)], [Ask(1.4, penalties)]).fetch([2, 0])
-    backend._calls.clear(1)
+    backend.calls.clear(1)
     return backend
 
 

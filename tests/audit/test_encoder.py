@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shard.answering.graphs import trace_graphs
-from shard.answering.windows import Passage
+from launcher.front.answers.windows import Passage
 from tests.answering import models
 from tests.answering.questions import CAFE
 from tests.audit import test_xla
@@ -28,7 +27,7 @@ ENCODERS = [
 
 
 def trace_encoder(folder, **settings):
-    return [traced.module for traced in trace_graphs(models.settings(folder, "neuron", **settings)).values()]
+    return [traced.module for traced in models.traced(models.settings(folder, "neuron", **settings)).values()]
 
 
 def run_encoder(folder, **settings):

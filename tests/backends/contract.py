@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from shard.backends.base import SCORED_ROWS, ForwardSpan, Span
+from tests.support.backends import five_methods
 from tests.support.models import oracle
 
 SLOTS, MAX_PROMPT, SLOT_LENGTH = 4, 32, 64
@@ -21,7 +22,7 @@ class Driver:
     """Feeds a back end random tokens and compares every row that comes back with the oracle's."""
 
     def __init__(self, backend, model_dir, tolerance=TOLERANCE):
-        self.backend = backend
+        self.backend, self.whole = backend, five_methods(backend)
         self.oracle = oracle(model_dir)
         self.tolerance = tolerance
         self.random = random.Random(0)
@@ -34,11 +35,11 @@ class Driver:
     def prefill(self, lengths):
         """`lengths` maps slots to prompt lengths."""
         spans = [Span(slot, 0, self.tokens(length)) for slot, length in lengths.items()]
-        return self._record(spans, self.backend.prefill(spans))
+        return self._record(spans, self.whole.prefill(spans))
 
     def score(self, slot, length):
         tokens = self.held[slot] = self.tokens(length)
-        pieces = list(self.backend.score(Span(slot, 0, list(tokens))))
+        pieces = list(self.whole.score(Span(slot, 0, list(tokens))))
         for piece in pieces:
             self._check_form(piece, len(piece))
         logits = np.concatenate(pieces)
@@ -48,7 +49,7 @@ class Driver:
     def decode(self, *slots, steps=1):
         for _ in range(steps):
             spans = [Span(slot, len(self.held[slot]), self.tokens(1)) for slot in slots]
-            logits = self._record(spans, self.backend.decode(spans))
+            logits = self._record(spans, self.whole.decode(spans))
         return logits
 
     def piece(self, slot, count, wanted=1):
@@ -262,7 +263,7 @@ class BackendContract(_Driven):
 
     def test_spans_out_of_range_are_refused_and_change_nothing(self, driver):
         driver.prefill({0: 5, 1: 8})
-        backend, overwrite, advance = driver.backend, Span(0, 0, [7, 8]), Span(0, 4, [7])
+        backend, overwrite, advance = driver.whole, Span(0, 0, [7, 8]), Span(0, 4, [7])
         for bad in (
             Span(SLOTS, 0, [5]),
             Span(-1, 0, [5]),

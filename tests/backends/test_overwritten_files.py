@@ -6,6 +6,7 @@ import torch
 
 from shard.backends.base import Span
 from tests.support import native, neuron
+from tests.support.backends import five_methods
 from tests.support.cpu import cpu_backend, stored_as
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
@@ -41,7 +42,12 @@ def test_the_logits_do_not_follow_the_file(tiny_model, tmp_path, engine, family,
     backend = LOADERS[engine](folder, dtype=dtype)
 
     def logits():
-        return torch.as_tensor(backend.prefill([Span(0, 0, [5, 9, 60, 7])])[0]).float().numpy().copy()
+        return (
+            torch.as_tensor(five_methods(backend).prefill([Span(0, 0, [5, 9, 60, 7])])[0])
+            .float()
+            .numpy()
+            .copy()
+        )
 
     before = logits()
     backend.release(0)

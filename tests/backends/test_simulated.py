@@ -8,7 +8,7 @@ import pytest
 from shard.backends import simulated
 from shard.backends.base import ForwardSpan
 from shard.backends.costs import Costs
-from shard.selfcheck import check_slots
+from shard.engine.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import Request, Sampling
 from tests.support import native

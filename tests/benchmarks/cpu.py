@@ -146,7 +146,7 @@ def report_memory(folder, peaks):
     idle = peak_bytes(subprocess.check_output([sys.executable, "-c", probe], text=True))
     spec = ModelSpec.read(folder)
     parameters = (folder / "model.safetensors").stat().st_size // 2  # stored in bfloat16
-    cached_values = SLOTS * SLOT_LENGTH * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
+    cached_values = SLOTS * SLOT_LENGTH * spec.outline.num_layers * 2 * spec.num_kv_heads * spec.head_dim
     rows = []
     for (dtype, moment), peak in peaks.items():
         weights, cache = (count * getattr(torch, dtype).itemsize for count in (parameters, cached_values))

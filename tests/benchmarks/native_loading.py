@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from shard.backends.neuron.native.profile import checked_layout
-from shard.backends.neuron.native.weights import Weights
+from shard.backends.neuron.native.weights import Splitter
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.support.models import SMOLLM2, real_model
@@ -23,7 +23,7 @@ def resident_bytes():
 def main():
     folder = sys.argv[1] if len(sys.argv) > 1 else real_model(SMOLLM2)
     layout = checked_layout(ModelSpec.read(folder), ShardConfig(str(folder), dtype="bfloat16", num_cores=2))
-    weights = Weights(layout)
+    weights = Splitter(layout)
     before = resident_bytes()
     for _, shards in weights.for_cores():
         del shards

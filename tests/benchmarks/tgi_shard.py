@@ -38,7 +38,9 @@ def generated_protocol():
 
 
 def simulated_model(base, config, costs, samples_on_device, bucket):
-    logits = torch.from_numpy(chat_like_logits(STORED_ROWS, ModelSpec.read(config.model_dir).vocab_size))
+    logits = torch.from_numpy(
+        chat_like_logits(STORED_ROWS, ModelSpec.read(config.model_dir).outline.vocab_size)
+    )
     # The device's draws: several from each stored row.
     draws = torch.multinomial((logits / 0.7).softmax(1), 16, replacement=True).flatten()
 

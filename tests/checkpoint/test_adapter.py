@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForQuestionAnswering
 
-from launcher.answering.planner import AnswerPlanner
 from launcher.commands.export import export
+from launcher.plan.planner import Planner
 from tests.answering.models import write_encoder
 from tests.support.checkpoints import assert_says, edit_json, finding, options, refusal, served_dir, snapshot
 from tests.support.hub import TOKEN
@@ -211,7 +211,7 @@ def test_question_answering_does_not_pass_over_an_adapter_beside_its_weights(mac
     encoder = AutoModelForQuestionAnswering.from_pretrained(folder)
     get_peft_model(encoder, LoraConfig(task_type=task)).save_pretrained(folder)
 
-    found = AnswerPlanner(options(folder), "doctor").findings["model"]
+    found = Planner(options(folder), "doctor").findings["model"]
     assert found.status == "fail" and "merge_and_unload()" in found.fix
 
 

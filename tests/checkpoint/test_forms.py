@@ -231,7 +231,7 @@ def test_the_plan_keeps_the_name_that_clients_know_the_model_by(copy_of):
     folder = copy_of()
     made = plan(folder)
 
-    assert made.config.model_id == made.model_id == str(folder) != made.config.model_dir
+    assert made.config.model_id == str(folder) != made.config.model_dir
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.answering.planner import AnswerPlanner
+from launcher.plan.planner import Planner
 from shard.text import Vocabulary
 from tests.support.checkpoints import (
     assert_says,
@@ -61,7 +61,7 @@ def test_question_answering_runs_no_own_code(machine, tmp_path):
 
     def status(name, **fields):
         folder = config_only(tmp_path / "model", config | {"architectures": [name]})
-        return AnswerPlanner(options(folder, **fields), "doctor").findings["model"].status
+        return Planner(options(folder, **fields), "doctor").findings["model"].status
 
     assert status("BertForQuestionAnswering") == "ok"
     assert status("BertForQuestionAnswering", trust_remote_code=True) == "fail"

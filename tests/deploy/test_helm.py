@@ -84,7 +84,7 @@ def test_the_pod_agrees_with_the_server_that_it_runs(case):
     assert serving.port > 1023 and pod["securityContext"]["runAsUser"] > 0
     assert pod["terminationGracePeriodSeconds"] >= delay + serving.graceful_termination_timeout + 10
     assert made["Deployment"]["spec"]["progressDeadlineSeconds"] > patience("startupProbe") >= 7200
-    assert patience("livenessProbe") > settings.options().device_timeout
+    assert patience("livenessProbe") > (settings.value("device_timeout") or ShardConfig.device_timeout)
     environ = IMAGE | variables_of(made["Deployment"])
     written = [environ[name] for name in ("HOME", "TEMP", "NEURON_SHARD_CACHE", "HF_XET_CACHE")]
     written += [settings.options().hub_cache, ShardConfig.socket_path, container["workingDir"]]

@@ -7,8 +7,7 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 
-from launcher.preflight.releases import LAST_SUPPORTED, RELEASES
-from launcher.preflight.sdk import check_packages
+from launcher.plan.sdk import LAST_SUPPORTED, RELEASES, check_packages
 from tests.support.containers import Dockerfile
 from tests.support.neuron import library_env
 from tests.support.servers import ROOT, run_command

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 
 from shard.config import ShardConfig
-from shard.wire.schema import METHODS, Schema
+from shard.wire.schema import Schema
 from tests.end_to_end.schemas import SCHEMAS, TOOLS
 from tests.end_to_end.traffic import crowd_plan, run_crowd
 from tests.support.backends import FakeBackend, endless_logits
@@ -51,7 +51,10 @@ def tapped(socket_path, schema, calls):
             except grpc.RpcError as error:
                 context.abort(error.code(), error.details())
 
-    handlers = {method: grpc.unary_unary_rpc_method_handler(partial(forward, method)) for method in METHODS}
+    handlers = {
+        method: grpc.unary_unary_rpc_method_handler(partial(forward, method))
+        for method in Schema("v3").methods
+    }
     server = grpc.server(
         ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler(schema.service, handlers)]
     )

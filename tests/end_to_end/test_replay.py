@@ -8,7 +8,7 @@ import pytest
 from shard.server import HEALTH_PROBE_ID
 from shard.wire import codec
 from shard.wire.client import ShardClient, ShardError
-from shard.wire.schema import METHODS, VERSIONS
+from shard.wire.schema import VERSIONS
 from tests.end_to_end.record import SHAPE, endless_engine, read_calls
 from tests.support.shards import run_alone, serving_engine, token_ids
 
@@ -58,7 +58,7 @@ def test_a_routers_session_gives_each_request_the_tokens_that_it_gets_alone(tiny
     engine = endless_engine(tiny_model())
     with serving_engine(engine) as socket_path, ShardClient(socket_path, version) as client:
         requests, received, events = replay(client, engine)
-        assert {*METHODS, "probe"} <= set(events)
+        assert {*client.schema.methods, "probe"} <= set(events)
         assert events.count("refusal") == 1
         assert received.keys() == requests.keys()
         hang_ups = [number for number, generations in received.items() if not generations[-1].generated_text]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shard.engine.admission import Admission
-from shard.engine.features import Features
+from shard.engine.scheduler import Features
 from shard.sampling.grammar import GrammarCompiler
 from shard.types import CachedBatch, Frame, GrammarType, LogitsError, Request, RequestError, Sampling
 from shard.wire.client import ShardClient
@@ -226,7 +226,7 @@ def test_a_slow_admission_stops_no_stream(start, monkeypatch, pattern, is_frame)
     step = engine.decode([stream.batch, engine.prefill(1, [slow], hears_refusals=True).batch])
     assert ([generation.request_id for generation in step.generations], step.waiting) == ([1], (2,))
     proceed.set()
-    engine._batches[0].entries[1].admitting.exception()
+    engine.batches.entries(0)[1].admitting.exception()
     last = finish(engine, step)[2][-1]
     assert last.refused if pattern == "(" else last.generated_text.text.isdigit()
     assert engine.free_slots == 4
@@ -246,7 +246,7 @@ def test_slow_admissions_stop_no_stream_on_any_engine_or_router(
     step = engine.decode([stream.batch, joined.batch])
     assert [generation.request_id for generation in step.generations] == [1]
     proceed.set()
-    for entry in engine._batches[0].entries[1:]:
+    for entry in engine.batches.entries(0)[1:]:
         entry.admitting.result()
     results = finish(engine, step)
     assert all(results[id_][-1].generated_text.text.isdigit() for id_ in ids)

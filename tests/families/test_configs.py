@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from shard import families
 from shard.checkpoint.architecture import check_loadable, read_spec
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import exact_parameter_count
-from shard.families import Layer, describe, parameter_count
+from shard.checkpoint.tensors import parameter_count
+from shard.families import describe
+from shard.families.catalogue import FAMILIES
 from shard.types import SetupError
 from tests.support.models import longrope
 from tests.support.servers import ROOT
@@ -55,14 +55,14 @@ def their_config(model_type, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     theirs = their_config(family)
     assert describe({"model_type": family}) == describe(theirs.to_dict())
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)]  # its import needs a real device
     with torch.device("meta"):
         model = model_class(theirs)
-    assert parameter_count(describe({"model_type": family})) == model.num_parameters()
+    assert parameter_count(ModelSpec.from_config({"model_type": family})) == model.num_parameters()
 
 
 @pytest.mark.parametrize("wrapper", ["gemma3", "mistral3", "llava", "llava_next"])
@@ -132,7 +132,7 @@ def test_a_key_that_we_do_not_implement_is_refused_by_name(family, settings, nam
     config = {"model_type": family, **settings}
     with pytest.raises(SetupError, match=named):
         describe(config)
-    assert ModelSpec.from_config(config).num_layers == describe({"model_type": family}).num_layers
+    assert ModelSpec.from_config(config).outline.num_layers == describe({"model_type": family}).num_layers
 
 
 @pytest.mark.parametrize(
@@ -164,10 +164,11 @@ def test_the_spec_of_gemma_3_comes_from_its_text_model():
     by_layer = {"full_attention": {**scaling, "rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}
     for rope in ({"rope_scaling": scaling}, {"rope_parameters": by_layer}):
         spec = read_spec({"model_type": "gemma3", "text_config": text | rope}, "gemma-3-4b")
-        assert (spec.hidden_size, spec.head_dim, spec.sliding_window) == (2560, 256, 1024)
-        assert (spec.rope_theta, spec.rope_scaling, spec.tied_embeddings) == (1e6, scaling, True)
-        assert spec.architecture.layers[4:7] == (Layer(1024, 1), Layer(None, 0), Layer(1024, 1))
-        assert exact_parameter_count(spec) == 3_880_263_168
+        mixers = [layer.mixer for layer in spec.architecture.layers]
+        assert (spec.outline.hidden_size, mixers[0].head_dim) == (2560, 256)
+        assert (spec.rope_theta, spec.rope_scaling, spec.outline.tied_embeddings) == (1e6, scaling, True)
+        assert [(each.window, each.rope) for each in mixers[4:7]] == [(1024, 1), (None, 0), (1024, 1)]
+        assert parameter_count(spec) == 3_880_263_168
 
 
 def test_a_llama_config_that_states_no_length_sets_no_limit():
@@ -182,9 +183,9 @@ def test_a_parameter_count_is_exact_or_absent():
         "num_hidden_layers": 36,
         "num_key_value_heads": 8,
     }
-    assert exact_parameter_count(ModelSpec.from_config(qwen3_8b)) == 8_190_735_360
+    assert parameter_count(ModelSpec.from_config(qwen3_8b)) == 8_190_735_360
     unknown = {**qwen3_8b, "model_type": "cohere"}
-    assert describe(unknown) is exact_parameter_count(ModelSpec.from_config(unknown)) is None
+    assert describe(unknown) is None and parameter_count(ModelSpec.from_config(unknown)) == 0
 
 
 def test_a_key_that_neither_we_nor_transformers_can_run_is_named():
@@ -195,8 +196,8 @@ def test_a_key_that_neither_we_nor_transformers_can_run_is_named():
 
 def test_describing_a_model_imports_no_heavy_package():
     program = (
-        "import sys; from shard.families import describe, parameter_count;"
-        "parameter_count(describe({'model_type': 'gemma3_text'}));"
+        "import sys; from shard.families import describe; from shard.families.tensors import TensorMap;"
+        "TensorMap(describe({'model_type': 'gemma3_text'})).shapes();"
         "assert not {'numpy', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)

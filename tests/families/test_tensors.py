@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from shard.checkpoint.spec import ModelSpec
-from shard.families import TensorMap, describe
+from shard.families import describe
+from shard.families.tensors import TensorMap
 from shard.types import SetupError
 from tests.backends.contract import Driver, run_random_forwards
 from tests.support.checkpoints import served_dir

@@ -70,7 +70,7 @@ def test_nor_does_the_front_that_answers_questions(tmp_path):
         before = server.post("/invocations", question).json()
         shutil.rmtree(tmp_path / "cache")
         shutil.rmtree(model)
-        kill_http_side(server, "launcher.answering.front")
+        kill_http_side(server, "launcher.front")
         wait_for_health(server)
         assert server.post("/invocations", question).json() == before and "answer" in before
 

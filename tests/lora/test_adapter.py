@@ -10,13 +10,15 @@ from safetensors.torch import load_file, save_file
 
 import shard
 from shard.checkpoint.spec import ModelSpec
-from shard.families import TensorMap
-from shard.lora import ROLES, open_adapters
+from shard.families.tensors import TensorMap
+from shard.lora.adapter import open_adapters
 from shard.lora.factors import read_factors
 from shard.types import SetupError
 from tests.support.adapters import adapter_oracle, three_adapters, write_adapter
 from tests.support.cpu import edited_model
 from tests.support.models import featured_model
+
+ROLES = ("q", "k", "v", "o", "gate", "up", "down")
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -64,7 +66,7 @@ def test_factors_multiply_to_peft_s_update(family):
     folder = featured_model(family)
     adapters = [assert_matches_peft(path, folder) for _, path in three_adapters(folder)]
     assert [adapter.rank for adapter in adapters] == [8, 4, 5]
-    assert adapters[0].roles == ROLES
+    assert tuple(adapters[0].layers[0]) == ROLES
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,8 @@ def test_a_name_is_used_once(base):
 
 def test_checking_needs_no_torch(base):
     program = (
-        "import sys; from shard.checkpoint.spec import ModelSpec; from shard.lora import open_adapters;"
+        "import sys; from shard.checkpoint.spec import ModelSpec;"
+        "from shard.lora.adapter import open_adapters;"
         "open_adapters([('a', sys.argv[2])], ModelSpec.read(sys.argv[1]).architecture);"
         "assert 'torch' not in sys.modules"
     )

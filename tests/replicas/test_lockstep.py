@@ -163,7 +163,6 @@ def test_the_router_is_told_of_all_the_slots_and_the_probe_takes_none(tiny_model
 
 
 def test_our_own_client_uses_one_replica_as_it_would_any_shard(tiny_model):
-    with routed(tiny_model()) as (router, _):
-        client = router.clients[1]
+    with routed(tiny_model()) as (_, replicas), ShardClient(replicas[1].socket_path) as client:
         assert client.limits().slots == SLOTS
         assert [len(run_alone(client, Request(id_, "a", 4))) for id_ in range(3)] == [4] * 3

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shard.backends.columns import Columns
+from shard.sampling.choose import shortlists
 from shard.sampling.sampler import Sampler, Shortlist
-from shard.sampling.shortlist import shortlists
 from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, Sampling
 

@@ -5,9 +5,10 @@ import zlib
 
 import numpy as np
 
-from shard.backends.base import SCORED_ROWS, Capabilities, MethodsOverForward, check_spans
-from shard.backends.logits import BLOCK
+from shard.backends.base import BLOCK, SCORED_ROWS, Capabilities, ForwardSpan
+from shard.backends.guard import check_spans
 from shard.backends.shortlists import Shortlists
+from shard.backends.whole_prompts import scored_rows
 from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
@@ -44,6 +45,27 @@ def shortlists_of(rows, asks, listed=64):
     scales = np.array([[ask.scale if ask else np.nan] for ask in asks], np.float32)
     masses = np.add.reduceat(np.exp((adjusted - values[:, :1]) * scales), np.arange(0, vocab_size, BLOCK), 1)
     return Shortlists(values, ids, masses, vocab_size, lambda some: rows[list(some)])
+
+
+def five_methods(backend):
+    """The back end as one that takes whole prompts, so that one test can drive either kind."""
+    return _OverForward(backend) if backend.capabilities.appends else backend
+
+
+class _OverForward:
+    def __init__(self, backend):
+        self._backend = backend
+
+    def prefill(self, spans):
+        return self._backend.forward([ForwardSpan(*span) for span in spans])
+
+    def score(self, span):
+        if not span.tokens:
+            self.prefill([span])  # which refuses it
+        yield np.stack(list(scored_rows(self._backend, ForwardSpan(*span))))
+
+    def decode(self, spans):
+        return self._backend.forward([ForwardSpan(*span, is_step=True) for span in spans])
 
 
 class FakeBackend:
@@ -87,11 +109,13 @@ class FakeBackend:
         return np.stack([self.logits_for(self.slots[span.slot]) for span in spans])
 
 
-class AppendingBackend(MethodsOverForward, FakeBackend):
+class AppendingBackend(FakeBackend):
     """A FakeBackend with `forward` and `copy`. It holds its caller to every rule of that contract."""
 
-    def __init__(self, config, logits_for=echoing_logits, adapters=()):
-        super().__init__(config, logits_for)
+    prefill = score = decode = None  # the engine must not need them
+
+    def __init__(self, config, logits_for=echoing_logits, adapters=(), **traits):
+        super().__init__(config, logits_for, **traits)
         self.capabilities = dataclasses.replace(
             self.capabilities, appends=True, max_drafts=4, adapters=adapters
         )
@@ -138,16 +162,18 @@ class _DeviceLogits:
         return self._logits_for(self._histories[row])
 
 
-class ScriptedBackend(FakeBackend):
+class ScriptedBackend(AppendingBackend):
     """Favours the tokens of `script(prompt)` in turn, and `final` after them."""
 
     def __init__(self, config, script, final, vocab_size=VOCAB_SIZE):
-        super().__init__(config, self._logits, vocab_size)
+        super().__init__(config, self._logits, vocab_size=vocab_size)
         self._script, self._final, self._prompts = script, final, []
 
-    def prefill(self, spans):
-        self._prompts += [list(span.tokens) for span in spans if list(span.tokens) not in self._prompts]
-        return super().prefill(spans)
+    def forward(self, spans):
+        logits = super().forward(spans)
+        ended = [self.slots[span.slot] for span in spans if span.wanted and not span.is_step]
+        self._prompts += [prompt for prompt in ended if prompt not in self._prompts]
+        return logits
 
     def _logits(self, tokens):
         prompts = [prompt for prompt in self._prompts if list(tokens[: len(prompt)]) == prompt]

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from launcher.preflight.releases import PACKAGES
+from launcher.plan.sdk import PACKAGES
 
 GIB = 1 << 30
 SDK_2_25 = {
@@ -25,7 +25,7 @@ class Machine:
         monkeypatch.setenv("NEURON_SHARD_CACHE", str(self.cache))
         for name in ("NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES", "NEURON_CC_FLAGS"):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr("launcher.preflight.sdk.metadata", self)
+        monkeypatch.setattr("launcher.plan.sdk.metadata", self)
         self.set_memory(64)
 
     def write(self, name, text=""):

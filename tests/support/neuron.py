@@ -15,6 +15,7 @@ from shard.backends.base import Span
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.neuron_packages import real_package
+from tests.support.backends import five_methods
 from tests.support.models import oracle
 from tests.support.peers import TRANSFORMERS_NEURONX, peer
 
@@ -80,11 +81,13 @@ def worst_error(backend, model_dir):
     """The largest gap to transformers' logits over two prompts, one of which joins in mid-decode."""
     first, second = [*range(5, 35, 2)], [*range(90, 60, -3)]
     rows = [
-        (first[:-2], backend.prefill([Span(1, 0, first[:-2])])[0]),
-        (first[:-1], backend.decode([Span(1, len(first) - 2, first[-2:-1])])[0]),
-        (second[:-1], backend.prefill([Span(0, 0, second[:-1])])[0]),
+        (first[:-2], five_methods(backend).prefill([Span(1, 0, first[:-2])])[0]),
+        (first[:-1], five_methods(backend).decode([Span(1, len(first) - 2, first[-2:-1])])[0]),
+        (second[:-1], five_methods(backend).prefill([Span(0, 0, second[:-1])])[0]),
     ]
-    last = backend.decode([Span(0, len(second) - 1, second[-1:]), Span(1, len(first) - 1, first[-1:])])
+    last = five_methods(backend).decode(
+        [Span(0, len(second) - 1, second[-1:]), Span(1, len(first) - 1, first[-1:])]
+    )
     rows += zip((second, first), last, strict=True)
     return max(gap(model_dir, tokens, logits) for tokens, logits in rows)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher.settings.values import boolean, tidy
+from launcher.settings.values import boolean
+from shard.environment import tidy
 
 PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from shard.config import ShardConfig
 from shard.engine.engine import Engine
-from shard.lockstep import Lockstep
 from shard.replicas.identity import Identity, socket_paths
+from shard.replicas.lockstep import Lockstep
 from shard.server import start_server
-from shard.text import Vocabulary
 from tests.support.backends import AppendingBackend
 from tests.support.shards import make_engine
 
@@ -27,7 +26,7 @@ def running_replicas(model_dir, count=3, load=AppendingBackend, **fields):
         sockets, replicas = socket_paths(f"{folder}/socket-0", count), []
         for number, path in enumerate(sockets):
             engine, backend = make_engine(model_dir, load, **fields)
-            lockstep = Lockstep(engine, Identity(number, sockets), Vocabulary.load(model_dir))
+            lockstep = Lockstep(engine, Identity(number, sockets))
             server = start_server(engine, ShardConfig("", socket_path=path), lockstep)
             stack.callback(engine.device.close)
             stack.callback(lambda server=server: server.stop(None).wait())

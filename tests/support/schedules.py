@@ -12,7 +12,7 @@ from hypothesis.stateful import (
 )
 
 from shard.engine.engine import Engine
-from shard.engine.features import Features
+from shard.engine.scheduler import Features
 from shard.types import CachedBatch, CapacityError, GrammarType, Request, RequestError, Sampling
 from tests.support.models import EOS
 from tests.support.shards import make_engine, run_alone

@@ -10,13 +10,14 @@ from shard.config import ShardConfig
 from shard.engine.admission import Admission
 from shard.engine.device import Device
 from shard.engine.engine import Engine
-from shard.engine.features import Features
+from shard.engine.scheduler import Features
 from shard.server import start_server
 from shard.text import Vocabulary
 from tests.support.backends import ScriptedBackend
 from tests.support.neuron import using
 
 SMALL = {"max_batch_size": 4, "max_input_tokens": 128, "max_total_tokens": 256}
+CHUNKED = {"prefill_chunk_tokens": 16}  # as `serve` has it, and so short that most prompts are cut
 
 
 def make_engine(model_dir, load=load_backend, **fields):
@@ -70,12 +71,14 @@ def scripted(model_dir, script):
         answer = script(vocabulary.decode(prompt)) if callable(script) else script
         return vocabulary.encode(answer, False) if isinstance(answer, str) else answer
 
-    vocab_size = ModelSpec.read(model_dir).vocab_size
+    vocab_size = ModelSpec.read(model_dir).outline.vocab_size
     return lambda config: ScriptedBackend(config, tokens, min(vocabulary.eos_ids), vocab_size)
 
 
 def scripted_shard(model_dir, script, **fields):
-    return running_shard(model_dir, scripted(model_dir, script), **fields)
+    """It reuses nothing, so that the usage of a request is the same each time."""
+    shape = {**CHUNKED, "prefix_caching": False, **fields}
+    return running_shard(model_dir, scripted(model_dir, script), **shape)
 
 
 def finish(shard, *steps):

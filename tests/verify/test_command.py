@@ -4,11 +4,10 @@ from typing import get_args
 
 import pytest
 
-from launcher.answering import verify as verify_encoder
 from launcher.commands import verify
-from launcher.preflight.host import Host, Memory
+from launcher.plan.host import Host, Memory
 from launcher.settings.resolve import resolve
-from shard.config import ShardConfig
+from shard.checkpoint.spec import ModelSpec
 from shard.types import SetupError
 from shard.verify.report import GraphResult, Report, Verdict
 from tests.artifact.pin_exports import EXPORTS
@@ -20,9 +19,9 @@ FAULT = """
 import sys
 if "shard.jobs.verify" in sys.orig_argv:
     sys.path.insert(0, "")
-    from shard.backends.neuron.native.weights import Weights
-    embedding = Weights.embedding
-    Weights.embedding = lambda weights: embedding(weights).roll(1, 0)
+    from shard.backends.neuron.native.weights import Splitter
+    embedding = Splitter.embedding
+    Splitter.embedding = lambda weights: embedding(weights).roll(1, 0)
 """
 
 
@@ -62,19 +61,15 @@ def test_slots_one_token_longer_than_a_graph_are_verified_whole(tiny_model):
 
 @pytest.mark.parametrize("as_json", [False, True])
 @pytest.mark.parametrize("verdict", get_args(Verdict))
-@pytest.mark.parametrize(
-    ("command", "export"),
-    [(verify, "native-llama"), (verify_encoder, "encoder-bert")],
-    ids=["text", "answers"],
-)
-def test_the_status_is_0_for_a_match_alone(command, export, verdict, as_json, monkeypatch, capsys):
+@pytest.mark.parametrize("export", ["native-llama", "encoder-bert"])
+def test_the_status_is_0_for_a_match_alone(export, verdict, as_json, monkeypatch, capsys):
     graph = GraphResult(name="prompt", status="not run", calls=0, median_ms=None, error=None)
     nothing = {"rows_compared": 0, "first_difference": None, "failure": None}
     report = Report(verdict=verdict, reference="streamed", tolerance=0.1, graphs=[graph], **nothing)
-    monkeypatch.setattr(command, "compare", lambda job, config: report)
+    monkeypatch.setattr(verify, "_compare", lambda config: report)
     settings = resolve([], {"MODEL_ID": str(EXPORTS / "807a4c4" / export), "NEURON_SHARD_EMULATE": "1"})
 
-    assert command.verify(settings, as_json) == (0 if verdict == "match" else 1)
+    assert verify.verify(settings, as_json) == (0 if verdict == "match" else 1)
     assert (f'"verdict": "{verdict}"' if as_json else f"Verdict: {verdict}.") in capsys.readouterr().out
 
 
@@ -87,6 +82,6 @@ def test_the_cpu_never_stands_in_for_a_device(tiny_model, flags, cause):
 
 def test_only_a_reference_that_streams_needs_no_room_for_the_whole_model(tiny_model):
     host = replace(Host.read(), memory=Memory(1000, 1000, "this host"))
-    verify._check_reference_fits(ShardConfig(str(tiny_model())), host)
+    verify._check_reference_fits(ModelSpec.read(tiny_model()), host)
     with pytest.raises(SetupError, match=r"transformers in float32.*Nothing was verified"):
-        verify._check_reference_fits(ShardConfig(str(tiny_model("gpt2"))), host)
+        verify._check_reference_fits(ModelSpec.read(tiny_model("gpt2")), host)

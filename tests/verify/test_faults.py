@@ -8,7 +8,7 @@ import pytest
 
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.device import Device
-from shard.backends.neuron.native.weights import Weights
+from shard.backends.neuron.native.weights import Splitter
 from shard.verify.comparison import verify
 from shard.verify.native import NativeTour
 from tests.support import native, neuron
@@ -101,12 +101,12 @@ def test_a_wrong_rope_base_is_found_in_the_library_engine(tiny_model, tmp_path, 
 
 @each_type
 def test_swapped_weight_shards_are_found(tiny_model, types):
-    for_cores = Weights.for_cores
+    for_cores = Splitter.for_cores
 
     def swapped(weights):
         return ((name, shards[::-1] if name == "1.down" else shards) for name, shards in for_cores(weights))
 
-    with mock.patch.object(Weights, "for_cores", swapped):
+    with mock.patch.object(Splitter, "for_cores", swapped):
         report = verify_native(tiny_model(), num_cores=2, **types)
     assert report.verdict == "mismatch"
     assert report.first_difference.graph.startswith("prompt")

@@ -1,13 +1,30 @@
 """The options and figures that TGI's messages cannot carry, through a real socket."""
 
 import re
+from dataclasses import fields
 
 import grpc
 import pytest
 
-from shard.types import FinishReason, Frame, GrammarType, Hole, Notation, Pairs, Request, Sampling
+from shard.types import (
+    CachedBatch,
+    FinishReason,
+    Frame,
+    GeneratedText,
+    Generation,
+    GrammarType,
+    Hole,
+    Notation,
+    Pairs,
+    Request,
+    Sampling,
+    ScoredPiece,
+    Step,
+    Token,
+)
 from shard.wire import codec, extensions
 from shard.wire.client import ShardClient, ShardError
+from shard.wire.schema import Schema
 from tests.support.backends import AppendingBackend
 from tests.support.shards import make_engine, run_alone, serving_engine, token_ids
 
@@ -23,19 +40,67 @@ def client(parts):
         yield client
 
 
+def after_the_trip(*requests):
+    message = Schema(None)["PrefillRequest"]()
+    for request in requests:
+        codec.write_request(message.batch.requests.add(), request)
+        message.options.add(**extensions.options_of(request))
+    return extensions.read_requests(type(message).FromString(message.SerializeToString()))
+
+
 def test_options_survive_the_trip_and_plain_requests_need_none():
     plain = Request(1, "a", 2)
-    sampling = Sampling(presence_penalty=0.5, min_p=0.1, logit_bias=((3, -1.5),), grammar_after="\n")
-    full = Request(1, "a", 2, sampling, input_ids=(4, 5), min_new_tokens=1, stop_token_ids=(6,), label="x")
-    assert extensions.write_options([plain]) is None
-    assert extensions.with_options([plain, plain], extensions.write_options([plain, full])) == [plain, full]
+    sampling = Sampling(presence_penalty=0.3, min_p=0.1, logit_bias=((3, -1.1),), grammar_after="\n")
+    own = {"prefill_top_tokens": 2, "prefill_in_pieces": True, "scope": "é", "label": "x"}
+    full = Request(1, "a", 2, sampling, input_ids=(4, 5), min_new_tokens=1, stop_token_ids=(6,), **own)
+
+    assert extensions.options_of(plain) == {}
+    assert after_the_trip(plain, full) == [plain, full]
+
+
+def test_every_field_of_a_request_has_its_place_in_a_message():
+    v3, own = Schema("v3"), Schema(None)
+    messages = (
+        v3["Request"],
+        v3["NextTokenChooserParameters"],
+        v3["StoppingCriteriaParameters"],
+        own["RequestOptions"],
+    )
+    carried = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
+    assert {each.name for record in (Request, Sampling) for each in fields(record)} - carried == {
+        "sampling",
+        "has_image",
+    }
+
+
+def test_a_step_survives_the_trip_even_with_half_a_surrogate_in_an_error():
+    token, rival = Token(4, -1.0, "a"), Token(5, -2.0, "b")
+    ending = GeneratedText("aa", 2, FinishReason.EOS_TOKEN, None)
+    generations = [
+        Generation(7, token, prefill_tokens=(token, rival), cached_tokens=16, prefill_top_tokens=((rival,),)),
+        Generation(7, token, ending, error="no \ud800", refused=True),
+        Generation(8, token, top_tokens=(token, rival)),
+    ]
+    step = Step(generations, CachedBatch(1, (8, 9)), 1, 2, 3, (9,), (ScoredPiece(9, (token,), ((rival,),)),))
+    extensions.write_step(message := Schema(None)["StepResponse"](), step)
+
+    generations[1] = generations[1]._replace(error="no \\ud800")
+    assert extensions.read_step(type(message).FromString(message.SerializeToString())) == step
+
+
+def test_a_client_that_speaks_as_a_router_refuses_our_options(client):
+    with (
+        ShardClient(client.socket_path, "v3") as router,
+        pytest.raises(ValueError, match="cannot carry scope"),
+    ):
+        router.prefill(0, [Request(1, "a", 2, scope="mine")])
 
 
 def test_frames_survive_the_trip_as_records():
     notation = Notation(True, "'", Pairs("<", "[a-z]+", ">", "\n", "</f>", "</p>", is_padded=True))
     frames = (Frame("reply: hole0\n", (Hole('{"é": 1}', notation, "a tool"),), "reply: /a/"), Frame("x"))
     asked = Request(1, "a", 2, Sampling(frames=frames))
-    (received,) = extensions.with_options([Request(1, "a", 2)], extensions.write_options([asked]))
+    (received,) = after_the_trip(asked)
     assert repr(received) == repr(asked)  # a plain tuple would be equal too
 
 
@@ -50,13 +115,11 @@ def test_a_context_free_grammar_travels_beside_tgis_messages_and_never_in_them(c
         client.call("Prefill", message)
 
 
-@pytest.mark.parametrize(
-    "line", [b"", b"[]", b'[[{"id": 3}, {}]]', b'[[{"input_ids": ["a"]}, {}]]', b"[" * 9999]
-)
-def test_unreadable_options_are_the_clients_error(client, line):
-    message = client.schema["PrefillRequest"](batch={"requests": [{"inputs": "a"}]}).SerializeToString()
-    with pytest.raises(ShardError, match="options") as failure:
-        client.call("PrefillWithOptions", line + b"\n" + message)
+@pytest.mark.parametrize("count", [0, 2])
+def test_options_that_do_not_match_the_requests_are_the_clients_error(client, count):
+    message = client._own["PrefillRequest"](batch={"requests": [{"inputs": "a"}]}, options=[{}] * count)
+    with pytest.raises(ShardError, match=f"options for {count} requests, and 1") as failure:
+        client._call(client._own, "Prefill", message)
     assert failure.value.code is grpc.StatusCode.INVALID_ARGUMENT
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from shard.wire.schema import METHODS, POOL, VERSIONS
+from shard.wire.schema import POOL, VERSIONS, Schema
 from tests.support.peers import peer
 
 ROOT = Path(__file__).parents[2]
@@ -41,16 +41,19 @@ def test_the_shipped_descriptors_match_the_proto_files(tmp_path):
     assert FileDescriptorSet.FromString((tmp_path / "fresh").read_bytes()) == shipped(), "run proto/build.py"
 
 
-@pytest.mark.parametrize(("index", "theirs"), [(0, "generate.proto"), (1, "v3/generate.proto")])
-def test_the_protocol_equals_tgis_own(tmp_path, index, theirs):
+@pytest.mark.parametrize(("version", "theirs"), [("v2", "generate.proto"), ("v3", "v3/generate.proto")])
+def test_the_protocol_equals_tgis_own(tmp_path, version, theirs):
     protoc = pytest.importorskip("grpc_tools.protoc", reason="needs protoc, from the dev extra")
     folder = peer("src/tgi/proto")
     assert protoc.main(["protoc", f"-I{folder}", f"--descriptor_set_out={tmp_path}/theirs", theirs]) == 0
     file = FileDescriptorSet.FromString((tmp_path / "theirs").read_bytes()).file[0]
-    assert on_the_wire(shipped().file[index]) == on_the_wire(file)
+    (ours,) = (each for each in shipped().file if each.name == f"generate_{version}.proto")
+    assert on_the_wire(ours) == on_the_wire(file)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_client_knows_every_method(version):
     service = POOL.FindServiceByName(f"generate.{version}.TextGenerationService")
-    assert {method.name for method in service.methods} == set(METHODS)
+    assert len(service.methods) == 8 and {method.name for method in service.methods} == set(
+        Schema(version).methods
+    )

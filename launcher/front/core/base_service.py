@@ -11,24 +11,19 @@ from launcher.front.core.places import Places
 from launcher.front.core.tracing import Tracing
 from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
+from launcher.limits import LEAST_MEMORY_BUDGET
+from shard.wire.client import ShardClient
 
 
 class BaseService:
     cut_off: asyncio.Future[None]  # exists while running, and is done once requests get no more time
 
-    def __init__(
-        self,
-        config: HttpConfig,
-        health: HealthCheck,
-        metrics: Metrics,
-        memory_bytes: int,
-        output_bytes: int = 0,
-    ) -> None:
-        self.config = config
-        self.health = health
-        self.metrics = metrics
-        self.memory = MemoryBudget(memory_bytes)
-        self.output_budget = MemoryBudget(output_bytes, beside_largest=True)
+    def __init__(self, config: HttpConfig, client: ShardClient, probe: Callable[[float], object]) -> None:
+        self.config, self.shard, self.limits = config, client.info(), client.limits()
+        self.health = HealthCheck(probe)
+        self.metrics = Metrics(self.limits)
+        self.memory = MemoryBudget(LEAST_MEMORY_BUDGET)
+        self.output_budget = MemoryBudget(0, beside_largest=True)
         self.places = Places(config.max_concurrent_requests)
         self.tracing = (
             Tracing(config.otlp_endpoint, config.otlp_service_name) if config.otlp_endpoint else None
@@ -40,6 +35,9 @@ class BaseService:
         self.cut_off = asyncio.get_running_loop().create_future()
         with closing(self.tracing) if self.tracing else nullcontext():
             yield
+
+    def health_details(self) -> dict[str, object]:
+        return {}
 
     async def compute(self, characters: int, work: Callable[[], T]) -> T:
         """Does work on a text of this length, off the event loop if it could hold up other clients."""

@@ -102,14 +102,21 @@ class Metrics:
         if method == "prefill":
             self._joined.observe(len({each.request_id for each in step.generations}.union(step.waiting)))
 
+    def record_encoding(self, windows: int, seconds: float) -> None:
+        self.record_step("encode", Step([], None, forward_ns=round(seconds * 1e9)), seconds)
+        self._joined.observe(windows)
+
+    def record_request(self, tokens: int, validation: float, total: float) -> None:
+        self._input_length.observe(tokens)
+        self._validation.observe(validation)
+        self._total.observe(total)
+
     def record_run(self, run: Run) -> None:
         timings = run.timings
-        self._total.observe(timings.total)
-        self._validation.observe(timings.validation)
+        self.record_request(run.input_length, timings.validation, timings.total)
         self._queue.observe(timings.queue)
         self._inference.observe(timings.inference)
         self._per_token.observe(timings.inference / len(run.generations))
-        self._input_length.observe(run.input_length)
         self._max_new_tokens.observe(run.request.max_new_tokens)
         self._generated.observe(len(run.generations))
 

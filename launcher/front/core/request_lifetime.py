@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from loguru import logger
 from starlette.requests import ClientDisconnect, Request
@@ -19,24 +19,17 @@ from launcher.front.core.memory_budget import Reserve
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
 from launcher.front.core.request_reader import read_request
-from launcher.front.core.service import Service
 from shard.request_faults import without_message
 
 KEEP_ALIVE_SECONDS = 15.0
 
-Handler = Callable[[Service, Document, Reply], Awaitable[None]]
-_ServiceT = TypeVar("_ServiceT", bound=BaseService)
+Handler = Callable[[Any, Document, Reply], Awaitable[None]]  # it takes its task's service
 
 
 class Exchange(Response):
     """Runs a route's handler, and cancels it once its reply can no longer be delivered."""
 
-    def __init__(
-        self,
-        service: _ServiceT,
-        handler: Callable[[_ServiceT, Document, Reply], Awaitable[None]],
-        counted: bool,
-    ) -> None:
+    def __init__(self, service: BaseService, handler: Handler, counted: bool) -> None:
         super().__init__()
         self._service: BaseService = service
         self._handler = partial(handler, service)

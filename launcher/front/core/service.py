@@ -13,8 +13,7 @@ from functools import partial
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import BodyT, Document, Parameters, Prompt, parse
 from launcher.front.core.callers import Caller
-from launcher.front.core.health import HealthCheck
-from launcher.front.core.metrics import Metrics
+from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.output_memory import OutputMemory
 from launcher.front.core.preparation import Preparation
 from launcher.front.core.run import Listener, Run
@@ -34,17 +33,13 @@ class Service(BaseService):
     queue: RunQueue  # exists while the service is running
 
     def __init__(self, config: HttpConfig, client: ShardClient) -> None:
-        self.shard = client.info()
-        self.limits = client.limits()
+        super().__init__(config, client, lambda timeout: self.queue.replicas.check_health(timeout))
         self.model = ServedModel(config, client.stats())
         self.tokenizer = self.model.texts().vocabulary.tokenizer  # an adapter's has the same tokens
-        places = config.max_concurrent_requests
-        super().__init__(
-            config,
-            HealthCheck(lambda timeout: self.queue.replicas.check_health(timeout)),
-            Metrics(self.limits),
-            max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * places * self.limits.max_input_tokens),
-            max(LEAST_OUTPUT_BUDGET, BYTES_PER_TOKEN * places * self.limits.max_total_tokens),
+        prompts, whole = (config.max_concurrent_requests * tokens for tokens in self.limits[1:])
+        self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompts))
+        self.output_budget = MemoryBudget(
+            max(LEAST_OUTPUT_BUDGET, BYTES_PER_TOKEN * whole), beside_largest=True
         )
         self._client = client
         self._preparation = Preparation(config, self.model, self.limits, self._workers)
@@ -57,6 +52,11 @@ class Service(BaseService):
             queue = RunQueue(self, replicas or [self._client], self.limits, self.output)
             self.queue = stack.enter_context(closing(queue))
             yield
+
+    def health_details(self) -> dict[str, object]:
+        replicas = self.queue.replicas
+        states = [{"replica": number, "healthy": is_up} for number, is_up in enumerate(replicas.is_up)]
+        return {"replicas": states} if replicas.are_several else {}
 
     async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
         # A byte costs about a tenth as much to check as to tokenise.

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from shard.backends.cpu.linear import Linear, PanelLinear
-from shard.backends.cpu.weights import PROJECTIONS, WeightReader
-from shard.families import Piece
-from shard.lora import LoraAdapter
+from shard.backends.cpu.weights import Loader, arranged
+from shard.lora.adapter import LoraAdapter
 from shard.lora.factors import Factors, read_factors
+from shard.model.blocks.base import Block
+from shard.model.weights import Projection
 
 
 class Run(NamedTuple):
@@ -37,7 +38,7 @@ class LowRank:
             up.add_to(narrow[:, band], y[:, columns])
 
 
-AdapterWeights = list[dict[str, LowRank]]  # for each layer, by the names of PROJECTIONS
+AdapterWeights = list[dict[str, LowRank]]  # for each layer, by projection
 
 
 def runs_of(adapters: Iterable[int]) -> list[Run]:
@@ -48,36 +49,38 @@ def runs_of(adapters: Iterable[int]) -> list[Run]:
     return [run for run in runs if run.adapter]
 
 
-def read_adapter(adapter: LoraAdapter, base: WeightReader) -> AdapterWeights:
-    layers = []
-    for index, factors in enumerate(read_factors(adapter)):
-        pieces = base.tensors.layer(index)
-        changed = (name for name, (roles, _) in PROJECTIONS.items() if factors.keys() & roles)
-        layers.append({name: _low_rank(name, factors, pieces, base) for name in changed})
-    return layers
+def read_adapter(adapter: LoraAdapter, base: Loader) -> AdapterWeights:
+    return [
+        {
+            projection.name: _low_rank(index, block, projection, factors, base)
+            for block in base.model.layers[index].blocks
+            for projection in block.projections()
+            if any(matrix.role in factors for matrix in projection.matrices)
+        }
+        for index, factors in enumerate(read_factors(adapter))
+    ]
 
 
 def _low_rank(
-    name: str, factors: dict[str, Factors], pieces: dict[str, Piece], base: WeightReader
+    layer: int, block: Block, projection: Projection, factors: dict[str, Factors], base: Loader
 ) -> LowRank:
-    roles, norm = PROJECTIONS[name]
     stacked: list[Tensor] = []
     ups = []
     rank = end = 0
-    for role in roles:
-        columns = slice(end, end := end + pieces[role].shape[0])
-        if role in factors:
+    for matrix in projection.matrices:
+        columns = slice(end, end := end + projection.outputs(matrix))
+        if (role := matrix.role) in factors:
             a, b = factors[role]
             if not stacked or a is not stacked[-1]:  # roles that are stored fused share theirs
                 stacked.append(a)
                 rank += len(a)
-            ups.append((slice(rank - len(a), rank), columns, base.arranged(role, b)))
-    scale = base.norm_scale(pieces[norm]) if norm else None
+            ups.append((slice(rank - len(a), rank), columns, arranged(block, role, b)))
+    scale = base.folded_scale(layer, block, projection)
     down = _linear(torch.cat(stacked), base, scale)  # first in memory, since it is read first
     return LowRank(rank, down, [(band, columns, _linear(b, base)) for band, columns, b in ups])
 
 
-def _linear(weight: Tensor, base: WeightReader, input_scale: Tensor | None = None) -> Linear:
+def _linear(weight: Tensor, base: Loader, input_scale: Tensor | None = None) -> Linear:
     if base.kind is not PanelLinear:
         return Linear(torch.float32, weight, None, input_scale)
     # A small batch takes as long as reading its weights does. In float32, they shrink only without loss.

@@ -1,4 +1,4 @@
-"""Attention over the slot cache. An instance serves one forward pass, so the layers share its set-up.
+"""Attention over the slot cache. An instance serves one forward pass, so like layers share its set-up.
 
 `heads` is [rows, query heads + 2 x kv heads, head_dim], and is refilled before each layer's call.
 Its rows are the spans' tokens in order, then padding, whose results are zero.
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.base import Span
-from shard.backends.cpu.cache import BLOCK, SlotCache
+from shard.backends.cpu.cache import LayerCache
+from shard.backends.cpu.kernels import BLOCK
 
 Indices = NDArray[np.int32]
 
@@ -25,24 +26,24 @@ class PromptAttention:
 
     def __init__(
         self,
-        cache: SlotCache,
+        cache: LayerCache,
         spans: Sequence[Span],
         heads: Tensor,
         window: int | None,
-        cap: float | None = None,
+        cap: float | None,
     ) -> None:
-        self._cache, self._heads, self._window, self._cap = cache, heads, window, cap
+        self._heads, self._window, self._cap = heads, window, cap
         self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
         self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
 
-    def __call__(self, layer: int) -> Tensor:
+    def __call__(self, cache: LayerCache) -> Tensor:
         all_finite = math.isfinite(self._heads.sum())
         row = 0
         for (slot, start, tokens), mask in self._stretches:
             rows = slice(row, row := row + len(tokens))
-            self._cache.write(layer, slot, start, *(part[:, rows] for part in self._parts[1:]))
+            cache.write(slot, start, *(part[:, rows] for part in self._parts[1:]))
             if not all_finite:
                 # A mask does not keep a NaN from the tokens before it, which a later request may reuse.
                 sound = int(self._heads[rows].isfinite().flatten(1).all(1).cumprod(0).sum())
@@ -54,7 +55,7 @@ class PromptAttention:
             queries, keys, values = (part[:, rows] for part in self._parts)
             if mask is not None:
                 end = start + len(mask)
-                keys, values = self._cache.read(layer, slot, end - mask.shape[1], end, queries.dtype)
+                keys, values = cache.read(slot, end - mask.shape[1], end, queries.dtype)
             self._result[rows] = self._attend(queries, keys, values, mask).transpose(0, 1)
         return self._result.flatten(1)
 
@@ -100,13 +101,13 @@ class DecodeAttention:
 
     def __init__(
         self,
-        cache: SlotCache,
+        cache: LayerCache,
         spans: Sequence[Span],
         heads: Tensor,
         window: int | None,
-        cap: float | None = None,
+        cap: float | None,
     ) -> None:
-        self._cache, self._cap = cache, cap
+        self._cap = cap
         kv_heads, head_dim = cache.kv_heads, cache.head_dim
         query_heads = heads.shape[1] - 2 * kv_heads
         slots, last = np.array([span[:2] for span in spans], np.int32).T
@@ -151,8 +152,8 @@ class DecodeAttention:
             start += shape[0] * shape[1]
         self._shape = (len(heads), query_heads * head_dim)
 
-    def __call__(self, layer: int) -> Tensor:
-        keys, values = self._cache.key_rows[layer], self._cache.value_rows[layer]
+    def __call__(self, cache: LayerCache) -> Tensor:
+        keys, values = cache.key_rows, cache.value_rows
         keys.put_(self._key_places, self._new_keys)
         values.put_(self._value_places, cast(self._new_values, values.dtype))
         queries = self._heads.index_select(0, self._queries).view(-1)

@@ -1,4 +1,7 @@
-"""A decode step through all the layers as one table of kernel calls, with no Python between them."""
+"""A decode step through all the layers as one table of kernel calls, with no Python between them.
+
+It fuses across blocks, so it is a second copy of the usual dense layer, and is tested against `forward`.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -9,12 +12,30 @@ from torch import Tensor
 
 from shard.backends.base import Span
 from shard.backends.cpu.adapters import AdapterWeights, runs_of
-from shard.backends.cpu.cache import BLOCK, SlotCache
-from shard.backends.cpu.kernels import heads, rows
+from shard.backends.cpu.cache import LayerCache
+from shard.backends.cpu.kernels import BLOCK, heads, rows
 from shard.backends.cpu.kernels.runtime import FIRST_ROW, ROW_COUNT, Call, compiled, run, table_of
 from shard.backends.cpu.linear import Linear, PanelLinear
-from shard.backends.cpu.weights import Weights
-from shard.families import Architecture
+from shard.backends.cpu.weights import Part
+from shard.model.architecture import Architecture, Layer
+from shard.model.blocks.attention import Attention
+from shard.model.blocks.mlp import GatedMlp
+from shard.model.weights import Norm
+
+
+def takes(model: Architecture) -> bool:
+    """Whether the kernels compute these very blocks, with one size for all layers."""
+    sizes = set()
+    for mixer, mlp in model.layers:
+        if type(mixer) is not Attention or type(mlp) is not GatedMlp or mlp.activation not in rows.SIGMOID_OF:
+            return False
+        for block in (mixer, mlp):
+            norms = [weight for weight in block.weights() if isinstance(weight, Norm)]
+            if block.norm is None or block.sum_norm or any(norm.is_centred for norm in norms):
+                return False
+            epsilons = frozenset(norm.epsilon for norm in norms)
+            sizes.add((mixer.query_heads, mlp.intermediate_size, epsilons))
+    return len(sizes) == 1 == len(epsilons) and model.embedding.norm is None
 
 
 class CompiledStep:
@@ -23,26 +44,32 @@ class CompiledStep:
     def __init__(
         self,
         model: Architecture,
-        weights: Weights,
+        layers: Sequence[Part],
         adapters: Sequence[AdapterWeights],
-        cache: SlotCache,
-        rotations: dict[int | None, Tensor],
+        caches: Sequence[LayerCache],
+        rotations: Sequence[Tensor],
         most_rows: int,
     ) -> None:
-        self._model, self._weights, self._adapters, self._cache = model, weights, adapters, cache
-        self._rotations = {table: turns.contiguous() for table, turns in rotations.items()}
+        self._model, self._layers, self._adapters = model, layers, adapters
+        self._caches, self._rotations, self._head_norms = (
+            caches,
+            rotations,
+            list(map(_head_norms, model.layers, layers)),
+        )
+        mixer, mlp = model.layers[0].mixer, cast(GatedMlp, model.layers[0].feed_forward)
+        self._epsilon = cast(Norm, mixer.norm).epsilon
         self._places = torch.empty(most_rows, 2, dtype=torch.int64)
         self._x, self._normed, self._result = torch.empty(3, most_rows, model.hidden_size)
-        self._qkv = torch.empty(most_rows, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim)
-        self._attended = torch.empty(most_rows, model.num_heads * model.head_dim)
-        self._gate_up = torch.empty(most_rows, 2 * model.intermediate_size)
-        self._activated = torch.empty(most_rows, model.intermediate_size)
+        self._qkv = torch.empty(most_rows, mixer.query_heads.features + 2 * mixer.kv_heads.features)
+        self._attended = torch.empty(most_rows, mixer.query_heads.features)
+        self._gate_up = torch.empty(most_rows, 2 * mlp.intermediate_size)
+        self._activated = torch.empty(most_rows, mlp.intermediate_size)
         ranks = [update.rank for adapter in adapters for layer in adapter for update in layer.values()]
         self._narrow = torch.empty(most_rows, max(ranks, default=0))
 
         self._phases: list[list[Call]] = []
         self._owners: list[int] = []  # for each call, the adapter whose rows it takes, or 0 for all rows
-        self._add_and_norm(None, weights.layers[0].qkv)
+        self._add_and_norm(None, layers[0].products[mixer.qkv.name])
         for index in range(model.num_layers):
             self._layer(index)
         self._table, self._owner_of = table_of(self._phases), np.array(self._owners)
@@ -63,34 +90,42 @@ class CompiledStep:
         return self._x[:count]
 
     def _layer(self, index: int) -> None:
-        model, cache, layers = self._model, self._cache, self._weights.layers
-        layer, kind = layers[index], model.layers[index]
+        layer, cache, part = self._model.layers[index], self._caches[index], self._layers[index]
+        mixer, mlp = layer.mixer, cast(GatedMlp, layer.feed_forward)
         shape = heads.Heads(
-            model.num_heads, cache.kv_heads, cache.head_dim, cache.keys.dtype, cache.values.dtype
+            mixer.num_heads, cache.kv_heads, cache.head_dim, cache.keys.dtype, cache.values.dtype
         )
-        operands = (self._places, self._qkv, cache.keys[index], cache.values[index], cache.blocks)
-        turn = compiled(heads.turn_and_store, shape, model.norm_epsilon if model.qk_norms else None)
-        attend = compiled(heads.attend, shape, model.score_cap)
-        activate = compiled(rows.activate, model.intermediate_size, model.activation)
+        operands = (self._places, self._qkv, cache.keys, cache.values, cache.blocks)
+        turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.qk_norms else None)
+        attend = compiled(heads.attend, shape, mixer.score_cap)
+        activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation)
+        after_mixer, after_mlp = (
+            part.rms_norms[each.role].scale if each else None for each in (mixer.post_norm, mlp.post_norm)
+        )
+        following = self._layers[(index + 1) % len(self._layers)]  # the last layer's goes unused
 
-        self._project(index, "qkv", self._normed, self._qkv)
-        self._then(Call(turn, (*operands, self._rotations[kind.rope], layer.head_norms)))
-        self._then(Call(attend, (*operands, kind.window or cache.blocks * BLOCK, self._attended)))
-        self._project(index, "output", self._attended, self._result)
-        self._add_and_norm(layer.output_norm, layer.gate_up)
-        self._project(index, "gate_up", self._normed, self._gate_up)
+        self._project(index, mixer.qkv.name, self._normed, self._qkv)
+        self._then(Call(turn, (*operands, self._rotations[index], self._head_norms[index])))
+        self._then(Call(attend, (*operands, mixer.window or cache.blocks * BLOCK, self._attended)))
+        self._project(index, mixer.output.name, self._attended, self._result)
+        self._add_and_norm(after_mixer, part.products[mlp.up.name])
+        self._project(index, mlp.up.name, self._normed, self._gate_up)
         self._then(Call(activate, (self._gate_up, self._activated)))
-        self._project(index, "down", self._activated, self._result)
-        self._add_and_norm(layer.down_norm, layers[(index + 1) % len(layers)].qkv)  # the last goes unused
+        self._project(index, mlp.down.name, self._activated, self._result)
+        self._add_and_norm(after_mlp, following.products[mixer.qkv.name])
 
     def _add_and_norm(self, result_norm: Tensor | None, reader: Linear) -> None:
-        model = self._model
-        settings = (model.hidden_size, model.norm_epsilon, model.residual_scale, result_norm is not None)
+        settings = (
+            self._model.hidden_size,
+            self._epsilon,
+            self._model.residual_scale,
+            result_norm is not None,
+        )
         arguments = (self._x, self._result, result_norm, self._normed, _panel_linear(reader).input_scale)
         self._then(Call(compiled(rows.add_and_norm, *settings), arguments))
 
     def _project(self, index: int, name: str, x: Tensor, y: Tensor) -> None:
-        base = _panel_linear(getattr(self._weights.layers[index], name))
+        base = _panel_linear(self._layers[index].products[name])
         self._then(base.panels.call(x, y, base.bias))
         updates = [(n, each[index][name]) for n, each in enumerate(self._adapters, 1) if name in each[index]]
         for adapter, update in updates:
@@ -110,6 +145,14 @@ class CompiledStep:
     def _beside(self, call: Call, owner: int) -> None:
         self._phases[-1].append(call)
         self._owners.append(owner)
+
+
+def _head_norms(layer: Layer, part: Part) -> Tensor | None:
+    """[query heads + kv heads, head_dim]"""
+    if not layer.mixer.qk_norms:
+        return None
+    query, key = (cast(Tensor, part.rms_norms[norm.role].scale) for norm in layer.mixer.head_norms)
+    return torch.stack([query] * layer.mixer.num_heads + [key] * layer.mixer.num_kv_heads)
 
 
 def _panel_linear(linear: Linear) -> PanelLinear:

@@ -1,197 +1,225 @@
-"""The batched forward pass of any dense family."""
+"""The batched back end: it cuts a call into passes, and runs each over the slots' cache."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shard.backends.base import ForwardSpan, Span
-from shard.backends.cpu import rope
-from shard.backends.cpu.adapters import Run, read_adapter, runs_of
-from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast, soft_cap
-from shard.backends.cpu.cache import BLOCK, SlotCache
-from shard.backends.cpu.linear import Linear, PanelLinear
-from shard.backends.cpu.weights import WeightReader, window
-from shard.checkpoint.spec import ModelSpec
+from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
+from shard.backends.cpu.adapters import read_adapter, runs_of
+from shard.backends.cpu.attention import DecodeAttention, PromptAttention
+from shard.backends.cpu.cache import LayerCache
+from shard.backends.cpu.kernels import BLOCK
+from shard.backends.cpu.linear import PanelLinear
+from shard.backends.cpu.ops import TorchOps
+from shard.backends.cpu.weights import Loader, Part
+from shard.backends.guard import Guard
 from shard.config import ShardConfig
-from shard.lora import LoraAdapter
+from shard.lora.adapter import open_adapters
+from shard.model.architecture import Architecture
+from shard.model.blocks.attention import Attention
+from shard.model.forward import forward, logits
+from shard.model.weights import Projection
 
 # Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
 # malloc hands their pages back after each layer and faults them in again.
 PASS_TOKENS = 512
 STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
 STEP_ROWS = 256  # tokens, drafts included, in one pass of a decode step
+_MAX_DRAFTS = 16  # each draft reads its whole slot, so many more would cost more than they save
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 _Place = tuple[int, int]  # a slot and a position in it
 
 
 class Decoder:
-    def __init__(self, config: ShardConfig, spec: ModelSpec, adapters: Sequence[LoraAdapter] = ()) -> None:
-        self._model = model = rope.architecture_of(spec)
-        self.vocab_size = model.vocab_size
-        reader = WeightReader(config, spec)
-        self.adapter_names = tuple(adapter.name for adapter in adapters)
-        self._adapters = [read_adapter(adapter, reader) for adapter in adapters]
-        self.weights = reader.read()
-        self.cache = SlotCache(config, spec, biased_keys=model.qkv_bias)
-        self._pass_tokens = PASS_TOKENS * 2 // self.weights.row_dtype.itemsize
-        self._windows = [layer.window and window(spec, config) for layer in model.layers]
-        # Queries and keys each take half of the scores' scale as they turn.
-        self._rotations = {
-            table: rope.rotations(spec, config.max_total_tokens, table) * model.query_scale**0.5
-            for table in {layer.rope for layer in model.layers}
-        }
-        self._least_length = torch.tensor(model.norm_epsilon * model.hidden_size).sqrt()
-        self._least_head_length = torch.tensor(model.norm_epsilon * model.head_dim).sqrt()
+    """A ForwardBackend."""
+
+    def __init__(self, config: ShardConfig, model: Architecture) -> None:
+        adapters = open_adapters(config.lora_adapters, model)
+        self.capabilities = replace(
+            Capabilities.of(config, model.vocab_size),
+            appends=True,
+            max_drafts=_MAX_DRAFTS,
+            adapters=tuple(adapter.name for adapter in adapters),
+        )
+        self.model, self._guard = model, Guard(self.capabilities)
+        loader = Loader(config, model)
+        self.row_dtype, self._padded_rows = loader.row_dtype, loader.kind.padded_rows
+        self.adapters = [read_adapter(adapter, loader) for adapter in adapters]
+        # The largest tensors go first, while there is room for their temporary copies.
+        self.embedding, head = loader.embedding_and_head()
+        self.layers, self.ends = loader.layers(), Part({"head": head})
+        if model.head.norm:  # it is not folded, since the head may be the embedding
+            loader.add_norm(self.ends, None, model.head.norm, times=model.head.scale)
+        self.caches = [LayerCache(config, layer.mixer) for layer in model.layers]
+        rotations = functools.cache(functools.partial(_rotations, model, config.max_total_tokens))
+        mixers = (layer.mixer for layer in model.layers)
+        self.rotations = [rotations(each.rope, each.head_dim, each.query_scale) for each in mixers]
         self._compiled_step = None
-        if reader.kind is PanelLinear:
-            from shard.backends.cpu.compiled_step import CompiledStep  # it needs LLVM, as PanelLinear does
+        if loader.kind is PanelLinear:
+            from shard.backends.cpu import compiled_step  # it needs LLVM, as PanelLinear does
 
-            self._compiled_step = CompiledStep(
-                model, self.weights, self._adapters, self.cache, self._rotations, STEP_ROWS
-            )
+            if compiled_step.takes(model):
+                self._compiled_step = compiled_step.CompiledStep(
+                    model, self.layers, self.adapters, self.caches, self.rotations, STEP_ROWS
+                )
 
-    def forward(self, spans: Sequence[ForwardSpan]) -> Tensor:
-        """The wanted rows of logits, for spans that are all steps or all pieces of prompts."""
+    def warmup(self) -> None:
+        self.forward([ForwardSpan(0, 0, [0])])
+        self.forward([ForwardSpan(0, 1, [0], is_step=True)])
+        for slot in range(self.capabilities.slots):
+            self.release(slot)
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[ForwardSpan]) -> Rows:
+        self._guard.forward(spans)
         wanted = [place for span in spans for place in _places(span)[len(span.tokens) - span.wanted :]]
-        adapters = {span.slot: span.adapter for span in spans}
-        if spans[0].is_step:
+        adapters, is_step = {span.slot: span.adapter for span in spans}, spans[0].is_step
+        if is_step:
             singles = [Span(s.slot, s.start + i, [token]) for s in spans for i, token in enumerate(s.tokens)]
             singles.sort(key=lambda span: (adapters[span.slot], span.start))
             passes = [singles[first : first + STEP_ROWS] for first in range(0, len(singles), STEP_ROWS)]
         else:
-            passes = list(_passes(sorted(spans, key=lambda span: span.adapter), self._pass_tokens))
+            size = PASS_TOKENS * 2 // self.row_dtype.itemsize
+            passes = list(_passes(sorted(spans, key=lambda span: span.adapter), size))
         states, is_wanted = [], set(wanted).__contains__
         computed: list[_Place] = []
         for stretches in passes:
             here = [place for stretch in stretches for place in _places(stretch) if is_wanted(place)]
             computed += here
-            if not spans[0].is_step:
-                states.append(self._states(stretches, PromptAttention, here, adapters))
-            elif self._compiled_step is None:
-                states.append(self._states(stretches, DecodeAttention, here, adapters))
-            else:
-                x = self._compiled_step(self._embed(stretches), stretches, adapters)
+            tokens = self.padded([token for span in stretches for token in span.tokens])
+            x = self.embedding[tokens].to(self.row_dtype).mul_(self.model.embedding.scale)
+            if is_step and self._compiled_step:
+                x = self._compiled_step(x, stretches, adapters)
                 states.append(x[[row for row, span in enumerate(stretches) if is_wanted(span[:2])]])
+            else:
+                ops = _SlotOps(self, stretches, is_step, here, adapters)
+                states.append(forward(self.model, ops, x)[: len(here)])
+        if not wanted:
+            return torch.empty(0, self.model.vocab_size).numpy()
         rows = {place: row for row, place in enumerate(computed)}
-        return self._logits(torch.cat(states)[[rows[place] for place in wanted]])
+        picked = torch.cat(states)[self.padded([rows[place] for place in wanted])]
+        head_ops = TorchOps(self.layers, self.ends, self.row_dtype)
+        return logits(self.model.head, head_ops, picked)[: len(wanted)].numpy()
 
-    def prefill(self, spans: Sequence[Span]) -> Tensor:
-        return self.forward([ForwardSpan(*span) for span in spans])
-
-    def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
-        for stretches in _passes([span], self._pass_tokens):
-            every = [place for stretch in stretches for place in _places(stretch)]
-            states = self._states(stretches, PromptAttention, every, {span.slot: 0})
-            yield from map(self._logits, states.split(piece_rows))
-
-    def decode(self, spans: Sequence[Span]) -> Tensor:
-        return self.forward([ForwardSpan(*span, is_step=True) for span in spans])
+    @torch.inference_mode()
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._guard.copy(source, target, length)
+        for cache in self.caches if source != target else ():
+            cache.copy(source, target, length)
 
     def release(self, slot: int) -> None:
         """The slot's next request overwrites whatever it reads."""
+        self._guard.release(slot)
 
-    def _states(
+    def padded(self, indices: Sequence[int]) -> Tensor:
+        return torch.tensor([*indices, *[0] * (self._padded_rows(len(indices)) - len(indices))])
+
+
+class _HeadRows:
+    """Where a pass keeps the queries, keys and values of the layers that have these sizes, in float32."""
+
+    def __init__(self, rows: int, block: Attention, dtype: torch.dtype) -> None:
+        widths = [matrix.split.features for matrix in block.qkv.matrices]
+        self.exact = torch.empty(rows, sum(widths))
+        self.parts = self.exact.split_with_sizes(widths, 1)
+        turning = self.exact.view(rows, -1, block.head_dim)[:, : -block.num_kv_heads]
+        self.pairs = torch.view_as_complex(turning.unflatten(2, (-1, 2)))
+        self.rounded = self.exact.to(dtype)  # as attention takes them
+        self.attention: dict[tuple[int | None, float | None], PromptAttention | DecodeAttention] = {}
+
+    def hold(self, *values: Tensor) -> None:
+        for part, value in zip(self.parts, values, strict=False):
+            if value is not part:
+                part.copy_(value)
+
+
+class _SlotOps(TorchOps):
+    """One pass, which writes its spans into the cache. Only the rows at `wanted` come out, and padding."""
+
+    def __init__(
         self,
-        spans: Sequence[Span],
-        attention: type[PromptAttention | DecodeAttention],
+        decoder: Decoder,
+        spans: list[Span],
+        is_step: bool,
         wanted: list[_Place],
         adapters: dict[int, int],
-    ) -> Tensor:
-        """Write the spans into the cache, and return the last layer's output at the wanted places.
-
-        `adapters` gives the adapter of each slot.
-        """
-        model, layers = self._model, self.weights.layers
+    ) -> None:
         rows = {place: row for row, place in enumerate(place for span in spans for place in _places(span))}
-        x, runs = self._embed(spans), runs_of(adapters[slot] for slot, _ in rows)
-        positions = self._padded([position for _, position in rows])
-        rotations = {table: turns[positions, None] for table, turns in self._rotations.items()}
+        runs = runs_of(adapters[slot] for slot, _ in rows)
+        super().__init__(decoder.layers, decoder.ends, decoder.row_dtype, decoder.adapters, runs)
+        self._decoder, self._spans, self._is_step = decoder, spans, is_step
+        self._positions = decoder.padded([position for _, position in rows])
+        self._wanted = decoder.padded([rows[place] for place in wanted] or [0])
+        self._wanted_runs = runs_of(adapters[slot] for slot, _ in wanted)
+        self._is_stream_wider = False
+        self._turns: dict[Tensor, Tensor] = {}
+        self._head_rows: dict[tuple[object, ...], _HeadRows] = {}
 
-        exact_qkv = torch.empty(len(x), (model.num_heads + 2 * model.num_kv_heads) * model.head_dim)
-        qkv_dtype = self.cache.keys.dtype
-        if attention is PromptAttention:  # its products are no faster in 16 bits than the layers' are
-            qkv_dtype = torch.promote_types(qkv_dtype, x.dtype)
-        qkv = exact_qkv.to(qkv_dtype)
-        queries_and_keys = exact_qkv.view(len(x), -1, model.head_dim)[:, : -model.num_kv_heads]
-        pairs = torch.view_as_complex(queries_and_keys.unflatten(2, (-1, 2)))
-        heads = qkv.view(len(x), -1, model.head_dim)
-        attend = {
-            size: attention(self.cache, spans, heads, size, model.score_cap) for size in {*self._windows}
-        }
-        activation = _ACTIVATIONS[model.activation]
+    def enter(self, layer: int | None) -> None:
+        super().enter(layer)
+        if layer is None:
+            return
+        self._mixer = mixer = self._decoder.model.layers[layer].mixer
+        self._cache = self._decoder.caches[layer]
+        if (
+            key := (mixer.num_heads, mixer.num_kv_heads, mixer.head_dim, mixer.qkv_bias)
+        ) not in self._head_rows:
+            dtype = self._cache.keys.dtype
+            if not self._is_step:  # its products are no faster in 16 bits than the layers' are
+                dtype = torch.promote_types(dtype, self._row_dtype)
+            self._head_rows[key] = _HeadRows(len(self._positions), mixer, dtype)
+        self._heads = self._head_rows[key]
 
-        for index, layer in enumerate(layers):
-            exact_qkv.copy_(self._project(index, "qkv", _unit(x, self._least_length), runs))
-            if layer.head_norms is not None:
-                torch.mul(
-                    _unit(queries_and_keys, self._least_head_length), layer.head_norms, out=queries_and_keys
-                )
-            pairs.mul_(rotations[model.layers[index].rope])
-            if qkv is not exact_qkv:
-                qkv.copy_(exact_qkv)
-            attended = cast(attend[self._windows[index]](index), x.dtype)
-            if layer is layers[-1]:  # past here, other rows have no effect
-                if not wanted:
-                    break
-                kept = self._padded([rows[place] for place in wanted])
-                x, attended = x[kept], attended[kept]
-                runs = runs_of(adapters[slot] for slot, _ in wanted)
-            x = self._add(x, index, "output", attended, layer.output_norm, runs)
-            gate, up = self._project(index, "gate_up", _unit(x, self._least_length), runs).chunk(2, dim=1)
-            x = self._add(x, index, "down", activation(gate).mul_(up), layer.down_norm, runs)
-        return x[: len(wanted)]
+    def project(self, x: Any, projection: Projection) -> Sequence[Any]:
+        if projection is not self._mixer.qkv:
+            return super().project(x, projection)
+        self._heads.exact.copy_(self._multiply(projection, x))
+        return self._heads.parts
 
-    def _embed(self, spans: Sequence[Span]) -> Tensor:
-        tokens = self._padded([token for span in spans for token in span.tokens])
-        return self.weights.embedding[tokens].to(self.weights.row_dtype).mul_(self._model.embedding_scale)
+    def rotate(self, queries: Tensor, keys: Tensor, block: Attention) -> tuple[Tensor, Tensor]:
+        """Each also takes half of the scores' scale."""
+        table, heads = self._decoder.rotations[self._index], self._heads
+        if table not in self._turns:
+            self._turns[table] = table[self._positions, None]
+        heads.hold(queries, keys)
+        heads.pairs.mul_(self._turns[table])
+        return heads.parts[0], heads.parts[1]
 
-    def _project(
-        self, index: int, name: str, x: Tensor, runs: list[Run], plus: Tensor | None = None
-    ) -> Tensor:
-        """One of a layer's projections, with each run of rows under its adapter."""
-        projection: Linear = getattr(self.weights.layers[index], name)
-        y = projection.apply(x) if plus is None else projection.plus(x, plus)
-        for adapter, rows in runs:
-            if update := self._adapters[adapter - 1][index].get(name):
-                update.add(x[rows], y[rows])
-        return y
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, block: Attention) -> Tensor:
+        heads, key = self._heads, (self._cache.window, block.score_cap)
+        if block.rope is None:  # for the scale alone
+            queries, keys = self.rotate(queries, keys, block)
+        heads.hold(queries, keys, values)
+        if heads.rounded is not heads.exact:
+            heads.rounded.copy_(heads.exact)
+        if key not in heads.attention:
+            kind = DecodeAttention if self._is_step else PromptAttention
+            by_head = heads.rounded.view(len(queries), -1, block.head_dim)
+            heads.attention[key] = kind(self._cache, self._spans, by_head, *key)
+        attended = heads.attention[key](self._cache)
+        if self._index < len(self._layers) - 1:
+            return attended
+        self._runs, self._is_stream_wider = self._wanted_runs, True  # past here, other rows have no effect
+        return attended[self._wanted]
 
-    def _add(
-        self, x: Tensor, index: int, name: str, inputs: Tensor, norm: Tensor | None, runs: list[Run]
-    ) -> Tensor:
-        """The residual stream `x` after a block that ends in this projection."""
-        if norm is None and self._model.residual_scale == 1:
-            return self._project(index, name, inputs, runs, plus=x)
-        result = self._project(index, name, inputs, runs)
-        if norm is not None:
-            result = _unit(cast(result, torch.float32), self._least_length).mul_(norm)
-        return x.add_(result, alpha=self._model.residual_scale)
-
-    def _logits(self, states: Tensor) -> Tensor:
-        if not len(states):
-            return torch.empty(0, self.vocab_size)
-        padded = states[self._padded(range(len(states)))].float()
-        normed = _unit(padded, self._least_length) * self.weights.final_scale
-        logits = self.weights.head.apply(normed.to(states.dtype))[: len(states)]
-        return soft_cap(logits.float(), self._model.logit_cap)
-
-    def _padded(self, indices: Sequence[int]) -> Tensor:
-        rows = self.weights.layers[0].qkv.padded_rows(len(indices))
-        return torch.tensor([*indices, *[0] * (rows - len(indices))])
+    def add(self, stream: Tensor, output: Any, scale: float) -> Tensor:
+        if self._is_stream_wider:
+            stream, self._is_stream_wider = stream[self._wanted], False
+        return super().add(stream, output, scale)
 
 
-def _unit(x: Tensor, least_length: Tensor) -> Tensor:
-    """Scale the last axis to a length of 1. `least_length` stands for an RMS norm's epsilon."""
-    exact = cast(x, torch.float32)
-    length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).hypot_(least_length)
-    return cast(exact / length, x.dtype)
+def _rotations(model: Architecture, positions: int, rope: int | None, head_dim: int, scale: float) -> Tensor:
+    """[positions, head_dim / 2], complex: what multiplies each pair of a head's dimensions."""
+    if rope is None:
+        return torch.ones(positions, head_dim // 2, dtype=torch.complex64) * scale**0.5
+    cos, sin = map(torch.from_numpy, model.ropes[rope].cos_sin(range(positions)))
+    still = (0, head_dim // 2 - cos.shape[1])
+    return torch.complex(functional.pad(cos, still, value=1.0), functional.pad(sin, still)) * scale**0.5
 
 
 def _places(span: Span | ForwardSpan) -> list[_Place]:

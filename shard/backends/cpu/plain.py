@@ -12,8 +12,9 @@ import transformers
 from loguru import logger
 from torch import Tensor
 
-from shard.backends.base import Span
+from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
 from shard.backends.cpu.widening import InFloat32
+from shard.backends.guard import Guard, check_prompts
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
@@ -23,6 +24,7 @@ from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version
 _PROBE = (11, 23, 37, 41, 53)
+_SCORE_PIECE_BYTES = 8 << 20
 _ROUNDING = 1e-3  # in float32, as a share of the logits' spread
 _IN_A_LAYER = re.compile(r"(?P<stack>.+?)\.(?P<number>\d+)\..+\.(weight|bias)")
 _NO_PART_IN_TEXT = re.compile(r"\.(attn|attention)\.bias$|cross_?att|encoder_attn")  # a mask, or an encoder's
@@ -35,7 +37,9 @@ class _History:
     cache: object = None  # covers all the tokens, if there is one
 
 
-class PlainModel:
+class PlainBackend:
+    """A Backend."""
+
     def __init__(self, config: ShardConfig, spec: ModelSpec) -> None:
         _check_positions(config, spec)
         self._model = _from_pretrained(config, spec)
@@ -48,23 +52,39 @@ class PlainModel:
         ]
         self._passes_positions = False
         with torch.inference_mode():
-            self.vocab_size = self._call([0], 0).logits.shape[-1]
-            probe = [token % self.vocab_size for token in _PROBE]
+            self.capabilities = Capabilities.of(config, self._call([0], 0).logits.shape[-1])
+            self._guard = Guard(self.capabilities)
+            probe = [token % self.capabilities.vocab_size for token in _PROBE]
             self._choose_positions(probe)
             if fault := self._cache_fault(probe):
                 logger.warning(f"Every step will recompute its whole sequence, which is slow: {fault}")
                 self._cache_argument = None
 
-    def prefill(self, spans: Sequence[Span]) -> Tensor:
-        return self.decode(spans)
+    def warmup(self) -> None:
+        self.prefill([Span(0, 0, [0])])
+        self.decode([Span(0, 1, [0])])
+        for slot in range(self.capabilities.slots):
+            self.release(slot)
 
-    def decode(self, spans: Sequence[Span]) -> Tensor:
-        with self._head_input(lambda states: states[:, -1:]):
-            return torch.stack([self._write(span)[-1] for span in spans])
+    def prefill(self, spans: Sequence[Span]) -> Rows:
+        check_prompts(spans, self.capabilities)
+        self._guard.forward([ForwardSpan(*span) for span in spans])
+        return self._last_logits(spans).float().numpy()
 
-    def score(self, span: Span, piece_rows: int) -> Iterator[Tensor]:
+    def decode(self, spans: Sequence[Span]) -> Rows:
+        for slot, _, tokens in spans:
+            if len(tokens) != 1:
+                raise ValueError(f"a decode writes one token into slot {slot}, not {len(tokens)}")
+        self._guard.forward([ForwardSpan(*span) for span in spans])
+        return self._last_logits(spans).float().numpy()
+
+    @torch.inference_mode()
+    def score(self, span: Span) -> Iterator[Rows]:
         """The body runs once. Then each piece of its output replaces that of a one-token call, so that
         whatever the model does after its head (a scale, a cap) is done too."""
+        check_prompts([span], self.capabilities)
+        self._guard.forward([ForwardSpan(*span)])
+        piece_rows = max(16, _SCORE_PIECE_BYTES // (4 * self.capabilities.vocab_size) // 16 * 16)
         seen = []
 
         def keep(states: Tensor) -> Tensor:
@@ -74,13 +94,19 @@ class PlainModel:
         with self._head_input(keep):
             logits = self._write(span)
         if len(logits) == len(span.tokens):  # one token, or a model that does not call its head as a module
-            yield from logits.split(piece_rows)
+            yield from (piece.float().numpy() for piece in logits.split(piece_rows))
             return
         for piece in seen[0].split(piece_rows, dim=1):
-            yield self._logits_of(piece)
+            yield self._logits_of(piece).float().numpy()
 
     def release(self, slot: int) -> None:
+        self._guard.release(slot)
         self._histories.pop(slot, None)
+
+    @torch.inference_mode()
+    def _last_logits(self, spans: Sequence[Span]) -> Tensor:
+        with self._head_input(lambda states: states[:, -1:]):
+            return torch.stack([self._write(span)[-1] for span in spans])
 
     def _write(self, span: Span) -> Tensor:
         history = self._histories.get(span.slot) or _History([])
@@ -139,7 +165,7 @@ class PlainModel:
                 return "the model returns no cache"
             # In 16 bits, rounding moves the logits as far as a faulty cache does.
             with InFloat32():
-                expected = self.prefill([Span(0, 0, tokens)])
+                expected = self._last_logits([Span(0, 0, tokens)])
                 gaps = [self._continue(tokens, start) - expected for start in (1, len(tokens) - 2)]
         except Exception as error:  # the model's code may raise anything
             return f"the model's cache fails with {error!r}"
@@ -152,9 +178,9 @@ class PlainModel:
 
     def _continue(self, tokens: list[int], start: int) -> Tensor:
         """The last logits, where the tokens from `start` on come one at a time."""
-        logits = self.prefill([Span(0, 0, tokens[:start])])
+        logits = self._last_logits([Span(0, 0, tokens[:start])])
         for position in range(start, len(tokens)):
-            logits = self.decode([Span(0, position, [tokens[position]])])
+            logits = self._last_logits([Span(0, position, [tokens[position]])])
         return logits
 
 

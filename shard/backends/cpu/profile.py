@@ -1,11 +1,13 @@
 """What the CPU back end serves, and what that costs, from a config alone and without torch."""
 
-from shard.backends.cpu.support import check_takes_adapters, unsupported_feature
 from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile, slot_bytes
-from shard.checkpoint.architecture import check_loadable
+from shard.checkpoint.architecture import check_loadable, has_own_code
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import exact_parameter_count
+from shard.checkpoint.tensors import parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
+from shard.files import some
+from shard.model.blocks.experts import Experts
+from shard.types import SetupError
 
 
 class CpuProfile:
@@ -21,11 +23,37 @@ class CpuProfile:
         return GraphPlan()
 
     def memory(self, spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
-        count = exact_parameter_count(spec)
+        count = parameter_count(spec)
         if not count:
             return None
         weights = count * DTYPE_BYTES[config.dtype]
-        return MemoryNeeds(weights, slot_bytes(spec, config, spec.num_kv_heads), host=weights)
+        features = sum(state.heads.features for state in spec.outline.states().values())
+        return MemoryNeeds(weights, slot_bytes(config, features), host=weights)
 
 
 PROFILE: Profile = CpuProfile()
+
+
+def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:
+    """What would keep the batched decoder from matching transformers on this model, if anything."""
+    model = spec.architecture
+    if model is None or model.has(Experts):
+        return f"the {spec.model_type} family"
+    if config.trust_remote_code and has_own_code(spec):
+        return "the model's own code"
+    if spec.raw.get("quantization_config"):
+        return "quantised weights"
+    if model.unimplemented:
+        return " and ".join(model.unimplemented)
+    if model.max_length and config.max_total_tokens > model.max_length:
+        return f"{model.ropes[0].kind} RoPE past {model.max_length} tokens, which --max-total-tokens allows"
+    return None
+
+
+def check_takes_adapters(spec: ModelSpec, config: ShardConfig) -> None:
+    if config.lora_adapters and (feature := unsupported_feature(spec, config)):
+        raise SetupError(
+            f"The adapters {some([name for name, _ in config.lora_adapters])} cannot be served: only the "
+            f"batched decoder applies adapters per request, and it lacks {feature}",
+            "leave out --lora-adapters, and pass one adapter as --model-id to merge it into its base.",
+        )

@@ -47,7 +47,7 @@ def test_a_sharded_checkpoint(tiny_model, tmp_path):
 def test_a_tied_embedding_is_held_once_however_it_was_saved(tiny_model, tmp_path, edit):
     original = tiny_model(tie_word_embeddings=True)
     backend = cpu_backend(rewrite(edited_model(original, tmp_path), edit))
-    assert backend.model.weights.head.weight is backend.model.weights.embedding
+    assert backend.ends.products["head"].weight is backend.embedding
     assert_serves(backend, original)
 
 

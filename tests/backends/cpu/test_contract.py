@@ -3,7 +3,7 @@ import torch
 
 from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu.decoder import Decoder
-from shard.backends.cpu.plain import PlainModel
+from shard.backends.cpu.plain import PlainBackend
 from tests.backends.contract import BackendContract, ForwardContract
 from tests.support.cpu import cpu_backend, stored_as
 
@@ -12,8 +12,8 @@ MODELS = {
     "llama-16-bit": (Decoder, "llama", {"tie_word_embeddings": True}),
     "mistral-window": (Decoder, "mistral", {"sliding_window": 10}),
     "qwen2-tied": (Decoder, "qwen2", {"tie_word_embeddings": True}),
-    "gpt2": (PlainModel, "gpt2", {}),
-    "mixtral-window": (PlainModel, "mixtral", {"sliding_window": 10}),
+    "gpt2": (PlainBackend, "gpt2", {}),
+    "mixtral-window": (PlainBackend, "mixtral", {"sliding_window": 10}),
 }
 
 
@@ -32,7 +32,7 @@ def model_dir(model, tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def backend(model, model_dir):
     backend = cpu_backend(model_dir)
-    assert isinstance(backend.model, MODELS[model][0])
+    assert isinstance(backend, MODELS[model][0])
     return backend
 
 
@@ -40,20 +40,28 @@ class TestCpu(BackendContract):
     @pytest.mark.parametrize(
         ("call", "span", "message"),
         [
-            ("prefill", Span(1, 2, [5]), "starts at 2"),
             ("prefill", Span(1, 0, [5, 10**6]), "outside the vocabulary"),
             ("decode", Span(1, 6, [-1]), "outside the vocabulary"),
-            ("decode", Span(1, 6, [5, 5]), "one token"),
-            ("decode", Span(1, 7, [5]), "past the 6 tokens"),
-            ("decode", Span(2, 1, [5]), "past the 0 tokens"),
+            ("decode", Span(1, 7, [5]), "holds 6 tokens, not 7"),
+            ("decode", Span(2, 1, [5]), "holds 0 tokens, not 1"),
         ],
     )
     def test_spans_that_would_read_garbage_are_refused(self, driver, call, span, message):
         driver.prefill({0: 4, 1: 6})
         with pytest.raises(ValueError, match=message):
-            getattr(driver.backend, call)([Span(0, 0, [9]), span])
+            getattr(driver.whole, call)([Span(0, 0, [9]), span])
         driver.decode(0, 1)
         driver.verify()
+
+
+@pytest.mark.parametrize("model", ["gpt2"], indirect=True)
+def test_transformers_takes_only_whole_prompts_and_single_tokens(backend):
+    backend.prefill([Span(1, 0, [5] * 6)])
+    with pytest.raises(ValueError, match="from position 0, not from 2"):
+        backend.prefill([Span(1, 2, [5])])
+    with pytest.raises(ValueError, match="one token"):
+        backend.decode([Span(1, 6, [5, 5])])
+    backend.release(1)
 
 
 @pytest.mark.parametrize("model", ["llama-16-bit", "mistral-window"], indirect=True)

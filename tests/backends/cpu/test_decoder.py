@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shard.backends import whole_prompts
 from shard.backends.base import ForwardSpan, Span
-from shard.backends.cpu import backend as cpu_backend_module
-from shard.backends.cpu import weights
+from shard.backends.cpu import plain, weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
 from shard.backends.cpu.linear import Linear
-from shard.backends.cpu.support import unsupported_feature
+from shard.backends.cpu.profile import unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.backends.contract import Driver, run_random_forwards, run_random_schedule
@@ -46,7 +46,7 @@ ROPES = {
 
 def batched(model_dir, **fields):
     backend = cpu_backend(model_dir, **fields)
-    assert isinstance(backend.model, Decoder)
+    assert isinstance(backend, Decoder)
     return Driver(backend, model_dir)
 
 
@@ -71,7 +71,7 @@ def test_pieces_start_and_end_anywhere_in_a_long_slot(name):
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_a_token_that_overflows_does_not_spoil_the_prefix_before_it(name, is_step):
     driver = batched(featured_model(name))
-    driver.backend.model.weights.embedding[0] = torch.inf
+    driver.backend.embedding[0] = torch.inf
     driver.tokens = lambda count: [driver.random.randrange(1, VOCAB_SIZE) for _ in range(count)]
     driver.forward(driver.piece(0, 3))
     sound = driver.tokens(7)
@@ -113,8 +113,9 @@ def test_more_slots_than_a_padded_batch(tiny_model):
 @pytest.mark.parametrize("window", [None, 10])
 def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window):
     driver = batched(tiny_model("mistral", sliding_window=window))
-    driver.backend.model.cache.keys.fill_(poison)
-    driver.backend.model.cache.values.fill_(poison)
+    for cache in driver.backend.caches:
+        cache.keys.fill_(poison)
+        cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})
     driver.decode(1, 2, 3, steps=4)
     driver.verify()
@@ -123,11 +124,11 @@ def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window)
 def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
     driver = batched(tiny_model())
     backend = driver.backend
-    backend.model.weights.embedding[0] = torch.inf  # padding rows are made of this token too
+    backend.embedding[0] = torch.inf  # padding rows are made of this token too
     healthy = driver.oracle.logits([5, 6, 7, 8])
-    broken, neighbour = backend.prefill([Span(0, 0, [0] * 32), Span(1, 0, [5, 6, 7])])
+    broken, neighbour = driver.whole.prefill([Span(0, 0, [0] * 32), Span(1, 0, [5, 6, 7])])
     np.testing.assert_allclose(neighbour, healthy[2], atol=5e-4)
-    still_broken, neighbour = backend.decode([Span(0, 32, [9]), Span(1, 3, [8])])
+    still_broken, neighbour = driver.whole.decode([Span(0, 32, [9]), Span(1, 3, [8])])
     np.testing.assert_allclose(neighbour, healthy[3], atol=5e-4)
     assert np.isnan([broken, still_broken]).all()
     backend.release(0)
@@ -185,20 +186,21 @@ def test_scores_lifted_by_large_biases_keep_their_differences(tiny_model, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_score_computes_its_logits_a_piece_at_a_time(tiny_model, monkeypatch, family):
-    monkeypatch.setattr(cpu_backend_module, "_SCORE_PIECE_BYTES", 16 * 4 * VOCAB_SIZE)
-    backend = cpu_backend(tiny_model(family), max_input_tokens=40)
+def test_a_prompt_s_logits_are_computed_a_piece_at_a_time(tiny_model, monkeypatch, family):
+    monkeypatch.setattr(plain, "_SCORE_PIECE_BYTES", 16 * 4 * VOCAB_SIZE)
+    monkeypatch.setattr(whole_prompts, "SCORED_ROWS", 16)
+    backend = whole_prompts.forwarding(cpu_backend(tiny_model(family), max_input_tokens=40))
     tokens = list(range(40))
     with torch.profiler.profile(record_shapes=True) as profile:
-        pieces = list(backend.score(Span(0, 0, tokens)))
-    assert [len(piece) for piece in pieces] == [16, 16, 8]
+        rows = list(whole_prompts.scored_rows(backend, ForwardSpan(0, 0, tokens)))
+
     shapes = [
         shape for event in profile.events() for shape in event.input_shapes if shape[-1:] == [VOCAB_SIZE]
     ]
     assert (
         {16} <= {shape[-2] for shape in shapes if len(shape) > 1} <= {1, 8, 16, 48}
     )  # 48 is the head itself
-    np.testing.assert_allclose(np.concatenate(pieces), oracle(tiny_model(family)).logits(tokens), atol=5e-4)
+    np.testing.assert_allclose(rows, oracle(tiny_model(family)).logits(tokens), atol=5e-4)
 
 
 @pytest.mark.parametrize(

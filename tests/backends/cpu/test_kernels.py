@@ -34,7 +34,7 @@ def compiled_driver(model_dir, scratch, **fields):
     """A checkpoint in 16 bits gets the kernels even in float32, where the oracle can be matched closely."""
     folder = stored_as(torch.bfloat16, model_dir, scratch)
     backend = cpu_backend(folder, **fields)
-    assert isinstance(backend.model.weights.head, PanelLinear)
+    assert isinstance(backend.ends.products["head"], PanelLinear) and backend._compiled_step
     return Driver(backend, folder)
 
 
@@ -126,8 +126,9 @@ def test_a_step_s_logits_do_not_depend_on_its_company_or_the_threads(tmp_path, t
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nothing_left_in_the_cache_reaches_a_request(tmp_path, poison):
     driver = compiled_driver(featured_model("mistral"), tmp_path)
-    driver.backend.model.cache.keys.fill_(poison)
-    driver.backend.model.cache.values.fill_(poison)
+    for cache in driver.backend.caches:
+        cache.keys.fill_(poison)
+        cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})
     driver.decode(1, 2, 3, steps=4)
     driver.verify()

@@ -51,7 +51,7 @@ def test_broken_private_operators_are_replaced(tiny_model, tmp_path, monkeypatch
         monkeypatch.setattr(kind, *FAULTS[reason])
     folder = stored_as(torch.bfloat16, tiny_model(attention_bias=True, mlp_bias=True), tmp_path)
     backend = cpu_backend(folder)
-    assert type(backend.model.weights.layers[0].down) is used
+    assert type(backend.layers[0].products["down"]) is used
     assert any(reason in message for message in logs)
     run_random_schedule(Driver(backend, folder), seed=5, steps=20)
 

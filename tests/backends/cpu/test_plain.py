@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from shard.backends.base import Span
-from shard.backends.cpu.plain import PlainModel
+from shard.backends.cpu.plain import PlainBackend
 from shard.types import SetupError
 from tests.backends.contract import Driver, run_random_schedule
 from tests.support.cpu import cpu_backend, edited_model, rewrite
@@ -45,7 +45,7 @@ class Doubled(LlamaForCausalLM):
 
 def plain(model_dir, **fields):
     backend = cpu_backend(model_dir, **fields)
-    assert isinstance(backend.model, PlainModel)
+    assert isinstance(backend, PlainBackend)
     return Driver(backend, model_dir)
 
 

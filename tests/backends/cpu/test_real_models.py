@@ -3,6 +3,7 @@ import torch
 from tokenizers import Tokenizer
 
 from shard.backends.base import Span
+from tests.support.backends import five_methods
 from tests.support.cpu import cpu_backend
 from tests.support.models import GPT2, SMOLLM2, oracle, real_model
 
@@ -34,9 +35,9 @@ def generate_staggered(backend, folder):
             backend.release(slot)
             running[slot] = (tokenizer.encode(PROMPTS[prompt]).ids, [])
             requests.append(running[slot])
-            accept([slot], backend.prefill([Span(slot, 0, list(running[slot][0]))]))
+            accept([slot], five_methods(backend).prefill([Span(slot, 0, list(running[slot][0]))]))
         spans = [Span(slot, len(tokens) - 1, tokens[-1:]) for slot, (tokens, _) in running.items()]
-        accept(running, backend.decode(spans))
+        accept(running, five_methods(backend).decode(spans))
     return [(tokens, torch.stack(rows)) for tokens, rows in requests]
 
 

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from tests.support.backends import AppendingBackend, FakeBackend, endless_logits, hashed_logits
+from tests.support.backends import AppendingBackend, endless_logits, hashed_logits
 from tests.support.fronts import running_front
 from tests.support.models import BOS, END_OF_TURN, EOS, UNK
-from tests.support.shards import running_shard, scripted_shard
+from tests.support.shards import CHUNKED, running_shard, scripted_shard
 
-ROOMY = {"max_input_tokens": 768, "max_total_tokens": 1536}
+ROOMY = {"max_input_tokens": 768, "max_total_tokens": 1536, **CHUNKED}
 
 
-class GatedBackend(FakeBackend):
+class GatedBackend(AppendingBackend):
     """Never ends a text by itself. Each forward takes a turn, and none is given once `hold` is called."""
 
     def __init__(self, config):
@@ -38,11 +38,11 @@ class GatedBackend(FakeBackend):
         logits[[UNK, BOS, EOS, END_OF_TURN]] = -30
         return logits * np.nan if self.poison in tokens else logits
 
-    def _write(self, name, spans):
+    def forward(self, spans):
         with self._gate:
             assert self._gate.wait_for(lambda: self.waiting.set() or self._turns, timeout=60)
             self._turns -= 1
-        return super()._write(name, spans)
+        return super().forward(spans)
 
 
 @pytest.fixture
@@ -82,11 +82,11 @@ def gated_front(tiny_model, gated_shard):
 
 @pytest.fixture
 def reusing_front(tiny_model):
-    """`reusing_front(shard_config, **http_config)`: as `gated_front`, with prefix reuse and chunks."""
+    """`reusing_front(shard_config, **http_config)`: as `gated_front`, with no gate."""
     with ExitStack() as stack:
 
         def start(shard=None, **config):
-            backends, fields = [], {**ROOMY, "prefill_chunk_tokens": 16, **(shard or {})}
+            backends, fields = [], {**ROOMY, **(shard or {})}
 
             def load(config):
                 adapters = tuple(name for name, _ in config.lora_adapters)

@@ -20,7 +20,7 @@ from tests.support.http_cases import (
     generate,
 )
 from tests.support.servers import ROOT
-from tests.support.shards import make_engine, scripted, serving_engine
+from tests.support.shards import CHUNKED, make_engine, scripted, serving_engine
 
 KEY = "Sesame"
 SHAPE = {"max_batch_size": 4, "max_input_tokens": 1000, "max_total_tokens": 2048}
@@ -64,7 +64,7 @@ class Side:
 
 @contextmanager
 def side(model_dir, start):
-    engine, _ = make_engine(model_dir, scripted(model_dir, script), **SHAPE)
+    engine, _ = make_engine(model_dir, scripted(model_dir, script), **SHAPE, **CHUNKED)
     received, prefill = [], engine.prefill
 
     def recording_prefill(batch_id, requests, *rest, **options):

@@ -9,7 +9,7 @@ from tests.support.http_cases import CASES, generate
 from tests.support.http_shapes import matches, without_additions
 from tests.support.peers import ROUTER_V3, peer
 from tests.support.servers import serving
-from tests.support.shards import running_shard
+from tests.support.shards import CHUNKED, running_shard
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,7 @@ OWN_VALUES = {"created", "model", "system_fingerprint", "owned_by"}
 
 @pytest.fixture(scope="module")
 def front(tiny_model):
-    shard = running_shard(tiny_model(), max_input_tokens=64, max_total_tokens=128)
+    shard = running_shard(tiny_model(), max_input_tokens=64, max_total_tokens=128, **CHUNKED)
     with shard as socket_path, running_front(socket_path, tiny_model()) as client:
         yield client
 

@@ -9,8 +9,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from launcher.front.__main__ import CONFIG_VARIABLE
-from launcher.http_config import HttpConfig
+from launcher.http_config import CONFIG_VARIABLE, HttpConfig
 from shard.logs import parse_line
 from tests.support.fronts import connect, events, http_client, metric, request_bytes
 from tests.support.http_cases import CHATS, chat, generate

@@ -11,12 +11,15 @@ from shard.wire.client import ShardClient
 from tests.support.fronts import MODEL_ID, answer_of, events, running_front
 from tests.support.http_cases import CHATS, CITY, COMPLETIONS, PROMPT, chat, complete, generate
 from tests.support.models import EOS
-from tests.support.shards import make_engine, running_shard, scripted, serving_engine
+from tests.support.shards import CHUNKED, make_engine, running_shard, scripted, serving_engine
 
 
 @pytest.fixture(scope="module")
 def front(tiny_model):
-    with running_shard(tiny_model()) as socket_path, running_front(socket_path, tiny_model()) as client:
+    with (
+        running_shard(tiny_model(), **CHUNKED) as socket_path,
+        running_front(socket_path, tiny_model()) as client,
+    ):
         yield client
 
 
@@ -28,7 +31,7 @@ def vocabulary(tiny_model):
 @pytest.fixture
 def recorded(tiny_model):
     """A shard's socket, and the requests that it has been sent."""
-    engine, _ = make_engine(tiny_model(), scripted(tiny_model(), "qq"))
+    engine, _ = make_engine(tiny_model(), scripted(tiny_model(), "qq"), **CHUNKED)
     received, prefill = [], engine.prefill
 
     def recording_prefill(batch_id, requests, *rest):

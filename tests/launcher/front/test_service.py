@@ -49,7 +49,7 @@ def test_a_request_abandoned_in_the_queue_never_runs(gated_front, path):
         wait_until(lambda: metric(client, "tgi_queue_size") == 0)
         backend.allow()
         assert client.post("/generate", json=generate()).status_code == 200
-    assert [name for name, _ in backend.calls].count("prefill") == 2
+    assert [name for name, _ in backend.calls].count("prompts") == 2
 
 
 def test_a_full_queue_is_429_while_ping_answers_during_the_prefill(gated_front):
@@ -97,7 +97,7 @@ def test_an_output_past_1024_tokens_is_one_request_of_the_length_asked(gated_fro
     client, backend = gated_front()
     reply = client.post("/generate", json=generate(max_new_tokens=1100))
     assert reply.headers["x-generated-tokens"] == "1100"
-    assert [name for name, _ in backend.calls].count("prefill") == 1
+    assert [name for name, _ in backend.calls].count("prompts") == 1
 
 
 def test_best_of_returns_the_likeliest_of_different_samples(gated_front):

@@ -11,12 +11,15 @@ from shard.text import Vocabulary
 from shard.types import Generation, Token
 from tests.support.fronts import answer_of, running_front
 from tests.support.http_cases import CHATS, CITY, COMPLETIONS, LETTERS, PROMPT, chat, complete
-from tests.support.shards import running_shard
+from tests.support.shards import CHUNKED, running_shard
 
 
 @pytest.fixture(scope="module")
 def front(tiny_model):
-    with running_shard(tiny_model()) as socket_path, running_front(socket_path, tiny_model()) as client:
+    with (
+        running_shard(tiny_model(), **CHUNKED) as socket_path,
+        running_front(socket_path, tiny_model()) as client,
+    ):
         yield client
 
 

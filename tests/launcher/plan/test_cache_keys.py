@@ -86,7 +86,8 @@ def test_a_reinstall_elsewhere_with_changes_to_serving_alone_makes_nothing_again
         ("launcher.plan.model_folder", "shard/jobs/convert_tokenizer.py"),
         ("shard.jobs.compile", "shard/backends/neuron/library/model.py"),
         ("shard.jobs.compile", "shard/emulator/compiler.py"),
-        ("shard.answering.compile", "shard/answering/graphs.py"),
+        ("shard.jobs.compile", "shard/backends/neuron/native/encoder.py"),
+        ("shard.jobs.compile", "shard/model/blocks/mlp.py"),
     ],
 )
 def test_jobs_and_late_imports_count_as_code(start, reached):
@@ -94,13 +95,11 @@ def test_jobs_and_late_imports_count_as_code(start, reached):
 
 
 def test_every_module_of_ours_that_python_loads_for_a_job_counts():
-    script = "import sys, shard.answering.compile, shard.jobs.name_graphs\n"
+    script = "import sys, shard.jobs.compile, shard.jobs.name_graphs\n"
     script += "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('shard')), sep='\\n')"
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
     )
-    counted = {
-        str(ROOT / name) for name in reached_from(["shard.answering.compile", "shard.jobs.name_graphs"])
-    }
+    counted = {str(ROOT / name) for name in reached_from(["shard.jobs.compile", "shard.jobs.name_graphs"])}
 
     assert set(done.stdout.splitlines()) <= counted

@@ -133,7 +133,7 @@ def test_a_killed_compiler_is_explained_and_leaves_no_entry(victim, inf2, tiny_m
     ("host", "limit", "expected"), [(16, None, 1), (64, None, 6), (768, None, 32), (768, 32, 2)]
 )
 def test_workers_are_bounded_by_memory_and_the_cgroup(host, limit, expected, inf2, tmp_path, monkeypatch):
-    monkeypatch.setattr("launcher.preflight.host.thread_count", lambda _: 32)
+    monkeypatch.setattr("launcher.plan.host.thread_count", lambda _: 32)
     inf2.set_memory(host)
     inf2.write("sys/fs/cgroup/memory.max", limit * GIB if limit else "max")
     made = planner(config_only(tmp_path / "7b", LLAMA_2_7B))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from launcher.preflight.releases import LAST_SUPPORTED, OLDEST, RELEASES
-from launcher.preflight.sdk import numbers
+from launcher.plan.sdk import LAST_SUPPORTED, OLDEST, RELEASES, numbers
 from tests.support.checkpoints import (
     LLAMA_2_7B,
     LLAMA_2_13B,

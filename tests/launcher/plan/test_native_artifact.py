@@ -28,7 +28,7 @@ NATIVE = {"emulate": True, "neuron_engine": "native"}
 
 @pytest.fixture
 def artifact(machine, jobs, tiny_model, tmp_path):
-    export(options(tiny_model(), graph_settings={"speculate": 2}, **NATIVE, **SHAPE), tmp_path / "artifact")
+    export(options(tiny_model(), given={"speculate": 2}, **NATIVE, **SHAPE), tmp_path / "artifact")
     return tmp_path / "artifact"
 
 
@@ -40,7 +40,7 @@ def test_the_artifact_supplies_its_engine_and_settings_and_compiles_nothing(arti
     assert "compiled/graphs.json" in manifest["files"]
     assert (config.neuron_engine, config.speculate, config.num_cores) == ("native", 2, 2)
     assert_serves_like(config, tiny_model())
-    assert_serves_like(plan(artifact, emulate=True, graph_settings={"speculate": 0}).config, tiny_model())
+    assert_serves_like(plan(artifact, emulate=True, given={"speculate": 0}).config, tiny_model())
     assert jobs == ["compile"]
 
 
@@ -48,7 +48,7 @@ def test_a_mismatch_is_refused_by_name(artifact):
     def refused(**fields):
         return refusal(artifact, emulate=True, **fields)
 
-    assert_says(refused(graph_settings={"speculate": 3}), "speculate is 3 (from --speculate) and 2 in")
+    assert_says(refused(given={"speculate": 3}), "speculate is 3 (from --speculate) and 2 in")
     assert_says(
         refused(neuron_engine="library"), "neuron_engine is library (from --neuron-engine) and native"
     )
@@ -75,7 +75,7 @@ def test_each_engine_has_its_own_cache_entry_and_host_settings_share_one(machine
     unrelated = {"prefill_chunk_tokens": 8, "prefix_caching": False, "enable_prefill_logprobs": True}
 
     assert plan(tiny_model(), **NATIVE, **SHAPE, **unrelated).config.compiled_dir == first
-    assert plan(tiny_model(), graph_settings={"speculate": 1}, **NATIVE, **SHAPE).config.compiled_dir != first
+    assert plan(tiny_model(), given={"speculate": 1}, **NATIVE, **SHAPE).config.compiled_dir != first
     assert jobs == ["compile", "compile"]
 
 

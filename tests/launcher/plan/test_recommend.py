@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from launcher.commands.recommend import recommend
+from launcher.plan.hardware import instance_named
 from launcher.plan.planner import Planner
-from launcher.preflight.instances import instance_named
 from shard.types import SetupError
 from tests.support.adapters import three_adapters
 from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, options

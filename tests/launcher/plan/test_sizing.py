@@ -5,7 +5,7 @@ import re
 import pytest
 
 from launcher.plan.planner import Planner
-from shard.checkpoint.tensors import exact_parameter_count
+from shard.checkpoint.tensors import parameter_count
 from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, finding, planner
 from tests.support.published import LLAMA_3_1_8B, LLAMA_3_3_70B, MISTRAL_7B, RECENT
 from tests.support.settings import settings_of
@@ -48,7 +48,7 @@ def test_parameters_are_counted_as_transformers_counts_them(name, folder):
         model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[text["model_type"]](**text))
     made, count = planner(folder(RECENT[name])), model.num_parameters()
 
-    assert exact_parameter_count(made.checkpoint.spec) == count
+    assert parameter_count(made.checkpoint.spec) == count
     assert_says(made.findings["model"].detail, f"{count / 1e9:.1f} B parameters")
 
 

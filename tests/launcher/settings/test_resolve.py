@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given
@@ -45,7 +46,7 @@ def test_a_tgi_neuron_environment_becomes_options_with_origins():
         "trust_remote_code": True,
     }
     assert settings_of(**environ).options() == Options(
-        **expected, origins=dict(zip(expected, environ, strict=True))
+        **expected, origins=dict(zip(expected, environ, strict=True)), given=expected, spellings=ANY
     )
 
 

@@ -11,7 +11,7 @@ from launcher.settings.options import Options
 from launcher.settings.reference import reference
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME, TABLE
-from shard.config import GRAPH_SETTINGS
+from shard.config import GRAPH_SETTINGS, ShardConfig
 from tests.support.peers import TGI_LAUNCHER, peer
 from tests.support.servers import ROOT, clean_environment
 
@@ -19,7 +19,7 @@ FLAGS = [flag for row in TABLE for flag in row.flags + row.negations]
 VARIABLES = [name for row in TABLE for name in row.variables + row.fallbacks]
 FIELDS = {
     field.name: field.default
-    for record in (Options, HttpConfig, RouterTuning, Serving)
+    for record in (ShardConfig, Options, HttpConfig, RouterTuning, Serving)
     for field in dataclasses.fields(record)
 }
 
@@ -68,7 +68,11 @@ def test_every_honoured_setting_fills_a_record():
 
 
 def test_the_defaults_that_are_shown_are_the_real_ones():
-    fixed = {name: value for name, value in FIELDS.items() if value not in (None, (), dataclasses.MISSING)}
+    fixed = {
+        name: value
+        for name, value in FIELDS.items()
+        if value not in (None, (), dataclasses.MISSING) and name not in ("task", *GRAPH_SETTINGS)
+    }
     shown = {name: BY_NAME[name].parse(BY_NAME[name].default) for name in fixed if name in BY_NAME}
     assert len(shown) > 20
     assert shown == {name: fixed[name] for name in shown}

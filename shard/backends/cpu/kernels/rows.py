@@ -10,7 +10,7 @@ _MOST_LANES = 32
 def add_and_norm(k: Kernel, width: int, epsilon: float, residual_scale: float, norms_result: bool) -> None:
     """x += residual_scale * (a block's result, normed if `norms_result`), and then normed = norm(x).
 
-    A norm's scale turns a row of unit length into its output, as in `weights.Layer`.
+    A norm's scale turns a row of unit length into its output, as in `weights.RmsNorm`.
     """
     first, rows = k.integer(), k.integer()
     stream, results, result_scale, normed, scale = (k.array() for _ in range(5))
@@ -31,7 +31,7 @@ def activate(k: Kernel, width: int, activation: str) -> None:
     with k.shared_loop(rows * (width // lanes)) as piece:
         row, column = first + piece // (width // lanes), piece % (width // lanes) * lanes
         gate, up = ((gate_up + row * (2 * width) + column + part).load(lanes) for part in (0, width))
-        (out + row * width + column).store(gate.times_sigmoid(_SIGMOID_OF[activation](gate)) * up)
+        (out + row * width + column).store(gate.times_sigmoid(SIGMOID_OF[activation](gate)) * up)
 
 
 def _gelu_tanh(x: Floats) -> Floats:
@@ -39,7 +39,7 @@ def _gelu_tanh(x: Floats) -> Floats:
     return (x * x * x * 0.044715 + x) * (2 * math.sqrt(2 / math.pi))
 
 
-_SIGMOID_OF = {"silu": lambda x: x, "gelu_tanh": _gelu_tanh}
+SIGMOID_OF = {"silu": lambda x: x, "gelu_tanh": _gelu_tanh}
 
 
 def _norm(k: Kernel, x: Array, scale: Array, out: Array, width: int, epsilon: float) -> None:

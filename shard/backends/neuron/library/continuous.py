@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span
+from shard.backends.guard import check_prompts
 from shard.backends.neuron.library import calls
 from shard.backends.neuron.library.buckets import Buckets
 
@@ -40,22 +41,22 @@ class ContinuousBackend:
         for slot in range(slots):
             self.release(slot)
 
-    def prefill(self, spans: Sequence[Span]) -> Logits:
-        calls.check_prompts(spans, self.capabilities)
+    def prefill(self, spans: Sequence[Span]) -> Rows:
+        check_prompts(spans, self.capabilities)
         # The prompt graph has one row, so a call for each prompt costs nothing and each gets its own bucket.
         logits = np.empty((len(spans), self.capabilities.vocab_size), np.float32)
         for row, span in zip(logits, spans, strict=True):
             row[:] = self._write_prompt(span)[-1].numpy()
         return logits
 
-    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Logits:
+    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Rows:
         return self._write_prompt(Span(slot, 0, tokens))[-1].numpy()
 
-    def score(self, span: Span) -> Iterator[Logits]:
+    def score(self, span: Span) -> Iterator[Rows]:
         calls.check_scoring(span, self.capabilities)
         return calls.in_pieces(self._write_prompt(span))
 
-    def decode(self, spans: Sequence[Span]) -> Rows:
+    def decode(self, spans: Sequence[Span]) -> Logits:
         calls.check_steps(spans, self.capabilities, self._lengths)
         # The graph writes to every row, and the library points rows that are left out at position 0.
         # So an idle row is parked on its next unwritten position or, once full, repeats its last token.

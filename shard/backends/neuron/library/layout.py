@@ -2,6 +2,7 @@
 
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.model.blocks.attention import Attention
 
 CONTINUOUS_FAMILIES = ("llama", "mistral", "mixtral")
 FAMILIES = (*CONTINUOUS_FAMILIES, "gpt2", "opt", "bloom")
@@ -18,13 +19,22 @@ def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
     return spec.model_type in CONTINUOUS_FAMILIES
 
 
+def attention_of(spec: ModelSpec) -> Attention:
+    """The library builds every layer like the first."""
+    return spec.outline.layers[0].mixer
+
+
+def shortest_window(spec: ModelSpec) -> int | None:
+    return min(filter(None, (layer.mixer.window for layer in spec.outline.layers)), default=None)
+
+
 def expert_count(spec: ModelSpec) -> int:
     return int(spec.raw.get("num_local_experts", 8))
 
 
 def kv_heads_per_core(spec: ModelSpec, num_cores: int) -> int:
     """KV heads in each core's cache. Where they do not divide, the library pads or replicates them."""
-    heads, kv_heads = spec.num_heads, spec.num_kv_heads
+    heads, kv_heads = attention_of(spec).num_heads, attention_of(spec).num_kv_heads
     if kv_heads % num_cores == 0:
         return kv_heads // num_cores
     heads_per_core = -(-heads // num_cores)

@@ -36,15 +36,7 @@ def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
     )
     if config.emulate:  # it has no first-call costs, and long graphs take it many seconds
         lengths = Buckets(lengths.prompt[:1], lengths.decode[:1])
-    capabilities = Capabilities(
-        slots=config.max_batch_size,
-        max_prompt_tokens=config.max_input_tokens,
-        slot_length=config.max_total_tokens,
-        vocab_size=spec.vocab_size,
-        dtype=config.dtype,
-        device="neuron-emulated" if config.emulate else "neuron",
-        prompt_logits=config.enable_prefill_logprobs,
-    )
+    capabilities = Capabilities.of(config, spec.outline.vocab_size, config.enable_prefill_logprobs)
     forward = explaining(model, config)
     if config.dtype == "float32":  # in 16 bits, the library's cast to float32 makes the copy
         forward = copying(forward)

@@ -12,6 +12,7 @@ from shard.backends.neuron.library import layout, support
 from shard.backends.neuron.library.buckets import buckets, log_flash_buckets
 from shard.backends.neuron.library.experts import pad_experts
 from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import mlp_width
 from shard.config import ShardConfig
 from shard.types import SetupError
 
@@ -58,7 +59,7 @@ def open_model(config: ShardConfig, spec: ModelSpec) -> LibraryModel:
         model.config.rope_theta = spec.rope_theta
         model.config.rope_scaling = spec.rope_scaling
     if spec.model_type == "mixtral":
-        pad_experts(model, layout.expert_count(spec), spec.intermediate_size, config.num_cores)
+        pad_experts(model, layout.expert_count(spec), mlp_width(spec), config.num_cores)
     return model
 
 
@@ -87,7 +88,7 @@ def _neuron_config(config: ShardConfig, spec: ModelSpec) -> object:
 def _check_output_layer(folder: Path, spec: ModelSpec) -> None:
     """The library would put the embedding in the place of a missing output layer, tied or not."""
     files = list(folder.glob("model*.safetensors"))
-    if spec.tied_embeddings or not files:
+    if spec.outline.tied_embeddings or not files:
         return
     for file in files:
         with safe_open(file, framework="pt") as tensors:

@@ -3,7 +3,7 @@
 import math
 
 from shard.backends.neuron.library.buckets import buckets, flash_buckets
-from shard.backends.neuron.library.layout import batches_continuously, kv_heads_per_core
+from shard.backends.neuron.library.layout import attention_of, batches_continuously, kv_heads_per_core
 from shard.backends.neuron.library.support import check_supported, max_slot_length
 from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile, slot_bytes
 from shard.checkpoint.spec import ModelSpec
@@ -28,10 +28,11 @@ class LibraryProfile:
         if known is None:
             return None
         whole = parameter_count(spec) * DTYPE_BYTES[config.dtype]
+        kv_heads = kv_heads_per_core(spec, config.num_cores) * config.num_cores
         return MemoryNeeds(
             # The embedding stays on the host, and the head is on the device even when it is tied to it.
             weights=known.body_size * (1 if config.quantize else DTYPE_BYTES[config.dtype]),
-            slot=slot_bytes(spec, config, kv_heads_per_core(spec, config.num_cores) * config.num_cores),
+            slot=slot_bytes(config, spec.outline.num_layers * kv_heads * attention_of(spec).head_dim),
             scratch=_logits(spec, config) + _scores(spec, config),
             host=whole,
             compiling=whole,
@@ -46,14 +47,14 @@ def _logits(spec: ModelSpec, config: ShardConfig) -> int:
     """A row for each slot, and for prompt logprobs one for each position of the longest bucket."""
     longest = max(buckets(spec, config).prompt, default=0) if config.enable_prefill_logprobs else 0
     rows = config.max_batch_size + longest * _prompts_at_once(spec, config)
-    return rows * spec.vocab_size * DTYPE_BYTES[config.dtype]
+    return rows * spec.outline.vocab_size * DTYPE_BYTES[config.dtype]
 
 
 def _scores(spec: ModelSpec, config: ShardConfig) -> int:
     """One layer's, in float32. They grow with the square of a prompt's length, except in the flash kernel."""
     longest = max(set(buckets(spec, config).prompt) - set(flash_buckets(spec, config)), default=0)
     pairs = max(_prompts_at_once(spec, config) * longest**2, config.max_batch_size * config.max_total_tokens)
-    heads = math.ceil(spec.num_heads / config.num_cores) * config.num_cores
+    heads = math.ceil(spec.outline.num_heads / config.num_cores) * config.num_cores
     return heads * pairs * DTYPE_BYTES["float32"]
 
 

@@ -1,6 +1,6 @@
 """Slots on the library's static batching, where all rows of the cache are written at one shared position.
 
-Each row is padded on the left: token i of a slot lies at position `padding + i`. Rows that end together
+Each row is padded on the left: token i of a slot lies at position `padding + i`. Logits that end together
 decode together. To add a prompt, or to bring rows level, every history is prefilled anew with fresh padding.
 """
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shard.backends.base import Capabilities, Logits, Rows, Span
+from shard.backends.guard import check_prompts
 from shard.backends.neuron.library import calls
 from shard.backends.neuron.library.buckets import Buckets
 
@@ -42,18 +43,18 @@ class StaticBackend:
         for length in self._buckets.decode:
             self._step(length - 1)
 
-    def prefill(self, spans: Sequence[Span]) -> Rows:
-        calls.check_prompts(spans, self.capabilities)
+    def prefill(self, spans: Sequence[Span]) -> Logits:
+        check_prompts(spans, self.capabilities)
         return calls.pick_rows(self._add_prompts(spans)[:, -1], [span.slot for span in spans])
 
-    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Logits:
+    def fill_bucket(self, slot: int, tokens: Sequence[int]) -> Rows:
         return self._add_prompts([Span(slot, 0, tokens)])[slot, -1].numpy()
 
-    def score(self, span: Span) -> Iterator[Logits]:
+    def score(self, span: Span) -> Iterator[Rows]:
         calls.check_scoring(span, self.capabilities)
         return calls.in_pieces(self._add_prompts([span])[span.slot, -len(span.tokens) :])
 
-    def decode(self, spans: Sequence[Span]) -> Rows:
+    def decode(self, spans: Sequence[Span]) -> Logits:
         calls.check_steps(spans, self.capabilities, [len(history) for history in self._histories])
         for slot, start, _ in spans:
             del self._histories[slot][start:]

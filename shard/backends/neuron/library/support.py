@@ -2,7 +2,13 @@
 
 import os
 
-from shard.backends.neuron.library.layout import CONTINUOUS_FAMILIES, FAMILIES, expert_count
+from shard.backends.neuron.library.layout import (
+    CONTINUOUS_FAMILIES,
+    FAMILIES,
+    attention_of,
+    expert_count,
+    shortest_window,
+)
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
@@ -85,7 +91,7 @@ def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
 
 def max_slot_length(spec: ModelSpec) -> int | None:
     """The most positions that a slot can have, or None where the model sets no limit."""
-    return min(filter(None, (spec.max_positions, spec.sliding_window)), default=None)
+    return min(filter(None, (spec.max_positions, shortest_window(spec))), default=None)
 
 
 def _check_options(spec: ModelSpec) -> None:
@@ -107,16 +113,17 @@ def _check_options(spec: ModelSpec) -> None:
 
 
 def _check_widths(spec: ModelSpec) -> None:
-    if spec.head_dim * spec.num_heads != spec.hidden_size:
+    mixer, hidden = attention_of(spec), spec.outline.hidden_size
+    if mixer.head_dim * mixer.num_heads != hidden:
         raise SetupError(
-            f"head_dim is {spec.head_dim}, and transformers-neuronx needs it to be "
-            f"hidden_size / num_attention_heads ({spec.hidden_size} / {spec.num_heads})",
+            f"head_dim is {mixer.head_dim}, and transformers-neuronx needs it to be "
+            f"hidden_size / num_attention_heads ({hidden} / {mixer.num_heads})",
             _USE_CPU,
         )
-    embedding = spec.raw.get("word_embed_proj_dim") or spec.hidden_size
-    if embedding != spec.hidden_size:
+    embedding = spec.raw.get("word_embed_proj_dim") or hidden
+    if embedding != hidden:
         raise SetupError(
-            f"word_embed_proj_dim ({embedding}) differs from hidden_size ({spec.hidden_size}), "
+            f"word_embed_proj_dim ({embedding}) differs from hidden_size ({hidden}), "
             "and transformers-neuronx has no projection between them",
             _USE_CPU,
         )
@@ -136,7 +143,7 @@ def _check_length(spec: ModelSpec, length: int) -> None:
     limit = max_slot_length(spec)
     if limit is None or length <= limit:
         return
-    if limit == spec.sliding_window:
+    if limit == shortest_window(spec):
         reason = f"sliding_window ({limit}), beyond which transformers-neuronx attends to the wrong tokens"
     else:
         reason = f"max_position_embeddings ({limit})"

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from shard.backends.neuron.native.layout import SUMMED, Layout
-from shard.backends.neuron.native.placement import placement
+from shard.backends.neuron.native.layout import Joined, Layout
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards, place
 from shard.files import some
-from shard.lora import LoraAdapter, open_adapters
+from shard.lora.adapter import LoraAdapter, open_adapters
 from shard.lora.factors import Factors, read_factors
 from shard.types import SetupError
 
@@ -40,27 +39,25 @@ def adapter_weights(layout: Layout, adapters: Sequence[LoraAdapter]) -> Iterator
     """Bands, and parts of bands, that no adapter fills are zeros."""
     factors = [read_factors(adapter) for adapter in adapters]
     for index in range(layout.model.num_layers):
-        for role in layout.adapted:
-            whole, split = _matrices(layout, role, [layers[index] for layers in factors])
-            first, second = (split, whole) if role in SUMMED else (whole, split)
-            yield f"{index}.{role}_lora_a", first
-            yield f"{index}.{role}_lora_b", second
+        for joined in filter(layout.ranks, layout.matrices(index)):
+            whole, split = _matrices(layout, joined, [layers[index] for layers in factors])
+            first, second = (split, whole) if joined.projection.is_output else (whole, split)
+            yield f"{index}.{joined.name}_lora_a", first
+            yield f"{index}.{joined.name}_lora_b", second
 
 
-def _matrices(layout: Layout, role: str, layers: list[dict[str, Factors]]) -> tuple[Shards, Shards]:
+def _matrices(layout: Layout, joined: Joined, layers: list[dict[str, Factors]]) -> tuple[Shards, Shards]:
     """[hidden size, ranks], which every core holds whole, and [ranks, the core's features]."""
-    dtype, room = TORCH_TYPES[layout.dtype], layout.config
-    ranks = layout.ranks(role)
+    dtype, room, is_output = TORCH_TYPES[layout.dtype], layout.config, joined.projection.is_output
+    ranks, cores = layout.ranks(joined), layout.cores
     whole = torch.zeros(layout.model.hidden_size, ranks, dtype=dtype)
-    split = [
-        torch.zeros(ranks, layout.layer_weights[role].sizes[1], dtype=dtype) for _ in range(layout.cores)
-    ]
-    for part, (source, runs) in enumerate(placement(layout, role).items()):
+    split = [torch.zeros(ranks, joined.features(cores), dtype=dtype) for _ in range(cores)]
+    for part, (role, runs) in enumerate(joined.placement(cores).items()):
         for number, layer in enumerate(layers):
-            if source in layer:
-                a, b = layer[source]
+            if role in layer:
+                a, b = layer[role]
                 start = (part * room.max_loras + number) * room.max_lora_rank
                 band = slice(start, start + len(a))
-                whole[:, band] = b if role in SUMMED else a.T
-                place(a if role in SUMMED else b.T, [shard[band] for shard in split], runs)
-    return [whole] * layout.cores, split
+                whole[:, band] = b if is_output else a.T
+                place(a if is_output else b.T, [shard[band] for shard in split], runs)
+    return [whole] * cores, split

@@ -13,7 +13,7 @@ from shard.backends.neuron.native.shapes import Shape
 
 
 def declare_caches(graph: Graph, layout: Layout, extent: int) -> dict[str, Value]:
-    return {name: graph.cache(name, layout.cache(extent)) for name in layout.cache_names}
+    return {name: graph.cache(name, spec) for name, spec in layout.caches(extent).items()}
 
 
 def with_cells(cache: Value, cells: Value, contents: Value) -> Value:
@@ -32,9 +32,12 @@ def write_clear(graph: Graph, layout: Layout, shape: Shape) -> None:
     """Sets cells to zero in every layer."""
     cells = graph.fed("cells", "s32", shape.width, 1)
     caches = declare_caches(graph, layout, shape.extent)
-    zeros = ops.full(graph.scribe, 0.0, layout.dtype, (shape.width, layout.kv_heads * layout.model.head_dim))
+    widths = {name: cache.sizes[2] * cache.sizes[3] for name, cache in caches.items()}
+    zeros = {
+        n: ops.full(graph.scribe, 0.0, layout.dtype, (shape.width, n)) for n in sorted({*widths.values()})
+    }
     for name, cache in caches.items():
-        graph.update(name, with_cells(cache, cells, zeros))
+        graph.update(name, with_cells(cache, cells, zeros[widths[name]]))
 
 
 def _by_cell(cache: Value) -> Value:

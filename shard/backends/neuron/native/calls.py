@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shard.backends.base import ForwardSpan, Span
+from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.device import Device, Feeds, as_fed
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
@@ -21,9 +21,10 @@ _SCRATCH = -1  # the position that padding is written to, before a slot's first 
 
 class Calls:
     def __init__(self, layout: Layout, device: Device, embedding: np.ndarray, listed: int) -> None:
-        self._layout, self._device, self._embedding = layout, device, embedding
+        self._layout, self.device, self._embedding = layout, device, embedding
         self._shapes = device.by_kind
         self.heads = Heads(layout, device, listed)
+        self.forced: Shape | None = None  # a trunk to take although a smaller one fits, so that it is tried
         self.chunk = self._shapes["prompt"][-1].width
         positions, dtype = np.arange(layout.slot_length), TORCH_TYPES[layout.dtype]
         self._turns = {
@@ -34,12 +35,13 @@ class Calls:
     def fitting(self, kind: Kind, width: int, end: int) -> Shape:
         """The smallest trunk that takes `width` tokens a row, and writes a slot up to `end` tokens."""
         needed = min(end + 1, self._layout.slot_length)
-        return next(shape for shape in self._shapes[kind] if shape.width >= width and shape.extent >= needed)
+        fits = (shape for shape in self._shapes[kind] if shape.width >= width and shape.extent >= needed)
+        return self.forced or next(fits)
 
-    def trunk(self, shape: Shape, rows: Sequence[Span | ForwardSpan], adapters: Sequence[int]) -> list[int]:
+    def trunk(self, shape: Shape, rows: Sequence[ForwardSpan]) -> list[int]:
         """Write each row's tokens, of which an idle row has none. Returns the slots that are not finite.
 
-        `adapters` has one for each slot. The state after token i of row r is then number r * shape.width + i.
+        The state after token i of row r is then number r * shape.width + i.
         """
         width, slots = shape.width, [row.slot for row in rows]
         # For a step's few tokens, lists are quicker than arrays. This one is [width, rows], as the cache is.
@@ -60,10 +62,10 @@ class Calls:
             "cells": self._cells(np.array(slots * width), positions),
             "held": np.array([row.start for row in rows], np.int32),
             "slot": slots,
-            "adapters": np.array([adapters[slot] for slot in slots]),
+            "adapters": np.array([row.adapter for row in rows]),
             **{name: table.take(positions, 1) for name, table in self._turns.items()},
         }
-        (output,) = self._device.run(shape, feeds, cores_read=1)
+        (output,) = self.device.run(shape, feeds, cores_read=1)
         probes = output.numpy().reshape(-1).tolist()
         if math.isfinite(sum(probes)):
             return []
@@ -75,23 +77,22 @@ class Calls:
             positions = np.arange(start, start + shape.width)
             positions[length - start :] = _SCRATCH
             sources, cells = (self._cells(slot, positions) for slot in (source, target))
-            self._device.run(shape, {"sources": sources, "cells": cells})
+            self.device.run(shape, {"sources": sources, "cells": cells})
 
     def clear(self, slot: int) -> None:
         """Set all of a slot's cache to zero."""
         (shape,) = self._shapes["clear"]
         for start in range(_SCRATCH, self._layout.slot_length - 1, shape.width):
-            self._device.run(shape, {"cells": self._cells(slot, np.arange(start, start + shape.width))})
+            self.device.run(shape, {"cells": self._cells(slot, np.arange(start, start + shape.width))})
 
     def run_each_graph(self, only_smallest: bool) -> None:
         """Nothing is written beyond the scratch position. `only_smallest` runs one graph of each kind."""
         for shapes in self._shapes.values():
             for shape in shapes[:1] if only_smallest else shapes:
                 if shape.kind in TRUNKS:
-                    idle = [Span(slot, 0, ()) for slot in range(shape.rows)]
-                    self.trunk(shape, idle, [0] * shape.rows)
+                    self.trunk(shape, [ForwardSpan(slot, 0, ()) for slot in range(shape.rows)])
                 else:
-                    self._device.run_idle(shape)
+                    self.device.run_idle(shape)
 
     def _cells(self, slots: Indices | int, positions: Indices) -> Indices:
         """Where tokens lie in the cache. A slot's very last token goes to scratch, as none can follow it."""

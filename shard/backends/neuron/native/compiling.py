@@ -8,13 +8,29 @@ from shard import emulator
 from shard.backends.neuron.compile_workers import write_neffs
 from shard.backends.neuron.failures import broken_import, explained
 from shard.backends.neuron.native import sdk
+from shard.backends.neuron.native.bindings import bindings
 from shard.backends.neuron.native.cache import write_clear, write_copy
+from shard.backends.neuron.native.encoder import write_encoder
 from shard.backends.neuron.native.graph import Traced, trace
 from shard.backends.neuron.native.head import write_head
-from shard.backends.neuron.native.layout import REVISION, Layout
+from shard.backends.neuron.native.layout import ENCODER_REVISION, REVISION, Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
-from shard.backends.neuron.native.record import RECORD_FILE, CompiledGraph, GraphRecord, neff_file
-from shard.backends.neuron.native.shapes import LISTED, TRUNKS, Shape, plan_shapes, widths
+from shard.backends.neuron.native.record import (
+    ENCODER_FORMAT,
+    GRAPHS_FORMAT,
+    CompiledGraph,
+    EncoderRecord,
+    GraphRecord,
+    neff_file,
+)
+from shard.backends.neuron.native.shapes import (
+    LISTED,
+    TRUNKS,
+    Shape,
+    plan_encoder_shapes,
+    plan_shapes,
+    widths,
+)
 from shard.backends.neuron.native.shortlist import write_edit, write_pick, write_shortlist
 from shard.backends.neuron.native.trunk import write_trunk
 from shard.checkpoint.spec import ModelSpec
@@ -39,11 +55,11 @@ def compile_graphs(
     out_dir: str | Path,
     workers: int,
     progress: Callable[[int, int], None],
-) -> GraphRecord:
+) -> None:
     """Write every NEFF into `out_dir`, calling `progress(done, total)` at the start and after each."""
     layout = checked_layout(spec, config)
     open_sdk(config)
-    return compile_layout(layout, Path(out_dir), workers, progress)
+    compile_layout(layout, Path(out_dir), workers, progress)
 
 
 def open_sdk(config: ShardConfig) -> None:
@@ -62,33 +78,36 @@ def open_sdk(config: ShardConfig) -> None:
 
 
 def trace_graphs(layout: Layout) -> dict[Shape, Traced]:
+    if layout.model.is_encoder:
+        shapes = plan_encoder_shapes(layout.config)
+        return {
+            shape: trace("encoder", partial(write_encoder, layout=layout, shape=shape)) for shape in shapes
+        }
     return {
         shape: trace(shape.kind, partial(_WRITERS[shape.kind], layout=layout, shape=shape))
         for shape in plan_shapes(layout.config)
     }
 
 
-def compile_layout(
-    layout: Layout, folder: Path, workers: int, progress: Callable[[int, int], None]
-) -> GraphRecord:
+def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callable[[int, int], None]) -> None:
     """The record is written last, so a folder that has one is complete."""
     with explained(layout.config, ENGINE):
         traced = trace_graphs(layout)
-    (folder / RECORD_FILE).unlink(missing_ok=True)
+    (folder / (ENCODER_FORMAT if layout.model.is_encoder else GRAPHS_FORMAT).file).unlink(missing_ok=True)
     jobs = {neff_file(shape): partial(sdk.compile_module, graph.module) for shape, graph in traced.items()}
     write_neffs(jobs, folder, workers, progress)
-    record = GraphRecord(
+    graphs = [
+        CompiledGraph(shape=shape, sha256=sha256(folder / neff_file(shape)), inputs=inputs, outputs=outputs)
+        for shape, (_, inputs, outputs) in traced.items()
+    ]
+    if layout.model.is_encoder:
+        EncoderRecord(encoder_revision=ENCODER_REVISION, graphs=graphs).write(folder)
+        return
+    GraphRecord(
         layout_revision=REVISION,
-        settings=layout.settings,
+        settings=bindings(layout),
         chunk=widths(layout.config)[-1],
         drafts=layout.config.speculate,
         listed=LISTED,
-        graphs=[
-            CompiledGraph(
-                shape=shape, sha256=sha256(folder / neff_file(shape)), inputs=inputs, outputs=outputs
-            )
-            for shape, (_, inputs, outputs) in traced.items()
-        ],
-    )
-    record.write(folder)
-    return record
+        graphs=graphs,
+    ).write(folder)

@@ -2,9 +2,12 @@
 
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.graph import Graph
+from shard.backends.neuron.native.graph_ops import GraphOps
 from shard.backends.neuron.native.layout import Layout, TensorSpec
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.shapes import Shape
+from shard.model.architecture import Head
+from shard.model.forward import logits
 
 
 def write_head(graph: Graph, layout: Layout, shape: Shape) -> None:
@@ -18,12 +21,12 @@ def head_logits(graph: Graph, layout: Layout, shape: Shape) -> Value:
     picks = graph.fed("picks", "s32", rows)
     states = graph.parameter("states", "state", TensorSpec(layout.dtype, (shape.extent, model.hidden_size)))
     weights = {name: graph.weight(name, spec) for name, spec in layout.head_weights.items()}
-    picked = states.take(0, picks).reshape(rows, 1, -1)
-    normed = ops.rms_norm(picked, weights["final_norm"], model.norm_epsilon)
-    logits = ops.dot(weights["head"], normed.permute(2, 1, 0).reshape(-1, rows), (0, 0))
-    logits = logits.reshape(-1, 1, rows).permute(2, 1, 0)
-    if model.logit_scale != 1:
-        logits *= model.logit_scale
-    if model.logit_cap:
-        logits = ops.soft_cap(logits, model.logit_cap).cast(layout.dtype)
-    return logits
+    return logits(model.head, _HeadOps(weights), states.take(0, picks).reshape(rows, 1, -1))
+
+
+class _HeadOps(GraphOps):
+    def scores(self, x: Value, head: Head) -> Value:
+        rows = x.sizes[0]
+        product = ops.dot(self._weights["head"], x.permute(2, 1, 0).reshape(-1, rows), (0, 0))
+        product = product.reshape(-1, 1, rows).permute(2, 1, 0)
+        return product if head.scale == 1 else product * head.scale

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from shard.backends.base import ForwardSpan, Logits
-from shard.backends.logits import BLOCK
+from shard.backends.base import BLOCK, ForwardSpan, Rows
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.shapes import Kind, Shape
@@ -25,7 +24,7 @@ class Heads:
         self._tables = Tables(device, layout.slots)
         self._steps = 0
 
-    def plain(self, picks: Sequence[int], logits: Logits) -> None:
+    def plain(self, picks: Sequence[int], logits: Rows) -> None:
         """Fills `logits`."""
         self._read("head", picks, logits)
 
@@ -56,14 +55,14 @@ class Heads:
             packed[:, :listed].copy(), ids, masses, vocab_size, partial(self._fetch, self._steps)
         )
 
-    def _fetch(self, step: int, rows: Sequence[int]) -> Logits:
+    def _fetch(self, step: int, rows: Sequence[int]) -> Rows:
         if step != self._steps:
             raise ValueError("a later step has overwritten these logits")
         logits = np.empty((len(rows), self._layout.model.vocab_size), np.float32)
         self._read("pick", rows, logits)
         return logits
 
-    def _read(self, kind: Kind, picks: Sequence[int], logits: Logits) -> None:
+    def _read(self, kind: Kind, picks: Sequence[int], logits: Rows) -> None:
         most, share = self._device.by_kind[kind][-1].rows, self._layout.vocab
         for at in range(0, len(picks), most):
             some = picks[at : at + most]

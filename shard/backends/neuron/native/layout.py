@@ -1,41 +1,30 @@
-"""How a model is split over the cores: the name, type and sizes of every tensor that one core holds.
+"""How a decoder is split over the cores: the name, type and sizes of every tensor that one core holds.
 
-Each core takes a share of the attention heads, of the MLP's width and of the vocabulary. Where a count does
-not divide, the last shares are filled with zeros. Every matrix is [hidden size, the core's features].
+It all follows from the blocks' own weights and states. Every matrix is [hidden size, the core's features].
 """
 
 import math
-from dataclasses import MISSING, dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from shard.backends.logits import BLOCK
-from shard.config import GRAPH_SETTINGS, ShardConfig
-from shard.families import Architecture
+from shard.backends.base import BLOCK
+from shard.config import ShardConfig
+from shard.model.architecture import Architecture
+from shard.model.splits import Even, Heads, Run
+from shard.model.weights import Matrix, Norm, Projection
 
 # Raise it whenever an earlier release would give the graphs the wrong weights or inputs.
 REVISION = 1
 # Raise this too if the host can no longer feed earlier graphs. Their artifacts are then compiled anew.
 OLDEST_LOADED = 1
+# Of an encoder's graphs, which keep each matrix whole, as the checkpoint has it.
+ENCODER_REVISION, ENCODER_REVISION_KEY = 1, "encoder_revision"
 
 HLO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _BYTES = {"f32": 4, "bf16": 2, "f16": 2, "s32": 4, "s8": 1}
-
 FIRST_TOKEN = "first_token"  # the weight that tells a core where its share of the vocabulary starts
-
-MATRICES = ("qkv", "o", "gate", "up", "down")
-# Matrices whose features are their inputs, so that the cores' products are summed.
-SUMMED = ("o", "down")
-
-# What the graphs hold as sizes or constants. The rest of an Architecture only changes what the host feeds.
-_IN_GRAPHS = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim"),
-    *("num_layers", "rotary_dim", "query_scale", "norm_epsilon", "activation", "qkv_bias", "output_bias"),
-    *("mlp_bias", "qk_norms", "sandwich_norms", "residual_scale", "logit_scale", "score_cap", "logit_cap"),
-    *("experts", "experts_per_token"),
-)
-
-Setting = bool | int | float | str | list[int | None] | None
 
 
 class TensorSpec(NamedTuple):
@@ -45,6 +34,37 @@ class TensorSpec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return _BYTES[self.dtype] * math.prod(self.sizes)
+
+
+class Joined(NamedTuple):
+    """One matrix on the cores: some of a projection's, side by side, each with all its experts."""
+
+    name: str
+    projection: Projection
+    matrices: tuple[Matrix, ...]
+
+    @classmethod
+    def of(cls, projection: Projection) -> list["Joined"]:
+        """Queries, keys and values are one."""
+        matrices = projection.matrices
+        groups = [matrices] if is_by_heads(projection) else [(matrix,) for matrix in matrices]
+        return [cls("".join(matrix.role for matrix in group), projection, group) for group in groups]
+
+    def features(self, cores: int) -> int:
+        return sum(matrix.split.share(cores) for matrix in self.matrices) * (self.projection.experts or 1)
+
+    def placement(self, cores: int) -> dict[str, list[Run]]:
+        """Where the features of each role in the checkpoint go."""
+        placed, start = {}, 0
+        for role, _, split in self.matrices:
+            for source in [f"{role}.{expert}" for expert in range(self.projection.experts)] or [role]:
+                placed[source] = [run._replace(target=start + run.target) for run in split.runs(cores)]
+                start += split.share(cores)
+        return placed
+
+
+def is_by_heads(projection: Projection) -> bool:
+    return isinstance(projection.matrices[0].split, Heads)
 
 
 @dataclass(frozen=True)
@@ -68,130 +88,77 @@ class Layout:
     def dtype(self) -> str:
         return HLO_TYPES[self.config.dtype]
 
-    @property
-    def kv_heads(self) -> int:
-        """On each core. It is the least that can hold them all, so the cache is as small as it can be."""
-        return self._share(self.model.num_kv_heads)
+    @cached_property
+    def vocabulary(self) -> Even:
+        """In whole blocks, so that each core can sum its own."""
+        return Even(self.model.vocab_size, BLOCK)
 
-    @property
-    def kv_copies(self) -> int:
-        """Where cores outnumber KV heads, several cores hold each and divide its query heads."""
-        return self.kv_heads * self.cores // self.model.num_kv_heads
-
-    @property
-    def group(self) -> int:
-        """The query heads that one copy of a KV head serves."""
-        return math.ceil(self.model.num_heads // self.model.num_kv_heads / self.kv_copies)
-
-    @property
-    def query_heads(self) -> int:
-        return self.kv_heads * self.group
-
-    @property
-    def inner(self) -> int:
-        """Each core's share of the width of an MLP, or of every expert."""
-        return self._share(self.model.intermediate_size)
-
-    @property
+    @cached_property
     def vocab(self) -> int:
-        """Whole blocks, so that each core can sum its own."""
-        return BLOCK * math.ceil(self._share(self.model.vocab_size) / BLOCK)
+        return self.vocabulary.share(self.cores)
 
     @property
     def table(self) -> TensorSpec:
         """Of the shortlist head's penalties, with a spare row and some spare columns."""
         return TensorSpec("f32", (self.slots + 1, self.vocab + 8))
 
-    def _share(self, count: int) -> int:
-        return math.ceil(count / self.cores)
-
-    def cache(self, extent: int) -> TensorSpec:
-        """The first `extent` positions of one layer's keys or values."""
-        return TensorSpec(self.dtype, (extent, self.slots, self.kv_heads, self.model.head_dim))
-
-    @property
-    def cache_names(self) -> list[str]:
-        return [f"{layer}.{part}" for layer in range(self.model.num_layers) for part in ("keys", "values")]
-
-    @cached_property
-    def layer_weights(self) -> dict[str, TensorSpec]:
-        """By role. A matrix may come with "<role>_scale", for int8, "<role>_bias", and adapters."""
-        model, hidden = self.model, self.model.hidden_size
-        norms = dict.fromkeys(["attention_norm", "mlp_norm"], hidden)
-        if model.sandwich_norms:
-            norms |= dict.fromkeys(["attention_post_norm", "mlp_post_norm"], hidden)
-        if model.qk_norms:
-            norms |= dict.fromkeys(["q_norm", "k_norm"], model.head_dim)
-        weights = {role: TensorSpec("f32", (size,)) for role, size in norms.items()}
-        if model.experts:
-            weights["router"] = TensorSpec(self.dtype, (hidden, model.experts))
-        matrices = {
-            "qkv": ((self.query_heads + 2 * self.kv_heads) * model.head_dim, model.qkv_bias),
-            "o": (self.query_heads * model.head_dim, model.output_bias),
-            **dict.fromkeys(["gate", "up", "down"], (self.inner * (model.experts or 1), model.mlp_bias)),
+    def caches(self, extent: int) -> dict[str, TensorSpec]:
+        """The first `extent` positions of each layer's keys and values."""
+        return {
+            f"{layer}.{part}": TensorSpec(
+                self.dtype, (extent, self.slots, heads.share(self.cores) // heads.size, heads.size)
+            )
+            for layer, (heads, _) in self.model.states().items()
+            for part in ("keys", "values")
         }
-        for role, (features, has_bias) in matrices.items():
-            outputs = hidden if role in SUMMED else features
-            weights[role] = TensorSpec("s8" if self.config.quantize else self.dtype, (hidden, features))
-            if self.config.quantize:
-                weights[f"{role}_scale"] = TensorSpec("f32", (outputs,))
-            if has_bias:
-                weights[f"{role}_bias"] = TensorSpec(self.dtype, (outputs,))
-            if role in self.adapted:
-                whole, split = (hidden, self.ranks(role)), (self.ranks(role), features)
-                weights[f"{role}_lora_a"] = TensorSpec(self.dtype, split if role in SUMMED else whole)
-                weights[f"{role}_lora_b"] = TensorSpec(self.dtype, whole if role in SUMMED else split)
-        return weights
 
-    @property
-    def adapted(self) -> tuple[str, ...]:
-        """The matrices that adapters can change. Experts are not among them."""
-        if not (self.config.max_loras and self.config.max_lora_rank):
-            return ()
-        return ("qkv", "o") if self.model.experts else MATRICES
+    def norms(self, layer: int) -> list[Norm]:
+        blocks = self.model.layers[layer].blocks
+        return [weight for block in blocks for weight in block.weights() if isinstance(weight, Norm)]
 
-    def ranks(self, role: str) -> int:
-        """Of all adapters together. Queries, keys and values each have their own, in that order."""
-        return (3 if role == "qkv" else 1) * self.config.max_loras * self.config.max_lora_rank
+    def matrices(self, layer: int) -> list[Joined]:
+        blocks = self.model.layers[layer].blocks
+        return [joined for block in blocks for each in block.projections() for joined in Joined.of(each)]
+
+    def ranks(self, joined: Joined) -> int:
+        """Of all adapters together, for each of the joined matrices in turn. 0 where none can change it."""
+        room = self.config.max_loras * self.config.max_lora_rank
+        return len(joined.matrices) * room if joined.projection.is_adaptable else 0
 
     @property
     def head_weights(self) -> dict[str, TensorSpec]:
-        hidden = self.model.hidden_size
-        return {
-            "final_norm": TensorSpec("f32", (hidden,)),
-            "head": TensorSpec(self.dtype, (hidden, self.vocab)),
-        }
+        hidden, norm = self.model.hidden_size, self.model.head.norm
+        norms = {norm.role: TensorSpec("f32", (hidden,))} if norm else {}
+        return norms | {"head": TensorSpec(self.dtype, (hidden, self.vocab))}
 
-    @property
+    @cached_property
+    def layer_weights(self) -> dict[str, TensorSpec]:
+        """A matrix may come with "<name>_scale", for int8, "<name>_bias", and two for adapters."""
+        weights: dict[str, TensorSpec] = {}
+        for layer in range(self.model.num_layers):
+            weights |= {f"{layer}.{norm.role}": TensorSpec("f32", (norm.size,)) for norm in self.norms(layer)}
+            for joined in self.matrices(layer):
+                weights |= {f"{layer}.{joined.name}{suffix}": spec for suffix, spec in self._parts(joined)}
+        return weights
+
+    @cached_property
     def weights(self) -> dict[str, TensorSpec]:
         """All of them, by the names that graphs know them by."""
-        layers = range(self.model.num_layers)
-        named = {f"{layer}.{role}": spec for layer in layers for role, spec in self.layer_weights.items()}
-        return named | self.head_weights | {FIRST_TOKEN: TensorSpec("s32", (1,))}
+        return self.layer_weights | self.head_weights | {FIRST_TOKEN: TensorSpec("s32", (1,))}
 
-    @property
-    def settings(self) -> dict[str, Setting]:
-        """Everything that compiled graphs are bound to, by its flag or its name in the model."""
-        config, model = self.config, self.model
-        return {
-            "--num-cores": config.num_cores,
-            "--max-batch-size": config.max_batch_size,
-            "--max-total-tokens": config.max_total_tokens,
-            "--dtype": config.dtype,
-            "--quantize": config.quantize,
-            "--max-loras": config.max_loras,
-            "--max-lora-rank": config.max_lora_rank,
-            **{name: getattr(model, name) for name in _IN_GRAPHS},
-            "sliding_windows": [layer.window for layer in model.layers],
-            "rope_tables": len(model.ropes),
-            "rope_of_layers": [layer.rope for layer in model.layers],
-        }
-
-    @property
-    def implied_settings(self) -> dict[str, Setting]:
-        """What a record means by lacking an entry of `settings`: the value from before the entry existed.
-
-        That is the default of its flag or its field. Any other new entry must have its value added here.
-        """
-        flags = {f"--{name.replace('_', '-')}": setting.default for name, setting in GRAPH_SETTINGS.items()}
-        return flags | {each.name: each.default for each in fields(self.model) if each.default is not MISSING}
+    def _parts(self, joined: Joined) -> Iterator[tuple[str, TensorSpec]]:
+        projection, hidden, features = joined.projection, self.model.hidden_size, joined.features(self.cores)
+        outputs = hidden if projection.is_output else features
+        is_quantised = self.config.quantize and not projection.is_small
+        yield "", TensorSpec("s8" if is_quantised else self.dtype, (hidden, features))
+        if is_quantised:
+            yield "_scale", TensorSpec("f32", (outputs,))
+        if projection.is_biased:
+            yield "_bias", TensorSpec(self.dtype, (outputs,))
+        if ranks := self.ranks(joined):
+            whole, split = TensorSpec(self.dtype, (hidden, ranks)), TensorSpec(self.dtype, (ranks, features))
+            yield from zip(
+                ("_lora_a", "_lora_b"),
+                (split, whole) if projection.is_output else (whole, split),
+                strict=True,
+            )

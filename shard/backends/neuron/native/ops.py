@@ -214,14 +214,6 @@ def rms_norm(value: Value, weight: Value, epsilon: float) -> Value:
     )
 
 
-def silu(value: Value) -> Value:
-    return value * value.apply("Logistic")
-
-
-def gelu_tanh(value: Value) -> Value:
-    return value.apply("CustomCall", custom_call_target="AwsNeuronGeluApprxTanh")
-
-
 def soft_cap(value: Value, cap: float) -> Value:
     """cap * tanh(value / cap), in float32. It goes through Logistic, because no proven graph has a Tanh."""
     return (value.cast("f32") * (2 / cap)).apply("Logistic") * (2.0 * cap) - float(cap)

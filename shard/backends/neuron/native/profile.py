@@ -4,11 +4,12 @@ import math
 import os
 
 from shard.backends.neuron.native import shapes
-from shard.backends.neuron.native.layout import REVISION, Layout
+from shard.backends.neuron.native.layout import ENCODER_REVISION, ENCODER_REVISION_KEY, REVISION, Layout
 from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile
 from shard.checkpoint.spec import ModelSpec
 from shard.config import DTYPE_BYTES, ShardConfig
-from shard.families import FAMILIES, Architecture, describe, outline
+from shard.families import describe
+from shard.families.catalogue import FAMILIES
 from shard.types import SetupError
 
 ENGINE = "neuron-shard's native engine"  # in messages
@@ -19,14 +20,17 @@ _FLOAT32_BYTES = 4
 
 def checked_layout(spec: ModelSpec, config: ShardConfig) -> Layout:
     """The layout of a model that the engine can serve. Any other is refused."""
-    model = describe(spec.raw)
+    model = spec.architecture
+    if model is None or model.unimplemented:
+        model = describe(spec.raw)  # names what is malformed, or what we lack
     if model is None:
         raise SetupError(
             f"The native Neuron engine has no model family {spec.model_type!r}; it has {', '.join(FAMILIES)}",
             "choose a model of one of those families, or try --neuron-engine library or --backend cpu.",
         )
-    model.check_length(config.max_total_tokens)
-    shapes.check_buckets(config)
+    if spec.task.generates:
+        model.check_length(config.max_total_tokens)
+        shapes.check_buckets(config)
     if os.environ.get(_SKIPS_COMPILING, "0") != "0":
         raise SetupError(
             f"{_SKIPS_COMPILING} is set, which makes the SDK skip compiling", f"unset {_SKIPS_COMPILING}."
@@ -39,35 +43,30 @@ class NativeProfile:
         checked_layout(spec, config)
 
     def capabilities(self, spec: ModelSpec, config: ShardConfig) -> Features:
-        model = _outline(spec)
-        longest = model.max_length if model else None
         return Features(
-            appends=True, prompt_logits=True, max_drafts=config.speculate, max_slot_length=longest
+            appends=True,
+            prompt_logits=True,
+            max_drafts=config.speculate,
+            max_slot_length=spec.outline.max_length,
         )
 
     def graphs(self, spec: ModelSpec, config: ShardConfig) -> GraphPlan:
+        if not spec.task.generates:
+            return GraphPlan(shapes.window_widths(config), (), {ENCODER_REVISION_KEY: ENCODER_REVISION})
         parameters = {"layout_revision": REVISION, "drafts": config.speculate}
         return GraphPlan(shapes.widths(config), shapes.extents(config), parameters)
 
     def memory(self, spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
-        model = _outline(spec)
-        if model is None:
+        if spec.architecture is None or not spec.task.generates:
             return None
-        layout = Layout(model, config)
-        cache = len(layout.cache_names) * layout.cache(layout.slot_length).nbytes
+        layout = Layout(spec.architecture, config)
+        cache = sum(each.nbytes for each in layout.caches(layout.slot_length).values())
         return MemoryNeeds(
             weights=layout.cores * sum(weight.nbytes for weight in layout.weights.values()),
             slot=layout.cores * cache // layout.slots,
             scratch=layout.cores * _scratch(layout),
             host=_host_peak(layout),
         )
-
-
-def _outline(spec: ModelSpec) -> Architecture | None:
-    try:
-        return outline(spec.raw)
-    except SetupError:  # `check` reports it
-        return None
 
 
 def _scratch(layout: Layout) -> int:
@@ -77,7 +76,9 @@ def _scratch(layout: Layout) -> int:
     logits = (listed + sum(shape.rows for shape in planned if shape.kind in ("head", "pick"))) * layout.vocab
     tokens = max(shape.rows * shape.width for shape in planned if shape.kind in shapes.TRUNKS)
     # Attention and the shortlist head, which has three float32 numbers for each logit, never run together.
-    working = max(tokens * layout.query_heads * layout.slot_length, 3 * listed * layout.vocab)
+    mixers = (layer.mixer for layer in layout.model.layers)
+    heads = max(mixer.query_heads.share(layout.cores) // mixer.head_dim for mixer in mixers)
+    working = max(tokens * heads * layout.slot_length, 3 * listed * layout.vocab)
     return logits * DTYPE_BYTES[layout.config.dtype] + 2 * layout.table.nbytes + working * _FLOAT32_BYTES
 
 
@@ -86,15 +87,17 @@ def _host_peak(layout: Layout) -> int:
 
     The adapters are read together, in float32.
     """
-    model, matrices = layout.model, layout.layer_weights
-    largest = max(math.prod(weight.sizes) for weight in matrices.values())
+    model, room = layout.model, layout.config.max_loras * layout.config.max_lora_rank
+    largest = max(math.prod(weight.sizes) for weight in layout.layer_weights.values())
+    matrices = (
+        joined for layer in range(model.num_layers if room else 0) for joined in layout.matrices(layer)
+    )
     adapted = sum(
-        layout.ranks(role) * model.hidden_size
-        + layout.config.max_loras * layout.config.max_lora_rank * layout.cores * matrices[role].sizes[1]
-        for role in layout.adapted
+        layout.ranks(joined) * model.hidden_size + room * layout.cores * joined.features(layout.cores)
+        for joined in filter(layout.ranks, matrices)
     )
     base = layout.cores * (layout.head_weights["head"].nbytes + 2 * largest * _FLOAT32_BYTES)
-    return base + model.num_layers * adapted * _FLOAT32_BYTES
+    return base + adapted * _FLOAT32_BYTES
 
 
 PROFILE: Profile = NativeProfile()

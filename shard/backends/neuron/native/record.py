@@ -9,7 +9,15 @@ from pydantic import BaseModel, ValidationError
 
 from shard.artifact.stored import Migrations, is_intact, migrated, sealed
 from shard.backends.neuron.failures import NeffMismatch
-from shard.backends.neuron.native.layout import OLDEST_LOADED, REVISION, Layout, Setting, TensorSpec
+from shard.backends.neuron.native.bindings import Setting, bindings, implied
+from shard.backends.neuron.native.layout import (
+    ENCODER_REVISION,
+    ENCODER_REVISION_KEY,
+    OLDEST_LOADED,
+    REVISION,
+    Layout,
+    TensorSpec,
+)
 from shard.backends.neuron.native.shapes import Shape
 from shard.files import read_text, sha256
 
@@ -74,6 +82,7 @@ class RecordFormat(NamedTuple):
 
 
 GRAPHS_FORMAT = RecordFormat(RECORD_FILE, "layout_revision", OLDEST_LOADED, REVISION, {}, nested=True)
+ENCODER_FORMAT = RecordFormat("encoder.json", ENCODER_REVISION_KEY, 1, ENCODER_REVISION, {})
 
 
 class Port(NamedTuple):
@@ -116,10 +125,10 @@ class GraphRecord(BaseModel, frozen=True):
 
     def check_suits(self, layout: Layout) -> None:
         """Refuse a model or settings that the graphs were not compiled for."""
-        compiled_for = layout.implied_settings | self.settings
+        compiled_for = implied(layout) | self.settings
         differences = [
             f"{name} {compiled_for[name]}, not {wanted}"
-            for name, wanted in layout.settings.items()
+            for name, wanted in bindings(layout).items()
             if compiled_for.get(name, wanted) != wanted
         ]
         if layout.config.speculate > self.drafts:
@@ -138,6 +147,32 @@ class GraphRecord(BaseModel, frozen=True):
                         "which is not how this release lays the weights out",
                         _EXPORT_AGAIN,
                     )
+
+
+class EncoderRecord(BaseModel, frozen=True):
+    """The ordered inputs and outputs of each NEFF."""
+
+    encoder_revision: int = 1
+    graphs: list[CompiledGraph]
+
+    def write(self, folder: Path) -> None:
+        ENCODER_FORMAT.write(self, folder)
+
+    @classmethod
+    def read(cls, folder: Path) -> "EncoderRecord":
+        return ENCODER_FORMAT.read(cls, folder)
+
+    def check_suits(self, layout: Layout) -> None:
+        """Embeddings of another type would be fed as wrong numbers, and no call would fail."""
+        config = layout.config
+        widest = max(self.graphs, key=lambda graph: graph.shape.width)
+        dtype, width = widest.inputs[0].spec.dtype, widest.shape.width
+        if dtype != layout.dtype or width < config.max_input_tokens:
+            raise NeffMismatch(
+                f"The graphs were compiled for windows of up to {width} tokens in {dtype}, "
+                f"not {config.max_input_tokens} in {layout.dtype}",
+                f"serve the settings of the export, or {_EXPORT_AGAIN}",
+            )
 
 
 def check_neffs(graphs: Iterable[CompiledGraph], folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Which graphs a config needs. A compiled graph has fixed sizes, so each kind comes in a few."""
 
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from shard.config import ShardConfig
@@ -18,6 +19,7 @@ _FIRST_EXTENT, _EXTENT_FACTOR = 128, 4
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
 _PICKED_ROWS = (1, 4, 8)
 _EDITS_A_CALL = 512
+_SHORT_WINDOW, _FEW_WINDOWS = 128, (1, 4)
 
 
 class Shape(NamedTuple):
@@ -75,3 +77,33 @@ def plan_shapes(config: ShardConfig) -> list[Shape]:
         Shape("copy", 1, pieces[-1], length),
         Shape("clear", 1, pieces[-1], length),
     ]
+
+
+def window_widths(config: ShardConfig) -> tuple[int, ...]:
+    length = config.max_input_tokens
+    return config.prompt_buckets or tuple(sorted({min(_SHORT_WINDOW, length), length}))
+
+
+def plan_encoder_shapes(config: ShardConfig) -> list[Shape]:
+    """Like a decoder's prompt graph, each starts from nothing and reaches only its own tokens."""
+    rows = sorted({min(count, config.max_batch_size) for count in (*_FEW_WINDOWS, config.max_batch_size)})
+    return [Shape("prompt", count, width, width) for width in window_widths(config) for count in rows]
+
+
+def assign(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[Shape, list[int]]]:
+    """Calls that take windows of these lengths, each with the numbers of its windows.
+
+    The longest window that is left decides a call's width. Shorter ones fill the rows that it has to spare.
+    """
+    waiting = sorted(range(len(lengths)), key=lambda number: -lengths[number])
+
+    def width_for(number: int) -> int:
+        return min(shape.width for shape in shapes if shape.width >= lengths[number])
+
+    while waiting:
+        width = width_for(waiting[0])
+        count = sum(width_for(number) == width for number in waiting)
+        choices = sorted(shape for shape in shapes if shape.width == width)
+        shape = next((shape for shape in choices if shape.rows >= count), choices[-1])
+        yield shape, waiting[: shape.rows]
+        waiting = waiting[shape.rows :]

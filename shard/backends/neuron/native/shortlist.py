@@ -7,7 +7,7 @@ edits and those of its drafts, and writes them to a copy. So a rejected draft le
 
 import math
 
-from shard.backends.logits import BLOCK
+from shard.backends.base import BLOCK
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.graph import Graph
 from shard.backends.neuron.native.head import head_logits

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from loguru import logger
 
-from shard.backends.base import ForwardSpan, Logits
+from shard.backends.base import ForwardSpan, Rows
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.shortlists import Ask, Shortlists
 
@@ -53,7 +53,7 @@ def _is_right(heads: Heads, rows: int, vocab_size: int) -> bool:
     return all(np.abs(ours - usual).max() <= tolerance for ours, usual in pairs)  # NaN fails too
 
 
-def _plain(heads: Heads, rows: int, vocab_size: int) -> Logits:
+def _plain(heads: Heads, rows: int, vocab_size: int) -> Rows:
     logits = np.empty((rows, vocab_size), np.float32)
     heads.plain([0] * rows, logits)
     return logits

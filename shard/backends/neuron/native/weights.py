@@ -1,15 +1,13 @@
 """Reads a checkpoint one matrix at a time, and splits each among the cores."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from shard.backends.cpu.checkpoint import TensorReader
-from shard.backends.neuron.native.layout import FIRST_TOKEN, MATRICES, SUMMED, Layout
-from shard.backends.neuron.native.placement import Run, even_runs, placement
-from shard.families import Piece, TensorMap
+from shard.backends.neuron.native.layout import FIRST_TOKEN, Joined, Layout
+from shard.checkpoint.reader import Weights
+from shard.model.splits import Run
 
 TORCH_TYPES = {
     "f32": torch.float32,
@@ -25,71 +23,64 @@ _TABLE_BLOCKS = 64  # the embedding and the head are read in this many parts, so
 _INT8_MAX = 127
 
 
-class Weights:
+class Splitter:
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._model = layout, layout.model
         self._dtype = TORCH_TYPES[layout.dtype]
-        self._reader = TensorReader(Path(layout.config.model_dir))
-        self._map = TensorMap(layout.model, self._reader.stored_names)
+        self._stored = Weights(layout.config.model_dir, layout.model)
 
     def for_cores(self) -> Iterator[tuple[str, Shards]]:
         """Each of the base model's weights. Drop one before taking the next, and the host holds little."""
-        yield "final_norm", self._norm(self._map.final_norm)
+        layout, cores = self._layout, self._layout.cores
+        if final := self._model.head.norm:
+            yield final.role, [self._stored.gain(None, final)] * cores
         yield "head", self._head()
-        firsts = torch.arange(self._layout.cores, dtype=torch.int32) * self._layout.vocab
-        yield FIRST_TOKEN, list(firsts.split(1))
-        for index in range(self._layout.model.num_layers):
-            pieces = self._map.layer(index)
-            for role in self._layout.layer_weights:
-                if role in MATRICES:
-                    yield from self._matrix(f"{index}.{role}", role, pieces)
-                elif not role.endswith(("_scale", "_lora_a", "_lora_b")):  # a scale comes with its matrix
-                    yield f"{index}.{role}", self._small(role, pieces)
+        yield FIRST_TOKEN, list((torch.arange(cores, dtype=torch.int32) * layout.vocab).split(1))
+        for layer in range(self._model.num_layers):
+            for norm in layout.norms(layer):
+                yield f"{layer}.{norm.role}", [self._stored.gain(layer, norm)] * cores
+            for joined in layout.matrices(layer):
+                yield from self._matrix(layer, joined)
+                if joined.projection.is_biased:
+                    yield f"{layer}.{joined.name}_bias", self._bias(layer, joined)
 
     def embedding(self) -> Tensor:
         """[vocabulary, hidden size], scaled. It stays on the host."""
-        model = self._layout.model
+        model = self._model
         table = torch.empty(model.vocab_size, model.hidden_size, dtype=self._dtype)
         for _, start, _, count in _in_blocks([Run(0, 0, 0, model.vocab_size)], model.vocab_size):
-            table[start : start + count] = self._reader.piece(self._map.embedding)[start : start + count]
-        return table.mul_(model.embedding_scale)
+            table[start : start + count] = self._stored.read(None, "embedding", slice(start, start + count))
+        return table.mul_(model.embedding.scale)
 
     def _head(self) -> Shards:
         layout = self._layout
-        shards = self._zeros(layout.head_weights["head"].sizes, self._dtype)
-        for run in _in_blocks(even_runs(layout.model.vocab_size, layout.vocab), layout.model.vocab_size):
-            place(self._reader.piece(self._map.head).T, shards, [run])
+        shards = self._zeros("head", self._dtype)
+        for run in _in_blocks(layout.vocabulary.runs(layout.cores), self._model.vocab_size):
+            rows = self._stored.read(None, "head", slice(run.source, run.source + run.length))
+            place(rows.T, shards, [run._replace(source=0)])
         return shards
 
-    def _matrix(self, name: str, role: str, pieces: dict[str, Piece]) -> Iterator[tuple[str, Shards]]:
-        spec = self._layout.layer_weights[role]
-        shards = self._zeros(spec.sizes, torch.float32 if spec.dtype == "s8" else self._dtype)
-        for source, runs in placement(self._layout, role).items():
-            stored = self._reader.piece(pieces[source])
-            place(stored if role in SUMMED else stored.T, shards, runs)
-        if spec.dtype == "s8":
-            yield f"{name}_scale", _quantize(shards, inputs_axis=int(role in SUMMED))
+    def _matrix(self, layer: int, joined: Joined) -> Iterator[tuple[str, Shards]]:
+        name, is_output = f"{layer}.{joined.name}", joined.projection.is_output
+        is_quantised = self._layout.weights[name].dtype == "s8"
+        shards = self._zeros(name, torch.float32 if is_quantised else self._dtype)
+        for role, runs in joined.placement(self._layout.cores).items():
+            stored = self._stored.read(layer, role)
+            place(stored if is_output else stored.T, shards, runs)
+        if is_quantised:
+            yield f"{name}_scale", _quantize(shards, inputs_axis=int(is_output))
         yield name, shards
 
-    def _small(self, role: str, pieces: dict[str, Piece]) -> Shards:
-        """A norm, a router or a bias."""
-        matrix = role.removesuffix("_bias")
-        if role.endswith("_norm"):
-            return self._norm(pieces[role])
-        if role == "router":
-            return [self._reader.piece(pieces[role]).T.to(self._dtype)] * self._layout.cores
-        if matrix in SUMMED:
-            return [self._reader.piece(pieces[role]).to(self._dtype)] * self._layout.cores
-        shards = self._zeros(self._layout.layer_weights[role].sizes, self._dtype)
-        for source, runs in placement(self._layout, matrix).items():
-            place(self._reader.piece(pieces[f"{source}_bias"]), shards, runs)
+    def _bias(self, layer: int, joined: Joined) -> Shards:
+        if joined.projection.is_output:  # it is added once the cores' products are summed
+            return [self._stored.read(layer, f"{joined.name}_bias").to(self._dtype)] * self._layout.cores
+        shards = self._zeros(f"{layer}.{joined.name}_bias", self._dtype)
+        for role, runs in joined.placement(self._layout.cores).items():
+            place(self._stored.read(layer, f"{role}_bias"), shards, runs)
         return shards
 
-    def _norm(self, piece: Piece) -> Shards:
-        return [self._reader.piece(piece).float() + self._layout.model.norm_offset] * self._layout.cores
-
-    def _zeros(self, sizes: tuple[int, ...], dtype: torch.dtype) -> Shards:
-        return [torch.zeros(sizes, dtype=dtype) for _ in range(self._layout.cores)]
+    def _zeros(self, name: str, dtype: torch.dtype) -> Shards:
+        return [torch.zeros(self._layout.weights[name].sizes, dtype=dtype) for _ in range(self._layout.cores)]
 
 
 def place(stored: Tensor, shards: Shards, runs: Iterable[Run]) -> None:

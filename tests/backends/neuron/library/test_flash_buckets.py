@@ -6,7 +6,7 @@ from shard.backends.neuron.library import buckets
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.emulator import kernels
-from shard.selfcheck import check_slots
+from shard.engine.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import SetupError
 from tests.support import neuron

@@ -121,6 +121,6 @@ def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow
 
     monkeypatch.setattr(Device, "run", timed)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    on_device = NativeBackend(backend._calls, replace(backend.capabilities, device="neuron"), head)
+    on_device = NativeBackend(backend.calls, replace(backend.capabilities, device="neuron"), head)
     on_device.warmup()
     assert isinstance(on_device.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), Shortlists) == lists

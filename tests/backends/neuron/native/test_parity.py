@@ -3,7 +3,7 @@
 import pytest
 
 from shard.backends.base import ForwardSpan
-from shard.families import FAMILIES
+from shard.families.catalogue import FAMILIES
 from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.models import FEATURED, SMOLLM2, featured_model, oracle, real_model

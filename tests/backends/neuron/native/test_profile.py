@@ -70,11 +70,11 @@ def test_the_host_holds_less_than_the_embedding_and_three_layers(tiny_model, mon
         native.load(folder, **fields)
 
     layout, needs = Layout(describe(spec.raw), config), PROFILE.memory(spec, config)
-    embedding = 2 * spec.vocab_size * spec.hidden_size
-    layer = 2 * sum(weight.nbytes for weight in layout.layer_weights.values())
+    embedding = 2 * spec.outline.vocab_size * spec.outline.hidden_size
+    layer = 2 * sum(weight.nbytes for weight in layout.layer_weights.values()) // layout.model.num_layers
     assert embedding < host.peak < embedding + 3 * layer < needs.weights
     assert host.peak <= needs.host
-    weights, caches = len(layout.weights), len(layout.cache_names)
+    weights, caches = len(layout.weights), len(layout.caches(1))
     assert sum(uploaded[:weights]) == needs.weights
     assert uploaded[weights:].count(needs.slot * config.max_batch_size / caches) >= caches
 

@@ -4,7 +4,7 @@ import pytest
 
 from shard.backends.neuron.native.loading import load_native
 from shard.checkpoint.spec import ModelSpec
-from shard.selfcheck import check_slots
+from shard.engine.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import Request, Sampling
 from tests.backends.contract import Driver

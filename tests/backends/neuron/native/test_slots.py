@@ -11,11 +11,14 @@ from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.shapes import plan_shapes
-from shard.types import SetupError
+from shard.types import Request, SetupError
 from tests.backends.contract import SLOTS, Driver
 from tests.support import native
+from tests.support.adapters import ADAPTERS, three_adapters
 from tests.support.neuron import edited_copy
+from tests.support.shards import finish, make_engine, run_alone, token_ids
 
+ADAPTER = next(iter(ADAPTERS))
 BAD = 7  # its embedding is NaN
 
 
@@ -31,13 +34,17 @@ class SoundDriver(Driver):
         return self.backend.forward([ForwardSpan(slot, len(held), tokens, wanted, is_step)])
 
 
-@pytest.fixture(scope="module")
-def loaded(tiny_model, tmp_path_factory):
+def with_nan(sound, scratch):
     def spoil(weights):
         weights["model.embed_tokens.weight"][BAD] = math.nan
 
+    return edited_copy(sound, scratch / "model", None, spoil)
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny_model, tmp_path_factory):
     sound = tiny_model("llama", tie_word_embeddings=False)
-    return native.load(edited_copy(sound, tmp_path_factory.mktemp("nan") / "model", None, spoil)), sound
+    return native.load(with_nan(sound, tmp_path_factory.mktemp("nan"))), sound
 
 
 @pytest.fixture
@@ -74,13 +81,45 @@ def test_nan_spoils_neither_a_neighbour_nor_the_next_request(driver, wanted, rel
     driver.verify()
 
 
-def test_the_tokens_before_a_nan_can_be_reused_and_copied(driver):
+def test_a_nan_is_reported_until_its_slot_is_cleaned(driver):
+    driver.forward(driver.piece(1, 20))
     driver.spoil(2, 20)
-    driver.copy(2, 0, 18)
-    driver.rewind(2, 4)
-    driver.forward(driver.piece(2, 2), driver.piece(0, 2))
-    driver.forward(driver.step(2), driver.step(0))
-    driver.verify()
+    driver.backend.copy(2, 0, 18)
+    assert driver.backend.spoiled == {0, 2}
+    driver.backend.release(2)
+    driver.held[0] = []
+    driver.forward(driver.piece(0, 2))
+    assert not driver.backend.spoiled
+
+
+@pytest.mark.parametrize("adapter", [None, ADAPTER])
+@pytest.mark.parametrize("other", ["has left", "is running", "came together"])
+def test_the_engine_computes_the_tokens_before_a_nan_again(tiny_model, tmp_path, other, adapter):
+    """The bad token lies in mid-prompt, so its request has not failed when another wants its start."""
+    sound = tiny_model("llama", tie_word_embeddings=False)
+    fields = {
+        "max_input_tokens": 60,
+        "max_loras": 3,
+        "max_lora_rank": 8,
+        "lora_adapters": three_adapters(sound),
+    }
+    backend = native.load(with_nan(sound, tmp_path), **fields, **native.FEWEST_GRAPHS)
+    engine, _ = make_engine(sound, lambda _: backend, prefill_chunk_tokens=3)
+    start = tuple(range(10, 30))
+    bad = Request(1, "", 2, input_ids=(*start, BAD, *range(40, 75)), adapter_id=adapter)
+    good = Request(2, "", 3, input_ids=(*start, *range(80, 115)), adapter_id=adapter)
+    expected = run_alone(engine, replace(good, scope="alone"))
+
+    steps = [engine.decode([engine.prefill(0, [bad, good] if other == "came together" else [bad]).batch])]
+    assert backend.spoiled and not steps[0].generations
+    if other == "has left":
+        engine.clear(steps.pop().batch.id)
+    if other != "came together":
+        steps.append(engine.prefill(1, [good]))
+    given = finish(engine, *steps)[2]
+
+    assert (token_ids(given), given[0].cached_tokens) == (token_ids(expected), 0)
+    assert given[-1].token.logprob == pytest.approx(expected[-1].token.logprob, abs=1e-4)
 
 
 def test_a_copy_cleans_its_target(driver):
@@ -144,5 +183,5 @@ def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
 
 def test_warmup_on_a_device_runs_every_graph(loaded, runs):
     backend, folder = loaded
-    NativeBackend(backend._calls, replace(backend.capabilities, device="neuron"), "shortlist").warmup()
+    NativeBackend(backend.calls, replace(backend.capabilities, device="neuron"), "shortlist").warmup()
     assert sorted(runs) == sorted(shape.name for shape in plan_shapes(native.settings(folder)[0]))

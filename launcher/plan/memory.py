@@ -1,0 +1,199 @@
+"""Whether a model fits in memory, by its engine's figures. The runtime and the compiled code take more."""
+
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from launcher.plan.finding import Finding, ok, skip, warn
+from launcher.plan.hardware import CORE_MEMORY, DEGREES, Target
+from launcher.plan.host import Memory
+from shard.backends.profile import MemoryNeeds
+from shard.backends.profiles import PROFILES, is_supported, profile_of
+from shard.checkpoint.spec import ModelSpec
+from shard.checkpoint.tensors import mlp_width
+from shard.config import DTYPE_BYTES, ShardConfig
+from shard.files import GIB, size
+from shard.types import SetupError
+
+_TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime
+_PROCESS = GIB // 2  # Python with torch imported
+_UNKNOWN = "the model's size is unknown"
+
+
+def weight_bytes(spec: ModelSpec, config: ShardConfig) -> int:
+    """Of the whole model in the config's dtype, or 0 where that is unknown."""
+    needs = PROFILES["cpu"].memory(spec, config)
+    return needs.weights if needs else 0
+
+
+def has_headroom(spec: ModelSpec, config: ShardConfig) -> bool:
+    needs = profile_of(config).memory(spec, config)
+    room = _TIGHT * config.num_cores * CORE_MEMORY
+    return needs is not None and needs.weights + needs.slot * config.max_batch_size + needs.scratch <= room
+
+
+def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
+    """The most slots that leave the runtime its headroom."""
+    sizes = range(1, _most_slots(spec, config) + 1)
+    return bisect(
+        sizes, False, key=lambda slots: not has_headroom(spec, replace(config, max_batch_size=slots))
+    )
+
+
+def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int | None:
+    """A smaller core count, listed by AWS, that holds more slots because it copies fewer KV heads."""
+    counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
+    fewer = replace(config, num_cores=max(counts, default=config.num_cores))
+    is_roomier = is_supported(spec, fewer) and largest_batch(spec, fewer) > largest_batch(spec, config)
+    return fewer.num_cores if is_roomier else None
+
+
+def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:
+    needs = profile_of(config).memory(spec, config)
+    return max(0, (config.num_cores * CORE_MEMORY - needs.weights) // max(1, needs.slot)) if needs else 0
+
+
+def check_device_memory(
+    spec: ModelSpec,
+    config: ShardConfig,
+    target: Target,
+    advice: Callable[[], str],
+) -> Finding:
+    needs = profile_of(config).memory(spec, config)
+    if needs is None:
+        return skip(_UNKNOWN)
+    capacity, cache = config.num_cores * CORE_MEMORY, needs.slot * config.max_batch_size
+    total = needs.weights + cache + needs.scratch
+    sums = (
+        f"weights {size(needs.weights)} + KV cache {size(cache)} ({config.max_batch_size} x "
+        f"{config.max_total_tokens} tokens) + logits and attention scores {size(needs.scratch)} = "
+        f"{size(total)}, and {config.num_cores} core(s) have {size(capacity)}; {_batch_limits(spec, config)}"
+    )
+    if cores := roomier_cores(spec, config, target):
+        sums += f"; on {cores} cores, {_batch_limits(spec, replace(config, num_cores=cores))}"
+    # The compiler may hold the scores in pieces, so they alone are no ground for a refusal.
+    if needs.weights + cache > capacity:
+        raise SetupError(f"The model does not fit in device memory: {sums}", advice())
+    if total > capacity:
+        return warn(f"{sums}; it is likely to fail when it is compiled or loaded", advice())
+    if not has_headroom(spec, config):
+        return warn(f"{sums}; that leaves little for the runtime, which this sum leaves out", advice())
+    return ok(sums)
+
+
+def check_encoder_memory(spec: ModelSpec, config: ShardConfig, target: Target) -> Finding:
+    weights, length = weight_bytes(spec, config), config.max_input_tokens
+    per_token = mlp_width(spec) + spec.outline.num_heads * length  # the MLP's values and the attention scores
+    scratch = config.max_batch_size * length * per_token * DTYPE_BYTES["float32"]
+    if not _is_on_host(config):
+        room, holder = CORE_MEMORY, "a NeuronCore"
+    elif target.memory:
+        room, holder = target.memory.available, target.memory.holder
+    else:
+        return skip("there is no /proc/meminfo")
+    sums = f"weights {size(weights)} + a batch {size(scratch)}, and {holder} has {size(room)}"
+    return ok(sums) if weights + scratch <= room else warn(sums, "lower --max-batch-size.")
+
+
+def _batch_limits(spec: ModelSpec, config: ShardConfig) -> str:
+    largest, most = largest_batch(spec, config), _most_slots(spec, config)
+    if not most:
+        return "no batch size would fit"
+    limit = (
+        f"the largest batch size that would fit is {largest}" if largest else "no batch size leaves headroom"
+    )
+    return f"{limit} (weights and cache alone are full at {most})"
+
+
+class _HostBytes(NamedTuple):
+    """What one replica takes of the host's memory."""
+
+    serving: int
+    loading: int
+
+
+def _is_on_host(config: ShardConfig) -> bool:
+    return config.backend == "cpu" or config.emulate
+
+
+def _host_needs(spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
+    return (PROFILES["cpu"] if _is_on_host(config) else profile_of(config)).memory(spec, config)
+
+
+def _host_bytes(spec: ModelSpec, config: ShardConfig, needs: MemoryNeeds) -> _HostBytes:
+    if _is_on_host(config):  # a conversion holds the weights both as stored and as served
+        serving = _PROCESS + needs.weights + needs.slot * config.max_batch_size
+        return _HostBytes(serving, serving + needs.weights)
+    embedding = spec.outline.vocab_size * spec.outline.hidden_size * DTYPE_BYTES["float32"]
+    serving = _PROCESS + embedding
+    return _HostBytes(serving, max(serving, _PROCESS + needs.host))
+
+
+def most_replicas(spec: ModelSpec, config: ShardConfig, memory: Memory | None) -> int | None:
+    """How many the host's memory holds while the last of them loads. None where that is unknown."""
+    if memory is None or (needs := _host_needs(spec, config)) is None:
+        return None
+    each = _host_bytes(spec, config, needs)
+    return 1 + max(0, memory.available - each.loading) // each.serving
+
+
+def must_load_in_turn(spec: ModelSpec, config: ShardConfig, memory: Memory | None, replicas: int) -> bool:
+    """Also where the sizes are unknown, since waiting costs less than being killed."""
+    if memory is None or (needs := _host_needs(spec, config)) is None:
+        return replicas > 1
+    return replicas > 1 and replicas * _host_bytes(spec, config, needs).loading > memory.available
+
+
+def check_host_memory(
+    spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool, replicas: int = 1
+) -> Finding:
+    alone, needs = _check_one_replica(spec, config, memory, compiles), _host_needs(spec, config)
+    if replicas == 1 or memory is None or needs is None:
+        return alone
+    serving, most = _host_bytes(spec, config, needs).serving, most_replicas(spec, config, memory) or 1
+    sums = f"{alone.detail}; {replicas} replicas keep up to {size(replicas * serving)} in all"
+    fix = f"set --replicas to {most}, or use more memory."
+    # A KV cache on the host takes memory only as it fills.
+    if replicas * (_PROCESS + needs.weights if _is_on_host(config) else serving) > memory.total:
+        raise SetupError(f"The replicas do not fit in host memory: {sums}", fix)
+    if must_load_in_turn(spec, config, memory, replicas):
+        sums += ", and load one at a time"
+    return warn(sums, alone.fix or fix) if replicas > most else replace(alone, detail=sums)
+
+
+def _check_one_replica(
+    spec: ModelSpec, config: ShardConfig, memory: Memory | None, compiles: bool
+) -> Finding:
+    needs = _host_needs(spec, config)
+    if memory is None or needs is None:
+        return skip(_UNKNOWN if memory else "there is no /proc/meminfo")
+    has = f"{memory.holder} has {size(memory.available)} free of {size(memory.total)}"
+    if _is_on_host(config):
+        cache = needs.slot * config.max_batch_size
+        sums = f"weights {size(needs.weights)} + KV cache up to {size(cache)}, and {has}"
+        if needs.weights > memory.total:
+            halves = config.dtype == "float32" and needs.weights // 2 <= memory.total
+            fix = f"use more memory{', --dtype bfloat16,' if halves else ''} or a smaller model."
+            raise SetupError(f"The model does not fit in host memory: {sums}", fix)
+        fix = "if the shard is killed, use more memory, a smaller model or a smaller --max-batch-size."
+        return warn(sums, fix) if needs.weights + cache + _PROCESS > memory.available else ok(sums)
+    if not compiles:
+        sums = f"loading holds up to {size(needs.host)} of weights on the host, and {has}"
+        return (
+            warn(sums, "if the shard is killed, use more memory.")
+            if needs.host > memory.available
+            else ok(sums)
+        )
+    needed = needs.compiling + worker_bytes(spec, config)
+    held = f"{size(needs.compiling)} of weights" if needs.compiling else "no weights"
+    sums = f"compiling holds {held}, about {size(needed)} with one compiler, and {has}"
+    fix = "run `neuron-shard export` on a host with more memory (it needs no device), and serve the result."
+    if needs.compiling > memory.total + memory.swap:
+        raise SetupError(f"There is too little host memory to compile: {sums}", fix)
+    return warn(sums, fix) if max(needed, needs.host) > memory.available else ok(sums)
+
+
+def worker_bytes(spec: ModelSpec, config: ShardConfig) -> int:
+    """A guess, as AWS publishes no figure: compilers have been killed in groups on hosts of 32 GiB."""
+    return _PROCESS if config.emulate else 2 * GIB + weight_bytes(spec, config) // 2

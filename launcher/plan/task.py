@@ -1,0 +1,79 @@
+"""Which task a command is about, and what that rules out."""
+
+from dataclasses import replace
+
+from loguru import logger
+
+from launcher.settings.options import Options, origin_of
+from shard.backends.neuron.native.layout import ENCODER_REVISION_KEY
+from shard.checkpoint.architecture import check_generates_text, check_unquantised
+from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.own_code import check_own_code
+from shard.checkpoint.spec import ModelSpec
+from shard.tasks import ANSWER, GENERATE, TASKS, Task, task_of
+from shard.types import SetupError
+
+# The settings that a task which generates nothing honours, refuses or remarks on.
+_HEEDED = {
+    *("task", "model_id", "revision", "token", "hub_cache", "lora_adapters"),
+    *("backend", "neuron_engine", "emulate", "num_cores", "replicas", "dtype", "quantize"),
+    *("max_batch_size", "max_input_tokens", "max_total_tokens", "shard_uds_path", "device_timeout"),
+    *("router", "hostname", "port", "api_key", "cors_allow_origin", "otlp_endpoint", "otlp_service_name"),
+    *("max_concurrent_requests", "max_client_batch_size", "payload_limit", "graceful_termination_timeout"),
+    *("container", "neuron_shard_failure_file", "sm_model_dir", "json_output", "log_level", "env"),
+}
+
+
+def choose_task(options: Options, checkpoint: Checkpoint | None, only_generates: bool) -> Task:
+    """By --task or HF_TASK, and else by the model. `only_generates` says that the command can do no other."""
+    if options.task:
+        task = TASKS[options.task]
+        if only_generates and not task.generates:
+            raise SetupError(
+                f"{origin_of(options, 'task')} asks for {task.title}, and this command generates text",
+                "leave it out, or use `neuron-shard serve`, whose built-in front serves that task.",
+            )
+        return task
+    if checkpoint is None or only_generates:
+        return GENERATE
+    task = task_of(checkpoint.spec.raw)
+    if checkpoint.manifest and ENCODER_REVISION_KEY not in checkpoint.manifest.graphs.parameters:
+        return GENERATE
+    # An encoder's artifact whose config names no task was exported with --task.
+    return ANSWER if checkpoint.manifest and task.generates else task
+
+
+def for_task(checkpoint: Checkpoint, task: Task, options: Options) -> Checkpoint:
+    """The checkpoint as the task reads it. One that does not suit the task is refused."""
+    name = checkpoint.base.name
+    if task.generates:
+        check_generates_text(checkpoint.spec, name)
+        check_unquantised(checkpoint.spec, name)
+        return checkpoint
+    spec = ModelSpec.from_config(checkpoint.spec.raw, task, name)
+    check_unquantised(spec, name)
+    check_own_code(spec, name, options.trust_remote_code)
+    if checkpoint.adapter:
+        raise SetupError(
+            f"{checkpoint.source.name} holds a LoRA adapter, and {task.title} takes a whole model",
+            "save the result of peft's merge_and_unload(), and serve that.",
+        )
+    return replace(checkpoint, spec=spec)
+
+
+def check_settings(task: Task, options: Options) -> None:
+    """For a task that generates nothing: refuses what it cannot do, and warns of what means nothing to it."""
+    if unused := [spelt for name, spelt in options.spellings.items() if name not in _HEEDED]:
+        logger.warning(f"Ignoring {', '.join(unused)}, for which {task.title} has no use.")
+    for name, is_asked in (
+        ("neuron_engine", options.neuron_engine == "library"),
+        ("quantize", options.quantize),
+        ("lora_adapters", options.lora_adapters),
+        ("replicas", options.replicas != 1),
+    ):
+        if is_asked:
+            raise SetupError(
+                f"{origin_of(options, name)} asks for something that only text generation has, "
+                f"and the task is {task.title}",
+                "leave it out.",
+            )

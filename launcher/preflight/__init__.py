@@ -1,1 +1,0 @@
-"""The checks that `doctor` prints, and that `serve` and `export` run before they read any weights."""

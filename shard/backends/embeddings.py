@@ -1,0 +1,39 @@
+"""An encoder's embeddings, which the host sums for either engine."""
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from shard.backends.base import Window
+from shard.checkpoint.reader import Weights
+from shard.checkpoint.spec import ModelSpec
+
+
+class Embeddings:
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        def table(role: str) -> Tensor:
+            return weights.read(None, role).to(
+                torch.float32, copy=True
+            )  # so that nothing reads the file later
+
+        embedding = spec.outline.embedding
+        self._padding = embedding.padding_id
+        self._words, self._positions = table("embedding"), table("position")
+        self._types = table("token_type") if embedding.token_types else None
+        if spec.task.scoring and not weights.read(None, "head_bias").any():
+            logger.warning(
+                f"The bias of the {spec.task.scoring.head_name} is exactly zero, as it is before any "
+                f"training. If the answers look random, fine-tune the model for {spec.task.title}."
+            )
+
+    def of(self, window: Window) -> Tensor:
+        """[tokens, hidden size], before the first norm."""
+        ids, types = torch.tensor(window, dtype=torch.int64)
+        positions, padding = torch.arange(len(ids)), self._padding
+        if padding is not None:  # RoBERTa does not count its padding token, and has only one token type
+            positions = (ids != padding).cumsum(0) * (ids != padding) + padding
+            types.zero_()
+        summed = self._words[ids]
+        if self._types is not None:
+            summed += self._types[types]
+        return summed.add_(self._positions[positions])

@@ -1,0 +1,1 @@
+"""A model as plain records, and the one forward pass over them. Nothing here needs torch."""

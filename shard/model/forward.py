@@ -1,0 +1,26 @@
+"""The forward pass of every model on every engine of ours."""
+
+from shard.model.architecture import Architecture, Head
+from shard.model.ops import HeadOps, Ops, V
+
+
+def forward(model: Architecture, ops: Ops[V], x: V) -> V:
+    """From the tokens' embeddings to the states that a head takes."""
+    if model.embedding.norm:
+        x = ops.norm(x, model.embedding.norm)
+    for index, layer in enumerate(model.layers):
+        ops.enter(index)
+        for block in layer.blocks:
+            output = block.apply(ops, ops.norm(x, block.norm) if block.norm else x)
+            if block.post_norm:
+                output = ops.norm(output, block.post_norm)
+            x = ops.add(x, output, model.residual_scale)
+            if block.sum_norm:
+                x = ops.norm(x, block.sum_norm)
+    ops.enter(None)
+    return x
+
+
+def logits(head: Head, ops: HeadOps[V], states: V) -> V:
+    scores = ops.scores(ops.norm(states, head.norm) if head.norm else states, head)
+    return ops.soft_cap(scores, head.cap) if head.cap else scores

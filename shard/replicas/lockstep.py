@@ -1,0 +1,78 @@
+"""Lets one of TGI's routers drive several replicas, which it takes for the shards of one model.
+
+The router sends every call to every replica. It joins their tokens, and takes the batch from the last reply
+alone. So each replica keeps the same books of all the requests, works out the same placement from the calls,
+and hands its engine only its own share. A replica cannot know that another's request has ended, so a batch
+lists every request until the router filters it out, which the router does before it admits another.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from shard.engine.batches import Batches
+from shard.engine.engine import Engine
+from shard.replicas.identity import Identity
+from shard.replicas.placement import Placement
+from shard.types import CachedBatch, Request, Step
+
+
+class Lockstep:
+    """The engine knows its share of a batch by the same id."""
+
+    def __init__(self, engine: Engine, identity: Identity) -> None:
+        self.identity = identity
+        self.slots = engine.limits.slots * len(identity.sockets)
+        self.batches: Batches[int] = Batches(self.slots, engine.limits.max_total_tokens)  # of the owners
+        self._engine = engine
+        self._placement = Placement(len(identity.sockets), engine.limits.slots)
+        self._lock = threading.Lock()
+
+    def prefill(self, batch_id: int, requests: list[Request]) -> Step:
+        """Whatever the books refuse, every replica refuses."""
+        with self._lock:
+            loads = Counter(owner for held in self.batches.ids for owner in self.batches.entries(held))
+            self.batches.add(batch_id, requests, partial(self._place, loads))
+            owners = self.batches.entries(batch_id)
+            own = [
+                each for each, owner in zip(requests, owners, strict=True) if owner == self.identity.number
+            ]
+            # After an error the batch stays in the books, as it does elsewhere, until the router clears it.
+            step = self._engine.prefill(batch_id, own, company=len(owners) > 1) if own else None
+            return self._whole(batch_id, step)
+
+    def decode(self, batches: list[CachedBatch]) -> Step:
+        with self._lock:
+            batch_id = self.batches.merge(batches)
+            company = len(self.batches.entries(batch_id)) > 1
+            own = [batch for batch in batches if batch.id in self._engine.batches]
+            return self._whole(batch_id, self._engine.decode(own, batch_id, company) if own else None)
+
+    def filter(self, batch_id: int, request_ids: Iterable[int]) -> CachedBatch:
+        with self._lock:
+            self.batches.keep(batch_id, kept := set(request_ids))
+            self._engine.filter(batch_id, kept)
+            return self.batches.describe(batch_id)
+
+    def clear(self, batch_id: int | None) -> None:
+        with self._lock:
+            for cleared in self.batches.ids if batch_id is None else [batch_id]:
+                self.batches.keep(cleared, ())
+            self._engine.clear(batch_id)
+            if batch_id is None:  # a router is starting, perhaps with a new replica that remembers nothing
+                self._placement = Placement(len(self.identity.sockets), self._engine.limits.slots)
+
+    def _place(self, loads: Counter[int], request: Request) -> int:
+        # On OpenAI's routes the router passes the base model's names as adapters too.
+        if request.adapter_id not in self._engine.capabilities.adapters:
+            request = replace(request, adapter_id=None)
+        replicas = range(len(self.identity.sockets))
+        with_room = {each: loads[each] for each in replicas if loads[each] < self._engine.limits.slots}
+        loads[owner := self._placement.place(request, with_room)] += 1
+        return owner
+
+    def _whole(self, batch_id: int, own: Step | None) -> Step:
+        batch = self.batches.describe(batch_id) if batch_id in self.batches else None
+        return (own or Step([], None))._replace(batch=batch)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from shard.families import (
+    arcee,
     gemma,
     gemma2,
     gemma3,
@@ -31,6 +32,7 @@ FAMILIES = {
     "gemma3_text": gemma3.FAMILY,
     "granite": granite.FAMILY,
     "smollm3": smollm3.FAMILY,
+    "arcee": arcee.FAMILY,
 }
 # The text model's family where text_config does not name one.
 _TEXT_FAMILY = {"gemma3": "gemma3_text", "mistral3": "mistral", "llava": "llama", "llava_next": "llama"}

@@ -109,6 +109,7 @@ def test_a_rope_that_changes_earlier_keys_limits_the_slots(config, limit):
     ("family", "settings", "named"),
     [
         ("llama", {"hidden_act": "relu"}, 'hidden_act = "relu"'),
+        ("arcee", {"hidden_act": "silu"}, 'hidden_act = "silu"'),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),

@@ -71,6 +71,7 @@ FAMILIES = {
         "logits_scaling": 1.7,
     },
     "smollm3": {**_LLAMA_SHAPED, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "arcee": _LLAMA_SHAPED,
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.2},
     "opt": {
         "hidden_size": 48,
@@ -124,6 +125,7 @@ FEATURED = {
     "gemma3_text": ("gemma3_text", {}),
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "arcee": ("arcee", {"attention_bias": True, "mlp_bias": True}),
 }
 MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral", "llava": "llama"}  # -> the text model
 # transformers 4.47 has these families, but lacks a feature or applies a window to the wrong layers.

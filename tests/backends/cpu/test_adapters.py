@@ -34,7 +34,7 @@ class TestAdapters(AdapterContract):
     pass
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma2", "granite", "qwen3"])
+@pytest.mark.parametrize("name", ["phi3", "gemma2", "granite", "qwen3", "arcee"])
 def test_adapters_meet_each_family_s_features(name, stored, tmp_path):
     folder = stored_as(stored, featured_model(name), tmp_path)
     run_mixed_batch(AdapterDriver(mixed(folder), folder))

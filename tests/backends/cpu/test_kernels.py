@@ -11,6 +11,7 @@ from shard.backends.cpu import decoder, linear
 from shard.backends.cpu.kernels.product import Panels
 from shard.backends.cpu.kernels.runtime import Call, compiled, run, table_of
 from shard.backends.cpu.linear import PanelLinear
+from shard.model.blocks.mlp import GatedMlp
 from tests.backends.contract import Driver, run_random_forwards
 from tests.support.cpu import cpu_backend, needs_x86, rewrite, stored_as
 from tests.support.models import FEATURED, VOCAB_SIZE, featured_model
@@ -34,7 +35,8 @@ def compiled_driver(model_dir, scratch, **fields):
     """A checkpoint in 16 bits gets the kernels even in float32, where the oracle can be matched closely."""
     folder = stored_as(torch.bfloat16, model_dir, scratch)
     backend = cpu_backend(folder, **fields)
-    assert isinstance(backend.ends.products["head"], PanelLinear) and backend._compiled_step
+    assert isinstance(backend.ends.products["head"], PanelLinear)
+    assert bool(backend._compiled_step) == backend.model.has(GatedMlp)  # other blocks run through torch
     return Driver(backend, folder)
 
 

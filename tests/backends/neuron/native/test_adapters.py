@@ -40,6 +40,7 @@ class TestAdapters(AdapterContract):
         ("phi3", {"num_cores": 2, "max_loras": 4, "max_lora_rank": 11}, 5e-4),
         ("gemma2", {"num_cores": 3}, 5e-4),
         ("qwen3", {"num_cores": 4}, 5e-4),
+        ("arcee", {"num_cores": 2}, 5e-4),
         ("llama", {"num_cores": 2, "dtype": "float16"}, 0.06),
     ],
 )

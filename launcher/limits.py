@@ -1,4 +1,11 @@
-"""What one client may cost the front. docs/limits.md has these in a table, with those that flags set."""
+"""What one client may cost the front, and a reader of its JSON that keeps to that.
+
+docs/http.md has these limits in a table, with those that flags set.
+"""
+
+import re
+
+from pydantic_core import from_json
 
 MAX_CONNECTIONS = 2048
 MAX_HEAD_BYTES = 65_536  # the request line and the headers
@@ -34,3 +41,26 @@ BYTES_PER_TOKEN = 80
 BYTES_PER_LOGPROB = 200
 BYTES_PER_PROMPT_LOGPROB = 350  # these are kept as records, not in columns
 BYTES_TO_LIST_A_LOGPROB = 700  # more, while its choice is turned into JSON
+_STRING = re.compile(rb'"[^"]*"')
+
+
+class TooManyValuesError(ValueError):
+    pass
+
+
+def count_values(text: bytes) -> int:
+    """Without building them. An empty array or object counts twice."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = _STRING.sub(b"", unescaped, count=2 * MAX_JSON_VALUES)
+    return 1 + sum(map(structure.count, (b",", b"[", b"{")))
+
+
+def read_json(text: bytes) -> tuple[object, int]:
+    """The value, and how many it holds. Raises ValueError, also for nesting deeper than 200.
+
+    The parser holds the interpreter throughout, and 2 MB of empty arrays would take 100 MB.
+    """
+    if (values := count_values(text)) > MAX_JSON_VALUES:
+        raise TooManyValuesError(f"the JSON must have at most {MAX_JSON_VALUES} values")
+    # json.loads would let in half a character, which no tokenizer takes.
+    return from_json(text, allow_inf_nan=False, cache_strings=False), values

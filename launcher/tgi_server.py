@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from launcher.commands.invocation import Invocation, require_model
+from launcher.process.shard_process import ensure_unclaimed
 from launcher.process.signals import StopSignals
-from launcher.process.socket_claim import ensure_unclaimed
 from launcher.process.supervisor import Supervisor
 from launcher.router.binary import RouterBinary, router_on_path
 from launcher.router.command import check_router_takes_adapters
@@ -23,7 +23,7 @@ from launcher.settings.front import leave_http_to_tgi, refuse_unchecked_key
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from shard.config import ShardConfig
-from shard.logs import phase
+from shard.system.logs import phase
 from shard.types import SetupError
 
 if TYPE_CHECKING:

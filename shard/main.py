@@ -20,16 +20,16 @@ from shard.engine.encoding import Encoding
 from shard.engine.engine import Engine
 from shard.engine.scheduler import Features
 from shard.engine.selfcheck import check_slots
-from shard.log_errors import withhold_stray_messages
-from shard.logs import configure_logging, finish_log, phase
 from shard.replicas import held_files
 from shard.replicas.identity import Identity
 from shard.replicas.lockstep import Lockstep
 from shard.server import start_server
+from shard.system.log_errors import withhold_stray_messages
+from shard.system.logs import configure_logging, finish_log, phase
+from shard.system.sockets import ensure_unused
 from shard.tasks import TASKS
 from shard.text import Vocabulary
 from shard.types import DeviceError, SetupError
-from shard.wire.sockets import ensure_unused
 
 Loader = Callable[[ShardConfig], Backend | ForwardBackend]
 

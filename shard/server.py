@@ -14,7 +14,8 @@ from shard.config import ShardConfig
 from shard.engine.encoding import Encoding
 from shard.engine.engine import Engine
 from shard.replicas.lockstep import Lockstep
-from shard.request_faults import loggable, without_message
+from shard.system.log_errors import loggable, without_message
+from shard.system.sockets import ensure_unused
 from shard.types import (
     CapacityError,
     DeviceError,
@@ -28,7 +29,6 @@ from shard.types import (
 )
 from shard.wire import codec, extensions
 from shard.wire.schema import MESSAGE_SIZE_OPTIONS, POOL, VERSIONS, Message, Schema
-from shard.wire.sockets import ensure_unused
 
 HEALTH_PROBE_ID = 2**64 - 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from shard.families.catalogue import text_config
-from shard.files import read_bytes, read_optional_json
+from shard.system.files import read_bytes, read_optional_json
 from shard.types import LimitError, SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
@@ -21,6 +21,11 @@ _SPLICE_TOKENS = 1024  # far more than a cut between words can change
 _LONGEST_WORD = 65_536  # characters; a longer run with no break is cut anyway
 _STRIDE = 2**6 * 3**2 * 5 * 7  # skipping a multiple of this keeps the tokens of a repeated pattern in step
 _ALWAYS_COUNTED = 20_000  # characters; a refusal of a prompt this short gives its exact length
+# How a byte-level vocabulary spells bytes: a visible one as itself, and the others from U+0100 on.
+_UNSEEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+
+LETTER_OF = {byte: chr(0x100 + _UNSEEN.index(byte) if byte in _UNSEEN else byte) for byte in range(256)}
+BYTE_OF = {letter: byte for byte, letter in LETTER_OF.items()}
 
 
 class PromptTooLongError(LimitError):

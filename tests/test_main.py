@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from shard.config import ShardConfig
-from shard.logs import parse_line
+from shard.system.logs import parse_line
 from shard.types import Request
 from shard.wire.client import ShardClient, ShardError
 from tests.support.shards import run_alone, wait_until

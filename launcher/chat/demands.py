@@ -16,7 +16,7 @@ from shard.grammar.formats import FORMATS
 from shard.grammar.kinds import Kinds, argument_kinds
 from shard.grammar.loosening import loosen_each
 from shard.grammar.worker import OverLimitError, Worker, WorkerError
-from shard.limits import MAX_GRAMMAR_CHARACTERS
+from shard.types import MAX_GRAMMAR_CHARACTERS
 
 ANY_OBJECT = {"type": "object"}
 

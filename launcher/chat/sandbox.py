@@ -10,7 +10,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from launcher.limits import MAX_TEMPLATE_STEPS
-from shard.limits import MAX_PROMPT_CHARACTERS
+from shard.types import MAX_PROMPT_CHARACTERS
 
 _TOO_LONG = f"the chat's prompt must have at most {MAX_PROMPT_CHARACTERS} characters"
 

@@ -14,9 +14,8 @@ from loguru import logger
 from launcher.chat.errors import TemplateError
 from launcher.chat.messages import THOUGHT_KEYS, Message, PastToolCall
 from launcher.chat.sandbox import LimitError, Sandbox, template_json
-from launcher.json_reader import read_json
-from launcher.limits import MAX_NAME_CHARACTERS
-from shard.files import read_optional_json
+from launcher.limits import MAX_NAME_CHARACTERS, read_json
+from shard.system.files import read_optional_json
 
 Json = dict[str, Any]
 

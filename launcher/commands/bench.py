@@ -10,10 +10,9 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.bench.chat import ChatWorkload, run_chat_level
-from launcher.bench.host import SPARE_TOKENS, measure_host, simulated_engine
+from launcher.bench.host import LEAST_VOCAB_SIZE, SPARE_TOKENS, measure_host, simulated_engine, write_model
 from launcher.bench.load import Level, run_level
 from launcher.bench.report import print_report
-from launcher.bench.stand_in import LEAST_VOCAB_SIZE, write_model
 from launcher.bench.targets import Endpoint, HttpTarget, shard_target
 from launcher.bench.workload import SAMPLINGS, Workload
 from launcher.commands.invocation import Invocation
@@ -22,7 +21,7 @@ from launcher.settings.flags import CommandLine, Typed, UsageError
 from launcher.settings.setting import Group
 from launcher.settings.values import Parser
 from shard.config import ShardConfig
-from shard.environment import tidy
+from shard.system.environment import tidy
 
 _SIMULATED = (
     "The device is simulated: a timer that returns stored logits. Only the host's work is real.\n"

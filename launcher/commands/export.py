@@ -13,7 +13,7 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.plan.graphs import graphs_for
-from launcher.plan.originals import Watch, readers_of
+from launcher.plan.model_folder import Watch, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import checked, model_sha
 from launcher.settings.options import Options
@@ -29,8 +29,8 @@ from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import check_space
-from shard.logs import phase
+from shard.system.files import check_space
+from shard.system.logs import phase
 from shard.types import SetupError
 
 _STORE = "exports"  # beside the link that --update keeps

@@ -13,8 +13,8 @@ from launcher.settings.flags import CommandLine, UsageError
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME
+from shard.system.sockets import is_listening
 from shard.types import GrammarType, Request, Sampling, SetupError
-from shard.wire.sockets import is_listening
 
 _OWN_SHARD = (Group.MODEL, Group.SHAPE, Group.SHARD)
 _share = values.number("a number above 0, up to 1", lambda n: 0 < n <= 1)

@@ -18,8 +18,8 @@ from launcher.settings.flags import Typed, UsageError
 from launcher.settings.resolve import Settings, resolve
 from launcher.settings.setting import Group
 from launcher.settings.strays import tidy_environment
-from shard.environment import tidy
-from shard.logs import Style
+from shard.system.environment import tidy
+from shard.system.logs import Style
 from shard.types import SetupError
 
 

@@ -21,8 +21,8 @@ from launcher.settings.setting import show
 from launcher.settings.table import BY_NAME
 from shard import __version__
 from shard.config import ShardConfig
-from shard.log_text import as_one_entry, printable
-from shard.logs import Style, before_last_line, configure_logging
+from shard.system.log_text import as_one_entry, printable
+from shard.system.logs import Style, before_last_line, configure_logging
 
 if TYPE_CHECKING:
     from loguru import Record

@@ -19,17 +19,16 @@ from launcher.process.children import python_module
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
 from launcher.process.restarts import HttpCommand, HttpSide
+from launcher.process.shard_process import ensure_unclaimed
 from launcher.process.signals import StopSignals
-from launcher.process.socket_claim import ensure_unclaimed
 from launcher.process.supervisor import Supervisor, without_secrets
 from launcher.router.binary import RouterBinary
-from launcher.router.choice import DEFAULT_ROUTER, choose_router
-from launcher.router.command import RouterTuning, router_command
+from launcher.router.command import DEFAULT_ROUTER, RouterTuning, choose_router, router_command
 from launcher.settings.hosting import DRAIN_SECONDS
 from launcher.settings.resolve import Settings
 from shard.config import ShardConfig
-from shard.logs import phase
 from shard.replicas.identity import socket_paths
+from shard.system.logs import phase
 from shard.tasks import TASKS
 from shard.types import SetupError
 

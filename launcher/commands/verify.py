@@ -20,7 +20,7 @@ from shard import __version__
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
 from shard.config import DTYPE_BYTES, GRAPH_SETTINGS, ShardConfig
-from shard.files import size
+from shard.system.files import size
 from shard.types import SetupError
 from shard.verify.report import Difference, GraphResult, Report, streamed_architecture
 

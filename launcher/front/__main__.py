@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from loguru import logger
 
 from launcher.http_config import CONFIG_VARIABLE, HttpConfig
-from shard.log_errors import withhold_stray_messages
-from shard.logs import configure_logging
+from shard.system.log_errors import withhold_stray_messages
+from shard.system.logs import configure_logging
 from shard.types import SetupError
 
 

@@ -1,23 +1,43 @@
 """The FastAPI application: access, health, /info, /metrics and the routes of `routes.py`."""
 
 from functools import cache, partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.openapi.utils import get_openapi
 from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
+from starlette.routing import compile_path
 
 from launcher.front.core import request_ids
-from launcher.front.core.access import Access
+from launcher.front.core.access import OPEN_PATHS, Access
 from launcher.front.core.base_service import BaseService
-from launcher.front.core.errors import ApiError, ErrorReply
+from launcher.front.core.errors import (
+    AnthropicErrorReply,
+    ApiError,
+    ErrorReply,
+    anthropic_status,
+    is_anthropic_path,
+)
 from launcher.front.core.request_lifetime import Exchange
 from launcher.front.core.workers import Worker
-from launcher.front.openapi import describe
 from launcher.front.routes import APIS, Api, GetRoute, Route
 from shard import __version__
 from shard.tasks import GENERATE, TASKS, Task
 from shard.version import commit
+
+Json = dict[str, Any]
+
+_REFUSALS = {
+    400: "The body is not JSON",
+    401: "The API key is missing or wrong",
+    413: "The body exceeds the payload limit",
+    415: "The content type is not application/json",
+    422: "The request is not valid",
+}
+_FAILURES = {424: "The shard failed", 429: "The queue is full"}
 
 
 def create_app(service: BaseService) -> FastAPI:
@@ -145,3 +165,51 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
 async def _refusal(request: Request, error: ApiError) -> Response:
     body = error.body_for(request.scope, request_ids.request_id.get())
     return JSONResponse(body, error.status_for(request.scope))
+
+
+def describe(app: FastAPI, api: Api, with_key: bool) -> Json:
+    """The API's description. Routes read their own bodies, so FastAPI cannot work it out by itself."""
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    shapes = {
+        ErrorReply,
+        AnthropicErrorReply,
+        *(shape for route in api.routes for shape in (route.body, route.reply, route.event)),
+    }
+    found, definitions = TypeAdapter.json_schemas(
+        [(shape, "validation", TypeAdapter(shape)) for shape in shapes if shape is not None],
+        ref_template="#/components/schemas/{model}",
+    )
+    schemas: dict[object, Json] = {shape: {"schema": schema} for (shape, _), schema in found.items()}
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(definitions["$defs"])
+    for route in api.routes:
+        operation = document["paths"][route.path]["post"]
+        operation["requestBody"] = {"required": True, "content": {"application/json": schemas[route.body]}}
+        operation["responses"] = _responses(route, schemas)
+    if with_key:
+        components["securitySchemes"] = {
+            "api_key": {"type": "http", "scheme": "bearer"},
+            "x_api_key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        }
+        for path in document["paths"].keys() - OPEN_PATHS:
+            for operation in document["paths"][path].values():
+                operation["security"] = [{name: []} for name in components["securitySchemes"]]
+    for get_route in api.get_routes:
+        _, path, variables = compile_path(get_route.path)
+        document["paths"][path]["get"]["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in variables
+        ]
+    return document
+
+
+def _responses(route: Route, schemas: dict[object, Json]) -> Json:
+    forms = {"application/json": route.reply, "text/event-stream": route.event}
+    content = {media_type: schemas[shape] for media_type, shape in forms.items() if shape is not None}
+    responses = {"200": {"description": "The reply, or one event of a stream", "content": content}}
+    is_anthropic = is_anthropic_path(route.path)
+    error = {"application/json": schemas[AnthropicErrorReply if is_anthropic else ErrorReply]}
+    for status, meaning in {**_REFUSALS, **(_FAILURES if route.runs_model else {})}.items():
+        # Of the statuses that Anthropic's API merges, the last has the widest meaning.
+        code = anthropic_status(status) if is_anthropic else status
+        responses[str(code)] = {"description": meaning, "content": error}
+    return responses

@@ -31,12 +31,15 @@ from launcher.front.openai.replies import (
     ModelList,
 )
 from launcher.front.openai.responses.body import ResponsesBody
-from launcher.front.openai.responses.replies import Response, ResponseEvent
-from launcher.front.openai.responses.route import responses
-from launcher.front.tgi.bodies import GenerateBody
-from launcher.front.tgi.generate import generate, generate_like_a_pipeline, generate_stream
+from launcher.front.openai.responses.route import Response, ResponseEvent, responses
+from launcher.front.tgi.generate import (
+    GenerateBody,
+    generate,
+    generate_like_a_pipeline,
+    generate_stream,
+    tokenize,
+)
 from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info
-from launcher.front.tgi.tokenizing import tokenize
 from launcher.http_config import HttpConfig
 from shard.tasks import ANSWER, GENERATE
 from shard.wire.client import ShardClient

@@ -14,7 +14,7 @@ from launcher.front.connections import ACCEPTED_AT_ONCE, Connection, Connections
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.errors import shutting_down
 from launcher.limits import IDLE_SECONDS, MAX_HEAD_BYTES
-from shard.request_faults import without_message
+from shard.system.log_errors import without_message
 from shard.types import SetupError
 
 _BACKLOG = 2048

@@ -16,8 +16,8 @@ from shard.checkpoint.definitive import write_definitive
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.tokenizer import ROLES, Settings, TokenizerFiles, named_templates, token_of
-from shard.files import read_json, some, write_json
 from shard.lora.settings import MERGE_INSTEAD
+from shard.system.files import read_json, some, write_json
 from shard.types import SetupError
 
 # Trainers and transformers add such tokens, and no prompt holds one.

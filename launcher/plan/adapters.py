@@ -8,8 +8,8 @@ from launcher.plan.adapter_text import AdapterTexts
 from launcher.plan.adapter_training import check_base
 from launcher.plan.finding import Finding, ok
 from launcher.plan.model_folder import fetch_large_files
-from launcher.settings.names import AdapterChoice
 from launcher.settings.options import Options, origin_of
+from launcher.settings.values import AdapterChoice
 from shard.backends.profiles import profile_of
 from shard.checkpoint.adapter import ADAPTER_CONFIG, adapter_weights
 from shard.checkpoint.hub import HubAccess
@@ -18,11 +18,11 @@ from shard.checkpoint.source import Source
 from shard.checkpoint.tokenizer import tokenizer_names
 from shard.config import MAX_LORA_RANK, ShardConfig
 from shard.families.catalogue import FAMILIES
-from shard.files import some
 from shard.lora.adapter import open_adapters, refusal
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.model.architecture import Architecture
 from shard.model.blocks.experts import Experts
+from shard.system.files import some
 from shard.types import PLACEHOLDER_MODELS, SetupError
 
 _SHOWN = 8

@@ -21,8 +21,8 @@ from shard.checkpoint.architecture import fingerprint
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import read_json
-from shard.logs import phase
+from shard.system.files import read_json
+from shard.system.logs import phase
 from shard.types import SetupError
 
 _JOB = "shard.jobs.compile"

@@ -8,7 +8,7 @@ from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
-from shard.files import size, some
+from shard.system.files import size, some
 from shard.types import SetupError
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.host import Host, Memory
 from launcher.plan.sdk import numbers
-from shard.files import GIB
+from shard.system.files import GIB
 from shard.types import SetupError
 
 Chip = Literal["inf2", "trn1"]

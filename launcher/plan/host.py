@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from shard.environment import path_variable, variable
-from shard.processor import control_groups, thread_count
+from shard.system.environment import path_variable, variable
+from shard.system.processor import control_groups, thread_count
 from shard.types import SetupError
 
 _CORES_PER_DEVICE = 2

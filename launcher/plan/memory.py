@@ -13,7 +13,7 @@ from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import mlp_width
 from shard.config import DTYPE_BYTES, ShardConfig
-from shard.files import GIB, size
+from shard.system.files import GIB, size
 from shard.types import SetupError
 
 _TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime

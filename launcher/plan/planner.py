@@ -9,13 +9,12 @@ from typing import Literal, TypeVar
 from loguru import logger
 
 from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
-from launcher.plan.advice import ways_to_fit
 from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import Target, instance_named
 from launcher.plan.host import Host
-from launcher.plan.model_folder import make_servable, open_checkpoint
-from launcher.plan.originals import Watch, readers_of
+from launcher.plan.layouts import ways_to_fit
+from launcher.plan.model_folder import Watch, make_servable, open_checkpoint, readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task

@@ -11,7 +11,7 @@ from launcher.plan.host import Host
 from launcher.plan.memory import weight_bytes
 from launcher.plan.planner import Planner, Purpose
 from launcher.plan.task import choose_task, for_task
-from launcher.process.model_files import Stamps
+from launcher.process.pinned_model import Stamps
 from launcher.settings.options import Options
 from shard.artifact.integrity import COMPILED
 from shard.backends.neuron.runtime import put_sdk_on_path
@@ -23,8 +23,8 @@ from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tokenizer import TokenizerFiles
 from shard.config import ShardConfig
-from shard.files import read_bytes, some
-from shard.logs import phase
+from shard.system.files import read_bytes, some
+from shard.system.logs import phase
 
 
 @dataclass(frozen=True)

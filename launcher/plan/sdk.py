@@ -12,7 +12,7 @@ from launcher.process.children import python_module, run_child
 from shard import __version__
 from shard.backends.neuron.runtime import put_sdk_on_path
 from shard.config import NeuronEngine, ShardConfig
-from shard.neuron_packages import check_no_sdk, library_source, real_package, source_to_emulate
+from shard.system.neuron_packages import check_no_sdk, library_source, real_package, source_to_emulate
 from shard.types import SetupError
 
 PACKAGES = ("transformers-neuronx", "neuronx-cc", "libneuronxla", "torch-neuronx")

@@ -14,7 +14,7 @@ from shard.checkpoint.architecture import stored_dtype
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.spec import ModelSpec
 from shard.config import GRAPH_SETTINGS, BackendName, NeuronEngine, ShardConfig
-from shard.processor import default_dtype
+from shard.system.processor import default_dtype
 from shard.tasks import Scoring
 from shard.types import SetupError
 

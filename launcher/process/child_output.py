@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 from loguru import logger
 
-from shard.log_output import LAST_CHARACTERS, Backlog
-from shard.logs import LEVELS
+from shard.system.log_output import LAST_CHARACTERS, Backlog
+from shard.system.logs import LEVELS
 
 # A line of output -> (level, text), or None where the line is not in the child's log format.
 LineParser = Callable[[str], tuple[str, str] | None]

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.process.child_output import LineParser, Relay
-from shard.log_text import TRACEBACK
-from shard.logs import parse_line
+from shard.system.log_text import TRACEBACK
+from shard.system.logs import parse_line
 from shard.types import SetupError
 
 STOP_SECONDS = 2.0

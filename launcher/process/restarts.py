@@ -12,7 +12,7 @@ from launcher.address import Address
 from launcher.process.children import Child
 from launcher.process.supervisor import Supervisor
 from launcher.router.log import RouterLog
-from shard.logs import parse_line
+from shard.system.logs import parse_line
 from shard.types import SetupError
 
 MOST_RESTARTS = 10

@@ -6,7 +6,7 @@ import threading
 import time
 from types import FrameType
 
-from shard.logs import finish_log
+from shard.system.logs import finish_log
 
 UNWIND_SECONDS = 8.0
 

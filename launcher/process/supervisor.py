@@ -15,17 +15,14 @@ from loguru import logger
 
 from launcher.process.child_output import LineParser
 from launcher.process.children import STOP_SECONDS, Child
-from launcher.process.model_files import Stamps
-from launcher.process.pinned_model import PinnedModel
-from launcher.process.replica_restarts import ReplicaRestarts
-from launcher.process.replica_shares import share_of
-from launcher.process.shard_process import ShardProcess
+from launcher.process.pinned_model import PinnedModel, Stamps
+from launcher.process.replicas import ReplicaRestarts, share_of
+from launcher.process.shard_process import ShardProcess, ensure_unclaimed
 from launcher.process.signals import UNWIND_SECONDS, Interrupted, StopSignals
-from launcher.process.socket_claim import ensure_unclaimed
 from launcher.settings.table import TABLE
 from shard.config import ShardConfig
-from shard.logs import before_last_line, parse_line, phase
 from shard.replicas.identity import Identity, socket_paths
+from shard.system.logs import before_last_line, parse_line, phase
 
 SHARD_STOP_SECONDS = 4.0
 LAST_EVENT_SECONDS = 1.5  # after the drain, for the built-in front to tell its clients that they are cut off

@@ -1,4 +1,4 @@
-"""The router's arguments, environment and private working directory."""
+"""Whether TGI's router answers HTTP, and its arguments, environment and private working directory."""
 
 import os
 import shutil
@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from loguru import logger
+
 from launcher.http_config import HttpConfig
-from launcher.router.binary import RouterBinary, inherited_environment
+from launcher.router.binary import RouterBinary, find_router, inherited_environment
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME
@@ -31,6 +33,15 @@ _NOT_FLAGS = {"router", "compute_type"}
 _NO_ORIGIN = "no-origin"
 # What the router itself takes to mean the base model.
 _UNTELLING_NAME = "tgi"
+DEFAULT_ROUTER = "builtin"
+# What TGI's router does with a setting, and no flag of its own can stop.
+_BEYOND_OUR_REACH = {
+    "api_key": "Since it asks for no key on /info and /v1/models, TGI's router is told that the model is "
+    "named tgi. It also shows the chat template on /chat_tokenize without the key, and takes the key in "
+    "upper or lower case.",
+    "otlp_endpoint": "TGI's router puts stop strings, grammars and the text of tool calls into its traces.",
+    "lora_adapters": "TGI's router may answer a request for an unknown adapter with an empty 200.",
+}
 
 
 @dataclass(frozen=True)
@@ -175,3 +186,24 @@ def _describes_images(folder: Path) -> bool:
     """With such a config, the router fetches any address that a prompt writes as `![](URL)`."""
     config = folder / "config.json"
     return config.exists() and b'"vision_config"' in config.read_bytes()
+
+
+def choose_router(choice: str, settings: Settings) -> RouterBinary | None:
+    if choice not in ("builtin", "none"):
+        router = find_router(choice, os.environ)
+        check_router_can_honour(router, settings)
+        logger.info(f"HTTP will be served by {router.version}, at {router.path}")
+        for name, consequence in _BEYOND_OUR_REACH.items():
+            if settings.value(name):
+                logger.warning(f"{consequence} The built-in front does not.")
+        return router
+    if choice == "none":
+        unused = [name for name in settings.named_in(Group.HTTP, Group.ROUTER) if name != "router"]
+        reason = f"With {settings.spell('router')} there is no HTTP side."
+    else:
+        unused = settings.named_in(Group.ROUTER)
+        reason = "Only TGI's router has that setting, and the built-in front is in use."
+        logger.info("HTTP will be served by the built-in front")
+    if unused:
+        logger.warning(f"Ignoring {', '.join(map(settings.spell, unused))}. {reason}")
+    return None

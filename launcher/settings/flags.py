@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 from launcher.settings.setting import Group, Setting
 from launcher.settings.table import TABLE
 from launcher.settings.values import Parser, is_boolean
-from shard.environment import tidy
+from shard.system.environment import tidy
 from shard.types import SetupError
 
 HIDDEN = "(hidden)"

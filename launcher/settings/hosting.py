@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.settings import values
 from launcher.settings.resolve import Given, Settings
-from shard.environment import tidy
+from shard.system.environment import tidy
 from shard.types import SetupError
 
 SAGEMAKER_PORT = 8080

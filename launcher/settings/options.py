@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from launcher.settings.names import AdapterChoice
+from launcher.settings.values import AdapterChoice
 from shard.config import DType, NeuronEngine
 
 NEURON_CHUNK_TOKENS = 256

@@ -9,12 +9,11 @@ from typing import NamedTuple, TypeVar
 
 from launcher.settings import values
 from launcher.settings.flags import HIDDEN, Typed
-from launcher.settings.keys import check_key_is_there
 from launcher.settings.options import Options
 from launcher.settings.setting import Group, Setting, show
-from launcher.settings.strays import CHOOSE_WHAT_ANSWERS, Stray, misspelt_variables
+from launcher.settings.strays import CHOOSE_WHAT_ANSWERS, Stray, check_key_is_there, misspelt_variables
 from launcher.settings.table import BY_NAME, TABLE
-from shard.environment import tidy
+from shard.system.environment import tidy
 from shard.types import SetupError
 
 Record = TypeVar("Record")

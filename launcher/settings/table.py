@@ -1,9 +1,9 @@
 """Every flag and variable. Parsing, help and the reference in the docs all come from here."""
 
-from launcher.settings.names import adapters, served_names
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
 from launcher.settings.setting import Group, Setting, built_in, graph_setting, own, setting, variable_only
 from launcher.settings.values import (
+    adapters,
     api_key,
     boolean,
     choice,
@@ -20,6 +20,7 @@ from launcher.settings.values import (
     replicas,
     router,
     seconds,
+    served_names,
     task,
     text,
 )

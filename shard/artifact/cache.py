@@ -18,8 +18,8 @@ from loguru import logger
 
 from shard.artifact.provenance import Maker
 from shard.artifact.readers import OWNER
-from shard.environment import path_variable
-from shard.files import some
+from shard.system.environment import path_variable
+from shard.system.files import some
 from shard.types import SetupError
 
 _CONTENTS = ".contents"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest, differences
-from shard.files import read_bytes, sha256
+from shard.system.files import read_bytes, sha256
 from shard.types import SetupError
 
 COMPILED = "compiled"

@@ -12,7 +12,7 @@ from annotated_types import Interval
 from shard import __version__
 from shard.artifact.stored import Content, Migrations, migrated
 from shard.config import GRAPH_SETTINGS, DType, NeuronEngine, ShardConfig
-from shard.files import is_inside, read_json, sha256, write_json
+from shard.system.files import is_inside, read_json, sha256, write_json
 from shard.types import SetupError
 
 if TYPE_CHECKING:

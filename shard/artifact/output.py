@@ -12,7 +12,7 @@ from typing import BinaryIO
 from shard.artifact.integrity import COMPILED, UNFINISHED
 from shard.artifact.manifest import FileRecord
 from shard.artifact.readers import OWNER
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 _DRAFT = f"{UNFINISHED}.part"  # the one file that is being written

@@ -11,12 +11,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from statistics import NormalDist
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.base import BLOCK
+from shard.backends.base import BLOCK, Rows
 from shard.backends.costs import Costs
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
@@ -27,7 +28,7 @@ from shard.backends.neuron.native.loading import capabilities_of
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.neuron.native.shapes import LISTED, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
-from shard.backends.stored_logits import chat_like_logits
+from shard.backends.timed import realistic_logits
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.main import main
@@ -36,6 +37,8 @@ _STORED_ROWS = 256
 _USUAL_TEMPERATURES = (1.0, 0.7)  # any other stalls the first step that has it
 _KEPT_TEMPERATURES = 64
 _OVERSLEEP_SECONDS = 3e-4
+# A chat model is far surer of some tokens than of others, and the unsure ones are those that are fetched.
+_MEDIAN_STEEPNESS, _SPREAD, _LEAST_STEEPNESS = 0.95, 0.42, 0.5
 
 
 class SimulatedCores:
@@ -120,3 +123,14 @@ def load_simulated(
 
 if __name__ == "__main__":
     main(ShardConfig.from_json(sys.argv[1]), partial(load_simulated, costs=Costs.from_json(sys.argv[2])))
+
+
+def chat_like_logits(rows: int, vocab_size: int) -> Rows:
+    """The same rows at every call. They differ in how steeply they fall from their best token."""
+    rng = np.random.default_rng(0)
+    logits = realistic_logits(rows, vocab_size, rng)
+    quantiles = [NormalDist(0, _SPREAD).inv_cdf((rank + 0.5) / rows) for rank in rng.permutation(rows)]
+    for row, quantile in zip(logits, quantiles, strict=True):
+        best = row.max()
+        row[:] = best + (row - best) * max(_MEDIAN_STEEPNESS * np.exp(quantile), _LEAST_STEEPNESS)
+    return logits

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shard.backends.base import Backend, Capabilities, Rows
-from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.layout import Buckets
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.main import main

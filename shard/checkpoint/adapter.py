@@ -8,7 +8,7 @@ from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.source import Source
 from shard.checkpoint.weights import has_weights
 from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, check_kinds
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from shard.checkpoint.tokenizer import FAST, FLAGS, ROLES, SETTINGS, Settings, content_of
-from shard.files import read_optional_json, read_text, write_json
+from shard.system.files import read_optional_json, read_text, write_json
 from shard.types import SetupError
 
 _KEPT = ("chat_template", "completion_template", "model_max_length", "clean_up_tokenization_spaces")

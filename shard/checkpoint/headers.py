@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from shard.files import read_bytes, some
+from shard.system.files import read_bytes, some
 from shard.types import SetupError
 
 _COPY_AGAIN = "download or copy it again, and check that the disk is not full."

@@ -9,8 +9,8 @@ from pathlib import Path
 from loguru import logger
 
 from shard.artifact.cache import cache_root, is_writable, private_folder
-from shard.environment import variable
-from shard.files import some
+from shard.system.environment import variable
+from shard.system.files import some
 from shard.types import SetupError
 
 _PARALLEL_DOWNLOADS = 4

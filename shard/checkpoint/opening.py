@@ -15,7 +15,7 @@ from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.weights import has_weights
 from shard.families.value_types import TOKEN_IDS, check_kinds
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 GENERATION_CONFIG = "generation_config.json"

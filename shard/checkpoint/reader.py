@@ -2,15 +2,17 @@
 
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shard.checkpoint.tensors import require_shape, require_tensors
 from shard.families.tensors import TensorMap
-from shard.files import read_json
 from shard.model.architecture import Architecture
 from shard.model.weights import Norm
+from shard.system.files import read_bytes, read_json
 from shard.types import SetupError
 
 
@@ -65,3 +67,22 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists() or not index.exists():
         return [single]
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
+def load_pickle(path: Path) -> Any:
+    """Reads weights that torch pickled, without running any code that they hold."""
+    is_zip = read_bytes(path, 2) == b"PK"
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:
+        if not is_zip and "zipfile" in str(error):
+            raise SetupError(
+                f"{path} has the format from before torch 1.6, which torch {torch.__version__} "
+                "does not load weights-only",
+                "use a revision that has safetensors, or install torch 2.7, which loads it.",
+            ) from error
+        raise SetupError(
+            f"{path} is truncated or damaged, or holds more than weights "
+            f"({' '.join(str(error).split())[:200] or type(error).__name__})",
+            "download or copy it again.",
+        ) from error

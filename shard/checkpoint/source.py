@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shard.checkpoint.hub import HubAccess, Snapshot, open_snapshot
-from shard.files import read_json
+from shard.system.files import read_json
 from shard.types import SetupError
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

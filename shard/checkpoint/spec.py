@@ -9,10 +9,10 @@ from shard.config import ShardConfig
 from shard.families.catalogue import outline, text_config
 from shard.families.decoder import vocabulary_projection
 from shard.families.settings import Config
-from shard.files import read_json
 from shard.model.architecture import Architecture, Head, Layer
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.mlp import Mlp
+from shard.system.files import read_json
 from shard.tasks import GENERATE, TASKS, Task
 from shard.types import SetupError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shard.checkpoint.spec import ModelSpec
 from shard.families.tensors import EMBEDDING, HEAD, TensorMap
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 Shapes = dict[str, tuple[int, ...]]

@@ -9,7 +9,7 @@ from shard.checkpoint.own_code import own_tokenizer_class
 from shard.checkpoint.source import Source
 from shard.families.catalogue import text_config
 from shard.families.value_types import LIST, NUMBER, OBJECT, SWITCH, TEXT, Kind, check_kinds
-from shard.files import read_bytes, read_json, read_text, some
+from shard.system.files import read_bytes, read_json, read_text, some
 from shard.types import SetupError
 
 FAST = "tokenizer.json"

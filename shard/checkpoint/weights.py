@@ -12,7 +12,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import SAVE_AGAIN, Anatomy, anatomy, require_shape, require_tensors
 from shard.families.settings import SAVED_CONFIG
 from shard.families.tensors import TensorMap
-from shard.files import is_inside, read_bytes, some
+from shard.system.files import is_inside, read_bytes, some
 from shard.tasks import Scoring
 from shard.types import SetupError
 

@@ -13,8 +13,8 @@ import torch
 from loguru import logger
 
 from shard.emulator import sdk
-from shard.neuron_packages import check_no_sdk, real_package, source_to_emulate
-from shard.processor import thread_count
+from shard.system.neuron_packages import check_no_sdk, real_package, source_to_emulate
+from shard.system.processor import thread_count
 
 
 def activate(library: bool = True) -> None:

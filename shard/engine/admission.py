@@ -10,18 +10,22 @@ from shard.backends.base import Capabilities
 from shard.config import ShardConfig
 from shard.engine.sequence import PromptScores, Sequence
 from shard.grammar.widths import Source
-from shard.limits import (
+from shard.sampling.grammar import GrammarCompiler
+from shard.sampling.penalties import Watermark
+from shard.sampling.sampler import Restriction, Sampler
+from shard.text import Vocabulary
+from shard.types import (
     MAX_PREFILL_TOP_TOKENS,
     MAX_PROMPT_CHARACTERS,
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     MAX_TOP_N_TOKENS,
+    PLACEHOLDER_MODELS,
+    LimitError,
+    Limits,
+    Request,
+    UnknownAdapterError,
 )
-from shard.sampling.grammar import GrammarCompiler
-from shard.sampling.sampler import Restriction, Sampler
-from shard.sampling.watermark import Watermark
-from shard.text import Vocabulary
-from shard.types import PLACEHOLDER_MODELS, LimitError, Limits, Request, UnknownAdapterError
 
 
 class Admission:

@@ -20,9 +20,9 @@ from shard.engine.runner import Runner
 from shard.engine.scheduler import Features
 from shard.engine.sequence import Sequence, cut_short
 from shard.engine.step import Stepper
-from shard.request_faults import loggable, without_message
 from shard.sampling.choose import Outcome
 from shard.sampling.sampler import Choice
+from shard.system.log_errors import loggable, without_message
 from shard.types import (
     CachedBatch,
     Generation,

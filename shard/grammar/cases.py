@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shard.grammar.dialects import Schema
 from shard.grammar.document import Document
-from shard.limits import MAX_ENUM_VALUES, MAX_FIXED_LENGTH, MAX_GRAMMAR_DEPTH, MAX_SCHEMA_COMBINATIONS
+from shard.types import MAX_ENUM_VALUES, MAX_FIXED_LENGTH, MAX_GRAMMAR_DEPTH, MAX_SCHEMA_COMBINATIONS
 
 # The keywords that we enforce, by the kind of value that they speak of.
 KEYWORDS = {

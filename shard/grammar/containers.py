@@ -8,7 +8,7 @@ from shard.grammar.dialects import Schema
 from shard.grammar.patterns import Pattern
 from shard.grammar.probe import Probe
 from shard.grammar.scalars import Scalars
-from shard.limits import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+from shard.types import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
 
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 

@@ -4,7 +4,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from shard.grammar.dialects import NOT_SCHEMAS, SCHEMAS_BY_NAME, Schema
-from shard.limits import MAX_GRAMMAR_DEPTH, MAX_REFERENCE_CHARACTERS
+from shard.types import MAX_GRAMMAR_DEPTH, MAX_REFERENCE_CHARACTERS
 
 _HOLD_SCHEMAS = SCHEMAS_BY_NAME | {
     "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems",

@@ -1,6 +1,6 @@
 """A grammar in llguidance's Lark syntax, as it is put together."""
 
-from shard.limits import MAX_WHITE_SPACE
+from shard.types import MAX_WHITE_SPACE
 
 WHITE = rf"[ \t\r\n]{{0,{MAX_WHITE_SPACE}}}"
 # A model's free text need not be valid UTF-8.

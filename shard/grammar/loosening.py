@@ -16,7 +16,7 @@ from shard.grammar.probe import Probe, grammar_for
 from shard.grammar.scalars import is_usable_step
 from shard.grammar.translation import translate
 from shard.grammar.values import Numbers, Strings
-from shard.limits import MAX_ENUM_VALUES
+from shard.types import MAX_ENUM_VALUES
 
 _DROPPED = {*UNENFORCEABLE, "then", "else"}
 # The caller has no worker to stop, so a pattern is dropped if it is very long or many slow ones precede it.

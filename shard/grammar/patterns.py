@@ -11,19 +11,25 @@ from shard.grammar.regex.expressions import (
     Characters,
     Choice,
     Expression,
+    Literal,
     Repeat,
     Sequence,
     characters,
+    choice,
+    repeat,
     sequence,
     with_leaves,
 )
 from shard.grammar.regex.neighbours import settled
-from shard.grammar.regex.syntax import TOKEN, parse
-from shard.grammar.routers import anchored_in_strings, is_from_a_schema, with_patterns_grouped
-from shard.limits import MAX_FIXED_LENGTH
+from shard.grammar.regex.syntax import SET, TOKEN, parse
+from shard.types import MAX_FIXED_LENGTH
 
 _SHORT, _FEW_COUNTS = 32, 100
 _LATE_FLAGS = re.compile(r"\A\^(\(\?[is]+\))")  # pydantic, Go and Java allow `^(?i)`
+_OBJECT_OR_ARRAY = re.compile(r"[(?:]*\\[{\[]\(*\[ \]\?.*\[ \]\?\\[}\]]", re.DOTALL)
+_PASTED = re.compile(
+    rf'(?<!\\)\("(?:\(\?(?P<flags>[aimsux]+)\))?(?P<pattern>(?:[^"\\\[]|\\.|{SET})*)"\)', re.DOTALL
+)
 
 
 def rust_regex(pattern: str) -> str:
@@ -92,3 +98,40 @@ def _counts(node: Expression, rounds: int = 1) -> int:
         return _counts(node.item, rounds * (node.most or node.least or 1))
     inner = node.items if isinstance(node, Sequence) else node.branches if isinstance(node, Choice) else []
     return max((_counts(each, rounds) for each in inner), default=rounds)
+
+
+def is_from_a_schema(regex: str) -> bool:
+    """Whether one of TGI's routers made it of a schema. They spell white space `[ ]?` inside each bracket.
+
+    They paste each `pattern` into `("...")`, and remove its anchors only if it has `^` first and `$` last.
+    Any other anchor is meant for the string, and could never hold between quotes.
+    """
+    return bool(_OBJECT_OR_ARRAY.match(regex))
+
+
+def with_patterns_grouped(regex: str) -> str:
+    """Keeps the quotes out of the branches and flags of a pattern that cannot be read as it was pasted."""
+
+    def grouped(pasted: re.Match[str]) -> str:
+        flags, pattern = pasted["flags"] or "", pasted["pattern"]
+        if flags or any(token["anchor"] for token in TOKEN.finditer(pattern)):
+            return f'("(?{flags}:{pattern})")'
+        return pasted[0]
+
+    return _PASTED.sub(grouped, regex)
+
+
+def anchored_in_strings(node: Expression) -> Expression:
+    """Reads each of those groups as a text of its own."""
+    if node.is_plain:
+        return node
+    if isinstance(node, Sequence):
+        match node.items:
+            case [Literal(value='"') as quote, pattern, Literal(value='"')]:
+                return sequence([quote, without_anchors(settled(pattern)), quote])
+        return sequence([anchored_in_strings(item) for item in node.items])
+    if isinstance(node, Choice):
+        return choice([anchored_in_strings(branch) for branch in node.branches])
+    if isinstance(node, Repeat):
+        return repeat(anchored_in_strings(node.item), node.least, node.most, node.is_lazy)
+    return node

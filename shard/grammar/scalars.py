@@ -11,7 +11,7 @@ from shard.grammar.formats import FORMATS, format_patterns
 from shard.grammar.patterns import Pattern
 from shard.grammar.probe import Probe
 from shard.grammar.values import Constants, Numbers, Scalar, Strings
-from shard.limits import MAX_STEP_DIGITS
+from shard.types import MAX_STEP_DIGITS
 
 _LONGEST_STRING = 2**31 - 1
 _LISTED_MULTIPLES = 2000

@@ -15,7 +15,7 @@ from shard.grammar.regex.expressions import choice, literal
 from shard.grammar.rivals import Rivals
 from shard.grammar.scalars import Scalars
 from shard.grammar.values import Arrays, Node, Objects, Scalar, Strings
-from shard.limits import MAX_FIXED_LENGTH
+from shard.types import MAX_FIXED_LENGTH
 
 _Option = Scalar | Arrays | Objects
 

@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeVar
 
 from shard.grammar.matcher import start
 from shard.grammar.widths import Source, Width, Widths
-from shard.limits import MAX_GRAMMAR_DEPTH
+from shard.types import MAX_GRAMMAR_DEPTH
 
 MEMORY_BYTES = 128 << 20
 _PATIENCE_SECONDS = 30  # by the clock. The real limit is on CPU time, so that a busy host refuses nothing

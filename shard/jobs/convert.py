@@ -10,9 +10,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from shard.files import read_json
+from shard.checkpoint.reader import load_pickle
 from shard.jobs.frame import run_job
-from shard.pickles import load_pickle
+from shard.system.files import read_json
 
 SHARD_BYTES = 1 << 30
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from shard.byte_level import LETTER_OF
-from shard.files import read_json
 from shard.jobs.frame import run_job
+from shard.system.files import read_json
+from shard.text import LETTER_OF
 from shard.types import SetupError
 
 # Files up to this version may leave these out.

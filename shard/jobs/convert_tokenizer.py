@@ -7,8 +7,8 @@ from pathlib import Path
 import sentencepiece
 from transformers import AutoTokenizer
 
-from shard.files import read_optional_json, some
 from shard.jobs.frame import run_job
+from shard.system.files import read_optional_json, some
 from shard.types import SetupError
 
 # Families that transformers 4.47 does not know, each with an older one that has the same tokenizer class.

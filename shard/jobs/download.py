@@ -12,8 +12,8 @@ from pathlib import Path
 from loguru import logger
 
 from shard.checkpoint.hub import HubAccess, Snapshot
-from shard.files import size
 from shard.jobs.frame import run_job
+from shard.system.files import size
 
 _REPORT_SECONDS = 5.0
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from loguru import logger
 
-from shard.logs import configure_logging
+from shard.system.logs import configure_logging
 from shard.types import SetupError
 
 

@@ -13,12 +13,11 @@ from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.families.catalogue import text_config
-from shard.files import read_json, some, write_json
 from shard.jobs.frame import run_job
 from shard.lora.factors import load_tensors
-from shard.lora.merging import merge_plain
-from shard.lora.renaming import fit_names
+from shard.lora.merging import fit_names, merge_plain
 from shard.lora.settings import is_variant
+from shard.system.files import read_json, some, write_json
 from shard.types import SetupError
 
 Tensors = dict[str, torch.Tensor]

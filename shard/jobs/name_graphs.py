@@ -6,8 +6,8 @@ from pathlib import Path
 from shard.backends.neuron.library.compiling import missing_neffs
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import write_json
 from shard.jobs.frame import run_job
+from shard.system.files import write_json
 
 
 def name_graphs(config_json: str, out_file: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from shard.backends.load import load_backend, load_encoder
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
-from shard.logs import phase
+from shard.system.logs import phase
 from shard.tasks import TASKS
 from shard.verify.comparison import verify
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from shard.checkpoint.headers import Tensor, read_header
 from shard.families.tensors import TensorMap
-from shard.files import read_json, some
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.model.architecture import Architecture, Layer
 from shard.model.weights import Piece
+from shard.system.files import read_json, some
 from shard.types import SetupError
 
 WRAPPER = "base_model.model."  # what peft puts before a module's name

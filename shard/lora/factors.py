@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from shard.checkpoint.reader import load_pickle
 from shard.lora.adapter import LoraAdapter, refusal
-from shard.pickles import load_pickle
 from shard.types import SetupError
 
 

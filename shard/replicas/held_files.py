@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 OVERWRITTEN_STATUS = os.EX_DATAERR  # of a replica that there is no use in starting again

@@ -12,9 +12,8 @@ from loguru import logger
 
 from shard.grammar.widths import Source, Width
 from shard.grammar.worker import Worker, WorkerError
-from shard.limits import MAX_FRAME_CHARACTERS, MAX_GRAMMAR_CHARACTERS
 from shard.sampling.constraint import Compiled, Constraint, Tokens, unusable
-from shard.types import GrammarType, RequestError
+from shard.types import MAX_FRAME_CHARACTERS, MAX_GRAMMAR_CHARACTERS, GrammarType, RequestError
 
 COMPILE_SECONDS = 0.7  # of CPU, for each width
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from shard.backends.shortlists import Edit
 from shard.sampling.filters import Floats
 
 _EXTREME = 1e25  # beyond this a penalty changes no ranking, but could overflow float32
+_HASH_KEY = 15485863
 
 
 class Penalties:
@@ -85,3 +87,18 @@ class Penalties:
         if count:
             return token, self._repetition, self._frequency * count + self._presence - bias
         return token, self._repetition if token in self._in_prompt else 1.0, -bias
+
+
+@dataclass(frozen=True)
+class Watermark:
+    """The watermark of Kirchenbauer et al., with the key and the generator that TGI's detectors assume."""
+
+    gamma: float  # the share of the vocabulary that is favoured at each step
+    delta: float  # by this many logits
+
+    def apply(self, logits: Floats, previous_token: int) -> None:
+        import torch  # only its permutation matches a detector's
+
+        generator = torch.Generator().manual_seed(_HASH_KEY * previous_token)
+        permutation = torch.randperm(len(logits), generator=generator).numpy()
+        logits[permutation[: int(self.gamma * len(logits))]] += np.float32(self.delta)

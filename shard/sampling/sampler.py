@@ -14,8 +14,7 @@ from shard.sampling import filters
 from shard.sampling.checks import check_sampling
 from shard.sampling.distribution import Distribution, tail_floor
 from shard.sampling.filters import Floats, Positions
-from shard.sampling.penalties import Penalties
-from shard.sampling.watermark import Watermark
+from shard.sampling.penalties import Penalties, Watermark
 from shard.types import LogitsError, RequestError, Sampling
 
 _TEMPERATURES_ON_DEVICE = (1e-4, 1e4)  # beyond them, float32 might turn a weight into NaN

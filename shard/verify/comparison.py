@@ -6,15 +6,15 @@ import statistics
 from loguru import logger
 
 from shard.backends.base import Backend, Encoder, ForwardBackend
-from shard.backends.neuron.library.buckets import buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.layout import buckets
 from shard.backends.neuron.library.static import StaticBackend
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.encoder import NativeEncoder
 from shard.backends.whole_prompts import forwarding
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.logs import phase
+from shard.system.logs import phase
 from shard.text import Vocabulary
 from shard.verify.encoder import EncoderTour
 from shard.verify.library import LibraryTour

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor
 
-from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.layout import Buckets
 from shard.backends.neuron.library.static import StaticBackend
 from shard.verify.probe import Probe
 

@@ -12,8 +12,7 @@ import numpy as np
 from shard.backends.base import ForwardBackend, ForwardSpan, Logits, Rows, Span
 from shard.backends.whole_prompts import scored_rows
 from shard.text import Vocabulary
-from shard.verify.reference import Place
-from shard.verify.streamed import Text
+from shard.verify.reference import Place, Text
 
 _SHORT_PROMPT = 12  # tokens
 _ROWS_KEPT = 4  # of one slot in one call, which bounds the memory

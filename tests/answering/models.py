@@ -9,8 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from launcher.front.answers.spans import Search, best_answers
-from launcher.front.answers.windows import Passage
+from launcher.front.answers.spans import Passage, Search, best_answers
 from shard import emulator
 from shard.backends.load import load_encoder
 from shard.backends.neuron import compile_workers

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from launcher.front.answers.windows import Passage
+from launcher.front.answers.spans import Passage
 from launcher.front.core.encoding import EncodingService, WindowBatcher
 from launcher.front.routes import ROUTES
 from launcher.front.server import bind, create_server

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.front.answers.windows import Passage
+from launcher.front.answers.spans import Passage
 from shard.backends.neuron.native.shapes import assign, plan_encoder_shapes
 from shard.types import RequestError
 from tests.answering.models import FAMILIES, REAL, ask, load, settings, tokenizer_of

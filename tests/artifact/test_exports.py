@@ -128,7 +128,7 @@ def test_the_command_serves_a_native_export_with_no_peers(artifact, tmp_path):
 @pytest.mark.slow
 @each(LIBRARY)
 def test_a_library_export_gives_transformers_tokens(artifact, monkeypatch):
-    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+    monkeypatch.setattr("shard.backends.neuron.library.layout._SMALLEST_BUCKET", 32)
     with using("emulated"):
         assert_serves_like(plan(artifact, emulate=True).config, artifact)
 
@@ -137,7 +137,7 @@ def test_a_library_export_gives_transformers_tokens(artifact, monkeypatch):
 def test_without_the_library_its_export_has_the_graphs_that_it_would_be_asked_for(artifact, monkeypatch):
     packages = Manifest.read(artifact / MANIFEST).graphs.packages
     monkeypatch.setattr("launcher.plan.sdk._emulated_packages", lambda engine: dict(packages))
-    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+    monkeypatch.setattr("shard.backends.neuron.library.layout._SMALLEST_BUCKET", 32)
 
     with using("double"):
         config = plan(artifact, emulate=True).config

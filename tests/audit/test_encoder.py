@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.front.answers.windows import Passage
+from launcher.front.answers.spans import Passage
 from tests.answering import models
 from tests.answering.questions import CAFE
 from tests.audit import test_xla

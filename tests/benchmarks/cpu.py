@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from shard.checkpoint.spec import ModelSpec
-from shard.processor import cpu_features, default_dtype, thread_count
+from shard.system.processor import cpu_features, default_dtype, thread_count
 from tests.benchmarks.cpu_engines import (
     SLOT_LENGTH,
     SLOTS,

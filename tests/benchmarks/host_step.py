@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from loguru import logger
 
-from launcher.bench.stand_in import write_model
+from launcher.bench.host import write_model
 from launcher.bench.workload import Workload
 from shard.backends.base import Capabilities
 from shard.backends.costs import Costs
-from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.layout import Buckets
 from shard.backends.simulated import SimulatedCores, load_simulated
 from shard.config import ShardConfig
 from shard.text import Vocabulary

@@ -17,10 +17,9 @@ from typing import NamedTuple
 from loguru import logger
 
 from launcher.bench.chat import ChatWorkload, run_chat_level
-from launcher.bench.host import SIMULATED_CORES
+from launcher.bench.host import SIMULATED_CORES, private_shard, simulated_native_shard, write_model
 from launcher.bench.load import run_level
 from launcher.bench.report import machine
-from launcher.bench.stand_in import private_shard, simulated_native_shard, write_model
 from launcher.bench.targets import HttpTarget
 from launcher.bench.workload import Workload
 from launcher.plan.planner import Planner

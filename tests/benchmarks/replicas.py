@@ -17,16 +17,16 @@ from typing import NamedTuple
 from loguru import logger
 
 from launcher.bench.chat import ChatWorkload, run_chat_level
+from launcher.bench.host import write_model
 from launcher.bench.load import run_level
-from launcher.bench.stand_in import write_model
 from launcher.bench.targets import HttpTarget
 from launcher.bench.workload import Workload
 from launcher.process.children import Child, python_module
 from shard.backends.costs import Costs
 from shard.config import ShardConfig
 from shard.replicas.identity import Identity, socket_paths
+from shard.system.sockets import is_listening
 from shard.wire.client import ShardClient
-from shard.wire.sockets import is_listening
 from tests.support.peers import PEERS, ROUTER_V3
 from tests.support.routers import http_side
 from tests.support.servers import wait_for

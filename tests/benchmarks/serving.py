@@ -11,8 +11,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from launcher.bench.host import stand_in_shard, write_model
 from launcher.bench.load import run_level
-from launcher.bench.stand_in import stand_in_shard, write_model
 from launcher.bench.targets import HttpTarget
 from launcher.bench.workload import Workload
 from shard.config import ShardConfig

@@ -19,7 +19,7 @@ from grpc_tools import protoc
 from loguru import logger
 
 from shard.backends.costs import Costs
-from shard.backends.stored_logits import chat_like_logits
+from shard.backends.simulated import chat_like_logits
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.benchmarks.tgi_generator import import_generator, load_tokenizer

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from loguru import logger
 
-from launcher.bench.stand_in import private_shard, write_model
+from launcher.bench.host import private_shard, write_model
 from launcher.chat.formats import FORMATS
 from launcher.chat.model import ChatModel, Turn
 from launcher.chat.templates import ChatTemplates
@@ -51,7 +51,7 @@ def serve_script(config_json, prompt_tokens):
 
     from shard.backends import simulated
     from shard.backends.costs import Costs
-    from shard.backends.stored_logits import chat_like_logits
+    from shard.backends.simulated import chat_like_logits
     from shard.main import main
 
     config = ShardConfig.from_json(config_json)

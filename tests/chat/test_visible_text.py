@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.chat.visible_text import VisibleText
+from launcher.chat.answers import VisibleText
 from shard.types import FinishReason, GeneratedText, Generation, Token
 
 

@@ -11,7 +11,7 @@ import transformers
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from launcher.settings.names import AdapterChoice
+from launcher.settings.values import AdapterChoice
 from shard.text import Vocabulary
 from shard.types import Request
 from tests.support.adapters import ADAPTERS, adapter_oracle, write_adapter

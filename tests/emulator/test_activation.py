@@ -7,12 +7,7 @@ import torch
 
 from shard import emulator
 from shard.backends.load import load_backend
-from shard.neuron_packages import (
-    SDK_PACKAGES,
-    library_source,
-    real_package,
-    source_to_emulate,
-)
+from shard.system.neuron_packages import SDK_PACKAGES, library_source, real_package, source_to_emulate
 from shard.types import SetupError
 from shard.wire.client import ShardClient
 from tests.support import neuron
@@ -96,7 +91,7 @@ def test_without_the_flag_it_stays_off_even_where_it_could_run(install, tiny_mod
 def test_it_keeps_to_the_container_s_cpu_quota_unless_told_otherwise(monkeypatch, variable, expected):
     counts = []
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    monkeypatch.setattr("shard.processor.cpu_quota", lambda: 1.5)
+    monkeypatch.setattr("shard.system.processor.cpu_quota", lambda: 1.5)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     with neuron.using("double"):

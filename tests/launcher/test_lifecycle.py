@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from shard.system.sockets import is_listening
 from shard.wire.client import ShardClient
-from shard.wire.sockets import is_listening
 from tests.support.servers import HTTP_SIDES, is_gone, launched, router_for, run_command, wait_for
 from tests.support.stand_in_router import write_router
 from tests.support.stand_ins import FAST_NEURON_SHARD, FOR_EVER

@@ -14,7 +14,7 @@ import pytest
 from launcher.address import Address
 from launcher.commands.serve import curl_line, note_completions
 from shard.config import ShardConfig
-from shard.wire.sockets import is_listening
+from shard.system.sockets import is_listening
 from tests.support.adapters import three_adapters
 from tests.support.servers import HTTP_SIDES, free_port, launched, router_for, serving, wait_for
 from tests.support.stand_in_router import write_router

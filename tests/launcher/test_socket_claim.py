@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.process.shard_process import SocketClaim
 from launcher.process.signals import StopSignals
-from launcher.process.socket_claim import SocketClaim
 from launcher.process.supervisor import Supervisor
 from shard.config import ShardConfig
 from shard.types import SetupError

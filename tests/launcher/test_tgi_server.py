@@ -11,7 +11,7 @@ import httpx
 import pytest
 from tokenizers import Tokenizer
 
-from shard.logs import parse_line
+from shard.system.logs import parse_line
 from shard.wire.client import ShardClient
 from tests.support.adapters import adapter_oracle, three_adapters
 from tests.support.models import oracle

@@ -22,7 +22,7 @@ from shard.model.blocks.mlp import Mlp
 from shard.model.blocks.squared_relu import SquaredRelu
 from shard.model.splits import Even, Heads
 from shard.model.weights import Matrix, Projection
-from shard.verify.streamed import StreamedDecoder
+from shard.verify.reference import StreamedDecoder
 from tests.support import native
 from tests.support.cpu import edited_model
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.front.core import shard_metrics
+from launcher.front.core import metrics as front_metrics
 from launcher.front.core.tracing import require_sdk
 from shard.types import SetupError, ShardStats
 from tests.support.backends import AppendingBackend
@@ -74,12 +74,12 @@ def test_the_metrics_count_tokens_reuse_and_drafts(start):
 
 def test_the_busy_share_is_of_recent_time_and_survives_a_restart(monkeypatch):
     def share(now, busy):
-        monkeypatch.setattr(shard_metrics, "time", SimpleNamespace(monotonic=lambda: now))
+        monkeypatch.setattr(front_metrics, "time", SimpleNamespace(monotonic=lambda: now))
         stats[:] = [ShardStats(1, 0, 0, 0, 0, 0, busy, False, [])]
         return list(metrics.collect())[-1].samples[0].value
 
     stats = []
-    metrics = shard_metrics.ShardMetrics(lambda: stats)
+    metrics = front_metrics.ShardMetrics(lambda: stats)
     readings = [(0, 5), (10, 15), (20, 17), (20.5, 17.1), (30, 1), (40, 4)]
     assert [share(*reading) for reading in readings] == pytest.approx([0, 1, 0.2, 0.2, 0, 0.3])
 

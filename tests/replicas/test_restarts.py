@@ -2,9 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.process import replica_restarts, supervisor
+from launcher.process import replicas as replica_restarts
+from launcher.process import supervisor
 from launcher.process.children import ChildFailed
-from launcher.process.replica_restarts import PAUSES, STEADY_SECONDS, ReplicaRestarts
+from launcher.process.replicas import PAUSES, STEADY_SECONDS, ReplicaRestarts
 from shard.config import ShardConfig
 from shard.types import SetupError
 

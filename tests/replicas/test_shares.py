@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.process import replica_shares
-from launcher.process.replica_shares import share_of
+from launcher.process import replicas as replica_shares
+from launcher.process.replicas import share_of
 from shard.config import ShardConfig
 from shard.types import SetupError
 

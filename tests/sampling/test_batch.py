@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from shard.backends.stored_logits import chat_like_logits
+from shard.backends.simulated import chat_like_logits
 from shard.sampling.batch import Noise, choose_listed
+from shard.sampling.penalties import Watermark
 from shard.sampling.sampler import Sampler
-from shard.sampling.watermark import Watermark
 from shard.types import Sampling
 from tests.support.backends import shortlists_of
 

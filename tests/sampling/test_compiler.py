@@ -14,11 +14,18 @@ from shard.grammar.loosening import loosen
 from shard.grammar.matcher import start
 from shard.grammar.widths import Source, Width
 from shard.grammar.worker import Verdict
-from shard.limits import MAX_FRAME_CHARACTERS, MAX_GRAMMAR_CHARACTERS
 from shard.sampling import grammar
 from shard.sampling.grammar import GrammarCompiler
 from shard.text import Vocabulary
-from shard.types import Frame, GrammarType, Hole, Notation, RequestError
+from shard.types import (
+    MAX_FRAME_CHARACTERS,
+    MAX_GRAMMAR_CHARACTERS,
+    Frame,
+    GrammarType,
+    Hole,
+    Notation,
+    RequestError,
+)
 from tests.support.models import EOS, VOCAB_SIZE
 
 REGEX, JSON = GrammarType.REGEX, GrammarType.JSON

@@ -4,11 +4,10 @@ import re
 import pytest
 
 from shard.grammar.widths import Source
-from shard.limits import MAX_GRAMMAR_CHARACTERS
 from shard.sampling import grammar
 from shard.sampling.grammar import GrammarCompiler
 from shard.text import Vocabulary
-from shard.types import GrammarType, RequestError
+from shard.types import MAX_GRAMMAR_CHARACTERS, GrammarType, RequestError
 from tests.support.models import BOS, EOS, VOCAB_SIZE
 
 REGEX, JSON = GrammarType.REGEX, GrammarType.JSON

@@ -12,8 +12,8 @@ from transformers import (
     TypicalLogitsWarper,
 )
 
+from shard.sampling.penalties import Watermark
 from shard.sampling.sampler import Sampler, logprobs_of
-from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, RequestError, Sampling
 
 PROMPT = [5, 9, 9, 200]

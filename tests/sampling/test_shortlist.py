@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from shard.backends.columns import Columns
 from shard.sampling.choose import shortlists
+from shard.sampling.penalties import Watermark
 from shard.sampling.sampler import Sampler, Shortlist
-from shard.sampling.watermark import Watermark
 from shard.types import LogitsError, Sampling
 
 PROMPT = list(range(0, 300, 3))

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shard.backends.stored_logits import chat_like_logits
+from shard.backends.simulated import chat_like_logits
 from shard.sampling.batch import Noise, choose_listed
 from shard.sampling.sampler import Sampler
 from shard.types import RequestError, Sampling

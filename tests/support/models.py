@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from shard.files import read_optional_json
+from shard.system.files import read_optional_json
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE4 = "ibm-granite/granite-4.0-350m"

@@ -14,7 +14,7 @@ import pytest
 from shard.backends.base import Span
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.neuron_packages import real_package
+from shard.system.neuron_packages import real_package
 from tests.support.backends import five_methods
 from tests.support.models import oracle
 from tests.support.peers import TRANSFORMERS_NEURONX, peer

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.settings.values import boolean
-from shard.environment import tidy
+from shard.system.environment import tidy
 
 PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
 

@@ -121,7 +121,7 @@ def _bug(options):
 def _run_launcher():
     from launcher import cli, tgi_server
     from launcher.plan import preparation
-    from launcher.process import replica_restarts, restarts, signals, supervisor
+    from launcher.process import replicas, restarts, signals, supervisor
 
     supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
     if os.environ.get("STAND_IN_FAULT") == "stalled download":
@@ -133,9 +133,9 @@ def _run_launcher():
         supervisor.SHARD_STOP_SECONDS = 0.5
     if os.environ.get("STAND_IN_FAULT") == "short patience":
         restarts.MOST_RESTARTS, restarts.PAUSES, restarts.SUSPENDED_SECONDS = 2, (0.0,), 0.2
-        replica_restarts.PAUSES = (0.1,)
+        replicas.PAUSES = (0.1,)
     if os.environ.get("STAND_IN_FAULT") == "short loads":
-        replica_restarts.LEAST_LOAD_SECONDS, replica_restarts.LOAD_ALLOWANCE = 0.0, 3
+        replicas.LEAST_LOAD_SECONDS, replicas.LOAD_ALLOWANCE = 0.0, 3
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 

@@ -7,8 +7,7 @@ from itertools import islice
 from loguru import logger
 
 from launcher.front.answers import bodies
-from launcher.front.answers.spans import Answer, Search, best_answers
-from launcher.front.answers.windows import Passage
+from launcher.front.answers.spans import Answer, Passage, Search, best_answers
 from launcher.front.core.bodies import Document
 from launcher.front.core.encoding import EncodingService
 from launcher.front.core.errors import invalid

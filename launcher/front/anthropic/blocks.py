@@ -1,14 +1,16 @@
 """The messages of a request, and the blocks of their content."""
 
+import base64
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from launcher.chat.messages import Items, Name, Part
-from launcher.front.anthropic.signatures import hidden_in
 from launcher.front.anthropic.tools import ToolDefinition
-from launcher.front.core.bodies import Body
-from launcher.front.core.media import FILE_NOTE, IMAGE_NOTE
+from launcher.front.core.bodies import FILE_NOTE, IMAGE_NOTE, Body
+from launcher.front.core.errors import invalid
+
+_PREFIX = "nshard01"
 
 
 def only(what: str, *kinds: str, advice: str = "leave it out") -> BeforeValidator:
@@ -236,3 +238,18 @@ class InputMessage(Body):
     @property
     def blocks(self) -> list[Block]:
         return [Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+
+
+def signature(hidden: str) -> str:
+    """Of a thinking block. It proves nothing here, but it carries thinking that is not shown."""
+    return _PREFIX + base64.b64encode(hidden.encode()).decode()
+
+
+def hidden_in(signature: str) -> str:
+    """Nothing, if another server made it."""
+    if not signature.startswith(_PREFIX):
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(_PREFIX), validate=True).decode()
+    except ValueError:
+        raise invalid("a thinking block's `signature` is damaged: send it back as it came") from None

@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any, cast
 
 from launcher.chat.answers import Piece
+from launcher.front.anthropic.blocks import signature
 from launcher.front.anthropic.bodies import ThinkingConfig
 from launcher.front.anthropic.history import CALL_PREFIX
 from launcher.front.anthropic.replies import BlockEvent, ContentBlock, ContentDelta
-from launcher.front.anthropic.signatures import signature
 from launcher.front.core.answering import arguments_of, call_id
 
 

@@ -19,8 +19,7 @@ from launcher.front.anthropic.replies import (
 from launcher.front.core.answering import Answering, prompt_of
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import LongPromptError, invalid
-from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.request_ids import request_id
 from launcher.front.core.service import Service
 from launcher.front.core.token_spans import token_count

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import cast
@@ -15,11 +15,10 @@ from launcher.chat.model import Turn
 from launcher.chat.templates import Json
 from launcher.front.core.bodies import Document, Options
 from launcher.front.core.errors import CutCallError
-from launcher.front.core.held_calls import HeldCall
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
-from launcher.json_reader import read_json
+from launcher.limits import read_json
 
 Tell = Callable[[int, list[Piece]], Awaitable[None]]
 """Awaited with an answer's index and its new pieces, of which there are none while a call is held."""
@@ -121,3 +120,33 @@ class Answering:
                 await tell(index, ready)
             if answer.finish_reason:
                 return
+
+
+class HeldCall:
+    """Keeps an unfinished call from a client, since some mend a call's cut JSON and then run it."""
+
+    def __init__(self, keeps_tokens: bool) -> None:
+        self._keeps_tokens = keeps_tokens  # their records are large, and only logprobs need them
+        self._pieces: list[Piece] = []
+
+    def add(self, pieces: Iterable[Piece], whole_calls: int) -> list[Piece]:
+        """Those that may go on. A call's come together, and a cut call leaves one piece with no text."""
+        ready = []
+        for piece in pieces:
+            if self._pieces and self._pieces[0].source != piece.source:
+                ready += self._release(whole_calls)
+            if piece.tool is None:
+                ready.append(piece)
+            else:
+                self._pieces.append(piece if self._keeps_tokens else piece._replace(generations=[]))
+        if self._pieces and (self._pieces[-1].call < whole_calls or self._pieces[-1].finish_reason):
+            ready += self._release(whole_calls)
+        return ready
+
+    def _release(self, whole_calls: int) -> list[Piece]:
+        held, self._pieces = self._pieces, []
+        if held[-1].call < whole_calls:
+            return held
+        return [
+            held[-1]._replace(text="", generations=[each for piece in held for each in piece.generations])
+        ]

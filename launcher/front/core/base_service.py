@@ -1,10 +1,11 @@
-"""What the front needs to take a request in and to drain, whichever task it serves."""
+"""What the front needs to take a request in, to answer for its health and to drain, whatever its task."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing, nullcontext
 
-from launcher.front.core.health import HealthCheck
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.places import Places
@@ -12,7 +13,10 @@ from launcher.front.core.tracing import Tracing
 from launcher.front.core.workers import T, Workers
 from launcher.http_config import HttpConfig
 from launcher.limits import LEAST_MEMORY_BUDGET
-from shard.wire.client import ShardClient
+from shard.wire.client import ShardClient, ShardError
+
+# Of silence, before a shard counts as dead. A busy one still answers: Health waits for no device call.
+_PATIENCE_SECONDS = 10.0
 
 
 class BaseService:
@@ -42,3 +46,34 @@ class BaseService:
     async def compute(self, characters: int, work: Callable[[], T]) -> T:
         """Does work on a text of this length, off the event loop if it could hold up other clients."""
         return await self._workers.compute(characters, work)
+
+
+class HealthCheck:
+    """Whether the shard is alive, answered in time for a load balancer even while the shard is busy.
+
+    One probe at a time, shared by all callers. While its answer is slow, the last verdict stands.
+    """
+
+    def __init__(self, probe: Callable[[float], object], wait: float = 1.0) -> None:
+        self._probe = probe
+        self._wait = wait
+        self._probing: asyncio.Future[None] | None = None
+        self._healthy = True
+
+    async def passes(self) -> bool:
+        if self._probing is None or self._probing.done():
+            finished: Future[None] = Future()
+            self._probing = asyncio.wrap_future(finished)
+            # Not a pool's thread, for which the process would wait at exit.
+            threading.Thread(target=self._ask, args=[finished], name="health", daemon=True).start()
+        await asyncio.wait([self._probing], timeout=self._wait)
+        return self._healthy
+
+    def _ask(self, finished: Future[None]) -> None:
+        try:
+            self._probe(_PATIENCE_SECONDS)
+            self._healthy = True
+        except ShardError:
+            self._healthy = False
+        finally:
+            finished.set_result(None)

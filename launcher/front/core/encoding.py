@@ -17,7 +17,7 @@ from launcher.front.core.workers import Worker
 from launcher.http_config import HttpConfig
 from shard.backends.base import Rows, Window
 from shard.checkpoint.tokenizer import FAST
-from shard.files import read_json
+from shard.system.files import read_json
 from shard.wire.client import ShardClient, ShardError
 
 Encode = Callable[[Sequence[Window]], Awaitable[list[Rows]]]

@@ -14,16 +14,18 @@ from starlette.types import Receive, Scope, Send
 from launcher.chat.errors import ChatError
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import Document
-from launcher.front.core.errors import ApiError, chat_error, overloaded, shutting_down
+from launcher.front.core.callers import Caller
+from launcher.front.core.errors import ApiError, chat_error, invalid, overloaded, shutting_down
 from launcher.front.core.memory_budget import Reserve
 from launcher.front.core.reply_writer import Reply
 from launcher.front.core.request_ids import request_id
-from launcher.front.core.request_reader import read_request
-from shard.request_faults import without_message
+from launcher.limits import TooManyValuesError, read_json
+from shard.system.log_errors import without_message
 
 KEEP_ALIVE_SECONDS = 15.0
 
 Handler = Callable[[Any, Document, Reply], Awaitable[None]]  # it takes its task's service
+_BYTES_PER_VALUE = 100  # about what a parsed value takes
 
 
 class Exchange(Response):
@@ -108,3 +110,38 @@ def _report(subject: str, cause: Exception, request: Scope) -> ApiError:
         return cause
     logger.error(f"{subject} failed with an unexpected {without_message(cause)}")
     return ApiError(500, "incomplete_generation", "Incomplete generation")
+
+
+async def read_request(
+    service: BaseService, request: Request, reserve: Reserve, reserve_output: Reserve
+) -> Document:
+    """The way in from one client: its body, and who it is from."""
+    body = await _read_body(request, service.config.payload_limit, reserve)
+    try:
+        # A byte costs about a fiftieth as much to parse as to tokenise.
+        value, values = await service.compute(len(body) // 50, partial(read_json, body))
+    except TooManyValuesError as error:
+        raise invalid(str(error)) from None
+    except ValueError as error:
+        raise ApiError(400, "validation", f"Failed to parse the request body as JSON: {error}") from None
+    reserve(values * _BYTES_PER_VALUE)
+    address = request.client.host if request.client else ""
+    return Document(value, len(body), Caller.of(service.config, address, value, reserve_output))
+
+
+async def _read_body(request: Request, limit: int, reserve: Reserve) -> bytes:
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json" and not media_type.endswith("+json"):
+        raise ApiError(415, "validation", "Expected request with `Content-Type: application/json`")
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    body = bytearray()
+    async for chunk in request.stream():
+        _check_size(len(body) + len(chunk), limit)
+        reserve(len(chunk))
+        body += chunk
+    return bytes(body)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, "validation", f"The request body exceeds the payload limit of {limit} bytes")

@@ -10,7 +10,7 @@ from launcher.chat.model import ChatModel
 from launcher.chat.templates import ChatTemplates
 from launcher.front.core.errors import invalid
 from launcher.http_config import HttpConfig
-from shard.files import read_optional_json
+from shard.system.files import read_optional_json
 from shard.text import Vocabulary
 from shard.types import PLACEHOLDER_MODELS, SetupError, ShardStats
 

@@ -10,10 +10,18 @@ from launcher.chat.demands import schema_text
 from launcher.front.core.bodies import Grammar, Options, Parameters, Prompt
 from launcher.front.core.errors import ApiError, LongPromptError, invalid
 from launcher.http_config import HttpConfig
-from launcher.json_reader import read_json
-from shard.limits import MAX_GRAMMAR_CHARACTERS, MAX_PROMPT_CHARACTERS, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from launcher.limits import read_json
 from shard.text import PromptTooLongError, Vocabulary
-from shard.types import GrammarType, Limits, Request, Sampling
+from shard.types import (
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_PROMPT_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_STRINGS,
+    GrammarType,
+    Limits,
+    Request,
+    Sampling,
+)
 
 
 def check_options(parameters: Parameters, config: HttpConfig, limits: Limits) -> None:

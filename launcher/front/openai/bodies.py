@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
+from launcher.chat.answers import VisibleText
 from launcher.chat.conversation import Conversation
 from launcher.chat.errors import ToolError
 from launcher.chat.messages import Items, Message, Name, Part
 from launcher.chat.tools import Tool as OfferedTool
 from launcher.chat.tools import ToolOffer
-from launcher.chat.visible_text import VisibleText
 from launcher.front.core.bodies import Body, Count, Grammar, Options, Prompt
 from launcher.front.openai.answer_formats import ResponseFormat
 from launcher.front.openai.shared_body import SharedBody

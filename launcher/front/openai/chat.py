@@ -6,15 +6,13 @@ from itertools import groupby
 from launcher.chat.answers import Piece
 from launcher.front.core.answering import Answering, call_id, prompt_of
 from launcher.front.core.bodies import Document
-from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
+from launcher.front.core.run import TokenLog
 from launcher.front.core.service import Service
-from launcher.front.core.token_log import TokenLog
 from launcher.front.core.token_spans import token_spans
 from launcher.front.core.validation import kept_tokens
 from launcher.front.openai.bodies import ChatBody
 from launcher.front.openai.completions import envelope, reply_json, usage
-from launcher.front.openai.logprobs import chat_logprob
 from launcher.front.openai.replies import (
     CalledFunction,
     ChatChoice,
@@ -24,6 +22,7 @@ from launcher.front.openai.replies import (
     FunctionDelta,
     Logprobs,
     OutputMessage,
+    chat_logprob,
 )
 from shard.types import Generation
 

@@ -7,14 +7,19 @@ from functools import partial
 
 from launcher.front.core.bodies import Document, Prompt
 from launcher.front.core.errors import ApiError, invalid
-from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.core.validation import kept_tokens
 from launcher.front.openai.bodies import CompletionBody
-from launcher.front.openai.logprobs import completion_logprobs, offsets_in
-from launcher.front.openai.replies import CompletionChoice, CompletionReply, Envelope, Usage
+from launcher.front.openai.replies import (
+    CompletionChoice,
+    CompletionReply,
+    Envelope,
+    Usage,
+    completion_logprobs,
+    offsets_in,
+)
 from shard import __version__
 from shard.text import Vocabulary
 from shard.types import Generation, Token

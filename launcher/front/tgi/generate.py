@@ -1,18 +1,27 @@
-"""TGI's own routes: /, /generate and /generate_stream."""
+"""TGI's own routes: /, /generate, /generate_stream and /tokenize."""
 
 from itertools import count
 from statistics import fmean
 from typing import cast
 from urllib.parse import quote
 
-from launcher.front.core.bodies import Document
-from launcher.front.core.callers import Caller
+# ruff: noqa: RUF012 (this is a pydantic model, which ruff cannot see from here)
+from pydantic import ConfigDict, Field
+
+from launcher.front.core.bodies import Body, Document, Parameters
+from launcher.front.core.callers import IDENTIFYING_KEYS, Caller
 from launcher.front.core.errors import invalid
-from launcher.front.core.reply_parts import compute_headers, logprob_of, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import (
+    Reply,
+    compute_headers,
+    logprob_of,
+    reply_cost,
+    timing_headers,
+    to_json,
+)
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
-from launcher.front.tgi.bodies import GenerateBody
+from launcher.front.core.token_spans import token_spans
 from launcher.front.tgi.replies import (
     Details,
     Ending,
@@ -23,6 +32,25 @@ from launcher.front.tgi.replies import (
 )
 from launcher.limits import MAX_NAME_CHARACTERS
 from shard.types import GeneratedText, Generation, Token
+
+
+class GenerateBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"inputs": "Once upon a time", "parameters": {"max_new_tokens": 20}}]}
+    )
+
+    inputs: str
+    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
+    stream: bool = Field(
+        default=False, description="On `/` and `/invocations`, reply with server-sent events."
+    )
+
+    ignored = IDENTIFYING_KEYS | {"model", "options"}
+    advice = {
+        **dict.fromkeys(Parameters.model_fields, "put it inside `parameters`"),
+        **dict.fromkeys(["input", "prompt", "text", "text_inputs"], "the prompt goes in `inputs`"),
+        "messages": "send chats to /v1/chat/completions",
+    }
 
 
 async def generate(service: Service, document: Document, reply: Reply) -> None:
@@ -136,3 +164,9 @@ def _details(run: Run) -> SequenceDetails:
 
 def _token(token: Token) -> OutputToken:
     return {"id": token.id, "text": token.text, "logprob": logprob_of(token), "special": token.special}
+
+
+async def tokenize(service: Service, document: Document, reply: Reply) -> None:
+    body = await read_body(service, document)
+    adapter = service.model.adapter(body.parameters.adapter_id)
+    await reply.json_text(await token_spans(service, document.caller, adapter, body.inputs, True, reply))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shard.backends.base import Span
 from shard.backends.cpu.adapters import AdapterWeights, runs_of
-from shard.backends.cpu.cache import LayerCache
+from shard.backends.cpu.attention import LayerCache
 from shard.backends.cpu.kernels import BLOCK, heads, rows
 from shard.backends.cpu.kernels.runtime import FIRST_ROW, ROW_COUNT, Call, compiled, run, table_of
 from shard.backends.cpu.linear import Linear, PanelLinear

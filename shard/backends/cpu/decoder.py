@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
 from shard.backends.cpu.adapters import read_adapter, runs_of
-from shard.backends.cpu.attention import DecodeAttention, PromptAttention
-from shard.backends.cpu.cache import LayerCache
+from shard.backends.cpu.attention import DecodeAttention, LayerCache, PromptAttention
 from shard.backends.cpu.kernels import BLOCK
 from shard.backends.cpu.linear import PanelLinear
 from shard.backends.cpu.ops import TorchOps

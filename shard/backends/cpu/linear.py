@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.config import DType
-from shard.processor import has_instructions
+from shard.system.processor import has_instructions
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 

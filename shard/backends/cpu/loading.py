@@ -11,7 +11,7 @@ from shard.backends.cpu.encoder import CpuEncoder
 from shard.backends.cpu.profile import check_takes_adapters, unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.processor import has_instructions, thread_count
+from shard.system.processor import has_instructions, thread_count
 from shard.types import SetupError
 
 _KERNELS = 30  # about six sizes of batch

@@ -19,7 +19,7 @@ from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
 from shard.config import ShardConfig
-from shard.files import some
+from shard.system.files import some
 from shard.types import SetupError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family and version

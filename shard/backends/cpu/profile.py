@@ -5,8 +5,8 @@ from shard.checkpoint.architecture import check_loadable, has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
-from shard.files import some
 from shard.model.blocks.experts import Experts
+from shard.system.files import some
 from shard.types import SetupError
 
 

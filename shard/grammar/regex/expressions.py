@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shard.grammar.regex.characters import ANY, NONE, spelt
-from shard.limits import MAX_GRAMMAR_CHARACTERS
+from shard.types import MAX_GRAMMAR_CHARACTERS
 
 _LONGEST_SPELLING = 8 * MAX_GRAMMAR_CHARACTERS
 

@@ -22,7 +22,7 @@ from shard.grammar.regex.expressions import (
     repeat,
     sequence,
 )
-from shard.limits import MAX_GRAMMAR_DEPTH
+from shard.types import MAX_GRAMMAR_DEPTH
 
 _ESCAPE = (
     r"\\(?:[pPxuN]\{[^{}]{0,100}\}|[pP][A-Z]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}"

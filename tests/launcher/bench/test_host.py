@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from launcher.bench.stand_in import write_model
+from launcher.bench.host import write_model
 from launcher.bench.workload import Workload
 from shard.backends.timed import realistic_logits
 from shard.text import Vocabulary

@@ -5,9 +5,9 @@ import pytest
 from launcher.chat.errors import ToolError
 from launcher.chat.prompts import write_prompt
 from launcher.chat.templates import ChatTemplates
+from launcher.front.anthropic.blocks import signature
 from launcher.front.anthropic.bodies import MessagesBody
-from launcher.front.anthropic.client_tools import CLIENT_TOOLS
-from launcher.front.anthropic.signatures import signature
+from launcher.front.anthropic.tools import CLIENT_TOOLS
 from launcher.front.core.bodies import parse
 from launcher.front.core.errors import ApiError
 from launcher.limits import MAX_MESSAGES, MAX_NAME_CHARACTERS, MAX_PAST_CALLS, MAX_TOOLS

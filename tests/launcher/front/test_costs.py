@@ -15,7 +15,7 @@ from launcher.chat.messages import Message
 from launcher.chat.templates import ChatTemplate
 from launcher.front.core import service, token_spans
 from launcher.front.core.workers import Workers
-from launcher.json_reader import count_values
+from launcher.limits import count_values
 from tests.support.fronts import connect, metric, request_bytes, start_request
 from tests.support.http_cases import CHATS, COMPLETIONS, QUESTION, WEATHER, chat, complete, generate
 from tests.support.shards import wait_until

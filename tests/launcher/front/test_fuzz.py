@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from launcher.front.anthropic.signatures import signature
+from launcher.front.anthropic.blocks import signature
 from launcher.front.core.errors import is_anthropic_path
 from launcher.front.routes import ROUTES
 from tests.support.fronts import events, running_front

@@ -3,7 +3,7 @@ import queue
 
 import grpc
 
-from launcher.front.core.health import HealthCheck
+from launcher.front.core.base_service import HealthCheck
 from shard.wire.client import ShardError
 
 

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from launcher.http_config import CONFIG_VARIABLE, HttpConfig
-from shard.logs import parse_line
+from shard.system.logs import parse_line
 from tests.support.fronts import connect, events, http_client, metric, request_bytes
 from tests.support.http_cases import CHATS, chat, generate
 from tests.support.servers import free_port, launched

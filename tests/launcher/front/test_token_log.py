@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.front.core.token_log import TokenLog
+from launcher.front.core.run import TokenLog
 from shard.types import FinishReason, GeneratedText, Generation, Token
 
 TOKENS = st.builds(

@@ -11,7 +11,7 @@ from launcher.chat.templates import ChatTemplate
 from launcher.front.core import service, validation
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody
-from launcher.front.tgi.bodies import GenerateBody
+from launcher.front.tgi.generate import GenerateBody
 from shard.text import Vocabulary
 from tests.support.fronts import start_request
 from tests.support.http_cases import CHATS, WEATHER, chat, complete, generate

@@ -6,7 +6,7 @@ import math
 import pytest
 from tokenizers import Tokenizer
 
-from launcher.front.openai.logprobs import chat_logprob
+from launcher.front.openai.replies import chat_logprob
 from shard.text import Vocabulary
 from shard.types import Generation, Token
 from tests.support.fronts import answer_of, running_front

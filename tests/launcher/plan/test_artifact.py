@@ -215,7 +215,7 @@ def test_a_chat_template_is_replaced_without_touching_the_artifact(exported, tmp
 
 def test_an_artifact_keeps_its_buckets_when_the_ladder_changes(exported, tiny_model, jobs, monkeypatch):
     artifact = exported(dtype="float32")
-    monkeypatch.setattr("shard.backends.neuron.library.buckets._SMALLEST_BUCKET", 32)
+    monkeypatch.setattr("shard.backends.neuron.library.layout._SMALLEST_BUCKET", 32)
     config = plan(artifact, max_input_tokens=20).config
 
     assert (config.prompt_buckets, config.decode_buckets) == ((128, 256), (128, 256))

@@ -13,7 +13,7 @@ import pytest
 from launcher.commands.export import export
 from shard.artifact.integrity import UNFINISHED
 from shard.artifact.manifest import MANIFEST
-from shard.files import sha256
+from shard.system.files import sha256
 from shard.types import SetupError
 from shard.wire.client import ShardClient
 from tests.support.checkpoints import (

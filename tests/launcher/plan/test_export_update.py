@@ -67,7 +67,7 @@ def test_settings_templates_readers_and_code_count_too(updated, copy_of, monkeyp
     found.append(updated(model))
     model.chmod(0o700)
     found.append(updated(model))
-    monkeypatch.setattr(Maker, "state", lambda _: {"shard/files.py": "changed"})
+    monkeypatch.setattr(Maker, "state", lambda _: {"shard/system/files.py": "changed"})
     found.append(updated(model))
 
     assert len(set(found)) == len(found)

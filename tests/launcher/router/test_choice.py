@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.commands.serve import Serving
-from launcher.router.choice import choose_router
+from launcher.router.command import choose_router
 from tests.support.settings import settings_of
 from tests.support.stand_in_router import write_router
 

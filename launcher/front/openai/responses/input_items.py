@@ -6,8 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, m
 
 from launcher.chat.messages import Items, Name, Part
 from launcher.chat.templates import Json
-from launcher.front.core.bodies import Body
-from launcher.front.core.media import FILE_NOTE, IMAGE_NOTE, SOUND_NOTE
+from launcher.front.core.bodies import FILE_NOTE, IMAGE_NOTE, SOUND_NOTE, Body
 from launcher.front.openai.responses.tool_kinds import ListedTools
 from launcher.front.openai.responses.toolbox import Address
 

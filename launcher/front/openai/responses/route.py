@@ -5,22 +5,53 @@ import uuid
 from collections.abc import Iterable
 from functools import partial
 from itertools import count
-from typing import cast
+from typing import Any, Literal, cast
+
+from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pydantic reads only these
 
 from launcher.chat.answers import Piece
 from launcher.chat.templates import Json
 from launcher.front.core.answering import Answering
 from launcher.front.core.bodies import Document
 from launcher.front.core.errors import ApiError, CutCallError, LongPromptError
-from launcher.front.core.reply_parts import compute_headers, reply_cost, timing_headers
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.service import Service
 from launcher.front.openai.completions import usage
-from launcher.front.openai.logprobs import chat_logprob
+from launcher.front.openai.replies import chat_logprob
 from launcher.front.openai.responses.body import ResponsesBody
-from launcher.front.openai.responses.output import Output
-from launcher.front.openai.responses.replies import Response
+from launcher.front.openai.responses.output_items import Output
 from launcher.front.openai.responses.tool_kinds import HostedTool
+
+
+class Response(TypedDict):
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any] | None
+    error: dict[str, str] | None
+    incomplete_details: dict[str, str] | None
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, Any]
+    parallel_tool_calls: bool
+    store: bool
+    temperature: float | None
+    top_p: float | None
+    text: dict[str, Any]
+    tool_choice: str | dict[str, Any]
+    tools: list[dict[str, Any]]
+
+
+class ResponseEvent(TypedDict):
+    """Each type has the further keys that OpenAI's has."""
+
+    type: str
+    sequence_number: int
+    response: NotRequired[Response]
+    delta: NotRequired[str]
 
 
 async def responses(service: Service, document: Document, reply: Reply) -> None:

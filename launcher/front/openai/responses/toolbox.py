@@ -20,7 +20,7 @@ from launcher.front.openai.responses.tool_kinds import (
     is_hosted,
 )
 from launcher.limits import MAX_NAME_CHARACTERS, MAX_TOOLS
-from shard.limits import MAX_GRAMMAR_CHARACTERS
+from shard.types import MAX_GRAMMAR_CHARACTERS
 
 _DEFAULT_NAMESPACE = "functions"  # where OpenAI's models find the tools that have none
 

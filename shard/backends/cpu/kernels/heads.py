@@ -1,4 +1,4 @@
-"""Attention for rows that each bring one token, over a `cache.LayerCache`.
+"""Attention for rows that each bring one token, over a `attention.LayerCache`.
 
 `qkv` is [row, query heads + 2 x kv heads, head_dim], and `places` holds each row's slot and position.
 """

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
-from shard.backends.cpu.kernels.pages import LINE_BYTES, Arena
-from shard.backends.cpu.kernels.runtime import ROW_COUNT, Call, compiled, run, table_of
+from shard.backends.cpu.kernels.runtime import LINE_BYTES, ROW_COUNT, Arena, Call, compiled, run, table_of
 
 _UNROLLED = 4  # inputs in one turn of the innermost loop
 _LEAD = 1024  # weights by which fetching runs ahead of reading

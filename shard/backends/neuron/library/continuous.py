@@ -9,7 +9,7 @@ from torch import Tensor
 from shard.backends.base import Capabilities, Logits, Rows, Span
 from shard.backends.guard import check_prompts
 from shard.backends.neuron.library import calls
-from shard.backends.neuron.library.buckets import Buckets
+from shard.backends.neuron.library.layout import Buckets
 
 
 class ContinuousBackend:

@@ -6,11 +6,10 @@ from loguru import logger
 
 from shard.backends.base import Backend, Capabilities
 from shard.backends.neuron.failures import NeffMismatch, explained, explaining
-from shard.backends.neuron.library.buckets import Buckets, buckets, flash_buckets
 from shard.backends.neuron.library.calls import copying
 from shard.backends.neuron.library.compiling import compile_in_place
 from shard.backends.neuron.library.continuous import ContinuousBackend
-from shard.backends.neuron.library.layout import batches_continuously
+from shard.backends.neuron.library.layout import Buckets, batches_continuously, buckets, flash_buckets
 from shard.backends.neuron.library.model import open_model
 from shard.backends.neuron.library.static import StaticBackend
 from shard.backends.neuron.runtime import runtime_environment

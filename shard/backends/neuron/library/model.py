@@ -1,16 +1,18 @@
 """Makes transformers-neuronx's model object for a config. No weight is read and no graph is built yet."""
 
 import importlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from torch.nn import functional
 
 from shard import emulator
 from shard.backends.neuron.failures import broken_import
 from shard.backends.neuron.library import layout, support
-from shard.backends.neuron.library.buckets import buckets, log_flash_buckets
-from shard.backends.neuron.library.experts import pad_experts
+from shard.backends.neuron.library.layout import buckets, log_flash_buckets
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import mlp_width
 from shard.config import ShardConfig
@@ -98,3 +100,22 @@ def _check_output_layer(folder: Path, spec: ModelSpec) -> None:
         f"The checkpoint in {folder} has no lm_head.weight, and config.json does not tie it to the embedding",
         "save the whole causal language model again, not only its base.",
     )
+
+
+def pad_experts(model: Any, experts: int, width: int, cores: int) -> None:
+    """Lets several cores share each of Mixtral's experts, whatever its width.
+
+    The library joins the experts' weights and then pads them at the end, so that a core can get columns of
+    its neighbour's expert. So each layer pads each expert first, as it reads them. Zero columns add nothing.
+    """
+    if missing := -width % max(cores // experts, 1):
+        for layer in model.chkpt_model.model.layers:
+            layer.materialize = partial(_read_and_pad, layer.materialize, layer.block_sparse_moe, missing)
+
+
+def _read_and_pad(read: Callable[[], None], block: Any, missing: int) -> None:
+    read()
+    for expert in block.experts:
+        for weight in (expert.w1.weight, expert.w3.weight):  # [width, hidden]
+            weight.data = functional.pad(weight.data, (0, 0, 0, missing))
+        expert.w2.weight.data = functional.pad(expert.w2.weight.data, (0, missing))

@@ -2,8 +2,13 @@
 
 import math
 
-from shard.backends.neuron.library.buckets import buckets, flash_buckets
-from shard.backends.neuron.library.layout import attention_of, batches_continuously, kv_heads_per_core
+from shard.backends.neuron.library.layout import (
+    attention_of,
+    batches_continuously,
+    buckets,
+    flash_buckets,
+    kv_heads_per_core,
+)
 from shard.backends.neuron.library.support import check_supported, max_slot_length
 from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile, slot_bytes
 from shard.checkpoint.spec import ModelSpec

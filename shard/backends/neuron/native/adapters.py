@@ -10,9 +10,9 @@ import torch
 
 from shard.backends.neuron.native.layout import Joined, Layout
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards, place
-from shard.files import some
 from shard.lora.adapter import LoraAdapter, open_adapters
 from shard.lora.factors import Factors, read_factors
+from shard.system.files import some
 from shard.types import SetupError
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from shard.backends.base import Capabilities, ForwardSpan, Rows
 from shard.backends.guard import Guard
 from shard.backends.neuron.native.calls import Calls
+from shard.backends.neuron.native.heads import sizes_to_shortlist
 from shard.backends.neuron.native.shapes import Shape
-from shard.backends.neuron.native.trials import sizes_to_shortlist
 from shard.backends.shortlists import Ask, Shortlists
 
 Head = Literal["plain", "shortlist"]

@@ -12,7 +12,7 @@ from shard.backends.neuron.native.bindings import bindings
 from shard.backends.neuron.native.cache import write_clear, write_copy
 from shard.backends.neuron.native.encoder import write_encoder
 from shard.backends.neuron.native.graph import Traced, trace
-from shard.backends.neuron.native.head import write_head
+from shard.backends.neuron.native.head import write_edit, write_head, write_pick, write_shortlist
 from shard.backends.neuron.native.layout import ENCODER_REVISION, REVISION, Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
 from shard.backends.neuron.native.record import (
@@ -31,11 +31,10 @@ from shard.backends.neuron.native.shapes import (
     plan_shapes,
     widths,
 )
-from shard.backends.neuron.native.shortlist import write_edit, write_pick, write_shortlist
 from shard.backends.neuron.native.trunk import write_trunk
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.files import sha256
+from shard.system.files import sha256
 from shard.types import SetupError
 
 _WRITERS = {

@@ -15,7 +15,7 @@ from shard.backends.neuron.native.record import CompiledGraph, Port
 from shard.backends.neuron.native.shapes import Kind, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
 from shard.config import ShardConfig
-from shard.files import read_bytes
+from shard.system.files import read_bytes
 
 Feed = np.ndarray | Sequence[float] | float  # one number fills its input
 Feeds = Mapping[str, Feed]

@@ -9,8 +9,7 @@ from shard.backends.base import Capabilities, Rows, Window
 from shard.backends.embeddings import Embeddings
 from shard.backends.neuron.native import attention, ops
 from shard.backends.neuron.native.device import Device, as_fed
-from shard.backends.neuron.native.graph import Graph
-from shard.backends.neuron.native.graph_ops import GraphOps
+from shard.backends.neuron.native.graph import Graph, GraphOps
 from shard.backends.neuron.native.layout import Layout, TensorSpec
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.shapes import Shape, assign

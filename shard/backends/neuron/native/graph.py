@@ -7,6 +7,16 @@ from shard.backends.neuron.native import ops, sdk
 from shard.backends.neuron.native.layout import TensorSpec
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.record import Port, Role
+from shard.model.ops import Activation
+from shard.model.weights import Norm
+
+_ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+    "silu": lambda x: x * x.apply("Logistic"),
+    # What torch-neuronx itself turns torch's exact GELU into when it traces a BERT.
+    "gelu": lambda x: x.apply("CustomCall", custom_call_target="AwsNeuronGelu"),
+    "gelu_tanh": lambda x: x.apply("CustomCall", custom_call_target="AwsNeuronGeluApprxTanh"),
+    "relu": lambda x: ops.maximum(x, x.matching(0.0)),
+}
 
 
 class Graph:
@@ -64,3 +74,39 @@ def trace(name: str, write: Callable[[Graph], None]) -> Traced:
 
     module = sdk.trace(name, write_all)
     return Traced(module, graphs[0].inputs, graphs[0].outputs)
+
+
+class GraphOps:
+    """The operations of the forward pass that every graph writes alike.
+
+    `weights` are the graph's, by "<layer>.<role>", or by role alone outside the layers.
+    """
+
+    def __init__(self, weights: dict[str, Value]) -> None:
+        self._weights, self._prefix = weights, ""
+
+    def enter(self, layer: int | None) -> None:
+        self._prefix = "" if layer is None else f"{layer}."
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        if len(x.sizes) == 2:  # of heads
+            x = x.reshape(x.sizes[0], -1, norm.size)
+        gain = self._weights[self._prefix + norm.role]
+        if not norm.is_centred:
+            return ops.rms_norm(x, gain, norm.epsilon)
+        wide = x.cast("f32")  # a layer norm is the RMS norm of values less their mean
+        centred = wide - (wide.sum(2) / float(norm.size)).broadcast(wide.sizes, [0, 1])
+        return self._biased(ops.rms_norm(centred, gain, norm.epsilon), norm.role).cast(x.dtype)
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return _ACTIVATIONS[activation](x)
+
+    def add(self, stream: Value, output: Value, scale: float) -> Value:
+        return (output if scale == 1 else output * scale) + stream
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return ops.soft_cap(x, cap).cast(x.dtype)
+
+    def _biased(self, x: Value, role: str) -> Value:
+        bias = self._weights.get(f"{self._prefix}{role}_bias")
+        return x + bias.broadcast(x.sizes, [len(x.sizes) - 1]) if bias else x

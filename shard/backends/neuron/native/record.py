@@ -19,7 +19,7 @@ from shard.backends.neuron.native.layout import (
     TensorSpec,
 )
 from shard.backends.neuron.native.shapes import Shape
-from shard.files import read_text, sha256
+from shard.system.files import read_text, sha256
 
 RECORD_FILE = "graphs.json"
 

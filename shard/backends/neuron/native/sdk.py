@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shard.backends.neuron.native import entry_points
-
 # The SDK has no annotations.
 Node = Any  # an instruction of the graph being written
 Module = Any  # a finished graph
@@ -22,6 +20,19 @@ Buffer = Any  # one tensor on each core, all of one shape
 
 _DEFAULT_FLAGS = {"--model-type": "transformer", "--auto-cast": "none"}
 _RING_CACHE = "NEURON_RT_IO_RING_CACHE_SIZE"
+# Every name in the SDK that is used here, by the module that has it. Importing torch_neuronx also registers
+# the operators and classes.
+FUNCTIONS = {
+    "HloScribe": "torch_neuronx.pyhlo.scribe",
+    "serialize_torch": "torch_neuronx.pyhlo.constant.serialize_torch",
+    "neuron_xla_compile": "libneuronxla",
+}
+
+# In torch.ops.neuron.
+OPERATORS = ("_init_neuron", "_parallel_to_neuron", "_parallel_slice_neuron", "_parallel_executor_run")
+
+# In torch.classes.neuron.
+CLASSES = ("ParallelModel", "ParallelTensorSet", "ParallelExecutor")
 
 
 def missing_entry_points() -> list[str]:
@@ -29,12 +40,12 @@ def missing_entry_points() -> list[str]:
     for package in ("torch_neuronx", "libneuronxla"):
         importlib.import_module(package)
     missing = []
-    for name, module in entry_points.FUNCTIONS.items():
+    for name, module in FUNCTIONS.items():
         try:
             _function(name)
         except (ImportError, AttributeError):
             missing.append(f"{module}.{name}")
-    for space, names in (("ops", entry_points.OPERATORS), ("classes", entry_points.CLASSES)):
+    for space, names in (("ops", OPERATORS), ("classes", CLASSES)):
         for name in names:
             try:
                 getattr(getattr(torch, space).neuron, name)
@@ -44,7 +55,7 @@ def missing_entry_points() -> list[str]:
 
 
 def _function(name: str) -> Any:
-    return getattr(importlib.import_module(entry_points.FUNCTIONS[name]), name)
+    return getattr(importlib.import_module(FUNCTIONS[name]), name)
 
 
 class Scribe:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from shard.backends.neuron.native import attention, ops
 from shard.backends.neuron.native.cache import declare_caches, with_cells
-from shard.backends.neuron.native.graph import Graph
-from shard.backends.neuron.native.graph_ops import GraphOps
+from shard.backends.neuron.native.graph import Graph, GraphOps
 from shard.backends.neuron.native.layout import Joined, Layout, is_by_heads
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.shapes import Shape

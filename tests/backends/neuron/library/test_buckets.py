@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shard.backends.neuron.library.buckets import buckets
-from shard.backends.neuron.library.layout import FAMILIES
+from shard.backends.neuron.library.layout import FAMILIES, buckets
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shard.backends.base import Capabilities, Span
-from shard.backends.neuron.library.buckets import Buckets
 from shard.backends.neuron.library.calls import pick_rows
 from shard.backends.neuron.library.continuous import ContinuousBackend
+from shard.backends.neuron.library.layout import Buckets
 from shard.backends.neuron.library.static import StaticBackend
 from shard.types import RequestError
 from tests.support.models import VOCAB_SIZE

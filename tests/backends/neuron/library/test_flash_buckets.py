@@ -2,7 +2,7 @@
 
 import pytest
 
-from shard.backends.neuron.library import buckets
+from shard.backends.neuron.library import layout
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.emulator import kernels
@@ -23,8 +23,8 @@ from tests.support import neuron
 )
 def test_the_log_names_them_and_warns_of_an_odd_one(logs, family, total, flash, advice):
     settings = ModelSpec.from_config({"model_type": family}), ShardConfig("", "", "neuron", 1, 4000, total)
-    assert buckets.flash_buckets(*settings) == flash
-    buckets.log_flash_buckets(*settings)
+    assert layout.flash_buckets(*settings) == flash
+    layout.log_flash_buckets(*settings)
     assert len(logs) == bool(flash) + bool(advice)
     assert advice in "".join(logs[1:])
 

@@ -151,7 +151,7 @@ def test_a_sound_record_of_other_weights(refusal, folder):
 def test_the_engine_imports_no_library_and_its_profile_no_torch(tiny_model):
     script = """
 import sys
-from shard.backends.neuron.native import entry_points, profile, record
+from shard.backends.neuron.native import profile, record
 assert "torch" not in sys.modules
 from shard.backends.load import load_backend
 from tests.support import native

@@ -4,8 +4,8 @@ import tempfile
 
 import pytest
 
+from shard.system.sockets import ensure_unused, is_listening
 from shard.types import SetupError
-from shard.wire.sockets import ensure_unused, is_listening
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from loguru import logger
 
 from launcher.process.children import Child
-from shard import log_errors
-from shard.logs import configure_logging
+from shard.system import log_errors
+from shard.system.logs import configure_logging
 from tests.support.servers import ROOT, wait_for
 
 SECRET = "the door code\nis 4729"
@@ -56,9 +56,9 @@ if {"main" in start}:
 def test_what_python_would_print_by_itself_has_no_message():
     program = """
 import logging, sys, threading, warnings
-from shard.log_errors import withhold_stray_messages
-from shard import log_errors
-from shard.logs import configure_logging
+from shard.system.log_errors import withhold_stray_messages
+from shard.system import log_errors
+from shard.system.logs import configure_logging
 configure_logging()
 withhold_stray_messages()
 text = sys.argv[1]

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from loguru import logger
 
-from shard import log_output
-from shard.logs import configure_logging, finish_log, parse_line
+from shard.system import log_output
+from shard.system.logs import configure_logging, finish_log, parse_line
 from tests.support.servers import DEADLINE, ROOT
 
 LINES = 900  # of 1 kB each, and so far more than a pipe holds
@@ -91,7 +91,7 @@ def test_with_no_time_left_the_last_lines_go_first(reader, monkeypatch):
 def logging_process(ending):
     program = f"""
 import os
-from shard.logs import configure_logging, logger
+from shard.system.logs import configure_logging, logger
 configure_logging()
 {ending}
 """
@@ -99,7 +99,7 @@ configure_logging()
 
 
 def test_a_process_exits_although_its_log_is_never_read():
-    ending = "import shard.log_output as o; o._STALL_SECONDS = o._LAST_SECONDS = 0.1\n"
+    ending = "import shard.system.log_output as o; o._STALL_SECONDS = o._LAST_SECONDS = 0.1\n"
     with logging_process(ending + "[logger.info(f'Request {n} ran in {0:01000}') for n in range(999)]") as it:
         try:
             assert it.wait(60) == 0
@@ -110,7 +110,7 @@ def test_a_process_exits_although_its_log_is_never_read():
 @pytest.mark.parametrize(
     "ending",
     [
-        "import shard.log_output as o; o._WRITE_SECONDS = 60; logger.error('The cause'); os._exit(1)",
+        "import shard.system.log_output as o; o._WRITE_SECONDS = 60; logger.error('The cause'); os._exit(1)",
         "os.wait() if os.fork() else (logger.error('The cause'), os._exit(1))",
     ],
     ids=["a crash", "a forked worker"],

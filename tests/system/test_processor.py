@@ -1,7 +1,7 @@
 import pytest
 
-from shard import processor
-from shard.processor import cpu_quota, default_dtype, thread_count
+from shard.system import processor
+from shard.system.processor import cpu_quota, default_dtype, thread_count
 
 
 @pytest.mark.parametrize(

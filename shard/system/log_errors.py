@@ -1,4 +1,4 @@
-"""Exceptions and warnings for the log, without their messages, since those may quote a request."""
+"""What the log may say of exceptions and warnings. Their messages may quote a request, so most stay out."""
 
 import logging
 import sys
@@ -8,7 +8,8 @@ import warnings
 
 from loguru import logger
 
-from shard.log_text import TRACEBACK
+from shard.system.log_text import TRACEBACK
+from shard.types import LimitError, LogitsError, RequestError
 
 _sees_requests = False
 
@@ -53,3 +54,14 @@ class _PlaceOnly(logging.Handler):
         logger.opt(exception=error).warning(
             "{} from {} at {}:{}", record.levelname, record.name, record.pathname, record.lineno
         )
+
+
+def loggable(error: Exception) -> str:
+    if isinstance(error, RequestError) and not isinstance(error, LimitError | LogitsError):
+        return f"{error.topic} cannot be served"
+    return str(error)
+
+
+def without_message(error: BaseException) -> str:
+    """Its type, and where it was raised."""
+    return f"{type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()

@@ -6,8 +6,8 @@ from loguru import logger
 
 from launcher.commands.launcher_log import start_logging
 from launcher.process.child_output import LONGEST_LINE
-from shard import log_text
-from shard.logs import before_last_line, configure_logging, level_name, parse_level, parse_line
+from shard.system import log_text
+from shard.system.logs import before_last_line, configure_logging, level_name, parse_level, parse_line
 from tests.support.servers import wait_for
 
 

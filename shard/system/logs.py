@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Literal
 
 from loguru import logger
 
-from shard.log_errors import traceback_of
-from shard.log_output import EXIT_SECONDS, QueuedOutput, has_reader
-from shard.log_text import RepeatLimit, as_one_entry, printable
+from shard.system.log_errors import traceback_of
+from shard.system.log_output import EXIT_SECONDS, QueuedOutput, has_reader
+from shard.system.log_text import RepeatLimit, as_one_entry, printable
 
 if TYPE_CHECKING:
     from loguru import Record

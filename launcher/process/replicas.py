@@ -1,16 +1,22 @@
-"""Starts a replica again when it dies, without holding up the others."""
+"""Each replica's share of the machine, and its restart when it dies, which holds up no other."""
 
+import os
+import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from loguru import logger
 
 from launcher.process.children import ChildFailed
 from launcher.process.shard_process import ShardProcess
+from shard.config import ShardConfig
 from shard.replicas.held_files import OVERWRITTEN_STATUS
+from shard.system.environment import tidy
+from shard.system.processor import thread_count
 from shard.types import SetupError
 
 PAUSES = (0.5, 2.0, 8.0, 30.0, 60.0)  # before each restart in a row; after the last, the replica stays down
@@ -19,6 +25,7 @@ STEADY_SECONDS = 600.0  # of serving, after which a replica's earlier deaths no 
 LOAD_ALLOWANCE = 5  # times the longest load that any replica has finished
 LEAST_LOAD_SECONDS = 600.0
 _WHY_SO_SLOW = "check the storage that holds the model and, on Neuron, whether its cores were released"
+_VISIBLE, _COUNT, _THREADS = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES", "OMP_NUM_THREADS"
 
 
 @dataclass
@@ -90,3 +97,34 @@ class ReplicaRestarts:
         if self._needs_all or all(each.state == "given up" for each in self._replicas):
             raise ChildFailed(cause, failure.fix, failure.returncode)
         logger.error(f"{cause}. It stays down, and the other replicas go on. Fix: {failure.fix}")
+
+
+def share_of(number: int, count: int, config: ShardConfig, environ: Mapping[str, str]) -> dict[str, str]:
+    """Each replica's share of the NeuronCores and of the CPU, as variables of its environment."""
+    cpus = thread_count(_physical_cores())
+    threads = max(1, cpus // count + (number < cpus % count))
+    share = {_THREADS: tidy(environ.get(_THREADS, "")) or str(threads)}
+    if config.backend == "neuron":
+        share |= _neuron_cores(number, count, config.num_cores, environ)
+    return share
+
+
+def _physical_cores() -> int:
+    """What torch counts, since two threads of one core compute no faster than one."""
+    siblings = Path("/sys/devices/system/cpu").glob("cpu*/topology/thread_siblings_list")
+    return len({file.read_text() for file in siblings}) or os.cpu_count() or 1
+
+
+def _neuron_cores(number: int, count: int, cores: int, environ: Mapping[str, str]) -> dict[str, str]:
+    # The checks at start-up have made sure that these are consecutive.
+    visible = [int(core) for core in re.findall(r"[0-9]+", environ.get(_VISIBLE, ""))]
+    if not visible and tidy(environ.get(_COUNT, "")).strip("0"):
+        return {_COUNT: str(cores)}  # a count leaves it to the runtime to find cores that nobody holds
+    lowest = min(visible, default=0)
+    if visible and lowest + count * cores - 1 > max(visible):
+        raise SetupError(
+            f"{count} replicas of {cores} cores do not fit in {_VISIBLE}={environ[_VISIBLE]}",
+            "widen that range, or lower --replicas or --num-cores",
+        )
+    first = lowest + number * cores
+    return {_VISIBLE: f"{first}-{first + cores - 1}" if cores > 1 else str(first), _COUNT: str(cores)}

@@ -43,7 +43,7 @@ EVERYTHING = {
 }
 ON_CPUS = {"neuron": {"count": 0}, "pods": 3, "cache": {"persistent": False}}
 DOCUMENTED = yaml.safe_load(
-    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)[1]
+    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)[1]
 )
 CASES = {"defaults": {}, "documented": DOCUMENTED, "everything": EVERYTHING, "cpus": ON_CPUS}
 

@@ -116,7 +116,7 @@ def rope_written_by(major):
     """An edit that words a config's RoPE settings as that version of transformers does."""
 
     def edit(fields):
-        spec = ModelSpec.from_config(fields)
+        spec = ModelSpec.from_config(dict(fields))
         for key in ("rope_theta", "rope_scaling", "rope_parameters"):
             fields.pop(key, None)
         if major == 4:

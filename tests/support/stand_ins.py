@@ -15,6 +15,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from shard.types import SetupError
 
@@ -109,33 +110,37 @@ def _run_shard(config_json):
     main(config, load)
 
 
-def _stalled_download(options):
+def _stalled_download(planner):
     with ThreadPoolExecutor() as pool:  # as the hub library does: an exception waits for the threads
         pool.submit(_sleep).result()
 
 
-def _bug(options):
-    raise ValueError(f"Illegal header value: Bearer {options.token}")
+def _bug(planner):
+    raise ValueError(f"Illegal header value: Bearer {planner.options.token}")
 
 
 def _run_launcher():
     from launcher import cli, tgi_server
     from launcher.plan import preparation
-    from launcher.process import replicas, restarts, signals, supervisor
+    from launcher.process import replicas, restarts, shard_process, signals, supervisor
 
-    supervisor.python_module = lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json]
-    if os.environ.get("STAND_IN_FAULT") == "stalled download":
-        preparation.prepare = _stalled_download
-        signals.UNWIND_SECONDS = 0.5
-    if os.environ.get("STAND_IN_FAULT") == "bug":
-        preparation.prepare = _bug
-    if os.environ.get("STAND_IN_FAULT") == "deaf load":
-        supervisor.SHARD_STOP_SECONDS = 0.5
-    if os.environ.get("STAND_IN_FAULT") == "short patience":
-        restarts.MOST_RESTARTS, restarts.PAUSES, restarts.SUSPENDED_SECONDS = 2, (0.0,), 0.2
-        replicas.PAUSES = (0.1,)
-    if os.environ.get("STAND_IN_FAULT") == "short loads":
-        replicas.LEAST_LOAD_SECONDS, replicas.LOAD_ALLOWANCE = 0.0, 3
+    def change(module, **values):
+        mock.patch.multiple(module, **values).start()  # which fails if a name has moved
+
+    change(shard_process, python_module=lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json])
+    match os.environ.get("STAND_IN_FAULT"):
+        case "stalled download":
+            change(preparation, carry_out=_stalled_download)
+            change(signals, UNWIND_SECONDS=0.5)
+        case "bug":
+            change(preparation, carry_out=_bug)
+        case "deaf load":
+            change(supervisor, SHARD_STOP_SECONDS=0.5)
+        case "short patience":
+            change(restarts, MOST_RESTARTS=2, PAUSES=(0.0,), SUSPENDED_SECONDS=0.2)
+            change(replicas, PAUSES=(0.1,))
+        case "short loads":
+            change(replicas, LEAST_LOAD_SECONDS=0.0, LOAD_ALLOWANCE=3)
     sys.exit(tgi_server.main(sys.argv[2:]) if sys.argv[1:2] == ["tgi-server"] else cli.main())
 
 

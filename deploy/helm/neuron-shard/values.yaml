@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. image.repository and model.id are required.
+# docs/deploy.md explains these. image.repository and model.id are required.
 
 image:
   repository: ""  # where you pushed the image that deploy/Dockerfile builds

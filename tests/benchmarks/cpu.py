@@ -144,9 +144,9 @@ def report_memory(folder, peaks):
     """Weights and cache both count at the size of the dtype that is served."""
     probe = "import torch; print(open('/proc/self/status').read())"
     idle = peak_bytes(subprocess.check_output([sys.executable, "-c", probe], text=True))
-    spec = ModelSpec.read(folder)
+    states = ModelSpec.read(folder).outline.states().values()
     parameters = (folder / "model.safetensors").stat().st_size // 2  # stored in bfloat16
-    cached_values = SLOTS * SLOT_LENGTH * spec.outline.num_layers * 2 * spec.num_kv_heads * spec.head_dim
+    cached_values = SLOTS * SLOT_LENGTH * sum(2 * heads.features for heads, _ in states)
     rows = []
     for (dtype, moment), peak in peaks.items():
         weights, cache = (count * getattr(torch, dtype).itemsize for count in (parameters, cached_values))

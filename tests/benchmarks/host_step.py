@@ -111,7 +111,7 @@ class Native:
             self._backend.forward,
             self._backend.step,
         )
-        self.copy, self.decode, self.prefill = self._backend.copy, self._backend.decode, self._backend.prefill
+        self.copy, self.release = self._backend.copy, self._backend.release
 
     def offer(self, logits):
         """The cores hold all the rows, and choose among them by each slot's token."""

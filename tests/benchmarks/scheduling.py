@@ -1,7 +1,6 @@
 """Prefix reuse and chunked prefill with SmolLM2 on the CPU: python -m tests.benchmarks.scheduling
 
-Two servers take turns: this checkout with its defaults, and one without those features. That is this
-checkout with both turned off or, with --baseline, another checkout.
+Two servers take turns: one with the defaults, and one with both features turned off.
 """
 
 import argparse
@@ -55,13 +54,8 @@ def throughput(target, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--baseline", metavar="CHECKOUT")
     args = parser.parse_args()
-    without = (
-        serving(*FLAGS, cwd=args.baseline)
-        if args.baseline
-        else serving(*FLAGS, "--no-prefix-caching", "--prefill-chunk-tokens", 0)
-    )
+    without = serving(*FLAGS, "--no-prefix-caching", "--prefill-chunk-tokens", 0)
     with ExitStack() as stack:
         targets = [HttpTarget(stack.enter_context(server).url) for server in (serving(*FLAGS), without)]
         numbers = itertools.count(1)

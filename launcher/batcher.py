@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, TypeVar
+from typing import Literal
 
 import grpc
 from loguru import logger
@@ -32,7 +32,7 @@ class Ticket:
     started_at: float | None = None
     cancelled: bool = False
     batcher: "Batcher | None" = None  # the one that has it now
-    owners: tuple[Hashable, ...] = ()  # among whom slots are shared
+    owners: tuple[Hashable, ...] = ()  # among whom slots are shared, from the widest to the narrowest
     scored: list[ScoredPiece] = field(default_factory=list)  # until the first token
 
     def cancel(self) -> None:
@@ -266,13 +266,6 @@ def _shutting_down() -> ShardError:
     return ShardError(grpc.StatusCode.UNAVAILABLE, "The server is shutting down")
 
 
-class Owned(Protocol):
-    owners: tuple[Hashable, ...]  # from the widest, such as an address, to the narrowest
-
-
-OwnedT = TypeVar("OwnedT", bound=Owned)
-
-
 class Turns:
     """At each level the owner with the fewest slots goes first, or of equals the one that waited longest."""
 
@@ -280,7 +273,7 @@ class Turns:
         self._clock = itertools.count()
         self._since: dict[Hashable, int] = {}
 
-    def order(self, waiting: Iterable[OwnedT], running: Iterable[Owned]) -> Iterator[OwnedT]:
+    def order(self, waiting: Iterable[Ticket], running: Iterable[Ticket]) -> Iterator[Ticket]:
         """`waiting` is in order of arrival. An item has had its turn once the next one is asked for."""
         if not (left := list(waiting)):
             return

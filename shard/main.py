@@ -13,6 +13,7 @@ from loguru import logger
 
 from shard.backends.base import Backend, ForwardBackend
 from shard.backends.load import load_backend, load_encoder
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.engine.admission import Admission
 from shard.engine.device import Device
@@ -79,7 +80,7 @@ def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine | E
     with held_files.verified(held_files.from_environment()):
         if not TASKS[config.task].generates:
             with phase("Loading the encoder"):
-                encoding = Encoding(load_encoder(config), device)
+                encoding = Encoding(load_encoder(config), ModelSpec.of(config).outline.embedding, device)
                 encoding.check()
             return encoding, None
         engine = _load_engine(config, device, load)
@@ -107,10 +108,15 @@ def _serve(
     sys.setswitchinterval(_SWITCH_SECONDS)
     withhold_stray_messages()
     server = start_server(engine, config, lockstep)
+    shape = (
+        "{} slots, prompts to {} tokens, {} in all"
+        if isinstance(engine, Engine)
+        else "{} windows of {} tokens"
+    )
     logger.info(
-        "The shard is ready on {}: {} slots, prompts to {} tokens, {} in all; {} on {}",
+        "The shard is ready on {}: {}; {} on {}",
         config.socket_path,
-        *engine.limits,
+        shape.format(*engine.limits),
         engine.capabilities.dtype,
         engine.capabilities.device,
     )

@@ -1,7 +1,6 @@
 """The services of generate.v2 and generate.v3, and our own, on one Unix socket."""
 
 import os
-import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -49,18 +48,30 @@ _STATUS = {
 Method = Callable[[Message, Message, grpc.ServicerContext], None]  # it fills in the reply
 
 
+def _bind(name: str, method: Method, request_class: Message, reply_class: Message) -> grpc.RpcMethodHandler:
+    def handle(request: Message, context: grpc.ServicerContext) -> Message:
+        try:
+            method(request, reply := reply_class(), context)
+        except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
+            logger.warning("{} failed: {}", name, loggable(error))
+            status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+            context.abort(status, str(error))
+        except Exception as error:
+            logger.error("{} failed with {}", name, without_message(error))
+            context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
+        return reply
+
+    return grpc.unary_unary_rpc_method_handler(
+        handle, request_class.FromString, reply_class.SerializeToString
+    )
+
+
 class _Servicer:
-    """Each call is the method that has its name in snake case."""
+    def __init__(self, engine: Engine | Encoding, config: ShardConfig, schema: Schema) -> None:
+        self._engine, self._config, self._schema = engine, config, schema
 
-    _hears_refusals = False  # whether its replies can tell of one request's error
-
-    def __init__(
-        self, engine: Engine | Encoding, config: ShardConfig, schema: Schema, lockstep: Lockstep | None
-    ) -> None:
-        self._engine, self._config, self._schema, self._lockstep = engine, config, schema, lockstep
-
-    def handler(self) -> grpc.GenericRpcHandler:
-        handlers = {name: self._bind(name, *classes) for name, classes in self._schema.methods.items()}
+    def _handler(self, **methods: Method) -> grpc.GenericRpcHandler:
+        handlers = {name: _bind(name, methods[name], *each) for name, each in self._schema.methods.items()}
         return grpc.method_handlers_generic_handler(self._schema.service, handlers)
 
     @property
@@ -69,27 +80,9 @@ class _Servicer:
             raise LimitError(f"This shard's task is {self._config.task}, and it generates no text")
         return self._engine
 
-    def _bind(self, name: str, request_class: Message, reply_class: Message) -> grpc.RpcMethodHandler:
-        method: Method = getattr(self, re.sub("([A-Z])", r"_\1", name).lower())
-
-        def handle(request: Message, context: grpc.ServicerContext) -> Message:
-            try:
-                method(request, reply := reply_class(), context)
-            except (RequestError, CapacityError, UnknownBatchError, DeviceError) as error:
-                logger.warning("{} failed: {}", name, loggable(error))
-                status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
-                context.abort(status, str(error))
-            except Exception as error:
-                logger.error("{} failed with {}", name, without_message(error))
-                context.abort(grpc.StatusCode.INTERNAL, f"{name} failed: {error!r:.500}")
-            return reply
-
-        return grpc.unary_unary_rpc_method_handler(
-            handle, request_class.FromString, reply_class.SerializeToString
-        )
-
     def _start(self, batch_id: int, requests: list[Request], context: grpc.ServicerContext) -> Step:
-        step = self._generator.prefill(batch_id, requests, self._hears_refusals)
+        hears_refusals = self._schema.version is None  # only our own replies can tell of one request's error
+        step = self._generator.prefill(batch_id, requests, hears_refusals)
         if not context.is_active():  # the caller has gone, and will never learn of this batch
             self._generator.clear(batch_id)
         return step
@@ -98,7 +91,10 @@ class _Servicer:
 class _OwnServicer(_Servicer):
     """Our clients choose a replica themselves, so it is never in lockstep."""
 
-    _hears_refusals = True
+    def handler(self) -> grpc.GenericRpcHandler:
+        return self._handler(
+            Prefill=self._prefill, Decode=self._decode, Encode=self._encode, Stats=self._stats
+        )
 
     def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         extensions.write_step(
@@ -122,12 +118,25 @@ class _TgiServicer(_Servicer):
     def __init__(
         self, engine: Engine | Encoding, config: ShardConfig, schema: Schema, lockstep: Lockstep | None
     ) -> None:
-        super().__init__(engine, config, schema, lockstep)
+        super().__init__(engine, config, schema)
+        self._lockstep = lockstep
         self._sockets = lockstep.identity.sockets if lockstep else (config.socket_path,)
         self._is_v3 = schema.version == "v3"
         self._slots_as_blocks = config.slots_as_blocks and self._is_v3
         self._block_size = max(engine.limits.max_total_tokens, _SMALLEST_BLOCK)
         self._states_special_tokens = self._is_v3
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        return self._handler(
+            Info=self._info,
+            ServiceDiscovery=self._service_discovery,
+            Health=self._health,
+            Warmup=self._warmup,
+            Prefill=self._prefill,
+            Decode=self._decode,
+            FilterBatch=self._filter_batch,
+            ClearCache=self._clear_cache,
+        )
 
     def _info(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.dtype = self._engine.capabilities.dtype
@@ -212,7 +221,7 @@ def start_server(
     """Bind the socket. Launchers take its existence to mean that the model is ready."""
     schemas, own = [Schema(version) for version in VERSIONS], Schema(None)
     handlers = [_TgiServicer(engine, config, schema, lockstep).handler() for schema in schemas]
-    handlers.append(_OwnServicer(engine, config, own, None).handler())
+    handlers.append(_OwnServicer(engine, config, own).handler())
     slots = lockstep.slots if lockstep else engine.limits.slots
     largest_call = min(_SPARE_BYTES + _BYTES_A_SLOT * slots, 2**31 - 1)
     options = list((dict(MESSAGE_SIZE_OPTIONS) | {"grpc.max_receive_message_length": largest_call}).items())

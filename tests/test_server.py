@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -29,7 +30,7 @@ def socket_path(parts):
         yield path
 
 
-@pytest.fixture(params=["v2", "v3"])
+@pytest.fixture(params=["v2", "v3", None])
 def client(socket_path, request):
     with ShardClient(socket_path, request.param) as client:
         yield client
@@ -139,6 +140,7 @@ def test_our_client_learns_why_a_request_in_company_ended(socket_path):
     assert [entry.error for entry in results[1]] == [None, None]
 
 
+@pytest.mark.parametrize("client", ["v2", "v3"], indirect=True)
 def test_health_and_its_probe_answer_with_every_slot_taken_and_the_device_busy(client, parts):
     engine, backend = parts
     batch = client.prefill(0, [Request(id_, "a", 9, ignore_eos_token=True) for id_ in range(4)]).batch
@@ -233,3 +235,8 @@ def test_reflection_lists_and_describes_every_service(socket_path):
     assert [service.name for service in listing.list_services_response.service] == services
     described = (reply.file_descriptor_response.file_descriptor_proto[0] for reply in files)
     assert [len(FileDescriptorProto.FromString(file).service[0].method) for file in described] == [8, 8, 4]
+
+
+def test_a_shard_that_generates_refuses_windows(v3):
+    with pytest.raises(ShardError, match="has no encoder"):
+        v3.encode([np.zeros((2, 3), np.int32)])

@@ -13,9 +13,9 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.plan.graphs import graphs_for
-from launcher.plan.model_folder import Watch, readers_of
+from launcher.plan.originals import Watch, readers_of
 from launcher.plan.planner import Planner
-from launcher.plan.preparation import checked, model_sha
+from launcher.plan.preparation import model_sha
 from launcher.settings.options import Options
 from launcher.settings.setting import show
 from shard.artifact import cache
@@ -55,8 +55,9 @@ def export(
 ) -> int:
     if workers is not None and workers < 1:
         raise SetupError(f"--compile-workers is {workers}", "make it 1 or more, or leave it out.")
-    planner = checked(options, "export")
-    checkpoint, config = planner.require()
+    with phase("Checking the model and the host"):
+        planner = Planner(options, "export")
+        checkpoint, config = planner.require()
     put_sdk_on_path()
     output = output.expanduser()
     if update:

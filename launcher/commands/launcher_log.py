@@ -81,7 +81,7 @@ def log_plan(plan: "Plan") -> None:
     fields = dataclasses.asdict(config)
     names = _SHAPE + (_NEURON_SHAPE if config.backend == "neuron" else ())
     if not plan.spec.task.generates:
-        names = ("task", *_SHAPE[:4])
+        names = ("task", "backend", "dtype", "max_batch_size", "max_input_tokens")
     logger.info(f"Plan: model {config.model_id}, from {config.model_dir}")
     if plan.replicas > 1:
         logger.info(f"Plan: replicas={plan.replicas}, each with the following")

@@ -14,7 +14,7 @@ from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
 from launcher.front.core.tracing import require_sdk
 from launcher.http_config import CONFIG_VARIABLE, HttpConfig
-from launcher.plan.preparation import Plan, carry_out, checked
+from launcher.plan.preparation import Plan, prepare
 from launcher.process.children import python_module
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
@@ -30,7 +30,6 @@ from shard.config import ShardConfig
 from shard.replicas.identity import socket_paths
 from shard.system.logs import phase
 from shard.tasks import TASKS
-from shard.types import SetupError
 
 _EXAMPLE_PROMPT = "The capital of France is"
 
@@ -46,13 +45,6 @@ class Serving:
 def serve(settings: Settings, signals: StopSignals) -> NoReturn:
     """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
     serving, options = settings.fill(Serving), settings.options()
-    planner = checked(options, "serve")
-    if not planner.task.generates and serving.router not in ("auto", "builtin"):
-        raise SetupError(
-            f"{settings.spell('router')} leaves HTTP to TGI's router, whose protocol cannot carry "
-            f"{planner.task.title}",
-            "leave it out, or use --router builtin.",
-        )
     # Whatever can be checked at once comes before the minutes that a model may take.
     router = choose_router(serving.router, settings)
     address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
@@ -60,7 +52,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
         require_sdk()
     ensure_unclaimed(options.socket_path)
     with phase("Preparing the model"):
-        plan = carry_out(planner)
+        plan = prepare(options)
     log_plan(plan)
     if router:
         note_completions(plan.config)
@@ -161,9 +153,10 @@ def curl_line(address: Address, needs_key: bool, config: ShardConfig) -> str:
 def _http_config(
     settings: Settings, plan: Plan, pinned: ShardConfig, address: Address, drain_seconds: float
 ) -> HttpConfig:
-    # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
-    concurrent = max(HttpConfig.max_concurrent_requests, 2 * as_one_shard(plan).max_batch_size)
     scoring = plan.spec.task.scoring
+    # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
+    slots = 0 if scoring else as_one_shard(plan).max_batch_size
+    concurrent = max(HttpConfig.max_concurrent_requests, 2 * slots)
     client_batch_size = scoring.client_batch_size if scoring else HttpConfig.max_client_batch_size
     return settings.fill(
         HttpConfig,

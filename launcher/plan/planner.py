@@ -14,7 +14,8 @@ from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import Target, instance_named
 from launcher.plan.host import Host
 from launcher.plan.layouts import ways_to_fit
-from launcher.plan.model_folder import Watch, make_servable, open_checkpoint, readers_of
+from launcher.plan.model_folder import make_servable, open_checkpoint
+from launcher.plan.originals import Watch, readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
@@ -139,9 +140,8 @@ class Planner:
         opened = self._attempt("model", lambda: open_checkpoint(options)) if needs_model else None
         self.task = task = choose_task(options, opened, only_generates=is_bare_shard)
         if not task.generates:
-            self.findings = {
-                "task": ok(f"{task.name} (from {options.origins.get('task', 'the model')})")
-            } | self.findings
+            origin = self.origins["task"] = options.origins.get("task", "the model")
+            self.findings = {"task": ok(f"{task.name} (from {origin})")} | self.findings
             self._attempt("settings", lambda: check_settings(task, options))
         if checkpoint := opened and self._attempt("model", lambda: for_task(opened, task, options)):
             self.checkpoint, self.findings["model"] = checkpoint, contents.describe(checkpoint)

@@ -9,7 +9,7 @@ from launcher.plan import adapters, compile_cache, model_folder
 from launcher.plan.graphs import is_outdated
 from launcher.plan.host import Host
 from launcher.plan.memory import weight_bytes
-from launcher.plan.planner import Planner, Purpose
+from launcher.plan.planner import Planner
 from launcher.plan.task import choose_task, for_task
 from launcher.process.pinned_model import Stamps
 from launcher.settings.options import Options
@@ -29,7 +29,7 @@ from shard.system.logs import phase
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a command needs to know of what was decided."""
+    """What was decided for a command that runs the model."""
 
     config: ShardConfig
     spec: ModelSpec
@@ -41,17 +41,11 @@ class Plan:
 
 
 def prepare(options: Options) -> Plan:
-    return carry_out(checked(options, "serve"))
-
-
-def checked(options: Options, purpose: Purpose) -> Planner:
-    with phase("Checking the model and the host"):
-        return Planner(options, purpose)
-
-
-def carry_out(planner: Planner) -> Plan:
     """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
-    (checkpoint, config), options = planner.require(), planner.options
+    with phase("Checking the model and the host"):
+        planner = Planner(options, "serve")
+        checkpoint, config = planner.require()
+    options = planner.options
     put_sdk_on_path()
     folder = planner.servable_folder(checkpoint)
     tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)

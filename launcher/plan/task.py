@@ -5,6 +5,8 @@ from dataclasses import replace
 from loguru import logger
 
 from launcher.settings.options import Options, origin_of
+from launcher.settings.setting import Group
+from launcher.settings.table import TABLE
 from shard.backends.neuron.native.layout import ENCODER_REVISION_KEY
 from shard.checkpoint.architecture import check_generates_text, check_unquantised
 from shard.checkpoint.opening import Checkpoint
@@ -19,8 +21,8 @@ _HEEDED = {
     *("backend", "neuron_engine", "emulate", "num_cores", "replicas", "dtype", "quantize"),
     *("max_batch_size", "max_input_tokens", "max_total_tokens", "shard_uds_path", "device_timeout"),
     *("router", "hostname", "port", "api_key", "cors_allow_origin", "otlp_endpoint", "otlp_service_name"),
-    *("max_concurrent_requests", "max_client_batch_size", "payload_limit", "graceful_termination_timeout"),
-    *("container", "neuron_shard_failure_file", "sm_model_dir", "json_output", "log_level", "env"),
+    *("max_concurrent_requests", "max_client_batch_size", "payload_limit"),
+    *(row.name for row in TABLE if row.group in (Group.ROUTER, Group.PROCESS, Group.LOGS)),
 }
 
 
@@ -36,11 +38,11 @@ def choose_task(options: Options, checkpoint: Checkpoint | None, only_generates:
         return task
     if checkpoint is None or only_generates:
         return GENERATE
-    task = task_of(checkpoint.spec.raw)
-    if checkpoint.manifest and ENCODER_REVISION_KEY not in checkpoint.manifest.graphs.parameters:
-        return GENERATE
-    # An encoder's artifact whose config names no task was exported with --task.
-    return ANSWER if checkpoint.manifest and task.generates else task
+    if not checkpoint.manifest:
+        return task_of(checkpoint.spec.raw)
+    parameters = checkpoint.manifest.graphs.parameters
+    unnamed = ANSWER if ENCODER_REVISION_KEY in parameters else GENERATE
+    return next((task for name, task in TASKS.items() if name in parameters), unnamed)
 
 
 def for_task(checkpoint: Checkpoint, task: Task, options: Options) -> Checkpoint:
@@ -65,6 +67,12 @@ def check_settings(task: Task, options: Options) -> None:
     """For a task that generates nothing: refuses what it cannot do, and warns of what means nothing to it."""
     if unused := [spelt for name, spelt in options.spellings.items() if name not in _HEEDED]:
         logger.warning(f"Ignoring {', '.join(unused)}, for which {task.title} has no use.")
+    if options.tgi_router:
+        raise SetupError(
+            f"{options.spellings['router']} leaves HTTP to TGI's router, whose protocol cannot carry "
+            f"{task.title}",
+            "leave it out, or use --router builtin.",
+        )
     for name, is_asked in (
         ("neuron_engine", options.neuron_engine == "library"),
         ("quantize", options.quantize),

@@ -1,4 +1,4 @@
-"""One shard as a child of the launcher, which may be started more than once."""
+"""One shard as a child of the launcher, which may be started more than once, and its claim to a socket."""
 
 import contextlib
 import fcntl

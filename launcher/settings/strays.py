@@ -1,4 +1,4 @@
-"""Variables outside the table: those that others read, and those that were meant for a setting."""
+"""Variables outside the table: those that others read, and those meant for a setting or as the API key."""
 
 import difflib
 import os

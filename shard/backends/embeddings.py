@@ -12,9 +12,8 @@ from shard.checkpoint.spec import ModelSpec
 class Embeddings:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         def table(role: str) -> Tensor:
-            return weights.read(None, role).to(
-                torch.float32, copy=True
-            )  # so that nothing reads the file later
+            """A copy, so that nothing reads the file later."""
+            return weights.read(None, role).to(torch.float32, copy=True)
 
         embedding = spec.outline.embedding
         self._padding = embedding.padding_id

@@ -121,10 +121,6 @@ def load_simulated(
     return NativeBackend(calls, replace(capabilities_of(layout), device="simulated"), head)
 
 
-if __name__ == "__main__":
-    main(ShardConfig.from_json(sys.argv[1]), partial(load_simulated, costs=Costs.from_json(sys.argv[2])))
-
-
 def chat_like_logits(rows: int, vocab_size: int) -> Rows:
     """The same rows at every call. They differ in how steeply they fall from their best token."""
     rng = np.random.default_rng(0)
@@ -134,3 +130,7 @@ def chat_like_logits(rows: int, vocab_size: int) -> Rows:
         best = row.max()
         row[:] = best + (row - best) * max(_MEDIAN_STEEPNESS * np.exp(quantile), _LEAST_STEEPNESS)
     return logits
+
+
+if __name__ == "__main__":
+    main(ShardConfig.from_json(sys.argv[1]), partial(load_simulated, costs=Costs.from_json(sys.argv[2])))

@@ -1,23 +1,12 @@
 """Guesses at a sequence's next tokens. A step verifies them, so a guess can change only the speed."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 _SHORTEST_MATCH = 2
 _SURE_MATCH = 4
 _UNSURE_DRAFTS = 3
 _TOLERATED_MISSES = 3
 _LONGEST_PAUSE = 32  # steps
-
-
-class Drafter(Protocol):
-    """One request's source of drafts. A draft model would be another of these."""
-
-    def propose(self, tokens: Sequence[int], limit: int) -> Sequence[int]:
-        """At most `limit` tokens that may follow `tokens`, which only ever grow between calls."""
-
-    def record(self, accepted: int) -> None:
-        """How many tokens of the last proposal were right. An empty proposal is not recorded."""
 
 
 class NgramDrafter:
@@ -29,6 +18,7 @@ class NgramDrafter:
         self._pause = 0
 
     def propose(self, tokens: Sequence[int], limit: int) -> Sequence[int]:
+        """At most `limit` tokens that may follow `tokens`, which only ever grow between calls."""
         if self._pause or limit < 1:
             self._pause = max(self._pause - 1, 0)
             return ()
@@ -40,6 +30,7 @@ class NgramDrafter:
         return tokens[found + _SHORTEST_MATCH :][: min(limit, _UNSURE_DRAFTS)]
 
     def record(self, accepted: int) -> None:
+        """How many tokens of the last proposal were right. An empty proposal is not recorded."""
         self._misses = 0 if accepted else self._misses + 1
         if self._misses >= _TOLERATED_MISSES:
             self._pause = min(2 << min(self._misses - _TOLERATED_MISSES, 8), _LONGEST_PAUSE)

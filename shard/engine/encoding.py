@@ -7,14 +7,16 @@ import numpy as np
 
 from shard.backends.base import Encoder, Rows, Window
 from shard.engine.device import Device
+from shard.model.architecture import Embedding
 from shard.types import LimitError, Limits, SetupError, ShardStats
 
 
 class Encoding:
-    def __init__(self, encoder: Encoder, device: Device) -> None:
+    def __init__(self, encoder: Encoder, embedding: Embedding, device: Device) -> None:
         self.capabilities = shape = encoder.capabilities
         self.limits = Limits(shape.slots, shape.max_prompt_tokens, shape.slot_length)
         self.device, self._encoder = device, encoder
+        self._token_types = embedding.token_types if embedding.padding_id is None else 0  # 0 reads none
 
     def check(self) -> None:
         """Each graph runs once here, so that a fault ends the start and no request waits for a first run."""
@@ -34,4 +36,8 @@ class Encoding:
             raise LimitError(f"A call needs at least one window, and each from 1 to {longest} tokens")
         if not all(0 <= window[0].min() <= window[0].max() < vocab_size for window in windows):
             raise LimitError(f"The token ids in a window must be from 0 to {vocab_size - 1}")
+        if (types := self._token_types) and not all(
+            0 <= row.min() <= row.max() < types for _, row in windows
+        ):
+            raise LimitError(f"The token types in a window must be from 0 to {types - 1}")
         return self.device.submit("the encoder", partial(self._encoder.encode, windows)).result()

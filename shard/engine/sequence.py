@@ -5,7 +5,7 @@ from array import array
 from collections import abc
 from typing import NamedTuple
 
-from shard.engine.drafts import Drafter, NgramDrafter
+from shard.engine.drafts import NgramDrafter
 from shard.sampling.choose import Outcome
 from shard.sampling.sampler import Choice, Sampler
 from shard.text import StopStrings, TextStream, Vocabulary
@@ -47,7 +47,7 @@ class Sequence:
         self.reused = 0  # the prompt tokens that were found in the cache
         self.awaited: Prefix | None = None  # the start of its prompt, which another is about to compute
         self.outcomes: list[Outcome] = []  # chosen, and not yet sent
-        self._drafter: Drafter = NgramDrafter()
+        self._drafter = NgramDrafter()
         self.drafts: abc.Sequence[int] = ()  # guesses, which the step under way verifies
         self.finish_reason: FinishReason | None = None
         self.has_failed = False

@@ -1,7 +1,7 @@
 """The steps of the sequences that a call names. All of this runs on the device's thread."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
@@ -42,20 +42,18 @@ class Stepper:
     def __init__(self, runner: Runner, cache: Cache, features: Features) -> None:
         self.counters = Counters()
         self._runner, self._cache, self._features = runner, cache, features
-        self._paused: tuple[_Started, Iterator[_Started]] | None = None  # a step that has not been sampled
+        self._paused: _Started | None = None  # a step that has not been committed
         self._is_turn_of_nearest = False
 
-    def _step(self, schedule: Callable[[], Work], ahead: bool = False) -> Iterator[_Started]:
-        """Schedule, forward, choose, commit. It pauses once the forward has started, for lookahead.
+    def _run(self, work: Work, ahead: bool = False) -> _Started:
+        """Every forward is scheduled, run and committed. Lookahead pauses a step before its commit."""
+        return _Started(work, self._runner.start(work, ahead))
 
-        Each sequence's first row is sampled, and then the next for as long as its drafts prove right.
-        """
-        if not (work := schedule()):
-            return
-        yield (started := _Started(work, self._runner.start(work, ahead)))
+    def _commit(self, started: _Started) -> None:
+        """Each sequence's first row is sampled, and then the next for as long as its drafts prove right."""
         result = started.call.result()
 
-        began, rows, accepted = perf_counter_ns(), self._first_rows(work, result), 0
+        began, rows, accepted = perf_counter_ns(), self._first_rows(started.work, result), 0
         while rows:
             samplers = {row: sequence.sampler for row, sequence in rows.items()}
             read = partial(self._read, result.logits, len(rows))
@@ -76,7 +74,7 @@ class Stepper:
     def advance(self, sequences: list[Sequence]) -> None:
         """A Decode: a token or more for each sequence that is past its prompt, and a chunk of the prompts."""
         self._cache.acquire(sequences)
-        started = self._paused[0].work if self._paused else ()
+        started = self._paused.work if self._paused else ()
         # If lookahead has started their step, those that have just joined wait for the next.
         if not any(sequence in started or sequence.outcomes for sequence in sequences):
             self.start(sequences, ahead=False)
@@ -94,35 +92,33 @@ class Stepper:
         stepping = [sequence for sequence in sequences if sequence.output and sequence.is_running]
         for sequence in stepping if self._features.drafts else ():
             sequence.draft(self._features.drafts)
-        step = self._step(partial(schedule_step, stepping), ahead)
-        if started := next(step, None):
-            self._paused = started, step
+        if stepping:
+            self._paused = self._run(schedule_step(stepping), ahead)
             for sequence in stepping:
                 sequence.computed += 1  # a draft counts once it has been accepted
 
     @property
     def step_under_way(self) -> Call[Result] | None:
-        return self._paused[0].call if self._paused else None
+        return self._paused.call if self._paused else None
 
     def draw_ahead(self, vocab_size: int) -> None:
         """Draw the random numbers of the step under way. Another thread does this while the device works."""
         if self._paused and self._runner.may_shortlist:
-            samplers = [sequence.sampler for sequence in self._paused[0].work]
+            samplers = [sequence.sampler for sequence in self._paused.work]
             if any(sampler.rule.is_random for sampler in samplers):
-                self._paused[0].noise = Noise.of(samplers, vocab_size)
+                self._paused.noise = Noise.of(samplers, vocab_size)
 
     def leave(self, sequence: Sequence) -> None:
         """Free the sequence's slot, if it has one. This may be called from another thread."""
         self._cache.release(sequence)
-        if self._paused and not any(map(self._cache.holds, self._paused[0].work)):
+        if self._paused and not any(map(self._cache.holds, self._paused.work)):
             self._paused = None
 
     def _finish(self) -> None:
-        if self._paused:
-            started, step = self._paused
+        if started := self._paused:
             started.call.result()  # a failure stays for as long as its sequences do
             self._paused = None
-            next(step, None)
+            self._commit(started)
 
     def _compute_prompts(self, sequences: list[Sequence], may_cut: bool) -> None:
         budget = self._features.chunk_tokens
@@ -132,9 +128,10 @@ class Stepper:
         elif not any(sequence.output for sequence in self._cache.running):
             budget *= _IDLE_CHUNKS
         prompts = [sequence for sequence in sequences if sequence.computed < len(sequence.prompt)]
-        while steps := list(self._step(partial(schedule_prompts, prompts, budget, may_cut))):
+        while work := schedule_prompts(prompts, budget, may_cut):
+            self._commit(self._run(work))
             self._cache.copy_awaited(prompts)
-            budget -= sum(len(span.tokens) for span in steps[0].work.values())
+            budget -= sum(len(span.tokens) for span in work.values())
 
     def _first_rows(self, work: Work, result: Result) -> dict[int, Sequence]:
         """Notes the progress of prompts, and gives the first row of each sequence that is still here."""
@@ -149,9 +146,10 @@ class Stepper:
             row += span.wanted
         return rows
 
-    def _read(self, logits: Logits, among: int, rows: list[int]) -> Iterable[Rows]:
+    def _read(self, logits: Logits, wanted: int, rows: list[int]) -> Iterable[Rows]:
+        """Whole `rows`, which are those of the `wanted` that no shortlist has settled."""
         if isinstance(logits, Shortlists):
-            self.counters.listed_rows += among - len(rows)
+            self.counters.listed_rows += wanted - len(rows)
             self.counters.fetched_rows += len(rows)
         return self._runner.rows(logits, rows)
 

@@ -58,7 +58,8 @@ def outline(config: Config) -> Architecture | None:
     if family is None:
         return None
     settings = Settings(text, family.defaults)
-    return replace(family.build(settings), unimplemented=tuple(dict.fromkeys(settings.unimplemented)))
+    (model := family.build(settings)).check_computable()
+    return replace(model, unimplemented=tuple(dict.fromkeys(settings.unimplemented)))
 
 
 def text_config(config: Config) -> Config:

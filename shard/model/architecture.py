@@ -110,6 +110,29 @@ class Architecture:
         """The longest sequence whose cached keys stay valid, or None if any length will do."""
         return min((rope.max_length for rope in self.ropes if rope.max_length), default=None)
 
+    def check_computable(self) -> None:
+        """For the author of a decoder's family: raises on what the engines would compute wrongly."""
+        norms = [self.head.norm]
+        for layer in set(self.layers):
+            weights = [weight for block in layer.blocks for weight in block.weights()]
+            norms += (own := [weight for weight in weights if isinstance(weight, Norm)])
+            matrices = (
+                each for block in layer.blocks for one in block.projections() for each in one.matrices
+            )
+            roles = [norm.role for norm in own] + [matrix.role for matrix in matrices]
+            if len(set(roles)) < len(roles):
+                raise ValueError(f"a layer of {self.family} has two weights with one role: {sorted(roles)}")
+        has_rms_norms = all(norm and not norm.is_centred for norm in norms)
+        if (
+            not has_rms_norms
+            or self.head.projection.is_biased
+            or self.embedding.norm
+            or self.embedding.positions
+        ):
+            raise ValueError(
+                "our decoders have only RMS norms, one before a head with no bias, and plain embeddings"
+            )
+
     def check_length(self, max_total_tokens: int) -> None:
         for rope in self.ropes:
             if rope.max_length and max_total_tokens > rope.max_length:

@@ -14,7 +14,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 class Value(Protocol):
-    """Some features for each token. The other operand is a number, or a value of the same features."""
+    """Some features for each token. The other operand is a number, or a value of the same features.
+
+    Never write `+=` or `*=`, which would overwrite a value in torch and not in a graph.
+    """
 
     def __add__(self, other: Any, /) -> Any: ...
 

@@ -9,7 +9,7 @@ lists every request until the router filters it out, which the router does befor
 import threading
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from shard.engine.batches import Batches
@@ -19,13 +19,20 @@ from shard.replicas.placement import Placement
 from shard.types import CachedBatch, Request, Step
 
 
+@dataclass
+class _Placed:
+    request_id: int
+    owner: int
+    runs_here: bool  # as far as the router has been told, even if the engine has dropped it
+
+
 class Lockstep:
     """The engine knows its share of a batch by the same id."""
 
     def __init__(self, engine: Engine, identity: Identity) -> None:
         self.identity = identity
         self.slots = engine.limits.slots * len(identity.sockets)
-        self.batches: Batches[int] = Batches(self.slots, engine.limits.max_total_tokens)  # of the owners
+        self.batches: Batches[_Placed] = Batches(self.slots, engine.limits.max_total_tokens)
         self._engine = engine
         self._placement = Placement(len(identity.sockets), engine.limits.slots)
         self._lock = threading.Lock()
@@ -33,21 +40,19 @@ class Lockstep:
     def prefill(self, batch_id: int, requests: list[Request]) -> Step:
         """Whatever the books refuse, every replica refuses."""
         with self._lock:
-            loads = Counter(owner for held in self.batches.ids for owner in self.batches.entries(held))
+            loads = Counter(each.owner for held in self.batches.ids for each in self.batches.entries(held))
             self.batches.add(batch_id, requests, partial(self._place, loads))
-            owners = self.batches.entries(batch_id)
-            own = [
-                each for each, owner in zip(requests, owners, strict=True) if owner == self.identity.number
-            ]
+            placed = self.batches.entries(batch_id)
+            own = [request for request, each in zip(requests, placed, strict=True) if each.runs_here]
             # After an error the batch stays in the books, as it does elsewhere, until the router clears it.
-            step = self._engine.prefill(batch_id, own, company=len(owners) > 1) if own else None
+            step = self._engine.prefill(batch_id, own, company=len(placed) > 1) if own else None
             return self._whole(batch_id, step)
 
     def decode(self, batches: list[CachedBatch]) -> Step:
         with self._lock:
+            own = [batch for batch in batches if self._has_share_of(batch.id)]
             batch_id = self.batches.merge(batches)
             company = len(self.batches.entries(batch_id)) > 1
-            own = [batch for batch in batches if batch.id in self._engine.batches]
             return self._whole(batch_id, self._engine.decode(own, batch_id, company) if own else None)
 
     def filter(self, batch_id: int, request_ids: Iterable[int]) -> CachedBatch:
@@ -64,15 +69,21 @@ class Lockstep:
             if batch_id is None:  # a router is starting, perhaps with a new replica that remembers nothing
                 self._placement = Placement(len(self.identity.sockets), self._engine.limits.slots)
 
-    def _place(self, loads: Counter[int], request: Request) -> int:
+    def _place(self, loads: Counter[int], request: Request) -> _Placed:
         # On OpenAI's routes the router passes the base model's names as adapters too.
         if request.adapter_id not in self._engine.capabilities.adapters:
             request = replace(request, adapter_id=None)
         replicas = range(len(self.identity.sockets))
         with_room = {each: loads[each] for each in replicas if loads[each] < self._engine.limits.slots}
         loads[owner := self._placement.place(request, with_room)] += 1
-        return owner
+        return _Placed(request.id, owner, owner == self.identity.number)
+
+    def _has_share_of(self, batch_id: int) -> bool:
+        return any(each.runs_here for each in self.batches.entries(batch_id))
 
     def _whole(self, batch_id: int, own: Step | None) -> Step:
+        running = set(own.batch.request_ids if own and own.batch else ())
+        for each in self.batches.entries(batch_id):
+            each.runs_here = each.request_id in running
         batch = self.batches.describe(batch_id) if batch_id in self.batches else None
         return (own or Step([], None))._replace(batch=batch)

@@ -52,6 +52,9 @@ class EncoderTour:
         self._tokenizer.enable_truncation(length, strategy="only_second")
         pair = self._tokenizer.encode("?", _CONTEXT * (length // 10 + 1))
         ids, types = torch.tensor([[pair.ids], [pair.type_ids]])
-        scores = self._reference(ids, **({"token_type_ids": types} if self._has_types else {}))
+        typed = {"token_type_ids": types} if self._has_types else {}
+        scores = self._reference(
+            ids, **typed, output_hidden_states=False, output_attentions=False, return_dict=True
+        )
         expected = torch.stack(scores.to_tuple(), -1).reshape(len(pair.ids), -1).numpy()
         return np.array([pair.ids, pair.type_ids], np.int32), expected

@@ -146,4 +146,4 @@ def _plain(value: Any) -> Any:
     """As a message's constructor takes it."""
     if hasattr(value, "_asdict"):
         return {name: _plain(part) for name, part in value._asdict().items() if part is not None}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value

@@ -3,21 +3,27 @@
 import json
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from launcher.plan.graphs import graphs_for
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import prepare
+from launcher.plan.task import choose_task
 from launcher.settings.flags import Typed
 from launcher.settings.options import Options
 from launcher.settings.resolve import resolve
+from shard import main
 from shard.artifact.manifest import MANIFEST
 from shard.backends.load import load_encoder
+from shard.checkpoint.spec import ModelSpec
 from shard.engine.device import Device
-from shard.engine.encoding import Encoding
+from shard.tasks import ANSWER, TASKS, Task
 from shard.types import SetupError
 from shard.verify.comparison import verify
 from tests.answering.models import ask, load, settings, tokenizer_of
@@ -124,7 +130,7 @@ def test_a_head_that_looks_untrained_gets_a_warning(copy, logs):
 def test_damaged_weights_end_the_start(copy):
     rewrite_tensors(copy, lambda tensors: tensors | {"qa_outputs.bias": torch.full((2,), torch.nan)})
     with pytest.raises(SetupError, match="NaN"):
-        Encoding(load_encoder(settings(copy)), Device()).check()
+        main._load(settings(copy), Device(), load=None)
 
 
 def test_tensors_under_older_or_wrapped_names_give_the_same_answer(copy):
@@ -233,3 +239,18 @@ def test_an_export_verifies_and_serves_from_sagemakers_variables_with_no_compile
         server.process.send_signal(signal.SIGTERM)
         assert server.wait() == 0
         assert "Compil" not in server.output() and not list(cache.glob("compiled/*"))
+
+
+def test_verify_takes_only_the_scores_whatever_else_the_config_asks_for(copy):
+    config = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(config | {"output_hidden_states": True}))
+    config = settings(copy, "neuron", 160)
+    assert verify(config, load_encoder(config)).verdict == "match"
+
+
+def test_another_task_on_the_same_encoder_has_other_graphs_and_its_artifact_names_it(copy, monkeypatch):
+    tagging = Task("tagging", ANSWER.loaders, replace(ANSWER.scoring, outputs=("a", "b", "c")))
+    monkeypatch.setitem(TASKS, tagging.name, tagging)
+    for task in (ANSWER, tagging):
+        graphs = graphs_for(ModelSpec.read(copy, task), settings(copy, "neuron", 160))
+        assert choose_task(Options(), mock.Mock(manifest=mock.Mock(graphs=graphs)), False) is task

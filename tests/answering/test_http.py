@@ -17,11 +17,14 @@ from launcher.front.routes import ROUTES
 from launcher.front.server import bind, create_server
 from launcher.http_config import HttpConfig
 from shard.backends.load import load_encoder
+from shard.checkpoint.spec import ModelSpec
 from shard.engine.device import Device
 from shard.engine.encoding import Encoding
 from shard.server import start_server
-from shard.types import Request
+from shard.types import Request, RequestError
 from shard.wire.client import ShardClient, ShardError
+from shard.wire.extensions import read_windows
+from shard.wire.schema import Schema
 from tests.answering.models import settings, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import ALL, HARBOUR, QUESTIONS
@@ -48,9 +51,11 @@ class Gated:
 def front(folder, **fields):
     """An httpx client, with the encoder and the server as attributes."""
     config = settings(folder)
-    encoder = Gated(load_encoder(config))
+    encoder, embedding = Gated(load_encoder(config)), ModelSpec.of(config).outline.embedding
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, bind("127.0.0.1", 0) as listener:
-        shard = start_server(Encoding(encoder, Device()), replace(config, socket_path=f"{scratch}/s"))
+        shard = start_server(
+            Encoding(encoder, embedding, Device()), replace(config, socket_path=f"{scratch}/s")
+        )
         with ShardClient(f"{scratch}/s") as channel:
             http = HttpConfig(f"{scratch}/s", "tiny", str(folder), task=config.task, **fields)
             server = create_server(EncodingService(http, channel))
@@ -251,9 +256,13 @@ def test_the_shard_refuses_what_its_encoder_cannot_take_and_goes_on(tiny_encoder
             ([], "at least one window"),
             ([np.zeros((2, 385), np.int32)], "from 1 to 384 tokens"),
             ([np.array([[10**6], [0]], np.int32)], "ids in a window must be"),
+            ([np.array([[1], [9]], np.int32)], "types in a window must be from 0 to 1"),
         ):
             with pytest.raises(ShardError, match=words):
                 client.channel.encode(windows)
+        uneven = Schema(None)["EncodeRequest"](windows=[{"ids": [1, 2], "token_types": [0]}])
+        with pytest.raises(RequestError, match="one token type for each id"):
+            read_windows(uneven)
         with pytest.raises(ShardError, match="task is question-answering, and it generates no text"):
             client.channel.prefill(0, [Request(1, "a", 1)])
         assert client.post("/invocations", json=APPLES).is_success

@@ -42,9 +42,7 @@ EVERYTHING = {
     "extraVolumeMounts": [{"name": "adapters", "mountPath": "/adapters", "readOnly": True}],
 }
 ON_CPUS = {"neuron": {"count": 0}, "pods": 3, "cache": {"persistent": False}}
-DOCUMENTED = yaml.safe_load(
-    re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)[1]
-)
+DOCUMENTED = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)[1])
 CASES = {"defaults": {}, "documented": DOCUMENTED, "everything": EVERYTHING, "cpus": ON_CPUS}
 
 

@@ -58,7 +58,7 @@ def run_crowd(client, plan):
 
 def assert_every_slot_comes_free(socket_path):
     with ShardClient(socket_path) as shard:
-        one_each = [Request(2**50 + slot, "a", 1) for slot in range(shard.types().slots)]
+        one_each = [Request(2**50 + slot, "a", 1) for slot in range(shard.limits().slots)]
 
         def all_fit():
             try:

@@ -37,3 +37,8 @@ def test_prompts_are_continued_in_order_and_within_the_budget(shapes, budget, ma
         assert start == done and tokens == tuple(range(done, done + len(tokens))) != ()
         assert len(tokens) == left or (may_cut and slot == spans[-1].slot)
         assert wanted == (len(tokens) == left) and (len(spans) == 1 or not scored)
+
+
+def test_a_prompt_that_awaits_a_prefix_is_passed_over():
+    waiting, ready = Prompt(0, 0, (1, 2), False, awaited=object()), Prompt(1, 0, (1, 2), False)
+    assert list(schedule_prompts([waiting, ready], 2, may_cut=True)) == [ready]

@@ -1,6 +1,6 @@
 """A block that no engine has heard of, in layers that differ, runs wherever the usual ones do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import pytest
@@ -8,16 +8,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shard.backends.base import ForwardSpan
+from shard.backends.cpu import compiled_step
 from shard.backends.cpu.loading import load_cpu
 from shard.backends.neuron.failures import NeffMismatch
+from shard.backends.neuron.native.bindings import bindings
 from shard.backends.neuron.native.compiling import compile_graphs
+from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.loading import load_native
 from shard.backends.profiles import PROFILES
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
+from shard.families.catalogue import FAMILIES, describe
+from shard.families.decoder import Family
 from shard.families.tensors import TensorMap
 from shard.model.architecture import Layer
 from shard.model.blocks.base import Block
+from shard.model.blocks.experts import Experts
 from shard.model.blocks.mlp import Mlp
 from shard.model.blocks.squared_relu import SquaredRelu
 from shard.model.splits import Even, Heads
@@ -150,3 +156,58 @@ def test_a_split_places_each_query_head_once_and_beside_its_kv_head(cores, kv_he
     assert sorted(placed(queries).values()) == list(range(query_heads))
     for (core, place), head in placed(queries).items():
         assert core < cores and kv_at[core, place // group] == head // (query_heads // kv_heads)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m, a, f: {"layers": (Layer(a, replace(f, norm=a.norm)),)}, "two weights with one role"),
+        (lambda m, a, f: {"layers": (Layer(replace(a, norm=replace(a.norm, is_centred=True)), f),)}, "RMS"),
+        (lambda m, a, f: {"head": replace(m.head, norm=None)}, "RMS"),
+        (
+            lambda m, a, f: {"head": replace(m.head, projection=replace(m.head.projection, is_biased=True))},
+            "bias",
+        ),
+    ],
+)
+def test_a_family_that_the_engines_would_get_wrong_is_stopped(tiny_model, monkeypatch, change, words):
+    spec = ModelSpec.read(tiny_model())
+    model = replace(spec.outline, **change(spec.outline, *spec.outline.layers[0]))
+    monkeypatch.setitem(FAMILIES, "llama", Family(FAMILIES["llama"].defaults, lambda _: model))
+    with pytest.raises(ValueError, match=words):
+        describe(spec.raw)
+
+
+def test_the_cpu_stops_a_block_that_projects_its_own_output_as_if_it_were_normed(tiny_model, tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Twice(Bilinear):
+        def apply(self, ops, x):
+            return Bilinear.apply(self, ops, Bilinear.apply(self, ops, x) * 1.0)
+
+    folder, spec = saved(
+        tiny_model,
+        tmp_path,
+        lambda mixer, mlp: (Layer(mixer, Twice(hidden_size=48, norm=mlp.norm, width=8)),),
+    )
+    with pytest.raises(ValueError, match="left_right"):
+        load_cpu(native.settings(folder)[0], spec).forward([ForwardSpan(0, 0, TOKENS[:3])])
+
+
+def test_the_compiled_step_takes_no_field_that_it_does_not_follow(tiny_model):
+    model = ModelSpec.read(tiny_model()).outline
+    assert compiled_step.takes(model)
+    assert not compiled_step.takes(model.with_mixers(lambda _, mixer: replace(mixer, is_causal=False)))
+    assert not compiled_step.takes(model.with_mixers(lambda _, mixer: replace(mixer, sum_norm=mixer.norm)))
+
+
+def test_graphs_are_bound_to_a_block_that_holds_others_and_to_each_of_those(tiny_model):
+    @dataclass(frozen=True, kw_only=True)
+    class Shared(Experts):
+        shared: Mlp
+
+    config, spec = native.settings(tiny_model("mixtral"))
+    mixer, experts = spec.outline.layers[0]
+    own = {each.name: getattr(experts, each.name) for each in fields(experts)}
+    block = Shared(**own, shared=replace(experts.expert, activation="relu"))
+    bound = bindings(Layout(replace(spec.outline, layers=(Layer(mixer, block),)), config))
+    assert (bound["blocks"], bound["activation"]) == ("Attention Shared GatedMlp GatedMlp", "silu relu")

@@ -14,7 +14,7 @@ from tests.support.backends import AppendingBackend
 from tests.support.collector import running_collector
 from tests.support.fronts import metric, running_front
 from tests.support.servers import free_port, serving
-from tests.support.shards import running_shard, wait_until
+from tests.support.shards import CHUNKED, running_shard, wait_until
 from tests.support.stand_ins import FAST_NEURON_SHARD
 
 BODY = {"inputs": "Secret " + "1234 " * 10, "parameters": {"max_new_tokens": 30}}
@@ -26,7 +26,7 @@ def start(tiny_model):
     @contextmanager
     def front(**config):
         with (
-            running_shard(tiny_model(), AppendingBackend, speculate=3) as socket_path,
+            running_shard(tiny_model(), AppendingBackend, speculate=3, **CHUNKED) as socket_path,
             running_front(socket_path, tiny_model(), **config) as client,
         ):
             yield client

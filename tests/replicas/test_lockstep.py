@@ -166,3 +166,13 @@ def test_our_own_client_uses_one_replica_as_it_would_any_shard(tiny_model):
     with routed(tiny_model()) as (_, replicas), ShardClient(replicas[1].socket_path) as client:
         assert client.limits().slots == SLOTS
         assert [len(run_alone(client, Request(id_, "a", 4))) for id_ in range(3)] == [4] * 3
+
+
+def test_a_share_that_was_dropped_as_abandoned_fails_the_routers_next_call(tiny_model, monkeypatch):
+    with routed(tiny_model()) as (router, replicas):
+        router.prefill([Request(1, "a", 20, ignore_eos_token=True)])
+        (owner,) = (each.engine for each in replicas if each.engine.free_slots < SLOTS)
+        monkeypatch.setattr("shard.engine.engine.ABANDONED_SECONDS", 0)
+        assert owner.prefill(99, [Request(90 + slot, "b", 1) for slot in range(SLOTS)]).batch is None
+        with pytest.raises(ShardError, match="holds no batch"):
+            router.decode()

@@ -17,7 +17,9 @@ from tests.support.backends import ScriptedBackend
 from tests.support.neuron import using
 
 SMALL = {"max_batch_size": 4, "max_input_tokens": 128, "max_total_tokens": 256}
-CHUNKED = {"prefill_chunk_tokens": 16}  # as `serve` has it, and so short that most prompts are cut
+CHUNKED = {
+    "prefill_chunk_tokens": 2
+}  # as `serve` has it, and so short that even an idle shard cuts most prompts
 
 
 def make_engine(model_dir, load=load_backend, **fields):

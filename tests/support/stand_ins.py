@@ -110,13 +110,13 @@ def _run_shard(config_json):
     main(config, load)
 
 
-def _stalled_download(planner):
+def _stalled_download(options):
     with ThreadPoolExecutor() as pool:  # as the hub library does: an exception waits for the threads
         pool.submit(_sleep).result()
 
 
-def _bug(planner):
-    raise ValueError(f"Illegal header value: Bearer {planner.options.token}")
+def _bug(options):
+    raise ValueError(f"Illegal header value: Bearer {options.token}")
 
 
 def _run_launcher():
@@ -130,10 +130,10 @@ def _run_launcher():
     change(shard_process, python_module=lambda _, config_json: [*FAST_NEURON_SHARD, "shard", config_json])
     match os.environ.get("STAND_IN_FAULT"):
         case "stalled download":
-            change(preparation, carry_out=_stalled_download)
+            change(preparation, prepare=_stalled_download)
             change(signals, UNWIND_SECONDS=0.5)
         case "bug":
-            change(preparation, carry_out=_bug)
+            change(preparation, prepare=_bug)
         case "deaf load":
             change(supervisor, SHARD_STOP_SECONDS=0.5)
         case "short patience":

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from shard.wire.schema import POOL, VERSIONS, Schema
+from shard.wire.schema import VERSIONS, Schema
 from tests.support.peers import peer
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,5 @@ def test_the_protocol_equals_tgis_own(tmp_path, version, theirs):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_client_knows_every_method(version):
-    service = POOL.FindServiceByName(f"generate.{version}.TextGenerationService")
-    assert len(service.methods) == 8 and {method.name for method in service.methods} == set(
-        Schema(version).methods
-    )
+    calls = "Info ServiceDiscovery Health Warmup Prefill Decode FilterBatch ClearCache"
+    assert set(Schema(version).methods) == set(calls.split())

@@ -11,7 +11,7 @@ from launcher.front.anthropic.blocks import signature
 from launcher.front.anthropic.bodies import ThinkingConfig
 from launcher.front.anthropic.history import CALL_PREFIX
 from launcher.front.anthropic.replies import BlockEvent, ContentBlock, ContentDelta
-from launcher.front.core.answering import arguments_of, call_id
+from launcher.front.core.chatting import arguments_of, call_id
 
 
 class BlockEvents:

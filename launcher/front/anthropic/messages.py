@@ -16,8 +16,8 @@ from launcher.front.anthropic.replies import (
     StopReason,
     TokenCount,
 )
-from launcher.front.core.answering import Answering, prompt_of
 from launcher.front.core.bodies import Document
+from launcher.front.core.chatting import Chatting, prompt_of
 from launcher.front.core.errors import LongPromptError, invalid
 from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.request_ids import request_id
@@ -31,7 +31,7 @@ async def messages(service: Service, document: Document, reply: Reply) -> None:
     check_stops("stop_sequences", body.stop_sequences, service.config)
     conversation = await service.compute(document.size // 10, body.conversation)
     options = body.options(service.model)
-    answering = await Answering.of(service, document, reply, conversation, options)
+    answering = await Chatting.of(service, document, reply, conversation, options)
     message = _Message(service, body, answering)
     try:
         await (message.stream(reply) if body.stream else message.answer(reply))
@@ -53,7 +53,7 @@ async def count_tokens(service: Service, document: Document, reply: Reply) -> No
 
 
 class _Message:
-    def __init__(self, service: Service, body: MessagesBody, answering: Answering) -> None:
+    def __init__(self, service: Service, body: MessagesBody, answering: Chatting) -> None:
         self._service, self._body, self._answering = service, body, answering
 
     async def answer(self, reply: Reply) -> None:

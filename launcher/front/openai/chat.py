@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from launcher.chat.answers import Piece
-from launcher.front.core.answering import Answering, call_id, prompt_of
 from launcher.front.core.bodies import Document
+from launcher.front.core.chatting import Chatting, call_id, prompt_of
 from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.run import TokenLog
 from launcher.front.core.service import Service
@@ -31,7 +31,7 @@ _EVENTS_AT_ONCE = 64  # bounds one write of a call that was held
 
 async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    answering = await Answering.of(service, document, reply, body.conversation(), body.options(service.model))
+    answering = await Chatting.of(service, document, reply, body.conversation(), body.options(service.model))
     chat = Chat(service, body, answering)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
 
@@ -66,7 +66,7 @@ class _Choice:
 
 
 class Chat:
-    def __init__(self, service: Service, body: ChatBody, answering: Answering) -> None:
+    def __init__(self, service: Service, body: ChatBody, answering: Chatting) -> None:
         self._service = service
         self._body = body
         self._model = service.model.answering(body.model)

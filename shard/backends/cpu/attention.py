@@ -76,11 +76,10 @@ class PromptAttention:
         cache: LayerCache,
         spans: Sequence[Span],
         heads: Tensor,
-        window: int | None,
         cap: float | None,
     ) -> None:
-        self._heads, self._window, self._cap = heads, window, cap
-        self._stretches = [(span, _prompt_mask(span, window, heads)) for span in spans]
+        self._heads, self._window, self._cap = heads, cache.window, cap
+        self._stretches = [(span, _prompt_mask(span, cache.window, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
         self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
@@ -151,14 +150,13 @@ class DecodeAttention:
         cache: LayerCache,
         spans: Sequence[Span],
         heads: Tensor,
-        window: int | None,
         cap: float | None,
     ) -> None:
         self._cap = cap
         kv_heads, head_dim = cache.kv_heads, cache.head_dim
         query_heads = heads.shape[1] - 2 * kv_heads
         slots, last = np.array([span[:2] for span in spans], np.int32).T
-        first = np.maximum(last - window + 1, 0) if window else np.zeros_like(last)
+        first = np.maximum(last - cache.window + 1, 0) if cache.window else np.zeros_like(last)
         # [span, kv head]: where each head's blocks begin in a layer of the cache
         origins = (slots[:, None] * kv_heads + _count(kv_heads)) * cache.blocks
 

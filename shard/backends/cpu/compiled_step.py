@@ -4,6 +4,7 @@ It fuses across blocks, so it is a second copy of the usual dense layer, and is 
 """
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,13 @@ from shard.model.blocks.attention import Attention
 from shard.model.blocks.mlp import GatedMlp
 from shard.model.weights import Norm
 
+# The fields of the two blocks that the kernels follow. Any other must have its default.
+_FOLLOWED = {
+    *("hidden_size", "norm", "post_norm", "modules", "intermediate_size", "activation", "mlp_bias"),
+    *("num_heads", "num_kv_heads", "head_dim", "query_scale", "window", "rope", "rotary_dim", "score_cap"),
+    *("qkv_bias", "output_bias", "qk_norms"),
+}
+
 
 def takes(model: Architecture) -> bool:
     """Whether the kernels compute these very blocks, with one size for all layers."""
@@ -31,11 +39,12 @@ def takes(model: Architecture) -> bool:
             return False
         for block in (mixer, mlp):
             norms = [weight for weight in block.weights() if isinstance(weight, Norm)]
-            if block.norm is None or block.sum_norm or any(norm.is_centred for norm in norms):
+            others = (each for each in fields(block) if each.name not in _FOLLOWED)
+            if block.norm is None or any(getattr(block, each.name) != each.default for each in others):
                 return False
             epsilons = frozenset(norm.epsilon for norm in norms)
             sizes.add((mixer.query_heads, mlp.intermediate_size, epsilons))
-    return len(sizes) == 1 == len(epsilons) and model.embedding.norm is None
+    return len(sizes) == 1 == len(epsilons)
 
 
 class CompiledStep:

@@ -165,9 +165,8 @@ class _SlotOps(TorchOps):
             return
         self._mixer = mixer = self._decoder.model.layers[layer].mixer
         self._cache = self._decoder.caches[layer]
-        if (
-            key := (mixer.num_heads, mixer.num_kv_heads, mixer.head_dim, mixer.qkv_bias)
-        ) not in self._head_rows:
+        key = mixer.query_heads, mixer.qkv_bias
+        if key not in self._head_rows:
             dtype = self._cache.keys.dtype
             if not self._is_step:  # its products are no faster in 16 bits than the layers' are
                 dtype = torch.promote_types(dtype, self._row_dtype)
@@ -199,7 +198,7 @@ class _SlotOps(TorchOps):
         if key not in heads.attention:
             kind = DecodeAttention if self._is_step else PromptAttention
             by_head = heads.rounded.view(len(queries), -1, block.head_dim)
-            heads.attention[key] = kind(self._cache, self._spans, by_head, *key)
+            heads.attention[key] = kind(self._cache, self._spans, by_head, block.score_cap)
         attended = heads.attention[key](self._cache)
         if self._index < len(self._layers) - 1:
             return attended

@@ -99,6 +99,10 @@ class TorchOps:
     soft_cap = staticmethod(soft_cap)
 
     def _multiply(self, projection: Projection, x: Any, plus: Tensor | None = None) -> Tensor:
+        if isinstance(x, _UnitRows) != (projection.name in self._part.folded):
+            raise ValueError(
+                f"a block's input goes to all its projections but the output, unlike {projection.name}'s"
+            )
         rows = cast(x.rows if isinstance(x, _UnitRows) else x, self._row_dtype)
         product = self._part.products[projection.name]
         y = product.apply(rows) if plus is None else product.plus(rows, plus)

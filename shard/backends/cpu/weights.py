@@ -30,6 +30,7 @@ class Part:
     products: dict[str, Linear] = field(default_factory=dict)  # by projection, each with all its matrices
     rms_norms: dict[str, RmsNorm] = field(default_factory=dict)  # by role, in float32
     layer_norms: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # a weight and a bias
+    folded: set[str] = field(default_factory=set)  # the products that have a norm's scale in them
 
 
 class Loader:
@@ -48,7 +49,9 @@ class Loader:
             for block in layer.blocks:
                 for weight in block.weights():
                     if isinstance(weight, Projection):
-                        part.products[weight.name] = self._product(index, block, weight)
+                        scale = self.folded_scale(index, block, weight)
+                        part.products[weight.name] = self._product(index, block, weight, scale)
+                        part.folded.update([] if scale is None else [weight.name])
                     else:
                         self.add_norm(part, index, weight, block)
             _return_freed_memory()
@@ -95,7 +98,7 @@ class Loader:
         """In the served dtype, if that is smaller than the stored one."""
         return weight.to(min(weight.dtype, self._dtype, key=lambda dtype: dtype.itemsize))
 
-    def _product(self, layer: int, block: Block, projection: Projection) -> Linear:
+    def _product(self, layer: int, block: Block, projection: Projection, scale: Tensor | None) -> Linear:
         def stack(suffix: str) -> Tensor:
             roles = (matrix.role + suffix for matrix in projection.matrices)
             return torch.cat([arranged(block, role, self.stored.read(layer, role)) for role in roles])
@@ -103,7 +106,7 @@ class Loader:
         bias = stack("_bias") if projection.is_biased else None
         is_narrowed = self.kind is PanelLinear and not self.model.is_encoder
         weight = self.narrowed(stack("")) if is_narrowed else stack("")
-        return self.kind(self.row_dtype, weight, bias, self.folded_scale(layer, block, projection))
+        return self.kind(self.row_dtype, weight, bias, scale)
 
     def _scale(self, layer: int | None, norm: Norm) -> Tensor:
         return self.stored.gain(layer, norm) * norm.size**0.5

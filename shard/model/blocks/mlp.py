@@ -53,6 +53,4 @@ class GatedMlp(Mlp):
 
     def expand(self, ops: Ops[V], x: V) -> V:
         gate, up = ops.project(x, self.up)
-        opened = ops.activate(gate, self.activation)
-        opened *= up
-        return opened
+        return ops.activate(gate, self.activation) * up

@@ -50,7 +50,7 @@ def gated_shard(tiny_model):
     """`gated_shard(slots)` is the socket and the back end of a new shard."""
     with ExitStack() as stack:
 
-        def start(slots=4):
+        def start(slots=4, **fields):
             backends = []
 
             def load(config):
@@ -58,7 +58,7 @@ def gated_shard(tiny_model):
                 return backends[0]
 
             socket_path = stack.enter_context(
-                running_shard(tiny_model(), load, max_batch_size=slots, **ROOMY)
+                running_shard(tiny_model(), load, max_batch_size=slots, **ROOMY | fields)
             )
             stack.callback(backends[0].allow)
             return socket_path, backends[0]
@@ -71,8 +71,8 @@ def gated_front(tiny_model, gated_shard):
     """`gated_front(slots, **http_config)` is a client of a new front, and the back end behind it."""
     with ExitStack() as stack:
 
-        def start(slots=4, **config):
-            socket_path, backend = gated_shard(slots)
+        def start(slots=4, chunk=CHUNKED["prefill_chunk_tokens"], **config):
+            socket_path, backend = gated_shard(slots, prefill_chunk_tokens=chunk)
             client = stack.enter_context(running_front(socket_path, tiny_model(), **config))
             stack.callback(backend.allow)
             return client, backend

@@ -107,7 +107,7 @@ def test_when_all_places_are_taken_the_caller_with_most_loses_its_newest(gated_f
 @pytest.mark.parametrize("choices", [[8], [4, 4]])
 @pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.2"])
 def test_choices_that_have_begun_cannot_keep_all_the_places(gated_front, pool, choices, address):
-    client, backend = gated_front(16, max_concurrent_requests=8)
+    client, backend = gated_front(16, chunk=16, max_concurrent_requests=8)  # it counts forwards
     with ExitStack() as stack:
         for begun, n in enumerate(choices, 1):
             backend.hold()

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from launcher.chat.answers import Piece
 from launcher.chat.templates import Json
-from launcher.front.core.answering import arguments_of, call_id
+from launcher.front.core.chatting import arguments_of, call_id
 from launcher.front.openai.replies import TokenLogprob
 from launcher.front.openai.responses.toolbox import Address
 

@@ -11,8 +11,8 @@ from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pyda
 
 from launcher.chat.answers import Piece
 from launcher.chat.templates import Json
-from launcher.front.core.answering import Answering
 from launcher.front.core.bodies import Document
+from launcher.front.core.chatting import Chatting
 from launcher.front.core.errors import ApiError, CutCallError, LongPromptError
 from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
 from launcher.front.core.service import Service
@@ -57,7 +57,7 @@ class ResponseEvent(TypedDict):
 async def responses(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ResponsesBody, document)
     conversation, toolbox = await service.compute(document.size // 10, body.conversation)
-    answering = await Answering.of(service, document, reply, conversation, body.options(service.model))
+    answering = await Chatting.of(service, document, reply, conversation, body.options(service.model))
     reply.reserve(2 * document.size)  # a reply repeats the instructions and the tools
     response = _begun(body, cast(Json, document.value), service.model.answering(body.model))
     output, numbers, has_logprobs = Output(toolbox.addresses), count(), body.has_logprobs
@@ -141,7 +141,7 @@ def _begun(body: ResponsesBody, given: Json, model: str) -> Response:
     }
 
 
-def _usage(answering: Answering) -> Json:
+def _usage(answering: Chatting) -> Json:
     counts = usage(answering.runs)
     return {
         "input_tokens": counts["prompt_tokens"],

@@ -1,6 +1,6 @@
 """Slots on the library's static batching, where all rows of the cache are written at one shared position.
 
-Each row is padded on the left: token i of a slot lies at position `padding + i`. Logits that end together
+Each row is padded on the left: token i of a slot lies at position `padding + i`. Rows that end together
 decode together. To add a prompt, or to bring rows level, every history is prefilled anew with fresh padding.
 """
 

@@ -1,7 +1,7 @@
 """What a decoder's compiled graphs are bound to, as `graphs.json` stores it. These names must not change."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -30,8 +30,8 @@ def bindings(layout: Layout) -> dict[str, Setting]:
     model, by_layer = layout.model, defaultdict(list)
     for index, layer in enumerate(model.layers):
         norms, blocks = layout.norms(index), _with_inner(layer.blocks)
-        own = {name: getattr(block, name) for block, name, _ in _plain_fields(blocks)} | {
-            "blocks": " ".join(type(block).__name__ for block in blocks if not _inner(block)),
+        own = _by_name(blocks) | {
+            "blocks": " ".join(type(block).__name__ for block in blocks),
             "norm_epsilon": max((norm.epsilon for norm in norms), default=None),
             "sandwich_norms": any(block.post_norm for block in layer.blocks),
         }
@@ -48,7 +48,7 @@ def bindings(layout: Layout) -> dict[str, Setting]:
     }
 
 
-def implied(layout: Layout) -> dict[str, Setting]:
+def implied(layout: Layout, stored: Mapping[str, Setting]) -> dict[str, Setting]:
     """What a record means by lacking an entry: the value from before the entry existed.
 
     That is the default of its flag or of its field. Any other new entry must have its value added here.
@@ -60,23 +60,34 @@ def implied(layout: Layout) -> dict[str, Setting]:
         "residual_scale": Architecture.residual_scale,
         "logit_scale": Head.scale,
         "logit_cap": Head.cap,
-        "blocks": "Attention GatedMlp",
+        "blocks": "Attention Experts GatedMlp" if stored.get("experts") else "Attention GatedMlp",
     }
 
 
-def _inner(block: Block) -> list[Block]:
-    return [value for field in fields(block) if isinstance(value := getattr(block, field.name), Block)]
-
-
 def _with_inner(blocks: Sequence[Block]) -> list[Block]:
-    return [each for block in blocks for each in (block, *_inner(block))]
+    parts = (each for block in blocks for each in (block, *(getattr(block, f.name) for f in fields(block))))
+    return [each for each in parts if isinstance(each, Block)]
+
+
+def _by_name(blocks: Sequence[Block]) -> dict[str, _Plain]:
+    """A field in which the blocks differ has all their values, as one text."""
+    found = defaultdict(list)
+    for block, name, _ in _plain_fields(blocks):
+        found[name].append(getattr(block, name))
+    return {
+        name: each[0] if len(set(each)) == 1 else " ".join(map(str, each)) for name, each in found.items()
+    }
 
 
 def _plain_fields(blocks: Sequence[Block]) -> Iterator[tuple[Block, str, Any]]:
     """Each one's block, name and default. Norms have entries of their own."""
     for block in blocks:
         for field in fields(block):
-            if isinstance(getattr(block, field.name), _Plain) and not field.name.endswith("norm"):
+            if isinstance(getattr(block, field.name), _Plain) and field.name not in (
+                "norm",
+                "post_norm",
+                "sum_norm",
+            ):
                 yield block, field.name, field.default
 
 

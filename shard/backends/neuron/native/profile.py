@@ -10,6 +10,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.families import describe
 from shard.families.catalogue import FAMILIES
+from shard.tasks import ANSWER
 from shard.types import SetupError
 
 ENGINE = "neuron-shard's native engine"  # in messages
@@ -52,7 +53,11 @@ class NativeProfile:
 
     def graphs(self, spec: ModelSpec, config: ShardConfig) -> GraphPlan:
         if not spec.task.generates:
-            return GraphPlan(shapes.window_widths(config), (), {ENCODER_REVISION_KEY: ENCODER_REVISION})
+            # The head is the task's. The first encoders all answered questions, and do not say so.
+            task = {} if spec.task is ANSWER else {spec.task.name: 1}
+            return GraphPlan(
+                shapes.window_widths(config), (), {ENCODER_REVISION_KEY: ENCODER_REVISION, **task}
+            )
         parameters = {"layout_revision": REVISION, "drafts": config.speculate}
         return GraphPlan(shapes.widths(config), shapes.extents(config), parameters)
 

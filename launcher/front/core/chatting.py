@@ -51,7 +51,7 @@ async def prompt_of(
     return (await service.compute(document.size, partial(model.prompt, conversation))).text
 
 
-class Answering:
+class Chatting:
     """`runs` and `answers` have an entry for each of the `n` choices, once `start` is entered.
 
     If the request limits its tokens, a call is told only once it is whole.
@@ -69,7 +69,7 @@ class Answering:
     @classmethod
     async def of(
         cls, service: Service, document: Document, reply: Reply, conversation: Conversation, options: Options
-    ) -> "Answering":
+    ) -> "Chatting":
         model = service.model.texts(options.adapter_id).chat
         cost = document.size + _COST_OF_A_TOOL * len(conversation.offer.tools if conversation.offer else ())
         turn = await service.compute(cost, partial(Turn, model, conversation))

@@ -184,11 +184,13 @@ def test_doctor_checks_the_encoder_for_an_instance(tiny_encoder):
     assert report["plan"]["max_input_tokens"] == {"value": 384, "origin": "the default"}
 
 
-@pytest.mark.parametrize("router", ["tgi", "none"])
-def test_tgis_router_is_refused(tiny_encoder, router):
-    result = run_command("serve", "--model-id", tiny_encoder(), "--router", router)
+def test_tgis_router_is_refused(tiny_encoder):
+    result = run_command("serve", "--model-id", tiny_encoder(), "--router", "none")
     assert result.returncode == 1
     assert "cannot carry question answering" in result.stderr.splitlines()[-1]
+    result = run_command("doctor", "--model-id", tiny_encoder(), "--router", "tgi")
+    assert result.returncode == 1
+    assert "cannot carry question answering" in " ".join(result.stdout.split())
 
 
 @pytest.mark.parametrize("fault", [None, "mismatch", "failure"])

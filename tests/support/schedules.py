@@ -152,4 +152,5 @@ def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, 
         return _Router(engines[-1], alone, tolerance)
 
     run_state_machine_as_test(router, settings=settings(max_examples=examples, stateful_step_count=30))
-    return {name: sum(vars(each.counters)[name] for each in engines) for name in vars(featured.counters)}
+    counts = [vars(each.counters) | {"reused_tokens": each.cache.reused_tokens} for each in engines]
+    return {name: sum(each[name] for each in counts) for name in counts[0]}

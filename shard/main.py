@@ -95,7 +95,6 @@ def _load_engine(config: ShardConfig, device: Device, load: Loader) -> Engine:
         backend.warmup()
         check_slots(backend, vocabulary)
     admission = Admission(config, backend.capabilities, vocabulary)
-    admission.prepare()
     return Engine(
         backend, device, admission, config.lookahead, Features.granted(config, backend.capabilities)
     )
@@ -108,6 +107,8 @@ def _serve(
     sys.setswitchinterval(_SWITCH_SECONDS)
     withhold_stray_messages()
     server = start_server(engine, config, lockstep)
+    if isinstance(engine, Engine):
+        engine.prepare_for_grammars()  # while the HTTP side starts
     shape = (
         "{} slots, prompts to {} tokens, {} in all"
         if isinstance(engine, Engine)

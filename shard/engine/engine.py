@@ -99,6 +99,9 @@ class Engine:
             list(self.capabilities.adapters),
         )
 
+    def prepare_for_grammars(self) -> None:
+        self._admitters.submit(self._admission.prepare)
+
     def prefill(
         self, batch_id: int, requests: list[Request], hears_refusals: bool = False, company: bool = False
     ) -> Step:

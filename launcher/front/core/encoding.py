@@ -16,7 +16,6 @@ from launcher.front.core.errors import ApiError
 from launcher.front.core.workers import Worker
 from launcher.http_config import HttpConfig
 from shard.backends.base import Rows, Window
-from shard.checkpoint.tokenizer import FAST
 from shard.system.files import read_json
 from shard.wire.client import ShardClient, ShardError
 
@@ -26,7 +25,7 @@ Encode = Callable[[Sequence[Window]], Awaitable[list[Rows]]]
 class EncodingService(BaseService):
     def __init__(self, config: HttpConfig, client: ShardClient) -> None:
         super().__init__(config, client, client.health)
-        self.tokenizer = Tokenizer.from_file(str(Path(config.tokenizer_dir, FAST)))
+        self.tokenizer = Tokenizer.from_file(str(Path(config.tokenizer_dir, "tokenizer.json")))
         self.vocab_size: int = read_json(Path(config.tokenizer_dir, "config.json"))["vocab_size"]
         self._client, self._caller = client, Worker("encoder")
         self._batcher = WindowBatcher(self._call_encoder, self.limits.slots)

@@ -107,13 +107,10 @@ def _serve(
     sys.setswitchinterval(_SWITCH_SECONDS)
     withhold_stray_messages()
     server = start_server(engine, config, lockstep)
+    shape = "{} windows of {} tokens"
     if isinstance(engine, Engine):
+        shape = "{} slots, prompts to {} tokens, {} in all"
         engine.prepare_for_grammars()  # while the HTTP side starts
-    shape = (
-        "{} slots, prompts to {} tokens, {} in all"
-        if isinstance(engine, Engine)
-        else "{} windows of {} tokens"
-    )
     logger.info(
         "The shard is ready on {}: {}; {} on {}",
         config.socket_path,

@@ -8,9 +8,7 @@ from shard.artifact import cache
 from shard.artifact.readers import Readers
 from shard.checkpoint.adapter import ADAPTER_CONFIG
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
-from shard.checkpoint.weights import (
-    find_weights,
-)
+from shard.checkpoint.weights import find_weights
 from shard.system.files import some
 from shard.types import SetupError
 

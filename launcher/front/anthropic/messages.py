@@ -31,13 +31,13 @@ async def messages(service: Service, document: Document, reply: Reply) -> None:
     check_stops("stop_sequences", body.stop_sequences, service.config)
     conversation = await service.compute(document.size // 10, body.conversation)
     options = body.options(service.model)
-    answering = await Chatting.of(service, document, reply, conversation, options)
-    message = _Message(service, body, answering)
+    chatting = await Chatting.of(service, document, reply, conversation, options)
+    message = _Message(service, body, chatting)
     try:
         await (message.stream(reply) if body.stream else message.answer(reply))
     except LongPromptError:
         # Clients look for these words, and work out from the numbers how much to leave out.
-        tokens = await token_count(service, document.caller, options.adapter_id, answering.prompt)
+        tokens = await token_count(service, document.caller, options.adapter_id, chatting.prompt)
         raise invalid(
             f"prompt is too long: {tokens} tokens > {service.limits.max_input_tokens} maximum"
         ) from None
@@ -53,8 +53,8 @@ async def count_tokens(service: Service, document: Document, reply: Reply) -> No
 
 
 class _Message:
-    def __init__(self, service: Service, body: MessagesBody, answering: Chatting) -> None:
-        self._service, self._body, self._answering = service, body, answering
+    def __init__(self, service: Service, body: MessagesBody, chatting: Chatting) -> None:
+        self._service, self._body, self._chatting = service, body, chatting
 
     async def answer(self, reply: Reply) -> None:
         content = Content()
@@ -64,7 +64,7 @@ class _Message:
                 content.add(event)
 
         await self._follow(keep)
-        runs, ending = self._answering.runs, self._ending()
+        runs, ending = self._chatting.runs, self._ending()
         whole: MessageReply = {**self._opening(), **ending, "content": content.blocks, "usage": self._usage()}
         text = await self._service.compute(reply_cost(runs), partial(to_json, whole))
         await reply.json_text(text, timing_headers(self._service, runs))
@@ -80,7 +80,7 @@ class _Message:
             if events:
                 await reply.named_events(events)
 
-        headers = compute_headers(self._service, [self._answering.prompt])
+        headers = compute_headers(self._service, [self._chatting.prompt])
         reply.plan_named_stream(headers, (), lambda error: error.anthropic_body(request_id.get()))
         await self._follow(send)
         last: list[MessageEvent] = [
@@ -90,13 +90,13 @@ class _Message:
         await reply.named_events(last)
 
     async def _follow(self, give: Callable[[list[BlockEvent]], Awaitable[None]]) -> None:
-        answering, blocks = self._answering, BlockEvents(self._body.thinking)
+        chatting, blocks = self._chatting, BlockEvents(self._body.thinking)
 
         async def tell(_: int, pieces: list[Piece]) -> None:
             await give([*blocks.add(pieces if self._body.max_tokens else ())])
 
-        async with answering.start():
-            await answering.follow(tell)
+        async with chatting.start():
+            await chatting.follow(tell)
         await give([*blocks.close()])
 
     def _opening(self) -> MessageReply:
@@ -113,11 +113,11 @@ class _Message:
 
     def _ending(self) -> Ending:
         reason = self._stop_reason()
-        stop = self._answering.answers[0].stop_string if reason == "stop_sequence" else None
+        stop = self._chatting.answers[0].stop_string if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _stop_reason(self) -> StopReason:
-        [run], [answer], asked = self._answering.runs, self._answering.answers, self._body.max_tokens
+        [run], [answer], asked = self._chatting.runs, self._chatting.answers, self._body.max_tokens
         if answer.finish_reason == "length" or not asked:
             is_full = run.request.max_new_tokens <= answer.tokens < asked
             return "model_context_window_exceeded" if is_full else "max_tokens"
@@ -126,7 +126,7 @@ class _Message:
         return "stop_sequence" if answer.stop_string else "end_turn"
 
     def _usage(self, with_output: bool = True) -> MessageUsage:
-        [run], [answer] = self._answering.runs, self._answering.answers
+        [run], [answer] = self._chatting.runs, self._chatting.answers
         cached, counts = run.generations[0].cached_tokens, with_output and self._body.max_tokens > 0
         return {
             "input_tokens": run.input_length - cached,

@@ -31,8 +31,8 @@ _EVENTS_AT_ONCE = 64  # bounds one write of a call that was held
 
 async def chat_completions(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    answering = await Chatting.of(service, document, reply, body.conversation(), body.options(service.model))
-    chat = Chat(service, body, answering)
+    chatting = await Chatting.of(service, document, reply, body.conversation(), body.options(service.model))
+    chat = Chat(service, body, chatting)
     await (chat.stream(reply) if body.stream else chat.answer(reply))
 
 
@@ -66,12 +66,12 @@ class _Choice:
 
 
 class Chat:
-    def __init__(self, service: Service, body: ChatBody, answering: Chatting) -> None:
+    def __init__(self, service: Service, body: ChatBody, chatting: Chatting) -> None:
         self._service = service
         self._body = body
         self._model = service.model.answering(body.model)
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
-        self._answering = answering
+        self._chatting = chatting
         self._calls_begun: dict[int, int] = {}  # by each choice that has had a chunk
 
     async def answer(self, reply: Reply) -> None:
@@ -81,9 +81,9 @@ class Chat:
             for piece in fresh:
                 choices[index].add(piece)
 
-        async with self._answering.start():
-            await self._answering.follow(keep)
-        runs = self._answering.runs
+        async with self._chatting.start():
+            await self._chatting.follow(keep)
+        runs = self._chatting.runs
 
         def whole() -> list[str]:
             head = envelope("chat.completion", "chatcmpl", self._model)
@@ -94,7 +94,7 @@ class Chat:
         await reply.json_parts(content, timing_headers(self._service, runs))
 
     async def stream(self, reply: Reply) -> None:
-        answering, options = self._answering, self._body.stream_options
+        chatting, options = self._chatting, self._body.stream_options
         head = envelope("chat.completion.chunk", "chatcmpl", self._model)
 
         def event(index: int, piece: Piece) -> ChatEvent:
@@ -106,7 +106,7 @@ class Chat:
             }
             counts = None
             if options.continuous_usage_stats:
-                counts = usage([answering.runs[index]], generated=piece.tokens)
+                counts = usage([chatting.runs[index]], generated=piece.tokens)
             return {**head, "choices": [choice], "usage": counts}
 
         async def send(index: int, fresh: list[Piece]) -> None:
@@ -114,18 +114,18 @@ class Chat:
                 await reply.events([event(index, piece) for piece in fresh[start : start + _EVENTS_AT_ONCE]])
 
         async def pulse() -> None:
-            going = [(index, each) for index, each in enumerate(answering.answers) if not each.finish_reason]
+            going = [(index, each) for index, each in enumerate(chatting.answers) if not each.finish_reason]
             await reply.events(
                 [event(index, Piece("", [], None, tokens=each.tokens)) for index, each in going]
             )
 
-        reply.plan_stream(compute_headers(self._service, [answering.prompt]))
-        async with answering.start():
+        reply.plan_stream(compute_headers(self._service, [chatting.prompt]))
+        async with chatting.start():
             reply.pulse = pulse
-            await answering.follow(send)
+            await chatting.follow(send)
         if options.include_usage:
-            await reply.events([{**head, "choices": [], "usage": usage(answering.runs, self._body.n)}])
-        answering.check_told_calls()
+            await reply.events([{**head, "choices": [], "usage": usage(chatting.runs, self._body.n)}])
+        chatting.check_told_calls()
 
     def _choice(self, index: int, choice: _Choice) -> ChatChoice:
         pieces = choice.pieces
@@ -133,7 +133,7 @@ class Chat:
         if thought := "".join(piece.text for piece in pieces if piece.is_thought):
             message["reasoning_content"] = thought
         content = "".join(piece.text for piece in pieces if not piece.is_thought and piece.tool is None)
-        whole_calls = self._answering.answers[index].whole_calls
+        whole_calls = self._chatting.answers[index].whole_calls
         message["content"] = content or (None if whole_calls else "")
         for (call, name), parts in groupby(pieces, lambda piece: (piece.call, piece.tool)):
             if name is not None and call < whole_calls:

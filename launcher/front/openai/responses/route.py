@@ -57,7 +57,7 @@ class ResponseEvent(TypedDict):
 async def responses(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ResponsesBody, document)
     conversation, toolbox = await service.compute(document.size // 10, body.conversation)
-    answering = await Chatting.of(service, document, reply, conversation, body.options(service.model))
+    chatting = await Chatting.of(service, document, reply, conversation, body.options(service.model))
     reply.reserve(2 * document.size)  # a reply repeats the instructions and the tools
     response = _begun(body, cast(Json, document.value), service.model.answering(body.model))
     output, numbers, has_logprobs = Output(toolbox.addresses), count(), body.has_logprobs
@@ -90,30 +90,30 @@ async def responses(service: Service, document: Document, reply: Reply) -> None:
         opening = [
             numbered({"type": f"response.{at}", "response": response}) for at in ("created", "in_progress")
         ]
-        reply.plan_named_stream(compute_headers(service, [answering.prompt]), opening, failure_event)
+        reply.plan_named_stream(compute_headers(service, [chatting.prompt]), opening, failure_event)
         reply.pulse = lambda: announce([{"type": "response.in_progress", "response": response}])
     try:
-        async with answering.start():
-            await answering.follow(tell)
+        async with chatting.start():
+            await chatting.follow(tell)
     except LongPromptError:
         if body.is_from_codex:  # it knows this error, and can shorten its history, only inside a stream
             await announce([])
         raise
 
-    [answer], reply.pulse = answering.answers, None
+    [answer], reply.pulse = chatting.answers, None
     is_cut = answer.finish_reason == "length"
     for event in output.end(is_cut, answer.whole_calls):  # each may repeat all the logprobs
         await announce([event])
-    response["usage"] = _usage(answering)
+    response["usage"] = _usage(chatting)
     if body.stream and output.is_streaming_a_call:
-        answering.check_told_calls()
+        chatting.check_told_calls()
     response["status"] = "incomplete" if is_cut else "completed"
     response["incomplete_details"] = {"reason": "max_output_tokens"} if is_cut else None
     if body.stream:
         await announce([{"type": f"response.{response['status']}", "response": response}])
     else:
-        text = await service.compute(reply_cost(answering.runs), partial(to_json, response))
-        await reply.json_text(text, timing_headers(service, answering.runs))
+        text = await service.compute(reply_cost(chatting.runs), partial(to_json, response))
+        await reply.json_text(text, timing_headers(service, chatting.runs))
 
 
 def _begun(body: ResponsesBody, given: Json, model: str) -> Response:
@@ -141,12 +141,12 @@ def _begun(body: ResponsesBody, given: Json, model: str) -> Response:
     }
 
 
-def _usage(answering: Chatting) -> Json:
-    counts = usage(answering.runs)
+def _usage(chatting: Chatting) -> Json:
+    counts = usage(chatting.runs)
     return {
         "input_tokens": counts["prompt_tokens"],
         "input_tokens_details": {**counts["prompt_tokens_details"], "cache_write_tokens": 0},
         "output_tokens": counts["completion_tokens"],
-        "output_tokens_details": {"reasoning_tokens": answering.answers[0].thought_tokens},
+        "output_tokens_details": {"reasoning_tokens": chatting.answers[0].thought_tokens},
         "total_tokens": counts["total_tokens"],
     }

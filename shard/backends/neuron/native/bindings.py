@@ -22,6 +22,7 @@ _FLAGS = (
     "max_loras",
     "max_lora_rank",
 )
+_NORMS = ("norm", "post_norm", "sum_norm")
 _ALWAYS_LISTED = {"window": "sliding_windows", "rope": "rope_of_layers"}
 
 
@@ -83,11 +84,7 @@ def _plain_fields(blocks: Sequence[Block]) -> Iterator[tuple[Block, str, Any]]:
     """Each one's block, name and default. Norms have entries of their own."""
     for block in blocks:
         for field in fields(block):
-            if isinstance(getattr(block, field.name), _Plain) and field.name not in (
-                "norm",
-                "post_norm",
-                "sum_norm",
-            ):
+            if isinstance(getattr(block, field.name), _Plain) and field.name not in _NORMS:
                 yield block, field.name, field.default
 
 

@@ -96,7 +96,7 @@ def test_no_other_server_can_take_the_place_of_a_replica_that_is_down(tiny_model
         server.wait_for_log("replica 0: paused")
         is_kept = Path(server.socket_path).is_socket()
         with launched(*FAST_NEURON_SHARD, *flags, env={"SHARD_UDS_PATH": server.folder / "shard"}) as other:
-            other.wait_for_log("Ready on|Fix: ")
+            assert other.wait_for_log("Ready on|Fix: ")[0] == "Fix: " and other.wait() == 1
             assert f"Another server has {server.socket_path}" in other.last_line() and is_kept
         (server.folder / "resume").touch()
         server.wait_for_log("replica 0 process is serving again")
@@ -113,6 +113,5 @@ def test_a_change_during_the_first_loads_stops_the_start(model, replicas):
         server.wait_for_log("paused")
         overwrite_unseen(model / "model.safetensors")
         (server.folder / "resume").touch()
-        server.wait_for_log("Ready on|Fix: ")
+        assert server.wait_for_log("Ready on|Fix: ")[0] == "Fix: " and server.wait() == 1
         assert f"{model / 'model.safetensors'} changed while the model was loading" in server.last_line()
-        assert server.wait() == 1

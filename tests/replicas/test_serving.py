@@ -93,7 +93,7 @@ def test_a_replica_that_hangs_while_loading_again_is_ended_and_tried_once_more(s
 
 def test_with_a_router_of_the_users_own_a_death_ends_everything(start):
     with start("none", 2) as server:
-        assert "--max-batch-size 8 " in server.last_line()
+        server.wait_for_log(r"Ready on .*--max-batch-size 8 ")
         server.replica(1).kill()
         assert server.wait() == 1 and "replica 1 process was killed" in server.last_line()
 

@@ -10,36 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from shard.verify.tiny_model import write_tiny_model
+
 ENGINES = ("library", "native")
 # Two cores, so that the graphs hold collectives, and two slots, so that they batch.
 SHAPE = ("--num-cores=2", "--max-batch-size=2", "--max-input-tokens=128", "--max-total-tokens=256")
-
-
-def write_model(folder: Path) -> None:
-    """A Llama with heads of a real model's size, as the compiler is made for those."""
-    import torch
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=512,
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=256,
-    )
-    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
-
-    tokens = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
-    ).save_pretrained(folder)
 
 
 def exports(engine: str, folder: Path, flags: list[str]) -> bool:
@@ -59,7 +34,7 @@ def main() -> int:
         parser.error(f"--engines takes one or more of {', '.join(ENGINES)}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_model(folder / "model")
+        write_tiny_model(folder / "model")
         failed = [engine for engine in dict.fromkeys(engines) if not exports(engine, folder, flags)]
     if failed:
         print(

@@ -125,13 +125,13 @@ def _verify(argv: list[str], invocation: Invocation) -> int:
     line = CommandLine(
         "neuron-shard verify",
         "Run every graph of a Neuron engine, and compare its logits with a float32 reference. "
-        "It takes serve's flags and variables.",
+        "It takes serve's flags and variables, and with no model it tries a tiny one of its own.",
     )
-    line.add_argument("--json", action="store_true", help="Print the report as JSON, for a bug report.")
+    line.add_argument("--json", action="store_true", help="Print the report as JSON.")
     line.add_settings((Group.MODEL, Group.SHAPE))
     args = line.read(argv)
     settings = invocation.read_settings(args.typed, tuple(Group), keep_stdout_clean=True)
-    require_model(settings)
+    (require_model if settings.sagemaker else log_notes)(settings)
     from launcher.commands.verify import verify
 
     return verify(settings, args.json)

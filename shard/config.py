@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 BackendName = Literal["neuron", "cpu"]
 NeuronEngine = Literal["library", "native"]
+NeuronRuntime = Literal["auto", "torch-neuronx", "libnrt"]
 Engine = Literal["cpu", "library", "native"]
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -87,6 +88,21 @@ class ShardConfig:
         0, "The largest rank that those adapters may have", most=MAX_LORA_RANK, engines=("native",)
     )
     task: str = "text-generation"  # a key of shard.tasks.TASKS
+
+    few_graphs: bool = shapes_graphs(
+        False,
+        "Compile only the largest graph of each kind, which takes less time and device memory, and serves "
+        "short texts more slowly",
+        engines=_NEURON,
+    )
+    shortlist: bool = shapes_graphs(
+        True,
+        "Give the native engine the head that ranks logits on the device",
+        engines=("native",),
+        is_bound=True,
+    )
+    neuron_runtime: NeuronRuntime = "auto"  # the native engine's route to the device
+    check_answers: bool = True  # whether a Neuron engine is held to the reference answers before it serves
 
     @property
     def engine(self) -> Engine:

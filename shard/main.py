@@ -7,11 +7,12 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from loguru import logger
 
-from shard.backends.base import Backend, ForwardBackend
+from shard.backends.base import Backend, Encoder, ForwardBackend
 from shard.backends.load import load_backend, load_encoder
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -79,9 +80,12 @@ def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine | E
     # A front uses a replica as soon as its socket is bound, so only the replica itself can check in time.
     with held_files.verified(held_files.from_environment()):
         if not TASKS[config.task].generates:
+            check_answers = _answer_check(config)
             with phase("Loading the encoder"):
-                encoding = Encoding(load_encoder(config), ModelSpec.of(config).outline.embedding, device)
+                encoder = load_encoder(config)
+                encoding = Encoding(encoder, ModelSpec.of(config).outline.embedding, device)
                 encoding.check()
+                check_answers(encoder)
             return encoding, None
         engine = _load_engine(config, device, load)
     return engine, Lockstep(engine, identity) if identity else None
@@ -89,15 +93,27 @@ def _load(config: ShardConfig, device: Device, load: Loader) -> tuple[Engine | E
 
 def _load_engine(config: ShardConfig, device: Device, load: Loader) -> Engine:
     vocabulary = Vocabulary.load(config.model_dir)
+    check_answers = _answer_check(config)
     with phase("Loading the model"):
         backend = load(config)
     with phase("Warming up and checking every slot"):
         backend.warmup()
+        check_answers(backend)
         check_slots(backend, vocabulary)
     admission = Admission(config, backend.capabilities, vocabulary)
     return Engine(
         backend, device, admission, config.lookahead, Features.granted(config, backend.capabilities)
     )
+
+
+def _answer_check(config: ShardConfig) -> Callable[[Backend | ForwardBackend | Encoder], object]:
+    """Made before loading, since the answers may have to be computed, and the host should not hold both."""
+    if config.backend != "neuron" or not config.check_answers:
+        return lambda backend: None
+    from shard.verify.answers import find_answers
+    from shard.verify.start_up import check_answers
+
+    return partial(check_answers, config, arrays=find_answers(config))
 
 
 def _serve(

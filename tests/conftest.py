@@ -6,6 +6,7 @@ from hypothesis import settings
 from loguru import logger
 
 from tests.support.models import write_tiny_model
+from tests.support.stand_in_sdk import StandInSdk
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -33,6 +34,11 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["NEURON_SHARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def stand_in_sdk(tmp_path_factory):
+    return StandInSdk(tmp_path_factory.mktemp("sdk"))
 
 
 @pytest.fixture

@@ -16,10 +16,11 @@ from launcher.plan.graphs import graphs_for
 from launcher.plan.originals import Watch, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
+from launcher.process.children import python_module, run_child
 from launcher.settings.options import Options
 from launcher.settings.setting import show
 from shard.artifact import cache
-from shard.artifact.integrity import COMPILED, SEAL, UNFINISHED, check_files, check_seal
+from shard.artifact.integrity import ANSWERS, COMPILED, SEAL, UNFINISHED, check_files, check_seal
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
 from shard.artifact.output import Output, whole_or_absent
 from shard.artifact.provenance import Maker
@@ -95,6 +96,8 @@ def _gather(
         check_space("The artifact", files.values(), destination, _MAKE_ROOM)
     neffs = planner.compiled_dir(config, workers)
     files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
+    if config.check_answers:
+        files[f"{COMPILED}/{ANSWERS}"] = _answers(config)
     manifest = Manifest(
         model_id=checkpoint.manifest.model_id if checkpoint.manifest else config.model_id,
         model_sha=model_sha(checkpoint),
@@ -104,6 +107,15 @@ def _gather(
     )
     watch.check_unchanged()
     return _Contents(manifest, files, readers, watch)
+
+
+def _answers(config: ShardConfig) -> Path:
+    from shard.verify.answer_files import cached_answers  # numpy is slow to import
+
+    def build(path: Path) -> None:
+        run_child("reference", python_module("shard.jobs.answer", config.to_json(), str(path)))
+
+    return cached_answers(config, build)
 
 
 def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:

@@ -66,6 +66,10 @@ def _cpu(options: Options, checkpoint: Checkpoint | None, origin: str) -> Backen
         for name, setting in GRAPH_SETTINGS.items()
         if "cpu" not in setting.engines and options.asked(name) and name != "enable_prefill_logprobs"
     ]
+    unused = (
+        name for name in ("neuron_runtime", "check_answers") if options.asked(name) not in (None, "auto")
+    )
+    notes += [f"{origin_of(options, name)} has no meaning there" for name in unused]
     if options.enable_prefill_logprobs is False:
         notes.append(f"{origin_of(options, 'enable_prefill_logprobs')} cannot turn prompt logprobs off there")
     if checkpoint and (checkpoint.manifest or checkpoint.optimum):
@@ -140,9 +144,10 @@ def _native_wishes(options: Options) -> list[str]:
     names = [
         name
         for name, setting in GRAPH_SETTINGS.items()
-        if "library" not in setting.engines and options.asked(name) not in (None, setting.default)
+        if "library" not in setting.engines and options.asked(name)
     ]
     names += [name for name in ("lora_adapters", "prefill_chunk_tokens") if options.asked(name)]
+    names += ["neuron_runtime"] * (options.asked("neuron_runtime") == "libnrt")
     # TGI's own variables are in maps that were written for GPUs, and do not move those to another engine.
     reuse_origin = options.origins.get("prefix_caching")
     if options.prefix_caching and reuse_origin not in (None, *BY_NAME["prefix_caching"].fallbacks):

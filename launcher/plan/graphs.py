@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from launcher.plan.finding import Finding, ok, warn
-from launcher.plan.sdk import COMPANIONS, install_command, installed_packages
+from launcher.plan.sdk import COMPANIONS, COMPILER, install_command, installed_packages
 from shard.artifact.manifest import MANIFEST, Difference, Graphs, Manifest, differences
+from shard.backends.neuron.runtime import COMPILER_FLAGS
 from shard.backends.profiles import profile_of
 from shard.checkpoint.optimum import OptimumExport
 from shard.checkpoint.spec import ModelSpec
@@ -17,7 +18,6 @@ from shard.types import SetupError
 if TYPE_CHECKING:
     from shard.backends.neuron.native.record import RecordFormat
 
-COMPILER_FLAGS = "NEURON_CC_FLAGS"
 _COMPANIONS = {f"packages.{name}" for name in COMPANIONS}
 
 
@@ -42,8 +42,11 @@ def with_stored_buckets(config: ShardConfig, stored: Graphs) -> ShardConfig:
 
 def graphs_wanted_of(stored: Graphs, spec: ModelSpec, config: ShardConfig) -> Graphs:
     """What the artifact must hold to serve the config. Graphs for a higher bound serve a lower one too."""
-    bounds = [name for name, setting in GRAPH_SETTINGS.items() if setting.is_bound]
-    raised: dict[str, Any] = {name: max(getattr(config, name), stored.setting(name) or 0) for name in bounds}
+    raised: dict[str, Any] = {}
+    for name, setting in GRAPH_SETTINGS.items():
+        if setting.is_bound:
+            exported = stored.setting(name)
+            raised[name] = max(getattr(config, name), setting.default if exported is None else exported)
     return graphs_for(spec, replace(with_stored_buckets(config, stored), **raised))
 
 
@@ -110,7 +113,7 @@ def _matters(change: Difference, exported: Graphs) -> bool:
         return False  # the artifact is older than this entry, and its engine checks what its NEFFs need
     if group == "packages":
         # The emulator's version is ours. Only the library builds its graphs again, to find their names.
-        return name != "emulator" and (name not in COMPANIONS or exported.neuron_engine == "library")
+        return name != "emulator" if exported.neuron_engine == "library" else name == COMPILER
     if group == "parameters" and change.left is not None:
         formats = (each for each in _record_formats() if each.revision_key == name)
         return not any(each.oldest <= exported.parameters[name] <= each.newest for each in formats)
@@ -122,7 +125,7 @@ def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
     if any(not change.field.startswith(("packages.", "parameters.")) for change in found):
         steps.append("leave those settings unset, since the artifact supplies them")
     if any(change.field.startswith("packages.") for change in found) and not exported.emulated:
-        steps.append(f"install its packages ({install_command(exported.packages)})")
+        steps.append(f"install its packages ({install_command(exported.packages, exported.neuron_engine)})")
     if any(change.field.endswith("_revision") for change in found):
         steps.append("serve it with the release that exported it")
     again = "make a new one with `neuron-shard export --model-id THIS_ARTIFACT` and your settings."

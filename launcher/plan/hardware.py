@@ -12,10 +12,10 @@ from shard.types import SetupError
 
 Chip = Literal["inf2", "trn1"]
 
-CORE_MEMORY = 16 * GIB
 CORE_BANDWIDTH = 820e9 / 2  # bytes a second from device memory; AWS gives the figure for a chip
 _FAILED_DRIVER, _SAGEMAKER_DRIVER = (2, 10), (2, 19)
 _NEW_DRIVER, _RUNTIME_FOR_NEW_DRIVER = (2, 29), (2, 33)
+_LAST_OLD_DRIVER, _RUNTIME_WITHOUT_OLD_DRIVERS = (2, 26), (2, 32)
 _NEWER_HOST = (
     "on SageMaker, set InferenceAmiVersion=al2-ami-sagemaker-inference-neuron-2 in the production "
     "variant; elsewhere, upgrade aws-neuronx-dkms on the host to 2.23."
@@ -108,7 +108,13 @@ def check_device(host: Host, required: bool) -> Finding:
             "join the group that owns it, run as root, or change its mode.",
         )
     cores, reason = host.visible_cores()
-    return ok(f"{cores} of {host.cores} cores visible ({reason})")
+    visible, numbered = f"{cores} of {host.cores} cores visible ({reason})", host.device_numbers
+    if numbered[-1] - numbered[0] >= len(numbered):
+        return warn(
+            f"{visible}; the devices' numbers have gaps, and collectives need chips that are neighbours",
+            "give the container consecutive devices; on Kubernetes, use AWS's Neuron scheduler extension.",
+        )
+    return ok(visible)
 
 
 def check_unused_device(host: Host) -> Finding:
@@ -126,9 +132,17 @@ def check_driver(host: Host) -> Finding:
         raise SetupError(f"The host's Neuron driver {host.driver} is too old for this SDK", _NEWER_HOST)
     if version < _SAGEMAKER_DRIVER:
         return warn(f"driver {host.driver} is older than any SDK that we support", _NEWER_HOST)
-    if version >= _NEW_DRIVER and numbers(host.runtime or "") < _RUNTIME_FOR_NEW_DRIVER:
+    runtime = numbers(host.runtime or "")[:2]
+    if runtime >= _RUNTIME_WITHOUT_OLD_DRIVERS and version <= _LAST_OLD_DRIVER:
+        fix = "upgrade aws-neuronx-dkms on the host, or use the image for SDK 2.25, as SageMaker needs."
+        if runtime == _RUNTIME_WITHOUT_OLD_DRIVERS:
+            raise SetupError(f"The host has driver {host.driver}, which runtime {host.runtime} refuses", fix)
+        return warn(
+            f"the host has driver {host.driver}, which runtime 2.32 refuses, and a later one may", fix
+        )
+    if version >= _NEW_DRIVER and runtime < _RUNTIME_FOR_NEW_DRIVER:
         cause = "Neuron driver 2.29 needs runtime 2.33, newer than any SDK with transformers-neuronx"
-        fix = "pin the host image, or its aws-neuronx-dkms, to driver 2.23."
+        fix = "use the native engine on SDK 2.32, or pin the host's aws-neuronx-dkms to driver 2.23."
         if version == _NEW_DRIVER:
             raise SetupError(f"The host has driver {host.driver}. {cause}", fix)
         return warn(f"the host has driver {host.driver}, which may not start. {cause}", fix)

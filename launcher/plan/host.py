@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from shard.system.environment import path_variable, variable
+from shard.system.environment import variable
+from shard.system.neuron_device import host_root
 from shard.system.processor import control_groups, thread_count
 from shard.types import SetupError
 
@@ -35,7 +36,7 @@ class Host:
 
     @classmethod
     def read(cls) -> "Host":
-        root = Path(path_variable("NEURON_SHARD_HOST_ROOT") or "/")
+        root = host_root()
         devices = tuple(sorted(p for p in root.glob("dev/neuron*") if re.fullmatch(r"neuron\d+", p.name)))
         virtual = root / "sys/devices/virtual"
         counts = (_read(virtual / "neuron_device" / device.name / "core_count") for device in devices)
@@ -49,6 +50,10 @@ class Host:
             memory=_memory(root),
             cpus=thread_count(os.cpu_count() or 1),
         )
+
+    @property
+    def device_numbers(self) -> list[int]:
+        return sorted(int(device.name.removeprefix("neuron")) for device in self.devices)
 
     @property
     def family(self) -> str:

@@ -1,4 +1,4 @@
-"""Whether a model fits in memory, by its engine's figures. The runtime and the compiled code take more."""
+"""Whether a model fits in memory, by its engine's figures and what is known of the runtime."""
 
 from bisect import bisect
 from collections.abc import Callable
@@ -6,17 +6,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from launcher.plan.finding import Finding, ok, skip, warn
-from launcher.plan.hardware import CORE_MEMORY, DEGREES, Target
+from launcher.plan.hardware import DEGREES, Target
 from launcher.plan.host import Memory
 from shard.backends.profile import MemoryNeeds
 from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import mlp_width
+from shard.checkpoint.tensors import mlp_width, parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.system.files import GIB, size
+from shard.system.neuron_device import CORE_MEMORY, GRAPH_SHARE, MICROCODE, SCRATCH_PAGE
 from shard.types import SetupError
 
-_TIGHT = 0.8  # of device memory; a model with half of it in tensors has failed on an old runtime
+_TIGHT = 0.9  # of device memory, since the figure for a graph is a guess
+_LOADING_MARGIN = 1.5  # transformers also holds stored tensors while it converts them
 _PROCESS = GIB // 2  # Python with torch imported
 _UNKNOWN = "the model's size is unknown"
 
@@ -30,7 +32,23 @@ def weight_bytes(spec: ModelSpec, config: ShardConfig) -> int:
 def has_headroom(spec: ModelSpec, config: ShardConfig) -> bool:
     needs = profile_of(config).memory(spec, config)
     room = _TIGHT * config.num_cores * CORE_MEMORY
-    return needs is not None and needs.weights + needs.slot * config.max_batch_size + needs.scratch <= room
+    return needs is not None and sum(_on_device(needs, config)) <= room
+
+
+class _DeviceBytes(NamedTuple):
+    """Summed over all cores."""
+
+    weights: int
+    cache: int
+    graphs: int
+    runtime: int  # its microcode, and the scratchpad for the logits and attention scores of the largest call
+
+
+def _on_device(needs: MemoryNeeds, config: ShardConfig) -> _DeviceBytes:
+    cores, pages = config.num_cores, max(1, -(-needs.scratch // (config.num_cores * SCRATCH_PAGE)))
+    graphs = int(needs.trunks * GRAPH_SHARE * needs.weights)
+    runtime = cores * (MICROCODE + pages * SCRATCH_PAGE)
+    return _DeviceBytes(needs.weights, needs.slot * config.max_batch_size, graphs, runtime)
 
 
 def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
@@ -63,23 +81,38 @@ def check_device_memory(
     needs = profile_of(config).memory(spec, config)
     if needs is None:
         return skip(_UNKNOWN)
-    capacity, cache = config.num_cores * CORE_MEMORY, needs.slot * config.max_batch_size
-    total = needs.weights + cache + needs.scratch
+    capacity, held = config.num_cores * CORE_MEMORY, _on_device(needs, config)
     sums = (
-        f"weights {size(needs.weights)} + KV cache {size(cache)} ({config.max_batch_size} x "
-        f"{config.max_total_tokens} tokens) + logits and attention scores {size(needs.scratch)} = "
-        f"{size(total)}, and {config.num_cores} core(s) have {size(capacity)}; {_batch_limits(spec, config)}"
+        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({config.max_batch_size} x "
+        f"{config.max_total_tokens} tokens) + {needs.trunks} graphs {size(held.graphs)} + runtime and "
+        f"scratchpad {size(held.runtime)} = {size(sum(held))}, and {config.num_cores} core(s) have "
+        f"{size(capacity)}; {_batch_limits(spec, config)}"
     )
     if cores := roomier_cores(spec, config, target):
         sums += f"; on {cores} cores, {_batch_limits(spec, replace(config, num_cores=cores))}"
-    # The compiler may hold the scores in pieces, so they alone are no ground for a refusal.
-    if needs.weights + cache > capacity:
+    # The graphs and the scratchpad are estimates, and so no ground for a refusal.
+    if held.weights + held.cache + config.num_cores * MICROCODE > capacity:
         raise SetupError(f"The model does not fit in device memory: {sums}", advice())
-    if total > capacity:
-        return warn(f"{sums}; it is likely to fail when it is compiled or loaded", advice())
-    if not has_headroom(spec, config):
-        return warn(f"{sums}; that leaves little for the runtime, which this sum leaves out", advice())
-    return ok(sums)
+    if has_headroom(spec, config):
+        return ok(sums)
+    few = replace(config, few_graphs=True, prompt_buckets=None, decode_buckets=None)
+    fix = f"{advice()} With --few-graphs it fits as it is." if has_headroom(spec, few) else advice()
+    if sum(held) <= capacity:
+        return warn(f"{sums}; that leaves little room for an error in the graphs' figure", fix)
+    if config.engine == "native" and sum(held) - held.graphs <= capacity:
+        return warn(f"{sums}; it is likely to serve without some graphs, or to fail when it is loaded", fix)
+    return warn(f"{sums}; it is likely to fail when it is compiled or loaded", fix)
+
+
+def reference_shortfall(spec: ModelSpec, memory: Memory | None) -> str | None:
+    """Why the host cannot compute the reference, if it cannot. One that streams needs little."""
+    needed = _LOADING_MARGIN * parameter_count(spec) * DTYPE_BYTES["float32"]
+    if spec.streamed_architecture or memory is None or needed <= memory.available:
+        return None
+    return (
+        f"The reference for this {spec.model_type} model is transformers in float32, which needs about "
+        f"{size(needed)}, and {size(memory.available)} is available"
+    )
 
 
 def check_encoder_memory(spec: ModelSpec, config: ShardConfig, target: Target) -> Finding:

@@ -21,11 +21,11 @@ from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
 from launcher.settings.options import Options, origin_of
 from shard.artifact.cache import cache_root
-from shard.artifact.integrity import check_files, check_seal
+from shard.artifact.integrity import ANSWERS, COMPILED, check_files, check_seal
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
-from shard.config import BackendName, NeuronEngine, ShardConfig
+from shard.config import BackendName, NeuronEngine, NeuronRuntime, ShardConfig
 from shard.tasks import GENERATE
 from shard.types import SetupError
 
@@ -180,7 +180,7 @@ class Planner:
                     self._check_packages(choose_engine(self.options, None, Target()).engine)
             return
         if self.options.emulate:
-            self._check("packages", lambda: sdk.check_emulator(self._engine.engine))
+            self._check("packages", lambda: sdk.check_emulator(self._engine.engine, self._route))
             return
         if self._lacks_sdk_harmlessly:
             self.findings["packages"] = skip(
@@ -195,11 +195,16 @@ class Planner:
             self._check("driver", lambda: hardware.check_driver(self.host))
 
     def _check_packages(self, engine: NeuronEngine) -> None:
-        is_sound = self._check("packages", lambda: sdk.check_packages(sdk.installed_packages(), engine))
-        # Importing the SDK takes many seconds, and the compiler and the shard check the same names first.
+        installed, route = sdk.installed_packages(), self._route
+        is_sound = self._check("packages", lambda: sdk.check_packages(installed, engine, route))
         if is_sound and engine == "native" and self.purpose == "doctor":
-            config = ShardConfig("", backend="neuron", neuron_engine=engine)
-            self._check("entry points", lambda: sdk.check_entry_points(config))
+            # Importing the SDK takes many seconds, and the shard checks the same names first.
+            config = ShardConfig("", backend="neuron", neuron_engine=engine, neuron_runtime=route)
+            self._check("entry points", lambda: sdk.check_entry_points(config, bool(self.host.devices)))
+
+    @property
+    def _route(self) -> NeuronRuntime:
+        return self.options.asked("neuron_runtime") or "auto"
 
     def _check_artifact_files(self, checkpoint: Checkpoint, backend: BackendName) -> Finding:
         manifest = checkpoint.manifest
@@ -246,6 +251,7 @@ class Planner:
                 advice = partial(ways_to_fit, self.options, checkpoint, config, target)
                 self._check("device memory", lambda: memory.check_device_memory(spec, config, target, advice))
             compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
+            self._check_reference(checkpoint)
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
         ram = self.host.memory if is_here else target.memory
@@ -265,7 +271,27 @@ class Planner:
                 asked = origin_of(self.options, "num_cores")
                 self.findings["cores"] = warn(f"an encoder runs on 1 core, so {asked} has no effect")
             self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config))
+            self._check_reference(checkpoint)
         self._check("memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target))
+
+    def _check_reference(self, checkpoint: Checkpoint) -> None:
+        """Says so if no reference answers will stand between a wrong device and its users."""
+        assert self.config is not None
+        stored = checkpoint.manifest.files if checkpoint.manifest and self.purpose != "export" else ()
+        if not self.config.check_answers:
+            asked = origin_of(self.options, "check_answers")
+            effect = (
+                "none are stored" if self.purpose == "export" else "a device that computes wrongly will serve"
+            )
+            self.findings["reference answers"] = warn(f"they are off (from {asked}), so {effect}")
+        elif f"{COMPILED}/{ANSWERS}" in stored or (self.purpose == "doctor" and self._plans_elsewhere):
+            return
+        elif shortfall := memory.reference_shortfall(checkpoint.spec, self.host.memory):
+            self.config = replace(self.config, check_answers=False)
+            self.findings["reference answers"] = warn(
+                f"{shortfall}, so the graphs are not held to it",
+                "run `neuron-shard export` on a host with more memory, and serve the result.",
+            )
 
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
         if self._engine.refusal:

@@ -42,10 +42,19 @@ class Plan:
 
 def prepare(options: Options) -> Plan:
     """Raises SetupError for whatever can be known to fail, and does so before it fetches weights."""
+    return prepared(checked(options))
+
+
+def checked(options: Options) -> Planner:
     with phase("Checking the model and the host"):
         planner = Planner(options, "serve")
-        checkpoint, config = planner.require()
-    options = planner.options
+        planner.require()
+    return planner
+
+
+def prepared(planner: Planner) -> Plan:
+    options, checkpoint, config = planner.options, planner.checkpoint, planner.config
+    assert checkpoint and config
     put_sdk_on_path()
     folder = planner.servable_folder(checkpoint)
     tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)

@@ -11,17 +11,18 @@ from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.process.children import python_module, run_child
 from shard import __version__
 from shard.backends.neuron.runtime import put_sdk_on_path
-from shard.config import NeuronEngine, ShardConfig
+from shard.config import NeuronEngine, NeuronRuntime, ShardConfig
 from shard.system.neuron_packages import check_no_sdk, library_source, real_package, source_to_emulate
 from shard.types import SetupError
 
 PACKAGES = ("transformers-neuronx", "neuronx-cc", "libneuronxla", "torch-neuronx")
 
+COMPILER = "neuronx-cc"
 OLDEST = "2.21"  # the first that compiles without a device
 LAST_SUPPORTED = "2.25.0"  # AWS dropped transformers-neuronx after it
 
 # After AWS's own release manifest: the SDK, then PACKAGES in order.
-# A version of torch-neuronx begins with that of its torch.
+# A version of torch-neuronx begins with that of its torch, and a dash is a package that the release lacks.
 _TABLE = """
 2.15.0  0.8.268     2.11.0.34      0.5.538               1.13.1.1.12.0
 2.15.1  0.8.268     2.11.0.34      0.5.570               1.13.1.1.12.1
@@ -46,11 +47,19 @@ _TABLE = """
 2.25.0  0.13.1216   2.20.9961.0    2.2.8201.0            2.6.0.2.9.9357,2.7.0.2.9.9357
 2.26.0  0.13.1315   2.21.18209.0   2.2.12677.0           2.6.0.2.10.13553,2.7.0.2.10.13553,2.8.0.2.10.13553
 2.26.1  0.13.1315   2.21.33363.0   2.2.12677.0           2.6.0.2.10.16998,2.7.0.2.10.16998,2.8.0.2.10.16998
+2.27.0  -           2.22.12471.0   2.2.14584.0           2.7.0.2.11.19912,2.8.0.2.11.19912,2.9.0.2.11.19912
+2.28.0  -           2.23.6484.0    2.2.15515.0           2.7.0.2.12.22436,2.8.0.2.12.22436,2.9.0.2.12.22436
+2.29.0  -           2.24.5133.0    2.2.16408.0           2.9.0.2.13.24727
+2.29.1  -           2.24.8799.0    2.2.16408.0           2.9.0.2.13.26312
+2.30.0  -           2.25.3371.0    2.2.16974.0,3.0.2891.0  2.9.0.2.14.27725
+2.31.0  -           2.26.6360.0    2.2.17544.0,3.0.3854.0  2.9.0.2.15.32035
+2.32.0  -           2.27.5334.0    3.0.5356.0            -
 """
 COMPANIONS = ("torch", "transformers")
 _LIBRARY = "transformers-neuronx"
 _INDEX = "https://pip.repos.neuron.amazonaws.com"
-_NEWEST_PYTHON = (3, 11)
+# The Pythons that each set of packages is built for.
+_PYTHONS_OF_LAST_SUPPORTED, _PYTHONS_OF_CURRENT = ((3, 10), (3, 11)), ((3, 11), (3, 12), (3, 13))
 
 
 class Release(NamedTuple):
@@ -63,7 +72,10 @@ class Release(NamedTuple):
 
 
 RELEASES = tuple(
-    Release(sdk, {name: cell.split(",") for name, cell in zip(PACKAGES, cells, strict=True)})
+    Release(
+        sdk,
+        {name: cell.split(",") if cell != "-" else [] for name, cell in zip(PACKAGES, cells, strict=True)},
+    )
     for sdk, *cells in map(str.split, _TABLE.strip().splitlines())
 )
 
@@ -75,7 +87,8 @@ def numbers(version: str) -> tuple[int, ...]:
 
 
 def _needed(engine: NeuronEngine, *names: str) -> list[str]:
-    return [name for name in names if engine == "library" or name not in (_LIBRARY, "transformers")]
+    """Those that have a hand in building its graphs."""
+    return [name for name in names if engine == "library" or name in (COMPILER, "torch")]
 
 
 def installed_packages(emulate: bool = False, engine: NeuronEngine = "library") -> dict[str, str]:
@@ -98,7 +111,7 @@ def lacks_library(emulate: bool) -> bool:
     if emulate:
         return library_source() is None
     real = {name for name, version in installed_packages().items() if not _is_placeholder(version)}
-    return "torch-neuronx" in real and _LIBRARY not in real
+    return COMPILER in real and _LIBRARY not in real
 
 
 def _emulated_packages(engine: NeuronEngine) -> dict[str, str]:
@@ -112,27 +125,53 @@ def _emulated_packages(engine: NeuronEngine) -> dict[str, str]:
 
 
 def install_command(versions: Mapping[str, str] | None = None, engine: NeuronEngine = "library") -> str:
-    """For the given versions, or for the last SDK release that supports transformers-neuronx."""
+    """For the given versions, or else the last SDK release that supports transformers-neuronx."""
     if versions is None:
         last = next(release for release in RELEASES if release.sdk == LAST_SUPPORTED)
         versions = {name: choices[-1] for name, choices in last.versions.items()} | {"transformers": "4.47.1"}
-    pins = " ".join(f"'{name}=={version}'" for name, version in versions.items() if _needed(engine, name))
-    python = "with Python 3.10 or 3.11, " if sys.version_info[:2] > _NEWEST_PYTHON else ""
+        versions = {name: versions[name] for name in versions if engine == "library" or name in PACKAGES[1:]}
+    elif engine == "native":
+        versions = {name: version for name, version in versions.items() if name == COMPILER}
+    is_current = numbers(versions.get(COMPILER, "")) >= numbers(RELEASES[-1].versions[COMPILER][0])
+    pythons = _PYTHONS_OF_CURRENT if is_current else _PYTHONS_OF_LAST_SUPPORTED
+    named = " or ".join(f"{major}.{minor}" for major, minor in pythons)
+    python = "" if sys.version_info[:2] in pythons else f"with Python {named}, "
+    pins = " ".join(f"'{name}=={version}'" for name, version in versions.items())
     return f"{python}pip install --extra-index-url {_INDEX} {pins}"
 
 
-def check_emulator(engine: NeuronEngine = "library") -> Finding:
+def _fix_for(engine: NeuronEngine) -> str:
+    as_one_set = f"install SDK {LAST_SUPPORTED} as one set: {install_command(engine=engine)}"
+    if engine == "library":
+        return as_one_set
+    current = RELEASES[-1]
+    compiler = install_command({COMPILER: current.versions[COMPILER][0]}, engine)
+    return f"{as_one_set}. Or, without torch-neuronx and beside the runtime of SDK {current.sdk}: {compiler}"
+
+
+def check_emulator(engine: NeuronEngine = "library", route: NeuronRuntime = "auto") -> Finding:
+    if route == "libnrt":
+        raise SetupError(
+            "--neuron-runtime is libnrt, and the emulator stands in for torch-neuronx",
+            "leave it out with --emulate; the graphs are the same on both routes.",
+        )
     if engine == "library":
         return ok(f"emulated on the CPU, beneath the transformers-neuronx in {source_to_emulate()}")
     check_no_sdk()
     return ok("emulated on the CPU")
 
 
-def check_packages(installed: Mapping[str, str], engine: NeuronEngine = "library") -> Finding:
-    names, install = _needed(engine, *PACKAGES), install_command(engine=engine)
+def check_packages(
+    installed: Mapping[str, str], engine: NeuronEngine = "library", route: NeuronRuntime = "auto"
+) -> Finding:
+    """The native engine needs the compiler, and torch-neuronx only if that is its route to the runtime."""
+    has_torch_neuronx = not _is_placeholder(installed.get("torch-neuronx", ""))
+    through_torch = engine == "library" or route == "torch-neuronx" or (route == "auto" and has_torch_neuronx)
+    names = PACKAGES if engine == "library" else PACKAGES[1:] if through_torch else (COMPILER,)
+    install = install_command(engine=engine)
 
     def refuse(cause: str) -> SetupError:
-        return SetupError(cause, f"install SDK {LAST_SUPPORTED} as one set: {install}")
+        return SetupError(cause, _fix_for(engine))
 
     if hollow := [f"{n} {installed[n]}" for n in names if n in installed and _is_placeholder(installed[n])]:
         raise refuse(
@@ -151,8 +190,8 @@ def check_packages(installed: Mapping[str, str], engine: NeuronEngine = "library
         raise refuse(f"The Neuron packages are not from one SDK release: {listing}")
     if series and max(map(numbers, series)) < numbers(OLDEST):
         raise refuse(f"Neuron SDK {max(series)} is older than {OLDEST}, the first that we can compile with")
-    wanted, torch = installed["torch-neuronx"], installed.get("torch", "none")
-    if numbers(wanted)[:2] != numbers(torch)[:2]:
+    wanted, torch = installed.get("torch-neuronx", ""), installed.get("torch", "none")
+    if through_torch and numbers(wanted)[:2] != numbers(torch)[:2]:
         built_for = ".".join(wanted.split(".")[:2])
         raise refuse(f"torch-neuronx {wanted} is built for torch {built_for}, and torch {torch} is installed")
     if series is None or any(installed[n] not in _all_versions(n) for n in names):
@@ -160,16 +199,18 @@ def check_packages(installed: Mapping[str, str], engine: NeuronEngine = "library
     shared = [release.sdk for release in RELEASES if all(release in releases for releases in known)]
     if engine == "library" and max(map(numbers, series)) > numbers(LAST_SUPPORTED):
         return warn(f"AWS does not support transformers-neuronx in SDK {max(series)}", install)
-    return ok(f"Neuron SDK {' or '.join(shared)}" if shared else f"patch releases of SDK {max(series)}")
+    release = f"Neuron SDK {' or '.join(shared)}" if shared else f"patch releases of SDK {max(series)}"
+    return ok(release if through_torch else f"{release}, through libnrt")
 
 
-def check_entry_points(config: ShardConfig) -> Finding:
-    """Whether the SDK has each name that the native engine calls. Only importing it can tell."""
-    if not real_package("torch_neuronx"):
-        return skip("there is no torch_neuronx here to import")
+def check_entry_points(config: ShardConfig, has_device: bool) -> Finding:
+    """Whether the runtime has each name that the native engine calls. Only loading it can tell."""
+    through_torch = config.neuron_runtime != "libnrt" and real_package("torch_neuronx")
+    if not (through_torch or has_device):
+        return skip("there is no device here, and compiling needs no runtime")
     put_sdk_on_path()
     run_child("check of the SDK", python_module("shard.jobs.entry_points", config.to_json()))
-    return ok("the SDK has every function, operator and class that the native engine calls")
+    return ok("the runtime has everything that the native engine calls")
 
 
 def _is_placeholder(version: str) -> bool:
@@ -199,7 +240,7 @@ def _is_later(name: str, version: str) -> bool:
 
 def _home(name: str, version: str) -> str:
     if _is_later(name, version):
-        return f"from an SDK after {RELEASES[-1].sdk}, which has no transformers-neuronx"
+        return f"from an SDK after {RELEASES[-1].sdk}"
     sdks = [release.sdk for release in _releases_of(name, version)]
     if not sdks:
         return "from no SDK that we know"

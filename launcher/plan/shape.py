@@ -100,11 +100,12 @@ def _resolve_windows(
         "max_input_tokens": min(scoring.window_tokens, longest),
         "max_batch_size": scoring.batch_size,
         "dtype": "float32",
+        "few_graphs": False,
     }
     for name, default in defaults.items():
         for each in (name, "max_total_tokens") if name == "max_input_tokens" else (name,):
             chosen.offer(name, options.asked(each), origin_of(options, each))
-        if checkpoint.manifest and (bare.backend == "neuron" or name != "dtype"):
+        if checkpoint.manifest and (bare.backend == "neuron" or name in _LIMITS):
             chosen.offer(name, checkpoint.manifest.graphs.setting(name), f"the artifact's {MANIFEST}")
         chosen.offer(name, default, "the default")
     length, origin = chosen.values["max_input_tokens"], chosen.origins["max_input_tokens"]

@@ -19,6 +19,7 @@ from shard.types import SetupError
 _HEEDED = {
     *("task", "model_id", "revision", "token", "hub_cache", "lora_adapters"),
     *("backend", "neuron_engine", "emulate", "num_cores", "replicas", "dtype", "quantize"),
+    *("neuron_runtime", "check_answers", "few_graphs"),
     *("max_batch_size", "max_input_tokens", "max_total_tokens", "shard_uds_path", "device_timeout"),
     *("router", "hostname", "port", "api_key", "cors_allow_origin", "otlp_endpoint", "otlp_service_name"),
     *("max_concurrent_requests", "max_client_batch_size", "payload_limit"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.process.private_folder import MAKE_ROOM
 from shard.artifact.integrity import SEAL
 from shard.artifact.manifest import MANIFEST, Manifest
-from shard.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from shard.checkpoint.adapter import adapter_files
 from shard.config import ShardConfig
 from shard.replicas.held_files import HASHED_AT_ONCE, HeldFile, sha256_of, stamp
 from shard.system.files import some
@@ -103,10 +103,6 @@ def files_in(folder: str) -> list[Path]:
         listed = Manifest.read(root / MANIFEST).files
         return [root / name for name in (MANIFEST, *listed) if "/" not in name]
     return sorted(path for path in root.glob("[!.]*") if not path.is_dir())
-
-
-def adapter_files(folder: str) -> list[Path]:
-    return [Path(folder, name) for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if Path(folder, name).exists()]
 
 
 class Stamps:

@@ -13,9 +13,11 @@ from loguru import logger
 
 from launcher.process.children import ChildFailed
 from launcher.process.shard_process import ShardProcess
+from shard.backends.neuron.runtime import MEETING_POINT
 from shard.config import ShardConfig
 from shard.replicas.held_files import OVERWRITTEN_STATUS
 from shard.system.environment import tidy
+from shard.system.neuron_device import host_root
 from shard.system.processor import thread_count
 from shard.types import SetupError
 
@@ -106,6 +108,10 @@ def share_of(number: int, count: int, config: ShardConfig, environ: Mapping[str,
     share = {_THREADS: tidy(environ.get(_THREADS, "")) or str(threads)}
     if config.backend == "neuron":
         share |= _neuron_cores(number, count, config.num_cores, environ)
+        if environ.get(MEETING_POINT):  # each replica then chooses a port of its own, whenever it starts
+            share[MEETING_POINT] = ""
+            if not number:
+                logger.warning(f"{MEETING_POINT} is not used, since replicas must not meet at one port")
     return share
 
 
@@ -118,7 +124,10 @@ def _physical_cores() -> int:
 def _neuron_cores(number: int, count: int, cores: int, environ: Mapping[str, str]) -> dict[str, str]:
     # The checks at start-up have made sure that these are consecutive.
     visible = [int(core) for core in re.findall(r"[0-9]+", environ.get(_VISIBLE, ""))]
-    if not visible and tidy(environ.get(_COUNT, "")).strip("0"):
+    # In a container, cores keep the numbers that they have on its host.
+    devices = {path.name for path in host_root().glob("dev/neuron[0-9]*")}
+    counts_from_zero = devices == {f"neuron{at}" for at in range(len(devices))}
+    if not visible and (tidy(environ.get(_COUNT, "")).strip("0") or not counts_from_zero):
         return {_COUNT: str(cores)}  # a count leaves it to the runtime to find cores that nobody holds
     lowest = min(visible, default=0)
     if visible and lowest + count * cores - 1 > max(visible):

@@ -11,6 +11,8 @@ from shard.types import SetupError
 
 COMPILED = "compiled"
 SEAL = f"{COMPILED}/{MANIFEST}"  # a copy of the manifest, kept with the NEFFs that it describes
+COMPILE_SECONDS = "compile-seconds.json"  # beside real NEFFs, by graph
+ANSWERS = "answers.safetensors"  # beside an artifact's NEFFs: what its graphs should compute
 UNFINISHED = "EXPORT-UNFINISHED"  # in a folder for as long as an export is writing it
 
 # Loaders would pick these up if they were added later.

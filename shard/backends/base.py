@@ -40,6 +40,7 @@ class Capabilities:
     device: str
     prompt_logits: bool  # whether it gives the logits after every token of a prompt
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
+    copies: bool = True  # if it appends: whether it has `copy`, which prefix reuse needs too
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
     adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
 
@@ -102,7 +103,7 @@ class Spoiling(Protocol):
 
     @property
     def spoiled(self) -> Collection[int]:
-        """The slots that have met one since they were released or written from position 0."""
+        """The slots that have met one, until they are released or written again from before it."""
 
 
 class Backend(Protocol):

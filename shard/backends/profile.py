@@ -33,12 +33,13 @@ class GraphPlan:
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """Bytes, summed over all cores. The runtime and the compiled code take more."""
+    """Bytes, summed over all cores."""
 
     weights: int  # on the device
     slot: int  # the KV cache of one slot
     scratch: int = 0  # the logits and attention scores of the largest call
     host: int = 0  # of weights that the host holds at once while it loads them
+    trunks: int = 0  # a count: the graphs that hold all the layers, each with code of its own on the device
     compiling: int = 0  # of weights that the host holds while it builds the graphs
 
 

@@ -21,7 +21,7 @@ from shard.backends.base import BLOCK, Rows
 from shard.backends.costs import Costs
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
-from shard.backends.neuron.native.compiling import open_sdk, trace_graphs
+from shard.backends.neuron.native.compiling import trace_graphs
 from shard.backends.neuron.native.device import Device, as_fed
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.loading import capabilities_of
@@ -106,7 +106,6 @@ def load_simulated(
     config = replace(config, backend="neuron", neuron_engine="native", emulate=True)
     layout = checked_layout(ModelSpec.read(config.model_dir), config)
     model = layout.model
-    open_sdk(config)
     if logits is None:
         logits = torch.from_numpy(chat_like_logits(_STORED_ROWS, model.vocab_size))
     cores = SimulatedCores(layout, costs, logits)
@@ -118,7 +117,7 @@ def load_simulated(
     marks = np.random.default_rng(0).integers(256, size=model.vocab_size + model.hidden_size)
     embedding = torch.from_numpy(marks).to(TORCH_TYPES[layout.dtype]).unfold(0, model.hidden_size, 1)
     calls = Calls(layout, Device(fed, runs), as_fed(embedding), LISTED)
-    return NativeBackend(calls, replace(capabilities_of(layout), device="simulated"), head)
+    return NativeBackend(calls, replace(capabilities_of(layout, calls.device), device="simulated"), head)
 
 
 def chat_like_logits(rows: int, vocab_size: int) -> Rows:
@@ -133,4 +132,5 @@ def chat_like_logits(rows: int, vocab_size: int) -> Rows:
 
 
 if __name__ == "__main__":
-    main(ShardConfig.from_json(sys.argv[1]), partial(load_simulated, costs=Costs.from_json(sys.argv[2])))
+    config = replace(ShardConfig.from_json(sys.argv[1]), check_answers=False)  # its logits are made up
+    main(config, partial(load_simulated, costs=Costs.from_json(sys.argv[2])))

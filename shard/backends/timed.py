@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -95,4 +96,5 @@ def load_timed(config: ShardConfig, step_seconds: float) -> Backend:
 
 
 if __name__ == "__main__":
-    main(ShardConfig.from_json(sys.argv[1]), lambda config: load_timed(config, float(sys.argv[2])))
+    config = replace(ShardConfig.from_json(sys.argv[1]), check_answers=False)  # its logits are made up
+    main(config, lambda config: load_timed(config, float(sys.argv[2])))

@@ -1,6 +1,7 @@
 """A folder that holds only a LoRA or QLoRA adapter."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from shard.checkpoint.base_model import is_base, local_base
 from shard.checkpoint.headers import read_header
@@ -97,3 +98,7 @@ def _own_base(source: Source, named: str) -> Source:
             f"move {ADAPTER_CONFIG} out of the folder.",
         )
     return source
+
+
+def adapter_files(folder: str) -> list[Path]:
+    return [Path(folder, name) for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if Path(folder, name).exists()]

@@ -58,6 +58,11 @@ class ModelSpec:
         return None if self.is_sketch else self.outline
 
     @property
+    def streamed_architecture(self) -> Architecture | None:
+        """For the reference of `verify`. None where that is transformers, which holds the whole model."""
+        return None if self.outline.unimplemented or not self.task.generates else self.architecture
+
+    @property
     def max_positions(self) -> int | None:
         # The first Llama configs state no length, and transformers' default of 2,048 is no limit of theirs.
         is_unlimited = self.model_type == "llama" and not self.raw.get("max_position_embeddings")

@@ -1,6 +1,6 @@
 """The Neuron compiler and runtime on a CPU, beneath either engine's unmodified code.
 
-`scribe` records the graphs that an engine writes, `compiler` packs them into stand-in NEFFs, and
+`scribe` records the library's graphs and `hlo` reads ours. `compiler` packs them into stand-in NEFFs, and
 `runtime` runs those through `interpreter`. `sdk` puts these parts under the SDK's names.
 """
 

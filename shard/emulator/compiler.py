@@ -6,6 +6,8 @@ import zlib
 from loguru import logger
 
 from shard.emulator.graph import Module
+from shard.emulator.hardware import check_graph
+from shard.emulator.hlo import read_hlo
 
 _MARKER = b"neuron-shard emulated NEFF 1\n"
 _DIGEST_BYTES = 32
@@ -15,6 +17,13 @@ def compile_module(module_bytes: bytes, flags: str = "", **options: object) -> b
     digest = hashlib.sha256(module_bytes).digest()
     logger.info(f"Emulated compile of graph {digest.hex()[:20]}")
     return _MARKER + digest + zlib.compress(module_bytes)
+
+
+def compile_hlo(serialized: bytes) -> bytes:
+    """For the native engine, which writes XLA's own format."""
+    module = read_hlo(serialized)
+    check_graph(module)
+    return compile_module(module.SerializeToString())
 
 
 def read_neff(neff: bytes) -> Module:

@@ -1,13 +1,15 @@
 """Runs a graph on all cores in lock step, one instruction at a time, so that collectives need no threads."""
 
 import functools
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from shard.emulator.graph import GraphError, Instruction, Module, Shape, Value
-from shard.emulator.operations import ELEMENTWISE, OPERATIONS
+from shard.emulator.hardware import DIFFERENCES
+from shard.emulator.operations import ELEMENTWISE, OPERATIONS, Operation
 
 _COLLECTIVES = ("AllReduce", "AllGather")
 
@@ -16,6 +18,7 @@ class Program:
     def __init__(self, module: Module, cores: int) -> None:
         self._module = module
         self._cores = cores
+        self._operations = OPERATIONS if module.is_stock else ChainMap(DIFFERENCES, OPERATIONS)
         self._fixed: dict[int, list[Value]] = {}  # values that depend on no parameter, computed once
         self._schedule: list[int] = []
         self._last_reader: dict[int, int] = {}
@@ -24,7 +27,7 @@ class Program:
                 raise GraphError(f"the emulator has no operation {step.opcode}")
             if step.opcode in OPERATIONS and all(operand in self._fixed for operand in step.operands):
                 operands = [self._fixed[operand][:1] for operand in step.operands]
-                self._fixed[index] = _evaluate(step, operands, 1) * cores
+                self._fixed[index] = _evaluate(self._operations, step, operands, 1) * cores
             else:
                 self._schedule.append(index)
                 self._last_reader.update(dict.fromkeys(step.operands, index))
@@ -40,7 +43,8 @@ class Program:
                 shards = parameters[step.attributes["parameter_number"]]
                 values[index] = [shard.view(step.shape.dimensions) for shard in shards]
             else:
-                values[index] = _evaluate(step, [values[operand] for operand in step.operands], self._cores)
+                operands = [values[operand] for operand in step.operands]
+                values[index] = _evaluate(self._operations, step, operands, self._cores)
             for operand in step.operands:
                 if self._last_reader.get(operand) == index:
                     values.pop(operand, None)
@@ -48,12 +52,14 @@ class Program:
         return [list(output) for output in zip(*per_core, strict=True)]
 
 
-def _evaluate(step: Instruction, operands: list[list[Value]], cores: int) -> list[Value]:
+def _evaluate(
+    operations: Mapping[str, Operation], step: Instruction, operands: list[list[Value]], cores: int
+) -> list[Value]:
     results: Sequence[Value]
     if step.opcode in _COLLECTIVES:
         results = _collective(step, [shard for shard in operands[0] if isinstance(shard, Tensor)])
     else:
-        operation = OPERATIONS[step.opcode]
+        operation = operations[step.opcode]
         results = [operation(step, *[operand[core] for operand in operands]) for core in range(cores)]
     return [_as_declared(step, result) for result in results]
 

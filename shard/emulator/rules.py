@@ -1,13 +1,12 @@
-"""What XLA and the SDK's builder demand of one instruction. torch would cast and broadcast without a word.
+"""What XLA and the SDK's builder demand of a graph. torch would cast and broadcast without a word.
 
-These checks run as a graph is written, so a traceback shows the line at fault. The interpreter checks
-the sizes of each result.
+The interpreter checks the sizes of each result.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
-from shard.emulator.graph import GraphError, Instruction, PrimitiveType, Shape
+from shard.emulator.graph import GraphError, Instruction, Module, PrimitiveType, ProgramShape, Shape
 
 _OF_FLOATS = ("Cos", "Exp", "Log", "Logistic", "Rsqrt", "Sin", "Sqrt", "Tanh")
 _OF_BITS = ("And", "Not", "Or")
@@ -29,6 +28,34 @@ def check_instruction(step: Instruction, operands: Sequence[Shape]) -> None:
     for rule in _RULES.get(step.opcode, ()):
         if fault := rule(step, operands):
             raise GraphError(f"{step.opcode}({', '.join(map(str, operands))}) -> {step.shape}: {fault}")
+
+
+def check_parameter_order(instructions: Sequence[Instruction]) -> None:
+    numbers = [step.attributes["parameter_number"] for step in instructions if step.opcode == "Parameter"]
+    for expected, number in enumerate(numbers):
+        if number != expected:
+            raise GraphError(f"parameter {number} is declared where parameter {expected} is due")
+
+
+def check_aliases(aliases: Sequence[tuple[int, int]], signature: ProgramShape) -> None:
+    for output, parameter in aliases:
+        written, read = signature.outputs[output], signature.parameters[parameter]
+        if written != read:
+            raise GraphError(f"an output of {written} cannot alias a parameter of {read}")
+    if any(len(set(side)) < len(aliases) for side in zip(*aliases, strict=True)):
+        raise GraphError(f"an output or a parameter has two aliases in {aliases}")
+
+
+def combiner_name(body: Module, scalar: Shape) -> str:
+    """Every `to_apply` that an engine writes is one operation on two parameters, or takes the second."""
+    root = body.instructions[body.root]
+    if body.host_program_shape != ([scalar, scalar], scalar):
+        raise GraphError(f"the combiner {body.name} must make one {scalar} from two")
+    if root.attributes == {"parameter_number": 1}:
+        return "Assign"
+    if len(body.instructions) != 3 or sorted(root.operands) != [0, 1]:
+        raise GraphError(f"the emulator has no combiner like {body.name}")
+    return root.opcode
 
 
 def _unless(holds: bool, fault: str) -> str | None:

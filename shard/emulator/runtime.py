@@ -5,18 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shard.emulator import memory
 from shard.emulator.compiler import read_neff
 from shard.emulator.graph import GraphError, Module, Shape
+from shard.emulator.hardware import check_feeds, size_of
 from shard.emulator.interpreter import Program
+from shard.system.neuron_device import GRAPH_SHARE
 
 
 class DeviceTensor:
     """One buffer on each core. It has the shape of a single one of them."""
 
-    def __init__(self, shards: list[Tensor]) -> None:
-        self.shards = shards
+    def __init__(self, shards: list[Tensor], whole: "DeviceTensor | None" = None) -> None:
+        """A slice keeps the memory of the `whole`, and takes none of its own."""
+        self.shards, self._whole = shards, whole
         self.shape = shards[0].shape
         self.dtype = shards[0].dtype
+        if whole is None:
+            memory.claim(self, len(shards), shards[0].nbytes)
 
 
 class ParallelTensorSet:
@@ -45,6 +51,8 @@ class ParallelModel:
 
     def load(self) -> None:
         self.module = read_neff(self._neff)
+        read = sum(map(size_of, self.module.host_program_shape.parameters))
+        memory.claim(self, self.cores, int(GRAPH_SHARE * read))
         self.program = Program(self.module, self.cores)
 
 
@@ -65,13 +73,15 @@ class ParallelExecutor:
 
     def execute(self, inputs: Sequence[Tensor], return_ranks: int) -> list[list[Tensor]]:
         # The library leaves out trailing inputs that a stock graph does not read.
-        if len(inputs) != len(self._fed) and not self._graph[0].module.is_stock:
-            raise GraphError(f"an executor of {len(self._fed)} inputs was given {len(inputs)}")
+        if not self._graph[0].module.is_stock:
+            if len(inputs) != len(self._fed):
+                raise GraphError(f"an executor of {len(self._fed)} inputs was given {len(inputs)}")
+            check_feeds(inputs)
         for buffer, tensor in zip(self._fed, inputs, strict=False):
             write(buffer, [tensor] * len(buffer.shards))
         run(*self._graph)
         cores = slice(None if return_ranks < 0 else return_ranks)
-        return [download(buffer)[cores] for buffer in self._returned] if return_ranks else []
+        return [download(buffer)[cores] for buffer in self._returned]
 
 
 def upload(tensors: Sequence[Tensor]) -> DeviceTensor:
@@ -96,7 +106,7 @@ def view(tensor: DeviceTensor, axis: int, start: int, end: int, step: int) -> De
             f"a slice of a buffer is a run of its rows, not {start}:{end}:{step} "
             f"along axis {axis} of {tuple(tensor.shape)}"
         )
-    return DeviceTensor([shard[start:end] for shard in tensor.shards])
+    return DeviceTensor([shard[start:end] for shard in tensor.shards], tensor)
 
 
 def run(model: ParallelModel, inputs: ParallelTensorSet, outputs: ParallelTensorSet) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shard.emulator.graph import GraphError, Instruction, Module, PrimitiveType, Shape
-from shard.emulator.rules import check_instruction
+from shard.emulator.rules import check_aliases, check_instruction, check_parameter_order, combiner_name
 
 # The graphs being written, innermost last. A reducer's body uses dtypes from the graph around it,
 # so a shape cannot belong to one scribe.
@@ -50,8 +50,6 @@ class HloShape:
         source = None if parameter.index is None else self.scribe.instructions[parameter.index]
         if source is None or source.opcode != "Parameter":
             raise GraphError("an output can alias only a parameter")
-        if self.shape_proto != source.shape:
-            raise GraphError(f"an output of {self.shape_proto} cannot alias a parameter of {source.shape}")
         self.scribe.aliased.append((self.index, source.attributes["parameter_number"]))
 
     def _record(self, opcode: str, *operands: "HloShape", **attributes: Any) -> "HloShape":
@@ -63,7 +61,8 @@ class HloShape:
         if not isinstance(attributes.get("backend_config", b""), bytes):
             raise GraphError("protobuf takes backend_config as bytes")
         if "to_apply" in attributes:
-            attributes["to_apply"] = _combiner_name(attributes["to_apply"], self.dtype.shape_proto)
+            body = HloScribe()(attributes["to_apply"]).module_proto
+            attributes["to_apply"] = combiner_name(body, self.dtype.shape_proto)
         if "literal" in attributes:
             attributes["literal"] = _literal_bytes(attributes["literal"])
         step = Instruction(opcode, self.shape_proto, indices, _plain(attributes))
@@ -92,10 +91,12 @@ class HloScribe:
             _open.pop()
         if root is None:
             raise GraphError(f"{write.__name__} returns a type, not a value")
-        _check_parameter_order(self.instructions)
+        check_parameter_order(self.instructions)
         aliases = _number_aliases(self.aliased, self.instructions[root], root)
         is_stock = write.__module__.partition(".")[0] == "transformers_neuronx"
-        return Traced(Module(write.__name__, self.instructions, root, None if is_stock else aliases))
+        module = Module(write.__name__, self.instructions, root, None if is_stock else aliases)
+        check_aliases(aliases, module.host_program_shape)
+        return Traced(module)
 
     def __getattr__(self, dtype: str) -> HloShape:
         if dtype.upper() not in PrimitiveType.__members__:
@@ -106,13 +107,6 @@ class HloScribe:
         return HloShape(Shape(PrimitiveType.TUPLE.value, (), (*(member.shape_proto for member in members),)))
 
 
-def _check_parameter_order(instructions: list[Instruction]) -> None:
-    numbers = [step.attributes["parameter_number"] for step in instructions if step.opcode == "Parameter"]
-    for expected, number in enumerate(numbers):
-        if number != expected:
-            raise GraphError(f"parameter {number} is declared where parameter {expected} is due")
-
-
 def _number_aliases(aliased: list[_Alias], root: Instruction, root_index: int) -> tuple[tuple[int, int], ...]:
     outputs = root.operands if root.opcode == "Tuple" else (root_index,)
     aliases = []
@@ -120,8 +114,6 @@ def _number_aliases(aliased: list[_Alias], root: Instruction, root_index: int) -
         if index not in outputs:
             raise GraphError(f"the value that aliases parameter {parameter} is not an output")
         aliases.append((outputs.index(index), parameter))
-    if any(len(set(side)) < len(aliases) for side in zip(*aliases, strict=True)):
-        raise GraphError(f"an output or a parameter has two aliases in {aliases}")
     return tuple(aliases)
 
 
@@ -143,16 +135,3 @@ def _plain(value: Any) -> Any:
 def _literal_bytes(literal: dict[str, Any]) -> str:
     (data,) = (value for key, value in literal.items() if key != "shape")
     return base64.b64encode(data if isinstance(data, bytes) else np.asarray(data).tobytes()).decode()
-
-
-def _combiner_name(write: Callable[[HloScribe], HloShape], scalar: Shape) -> str:
-    """Every `to_apply` that the library writes is one operation on two parameters, or takes the second."""
-    module = HloScribe()(write).module_proto
-    root = module.instructions[module.root]
-    if module.host_program_shape != ([scalar, scalar], scalar):
-        raise GraphError(f"the combiner {write.__name__} must make one {scalar} from two")
-    if root.attributes == {"parameter_number": 1}:
-        return "Assign"
-    if len(module.instructions) != 3 or sorted(root.operands) != [0, 1]:
-        raise GraphError(f"the emulator has no combiner like {write.__name__}")
-    return root.opcode

@@ -27,7 +27,10 @@ class Features(NamedTuple):
                     f"--speculate is {asked.drafts}, and this engine verifies at most "
                     f"{capabilities.max_drafts} drafts a step"
                 )
-            return asked._replace(drafts=min(asked.drafts, capabilities.max_drafts))
+            if asked.prefix_caching and not capabilities.copies:
+                logger.warning("Serving without --prefix-caching: this engine cannot copy between slots")
+            reuses = asked.prefix_caching and capabilities.copies
+            return cls(reuses, asked.chunk_tokens, min(asked.drafts, capabilities.max_drafts))
         flags = ("--prefix-caching", "--prefill-chunk-tokens", "--speculate")
         if refused := [flag for flag, value in zip(flags, asked, strict=True) if value]:
             other = "The native Neuron engine" if config.backend == "neuron" else "The batched CPU decoder"

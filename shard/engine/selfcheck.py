@@ -1,6 +1,6 @@
 """The check that stands between a loaded model and a healthy endpoint that writes nonsense.
 
-It has no reference model. It computes the same logits in several ways, and all must agree.
+It needs no reference. It computes the same logits in several ways, and all must agree.
 """
 
 from collections.abc import Sequence

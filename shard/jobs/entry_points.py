@@ -1,12 +1,12 @@
 """`python -m shard.jobs.entry_points CONFIG_JSON`: fail if the SDK lacks what the native engine calls."""
 
-from shard.backends.neuron.native.compiling import open_sdk
+from shard.backends.neuron.native.sdk.opening import find_runtime
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
 
 
 def entry_points(config_json: str) -> None:
-    open_sdk(ShardConfig.from_json(config_json))
+    find_runtime(ShardConfig.from_json(config_json))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Feeds known texts to a back end's slots, and records which graphs gave which logits."""
 
-import math
 import random
+import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import timeit
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from shard.backends.whole_prompts import scored_rows
 from shard.text import Vocabulary
 from shard.verify.reference import Place, Text
 
+ADAPTED_TOKENS = 12  # of the first text, which each adapter is given
+_STEPS_TIMED = 9
 _SHORT_PROMPT = 12  # tokens
 _ROWS_KEPT = 4  # of one slot in one call, which bounds the memory
 _PARTS = (
@@ -49,11 +53,15 @@ class Journal:
 
     @contextmanager
     def timing(self, graph: str) -> Iterator[None]:
-        self._graphs.append(graph)
+        self.suspect(graph)
         self.running, started = graph, time.perf_counter()
         yield
         self.seconds.setdefault(graph, []).append(time.perf_counter() - started)
         self.running = None
+
+    def suspect(self, graph: str) -> None:
+        """It has a hand in the next observation."""
+        self._graphs.append(graph)
 
     def note(self, action: str) -> Observation:
         self.observations.append(Observation(action, list(dict.fromkeys(self._graphs))))
@@ -64,12 +72,12 @@ class Journal:
 class Probe(Journal):
     """Slot 0 takes the long text, whose prefixes reach every bucket. The others each have a short one."""
 
-    def __init__(self, backend: ForwardBackend, vocabulary: Vocabulary) -> None:
+    def __init__(self, backend: ForwardBackend, texts: list[Text], columns: np.ndarray | None = None) -> None:
+        """Only the `columns` of each row are kept."""
         super().__init__()
         self.backend, self.capabilities = backend, backend.capabilities
         self.slots = range(self.capabilities.slots)
-        size, length = self.capabilities.vocab_size, self.capabilities.slot_length
-        self.texts = [make_text(vocabulary, size, slot, length) for slot in self.slots]
+        self.texts, self._columns = texts, slice(None) if columns is None else columns
         self.lengths = [0] * len(self.slots)
         self.adapters = [0] * len(self.slots)
 
@@ -84,35 +92,29 @@ class Probe(Journal):
         return [
             Span(slot, start, self.texts[slot][start : start + count])
             for slot, start in starts
-            if start + count <= self.capabilities.slot_length
+            if start + count <= min(len(self.texts[slot]), self.capabilities.slot_length)
         ]
 
-    def observe(
-        self, action: str, spans: Sequence[Span], call: Callable[[], Logits], wanted: int = 1
-    ) -> None:
-        """`call` writes the spans, and returns the logits after the last `wanted` tokens of each."""
-        if not spans:
-            return
-        given, rows = call(), []
+    def observe(self, action: str, spans: Sequence[Span], given: Logits, wanted: int = 1) -> None:
+        """The spans have been written, and `given` has the logits after the last `wanted` tokens of each."""
+        rows = []
         for index, (slot, start, tokens) in enumerate(spans):
             end = self.lengths[slot] = start + len(tokens)
             for row in np.unique(np.linspace(0, wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
                 place = Place(self.texts[slot], end - wanted + row, self.adapters[slot])
-                rows.append((slot, place, np.array(given[index * wanted + row])))
+                rows.append((slot, place, np.array(given[index * wanted + row][self._columns])))
         self.note(action).rows = rows
 
     def prefill(self, slot: int, count: int) -> None:
         self.lengths[slot] = 0
         spans = self.spans([slot], count)
-        self.observe(
-            f"a prompt of {count} tokens", spans, lambda: self.backend.forward([ForwardSpan(*spans[0])])
-        )
+        self.observe(f"a prompt of {count} tokens", spans, self.backend.forward([ForwardSpan(*spans[0])]))
 
     def decode(self, slots: Iterable[int]) -> None:
         if spans := self.spans(slots, 1):
             action = f"a step of {len(spans)} slots up to position {max(span.start for span in spans)}"
             steps = [ForwardSpan(*span, is_step=True) for span in spans]
-            self.observe(action, spans, lambda: self.backend.forward(steps))
+            self.observe(action, spans, self.backend.forward(steps))
 
     def fill_every_slot(self) -> None:
         """Prompts of uneven lengths, and then two steps, the second of which reads what the first wrote."""
@@ -122,12 +124,20 @@ class Probe(Journal):
         self.decode(self.slots)
         self.decode(reversed(self.slots))
 
+    def time_steps(self) -> float:
+        """The median seconds of a step of every slot, as the engine would wait for it. It ends the tour."""
+        self.backend.forward([ForwardSpan(slot, 0, self.texts[slot][:1]) for slot in self.slots])
+        steps = [ForwardSpan(slot, 1, self.texts[slot][1:2], is_step=True) for slot in self.slots]
+        return statistics.median(
+            timeit.repeat(lambda: self.backend.forward(steps), number=1, repeat=_STEPS_TIMED)
+        )
+
     def score(self) -> None:
         """The logits after every token of a prompt, as prompt logprobs need them."""
         self.lengths[0] = 0
         spans = self.spans([0], count := min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens))
         action = f"the logits of all {count} tokens of a prompt"
-        self.observe(action, spans, lambda: list(scored_rows(self.backend, ForwardSpan(*spans[0]))), count)
+        self.observe(action, spans, list(scored_rows(self.backend, ForwardSpan(*spans[0]))), count)
 
 
 def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int) -> Text:
@@ -141,14 +151,4 @@ def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int)
     for count in range(length // _LEAST_WORDS + 1):
         subject = chance.choice(subjects) if count else subjects[number % len(subjects)]
         text += " ".join([subject, *map(chance.choice, others)]) + chance.choice(_ENDINGS)
-    return tuple(token % vocab_size for token in vocabulary.encode(text)[:length])
-
-
-def relative_error(given: Rows, expected: Rows) -> float:
-    """By the spread of the differences, since a shift of a whole row changes no probability."""
-    return share_of_spread(float(np.std(given - expected, dtype=float)), expected)
-
-
-def share_of_spread(gap: float, logits: Rows) -> float:
-    share = gap / max(float(np.std(logits, dtype=float)), 1e-6)
-    return share if math.isfinite(share) else math.inf
+    return tuple(token % vocab_size for token in islice(cycle(vocabulary.encode(text) or [0]), length))

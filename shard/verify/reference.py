@@ -26,7 +26,6 @@ from shard.model.blocks.experts import Experts
 from shard.model.forward import forward, logits
 from shard.model.ops import Activation
 from shard.model.weights import Norm, Projection, Weight
-from shard.verify.report import streamed_architecture
 
 _ROWS_AT_ONCE = 128
 _QUERIES_AT_ONCE = 128  # bounds the attention scores
@@ -53,24 +52,26 @@ class Place(NamedTuple):
 def expected_logits(config: ShardConfig, places: Sequence[Place]) -> Iterator[Rows]:
     """A row for each place, in order."""
     spec, folder = ModelSpec.read(config.model_dir), Path(config.model_dir)
-    model = streamed_architecture(spec)
+    model = spec.streamed_architecture
     if model is None:
         yield from _from_transformers(config, spec, places)
         return
-    adapters = open_adapters(config.lora_adapters, model)
-    states = {}
-    for number in {place.adapter for place in places}:
-        decoder = StreamedDecoder(model, folder, read_factors(adapters[number - 1]) if number else ())
-        needed = _needed(place for place in places if place.adapter == number)
-        states[number] = dict(zip(needed, decoder.final_states(list(needed.values())), strict=True))
-    wanted = torch.stack([states[adapter][text][position] for text, position, adapter in places])
+    if not places:
+        return
+    is_adapted = any(place.adapter for place in places)
+    adapters = open_adapters(config.lora_adapters, model) if is_adapted else ()
+    decoder, needed = StreamedDecoder(model, folder, list(map(read_factors, adapters))), _needed(places)
+    given = decoder.final_states(list(needed.values()), [adapter for _, adapter in needed])
+    states = dict(zip(needed, given, strict=True))
+    wanted = torch.stack([states[text, adapter][position] for text, position, adapter in places])
     for some in wanted.split(_ROWS_AT_ONCE):
         yield from decoder.logits(some).numpy()  # no adapter changes the head
 
 
-def _needed(places: Iterable[Place]) -> dict[Text, Text]:
-    """Each text, and as much of it as the places reach."""
-    return {text: text[: position + 1] for text, position, _ in sorted(places, key=attrgetter("position"))}
+def _needed(places: Iterable[Place]) -> dict[tuple[Text, int], Text]:
+    """Each text with its adapter, and as much of it as the places reach."""
+    ordered = sorted(places, key=attrgetter("position"))
+    return {(text, adapter): text[: position + 1] for text, position, adapter in ordered}
 
 
 def _from_transformers(config: ShardConfig, spec: ModelSpec, places: Sequence[Place]) -> list[Rows]:
@@ -78,7 +79,7 @@ def _from_transformers(config: ShardConfig, spec: ModelSpec, places: Sequence[Pl
     length = config.max_total_tokens
     plain = replace(config, backend="cpu", dtype="float32", max_batch_size=1, max_input_tokens=length)
     backend, wanted, rows = forwarding(load_cpu(plain, spec)), set(places), {}
-    for text, start in _needed(places).items():
+    for (text, _), start in _needed(places).items():
         for position, row in enumerate(scored_rows(backend, ForwardSpan(0, 0, start))):
             if Place(text, position) in wanted:
                 rows[Place(text, position)] = row.copy()
@@ -99,7 +100,12 @@ class _InPieces(Block):
         return self.whole.own_weights()
 
     def apply(self, ops: Any, x: Any) -> Any:
-        return torch.cat([self.whole.apply(ops, part) for part in x.split(_TOKENS_AT_ONCE)])
+        owners, parts = ops.owners, []
+        for at in range(0, len(x), _TOKENS_AT_ONCE):
+            ops.owners = owners[at : at + _TOKENS_AT_ONCE]
+            parts.append(self.whole.apply(ops, x[at : at + _TOKENS_AT_ONCE]))
+        ops.owners = owners
+        return torch.cat(parts)
 
 
 class StreamedDecoder:
@@ -109,19 +115,23 @@ class StreamedDecoder:
     """
 
     def __init__(
-        self, model: Architecture, folder: Path, adapter: Sequence[Mapping[str, Factors]] = ()
+        self, model: Architecture, folder: Path, adapters: Sequence[Sequence[Mapping[str, Factors]]] = ()
     ) -> None:
-        """`adapter` has a LoRA adapter's factors for each layer."""
-        self._model, self._weights, self._adapter = model, Weights(folder, model), adapter
+        """Each of the LoRA `adapters` has its factors for each layer."""
+        self._model, self._weights, self._adapters = model, Weights(folder, model), adapters
+        self.owners = torch.zeros(0)  # the adapter of each token under way, as in a ForwardSpan
         self._layer: int | None = None
         self._expert = ""  # what the roles end in
         self._lengths: list[int] = []  # of the texts under way
 
-    def final_states(self, texts: Sequence[Text]) -> list[Tensor]:
+    def final_states(self, texts: Sequence[Text], adapters: Sequence[int] = ()) -> list[Tensor]:
         """For each text, [tokens, hidden size]. All pass a layer together, so the weights are read once."""
         model, tokens = self._model, [token for text in texts for token in text]
         layers = tuple(Layer(mixer, rest and _InPieces.of(rest)) for mixer, rest in model.layers)
         self._lengths = list(map(len, texts))
+        self.owners = torch.tensor(adapters or [0] * len(texts)).repeat_interleave(
+            torch.tensor(self._lengths)
+        )
         x = self._weights.read(None, "embedding")[tokens].float() * model.embedding.scale
         return list(forward(replace(model, layers=layers), self, x).split(self._lengths))
 
@@ -195,6 +205,7 @@ class StreamedDecoder:
     def _product(self, x: Tensor, role: str, is_biased: bool) -> Tensor:
         blocks = self._weights.read(self._layer, role).split(_OUTPUTS_AT_ONCE)
         product = torch.cat([x @ block.float().T for block in blocks], dim=1)
-        if self._adapter and self._layer is not None and (factors := self._adapter[self._layer].get(role)):
-            product += x @ factors.a.T @ factors.b.T
+        for number, layers in enumerate(self._adapters if self._layer is not None else (), 1):
+            if factors := layers[self._layer or 0].get(role):
+                product[self.owners == number] += x[self.owners == number] @ factors.a.T @ factors.b.T
         return product + self._weights.read(self._layer, f"{role}_bias").float() if is_biased else product

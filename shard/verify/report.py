@@ -6,7 +6,6 @@ from pydantic import BaseModel
 
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.model.architecture import Architecture
 from shard.model.blocks.experts import Experts
 
 Verdict = Literal["match", "incomplete", "mismatch", "failure"]
@@ -17,10 +16,12 @@ _INT8_ROUNDING = 0.05  # on top of the type's
 
 class GraphResult(BaseModel):
     name: str
-    status: Literal["matches", "differs", "failed", "not run"]
-    calls: int
-    median_ms: float | None
-    error: float | None  # the largest of the calls that it took part in
+    status: Literal["matches", "differs", "failed", "not run", "absent"]
+    calls: int = 0
+    median_ms: float | None = None
+    error: float | None = None  # the largest of the calls that it took part in
+    memory_bytes: int | None = None  # that loading it took on a core, without its tensors
+    why: str | None = None  # it is absent
 
 
 class Difference(BaseModel):
@@ -39,12 +40,15 @@ class Failure(BaseModel):
 
 class Report(BaseModel):
     verdict: Verdict
-    reference: str
-    tolerance: float
-    rows_compared: int
-    first_difference: Difference | None
-    failure: Failure | None
-    graphs: list[GraphResult]
+    reference: str | None = None
+    tolerance: float | None = None
+    rows_compared: int = 0
+    first_difference: Difference | None = None
+    failure: Failure | None = None
+    graphs: list[GraphResult] = []
+    route: str | None = None  # to the runtime
+    memory_bytes: int | None = None  # on the fullest core
+    step_ms: float | None = None
 
     @property
     def exit_status(self) -> int:
@@ -58,8 +62,3 @@ def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
         # Rounding can make a router choose another expert, which replaces one layer's share of the result.
         return rounding + spec.outline.num_layers**-0.5
     return rounding
-
-
-def streamed_architecture(spec: ModelSpec) -> Architecture | None:
-    """None where the reference is transformers, which holds the whole model in memory."""
-    return None if spec.is_sketch or spec.outline.unimplemented or not spec.task.generates else spec.outline

@@ -22,6 +22,8 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(
 _factory: Any = message_factory  # protobuf 3 and 4.22+ have different entry points
 _class_for = getattr(_factory, "GetMessageClass", None) or _factory.MessageFactory(POOL).GetPrototype
 
+HloModule: Message = _class_for(POOL.FindMessageTypeByName("hlo.Module"))
+
 
 class Schema:
     """`Schema("v3")["Batch"]` is that version's Batch class. The version None is our own service."""

@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from launcher.front.answers.spans import Passage, Search, best_answers
-from shard import emulator
 from shard.backends.load import load_encoder
 from shard.backends.neuron import compile_workers
 from shard.backends.neuron.native.compiling import compile_graphs, trace_graphs
@@ -101,7 +100,6 @@ def load(folder, backend, scratch, **fields):
 
 
 def traced(config):
-    emulator.activate(library=False)
     return trace_graphs(checked_layout(ModelSpec.of(config), config))
 
 

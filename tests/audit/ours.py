@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shard import emulator
 from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.compiling import trace_graphs
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.shortlists import Ask
+from shard.emulator.hlo import read_hlo
 from shard.sampling.penalties import Penalties
+from shard.verify.comparison import verify
 from tests.backends.adapter_contract import AdapterDriver, run_mixed_batch
 from tests.backends.contract import Driver
 from tests.support import native
@@ -18,19 +19,18 @@ from tests.support.models import FEATURED, featured_model
 
 def trace_decoder(folder, **settings):
     """Every graph that these settings give."""
-    emulator.activate(library=False)
     config, spec = native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})
-    return [traced.module for traced in trace_graphs(checked_layout(spec, config)).values()]
+    return [read_hlo(traced.module) for traced in trace_graphs(checked_layout(spec, config)).values()]
 
 
 def run_decoder(folder, **settings):
-    """Load the model on the emulator, and run each kind of its graphs on real tokens."""
+    """Load the model on the emulator, and run each of its graphs on real tokens."""
     backend = native.load(folder, **{**native.FEWEST_GRAPHS, **settings})
-    backend.calls.run_each_graph(only_smallest=False)
+    verify(native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})[0], backend)
     native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
     penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
     backend.step([ForwardSpan(2, 0, [4, 300, 9], 3, True)], [Ask(1.4, penalties)]).fetch([2, 0])
-    backend.calls.clear(1)
+    backend.calls.clear(1, 9)
     return backend
 
 
@@ -54,6 +54,7 @@ def family(name, **settings):
 SUBJECTS = {
     **{name: family(name) for name in FEATURED},
     "one core": family("llama", num_cores=1),
+    "every size": family("llama", **{name: native.SHAPE[name] for name in native.FEWEST_GRAPHS}),
     "bfloat16": family("gemma2", dtype="bfloat16"),
     "adapters": Subject(
         lambda: featured_model("llama"), {"num_cores": 2, "max_loras": 3, "max_lora_rank": 8}, run=run_adapted

@@ -1,14 +1,14 @@
 """Whatever we ask of the compiler and the runtime, the library asks too, or a list here gives the reason."""
 
-import sys
+import re
 
 import pytest
 
-from shard.backends.neuron.native import sdk
+from shard.backends.neuron.native.sdk.neuronx_cc import _flags
 from shard.emulator.scribe import HloScribe
 from tests.audit import stock
 from tests.audit.ours import SUBJECTS
-from tests.audit.sdk_calls import compiler_calls, watching_the_runtime
+from tests.audit.sdk_calls import watching_the_runtime
 from tests.audit.vocabulary import vocabulary
 
 pytestmark = pytest.mark.slow
@@ -76,11 +76,13 @@ def test_we_call_the_runtime_as_the_library_does():
     assert not unused
 
 
-def test_we_call_the_compiler_as_the_library_does():
-    subject = SUBJECTS["llama"]
-    module, *_ = subject.trace(subject.model(), **subject.settings)
-    calls = compiler_calls(sys.modules["libneuronxla"], module, lambda: sdk.compile_module(module))
-    assert calls == stock.recorded("compiler")
+def test_we_give_the_compiler_the_librarys_flags_but_for_two(monkeypatch):
+    """We drop a repetition of 1, which is not documented, and add what SDK 2.27 made the default."""
+    for own, call in stock.recorded("compiler").items():
+        monkeypatch.setenv("NEURON_CC_FLAGS", own)
+        theirs, target = re.search(r"1='(.*?)'.*platform_target='(\w+)'", call).groups()
+        ours = {*_flags(), "--execute-repetition=1"} - {"--enable-mixed-precision-accumulation"}
+        assert ours == {*theirs.split(), f"--target={target}"}
 
 
 @pytest.mark.parametrize("topic", stock.TOPICS)

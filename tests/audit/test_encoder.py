@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.front.answers.spans import Passage
+from shard.emulator.hlo import read_hlo
 from tests.answering import models
 from tests.answering.questions import CAFE
 from tests.audit import test_xla
@@ -27,15 +28,20 @@ ENCODERS = [
 
 
 def trace_encoder(folder, **settings):
-    return [traced.module for traced in models.traced(models.settings(folder, "neuron", **settings)).values()]
+    return [
+        read_hlo(traced.module)
+        for traced in models.traced(models.settings(folder, "neuron", **settings)).values()
+    ]
 
 
 def run_encoder(folder, **settings):
-    """Three windows of different lengths, which leave one row to spare."""
+    """One window, and three of different lengths, which leave one row to spare."""
     tokenizer = models.tokenizer_of(folder)
     windows = [Passage(tokenizer, "a", context, 48, 0).window(0) for context in (CAFE, "b", CAFE[:20])]
     with tempfile.TemporaryDirectory() as scratch:
-        models.load(folder, "neuron", Path(scratch), length=48, **settings).encode(windows)
+        encoder = models.load(folder, "neuron", Path(scratch), length=48, **settings)
+    encoder.encode(windows[:1])
+    encoder.encode(windows)
 
 
 def test_only_the_exact_gelu_is_in_no_stock_graph(tmp_path):

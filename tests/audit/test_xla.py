@@ -1,4 +1,4 @@
-"""Real XLA verifies and runs each kind of our graphs, on the inputs that the emulator had."""
+"""Real XLA verifies and runs each of our graphs, from the bytes that neuronx-cc would be given."""
 
 import importlib.util
 import multiprocessing
@@ -7,12 +7,16 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
+from shard.backends.neuron.native.sdk import opening
+from shard.backends.neuron.native.sdk.hlo import Scribe
 from shard.backends.neuron.native.shapes import LISTED
 from shard.emulator import runtime
-from shard.emulator.graph import Instruction, Module, PrimitiveType, Shape
+from shard.emulator.compiler import compile_hlo
+from shard.emulator.graph import PrimitiveType
+from shard.emulator.hlo import read_hlo
 from tests.audit import xla as child_side
-from tests.audit.hlo_text import hlo_text
 from tests.audit.ours import SUBJECTS
+from tests.audit.plain_calls import plain_calls
 
 pytestmark = [
     pytest.mark.slow,
@@ -27,14 +31,13 @@ TOLERANCE = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06}
 
 @pytest.fixture(scope="module")
 def xla():
-    """`xla(module, cores, parameters)` gives each output as [core, ...]."""
+    """`xla(serialized, cores, parameters)` gives each output as [core, ...]."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
 
-        def run(module, cores, parameters):
-            types = [_dtype(shape) for shape in module.host_program_shape.parameters]
-            return child.submit(
-                child_side.run, hlo_text(module), cores, [*zip(types, parameters, strict=True)]
-            ).result(300)
+        def run(serialized, cores, parameters):
+            types = [_dtype(shape) for shape in read_hlo(serialized).host_program_shape.parameters]
+            typed = [*zip(types, parameters, strict=True)]
+            return child.submit(child_side.run, serialized, plain_calls(serialized), cores, typed).result(300)
 
         yield run
 
@@ -56,7 +59,7 @@ def assert_same_shortlists(result, emulated, cores, tolerance):
     (values, ids, masses), (usual_values, usual_ids, usual_masses) = parts
     rounding = tolerance * np.abs(usual_values).max()
     np.testing.assert_allclose(values, usual_values, 0, rounding)
-    np.testing.assert_allclose(masses, usual_masses, 2 * rounding)
+    np.testing.assert_allclose(masses, usual_masses, 2 * rounding, 1e-30)
     error = max(np.abs(values - usual_values).max(), 1e-6)
     is_apart = -np.diff(usual_values, prepend=np.inf) > 2 * error
     is_alone = is_apart[..., :-1] & is_apart[..., 1:]
@@ -66,20 +69,25 @@ def assert_same_shortlists(result, emulated, cores, tolerance):
 
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
-    subject, last_calls, emulate = SUBJECTS[name], {}, runtime.run
+    subject, written, last_calls, emulate = SUBJECTS[name], {}, {}, runtime.run
 
-    def note(model, inputs, outputs):
+    def note_graph(serialized):
+        written[neff := compile_hlo(serialized)] = serialized
+        return neff
+
+    def note_call(model, inputs, outputs):
         before = contents(inputs)
         emulate(model, inputs, outputs)
-        last_calls[model.module.name] = model, before, contents(outputs)
+        last_calls[model._neff] = model, before, contents(outputs)
 
-    monkeypatch.setattr(runtime, "run", note)
-    folder = subject.model()
-    subject.run(folder, **subject.settings)
-    assert set(last_calls) == {module.name for module in subject.trace(folder, **subject.settings)}
+    monkeypatch.setattr(opening, "compile_hlo", note_graph)
+    monkeypatch.setattr(runtime, "run", note_call)
+    subject.run(subject.model(), **subject.settings)
+    assert last_calls.keys() == written.keys() != set()
+
     tolerance = TOLERANCE[subject.settings.get("dtype", "float32")]
-    for kind, (model, inputs, outputs) in last_calls.items():
-        results = xla(model.module, model.cores, inputs)
+    for neff, (model, inputs, outputs) in last_calls.items():
+        kind, results = model.module.name, xla(written[neff], model.cores, inputs)
         for number, (result, emulated) in enumerate(zip(results, outputs, strict=True)):
             if (kind, number) == ("shortlist", 0):
                 assert_same_shortlists(result, np.array(emulated), model.cores, tolerance)
@@ -90,12 +98,10 @@ def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
 
 
 @pytest.mark.parametrize(("other", "result"), [((3,), (2, 3)), ((2, 3), (3, 2))], ids=["broadcast", "result"])
-def test_xla_refuses_a_graph_with_wrong_sizes(xla, other, result):
-    sizes = ((2, 3), other)
-    steps = [
-        Instruction("Parameter", Shape(PrimitiveType.F32, s), (), {"parameter_number": n})
-        for n, s in enumerate(sizes)
-    ]
-    module = Module("wrong", [*steps, Instruction("Add", Shape(PrimitiveType.F32, result), (0, 1), {})], 2)
-    with pytest.raises(RuntimeError, match="shape|compatible"):
-        xla(module, 1, [[np.ones(size)] for size in sizes])
+def test_xla_refuses_a_graph_with_wrong_sizes(other, result):
+    scribe, sizes = Scribe(), ((2, 3), other)
+    total = scribe.emit("Add", "f32", result, *(scribe.parameter("f32", size) for size in sizes))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        parameters = [("float32", [np.ones(size)]) for size in sizes]
+        with pytest.raises(RuntimeError, match="shape|compatible"):
+            child.submit(child_side.run, scribe.finish("wrong", [total]), {}, 1, parameters).result(300)

@@ -1,15 +1,24 @@
-"""Runs HLO text on real XLA. Call it in a process of its own: JAX's threads do not survive a fork."""
+"""Runs a module on real XLA. Call it in a process of its own: JAX's threads do not survive a fork."""
+
+import re
 
 import numpy as np
 
 
-def run(text, cores, parameters):
+def run(serialized, plain_calls, cores, parameters):
     """From each parameter's (dtype, array on each core) to each output's array on each core, as float64."""
     import jax
     from jaxlib import _hlo, _jax, xla_client
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
+    # XLA reads our very bytes, and only its own print of them is edited.
+    text = _hlo.HloModule.from_serialized_hlo_module_proto(serialized).to_string()
+    for name, (computation, definition) in plain_calls.items():
+        call = rf"(%{re.escape(name)} = .*) custom-call(\(.*?\)), custom_call_target=.*"
+        text, count = re.subn(call, rf"\1 call\2, to_apply={computation}", text)
+        text = text.replace("\nENTRY ", f"\n{definition}\nENTRY ")
+        assert count == 1, name
     module = _hlo.hlo_module_from_text(text)
     program = _jax.mlir.hlo_to_stablehlo(module.as_serialized_hlo_module_proto())
     devices = jax.devices()[:cores]

@@ -23,7 +23,7 @@ class Driver:
 
     def __init__(self, backend, model_dir, tolerance=TOLERANCE):
         self.backend, self.whole = backend, five_methods(backend)
-        self.oracle = oracle(model_dir)
+        self.folder, self.oracle = model_dir, oracle(model_dir)
         self.tolerance = tolerance
         self.random = random.Random(0)
         self.held = {}  # slot -> tokens written

@@ -72,20 +72,20 @@ def hub(machine, jobs, tmp_path, monkeypatch):
 def jobs(monkeypatch):
     """Runs the launcher's jobs in this process, which has torch imported already.
 
-    Lists those that ran, except downloads, which the hub lists.
+    Lists those that ran, except downloads, which the hub lists, and the reference answers of every export.
     """
     ran = []
 
     def run(name, argv, env=None):
         module, *arguments = argv[2:]
         job = module.rpartition(".")[2]
-        if job != "download":
+        if job not in ("download", "answer"):
             ran.append(job)
         with mock.patch.dict(os.environ, env) if env else nullcontext():
             getattr(importlib.import_module(module), _JOBS.get(job, job))(*arguments)
 
-    for user in ("model_folder", "compile_cache"):
-        monkeypatch.setattr(f"launcher.plan.{user}.run_child", run)
+    for user in ("plan.model_folder", "plan.compile_cache", "commands.export"):
+        monkeypatch.setattr(f"launcher.{user}.run_child", run)
     return ran
 
 

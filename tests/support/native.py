@@ -1,5 +1,7 @@
 """The native engine on the emulator, in the contract suite's shape."""
 
+import gc
+from contextlib import contextmanager
 from unittest import mock
 
 from shard.backends.neuron import compile_workers
@@ -31,8 +33,19 @@ def load(model_dir, head=None, **fields):
         return load_native(*settings(model_dir, **fields), head)
 
 
-def _compile_here(graphs, workers):
-    return ((name, compile_graph()) for name, compile_graph in graphs.items())
+def _compile_here(jobs, workers):
+    return ((name, compile_workers.Outcome(job.compile(), 0.0)) for name, job in jobs.items())
+
+
+@contextmanager
+def no_collection():
+    """So that only what the block itself lets go of is freed in it."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def exercise(driver):

@@ -11,6 +11,7 @@ from shard.system.environment import tidy
 PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")).expanduser()
 
 CODEX = "codex/bin/codex"
+NEURON_SDK = "aws-neuron-sdk"
 ROUTER_V2 = "bin/text-generation-router-v2"
 ROUTER_V3 = "bin/text-generation-router"
 TGI_LAUNCHER = "bin/text-generation-launcher"

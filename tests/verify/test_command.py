@@ -1,14 +1,13 @@
 import json
-from dataclasses import replace
 from typing import get_args
 
 import pytest
 
 from launcher.commands import verify
-from launcher.plan.host import Host, Memory
+from launcher.plan.host import Memory
+from launcher.plan.memory import reference_shortfall
 from launcher.settings.resolve import resolve
 from shard.checkpoint.spec import ModelSpec
-from shard.types import SetupError
 from shard.verify.report import GraphResult, Report, Verdict
 from tests.artifact.pin_exports import EXPORTS
 from tests.support.servers import run_command
@@ -81,7 +80,6 @@ def test_the_cpu_never_stands_in_for_a_device(tiny_model, flags, cause):
 
 
 def test_only_a_reference_that_streams_needs_no_room_for_the_whole_model(tiny_model):
-    host = replace(Host.read(), memory=Memory(1000, 1000, "this host"))
-    verify._check_reference_fits(ModelSpec.read(tiny_model()), host)
-    with pytest.raises(SetupError, match=r"transformers in float32.*Nothing was verified"):
-        verify._check_reference_fits(ModelSpec.read(tiny_model("gpt2")), host)
+    memory = Memory(1000, 1000, "this host")
+    assert reference_shortfall(ModelSpec.read(tiny_model()), memory) is None
+    assert "transformers in float32" in reference_shortfall(ModelSpec.read(tiny_model("gpt2")), memory)

@@ -1,4 +1,4 @@
-"""Sound engines pass, and faults that are planted in them are found."""
+"""Sound engines pass, and faults that are planted in them are found, by `verify` and at start-up alike."""
 
 import math
 from unittest import mock
@@ -6,11 +6,18 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from shard.backends.base import ForwardSpan
+from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST
 from shard.backends.neuron.native.weights import Splitter
+from shard.backends.shortlists import Ask
+from shard.types import SetupError
+from shard.verify.answers import find_answers
 from shard.verify.comparison import verify
 from shard.verify.native import NativeTour
+from shard.verify.start_up import check_answers
 from tests.support import native, neuron
 from tests.support.adapters import write_adapter
 
@@ -20,16 +27,43 @@ TYPES = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}]
 each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
 
 
-def verify_native(folder, loaded_from=None, **fields):
+def starts(config, backend):
+    """Whether a shard would serve, after its check has reached every graph that it is for."""
+    backend.warmup()
+    try:
+        judge = check_answers(config, backend, find_answers(config))
+    except SetupError as error:
+        assert "does not compute this model" in error.cause and "--no-check-answers" in error.fix
+        return False
+    if isinstance(backend, NativeBackend):
+        assert set(judge.errors) == {
+            s.name for s in backend.calls.device.shapes if s.kind not in OF_THE_SHORTLIST
+        }
+    return True
+
+
+def verify_native(folder, loaded_from=None, and_start=True, **fields):
     fields = {"max_input_tokens": fields.get("max_total_tokens", 64), **fields}
-    return verify(native.settings(folder, **fields)[0], native.load(loaded_from or folder, **fields))
+    config, backend = native.settings(folder, **fields)[0], native.load(loaded_from or folder, **fields)
+    report = verify(config, backend)
+    if and_start:
+        is_of_shortlist = report.verdict == "mismatch" and report.first_difference.graph.startswith(
+            "shortlist"
+        )
+        assert starts(config, backend) == (report.verdict == "match" or is_of_shortlist)
+        assert not is_of_shortlist or isinstance(
+            backend.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), np.ndarray
+        )
+    return report
 
 
 def verify_library(library, folder, loaded_from=None, **fields):
     config, _ = neuron.settings(library, folder, **fields)
     backend = neuron.load(library, loaded_from or folder, **fields)
     with neuron.using(library):
-        return verify(config, backend)
+        report = verify(config, backend)
+        assert starts(config, backend) == (report.verdict == "match")
+    return report
 
 
 def with_another_rope_base(folder, target):
@@ -166,7 +200,7 @@ def test_adapters_match_and_one_in_anothers_place_is_found(tiny_model, tmp_path,
     for expected, verdict in ((second, "match"), (first, "mismatch")):
         config, _ = native.settings(tiny_model(), lora_adapters=(("a", first), ("b", expected)), **fields)
         report = verify(config, backend)
-        assert report.verdict == verdict
+        assert (report.verdict, starts(config, backend)) == (verdict, verdict == "match")
     assert "choosing adapter 2" in report.first_difference.action
 
 
@@ -179,7 +213,7 @@ def test_logits_that_are_not_finite_differ(tiny_model):
 
 def test_a_graph_that_fails_is_named_and_the_earlier_ones_are_still_judged(tiny_model):
     with spoiling("verify-4x4-64", mock.Mock(side_effect=RuntimeError("status 1006"))):
-        report = verify_native(tiny_model(), max_batch_size=4, decode_buckets=(32, 64))
+        report = verify_native(tiny_model(), and_start=False, max_batch_size=4, decode_buckets=(32, 64))
     statuses = {graph.name: graph.status for graph in report.graphs}
     assert (report.verdict, report.failure.graph) == ("failure", "verify-4x4-64")
     assert "status 1006" in report.failure.message
@@ -199,6 +233,6 @@ def test_a_fault_is_found_in_a_graph_that_no_request_can_choose(tiny_model):
 
 def test_a_graph_that_never_ran_is_not_passed_over(tiny_model):
     with mock.patch.object(NativeTour, "_copy"):
-        report = verify_native(tiny_model())
+        report = verify_native(tiny_model(), and_start=False)
     assert report.verdict == "incomplete"
     assert [graph.name for graph in report.graphs if graph.status == "not run"] == ["copy-1x12-64"]

@@ -1,9 +1,6 @@
 """Turns the Neuron SDK's obscure failures into a cause and a fix. Its own words stay, in brackets."""
 
-import os
 import re
-import signal
-import subprocess
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from loguru import logger
 
-from shard.backends.neuron.runtime import EXEC_TIMEOUT, SDK_CACHE
+from shard.backends.neuron.runtime import EXEC_TIMEOUT, MEETING_POINT
 from shard.config import ShardConfig
 from shard.types import SetupError
 
@@ -23,6 +20,10 @@ _R = TypeVar("_R")
 
 class NeffMismatch(SetupError):
     """The compiled graphs on disk are not those that these settings and packages build."""
+
+
+class OutOfDeviceMemory(SetupError):
+    pass
 
 
 _ONE_RELEASE = "install them all from one SDK release; `neuron-shard doctor` prints the command."
@@ -40,7 +41,7 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         _RECOMPILE,
     ),
     (
-        r"Invalid NEFF|NEFF version|NRT_UNSUPPORTED_NEFF",
+        r"Invalid NEFF|NEFF version|NRT_UNSUPPORTED_NEFF|nrt_load\w* failed with status=2\b",
         NeffMismatch,
         "This runtime cannot load a NEFF: it is damaged, or it comes from another compiler",
         _RECOMPILE,
@@ -52,14 +53,7 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         _ONE_RELEASE,
     ),
     (
-        r"NRT_RESOURCE|status=4\b|Allocation Failure|Failed to allocate",
-        SetupError,
-        "The weights and a KV cache of {max_batch_size} x {max_total_tokens} tokens in {dtype} "
-        "do not fit in the device memory of {num_cores} cores",
-        "lower --max-batch-size or --max-total-tokens, raise --num-cores, or use --quantize int8.",
-    ),
-    (
-        r"Runtime could not be initialized|nrt_init|Core\(s\) not available",
+        r"Runtime could not be initialized|nrt_init|Core\(s\) not available|NRT_LOAD_NOT_ENOUGH_NC",
         SetupError,
         "The Neuron runtime could not claim {num_cores} cores: another process holds them, "
         "the host has fewer, or its driver is missing or does not suit this runtime",
@@ -67,10 +61,24 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         "pass /dev/neuron* to the container, and run `neuron-shard doctor`.",
     ),
     (
+        r"NRT_RESOURCE|status=4\b|Allocation Failure|Failed to allocate",
+        OutOfDeviceMemory,
+        "The weights, a KV cache of {max_batch_size} x {max_total_tokens} tokens in {dtype} and the graphs "
+        "do not fit in the device memory of {num_cores} cores",
+        "lower --max-batch-size or --max-total-tokens, raise --num-cores, or use --quantize int8.",
+    ),
+    (
         r"status=1003\b|Numerical Error",
         SetupError,
         "The device computed a NaN in {dtype}, and the runtime stopped the call",
         "use --dtype bfloat16 in place of float16, which overflows, and check the weights for NaN.",
+    ),
+    (
+        r"nrt_load_collectives",
+        SetupError,
+        "The {num_cores} cores could not set up their collectives",
+        f"install the aws-neuronx-collectives of your SDK release, unset {MEETING_POINT}, and see that "
+        "`neuron-shard doctor` passes the devices and their number.",
     ),
     (
         r"status=5\b|NRT_TIMEOUT",
@@ -105,9 +113,6 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
     ),
 )
 
-# How neuronx-cc, or the Python around it, reports that it was killed.
-_KILLED = r"forcibly killed|SIGKILL|(?:status|code|returned) (?:-9|137|247)\b|^MemoryError"
-
 
 @contextmanager
 def explained(config: ShardConfig, engine: str = LIBRARY) -> Iterator[None]:
@@ -119,7 +124,7 @@ def explained(config: ShardConfig, engine: str = LIBRARY) -> Iterator[None]:
         except SetupError:
             raise
         except Exception as error:
-            raise _explain(error, config, engine) from error
+            raise explain(error, config, engine) from error
 
 
 def explaining(forward: Callable[_P, _R], config: ShardConfig, engine: str = LIBRARY) -> Callable[_P, _R]:
@@ -129,7 +134,7 @@ def explaining(forward: Callable[_P, _R], config: ShardConfig, engine: str = LIB
         try:
             return forward(*arguments, **keywords)
         except Exception as error:
-            raise _explain(error, config, engine) from error
+            raise explain(error, config, engine) from error
 
     return explained_call
 
@@ -148,48 +153,12 @@ def broken_import(error: Exception, package: str = LIBRARY) -> SetupError:
     )
 
 
-def compiler_died(exit_code: int, workers: int) -> SetupError:
-    if exit_code == -signal.SIGKILL:
-        return _out_of_memory("SIGKILL", workers)
-    ending = signal.Signals(-exit_code).name if exit_code < 0 else f"exit status {exit_code}"
-    return compiler_failed(f"a compile worker ended with {ending}", workers)
-
-
-def compiler_words(error: Exception) -> str:
-    """A failed command's error quotes only the command line. The cause is in its stderr."""
-    if isinstance(error, subprocess.CalledProcessError) and error.stderr:
-        said = re.sub(r"^Failed compilation with \[.*?\]:", "", os.fsdecode(error.stderr))
-        return f"neuronx-cc returned {error.returncode}: {' '.join(said.split())[-1000:]}"
-    return f"{type(error).__name__}: {error}"
-
-
-def compiler_failed(words: str, workers: int) -> SetupError:
-    if re.search(_KILLED, words):
-        return _out_of_memory(words, workers)
-    return SetupError(
-        f"The Neuron compiler failed [{words}]",
-        f"read its output above, and try other shapes or NEURON_CC_FLAGS.{_remembered()}",
-    )
-
-
-def _out_of_memory(words: str, workers: int) -> SetupError:
-    fewer = f"use fewer than {workers} compile workers, " if workers > 1 else ""
-    return SetupError(
-        f"The compiler was killed, most likely because the host ran out of memory [{words}]",
-        f"{fewer}lower --max-total-tokens, or export on a host with more memory (it needs no Neuron device)."
-        + _remembered(),
-    )
-
-
-def _remembered() -> str:
-    cache = os.environ.get(SDK_CACHE)
-    return f" The cache at {cache} remembers failures: empty it, or unset {SDK_CACHE}." if cache else ""
-
-
-def _explain(error: Exception, config: ShardConfig, engine: str) -> SetupError:
+def explain(error: Exception, config: ShardConfig, engine: str) -> SetupError:
     words, fields = _words(error), {**vars(config), "engine": engine}
     for pattern, kind, cause, fix in _KNOWN:
         if re.search(pattern, words):
+            if kind is OutOfDeviceMemory and engine == LIBRARY and not config.few_graphs:
+                fix += " --few-graphs makes some room too."
             return kind(f"{cause.format(**fields)} [{words}]", fix.format(**fields))
     logger.opt(exception=error).debug("{} failed", engine)
     return SetupError(

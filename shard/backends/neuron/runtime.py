@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import socket
 import sysconfig
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from loguru import logger
 from shard.config import ShardConfig
 
 SDK_CACHE = "NEURON_COMPILE_CACHE_URL"
+COMPILER_FLAGS = "NEURON_CC_FLAGS"
+MEETING_POINT = "NEURON_RT_ROOT_COMM_ID"
 EXEC_TIMEOUT = "NEURON_RT_EXEC_TIMEOUT"
 
 
@@ -22,6 +25,18 @@ def put_sdk_on_path() -> None:
     # Ahead of any other SDK's compiler, since the manifest records the version of this one.
     if shutil.which("neuronx-cc", path=scripts) not in (None, shutil.which("neuronx-cc")):
         os.environ["PATH"] = os.pathsep.join([scripts, os.environ.get("PATH") or os.defpath])
+
+
+def choose_meeting_point(config: ShardConfig) -> None:
+    """Where this process's cores find each other for collectives. Call it before importing the SDK.
+
+    libnrt has no default, and torch-xla's is one fixed port, at which two shards on a host would meet.
+    """
+    if not os.environ.get(MEETING_POINT, "").strip():
+        os.environ.pop(MEETING_POINT, None)
+    if config.num_cores > 1 and not config.emulate and MEETING_POINT not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            os.environ[MEETING_POINT] = f"localhost:{unused.getsockname()[1]}"
 
 
 @contextmanager
@@ -67,7 +82,7 @@ def _cores_to_claim(cores: int) -> dict[str, str]:
 
 
 def _execution_timeout(seconds: float) -> dict[str, str]:
-    """The runtime's own limit on a call is 30 s by default, and would fire before --device-timeout."""
+    """The runtime's own limit on a call may be as low as 30 s, and would fire before --device-timeout."""
     ours, theirs = str(math.ceil(seconds)), os.environ.get(EXEC_TIMEOUT, "").strip()
     if not theirs:
         return {EXEC_TIMEOUT: ours}

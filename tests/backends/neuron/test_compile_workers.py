@@ -9,8 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from shard.backends.neuron.compile_workers import compile_all
+from shard.backends.neuron import compile_workers
+from shard.backends.neuron.compile_workers import Job
 from shard.types import SetupError
+from tests.support import neuron
+
+
+def compile_all(graphs, workers):
+    jobs = {name: Job(name, work) for name, work in graphs.items()}
+    return ((name, outcome.neff) for name, outcome in compile_workers.compile_all(jobs, workers))
 
 
 def test_one_failure_ends_the_other_workers():
@@ -50,18 +57,16 @@ def test_a_compile_leaves_nothing_behind_and_inherits_no_failure(tmp_path, monke
         assert not os.path.exists(cache) and not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("words", ["Too many instructions", "forcibly killed"])
 @pytest.mark.parametrize("cache", ["relative", "s3://bucket/cache"])
-def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(cache, words, monkeypatch):
+def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(tiny_model, cache, monkeypatch):
     monkeypatch.setenv("NEURON_COMPILE_CACHE_URL", cache)
+    monkeypatch.setenv("NEURON_DOUBLE_COMPILE", "Too many instructions")
 
-    def work():
-        raise RuntimeError(f"{words} in {os.environ['NEURON_COMPILE_CACHE_URL']}")
+    ((_, used),) = compile_all({"graph": lambda: os.environb[b"NEURON_COMPILE_CACHE_URL"]}, workers=1)
+    with pytest.raises(SetupError, match=f"on the graph decode-64.*{cache} remembers failures"):
+        neuron.load("double", tiny_model())
 
-    with pytest.raises(SetupError) as failure:
-        list(compile_all({"graph": work}, workers=1))
-    assert f"in {os.path.abspath(cache) if cache == 'relative' else cache}]" in failure.value.cause
-    assert f"{cache} remembers failures" in failure.value.fix
+    assert used.decode() == (os.path.abspath(cache) if cache == "relative" else cache)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,11 @@ def test_a_cache_that_the_user_chose_is_used_and_named_in_a_failure(cache, words
             r"ran out of memory \[neuronx-cc returned 70: \[F137\]",
         ),
         (-9, "", "ran out of memory"),
-        (70, "[NLA001] Bad\n graph", r"compiler failed \[neuronx-cc returned 70: \[NLA001\] Bad graph\]"),
+        (
+            70,
+            "[NLA001] Bad\n graph",
+            r"compiler failed on the graph graph \[neuronx-cc returned 70: \[NLA001\] Bad graph\]",
+        ),
     ],
 )
 def test_the_cause_is_taken_from_the_compiler_s_stderr(status, stderr, words):

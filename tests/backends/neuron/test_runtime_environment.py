@@ -1,11 +1,18 @@
 """One timeout for a call on the device, and what is said when the runtime ends one."""
 
 import os
+import re
+from unittest import mock
 
 import pytest
 
 from shard.backends.neuron.failures import explained
-from shard.backends.neuron.runtime import EXEC_TIMEOUT, runtime_environment
+from shard.backends.neuron.runtime import (
+    EXEC_TIMEOUT,
+    MEETING_POINT,
+    choose_meeting_point,
+    runtime_environment,
+)
 from shard.config import ShardConfig
 from shard.types import SetupError
 
@@ -39,3 +46,13 @@ def test_the_device_timeout_is_the_runtime_s_too(monkeypatch, logs, theirs, seco
 def test_a_call_that_the_runtime_ended_is_explained(words, explanation):
     with pytest.raises(SetupError, match=explanation), explained(ShardConfig(""), "The native engine"):
         raise RuntimeError(words)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cores", "seen"),
+    [(None, 2, r"localhost:\d+"), ("", 2, r"localhost:\d+"), ("a:1", 2, "a:1"), ("", 1, "None")],
+)
+def test_cores_meet_at_a_free_port_unless_the_user_names_one(theirs, cores, seen):
+    with mock.patch.dict(os.environ, {} if theirs is None else {MEETING_POINT: theirs}):
+        choose_meeting_point(ShardConfig("", num_cores=cores))
+        assert re.fullmatch(seen, str(os.environ.get(MEETING_POINT)))

@@ -4,21 +4,26 @@ This takes the place of the library's `compile`, which reports no progress and c
 """
 
 import gc
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from shard.backends.neuron.compile_workers import Compile, compile_all, write_neffs
+from shard.backends.neuron.compile_workers import Job, compile_all, write_neffs
 from shard.backends.neuron.failures import explained
 from shard.backends.neuron.library.model import LibraryModel, library_module, open_model
+from shard.backends.neuron.runtime import SDK_CACHE
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
+from shard.types import SetupError
 
 
 class Kernel(Protocol):
     """The library's handle on one graph."""
 
+    tag: str | None
     hlo_module: object
     neff_bytes: bytes | None
     num_exec_repetition: int
@@ -35,7 +40,8 @@ def compile_graphs(
 ) -> None:
     """Write every NEFF into `out_dir`, calling `progress(done, total)` at the start and after each."""
     graphs = _build_graphs(config, spec)
-    write_neffs(_compile_calls(graphs), out_dir, workers, progress)
+    with _naming_the_cache():
+        write_neffs(_jobs(graphs), Path(out_dir), workers, progress, is_timed=not config.emulate)
 
 
 def missing_neffs(config: ShardConfig, spec: ModelSpec) -> list[str]:
@@ -51,9 +57,10 @@ def compile_in_place(model: LibraryModel) -> None:
 
     def compile_kernels(parallel_degree: int | None = None) -> None:
         kernels = _kernels(model)
-        neffs = dict(compile_all(_compile_calls(dict(kernels)), workers=1))
+        with _naming_the_cache():
+            outcomes = dict(compile_all(_jobs(dict(kernels)), workers=1))
         for name, kernel in kernels:
-            kernel.neff_bytes = neffs[name]
+            kernel.neff_bytes = outcomes[name].neff
 
     model.compile = compile_kernels
 
@@ -76,5 +83,23 @@ def _build_graphs(config: ShardConfig, spec: ModelSpec) -> dict[str, Kernel]:
     return graphs
 
 
-def _compile_calls(graphs: dict[str, Kernel]) -> dict[str, Compile]:
-    return {name: partial(kernel.compile, kernel.num_exec_repetition) for name, kernel in graphs.items()}
+def _jobs(graphs: dict[str, Kernel]) -> dict[str, Job]:
+    return {name: Job(kernel.tag or name, partial(_compile, kernel)) for name, kernel in graphs.items()}
+
+
+def _compile(kernel: Kernel) -> bytes:
+    """In a worker. Left to itself, libneuronxla works under /tmp/$USER, and removes nothing there."""
+    compiler = library_module("compiler")
+    compiler.neuron_xla_compile = partial(compiler.neuron_xla_compile, work_dir=os.getcwd())
+    return kernel.compile(kernel.num_exec_repetition)
+
+
+@contextmanager
+def _naming_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        if not (cache := os.environ.get(SDK_CACHE)):
+            raise
+        more = f"The cache at {cache} remembers failures: empty it, or unset {SDK_CACHE}."
+        raise SetupError(error.cause, f"{error.fix} {more}") from error

@@ -89,6 +89,8 @@ def log_flash_buckets(spec: ModelSpec, config: ShardConfig) -> None:
 def _default_buckets(spec: ModelSpec, config: ShardConfig) -> Buckets:
     length = config.max_total_tokens
     continuous = batches_continuously(spec, config)
+    if config.few_graphs:
+        return Buckets((length,), (length,))
     if builds_optimum_graphs(config):
         if continuous:
             return Buckets((length,), (length,))

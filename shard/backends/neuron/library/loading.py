@@ -12,7 +12,7 @@ from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.layout import Buckets, batches_continuously, buckets, flash_buckets
 from shard.backends.neuron.library.model import open_model
 from shard.backends.neuron.library.static import StaticBackend
-from shard.backends.neuron.runtime import runtime_environment
+from shard.backends.neuron.runtime import choose_meeting_point, runtime_environment
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
@@ -20,6 +20,7 @@ from shard.config import ShardConfig
 def load_neuron(config: ShardConfig, spec: ModelSpec) -> Backend:
     if config.compiled_dir and not any(Path(config.compiled_dir).glob("*.neff")):
         raise NeffMismatch(f"There is no NEFF in {config.compiled_dir}", "export the model again.")
+    choose_meeting_point(config)
     with explained(config):
         model = open_model(config, spec)
         if config.compiled_dir:

@@ -40,6 +40,7 @@ class LibraryProfile:
             slot=slot_bytes(config, spec.outline.num_layers * kv_heads * attention_of(spec).head_dim),
             scratch=_logits(spec, config) + _scores(spec, config),
             host=whole,
+            trunks=sum(map(len, buckets(spec, config))),
             compiling=whole,
         )
 

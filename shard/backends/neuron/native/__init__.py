@@ -1,1 +1,1 @@
-"""The native engine: our own graphs, compiled and run through torch-neuronx and libneuronxla alone."""
+"""The native engine: our own graphs, compiled by neuronx-cc and run through torch-neuronx or libnrt."""

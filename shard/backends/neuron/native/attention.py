@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.ops import Value
-from shard.backends.neuron.native.sdk import Scribe
+from shard.backends.neuron.native.sdk.hlo import Scribe
 
 _MASKED = -30000.0  # finite in float16, so that no score minus another is NaN
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from shard import emulator
-from shard.backends.neuron.compile_workers import write_neffs
-from shard.backends.neuron.failures import broken_import, explained
-from shard.backends.neuron.native import sdk
+from loguru import logger
+
+from shard.backends.neuron.compile_workers import Job, write_neffs
+from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.bindings import bindings
 from shard.backends.neuron.native.cache import write_clear, write_copy
 from shard.backends.neuron.native.encoder import write_encoder
@@ -23,10 +23,13 @@ from shard.backends.neuron.native.record import (
     GraphRecord,
     neff_file,
 )
+from shard.backends.neuron.native.sdk.opening import open_compiler
 from shard.backends.neuron.native.shapes import (
     LISTED,
+    OF_THE_SHORTLIST,
     TRUNKS,
     Shape,
+    by_need,
     plan_encoder_shapes,
     plan_shapes,
     widths,
@@ -35,7 +38,6 @@ from shard.backends.neuron.native.trunk import write_trunk
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.system.files import sha256
-from shard.types import SetupError
 
 _WRITERS = {
     **dict.fromkeys(TRUNKS, write_trunk),
@@ -56,27 +58,11 @@ def compile_graphs(
     progress: Callable[[int, int], None],
 ) -> None:
     """Write every NEFF into `out_dir`, calling `progress(done, total)` at the start and after each."""
-    layout = checked_layout(spec, config)
-    open_sdk(config)
-    compile_layout(layout, Path(out_dir), workers, progress)
-
-
-def open_sdk(config: ShardConfig) -> None:
-    """Import the SDK or the emulator, and refuse one that lacks anything that the engine calls."""
-    if config.emulate:
-        emulator.activate(library=False)
-    try:
-        missing = sdk.missing_entry_points()
-    except Exception as error:  # native libraries fail to load with OSError, RuntimeError and more
-        raise broken_import(error, "torch-neuronx") from error
-    if missing:
-        raise SetupError(
-            f"The installed Neuron SDK lacks {', '.join(missing)}, which the native engine calls",
-            "install the packages of Neuron SDK 2.25; `neuron-shard doctor` prints the command.",
-        )
+    compile_layout(checked_layout(spec, config), Path(out_dir), workers, progress)
 
 
 def trace_graphs(layout: Layout) -> dict[Shape, Traced]:
+    """The largest trunks come first, so that a compiler which cannot manage them says so soon."""
     if layout.model.is_encoder:
         shapes = plan_encoder_shapes(layout.config)
         return {
@@ -84,17 +70,26 @@ def trace_graphs(layout: Layout) -> dict[Shape, Traced]:
         }
     return {
         shape: trace(shape.kind, partial(_WRITERS[shape.kind], layout=layout, shape=shape))
-        for shape in plan_shapes(layout.config)
+        for shape in by_need(plan_shapes(layout))
     }
 
 
 def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callable[[int, int], None]) -> None:
     """The record is written last, so a folder that has one is complete."""
+    compiler = open_compiler(layout.config)
     with explained(layout.config, ENGINE):
         traced = trace_graphs(layout)
     (folder / (ENCODER_FORMAT if layout.model.is_encoder else GRAPHS_FORMAT).file).unlink(missing_ok=True)
-    jobs = {neff_file(shape): partial(sdk.compile_module, graph.module) for shape, graph in traced.items()}
-    write_neffs(jobs, folder, workers, progress)
+    jobs = {
+        neff_file(shape): Job(shape.name, partial(compiler, graph.module), shape.kind in OF_THE_SHORTLIST)
+        for shape, graph in traced.items()
+    }
+    failures = write_neffs(jobs, folder, workers, progress, is_timed=not layout.config.emulate)
+    if failures:
+        logger.warning(f"{failures[0].cause}. The shortlist head is left out, and the plain head will serve")
+        for shape in [shape for shape in traced if shape.kind in OF_THE_SHORTLIST]:
+            (folder / neff_file(shape)).unlink(missing_ok=True)
+            del traced[shape]
     graphs = [
         CompiledGraph(shape=shape, sha256=sha256(folder / neff_file(shape)), inputs=inputs, outputs=outputs)
         for shape, (_, inputs, outputs) in traced.items()
@@ -109,4 +104,5 @@ def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callabl
         drafts=layout.config.speculate,
         listed=LISTED,
         graphs=graphs,
+        shortlist_failure=failures[0].cause if failures else None,
     ).write(folder)

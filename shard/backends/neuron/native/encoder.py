@@ -13,7 +13,7 @@ from shard.backends.neuron.native.graph import Graph, GraphOps
 from shard.backends.neuron.native.layout import Layout, TensorSpec
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.shapes import Shape, assign
-from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
+from shard.backends.neuron.native.weights import TORCH_TYPES, Shards, without_infinities
 from shard.checkpoint.reader import Weights
 from shard.model.architecture import Head
 from shard.model.blocks.attention import Attention
@@ -91,7 +91,7 @@ class NativeEncoder:
     def __init__(self, layout: Layout, device: Device, embeddings: Embeddings) -> None:
         self.capabilities = Capabilities.of(layout.config, layout.model.vocab_size)
         self.shapes = device.shapes
-        self._layout, self._device, self._embeddings = layout, device, embeddings
+        self._layout, self.device, self._embeddings = layout, device, embeddings
 
     def warmup(self, window: Window) -> list[Rows]:
         return [self.run(shape, [window])[0] for shape in self.shapes]
@@ -99,7 +99,10 @@ class NativeEncoder:
     def encode(self, windows: Sequence[Window]) -> list[Rows]:
         results: dict[int, Rows] = {}
         for shape, numbers in assign([window.shape[1] for window in windows], self.shapes):
-            results.update(zip(numbers, self.run(shape, [windows[at] for at in numbers]), strict=True))
+            for number, scores in zip(numbers, self.run(shape, [windows[at] for at in numbers]), strict=True):
+                # On a NeuronCore, one window's NaN reaches the others of its call.
+                is_own = len(numbers) == 1 or np.isfinite(scores).all()
+                results[number] = scores if is_own else self.encode([windows[number]])[0]
         return [results[number] for number in range(len(windows))]
 
     def run(self, shape: Shape, windows: Sequence[Window]) -> list[Rows]:
@@ -109,6 +112,7 @@ class NativeEncoder:
         for row, window in enumerate(windows):
             lengths[row] = count = window.shape[1]
             embeddings[:count, row] = self._embeddings.of(window)
-        outputs = self._device.run(shape, {"embeddings": as_fed(embeddings), "lengths": lengths}, -1)
+        feeds = {"embeddings": as_fed(without_infinities(embeddings)), "lengths": lengths}
+        outputs = self.device.run(shape, feeds, -1)
         scores = torch.stack(outputs, 2).numpy()  # a copy, which the next call leaves alone
         return [scores[: lengths[row], row] for row in range(len(windows))]

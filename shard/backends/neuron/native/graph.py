@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shard.backends.neuron.native import ops, sdk
+from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.layout import TensorSpec
 from shard.backends.neuron.native.ops import Value
 from shard.backends.neuron.native.record import Port, Role
+from shard.backends.neuron.native.sdk.hlo import Scribe
 from shard.model.ops import Activation
 from shard.model.weights import Norm
 
@@ -15,13 +16,13 @@ _ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     # What torch-neuronx itself turns torch's exact GELU into when it traces a BERT.
     "gelu": lambda x: x.apply("CustomCall", custom_call_target="AwsNeuronGelu"),
     "gelu_tanh": lambda x: x.apply("CustomCall", custom_call_target="AwsNeuronGeluApprxTanh"),
-    "relu": lambda x: ops.maximum(x, x.matching(0.0)),
+    "relu": lambda x: ops.maximum(x, 0.0),
 }
 
 
 class Graph:
-    def __init__(self, scribe: sdk.Scribe) -> None:
-        self.scribe = scribe
+    def __init__(self) -> None:
+        self.scribe = Scribe()
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self._parameters: dict[str, Value] = {}
@@ -39,7 +40,7 @@ class Graph:
         return ops.resident(self.parameter(name, "state", spec))
 
     def parameter(self, name: str, role: Role, spec: TensorSpec) -> Value:
-        node = self.scribe.emit("Parameter", *spec, parameter_number=len(self.inputs))
+        node = self.scribe.parameter(*spec)
         self.inputs.append(Port(name, role, spec))
         self._parameters[name] = Value(self.scribe, node, *spec)
         return self._parameters[name]
@@ -53,27 +54,21 @@ class Graph:
         self.scribe.alias(value.node, self._parameters[name].node)
         self.output(name, "state", value)
 
-    def root(self) -> sdk.Node:
-        members = [port.spec for port in self.outputs]
-        return self.scribe.emit_tuple("Tuple", members, *(value.node for value in self._results))
+    def finish(self, name: str) -> "Traced":
+        module = self.scribe.finish(name, [value.node for value in self._results])
+        return Traced(module, self.inputs, self.outputs)
 
 
 class Traced(NamedTuple):
-    module: sdk.Module
+    module: bytes  # an HloModuleProto
     inputs: list[Port]
     outputs: list[Port]
 
 
 def trace(name: str, write: Callable[[Graph], None]) -> Traced:
-    graphs: list[Graph] = []
-
-    def write_all(scribe: sdk.Scribe) -> sdk.Node:
-        graphs.append(Graph(scribe))
-        write(graphs[0])
-        return graphs[0].root()
-
-    module = sdk.trace(name, write_all)
-    return Traced(module, graphs[0].inputs, graphs[0].outputs)
+    graph = Graph()
+    write(graph)
+    return graph.finish(name)
 
 
 class GraphOps:

@@ -6,18 +6,17 @@ row's newest edits and those of its drafts, and writes them to a copy. So a reje
 undo.
 """
 
-import math
-
 from shard.backends.base import BLOCK
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.graph import Graph, GraphOps
 from shard.backends.neuron.native.layout import FIRST_TOKEN, Layout, TensorSpec
 from shard.backends.neuron.native.ops import Value
-from shard.backends.neuron.native.shapes import LISTED, Shape
+from shard.backends.neuron.native.shapes import FAR, LISTED, Shape
 from shard.model.architecture import Head
 from shard.model.forward import logits
 
 _TABLES = ("factors", "deductions")
+_LEAST_EXPONENT = -100.0  # gives next to nothing, and a far lower one has given NaN on devices
 
 
 def write_head(graph: Graph, layout: Layout, shape: Shape) -> None:
@@ -53,11 +52,15 @@ def write_shortlist(graph: Graph, layout: Layout, shape: Shape) -> None:
 
     best, places = ops.top_k(logits, LISTED)
     ids = places.cast("f32") + first.cast("f32").broadcast(places.sizes, [0])
-    best, places = ops.top_k(ops.gather_from_cores(best, cores), LISTED)
+    if cores > 1:
+        best, places = ops.top_k(ops.gather_from_cores(best, cores), LISTED)
+    else:
+        places = ops.iota(graph.scribe, places.sizes, 2, "u32")
 
     peak = best.narrow(2, 0, 1).broadcast(logits.sizes, [0, 1, 2])
     scales = graph.fed("scales", "f32", rows).broadcast(logits.sizes, [0])
-    masses = ops.exp((logits - peak) * scales).reshape(rows, -1, BLOCK).sum(2).reshape(rows, 1, -1)
+    exponents = ops.maximum((logits - peak) * scales, _LEAST_EXPONENT)
+    masses = ops.exp(exponents).reshape(rows, -1, BLOCK).sum(2).reshape(rows, 1, -1)
 
     parts = [best, places.cast("f32"), *(ops.gather_from_cores(part, cores) for part in (ids, masses))]
     graph.output("shortlists", "host", ops.concatenate(parts, 2).reshape(rows, -1))
@@ -81,7 +84,7 @@ def write_edit(graph: Graph, layout: Layout, shape: Shape) -> None:
 
 
 def _adjusted(graph: Graph, layout: Layout, shape: Shape, logits: Value, first: Value) -> Value:
-    """The logits after the penalties, with the vocabulary's padding at minus infinity."""
+    """The logits after the penalties, with the vocabulary's padding far below them."""
     owners = graph.fed("owners", "s32", shape.rows)
     cells = _cells(graph, layout, shape.rows * shape.width, first)
     factors, deductions = (
@@ -93,7 +96,7 @@ def _adjusted(graph: Graph, layout: Layout, shape: Shape, logits: Value, first: 
     factors = ops.where(factors > 0.0, factors, 1.0)
     logits = ops.where(logits > 0.0, logits / factors, logits * factors) - deductions
     ids = ops.iota(graph.scribe, logits.sizes, 2) + first.broadcast(logits.sizes, [0])
-    return ops.where(ids.compare("LT", layout.model.vocab_size), logits, -math.inf)
+    return ops.where(ids.compare("LT", layout.model.vocab_size), logits, -FAR)
 
 
 def _cells(graph: Graph, layout: Layout, count: int, first: Value) -> Value:

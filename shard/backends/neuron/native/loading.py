@@ -1,6 +1,6 @@
 """From a config to a back end that holds its cores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -14,14 +14,18 @@ from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.adapters import adapter_weights, fitting_adapters
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
-from shard.backends.neuron.native.compiling import compile_layout, open_sdk
-from shard.backends.neuron.native.device import as_fed, load_device
+from shard.backends.neuron.native.compiling import compile_layout
+from shard.backends.neuron.native.device import Device, as_fed
 from shard.backends.neuron.native.encoder import NativeEncoder, encoder_weights
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
 from shard.backends.neuron.native.record import EncoderRecord, GraphRecord, check_neffs
+from shard.backends.neuron.native.residents import Residents
+from shard.backends.neuron.native.sdk.opening import find_runtime
+from shard.backends.neuron.native.sdk.seam import Runtime
+from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, is_wanted, plan_shapes
 from shard.backends.neuron.native.weights import Splitter
-from shard.backends.neuron.runtime import compile_scratch, runtime_environment
+from shard.backends.neuron.runtime import choose_meeting_point, compile_scratch, runtime_environment
 from shard.checkpoint.reader import Weights
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -31,43 +35,61 @@ def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) 
     """`head` is for tests and benchmarks, and overrides the choice that warm-up makes."""
     layout = checked_layout(spec, config)
     adapters = fitting_adapters(layout)
+    start_runtime = _runtime(config)
     with _compiled(layout) as folder, explained(config, ENGINE), runtime_environment(config):
         record = GraphRecord.read(folder)
         record.check_suits(layout)
         check_neffs(record.graphs, folder)
-        graphs = [graph for graph in record.graphs if config.speculate or graph.shape.kind != "verify"]
-        weights = Splitter(layout)
-        device = load_device(
-            config, graphs, folder, chain(weights.for_cores(), adapter_weights(layout, adapters))
-        )
+        graphs = [graph for graph in record.graphs if is_wanted(graph.shape, layout)]
+        weights, residents = Splitter(layout), Residents(start_runtime(), config, folder, graphs)
+        residents.upload(chain(weights.for_cores(), adapter_weights(layout, adapters)))
+        device = residents.load_what_fits()
         # Read last, so that the host never holds it together with the head.
         calls = Calls(layout, device, as_fed(weights.embedding()), record.listed)
-    logger.info(f"Loaded {len(graphs)} native graphs; prompts go in chunks of {record.chunk} tokens")
-    return NativeBackend(calls, capabilities_of(layout), head)
+    if record.shortlist_failure and config.shortlist:
+        logger.warning(f"The plain head serves. {record.shortlist_failure}")
+        listing = (shape for shape in plan_shapes(layout) if shape.kind in OF_THE_SHORTLIST)
+        device.absent |= dict.fromkeys(listing, record.shortlist_failure)
+    logger.info(
+        f"Loaded {len(device.shapes)} native graphs through {residents.runtime.name}; prompts go in "
+        f"chunks of {record.chunk} tokens"
+    )
+    return NativeBackend(calls, capabilities_of(layout, device), head)
 
 
 def load_native_encoder(config: ShardConfig, spec: ModelSpec) -> NativeEncoder:
-    layout = checked_layout(spec, config)
+    layout, start_runtime = checked_layout(spec, config), _runtime(config)
     with _compiled(layout) as folder, explained(config, ENGINE), runtime_environment(config):
         record = EncoderRecord.read(folder)
         record.check_suits(layout)
         check_neffs(record.graphs, folder)
         stored = Weights(config.model_dir, layout.model)
-        device = load_device(config, record.graphs, folder, encoder_weights(layout, stored))
+        residents = Residents(start_runtime(), config, folder, record.graphs)
+        residents.upload(encoder_weights(layout, stored))
+        device = residents.load_all()
     return NativeEncoder(layout, device, Embeddings(spec, stored))
 
 
-def capabilities_of(layout: Layout) -> Capabilities:
+def capabilities_of(layout: Layout, device: Device) -> Capabilities:
     config = layout.config
-    names = tuple(name for name, _ in config.lora_adapters)
-    shape = Capabilities.of(config, layout.model.vocab_size)
-    return replace(shape, appends=True, max_drafts=config.speculate, adapters=names)
+    verifies = any(shape.extent == layout.slot_length for shape in device.by_kind.get("verify", ()))
+    return replace(
+        Capabilities.of(config, layout.model.vocab_size),
+        appends=True,
+        copies="copy" in device.by_kind,
+        max_drafts=config.speculate if verifies else 0,
+        adapters=tuple(name for name, _ in config.lora_adapters),
+    )
+
+
+def _runtime(config: ShardConfig) -> Callable[[], Runtime]:
+    choose_meeting_point(config)
+    return find_runtime(config)
 
 
 @contextmanager
 def _compiled(layout: Layout) -> Iterator[Path]:
     """The folder with the NEFFs. If the config names none, they are compiled now and not kept."""
-    open_sdk(layout.config)
     if layout.config.compiled_dir:
         yield Path(layout.config.compiled_dir)
         return

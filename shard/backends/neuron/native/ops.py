@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shard.backends.neuron.native.sdk import Node, Scribe
+from shard.backends.neuron.native.sdk.hlo import Node, Scribe
 
 Sizes = Sequence[int]
 
@@ -114,7 +114,9 @@ class Value:
             "index_vector_dim": 1,
         }
         assign = self.scribe.combiner(None, self.dtype)
-        return self.apply("Scatter", indices, rows, scatter_dimension_numbers=numbers, to_apply=assign)
+        return self.apply(
+            "Scatter", indices, rows, scatter_dimension_numbers=numbers, called_computation_ids=assign
+        )
 
     def sum(self, axis: int) -> "Value":
         return self._reduce("Add", 0, axis)
@@ -128,7 +130,7 @@ class Value:
             constant(self.scribe, start, self.dtype),
             sizes=self.sizes[:axis] + self.sizes[axis + 1 :],
             dimensions=[axis],
-            to_apply=self.scribe.combiner(opcode, self.dtype),
+            called_computation_ids=self.scribe.combiner(opcode, self.dtype),
         )
 
 
@@ -137,7 +139,7 @@ def _resized(sizes: Sizes, axis: int, size: int) -> list[int]:
 
 
 def constant(scribe: Scribe, number: float, dtype: str) -> Value:
-    return Value(scribe, scribe.emit("Constant", dtype, (), constant_value=number), dtype, ())
+    return Value(scribe, scribe.constant(number, dtype), dtype, ())
 
 
 def full(scribe: Scribe, number: float, dtype: str, sizes: Sizes) -> Value:
@@ -153,7 +155,7 @@ def where(condition: Value, chosen: Value, otherwise: Value | float) -> Value:
     return condition.apply("Select", chosen, chosen.matching(otherwise), dtype=chosen.dtype)
 
 
-def maximum(left: Value, right: Value) -> Value:
+def maximum(left: Value, right: Value | float) -> Value:
     return left.apply("Maximum", left.matching(right))
 
 
@@ -185,7 +187,7 @@ def sum_over_cores(value: Value, cores: int) -> Value:
     if cores == 1:
         return value
     add = value.scribe.combiner("Add", value.dtype)
-    return value.apply("AllReduce", replica_groups=[list(range(cores))], to_apply=add)
+    return value.apply("AllReduce", replica_groups=_one_group(cores), called_computation_ids=add)
 
 
 def gather_from_cores(value: Value, cores: int) -> Value:
@@ -194,7 +196,11 @@ def gather_from_cores(value: Value, cores: int) -> Value:
         return value
     last = len(value.sizes) - 1
     sizes = _resized(value.sizes, last, value.sizes[last] * cores)
-    return value.apply("AllGather", sizes=sizes, dimensions=[last], replica_groups=[list(range(cores))])
+    return value.apply("AllGather", sizes=sizes, dimensions=[last], replica_groups=_one_group(cores))
+
+
+def _one_group(cores: int) -> list[dict[str, list[int]]]:
+    return [{"replica_ids": list(range(cores))}]
 
 
 def resident(parameter: Value) -> Value:

@@ -1,7 +1,6 @@
 """What the native engine serves, and what that costs, from a config alone and without torch."""
 
 import math
-import os
 
 from shard.backends.neuron.native import shapes
 from shard.backends.neuron.native.layout import ENCODER_REVISION, ENCODER_REVISION_KEY, REVISION, Layout
@@ -15,7 +14,6 @@ from shard.types import SetupError
 
 ENGINE = "neuron-shard's native engine"  # in messages
 
-_SKIPS_COMPILING = "NEURON_EXTRACT_GRAPHS_ONLY"
 _FLOAT32_BYTES = 4
 
 
@@ -32,10 +30,6 @@ def checked_layout(spec: ModelSpec, config: ShardConfig) -> Layout:
     if spec.task.generates:
         model.check_length(config.max_total_tokens)
         shapes.check_buckets(config)
-    if os.environ.get(_SKIPS_COMPILING, "0") != "0":
-        raise SetupError(
-            f"{_SKIPS_COMPILING} is set, which makes the SDK skip compiling", f"unset {_SKIPS_COMPILING}."
-        )
     return Layout(model, config)
 
 
@@ -71,20 +65,22 @@ class NativeProfile:
             slot=layout.cores * cache // layout.slots,
             scratch=layout.cores * _scratch(layout),
             host=_host_peak(layout),
+            trunks=sum(shape.kind in shapes.TRUNKS for shape in shapes.plan_shapes(layout)),
         )
 
 
 def _scratch(layout: Layout) -> int:
     """On one core: the logits and penalties of the heads, and the attention scores of the largest call."""
-    planned = shapes.plan_shapes(layout.config)
-    listed = max(shape.rows for shape in planned if shape.kind == "shortlist")
+    planned = shapes.plan_shapes(layout)
+    listed = max((shape.rows for shape in planned if shape.kind == "shortlist"), default=0)
     logits = (listed + sum(shape.rows for shape in planned if shape.kind in ("head", "pick"))) * layout.vocab
     tokens = max(shape.rows * shape.width for shape in planned if shape.kind in shapes.TRUNKS)
     # Attention and the shortlist head, which has three float32 numbers for each logit, never run together.
     mixers = (layer.mixer for layer in layout.model.layers)
     heads = max(mixer.query_heads.share(layout.cores) // mixer.head_dim for mixer in mixers)
     working = max(tokens * heads * layout.slot_length, 3 * listed * layout.vocab)
-    return logits * DTYPE_BYTES[layout.config.dtype] + 2 * layout.table.nbytes + working * _FLOAT32_BYTES
+    tables = 2 * layout.table.nbytes if listed else 0
+    return logits * DTYPE_BYTES[layout.config.dtype] + tables + working * _FLOAT32_BYTES
 
 
 def _host_peak(layout: Layout) -> int:

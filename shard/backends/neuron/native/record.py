@@ -115,6 +115,7 @@ class GraphRecord(BaseModel, frozen=True):
     drafts: int  # the most drafted tokens that a step verifies
     listed: int  # the length of a shortlist
     graphs: list[CompiledGraph]
+    shortlist_failure: str | None = None  # why the compiler gave no shortlist head
 
     def write(self, folder: Path) -> None:
         GRAPHS_FORMAT.write(self, folder)

@@ -1,15 +1,19 @@
 """Which graphs a config needs. A compiled graph has fixed sizes, so each kind comes in a few."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from shard.backends.neuron.native.layout import Layout
 from shard.config import ShardConfig
+from shard.system.neuron_device import EXACT_INTEGERS
 from shard.types import SetupError
 
 Kind = Literal["prompt", "append", "decode", "verify", "head", "shortlist", "pick", "edit", "copy", "clear"]
 TRUNKS: tuple[Kind, ...] = ("prompt", "append", "decode", "verify")
+OF_THE_SHORTLIST: tuple[Kind, ...] = ("edit", "pick", "shortlist")
 
 LISTED = 64  # the length of a shortlist. A core finds 8 maxima a pass, so each 8 more cost as much again
+FAR = 1e9  # stands for infinity in a shortlist head, since a NeuronCore turns one into NaN as it transposes
 RECENT_EDITS = 8  # of penalties, that a shortlist head takes for each row beside those of its drafts
 
 # Below about 256 tokens a NeuronCore waits for the weights, and above it wider graphs gain little.
@@ -35,12 +39,13 @@ class Shape(NamedTuple):
 
 def widths(config: ShardConfig) -> tuple[int, ...]:
     """Of the graphs that take a piece of a prompt. The last is the chunk that long prompts are cut into."""
-    return config.prompt_buckets or tuple(sorted({min(width, config.max_total_tokens) for width in _WIDTHS}))
+    usual = _WIDTHS[-1:] if config.few_graphs else _WIDTHS
+    return config.prompt_buckets or tuple(sorted({min(width, config.max_total_tokens) for width in usual}))
 
 
 def extents(config: ShardConfig) -> tuple[int, ...]:
     sizes = [_FIRST_EXTENT]
-    while sizes[-1] < config.max_total_tokens:
+    while sizes[-1] < config.max_total_tokens and not config.few_graphs:
         sizes.append(sizes[-1] * _EXTENT_FACTOR)
     return config.decode_buckets or (*sizes[:-1], config.max_total_tokens)
 
@@ -57,15 +62,16 @@ def check_buckets(config: ShardConfig) -> None:
             )
 
 
-def plan_shapes(config: ShardConfig) -> list[Shape]:
+def plan_shapes(layout: Layout) -> list[Shape]:
     """Within each kind, smaller shapes come first."""
+    config = layout.config
     slots, length = config.max_batch_size, config.max_total_tokens
     pieces, reaches, drafted = widths(config), extents(config), config.speculate + 1
     # An append is rarely short enough for the smallest extent, and works as well in the next.
     appended = [extent for extent in reaches if extent > pieces[0] or extent == length]
     states = max(pieces[-1], slots * drafted)
     heads = sorted({*_FEW_ROWS, slots, slots * drafted})
-    return [
+    shapes = [
         *(Shape("prompt", 1, width, min(width + 1, length)) for width in pieces),
         *(Shape("append", 1, width, extent) for width in pieces for extent in appended),
         *(Shape("decode", slots, 1, extent) for extent in reaches),
@@ -77,11 +83,37 @@ def plan_shapes(config: ShardConfig) -> list[Shape]:
         Shape("copy", 1, pieces[-1], length),
         Shape("clear", 1, pieces[-1], length),
     ]
+    return [shape for shape in shapes if is_wanted(shape, layout)]
+
+
+def is_wanted(shape: Shape, layout: Layout) -> bool:
+    """A shortlist head computes the cells of its penalties, which must be whole numbers in float32."""
+    if shape.kind not in OF_THE_SHORTLIST:
+        return shape.kind != "verify" or bool(layout.config.speculate)
+    table_rows, width = layout.table.sizes
+    rows = max(table_rows, shape.rows if shape.kind == "shortlist" else 0)
+    return layout.config.shortlist and rows * width <= EXACT_INTEGERS
+
+
+def essential(shapes: Collection[Shape]) -> list[Shape]:
+    """With these alone every request is served, since an append takes a slot's first piece too."""
+    kinds = ("append", "decode", "head", "clear")
+    return [max(shape for shape in shapes if shape.kind == kind) for kind in kinds]
+
+
+def by_need(shapes: Collection[Shape]) -> list[Shape]:
+    """The essential, then those that bring a feature, and then those that only bring speed."""
+    of_features = [shape for shape in sorted(shapes) if shape.kind == "copy"]
+    of_features += [shape for shape in sorted(shapes) if shape.kind == "verify"][-1:]
+    order = ("head", "decode", "prompt", "verify", "append", *OF_THE_SHORTLIST)
+    of_speed = [shape for kind in order for shape in sorted(shapes) if shape.kind == kind]
+    return list(dict.fromkeys([*essential(shapes), *of_features, *of_speed]))
 
 
 def window_widths(config: ShardConfig) -> tuple[int, ...]:
     length = config.max_input_tokens
-    return config.prompt_buckets or tuple(sorted({min(_SHORT_WINDOW, length), length}))
+    shortest = length if config.few_graphs else min(_SHORT_WINDOW, length)
+    return config.prompt_buckets or tuple(sorted({shortest, length}))
 
 
 def plan_encoder_shapes(config: ShardConfig) -> list[Shape]:

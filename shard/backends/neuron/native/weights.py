@@ -50,7 +50,7 @@ class Splitter:
         table = torch.empty(model.vocab_size, model.hidden_size, dtype=self._dtype)
         for _, start, _, count in _in_blocks([Run(0, 0, 0, model.vocab_size)], model.vocab_size):
             table[start : start + count] = self._stored.read(None, "embedding", slice(start, start + count))
-        return table.mul_(model.embedding.scale)
+        return without_infinities(table.mul_(model.embedding.scale))
 
     def _head(self) -> Shards:
         layout = self._layout
@@ -81,6 +81,11 @@ class Splitter:
 
     def _zeros(self, name: str, dtype: torch.dtype) -> Shards:
         return [torch.zeros(self._layout.weights[name].sizes, dtype=dtype) for _ in range(self._layout.cores)]
+
+
+def without_infinities(embeddings: Tensor) -> Tensor:
+    """In place. As a NaN, one is sure to show in what a graph returns."""
+    return embeddings.nan_to_num_(torch.nan, torch.nan, torch.nan)
 
 
 def place(stored: Tensor, shards: Shards, runs: Iterable[Run]) -> None:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from shard.backends.neuron.failures import NeffMismatch
-from shard.backends.neuron.native import loading, sdk
+from shard.backends.neuron.native import compiling, loading
 from shard.backends.neuron.native.compiling import compile_graphs
 from shard.backends.neuron.native.record import RECORD_FILE, GraphRecord
 from tests.backends.contract import Driver
@@ -64,8 +64,8 @@ def test_an_export_reports_progress_and_records_each_neff(export):
 
 @pytest.mark.parametrize("speculate", [0, 2])
 def test_loading_writes_and_compiles_no_graph(tiny_model, folder, monkeypatch, speculate):
-    monkeypatch.setattr(sdk, "trace", None)
-    monkeypatch.setattr(sdk, "compile_module", None)
+    monkeypatch.setattr(compiling, "trace", None)
+    monkeypatch.setattr(compiling, "open_compiler", None)
     fields = {"num_cores": 2, "speculate": speculate, "prompt_buckets": None, "decode_buckets": None}
     backend = native.load(tiny_model("llama"), compiled_dir=str(folder), **fields)
     assert backend.capabilities.max_drafts == speculate

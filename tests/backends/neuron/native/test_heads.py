@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.shapes import plan_shapes
 from shard.backends.shortlists import Ask, Shortlists
 from shard.sampling.penalties import Penalties
 from tests.support import native
@@ -38,7 +41,7 @@ def check_step(backend, spans, asks, expected_asks):
     expected = shortlists_of(rows, expected_asks)
     valid = [at for at, ask in enumerate(expected_asks) if ask]
     np.testing.assert_array_equal(lists.values[valid], expected.values[valid])
-    np.testing.assert_allclose(lists.masses, expected.masses, rtol=1e-5)
+    np.testing.assert_allclose(lists.masses, expected.masses, rtol=1e-5, atol=1e-30)
     for at in valid:
         sure = lists.values[at] > lists.values[at, -1]
         ours, theirs = (
@@ -124,3 +127,87 @@ def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow
     on_device = NativeBackend(backend.calls, replace(backend.capabilities, device="neuron"), head)
     on_device.warmup()
     assert isinstance(on_device.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), Shortlists) == lists
+
+
+def on_output(fault):
+    return lambda run, feeds: [fault(output.clone()) for output in run(feeds)]
+
+
+def on_feed(name, fault):
+    return lambda run, feeds: run({**feeds, name: fault(np.asarray(feeds[name]))})
+
+
+def crashing(run, feeds):
+    raise RuntimeError("status=1006")
+
+
+FAULTS = {
+    "every row gets the first's list": on_output(lambda lists: lists[:1].expand_as(lists).contiguous()),
+    "ids lose their high bits": on_output(lambda lists: lists.where(lists < 1 << 16, lists - (1 << 16))),
+    "a ban is lost": on_feed("edited_deductions", lambda taken: np.where(taken > 1e6, 0, taken)),
+    "a penalty is lost": on_feed("edited_factors", np.ones_like),
+    "the sums are a little wrong": on_feed("scales", lambda scales: scales * 1.02),
+    "it gives NaN": on_output(lambda lists: lists * np.nan),
+    "it fails": crashing,
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tiny_model):
+    folder = tiny_model("llama", vocab_size=70_000)
+    return native.load(folder, max_batch_size=2, speculate=0, dtype="bfloat16", **native.FEWEST_GRAPHS)
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_a_shortlist_that_is_wrong_only_at_batch_2_is_never_used(wide, monkeypatch, logs, fault):
+    run = Device.run
+
+    def faulty(device, shape, feeds, **options):
+        sound = partial(run, device, shape, **options)
+        return FAULTS[fault](sound, feeds) if fault and shape[:2] == ("shortlist", 2) else sound(feeds)
+
+    monkeypatch.setattr(Device, "run", faulty)
+    fresh = NativeBackend(wide.calls, wide.capabilities)
+    fresh.warmup()
+
+    for rows in (1, 2):
+        given = fresh.step([ForwardSpan(slot, 0, [slot], 1, True) for slot in range(rows)], [Ask(1)] * rows)
+        assert isinstance(given, Shortlists) == (fault is None)
+    assert any("plain head serves, since the shortlist head for 2 row" in line for line in logs) == bool(
+        fault
+    )
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        Ask(1e-9),
+        Ask(1e30),
+        Ask(1, Penalties(1e25, 0, range(3), 9)),
+        Ask(1, Penalties(1e-25, 0, range(300), 9)),
+        Ask(1, Penalties(1, 0, [], 9, bias=[(5, 1e30)])),
+        Ask(1, Penalties(1, 0, [], 9, banned=range(VOCAB_SIZE), banned_for=2)),
+    ],
+)
+def test_what_a_finite_device_cannot_rank_is_left_to_the_host_and_spoils_no_neighbour(backend, ask):
+    spans = [ForwardSpan(slot, 0, [9], 1, True) for slot in (0, 1)]
+    for _ in range(2):  # the second finds the edits in the tables
+        lists = backend.step(spans, [ask, Ask(1)])
+        assert np.isnan(lists.masses).any(1).tolist() == [True, False]
+        np.testing.assert_array_equal(lists[0], lists[1])
+
+
+def test_a_ban_that_is_listed_reads_as_minus_infinity(backend):
+    banning = Penalties(1, 0, [], 9, banned=range(3, VOCAB_SIZE), banned_for=2)
+    lists = backend.step([ForwardSpan(0, 0, [9], 1, True)], [Ask(1, banning)])
+    assert sorted(lists.ids[0, :3]) == [0, 1, 2] and np.isneginf(lists.values[0, 3:]).all()
+
+
+@pytest.mark.parametrize(
+    ("slots", "drafts", "sizes"), [(64, 2, [1, 8, 64, 192]), (64, 3, [1, 8, 64]), (220, 0, [])]
+)
+def test_no_shortlist_has_more_cells_than_float32_counts(tiny_model, slots, drafts, sizes):
+    config, spec = native.settings(tiny_model(), num_cores=2, max_batch_size=slots, speculate=drafts)
+    shapes = plan_shapes(Layout(replace(spec.architecture, vocab_size=151_936), config))
+    assert [shape.rows for shape in shapes if shape.kind == "shortlist"] == sizes
+    assert any(shape.kind == "edit" for shape in shapes) == bool(sizes)

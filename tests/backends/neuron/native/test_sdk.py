@@ -1,4 +1,4 @@
-"""What reaches the SDK, and what users read when it fails."""
+"""The choice of a runtime, the route through torch-neuronx, and what users read when it fails."""
 
 import os
 import sys
@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from shard import emulator
-from shard.backends.neuron.native import sdk
-from shard.backends.neuron.native.graph import trace
+from shard.backends.neuron.native.sdk import opening
+from shard.backends.neuron.native.sdk.libnrt import Libnrt
+from shard.backends.neuron.native.sdk.torch_neuronx import TorchNeuronx
+from shard.config import ShardConfig
 from shard.types import SetupError
 from tests.backends.contract import Driver
 from tests.support import native
@@ -22,34 +24,35 @@ def emulated(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("own", "flags"),
+    ("asked", "is_installed", "is_whole", "route"),
     [
-        ("", "--model-type=transformer --auto-cast=none --execute-repetition=1"),
-        (" -O1 --auto-cast all ", "-O1 --auto-cast all --model-type=transformer --execute-repetition=1"),
+        ("auto", True, True, TorchNeuronx),
+        ("auto", True, False, Libnrt),
+        ("auto", False, True, Libnrt),
+        ("libnrt", True, True, Libnrt),
     ],
 )
-def test_the_users_compiler_flags_come_before_ours_and_replace_them(monkeypatch, own, flags):
-    monkeypatch.setenv("NEURON_CC_FLAGS", own)
-    monkeypatch.setattr(sys.modules["libneuronxla"], "neuron_xla_compile", lambda _, given, **more: given)
-    traced = trace("double", lambda graph: graph.output("y", "host", graph.fed("x", "f32", 2) * 2.0))
-    assert sdk.compile_module(traced.module) == flags
+def test_torch_neuronx_is_the_route_where_it_is_whole(
+    libnrt, monkeypatch, asked, is_installed, is_whole, route
+):
+    monkeypatch.setattr(opening, "real_package", lambda name: is_installed)
+    if not is_whole:
+        monkeypatch.delattr(torch.classes.neuron, "ParallelModel")
+    assert opening.find_runtime(ShardConfig("", neuron_runtime=asked)).func is route
 
 
 def test_missing_entry_points_are_named(tiny_model, monkeypatch):
-    monkeypatch.delattr(sys.modules["libneuronxla"], "neuron_xla_compile")
     monkeypatch.delattr(torch.ops.neuron, "_parallel_slice_neuron")
     monkeypatch.delattr(torch.classes.neuron, "ParallelExecutor")
-    names = (
-        "neuron_xla_compile, torch.ops.neuron._parallel_slice_neuron, torch.classes.neuron.ParallelExecutor"
-    )
-    with pytest.raises(SetupError, match=f"lacks libneuronxla.{names}"):
-        native.load(tiny_model("llama"))
+    names = "torch.ops.neuron._parallel_slice_neuron, torch.classes.neuron.ParallelExecutor"
+    with pytest.raises(SetupError, match=f"lacks {names}.*--neuron-runtime libnrt"):
+        native.load(tiny_model("llama"), emulate=False, neuron_runtime="torch-neuronx")
 
 
 def test_an_sdk_that_is_not_installed(tiny_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_neuronx", None)
     with pytest.raises(SetupError, match="torch-neuronx is not installed"):
-        native.load(tiny_model("llama"), emulate=False)
+        native.load(tiny_model("llama"), emulate=False, neuron_runtime="torch-neuronx")
 
 
 def test_the_runtime_claims_only_our_cores_and_its_failures_are_explained(tiny_model, monkeypatch):
@@ -65,7 +68,7 @@ def test_a_runtime_that_joins_the_cores_outputs_in_a_buffer_of_its_own(tiny_mode
     execute, buffers = torch.ops.neuron._parallel_executor_run, {}
 
     def joining(executor, inputs, ranks):
-        outputs = [torch.cat(shards) for shards in execute(executor, inputs, ranks)]
+        outputs = [torch.cat(shards) for shards in execute(executor, inputs, ranks) if shards]
         return [buffers.setdefault(executor, output).copy_(output) for output in outputs]
 
     monkeypatch.setattr(torch.ops.neuron, "_parallel_executor_run", joining)

@@ -11,11 +11,12 @@ from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.shapes import plan_shapes
+from shard.backends.shortlists import Ask
 from shard.types import Request, SetupError
 from tests.backends.contract import SLOTS, Driver
 from tests.support import native
 from tests.support.adapters import ADAPTERS, three_adapters
-from tests.support.neuron import edited_copy
+from tests.support.neuron import edited_copy, gap
 from tests.support.shards import finish, make_engine, run_alone, token_ids
 
 ADAPTER = next(iter(ADAPTERS))
@@ -34,9 +35,9 @@ class SoundDriver(Driver):
         return self.backend.forward([ForwardSpan(slot, len(held), tokens, wanted, is_step)])
 
 
-def with_nan(sound, scratch):
+def with_nan(sound, scratch, value=math.nan):
     def spoil(weights):
-        weights["model.embed_tokens.weight"][BAD] = math.nan
+        weights["model.embed_tokens.weight"][BAD] = value
 
     return edited_copy(sound, scratch / "model", None, spoil)
 
@@ -130,14 +131,73 @@ def test_a_copy_cleans_its_target(driver):
     driver.verify()
 
 
-def test_a_sequence_with_a_nan_stays_nan_at_one_call_a_step(driver, runs):
+def test_a_sequence_with_a_nan_stays_nan_and_off_the_device(driver, runs):
     driver.spoil(0, 3)
     runs.clear()
     assert np.isnan(driver.spoil(0, 0, is_step=True)).all()
-    assert runs == ["decode-4x1-16", "head-1x1-16"]
+    assert runs == []
 
 
-def test_a_nan_that_the_runtime_reports_is_explained_and_cleaned(driver, monkeypatch):
+@pytest.mark.parametrize("bad", [(0,), (2,), (1, 3), (0, 1, 2, 3)])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_nan_that_reaches_every_row_of_a_step_costs_only_its_own(driver, bad, is_listed):
+    held = [driver.tokens(5 + slot) for slot in range(SLOTS)]
+    backend, asks = driver.backend, [Ask(1.0)] * SLOTS
+    backend.forward([ForwardSpan(slot, 0, tokens, 0) for slot, tokens in enumerate(held)])
+    for step in range(2):  # the second reads the cache that the first has left
+        for slot, tokens in enumerate(held):
+            tokens.append(BAD if slot in bad and not step else 9)
+        spans = [ForwardSpan(slot, len(each) - 1, each[-1:], 1, True) for slot, each in enumerate(held)]
+        logits = backend.step(spans, asks) if is_listed else backend.forward(spans)
+        for slot, tokens in enumerate(held):
+            assert (
+                np.isnan(logits[slot]).all()
+                if slot in bad
+                else gap(driver.folder, tokens, logits[slot]) < 1e-3
+            )
+    assert backend.spoiled == set(bad)
+
+
+def test_a_draft_that_would_give_a_nan_costs_no_token_before_it(driver):
+    backend, folder = driver.backend, driver.folder
+    rows = backend.forward([ForwardSpan(0, 0, [3, 4, BAD, 5], 4, True), ForwardSpan(1, 0, [8], 1, True)])
+    assert max(gap(folder, [3], rows[0]), gap(folder, [3, 4], rows[1]), gap(folder, [8], rows[4])) < 1e-3
+    assert np.isnan(rows[2:4]).all()
+
+    (after_rejection,) = backend.forward([ForwardSpan(0, 2, [6], 1, True)])
+    assert gap(folder, [3, 4, 6], after_rejection) < 1e-3 and not backend.spoiled
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_logits_that_overflow_in_float16_cost_only_their_own_row(tiny_model, tmp_path, is_listed):
+    def steps(*tokens):
+        return [ForwardSpan(slot, 0, [token], 1, True) for slot, token in enumerate(tokens)]
+
+    sound = tiny_model("llama", tie_word_embeddings=False)
+    logits = native.load(sound, **native.FEWEST_GRAPHS).forward(steps(3, 4, 5, 6))
+    column = int((np.abs(logits[0]) - 2 * np.abs(logits[1:]).max(0)).argmax())
+
+    def magnify(weights):
+        weights["lm_head.weight"][column] *= 70_000 / abs(logits[0, column])
+
+    backend = native.load(
+        edited_copy(sound, tmp_path / "m", None, magnify), dtype="float16", **native.FEWEST_GRAPHS
+    )
+    given = (
+        backend.step(steps(3, 4, 5, 6), [Ask(1.0)] * 4) if is_listed else backend.forward(steps(3, 4, 5, 6))
+    )
+
+    assert not np.isfinite(given[0]).all()
+    np.testing.assert_allclose(np.delete(given[1:], column, 1), np.delete(logits[1:], column, 1), atol=0.05)
+
+
+def test_an_infinite_embedding_goes_to_the_device_as_a_nan(tiny_model, tmp_path):
+    sound = tiny_model("llama", tie_word_embeddings=False)
+    backend = native.load(with_nan(sound, tmp_path, math.inf), **native.FEWEST_GRAPHS)
+    assert np.isnan(backend.forward([ForwardSpan(0, 0, [BAD])])).all()
+
+
+def test_a_nan_that_the_runtime_reports_is_explained(driver, monkeypatch):
     execute = torch.ops.neuron._parallel_executor_run
 
     def failing(*arguments):
@@ -148,10 +208,7 @@ def test_a_nan_that_the_runtime_reports_is_explained_and_cleaned(driver, monkeyp
         patch.setattr(torch.ops.neuron, "_parallel_executor_run", failing)
         with pytest.raises(SetupError, match="computed a NaN"):
             driver.spoil(0, 9)
-    driver.held[0] = []
-    driver.forward(driver.piece(0, 2))
-    driver.forward(driver.step(0))
-    driver.verify()
+    driver.backend.calls.clear(0, 64)  # a shard would stop here
 
 
 def test_each_call_takes_the_smallest_graph_that_fits(driver, runs):
@@ -182,6 +239,6 @@ def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
 
 
 def test_warmup_on_a_device_runs_every_graph(loaded, runs):
-    backend, folder = loaded
-    NativeBackend(backend.calls, replace(backend.capabilities, device="neuron"), "shortlist").warmup()
-    assert sorted(runs) == sorted(shape.name for shape in plan_shapes(native.settings(folder)[0]))
+    backend, _ = loaded
+    NativeBackend(backend.calls, replace(backend.capabilities, device="neuron")).warmup()
+    assert set(runs) == {shape.name for shape in plan_shapes(backend.calls.layout)}

@@ -12,6 +12,7 @@ import torch
 from loguru import logger
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from transformers_neuronx import compiler
 from transformers_neuronx.config import NeuronConfig
 
 _DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -47,7 +48,7 @@ class Kernel:
     num_exec_repetition = 1
 
     def __init__(self, description):
-        self.hlo_module = description
+        self.hlo_module, self.tag = description, "-".join(description.split()[:2])
         self.neff_bytes = None
 
     def compile(self, num_exec_repetition=1):
@@ -59,7 +60,7 @@ class Kernel:
             time.sleep(600)
         if fault:
             raise RuntimeError(fault)
-        return self.hlo_module.encode()
+        return compiler.neuron_xla_compile(self.hlo_module.encode())
 
 
 class NeuronModelBase:

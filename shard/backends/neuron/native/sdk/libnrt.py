@@ -1,0 +1,152 @@
+"""The runtime through libnrt's C API. Cores count from 0 among those that this process holds."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_void_p
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from shard.backends.neuron.native.sdk.libnrt_api import CONSTANTS, Api, NrtError
+from shard.backends.neuron.native.sdk.seam import Run
+from shard.system import neuron_device
+
+T = TypeVar("T")
+
+_AS_THE_NEFF_SAYS = -1  # the cores that one copy of a NEFF takes
+_WAITED_IN_VAIN = (5, 1200)  # what the other cores report when one has failed
+
+
+class _Handle:
+    """An object of the runtime, which is freed with this one. What it `needs` is freed after it."""
+
+    def __init__(
+        self,
+        make: Callable[..., None],
+        arguments: tuple,
+        free: Callable[[c_void_p], None],
+        needs: object = None,
+    ) -> None:
+        self._as_parameter_ = pointer = c_void_p()
+        make(*arguments, byref(pointer))
+        finalizer = weakref.finalize(self, lambda _: free(pointer), needs)
+        finalizer.atexit = False  # a process's end frees its cores, and a call may still be under way
+
+
+class _Buffer(NamedTuple):
+    tensors: list[_Handle]  # one on each core
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+
+class Libnrt:
+    name = "libnrt"
+
+    def __init__(self, api: Api, cores: int) -> None:
+        self._api, self._cores = api, cores
+        api.nrt_init(CONSTANTS["NRT_FRAMEWORK_TYPE_NO_FW"], b"", b"")
+        # A load or a run with collectives returns only once every core has begun it. The caller takes core 0.
+        self._threads = [ThreadPoolExecutor(1, f"core {core}") for core in range(1, cores)]
+
+    def upload(self, shards: Sequence[Tensor]) -> _Buffer:
+        api, size = self._api, shards[0].nbytes
+
+        def write(core: int) -> _Handle:
+            arguments = CONSTANTS["NRT_TENSOR_PLACEMENT_DEVICE"], core, size, b"tensor"
+            tensor = _Handle(api.nrt_tensor_allocate, arguments, self._free_tensor)
+            shard = shards[core].contiguous()
+            api.nrt_tensor_write(tensor, shard.data_ptr(), 0, size)
+            return tensor
+
+        return _Buffer(self._on_each_core(write), shards[0].dtype, tuple(shards[0].shape))
+
+    def first_rows(self, buffer: _Buffer, count: int) -> _Buffer:
+        part = _Buffer([], buffer.dtype, (count, *buffer.sizes[1:]))
+        for whole in buffer.tensors:
+            arguments = whole, 0, part.nbytes, b"rows"
+            part.tensors.append(
+                _Handle(self._api.nrt_tensor_allocate_slice, arguments, self._free_tensor, whole)
+            )
+        return part
+
+    def load(
+        self,
+        neff: bytes,
+        inputs: Sequence[_Buffer],
+        outputs: Sequence[_Buffer],
+        fed: Sequence[_Buffer],
+        returned: Sequence[_Buffer],
+    ) -> Run:
+        api, cores = self._api, self._cores
+        models = self._on_each_core(lambda core: self._model(neff, core))
+        sets = [
+            (self._set("input", inputs, core), self._set("output", outputs, core)) for core in range(cores)
+        ]
+        results = [torch.empty(cores, *buffer.sizes, dtype=buffer.dtype) for buffer in returned]
+        fed_sizes = [buffer.nbytes for buffer in fed]
+
+        def run(feeds: Sequence[Tensor], cores_read: int) -> list[Tensor]:
+            count = cores if cores_read < 0 else cores_read
+            if [feed.nbytes if feed.is_contiguous() else None for feed in feeds] != fed_sizes:
+                raise ValueError(f"a graph takes contiguous inputs of {fed_sizes} bytes")
+
+            def execute(core: int) -> None:
+                for buffer, feed, size in zip(fed, feeds, fed_sizes, strict=True):
+                    api.nrt_tensor_write(buffer.tensors[core], feed.data_ptr(), 0, size)
+                api.nrt_execute(models[core], *sets[core])
+                for buffer, result in zip(returned, results, strict=True) if core < count else ():
+                    api.nrt_tensor_read(buffer.tensors[core], result[core].data_ptr(), 0, buffer.nbytes)
+
+            self._on_each_core(execute)
+            return [result[:count].flatten(0, 1) for result in results] if count else []
+
+        return run
+
+    def memory_in_use(self) -> int | None:
+        return neuron_device.memory_in_use()
+
+    def _model(self, neff: bytes, core: int) -> _Handle:
+        api, placed = self._api, (neff, len(neff), core, _AS_THE_NEFF_SAYS)
+        if self._cores == 1:
+            return _Handle(api.nrt_load, placed, api.nrt_unload)
+        return _Handle(api.nrt_load_collectives, (*placed, core, self._cores), api.nrt_unload)
+
+    def _set(self, prefix: str, buffers: Sequence[_Buffer], core: int) -> _Handle:
+        api = self._api
+        tensors = _Handle(
+            api.nrt_allocate_tensor_set,
+            (),
+            lambda pointer: api.nrt_destroy_tensor_set(byref(pointer)),
+            buffers,
+        )
+        for number, buffer in enumerate(buffers):
+            api.nrt_add_tensor_to_tensor_set(tensors, f"{prefix}{number}".encode(), buffer.tensors[core])
+        return tensors
+
+    def _free_tensor(self, pointer: c_void_p) -> None:
+        self._api.nrt_tensor_free(byref(pointer))
+
+    def _on_each_core(self, work: Callable[[int], T]) -> list[T]:
+        """Waits for all of them, also after a failure. What the others have made is then freed at once."""
+
+        def attempt(core: int) -> T | NrtError:
+            try:
+                return work(core)
+            except NrtError as error:
+                return error.with_traceback(None)
+
+        others = [thread.submit(attempt, core) for core, thread in enumerate(self._threads, 1)]
+        outcomes = [attempt(0), *(other.result() for other in others)]
+        made = [outcome for outcome in outcomes if not isinstance(outcome, NrtError)]
+        if len(made) == len(outcomes):
+            return made
+        failures = [outcome for outcome in outcomes if isinstance(outcome, NrtError)]
+        del others, outcomes, made
+        raise min(failures, key=lambda failure: failure.status in _WAITED_IN_VAIN)

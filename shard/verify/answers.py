@@ -1,0 +1,106 @@
+"""Reference answers: what a float32 run on the host gives for a few short probes.
+
+A decoder's are `text.N` with `logits.N`, a row after each token with only some `columns` of the vocabulary.
+An encoder's are `window.LENGTH` with `scores.LENGTH`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from shard.backends.base import Rows
+from shard.backends.neuron.native.shapes import window_widths
+from shard.checkpoint.adapter import adapter_files
+from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
+from shard.system.logs import phase
+from shard.text import Vocabulary
+from shard.verify.answer_files import (
+    LONG_TEXT,
+    Arrays,
+    cached_answers,
+    read_answers,
+    stored_answers,
+    write_answers,
+)
+from shard.verify.encoder import encoder_reference, probe_lengths
+from shard.verify.probe import ADAPTED_TOKENS, make_text
+from shard.verify.reference import Place, Text, expected_logits
+
+_SHORT_TEXTS, _SHORT_TEXT = 4, 36  # for the slots beside the first
+_COLUMNS = 1024  # evenly spread, so that each core's share of the head is among them
+
+
+def compute_answers(config: ShardConfig, path: Path) -> None:
+    with phase("Computing the reference answers on the host"):
+        spec = ModelSpec.of(config)
+        compute = _of_decoder if spec.task.generates else _of_encoder
+        write_answers(compute(replace(config, lora_adapters=()), spec), path)
+
+
+def find_answers(config: ShardConfig) -> Arrays:
+    """With `adapter.N`, the logits of the first text's start under each adapter, which no artifact holds."""
+    arrays = stored_answers(config) or read_answers(
+        cached_answers(config, lambda to: compute_answers(config, to))
+    )
+    if not config.lora_adapters:
+        return arrays
+
+    def compute_adapted(path: Path) -> None:
+        text = tuple(arrays["text.0"][:ADAPTED_TOKENS].tolist())
+        numbers = range(1, len(config.lora_adapters) + 1)
+        with phase("Computing the adapters' reference answers on the host"):
+            logits = _logits(config, [(text, number) for number in numbers], arrays["columns"])
+        write_answers({f"adapter.{number}": rows for number, rows in zip(numbers, logits, strict=True)}, path)
+
+    files = [path for _, folder in config.lora_adapters for path in adapter_files(folder)]
+    probe = arrays["text.0"][:ADAPTED_TOKENS].tolist(), arrays["columns"].tolist()
+    return read_answers(cached_answers(config, compute_adapted, files, probe)) | arrays
+
+
+class DecoderAnswers:
+    def __init__(self, arrays: Arrays) -> None:
+        count = sum(name.startswith("text.") for name in arrays)
+        self.columns = arrays["columns"]
+        self._texts: list[Text] = [tuple(arrays[f"text.{number}"].tolist()) for number in range(count)]
+        self._logits = {(text, 0): arrays[f"logits.{number}"] for number, text in enumerate(self._texts)}
+        adapted = self._texts[0][:ADAPTED_TOKENS]
+        self._logits[adapted, 0] = arrays["logits.0"]
+        for name, rows in arrays.items():
+            if name.startswith("adapter."):
+                self._logits[adapted, int(name.removeprefix("adapter."))] = rows
+
+    def texts(self, slots: int) -> list[Text]:
+        """One for each slot. Neighbours' differ."""
+        first, *short = self._texts
+        return [first, *(short[slot % len(short)] for slot in range(slots - 1))]
+
+    def expected(self, places: Sequence[Place]) -> Iterator[Rows]:
+        return (self._logits[text, adapter][position] for text, position, adapter in places)
+
+
+def _of_decoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
+    vocabulary, size = Vocabulary.load(config.model_dir), spec.outline.vocab_size
+    lengths = [min(length, config.max_total_tokens) for length in (LONG_TEXT, *[_SHORT_TEXT] * _SHORT_TEXTS)]
+    texts = [make_text(vocabulary, size, number, length) for number, length in enumerate(lengths)]
+    arrays: Arrays = {"columns": np.unique(np.linspace(0, size - 1, _COLUMNS).round().astype(np.int32))}
+    for number, rows in enumerate(_logits(config, [(text, 0) for text in texts], arrays["columns"])):
+        arrays |= {f"text.{number}": np.array(texts[number], np.int32), f"logits.{number}": rows}
+    return arrays
+
+
+def _logits(config: ShardConfig, texts: Sequence[tuple[Text, int]], columns: np.ndarray) -> list[Rows]:
+    """For each text under its adapter, a row after every token."""
+    places = [Place(text, position, adapter) for text, adapter in texts for position in range(len(text))]
+    rows = np.stack([row[columns] for row in expected_logits(config, places)])
+    return np.split(rows, np.cumsum([len(text) for text, _ in texts])[:-1])
+
+
+def _of_encoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
+    case = encoder_reference(spec, config.model_dir)
+    arrays: Arrays = {}
+    for length in {length for width in window_widths(config) for length in probe_lengths(width)}:
+        arrays[f"window.{length}"], arrays[f"scores.{length}"] = case(length)
+    return arrays

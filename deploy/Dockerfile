@@ -44,7 +44,8 @@ ENV NEURON_SHARD_CONTAINER=1 \
 # An engine that does not fit the base's library or compiler fails here, and not on the first deployment.
 ARG CHECKED_ENGINES=library,native
 COPY deploy/check_compiler.py ./
-RUN python check_compiler.py --engines "${CHECKED_ENGINES}"
+# libneuronxla may make /tmp/no-user, in which a container of another user could then not compile.
+RUN python check_compiler.py --engines "${CHECKED_ENGINES}" && rm -rf /tmp/no-user
 
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 EXPOSE 80 8080

@@ -120,7 +120,10 @@ class _Way(NamedTuple):
     target: Target | None = None  # another instance
 
     def __str__(self) -> str:
-        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.changes.items())
+        flags = " ".join(
+            f"--{name.replace('_', '-')} {value}".removesuffix(" True")
+            for name, value in self.changes.items()
+        )
         return f"use {flags}" + (f" on {self.target.name}" if self.target else "")
 
 
@@ -135,6 +138,7 @@ def ways_to_fit(options: Options, checkpoint: Checkpoint, config: ShardConfig, t
     kinds = (
         _fewer_slots(checkpoint, config),
         _shorter_slots(options, config),
+        [_Way({"few_graphs": True})],
         [_Way({"dtype": "bfloat16"})],
         [_Way({"quantize": "int8"}), *_fewer_slots(checkpoint, int8, quantize="int8")]
         * (not config.quantize),

@@ -69,7 +69,11 @@ def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int |
 
 def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:
     needs = profile_of(config).memory(spec, config)
-    return max(0, (config.num_cores * CORE_MEMORY - needs.weights) // max(1, needs.slot)) if needs else 0
+    return (
+        max(0, (config.num_cores * (CORE_MEMORY - MICROCODE) - needs.weights) // max(1, needs.slot))
+        if needs
+        else 0
+    )
 
 
 def check_device_memory(
@@ -95,8 +99,7 @@ def check_device_memory(
         raise SetupError(f"The model does not fit in device memory: {sums}", advice())
     if has_headroom(spec, config):
         return ok(sums)
-    few = replace(config, few_graphs=True, prompt_buckets=None, decode_buckets=None)
-    fix = f"{advice()} With --few-graphs it fits as it is." if has_headroom(spec, few) else advice()
+    fix = advice()
     if sum(held) <= capacity:
         return warn(f"{sums}; that leaves little room for an error in the graphs' figure", fix)
     if config.engine == "native" and sum(held) - held.graphs <= capacity:

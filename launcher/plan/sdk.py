@@ -165,7 +165,7 @@ def check_packages(
     installed: Mapping[str, str], engine: NeuronEngine = "library", route: NeuronRuntime = "auto"
 ) -> Finding:
     """The native engine needs the compiler, and torch-neuronx only if that is its route to the runtime."""
-    has_torch_neuronx = not _is_placeholder(installed.get("torch-neuronx", ""))
+    has_torch_neuronx = "torch-neuronx" in installed  # even a placeholder shows that it was meant to be used
     through_torch = engine == "library" or route == "torch-neuronx" or (route == "auto" and has_torch_neuronx)
     names = PACKAGES if engine == "library" else PACKAGES[1:] if through_torch else (COMPILER,)
     install = install_command(engine=engine)

@@ -29,6 +29,7 @@ class Options:
     quantize: Literal["int8"] | None = None
     enable_prefill_logprobs: bool | None = None
 
+    few_graphs: bool | None = None
     max_batch_size: int | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None

@@ -40,9 +40,9 @@ class Capabilities:
     device: str
     prompt_logits: bool  # whether it gives the logits after every token of a prompt
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
-    copies: bool = True  # if it appends: whether it has `copy`, which prefix reuse needs too
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
     adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
+    copies: bool = True  # if it appends: whether its `copy` works, which prefix reuse needs too
 
     @classmethod
     def of(cls, config: ShardConfig, vocab_size: int, prompt_logits: bool = True) -> "Capabilities":

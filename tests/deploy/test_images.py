@@ -22,6 +22,8 @@ pytestmark = pytest.mark.slow
 
 NEURON, CPU = (Dockerfile(ROOT / "deploy" / name) for name in ("Dockerfile", "Dockerfile.cpu"))
 both_images = pytest.mark.parametrize("image", [NEURON, CPU], ids=["neuron", "cpu"])
+LIBNRT = Dockerfile(ROOT / "deploy/Dockerfile.libnrt")  # which has no router
+every_image = pytest.mark.parametrize("image", [NEURON, CPU, LIBNRT], ids=["neuron", "cpu", "libnrt"])
 TASK = json.loads((ROOT / "deploy/ecs/task-definition.json").read_text())["containerDefinitions"][0]
 SAGEMAKER_MAP = {
     "HF_MODEL_ID": "/opt/ml/model",
@@ -32,7 +34,7 @@ SAGEMAKER_MAP = {
 }
 
 
-@both_images
+@every_image
 def test_the_launcher_is_the_first_process_and_takes_sagemakers_argument(image):
     assert (image.entrypoint, image.all("CMD")) == (["neuron-shard"], ["[]"])
     assert not image.all("USER")
@@ -58,7 +60,7 @@ def test_the_router_is_where_tgis_image_keeps_it(image):
     assert "ubuntu:22.04 AS base" in theirs.all("FROM")  # whose Python is 3.10
 
 
-@both_images
+@every_image
 def test_all_that_the_package_is_built_from_is_copied(image):
     copies = [shlex.split(rest)[:-1] for rest in image.all("COPY") if not rest.startswith("--from")]
     sources = {source for copy in copies for source in copy}
@@ -67,13 +69,13 @@ def test_all_that_the_package_is_built_from_is_copied(image):
     assert {f"!{source}" for source in sources} <= set((ROOT / ".dockerignore").read_text().splitlines())
 
 
-@both_images
+@every_image
 def test_the_build_argument_reaches_the_variable_that_the_build_reads(image):
     [variable] = re.findall(r'(\w+)="\$\{GIT_SHA\}" +pip install', image.install)
     assert "GIT_SHA" in image.args and f'"{variable}"' in (ROOT / "setup.py").read_text()
 
 
-@both_images
+@every_image
 def test_the_modules_that_the_build_imports_exist(image):
     modules = re.search(r'python -c "import (.*?)"', image.install)[1].split(", ")
     assert all((ROOT / f"{module.replace('.', '/')}.py").exists() for module in modules)
@@ -86,13 +88,13 @@ def test_the_cpu_image_takes_only_torch_from_pytorchs_index_and_keeps_it():
     assert fnmatch.filter(torch, re.search(r"torch==\S+", (ROOT / ".ci/neuron-image.txt").read_text())[0])
 
 
-@both_images
+@every_image
 def test_every_variable_of_an_image_is_one_that_is_read(image):
     known = {name for row in TABLE for name in row.variables + row.fallbacks}
     assert set(image.env) - known <= {"NEURON_SHARD_CACHE", "HF_XET_CACHE", "TEMP"}
 
 
-@both_images
+@every_image
 def test_all_that_an_image_writes_is_under_tmp(image):
     for name in ("NEURON_SHARD_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "TEMP"):
         assert Path(image.env[name]).is_relative_to("/tmp")

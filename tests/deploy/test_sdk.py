@@ -46,6 +46,24 @@ def test_the_neuron_extra_is_the_images_sdk_and_passes_our_own_check():
     assert f"-sdk{LAST_SUPPORTED}-" in IMAGE.args["BASE_IMAGE"]
 
 
+def test_the_libnrt_extra_is_the_other_images_sdk_and_passes_our_own_check():
+    extra, image = pins(requirements("libnrt")), Dockerfile(ROOT / "deploy/Dockerfile.libnrt")
+    assert f"Neuron SDK {RELEASES[-1].sdk}, through libnrt" in str(check_packages(extra, "native"))
+    assert f"-sdk{RELEASES[-1].sdk}-" in image.args["BASE_IMAGE"]
+
+
+@pytest.mark.slow
+def test_the_other_images_checks_pass_beside_the_stand_ins(stand_in_sdk, tmp_path):
+    image, env = Dockerfile(ROOT / "deploy/Dockerfile.libnrt"), stand_in_sdk.environment(tmp_path)
+    _, _, *flags = image.all("RUN")[-1].split()
+    binding = re.findall(r'python -c "(.*?)"', image.install)[-1]
+    for ended in (
+        run_command(*flags, command=CHECK, env=env),
+        run_command("-c", binding, command=CHECK[:1], env=env),
+    ):
+        assert ended.returncode == 0, ended.stderr
+
+
 def test_the_user_data_is_valid_shell_and_installs_the_driver_that_the_docs_name():
     script = ROOT / "deploy/ecs/user-data.sh"
     subprocess.run(["bash", "-n", script], check=True)
@@ -57,7 +75,7 @@ def test_the_user_data_is_valid_shell_and_installs_the_driver_that_the_docs_name
 
 @pytest.mark.slow
 def test_the_builds_check_exports_with_each_engine():
-    assert IMAGE.all("RUN")[-1] == 'python check_compiler.py --engines "${CHECKED_ENGINES}"'
+    assert IMAGE.all("RUN")[-1].startswith('python check_compiler.py --engines "${CHECKED_ENGINES}" &&')
     flags = ["--engines", IMAGE.args["CHECKED_ENGINES"], "--emulate"]
     ended = run_command(*flags, command=CHECK, env=library_env("emulated"))
     assert ended.returncode == 0, ended.stderr

@@ -39,3 +39,19 @@ def test_the_cpu_is_divided_unless_the_user_names_a_thread_count(monkeypatch, cp
     assert shares("OMP_NUM_THREADS", backend="cpu") == list(expected)
     assert shares("OMP_NUM_THREADS", backend="cpu", OMP_NUM_THREADS="5") == ["5"] * 3
     assert shares(VISIBLE, backend="cpu") == [None] * 3
+
+
+@pytest.mark.parametrize(("first", "expected"), [(0, ["0-1", "2-3", "4-5"]), (4, [None] * 3)])
+def test_in_a_container_with_later_devices_the_runtime_finds_the_cores(
+    tmp_path, monkeypatch, first, expected
+):
+    monkeypatch.setenv("NEURON_SHARD_HOST_ROOT", str(tmp_path))
+    (tmp_path / "dev").mkdir()
+    for number in range(first, first + 4):
+        (tmp_path / f"dev/neuron{number}").touch()
+    assert (shares(VISIBLE), shares(COUNT)) == (expected, ["2"] * 3)
+
+
+def test_replicas_never_share_the_users_port_for_collectives(logs):
+    assert shares("NEURON_RT_ROOT_COMM_ID", NEURON_RT_ROOT_COMM_ID="localhost:62182") == [""] * 3
+    assert sum("is not used" in line for line in logs) == 1

@@ -48,7 +48,7 @@ def verify_native(folder, loaded_from=None, and_start=True, **fields):
     report = verify(config, backend)
     if and_start:
         is_of_shortlist = report.verdict == "mismatch" and report.first_difference.graph.startswith(
-            "shortlist"
+            OF_THE_SHORTLIST
         )
         assert starts(config, backend) == (report.verdict == "match" or is_of_shortlist)
         assert not is_of_shortlist or isinstance(
@@ -188,7 +188,7 @@ def test_a_fault_around_the_shortlist_is_found(tiny_model, graph, feed):
     with spoiling(graph, lambda feeds: {**feeds, feed: feeds[feed] * 0}):
         report = verify_native(tiny_model(), dtype="bfloat16")
     assert report.verdict == "mismatch"
-    assert report.first_difference.graph.startswith("shortlist")
+    assert report.first_difference.graph.startswith(OF_THE_SHORTLIST)
     assert graph in (report.first_difference.graph, *report.first_difference.other_suspects)
 
 

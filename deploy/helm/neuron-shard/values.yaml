@@ -90,6 +90,7 @@ securityContext:
   capabilities:
     drop: [ALL]
 
+# AWS's Neuron scheduler extension is required for more than one chip or core, short of a whole node.
 schedulerName: ""
 serviceAccountName: ""
 podAnnotations: {}

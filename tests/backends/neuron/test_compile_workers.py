@@ -96,6 +96,12 @@ def test_the_cause_is_taken_from_the_compiler_s_stderr(status, stderr, words):
         list(compile_all({"graph": work}, workers=1))
 
 
+def test_the_librarys_compiler_leaves_nothing_in_its_default_folder(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_DOUBLE_WORK_DIR", str(tmp_path))
+    neuron.load("double", tiny_model())
+    assert not os.listdir(tmp_path)
+
+
 def test_an_empty_neff_is_a_failure():
     with pytest.raises(SetupError, match="compiler failed.*empty NEFF"):
         list(compile_all({"graph": lambda: b""}, workers=1))

@@ -96,6 +96,8 @@ def test_the_native_engine_needs_no_transformers_neuronx(machine, checked):
 
 def test_a_later_sdk_may_serve_natively_and_a_mixed_one_may_not(machine, checked):
     machine.install(LATER_SDK)
+    assert checked(LLAMA_2_7B).findings["packages"].status == "ok"
+    machine.install({"neuronx-cc": "2.40.1.0", "torch-neuronx": "2.9.0.2.30.1", "libneuronxla": "9.0.1.0"})
     assert checked(LLAMA_2_7B).findings["packages"].status == "warn"
 
     machine.install({"libneuronxla": SDK_2_25["libneuronxla"]})
@@ -127,16 +129,17 @@ def test_serve_logs_the_engine_and_the_cpu_notes_the_flag(inf2, tiny_model, logs
 
 @pytest.mark.slow
 def test_doctor_names_the_entry_points_that_an_sdk_lacks(machine, checked, tmp_path, monkeypatch):
-    for name in ("torch_neuronx/__init__.py", "torch_neuronx/other.py", "libneuronxla/__init__.py"):
+    for name in ("torch_neuronx/__init__.py", "torch_neuronx/other.py"):
         (tmp_path / "sdk" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "sdk" / name).write_text("def neuron_xla_compile(): ...")
+        (tmp_path / "sdk" / name).touch()
     monkeypatch.syspath_prepend(tmp_path / "sdk")
     monkeypatch.delitem(sys.modules, "torch_neuronx", raising=False)  # the emulator's, from an earlier test
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sdk"), prepend=os.pathsep)
     machine.install(WITHOUT_LIBRARY)
-    found = checked(LLAMA_2_7B).findings["entry points"]
+    asked = checked(LLAMA_2_7B, given={"neuron_runtime": "torch-neuronx"}).findings["entry points"]
+    auto = checked(LLAMA_2_7B).findings["entry points"]
 
     assert_says(
-        f"{found.status}: {found}", "fail", "pyhlo.scribe.HloScribe", "torch.classes.neuron.ParallelModel"
+        f"{asked.status}: {asked}", "fail", "torch.classes.neuron.ParallelModel", "--neuron-runtime libnrt"
     )
-    assert "neuron_xla_compile" not in found.detail
+    assert_says(f"{auto.status}: {auto}", "fail", "library cannot be loaded", "aws-neuronx-runtime-lib")

@@ -26,7 +26,10 @@ def llama_7b(tmp_path):
     return config_only(tmp_path / "7b", LLAMA_2_7B)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.sdk)
+WITH_LIBRARY = [release for release in RELEASES if release.versions["transformers-neuronx"]]
+
+
+@pytest.mark.parametrize("release", WITH_LIBRARY, ids=lambda release: release.sdk)
 def test_each_sdk_release_is_recognised(release, inf2):
     versions = {name: choices[-1] for name, choices in release.versions.items()}
     inf2.install(versions | {"torch": ".".join(versions["torch-neuronx"].split(".")[:3])})
@@ -44,7 +47,8 @@ def test_each_sdk_release_is_recognised(release, inf2):
     [
         ({"transformers-neuronx": "0.1", "torch-neuronx": "1.0"}, "placeholders are installed instead"),
         ({"neuronx-cc": "1.0.post1"}, "AWS's packages: neuronx-cc 1.0.post1"),
-        ({"neuronx-cc": "2.22.12471.0"}, "from an SDK after 2.26.1, which has no transformers-neuronx"),
+        ({"neuronx-cc": "2.22.12471.0"}, "neuronx-cc 2.22.12471.0 is from SDK 2.27.0"),
+        ({"neuronx-cc": "2.30.1.0"}, "from an SDK after 2.32.0"),
         ({"libneuronxla": "2.2.4410.0"}, "libneuronxla 2.2.4410.0 is from SDK 2.24.0 to 2.24.1"),
         ({"torch": "2.9.0"}, "is built for torch 2.7, and torch 2.9.0 is installed"),
         ({"torch-neuronx": "2.10.0.2.9.9357"}, "is built for torch 2.10, and"),
@@ -71,7 +75,7 @@ def test_a_version_that_we_do_not_know_is_only_a_warning(inf2):
         ),
         ("2.16.7.0", ["warn", "InferenceAmiVersion"]),
         ("2.19.64.0", ["ok: 2.19.64.0"]),
-        ("2.29.0.0", ["fail", "needs runtime 2.33", "pin the host image"]),
+        ("2.29.0.0", ["fail", "needs runtime 2.33", "SDK 2.32", "driver 2.23"]),
         ("2.30.2.0", ["warn", "may not start"]),
         ("", ["warn", "version is unknown"]),
     ],
@@ -80,6 +84,43 @@ def test_a_driver_that_is_too_old_or_too_new_is_named(driver, words, machine):
     machine.become(driver=driver)
 
     assert_says(finding("driver"), *words)
+
+
+@pytest.mark.parametrize("release", RELEASES[len(WITH_LIBRARY) :], ids=lambda release: release.sdk)
+def test_the_native_engine_needs_only_the_compiler_of_a_later_sdk(release, machine):
+    machine.install({"neuronx-cc": release.versions["neuronx-cc"][0]})
+    assert_says(finding("packages", backend="neuron"), f"ok: Neuron SDK {release.sdk}, through libnrt")
+    asked = {"neuron_runtime": "torch-neuronx"}
+    assert_says(finding("packages", backend="neuron", given=asked), "there is no libneuronxla, torch-neuronx")
+
+
+def test_libnrt_is_the_way_past_a_broken_torch_neuronx_and_no_way_for_the_emulator(inf2, tiny_model):
+    inf2.install({"torch": "2.9.0"})
+    libnrt = {"given": {"neuron_runtime": "libnrt"}}
+    assert_says(
+        finding("packages", neuron_engine="native"), "fail", "built for torch 2.7", "neuronx-cc==2.27"
+    )
+    assert_says(finding("engine", tiny_model(), **libnrt), "native (auto: only it honours --neuron-runtime")
+    assert_says(finding("packages", **libnrt), "ok: Neuron SDK 2.25.0, through libnrt")
+    assert_says(refusal(tiny_model(), emulate=True, **libnrt), "the emulator stands in for torch-neuronx")
+
+
+@pytest.mark.parametrize(
+    ("driver", "runtime", "status"),
+    [("2.19.64.0", "2.32.31.0", "fail"), ("2.26.5.0", "2.34.10.0", "warn"), ("2.30.2.0", "2.34.10.0", "ok")],
+)
+def test_a_new_runtime_needs_a_new_driver(driver, runtime, status, machine):
+    machine.become(driver=driver)
+    machine.write(f"opt/aws/neuron/lib/libnrt.so.{runtime}")
+    assert finding("driver").startswith(status)
+
+
+@pytest.mark.parametrize(("numbers", "status"), [((9, 10), "ok"), ((0, 2), "warn")])
+def test_devices_that_are_not_neighbours_get_a_warning(numbers, status, machine):
+    machine.become("inf2.48xlarge", devices=0)
+    for number in numbers:
+        machine.write(f"dev/neuron{number}")
+    assert finding("device").startswith(status)
 
 
 def test_auto_follows_the_device(machine, tiny_model):
@@ -165,10 +206,11 @@ def test_device_memory_is_refused_with_the_largest_batch_size_that_fits(inf2, ll
     def memory(size):
         return finding("device memory", llama_7b, max_batch_size=size, max_total_tokens=4096)
 
-    # 12.3 GiB of weights and 2 GiB a slot fill 32 GiB at 9 slots, and 80% of it at 6.
+    # 12.3 GiB of weights and 2 GiB a slot fill 32 GiB at 9 slots. With 3 GiB for the rest, 90% of it at 6.
     assert_says(memory(16), "fail", "KV cache 32.0 GiB (16 x 4096 tokens)", "would fit is 6", "--num-cores 4")
     assert memory(10).startswith("fail")
-    assert_says(memory(9), "warn", "leaves little for the runtime", "use --max-batch-size 6")
+    assert_says(memory(9), "warn", "10 graphs 1.8 GiB", "likely to fail", "use --max-batch-size 6")
+    assert_says(memory(7), "warn", "leaves little room", "use --few-graphs")
     assert_says(memory(2), "ok", "would fit is 6", "full at 9")
 
 

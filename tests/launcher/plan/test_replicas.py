@@ -52,8 +52,8 @@ def test_the_advice_for_device_memory_counts_every_replica(machine, tmp_path):
     model = config_only(tmp_path / "70b", LLAMA_3_3_70B)
     fix = planner(model, instance_type="inf2.48xlarge", replicas=6).findings["device memory"].fix
 
-    assert "--replicas 2" in fix and "--num-cores" not in fix
-    assert planner(model, instance_type="inf2.48xlarge", replicas=2).findings["device memory"].status == "ok"
+    assert "--replicas 1" in fix and "--num-cores" not in fix
+    assert planner(model, instance_type="inf2.48xlarge", replicas=1).findings["device memory"].status == "ok"
 
 
 @pytest.mark.parametrize(("gib", "replicas", "in_turn"), [(768, 12, False), (64, 12, True), (24, 4, True)])

@@ -114,20 +114,32 @@ def test_the_largest_batch_size_is_the_last_with_headroom(engine, folder):
 def test_prompt_logits_and_attention_scores_are_counted(folder):
     def scratch(config, flags):
         found = doctor(folder(config), "inf2.8xlarge", "--max-batch-size", "1", *flags.split())
-        return float(re.search(r"scores ([\d.]+) GiB", found.findings["device memory"].detail)[1])
+        return float(re.search(r"scratchpad ([\d.]+) GiB", found.findings["device memory"].detail)[1])
 
     # 32 heads of 8,192 x 8,192 scores in float32. Llama's flash kernel leaves only the bucket of 2,048.
-    assert scratch(MISTRAL_7B, "--max-total-tokens 8192") == 8.0
-    assert scratch(LLAMA_3_1_8B, "--max-total-tokens 8192") == 0.5
+    # Each core has 96 MiB of microcode, and whole pages of 512 MiB.
+    assert scratch(MISTRAL_7B, "--max-total-tokens 8192") == 9.2
+    assert scratch(LLAMA_3_1_8B, "--max-total-tokens 8192") == 1.2
     # 8,192 rows of 128,256 logits in 16 bits are 2.0 GiB more.
-    assert scratch(LLAMA_3_1_8B, "--max-total-tokens 8192 --enable-prefill-logprobs") == 2.5
+    assert scratch(LLAMA_3_1_8B, "--max-total-tokens 8192 --enable-prefill-logprobs") == 3.2
 
 
 def test_fewer_cores_are_the_default_where_they_hold_more_and_are_named_otherwise(folder):
     default = doctor(folder(LLAMA_3_1_8B), "inf2.24xlarge")
     assert (default.config.num_cores, default.findings["cores"].status) == (8, "ok")
-    assert "full at 456" in default.findings["device memory"].detail
+    assert "full at 453" in default.findings["device memory"].detail
 
     twelve = doctor(folder(LLAMA_3_1_8B), "inf2.24xlarge", "--num-cores", "12").findings["device memory"]
-    assert re.search(r"full at 158\); on 8 cores, .* full at 456", twelve.detail)
+    assert re.search(r"full at 157\); on 8 cores, .* full at 453", twelve.detail)
     assert doctor(folder(LLAMA_3_3_70B), "inf2.24xlarge").config.num_cores == 12
+
+
+@pytest.mark.parametrize(("engine", "usual", "few"), [("native", 12, 3), ("library", 10, 2)])
+def test_each_graph_is_charged_and_few_graphs_makes_room_for_a_70b_on_12_cores(folder, engine, usual, few):
+    def memory(*more):
+        flags = ("--neuron-engine", engine, "--max-total-tokens", "4096", "--max-batch-size", "2", *more)
+        return doctor(folder(LLAMA_3_3_70B), "inf2.24xlarge", *flags).findings["device memory"]
+
+    assert (memory().status, memory("--few-graphs").status) == ("warn", "ok")
+    assert f"+ {usual} graphs" in memory().detail and f"+ {few} graphs" in memory("--few-graphs").detail
+    assert "use --few-graphs" in memory().fix

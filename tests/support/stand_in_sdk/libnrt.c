@@ -75,6 +75,8 @@ NRT_STATUS nrt_init(nrt_framework_type_t framework, const char *fw_version, cons
     int state = PyGILState_Ensure();
     int failed = PyRun_SimpleStringFlags("__import__('tests.support.stand_in_sdk.device')", NULL);
     PyGILState_Release(state);
+    fprintf(stderr, "nrt_init on %s meeting at %s\n", getenv("NEURON_RT_VISIBLE_CORES") ?: "any",
+            getenv("NEURON_RT_ROOT_COMM_ID") ?: "none");
     int first, last, listed = sscanf(getenv("NEURON_RT_VISIBLE_CORES") ?: "", "%d-%d", &first, &last);
     cores = listed == 2 ? last - first + 1 : listed == 1 ? 1 : number_in("NEURON_RT_NUM_CORES");
     return failed || !cores ? FAILURE : OK; /* the real one would take every core of the host */
@@ -105,7 +107,10 @@ NRT_STATUS nrt_load_collectives(const void *neff, size_t size, int32_t core, int
 }
 
 NRT_STATUS nrt_unload(nrt_model_t *model) {
-    if (!is(model, MODEL)) return stand_in_misuses++, BAD_HANDLE;
+    if (!is(model, MODEL)) {
+        stand_in_misuses++;
+        return BAD_HANDLE;
+    }
     model->kind = FREED, stand_in_models--;
     return OK;
 }

@@ -44,7 +44,7 @@ class RecordFormat(NamedTuple):
 
     def write(self, record: BaseModel, folder: Path) -> None:
         partial = folder / f"{self.file}.partial"
-        partial.write_text(sealed(record.model_dump_json(), self.nested), encoding="utf-8")
+        partial.write_text(sealed(record.model_dump_json(exclude_none=True), self.nested), encoding="utf-8")
         partial.replace(folder / self.file)
 
     def read(self, kind: type[R], folder: Path) -> R:

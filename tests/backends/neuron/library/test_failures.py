@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from importlib import metadata
+from unittest import mock
 
 import pytest
 
@@ -103,7 +104,7 @@ def test_the_runtime_claims_only_our_cores_unless_the_user_chose(tiny_model, mon
     )
     neuron.load("double", tiny_model(), num_cores=2)
     assert claims == [seen]
-    assert os.environ == given
+    assert os.environ == {**given, "NEURON_RT_ROOT_COMM_ID": mock.ANY}
 
 
 def test_the_library_loads_under_the_device_timeout(tiny_model, monkeypatch):

@@ -3,9 +3,10 @@
 import pytest
 
 from shard.backends.neuron.failures import NeffMismatch
-from shard.backends.neuron.native import sdk
+from shard.backends.neuron.native import compiling
 from shard.backends.neuron.native.compiling import compile_graphs
 from shard.backends.neuron.native.profile import PROFILE
+from shard.backends.neuron.native.sdk.torch_neuronx import TorchNeuronx
 from shard.types import SetupError
 from tests.backends.adapter_contract import AdapterContract, AdapterDriver, run_mixed_batch
 from tests.backends.contract import Driver
@@ -60,7 +61,7 @@ def test_a_mixture_of_experts_takes_adapters_of_its_attention(tiny_model, tmp_pa
 
 def test_an_export_serves_any_adapters_within_its_room(model_dir, tmp_path, monkeypatch):
     compile_graphs(*native.settings(model_dir, **ROOM), tmp_path, 1, lambda *_: None)
-    monkeypatch.setattr(sdk, "compile_module", None)
+    monkeypatch.setattr(compiling, "open_compiler", None)
     run_mixed_batch(AdapterDriver(mixed(model_dir, compiled_dir=str(tmp_path)), model_dir))
     native.exercise(Driver(mixed(model_dir, compiled_dir=str(tmp_path), lora_adapters=()), model_dir))
     with pytest.raises(NeffMismatch, match="--max-loras 3, not 4; --max-lora-rank 8, not 9"):
@@ -76,15 +77,17 @@ def test_an_export_serves_any_adapters_within_its_room(model_dir, tmp_path, monk
     ],
 )
 def test_more_or_larger_adapters_are_refused_before_compiling(model_dir, monkeypatch, room, words):
-    monkeypatch.setattr(sdk, "trace", None)
+    monkeypatch.setattr(compiling, "trace", None)
     with pytest.raises(SetupError, match=words):
         mixed(model_dir, **room)
 
 
 def test_the_profile_counts_what_the_room_takes(model_dir, monkeypatch):
-    upload, sizes = sdk.upload, []
+    upload, sizes = TorchNeuronx.upload, []
     monkeypatch.setattr(
-        sdk, "upload", lambda shards: sizes.append(sum(s.nbytes for s in shards)) or upload(shards)
+        TorchNeuronx,
+        "upload",
+        lambda own, shards: sizes.append(sum(s.nbytes for s in shards)) or upload(own, shards),
     )
     uploaded, needs = [], []
     for room in (native.FEWEST_GRAPHS, ROOM):

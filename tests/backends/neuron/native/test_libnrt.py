@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import os
+import re
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -62,6 +63,19 @@ def test_the_command_serves_transformers_tokens_with_no_torch_neuronx(
     )
     for words in ("through libnrt", "the fullest core holds 3.0 GiB", "agree with the reference answers"):
         assert words in log
+
+
+@pytest.mark.slow
+def test_replicas_have_cores_and_a_port_of_their_own_also_after_a_restart(stand_in_sdk, tiny_model, tmp_path):
+    env = {**stand_in_sdk.environment(tmp_path), "NEURON_RT_ROOT_COMM_ID": "localhost:62182"}
+    with serving("--model-id", tiny_model(), "--replicas", 2, *SHAPE, env=env) as server:
+        server.replica(1).kill()
+        server.wait_for_log("is serving again")
+        assert server.generate("Once", max_new_tokens=2).status_code == 200
+        log = server.output()
+    cores, ports = zip(*re.findall(r"nrt_init on (\S+) meeting at (\S+)", log), strict=True)
+    assert sorted(cores) == ["0-1", "2-3", "2-3"] and len({*ports, "localhost:62182"}) == 4
+    assert log.count("Computing the reference answers on the host...") == 1
 
 
 @pytest.mark.slow

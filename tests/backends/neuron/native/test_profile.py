@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shard.backends.neuron.native import sdk
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import PROFILE
+from shard.backends.neuron.native.sdk.torch_neuronx import TorchNeuronx
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.families import describe
@@ -63,9 +63,11 @@ def test_the_host_holds_less_than_the_embedding_and_three_layers(tiny_model, mon
     config, spec = native.settings(folder, **fields)
     # The emulated device is host memory too, so it keeps nothing here.
     uploaded = []
-    monkeypatch.setattr(sdk, "upload", lambda shards: uploaded.append(sum(part.nbytes for part in shards)))
-    monkeypatch.setattr(sdk, "first_rows", lambda buffer, count: None)
-    monkeypatch.setattr(sdk.Program, "__init__", lambda *arguments, **keywords: None)
+    monkeypatch.setattr(
+        TorchNeuronx, "upload", lambda _, shards: uploaded.append(sum(part.nbytes for part in shards))
+    )
+    monkeypatch.setattr(TorchNeuronx, "first_rows", lambda _, buffer, count: None)
+    monkeypatch.setattr(TorchNeuronx, "load", lambda *arguments, **keywords: None)
     with HostBytes() as host:
         native.load(folder, **fields)
 

@@ -4,6 +4,7 @@ Put the folder above this one on PYTHONPATH. These variables inject faults:
   NEURON_DOUBLE_COMPILE      a compile worker gets SIGKILL ("kill"), never ends ("hang") or raises this text
   NEURON_DOUBLE_LOAD_ERROR   the text of a RuntimeError from `to_neuron`
   NEURON_DOUBLE_CALL_ERROR   the text of a RuntimeError from every forward call
+  NEURON_DOUBLE_WORK_DIR     stands for the folder under /tmp/$USER in which libneuronxla works by default
 """
 
 import sys

@@ -1,4 +1,5 @@
 #!/bin/bash
+# For the image of deploy/Dockerfile. With Dockerfile.libnrt, leave the change of driver out.
 # User data for the ECS-optimised Amazon Linux 2023 Neuron image. It has not been tried on AWS.
 # That image comes with the newest Neuron driver, and driver 2.29 refuses the runtime in our container.
 # This replaces it with the driver of SDK 2.25. The ECS agent starts only after user data has ended.

@@ -96,6 +96,7 @@ def _gather(
         check_space("The artifact", files.values(), destination, _MAKE_ROOM)
     neffs = planner.compiled_dir(config, workers)
     files |= {f"{COMPILED}/{name}": neffs / name for name in Manifest.read(neffs / MANIFEST).files}
+    _warn_if_no_shortlist(neffs)
     if config.check_answers:
         files[f"{COMPILED}/{ANSWERS}"] = _answers(config)
     manifest = Manifest(
@@ -107,6 +108,16 @@ def _gather(
     )
     watch.check_unchanged()
     return _Contents(manifest, files, readers, watch)
+
+
+def _warn_if_no_shortlist(neffs: Path) -> None:
+    """Also where the graphs come from the cache, and no compiler has said so."""
+    from shard.backends.neuron.native.record import RECORD_FILE, GraphRecord  # pydantic is slow to import
+
+    if (neffs / RECORD_FILE).exists() and (failure := GraphRecord.read(neffs).shortlist_failure):
+        logger.warning(
+            f"There is no shortlist head. {failure}. Other NEURON_CC_FLAGS or another SDK may compile it"
+        )
 
 
 def _answers(config: ShardConfig) -> Path:

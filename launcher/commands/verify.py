@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -46,9 +47,14 @@ def verify(settings: Settings, as_json: bool) -> int:
         log_plan(plan)
         config = plan.config
         report = _compare(config)
-    except ChildFailed as error:  # a graph that does not compile or load is as much worth reporting
-        logger.error(str(error))
-        report = Report(verdict="failure", failure=Failure(graph=None, message=error.cause))
+    except ChildFailed as error:
+        if error.child not in ("compiler", "verify"):
+            raise
+        logger.error(str(error))  # a graph that does not compile or load is worth a report too
+        named = re.search(r"the graph ([\w-]+)", error.cause)
+        report = Report(
+            verdict="failure", failure=Failure(graph=named[1] if named else None, message=error.cause)
+        )
     content = report_json(report, config, planner, is_tiny=not options.model_id)
     print(json.dumps(content, indent=2) if as_json else report_text(content))
     return report.exit_status

@@ -25,7 +25,8 @@ _PACKAGES = (
     *("torch", "transformers", "numpy"),
     *("torch-neuronx", "libneuronxla", "neuronx-cc", "transformers-neuronx"),
 )
-_PATH = re.compile(r"(?:<path>|\w+:/|(?<![\w)\]])[~.]*(?=/[\w.]))[^\s'\",;)\]]*")
+# Whatever has a slash: all of a quoted text or of a flag's value, and otherwise the word.
+_PATH = re.compile(r"""(?<!\w)'[^']*/[^']*'|"[^"]*/[^"]*"|(?<==)[^=]*?/.*?(?= -|$)|[^\s=\[(]*/[^\s,;)\]]*""")
 # The heading, key and format of each column after the graph's name and result.
 _COLUMNS = (
     ("calls", "calls", str),
@@ -87,13 +88,14 @@ def _public(text: str, config: ShardConfig, planner: Planner) -> str:
     known = [config.model_dir, config.compiled_dir, cache_root(), Path.home(), os.environ.get("TMPDIR")]
     known += [folder for _, folder in config.lora_adapters]
     for folder in sorted({str(each) for each in known if each} - {"/", "."}, key=len, reverse=True):
-        text = text.replace(folder, "<path>")
+        text = text.replace(folder, "/")
     return _PATH.sub("<path>", text)
 
 
 def report_text(report: Content) -> str:
     settings, graphs = report["settings"], report["graphs"]
-    lines = [f"{part}: {_listing(report[part])}" for part in ("versions", "host", "model", "settings")]
+    lines = ["--- The report of neuron-shard verify. Unlike the log above, it holds no path or secret. ---"]
+    lines += [f"{part}: {_listing(report[part])}" for part in ("versions", "host", "model", "settings")]
     if graphs:
         place = "the emulator, which says nothing about a device" if settings["emulate"] else "the device"
         through = "" if settings["emulate"] else f", through {report['route']}"
@@ -109,7 +111,7 @@ def report_text(report: Content) -> str:
     if report["first_difference"]:
         lines.append(_describe(**report["first_difference"]))
     if failure := report["failure"]:
-        where = f"in {failure['graph'] or 'the host code'}" if graphs else "before any graph ran"
+        where = f"in {failure['graph']}" if failure["graph"] else "outside any graph"
         lines.append(f"The engine failed {where}: {failure['message']!r}")
     if unrun := [graph["name"] for graph in graphs if graph["status"] == "not run"]:
         lines.append(f"Not run, and so not verified: {', '.join(unrun)}.")
@@ -117,7 +119,9 @@ def report_text(report: Content) -> str:
         lines.append(
             f"Absent: {', '.join(graph['name'] for graph in graphs if graph['why'] == why)}: {why!r}"
         )
-    advice = "" if report["verdict"] == "match" else " Please report this, with all of the above."
+    advice = (
+        "" if report["verdict"] == "match" else " Unless the log has a fix, please file this report as a bug."
+    )
     return "\n".join([*lines, f"Verdict: {report['verdict']}.{advice}"])
 
 

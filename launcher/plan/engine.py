@@ -61,15 +61,11 @@ def _cpu(options: Options, checkpoint: Checkpoint | None, origin: str) -> Backen
             f"{origin_of(options, 'quantize')} is for the Neuron back end, and the back end is {chosen}",
             "leave it out, or rehearse it with --emulate.",
         )
-    notes = [
-        f"{origin_of(options, name)} has no meaning there"
-        for name, setting in GRAPH_SETTINGS.items()
-        if "cpu" not in setting.engines and options.asked(name) and name != "enable_prefill_logprobs"
-    ]
-    unused = (
-        name for name in ("neuron_runtime", "check_answers") if options.asked(name) not in (None, "auto")
-    )
-    notes += [f"{origin_of(options, name)} has no meaning there" for name in unused]
+    of_neuron = [name for name, setting in GRAPH_SETTINGS.items() if "cpu" not in setting.engines]
+    unused = [name for name in of_neuron if options.asked(name) and name != "enable_prefill_logprobs"]
+    unused += [name for name in ("shortlist", "check_answers") if options.asked(name) is False]
+    unused += ["neuron_runtime"] * (options.asked("neuron_runtime") not in (None, "auto"))
+    notes = [f"{origin_of(options, name)} has no meaning there" for name in unused]
     if options.enable_prefill_logprobs is False:
         notes.append(f"{origin_of(options, 'enable_prefill_logprobs')} cannot turn prompt logprobs off there")
     if checkpoint and (checkpoint.manifest or checkpoint.optimum):
@@ -125,6 +121,10 @@ def describe_engine(choice: EngineChoice, options: Options, spec: ModelSpec, con
         )
         added = ", ".join(ability for ability in theirs if ability not in ours)
         chosen += f"; the native engine (--neuron-engine native) would add {added}"
+    if options.asked("shortlist") is False:
+        return warn(
+            f"{chosen}; this engine has no shortlist head for {origin_of(options, 'shortlist')} to leave out"
+        )
     if wishes := _native_wishes(options):
         return warn(f"{chosen}; this engine cannot honour {' and '.join(wishes)}")
     return ok(chosen)

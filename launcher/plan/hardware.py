@@ -8,6 +8,7 @@ from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.host import Host, Memory
 from launcher.plan.sdk import numbers
 from shard.system.files import GIB
+from shard.system.neuron_device import device_numbers
 from shard.types import SetupError
 
 Chip = Literal["inf2", "trn1"]
@@ -108,7 +109,7 @@ def check_device(host: Host, required: bool) -> Finding:
             "join the group that owns it, run as root, or change its mode.",
         )
     cores, reason = host.visible_cores()
-    visible, numbered = f"{cores} of {host.cores} cores visible ({reason})", host.device_numbers
+    visible, numbered = f"{cores} of {host.cores} cores visible ({reason})", device_numbers()
     if numbered[-1] - numbered[0] >= len(numbered):
         return warn(
             f"{visible}; the devices' numbers have gaps, and collectives need chips that are neighbours",
@@ -130,8 +131,6 @@ def check_driver(host: Host) -> Finding:
     version = numbers(host.driver)[:2]
     if version <= _FAILED_DRIVER:
         raise SetupError(f"The host's Neuron driver {host.driver} is too old for this SDK", _NEWER_HOST)
-    if version < _SAGEMAKER_DRIVER:
-        return warn(f"driver {host.driver} is older than any SDK that we support", _NEWER_HOST)
     runtime = numbers(host.runtime or "")[:2]
     if runtime >= _RUNTIME_WITHOUT_OLD_DRIVERS and version <= _LAST_OLD_DRIVER:
         fix = "upgrade aws-neuronx-dkms on the host, or use the image for SDK 2.25, as SageMaker needs."
@@ -140,6 +139,8 @@ def check_driver(host: Host) -> Finding:
         return warn(
             f"the host has driver {host.driver}, which runtime 2.32 refuses, and a later one may", fix
         )
+    if version < _SAGEMAKER_DRIVER:
+        return warn(f"driver {host.driver} is older than any SDK that we support", _NEWER_HOST)
     if version >= _NEW_DRIVER and runtime < _RUNTIME_FOR_NEW_DRIVER:
         cause = "Neuron driver 2.29 needs runtime 2.33, newer than any SDK with transformers-neuronx"
         fix = "use the native engine on SDK 2.32, or pin the host's aws-neuronx-dkms to driver 2.23."

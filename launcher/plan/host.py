@@ -7,11 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from shard.system.environment import variable
-from shard.system.neuron_device import host_root
+from shard.system.neuron_device import CORES_PER_DEVICE, device_numbers, host_root
 from shard.system.processor import control_groups, thread_count
 from shard.types import SetupError
 
-_CORES_PER_DEVICE = 2
 # For cgroup v2 and v1: the limit, and the line of memory.stat that cannot be reclaimed.
 _CGROUP_FILES = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 
@@ -33,27 +32,25 @@ class Host:
     runtime: str | None
     memory: Memory | None
     cpus: int
+    lacks_collectives: bool = False  # beside a runtime that is there
 
     @classmethod
     def read(cls) -> "Host":
         root = host_root()
-        devices = tuple(sorted(p for p in root.glob("dev/neuron*") if re.fullmatch(r"neuron\d+", p.name)))
+        devices = tuple(root / f"dev/neuron{number}" for number in device_numbers())
         virtual = root / "sys/devices/virtual"
         counts = (_read(virtual / "neuron_device" / device.name / "core_count") for device in devices)
         runtimes = sorted(path.name for path in root.glob("opt/aws/neuron/lib/libnrt.so.*.*"))
         return cls(
             devices=devices,
-            cores=sum(int(count) if count.isdigit() else _CORES_PER_DEVICE for count in counts),
+            cores=sum(int(count) if count.isdigit() else CORES_PER_DEVICE for count in counts),
             product=_read(virtual / "dmi/id/product_name"),
             driver=_read(root / "sys/module/neuron/version") or None,
             runtime=runtimes[-1].removeprefix("libnrt.so.") if runtimes else None,
             memory=_memory(root),
+            lacks_collectives=bool(runtimes) and not any(root.glob("opt/aws/neuron/lib/libnccom.so*")),
             cpus=thread_count(os.cpu_count() or 1),
         )
-
-    @property
-    def device_numbers(self) -> list[int]:
-        return sorted(int(device.name.removeprefix("neuron")) for device in self.devices)
 
     @property
     def family(self) -> str:

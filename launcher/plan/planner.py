@@ -47,6 +47,7 @@ class Planner:
         self.adapters: list[adapters.FoundAdapter] = []
         self.replicas, self.load_one_at_a_time = 1, False
         self._engine = EngineChoice("library", "the default")
+        self._compiles = False
         self._run()
 
     @property
@@ -67,6 +68,12 @@ class Planner:
             )
         assert self.checkpoint is not None and self.config is not None
         return self.checkpoint, self.config
+
+    def check_runtime_before_compiling(self) -> None:
+        """The native engine compiles without its runtime, and would miss it only an hour later."""
+        config = self.config
+        if config and config.engine == "native" and self._compiles and not config.emulate:
+            sdk.check_entry_points(config, has_device=True)
 
     def servable_folder(self, checkpoint: Checkpoint) -> Path:
         """Downloads and converts what the checks have passed."""
@@ -243,20 +250,27 @@ class Planner:
             self.findings["replicas"] = describe_replicas(
                 self.replicas, self.options, config, target, self.host.cpus
             )
-        compiles = False
         if config.backend == "neuron":
             self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
             self._check_cores(config.num_cores, self.origins["num_cores"], target)
+            if (
+                config.num_cores > 1
+                and self.host.lacks_collectives
+                and not (self._plans_elsewhere or config.emulate)
+            ):
+                self.findings["collectives"] = warn(
+                    f"there is no libnccom.so beside the runtime, and {config.num_cores} cores need it",
+                    "install the aws-neuronx-collectives of your SDK release.",
+                )
             if not config.emulate or target.cores:
                 advice = partial(ways_to_fit, self.options, checkpoint, config, target)
                 self._check("device memory", lambda: memory.check_device_memory(spec, config, target, advice))
-            compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
-            self._check_reference(checkpoint)
+            self._check_graphs(checkpoint, config)
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
         ram = self.host.memory if is_here else target.memory
         here = 1 if self.purpose == "export" else self.replicas
-        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, compiles, here))
+        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, self._compiles, here))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
     def _check_encoder(self, checkpoint: Checkpoint, target: Target) -> None:
@@ -270,9 +284,12 @@ class Planner:
             if (self.options.num_cores or 1) > 1:
                 asked = origin_of(self.options, "num_cores")
                 self.findings["cores"] = warn(f"an encoder runs on 1 core, so {asked} has no effect")
-            self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config))
-            self._check_reference(checkpoint)
+            self._check_graphs(checkpoint, config)
         self._check("memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target))
+
+    def _check_graphs(self, checkpoint: Checkpoint, config: ShardConfig) -> None:
+        self._compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
+        self._check_reference(checkpoint)
 
     def _check_reference(self, checkpoint: Checkpoint) -> None:
         """Says so if no reference answers will stand between a wrong device and its users."""
@@ -284,9 +301,16 @@ class Planner:
                 "none are stored" if self.purpose == "export" else "a device that computes wrongly will serve"
             )
             self.findings["reference answers"] = warn(f"they are off (from {asked}), so {effect}")
-        elif f"{COMPILED}/{ANSWERS}" in stored or (self.purpose == "doctor" and self._plans_elsewhere):
+        elif f"{COMPILED}/{ANSWERS}" in stored:
             return
-        elif shortfall := memory.reference_shortfall(checkpoint.spec, self.host.memory):
+        elif stored and (self.options.sagemaker or (self.options.instance_type or "").startswith("ml.")):
+            self.findings["reference answers"] = warn(
+                "the artifact has none, and computing them adds minutes to each start on SageMaker",
+                "export it again with `neuron-shard export --model-id THIS_ARTIFACT`.",
+            )
+        if not self.config.check_answers or (self.purpose == "doctor" and self._plans_elsewhere):
+            return
+        if shortfall := memory.reference_shortfall(checkpoint.spec, self.host.memory):
             self.config = replace(self.config, check_answers=False)
             self.findings["reference answers"] = warn(
                 f"{shortfall}, so the graphs are not held to it",

@@ -55,6 +55,7 @@ def checked(options: Options) -> Planner:
 def prepared(planner: Planner) -> Plan:
     options, checkpoint, config = planner.options, planner.checkpoint, planner.config
     assert checkpoint and config
+    planner.check_runtime_before_compiling()
     put_sdk_on_path()
     folder = planner.servable_folder(checkpoint)
     tokenizers = adapters.own_tokenizers(planner.adapters, options, checkpoint, folder)

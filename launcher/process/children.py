@@ -30,8 +30,9 @@ _READ_THE_LOG = "the log above has the details; LOG_LEVEL=debug adds more"
 
 
 class ChildFailed(SetupError):
-    def __init__(self, cause: str, fix: str, returncode: int) -> None:
+    def __init__(self, cause: str, fix: str, returncode: int, child: str | None = None) -> None:
         super().__init__(cause, fix)
+        self.child = child  # its name, where it failed by itself
         self.returncode = returncode  # negative: the signal that ended it
 
 
@@ -130,7 +131,7 @@ class Child:
         ending = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
         words, _, fix = _without_traceback(self._relay.last_words() or "").partition(". Fix: ")
         return ChildFailed(
-            f"{subject} {ending}" + (f": {words}" if words else ""), fix or _READ_THE_LOG, code
+            f"{subject} {ending}" + (f": {words}" if words else ""), fix or _READ_THE_LOG, code, self.name
         )
 
     def _signal_group(self, signum: int) -> None:

@@ -17,7 +17,7 @@ from shard.backends.neuron.runtime import MEETING_POINT
 from shard.config import ShardConfig
 from shard.replicas.held_files import OVERWRITTEN_STATUS
 from shard.system.environment import tidy
-from shard.system.neuron_device import host_root
+from shard.system.neuron_device import device_numbers
 from shard.system.processor import thread_count
 from shard.types import SetupError
 
@@ -125,8 +125,7 @@ def _neuron_cores(number: int, count: int, cores: int, environ: Mapping[str, str
     # The checks at start-up have made sure that these are consecutive.
     visible = [int(core) for core in re.findall(r"[0-9]+", environ.get(_VISIBLE, ""))]
     # In a container, cores keep the numbers that they have on its host.
-    devices = {path.name for path in host_root().glob("dev/neuron[0-9]*")}
-    counts_from_zero = devices == {f"neuron{at}" for at in range(len(devices))}
+    counts_from_zero = all(at == device for at, device in enumerate(device_numbers()))
     if not visible and (tidy(environ.get(_COUNT, "")).strip("0") or not counts_from_zero):
         return {_COUNT: str(cores)}  # a count leaves it to the runtime to find cores that nobody holds
     lowest = min(visible, default=0)

@@ -74,6 +74,8 @@ TABLE: tuple[Setting, ...] = (
     own("neuron_runtime", SHAPE, choice("auto", "torch-neuronx", "libnrt"),
         "auto, torch-neuronx or libnrt: the native engine's route to the device; auto takes torch-neuronx "
         "where it is installed."),
+    own("check_answers", SHAPE, boolean,
+        "On Neuron, serve only if every graph gives the reference answers, which export stores."),
     own("emulate", SHAPE, boolean, "Run the Neuron back end on a CPU emulator of the runtime."),
     setting("num_cores", SHAPE, count, "NeuronCores that each replica splits the model over.", _PLANNED,
             variable="HF_NUM_CORES"),
@@ -107,8 +109,6 @@ TABLE: tuple[Setting, ...] = (
         f"{NEURON_CHUNK_TOKENS} on Neuron and {CPU_CHUNK_TOKENS} on the CPU, or 0 without our HTTP side"),
     own("lookahead", SHARD, boolean, "Start the next forward pass while the last one is being answered.",
         "chosen per back end"),
-    own("check_answers", SHARD, boolean,
-        "On Neuron, serve only if every graph gives the reference answers, which export stores."),
     own("device_timeout", SHARD, seconds("seconds above 0, up to 1000000", lambda n: 0 < n <= 1e6),
         "Seconds after which a device call counts as stuck and ends the server."),
     setting("watermark_gamma", SHARD, number("a number between 0 and 1", lambda n: 0 < n < 1),

@@ -77,7 +77,7 @@ def _check_continuing(
         backend.forward([ForwardSpan(slot, 0, [(old + 1) % capabilities.vocab_size for old in prompt], 0)])
 
     step = ForwardSpan(last, length, [token], is_step=True)
-    if last:
+    if last and capabilities.copies:
         spoil(last)
         backend.copy(0, last, length)
         expect(step, [after_token], "a copy between slots")

@@ -1,5 +1,9 @@
 """What doctor, the engines and the emulator know of a NeuronCore and of the runtime's library."""
 
+import contextlib
+import itertools
+import os
+import re
 from pathlib import Path
 
 from shard.system.environment import path_variable
@@ -15,16 +19,27 @@ SCRATCH_PAGE = 512 << 20  # a core's graphs share their scratchpad, which grows 
 GRAPH_SHARE = 0.015
 EXACT_INTEGERS = 1 << 24  # a core's vector engine computes in float32
 
-_USAGE = "sys/devices/virtual/neuron_device/neuron*/neuron_core*/stats/memory_usage/device_mem/total"
+CORES_PER_DEVICE = 2
+
+_USAGE = "sys/devices/virtual/neuron_device/neuron{}/neuron_core{}/stats/memory_usage/device_mem/total"
 
 
 def host_root() -> Path:
     return Path(path_variable("NEURON_SHARD_HOST_ROOT") or "/")
 
 
+def device_numbers() -> list[int]:
+    """In a container they are the host's numbers."""
+    names = (re.fullmatch(r"neuron(\d+)", path.name) for path in host_root().glob("dev/neuron*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
 def memory_in_use() -> int | None:
-    """Bytes on this host's fullest core, by the driver's counters."""
-    try:
-        return max(int(path.read_text()) for path in host_root().glob(_USAGE))
-    except (OSError, ValueError):
-        return None
+    """Bytes on the fullest of the cores that this process may use, by the driver's counters."""
+    visible = [int(core) for core in re.findall(r"[0-9]+", os.environ.get("NEURON_RT_VISIBLE_CORES", ""))]
+    used = []
+    for device, core in itertools.product(device_numbers(), range(CORES_PER_DEVICE)):
+        if not visible or min(visible) <= device * CORES_PER_DEVICE + core <= max(visible):
+            with contextlib.suppress(OSError, ValueError):
+                used.append(int((host_root() / _USAGE.format(device, core)).read_text()))
+    return max(used, default=None)

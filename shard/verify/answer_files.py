@@ -21,8 +21,16 @@ Arrays = dict[str, np.ndarray]
 # Raise it when start-up needs other arrays. An artifact's answers of another revision are computed anew.
 _REVISION = 1
 # Tokens. It fills the widest graph and goes on, and lets a wrong RoPE base show in 16 bits.
-LONG_TEXT = 320
+_LONG_TEXT = 320
+_LONGEST_WINDOW, _PAST_THE_WINDOW = 1024, 128
 _MAKER = Maker(("shard.verify.answers",))
+
+
+def long_text(spec: ModelSpec, config: ShardConfig) -> int:
+    """The tokens of the first probe. It also passes a sliding window, unless that would take long."""
+    windows = filter(None, (layer.mixer.window for layer in spec.outline.layers))
+    passing = [window + _PAST_THE_WINDOW for window in windows if window <= _LONGEST_WINDOW]
+    return min(max([_LONG_TEXT, *passing]), config.max_total_tokens)
 
 
 def stored_answers(config: ShardConfig) -> Arrays | None:
@@ -40,7 +48,7 @@ def cached_answers(
     stats = [(path.name, path.stat()) for path in sorted(folder.glob("*.safetensors"))]
     weights = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
     lengths = (
-        [min(LONG_TEXT, config.max_total_tokens)]
+        [long_text(spec, config)]
         if spec.task.generates
         else profile_of(config).graphs(spec, config).prompt_buckets
     )

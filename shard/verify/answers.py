@@ -18,9 +18,9 @@ from shard.config import ShardConfig
 from shard.system.logs import phase
 from shard.text import Vocabulary
 from shard.verify.answer_files import (
-    LONG_TEXT,
     Arrays,
     cached_answers,
+    long_text,
     read_answers,
     stored_answers,
     write_answers,
@@ -83,7 +83,7 @@ class DecoderAnswers:
 
 def _of_decoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
     vocabulary, size = Vocabulary.load(config.model_dir), spec.outline.vocab_size
-    lengths = [min(length, config.max_total_tokens) for length in (LONG_TEXT, *[_SHORT_TEXT] * _SHORT_TEXTS)]
+    lengths = [long_text(spec, config), *[min(_SHORT_TEXT, config.max_total_tokens)] * _SHORT_TEXTS]
     texts = [make_text(vocabulary, size, number, length) for number, length in enumerate(lengths)]
     arrays: Arrays = {"columns": np.unique(np.linspace(0, size - 1, _COLUMNS).round().astype(np.int32))}
     for number, rows in enumerate(_logits(config, [(text, 0) for text in texts], arrays["columns"])):

@@ -9,7 +9,7 @@ import numpy as np
 from loguru import logger
 
 from shard.backends.base import Backend, Encoder, ForwardBackend, Rows
-from shard.backends.differences import relative_error
+from shard.backends.differences import error_beyond_storage
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.layout import buckets
 from shard.backends.neuron.library.static import StaticBackend
@@ -54,7 +54,7 @@ def verify(config: ShardConfig, backend: Backend | ForwardBackend | Encoder) -> 
             graph=journal.running, message=f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
         )
     with phase("Computing the reference on the host"):
-        judge = Judge(journal, partial(expected_logits, config), tolerance(config, spec))
+        judge = Judge(journal, partial(expected_logits, config), config)
     graphs = [judge.result(name, failure) for name in tour.graphs]
     device = _device_of(backend)
     if device:
@@ -106,14 +106,16 @@ def _device_of(backend: object) -> Device | None:
 
 class Judge:
     def __init__(
-        self, journal: Journal, reference: Callable[[Sequence[Place]], Iterator[Rows]], allowed: float
+        self, journal: Journal, reference: Callable[[Sequence[Place]], Iterator[Rows]], config: ShardConfig
     ) -> None:
         self.first_difference: Difference | None = None
-        self._seconds, self.tolerance = journal.seconds, allowed
+        self._seconds, self.tolerance = journal.seconds, tolerance(config, ModelSpec.of(config))
         self.errors: dict[str, float] = {}  # by graph
         expected = reference([place for each in journal.observations for _, place, _ in each.rows])
         for each in journal.observations:
-            errors = [(_error(row, next(expected)), slot, at.position) for slot, at, row in each.rows]
+            errors = [
+                (_error(row, next(expected), config.dtype), slot, at.position) for slot, at, row in each.rows
+            ]
             own_slot, own_position = each.worst_at or (None, None)
             error, slot, position = max(errors, default=(each.own_error, own_slot, own_position))
             if error > self.tolerance and self.first_difference is None:
@@ -143,13 +145,13 @@ class Judge:
         return result
 
 
-def _error(given: Rows, expected: Rows) -> float:
+def _error(given: Rows, expected: Rows, dtype: str) -> float:
     if not np.isfinite(expected).all():
         raise SetupError(
             "The model's logits are not finite in float32 on the host, with no device involved",
             "check the checkpoint for NaN weights, and save it again.",
         )
-    return relative_error(given, expected)
+    return error_beyond_storage(given, expected, dtype)
 
 
 def _finite(error: float | None) -> float | None:

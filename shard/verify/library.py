@@ -5,7 +5,7 @@ from itertools import cycle, islice
 from torch import Tensor
 
 from shard.backends.base import Span
-from shard.backends.differences import relative_error
+from shard.backends.differences import error_beyond_storage
 from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.layout import Buckets
 from shard.backends.neuron.library.static import StaticBackend
@@ -61,9 +61,8 @@ class LibraryTour:
         tokens = list(islice(cycle(text), size))
         filled = backend.fill_bucket(0, tokens).copy()
         stepped = backend.decode([Span(0, size - 1, tokens[-1:])])[0]
-        probe.note(f"a prompt of {size} tokens, and its last as a step").own_error = relative_error(
-            stepped, filled
-        )
+        error = error_beyond_storage(stepped, filled, probe.capabilities.dtype)
+        probe.note(f"a prompt of {size} tokens, and its last as a step").own_error = error
         probe.lengths[0] = len(text) - 1
         probe.suspect(self._graph_for(size, size - 1))
         probe.decode([0])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shard.backends.base import ForwardSpan, Rows
-from shard.backends.differences import relative_error
+from shard.backends.differences import error_beyond_storage, relative_error
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape
 from shard.backends.neuron.native.shortlist_check import shortlist_errors
@@ -64,16 +64,20 @@ class NativeTour:
 
     def _heads(self) -> None:
         """Every row of each size, against a few that the reference has judged."""
-        probe, heads, count = self._probe, self._calls.heads, min(_STATES, self._first_piece)
+        probe, heads, count = self._probe, self._calls.heads, min(_STATES, self._calls.chunk)
+        count = min(count, len(self._text) - 1)
         if drafts := probe.capabilities.max_drafts:
             self._write(probe.slots, drafts + 1, drafts + 1, is_step=True)
-        probe.lengths[0] = 0
+        self._hold(0 if count <= self._first_piece else 1)
         usual = self._write([0], count, count)
+        dtype = probe.capabilities.dtype
         for shape in self._of_kind("head"):
             picks = [row % count for row in range(shape.rows)]
             given = np.empty((shape.rows, probe.capabilities.vocab_size), np.float32)
             heads.plain(picks, given)
-            error = max(relative_error(given[row], usual[pick]) for row, pick in enumerate(picks))
+            error = max(
+                error_beyond_storage(given[row], usual[pick], dtype) for row, pick in enumerate(picks)
+            )
             probe.note(f"the logits of {shape.rows} rows").own_error = error
         # Warm-up may have chosen the plain head, and may choose otherwise at the next start.
         for shape in self._of_kind("shortlist"):

@@ -49,12 +49,13 @@ class Journal:
         self.observations: list[Observation] = []
         self.seconds: dict[str, list[float]] = {}
         self.running: str | None = None  # the graph that has started and not returned
+        self.latest: str | None = None  # the last that started
         self._graphs: list[str] = []
 
     @contextmanager
     def timing(self, graph: str) -> Iterator[None]:
         self.suspect(graph)
-        self.running, started = graph, time.perf_counter()
+        self.running, self.latest, started = graph, graph, time.perf_counter()
         yield
         self.seconds.setdefault(graph, []).append(time.perf_counter() - started)
         self.running = None

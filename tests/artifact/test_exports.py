@@ -74,6 +74,12 @@ def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, mac
     assert {name: str(each) for name, each in findings.items() if each.status != "ok"} == {}
 
 
+@each(NATIVE[:1])
+def test_on_sagemaker_its_lack_of_reference_answers_is_one(artifact):
+    findings = Planner(options(artifact, emulate=True, sagemaker=True), "serve").findings
+    assert "export it again" in str(findings["reference answers"])
+
+
 @each(NATIVE)
 def test_a_native_export_gives_transformers_tokens(artifact):
     assert_serves_like(plan(artifact, emulate=True).config, artifact)

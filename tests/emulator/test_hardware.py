@@ -6,12 +6,13 @@ import math
 import pytest
 import torch
 
+from shard import emulator
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.graph import trace
+from shard.backends.neuron.native.sdk.torch_neuronx import TorchNeuronx
 from shard.emulator import memory, runtime
 from shard.emulator.compiler import compile_hlo, read_neff
 from shard.emulator.graph import GraphError
-from shard.emulator.hardware import check_feeds
 from shard.emulator.interpreter import Program
 from shard.system.neuron_device import GRAPH_SHARE
 
@@ -60,9 +61,12 @@ def test_it_is_refused_by_the_compiler(compute, dtype, words):
 
 def test_a_reductions_start_and_top_ks_padding_may_be_infinite_and_no_feed():
     assert result(lambda x: ops.top_k(x, 2)[0].max(1), [[1, 2], [4, 3]]).tolist() == [2, 4]
-    check_feeds([torch.tensor([1e30, math.nan])])
-    with pytest.raises(GraphError, match="input 1 holds an infinity"):
-        check_feeds([torch.zeros(2), torch.tensor([0, -math.inf])])
+    x, y = (runtime.upload([torch.zeros(2, 2)]) for _ in range(2))
+    emulator.activate(library=False)
+    run = TorchNeuronx("", 1, memory.memory_in_use).load(compiled(lambda x: x + 1.0), [x], [y], [x], [y])
+    run([torch.tensor([[1e30, math.nan]] * 2)], 0)
+    with pytest.raises(GraphError, match="input 0 holds an infinity"):
+        run([torch.tensor([[0, -math.inf]] * 2)], 0)
 
 
 def test_a_graph_larger_than_a_core_is_refused_with_the_compilers_code():

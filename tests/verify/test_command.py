@@ -1,15 +1,19 @@
 import json
 from typing import get_args
+from unittest import mock
 
 import pytest
 
 from launcher.commands import verify
+from launcher.commands.verify_report import _public
 from launcher.plan.host import Memory
 from launcher.plan.memory import reference_shortfall
 from launcher.settings.resolve import resolve
 from shard.checkpoint.spec import ModelSpec
+from shard.config import ShardConfig
 from shard.verify.report import GraphResult, Report, Verdict
 from tests.artifact.pin_exports import EXPORTS
+from tests.support.checkpoints import options
 from tests.support.servers import run_command
 
 SHAPE = "--emulate --neuron-engine native --max-batch-size 2 --max-input-tokens 8 --max-total-tokens 32"
@@ -83,3 +87,18 @@ def test_only_a_reference_that_streams_needs_no_room_for_the_whole_model(tiny_mo
     memory = Memory(1000, 1000, "this host")
     assert reference_shortfall(ModelSpec.read(tiny_model()), memory) is None
     assert "transformers in float32" in reference_shortfall(ModelSpec.read(tiny_model("gpt2")), memory)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--logfile=acme/secret-project/log.txt -O1",
+        "-I/opt/acme/x -O1",
+        "--logfile=/data/My acme Project/x.log -O1",
+        "cannot open '/data/My acme Project/x.log' with -O1",
+        "at [/opt/acme/y.py], from s3://acme/z with -O1",
+    ],
+)
+def test_a_report_shows_no_path_of_any_form(words):
+    public = _public(words, ShardConfig("/m"), mock.Mock(options=options()))
+    assert "acme" not in public and "<path>" in public and public.endswith("-O1")

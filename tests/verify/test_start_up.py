@@ -15,7 +15,9 @@ from launcher.commands.export import export
 from launcher.plan.planner import Planner
 from shard import main
 from shard.artifact.integrity import ANSWERS
+from shard.backends.differences import error_beyond_storage, relative_error
 from shard.backends.load import load_backend
+from shard.backends.neuron.native import attention
 from shard.backends.neuron.native.device import Device
 from shard.emulator import operations
 from shard.engine.device import Device as DeviceThread
@@ -199,6 +201,44 @@ class TestWhereTheAnswersComeFrom:
             planner = Planner(options(tiny_model("gpt2"), emulate=True), "serve")
         assert not planner.config.check_answers
         assert "not held to it" in planner.findings["reference answers"].detail
+
+
+def test_export_can_do_without_them(tiny_model, tmp_path):
+    flags = ["--emulate", "--neuron-engine", "native", "--few-graphs", "--no-shortlist", "--no-check-answers"]
+    done = run_command("export", "--model-id", tiny_model(), *flags, "--output", tmp_path / "artifact")
+    assert "none are stored" in done.stderr
+    kinds = sorted(path.name.partition("-")[0] for path in (tmp_path / "artifact/compiled").iterdir())
+    assert kinds == ["append", "clear", "copy", "decode", "graphs.json", *["head"] * 3, "neuron", "prompt"]
+
+
+def test_the_probes_pass_a_sliding_window(tiny_model, monkeypatch):
+    folder = tiny_model("mistral", sliding_window=400, max_position_embeddings=1024)
+    fields = {"max_total_tokens": 1024, "prompt_buckets": None, "decode_buckets": None, "few_graphs": True}
+    visible = attention.visible_in_cache
+    monkeypatch.setattr(attention, "visible_in_cache", lambda *sizes: visible(*sizes[:-1], None))
+    with pytest.raises(SetupError, match="does not compute this model"):
+        start(native.settings(folder, max_batch_size=1, shortlist=False, **fields)[0])
+
+
+def test_a_nan_that_only_a_full_batch_gives_names_its_graph(tiny_model, monkeypatch):
+    run = Device.run
+
+    def faulty(device, shape, feeds, *more, **options):
+        outputs = run(device, shape, feeds, *more, **options)
+        return [outputs[0] * np.nan] if shape.kind == "decode" and feeds["held"].all() else outputs
+
+    monkeypatch.setattr(Device, "run", faulty)
+    with pytest.raises(SetupError, match="graph decode-4x1-64 failed.*NaN for a batch.*neuron-shard verify"):
+        start(native.settings(tiny_model(), **native.FEWEST_GRAPHS)[0])
+
+
+def test_logits_with_gpt2s_offset_are_not_refused_for_being_held_in_bfloat16():
+    chance = np.random.default_rng(0)
+    expected, other = (chance.normal(-140, 1.7, 1024).astype(np.float32) for _ in range(2))
+    held = torch.from_numpy(expected).bfloat16().float().numpy()
+    assert relative_error(held, expected) > 0.15
+    assert error_beyond_storage(held, expected, "bfloat16") == 0
+    assert error_beyond_storage(other, expected, "bfloat16") > 1
 
 
 def test_weights_with_a_nan_are_not_laid_at_the_devices_door(tiny_model, tmp_path):

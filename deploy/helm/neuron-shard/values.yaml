@@ -1,7 +1,7 @@
 # docs/deploy.md explains these. image.repository and model.id are required.
 
 image:
-  repository: ""  # where you pushed the image that deploy/Dockerfile builds
+  repository: ""  # where you pushed the image of deploy/Dockerfile, or of Dockerfile.libnrt for a new driver
   tag: ""  # the chart's appVersion if empty
   pullPolicy: ""  # Always with export.enabled, and otherwise IfNotPresent
   pullSecrets: []

@@ -14,7 +14,12 @@ from typing import NamedTuple
 from loguru import logger
 
 from shard.artifact.integrity import COMPILE_SECONDS
-from shard.backends.neuron.compiler_failures import compiler_failed, compiler_words, ending_words
+from shard.backends.neuron.compiler_failures import (
+    HostExhausted,
+    compiler_failed,
+    compiler_words,
+    ending_words,
+)
 from shard.backends.neuron.runtime import compile_scratch, compile_within
 from shard.system.files import write_json
 from shard.types import SetupError
@@ -23,7 +28,7 @@ from shard.types import SetupError
 class Job(NamedTuple):
     graph: str  # its name in messages
     compile: Callable[[], bytes]  # returns its NEFF
-    is_optional: bool = False
+    spared_by: str | None = None  # the flag that leaves an optional graph out
 
 
 class Outcome(NamedTuple):
@@ -76,13 +81,19 @@ def compile_all(jobs: Mapping[str, Job], workers: int) -> Generator[tuple[str, O
                 neff, seconds = _collect(answer, worker), time.monotonic() - started
                 if isinstance(neff, bytes):
                     yield name, Outcome(neff, seconds)
-                elif jobs[name].is_optional:
-                    yield name, Outcome(b"", seconds, compiler_failed(jobs[name].graph, neff, workers))
-                else:
-                    raise compiler_failed(jobs[name].graph, neff, workers)
+                    continue
+                failure, spared_by = compiler_failed(jobs[name].graph, neff, workers), jobs[name].spared_by
+                if not spared_by:
+                    raise failure
+                if isinstance(
+                    failure, HostExhausted
+                ):  # going on would keep the graph out of the cache for good
+                    raise SetupError(failure.cause, f"{failure.fix} {spared_by} does without this graph.")
+                yield name, Outcome(b"", seconds, failure)
     finally:
         for answer, (_, worker, _) in running.items():
-            _kill_with_descendants(worker.pid or 0)
+            assert worker.pid
+            _kill_with_descendants(worker.pid)
             worker.join()
             answer.close()
         scratch.cleanup()

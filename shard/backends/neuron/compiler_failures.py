@@ -11,14 +11,10 @@ from shard.types import SetupError
 _LONGEST_WORDS = 1000
 _OTHER_ENGINE = "The other --neuron-engine may compile meanwhile."
 # How neuronx-cc, or the Python around it, reports that it was killed.
-_KILLED = r"forcibly killed|SIGKILL|(?:status|code|returned) (?:-9|137|247)\b|^MemoryError"
+_KILLED = r"forcibly killed|SIGKILL|(?:status|code|returned) (?:-9|137|247)\b|\bMemoryError|bad_alloc"
+_DISK_IS_FULL = "No space left on device|Disk quota exceeded"
 # (pattern, what the compiler did, fix). The first match wins.
 _KINDS = (
-    (
-        r"No space left on device|Disk quota exceeded",
-        "ran out of disk space",
-        "free some, or point TMPDIR at a larger disk.",
-    ),
     (
         r"EBVF030|EVRF007|EXTP004|Too many instructions",
         "reached its limit of instructions",
@@ -63,12 +59,16 @@ _KINDS = (
 )
 
 
+class HostExhausted(SetupError):
+    """The same graph may compile at the next try."""
+
+
 def compiler_words(error: Exception) -> str:
     """A failed command's error quotes only the command line. The cause is somewhere in its output."""
     if not (isinstance(error, subprocess.CalledProcessError) and error.stderr):
         return f"{type(error).__name__}: {error}"
     said = re.sub(r"^Failed compilation with \[.*?\]:", "", os.fsdecode(error.stderr))
-    patterns = (_KILLED, *(pattern for pattern, _, _ in _KINDS))
+    patterns = (_KILLED, _DISK_IS_FULL, *(pattern for pattern, _, _ in _KINDS))
     if found := next(filter(None, (re.search(pattern, said) for pattern in patterns)), None):
         start = max(said.rfind("\n", 0, found.start()) + 1, found.start() - _LONGEST_WORDS // 4)
         said = said[start : start + _LONGEST_WORDS]
@@ -83,12 +83,15 @@ def ending_words(exit_code: int) -> str:
 def compiler_failed(graph: str, words: str, workers: int) -> SetupError:
     if re.search(_KILLED, words):
         fewer = f"use fewer than {workers} compile workers, " if workers > 1 else ""
-        return SetupError(
+        return HostExhausted(
             f"The compiler was killed on the graph {graph}, most likely because the host ran out of memory "
             f"[{words}]",
             f"{fewer}lower --max-total-tokens, or export on a host with more memory "
             "(it needs no Neuron device).",
         )
+    if re.search(_DISK_IS_FULL, words):
+        cause = f"The Neuron compiler ran out of disk space on the graph {graph} [{words}]"
+        return HostExhausted(cause, "free some, or point TMPDIR at a larger disk.")
     unknown = "failed", f"read its output above, and try other shapes or {COMPILER_FLAGS}."
     what, fix = next(((what, fix) for pattern, what, fix in _KINDS if re.search(pattern, words)), unknown)
     return SetupError(f"The Neuron compiler {what} on the graph {graph} [{words}]", fix)

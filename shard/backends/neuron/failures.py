@@ -26,6 +26,10 @@ class OutOfDeviceMemory(SetupError):
     pass
 
 
+class CoresStuck(SetupError):
+    """The runtime is of no more use to this process."""
+
+
 _ONE_RELEASE = "install them all from one SDK release; `neuron-shard doctor` prints the command."
 _RECOMPILE = "run `neuron-shard export` again with the packages that will serve it."
 
@@ -41,7 +45,7 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         _RECOMPILE,
     ),
     (
-        r"Invalid NEFF|NEFF version|NRT_UNSUPPORTED_NEFF|nrt_load\w* failed with status=2\b",
+        r"Invalid NEFF|NEFF version|NRT_UNSUPPORTED_NEFF|nrt_load failed with status=2\b",
         NeffMismatch,
         "This runtime cannot load a NEFF: it is damaged, or it comes from another compiler",
         _RECOMPILE,
@@ -76,9 +80,9 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
     (
         r"nrt_load_collectives",
         SetupError,
-        "The {num_cores} cores could not set up their collectives",
+        "The {num_cores} cores could not set up their collectives, or the NEFF does not suit this runtime",
         f"install the aws-neuronx-collectives of your SDK release, unset {MEETING_POINT}, and see that "
-        "`neuron-shard doctor` passes the devices and their number.",
+        "`neuron-shard doctor` passes. If the artifact comes from another SDK, export it again.",
     ),
     (
         r"status=5\b|NRT_TIMEOUT",
@@ -92,6 +96,12 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         SetupError,
         "A graph was given an index that is out of range, and the runtime stopped the call",
         "report this as a fault of neuron-shard, with the lines above.",
+    ),
+    (
+        r"nrt_execute failed with status=(2|1002)\b",
+        SetupError,
+        "The runtime refused a graph's inputs or outputs",
+        "report this as a fault of neuron-shard. --neuron-runtime torch-neuronx may serve meanwhile.",
     ),
     (
         r"Failed to execute the model|nrt_execute",

@@ -1,5 +1,6 @@
 """Prepares this process for the Neuron SDK, which takes its settings from the environment. No torch."""
 
+import errno
 import math
 import os
 import shutil
@@ -7,7 +8,7 @@ import socket
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from loguru import logger
 
@@ -17,6 +18,9 @@ SDK_CACHE = "NEURON_COMPILE_CACHE_URL"
 COMPILER_FLAGS = "NEURON_CC_FLAGS"
 MEETING_POINT = "NEURON_RT_ROOT_COMM_ID"
 EXEC_TIMEOUT = "NEURON_RT_EXEC_TIMEOUT"
+_RING_CACHE = "NEURON_RT_IO_RING_CACHE_SIZE"
+
+_port_claims: list[socket.socket] = []
 
 
 def put_sdk_on_path() -> None:
@@ -35,14 +39,37 @@ def choose_meeting_point(config: ShardConfig) -> None:
     if not os.environ.get(MEETING_POINT, "").strip():
         os.environ.pop(MEETING_POINT, None)
     if config.num_cores > 1 and not config.emulate and MEETING_POINT not in os.environ:
+        os.environ[MEETING_POINT] = f"localhost:{_claim_port()}"
+
+
+def _claim_port() -> int:
+    """The runtime binds it minutes later, so a name that ends with this process keeps other shards off."""
+    while True:
         with socket.create_server(("127.0.0.1", 0)) as unused:
-            os.environ[MEETING_POINT] = f"localhost:{unused.getsockname()[1]}"
+            port: int = unused.getsockname()[1]
+        _port_claims.append(claim := socket.socket(socket.AF_UNIX))
+        try:
+            claim.bind(f"\0neuron-shard-port-{port}")
+            return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 @contextmanager
 def runtime_environment(config: ShardConfig) -> Iterator[None]:
     """The variables that the runtime reads as it starts. Start it, and load the graphs, within this block."""
-    ours = {**_cores_to_claim(config.num_cores), **_execution_timeout(config.device_timeout)}
+    with _setting({**_cores_to_claim(config.num_cores), **_execution_timeout(config.device_timeout)}):
+        yield
+
+
+def keeping_rings() -> AbstractContextManager[None]:
+    """For a load. With a cache of one set of buffers, the runtime does not describe them for every run."""
+    return _setting({_RING_CACHE: os.environ.get(_RING_CACHE, "1")})
+
+
+@contextmanager
+def _setting(ours: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in ours if name in os.environ}
     os.environ.update(ours)
     try:

@@ -10,10 +10,13 @@ from shard.backends.neuron.failures import explained
 from shard.backends.neuron.runtime import (
     EXEC_TIMEOUT,
     MEETING_POINT,
+    _claim_port,
+    _port_claims,
     choose_meeting_point,
     runtime_environment,
 )
 from shard.config import ShardConfig
+from shard.system.neuron_device import memory_in_use
 from shard.types import SetupError
 
 
@@ -56,3 +59,24 @@ def test_cores_meet_at_a_free_port_unless_the_user_names_one(theirs, cores, seen
     with mock.patch.dict(os.environ, {} if theirs is None else {MEETING_POINT: theirs}):
         choose_meeting_point(ShardConfig("", num_cores=cores))
         assert re.fullmatch(seen, str(os.environ.get(MEETING_POINT)))
+
+
+def test_shards_on_one_host_never_choose_the_same_port():
+    assert len({_claim_port() for _ in range(400)}) == 400
+    while _port_claims:
+        _port_claims.pop().close()
+
+
+@pytest.mark.parametrize(("visible", "used"), [("", 31), ("2-3", 11), ("0-1", None)])
+def test_memory_is_read_only_from_cores_that_are_ours(tmp_path, monkeypatch, visible, used):
+    monkeypatch.setenv("NEURON_SHARD_HOST_ROOT", str(tmp_path))
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", visible)
+    (tmp_path / "dev").mkdir()
+    for device in (1, 3, 5):
+        folder = (
+            tmp_path / f"sys/devices/virtual/neuron_device/neuron{device}/neuron_core1/stats/memory_usage"
+        )
+        (folder / "device_mem").mkdir(parents=True)
+        (folder / "device_mem/total").write_text(f"{device}1\n")
+        (tmp_path / f"dev/neuron{min(device, 3)}").touch()
+    assert memory_in_use() == used

@@ -107,7 +107,7 @@ def test_libnrt_is_the_way_past_a_broken_torch_neuronx_and_no_way_for_the_emulat
 
 @pytest.mark.parametrize(
     ("driver", "runtime", "status"),
-    [("2.19.64.0", "2.32.31.0", "fail"), ("2.26.5.0", "2.34.10.0", "warn"), ("2.30.2.0", "2.34.10.0", "ok")],
+    [("2.18.1.0", "2.32.31.0", "fail"), ("2.26.5.0", "2.34.10.0", "warn"), ("2.30.2.0", "2.34.10.0", "ok")],
 )
 def test_a_new_runtime_needs_a_new_driver(driver, runtime, status, machine):
     machine.become(driver=driver)
@@ -121,6 +121,20 @@ def test_devices_that_are_not_neighbours_get_a_warning(numbers, status, machine)
     for number in numbers:
         machine.write(f"dev/neuron{number}")
     assert finding("device").startswith(status)
+
+
+def test_several_cores_need_the_library_for_collectives(inf2, tiny_model):
+    inf2.write("opt/aws/neuron/lib/libnrt.so.2.27.23.0")
+    assert_says(finding("collectives", tiny_model()), "warn", "aws-neuronx-collectives")
+    assert "collectives" not in planner(tiny_model(), num_cores=1).findings
+    inf2.write("opt/aws/neuron/lib/libnccom.so.2")
+    assert "collectives" not in planner(tiny_model()).findings
+
+
+def test_turning_off_what_is_not_there_is_not_ignored(inf2, tiny_model):
+    off = {"given": {"shortlist": False}}
+    assert_says(finding("engine", tiny_model(), **off), "warn: library", "no shortlist head")
+    assert_says(finding("back end", tiny_model(), backend="cpu", **off), "--shortlist has no meaning")
 
 
 def test_auto_follows_the_device(machine, tiny_model):

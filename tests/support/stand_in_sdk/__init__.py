@@ -40,6 +40,7 @@ class StandInSdk:
             "sys/devices/virtual/dmi/id/product_name": "inf2.24xlarge",
             "sys/module/neuron/version": "2.30.2.0",
             f"opt/aws/neuron/lib/libnrt.so.{RUNTIME_VERSION}": "",
+            "opt/aws/neuron/lib/libnccom.so": "",
             usage: f"{3 << 30}\n",
         }
         for name, text in files.items():

@@ -2,6 +2,8 @@
  * device's memory, and has the emulator in its own Python process compute. These variables inject faults:
  *   STAND_IN_NRT_INIT     the status of nrt_init
  *   STAND_IN_NRT_FULL_AT  from the graph of this number on, counting from 1, the last core has no room
+ *   STAND_IN_NRT_ALONE    if set, that core fails before it meets the others, which go on waiting
+ *   STAND_IN_NRT_NO_RUN   the graph of this number loads, and finds no room when it runs
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -27,7 +29,7 @@ enum { MOST_CORES = 32, MOST_PORTS = 512, NAME = 32, PATIENCE_SECONDS = 30 };
 /* No handle's own memory is ever given back, so that a use after free is seen and is no crash. */
 struct nrt_tensor { int kind, core, slices; char *bytes; size_t size; nrt_tensor_t *whole; };
 struct set { int kind, count; char names[MOST_PORTS][NAME]; nrt_tensor_t *tensors[MOST_PORTS]; };
-struct nrt_model { int kind, core, rank, ranks, graph; };
+struct nrt_model { int kind, core, rank, ranks, graph, number; };
 
 extern int PyGILState_Ensure(void), PyRun_SimpleStringFlags(const char *, void *);
 extern void PyGILState_Release(int);
@@ -35,9 +37,10 @@ extern void PyGILState_Release(int);
 int (*stand_in_read_neff)(const void *neff, size_t size, int ranks); /* a graph's number, or -1 */
 long (*stand_in_port_size)(int graph, int is_output, int number);    /* -1 past the last */
 int (*stand_in_run)(int graph, char **addresses);                    /* [rank][MOST_PORTS] */
+_Atomic int stand_in_kept_rings, stand_in_runs;
 _Atomic int stand_in_models, stand_in_tensors, stand_in_misuses;     /* alive; and frees that were wrong */
 
-static int cores, loads[MOST_CORES];
+static int cores, loads[MOST_CORES], waiting, awaited, meetings, outcome, differs;
 static char *addresses[MOST_CORES][MOST_PORTS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t all_came = PTHREAD_COND_INITIALIZER;
@@ -47,18 +50,17 @@ static int is(const void *handle, int kind) { return handle && *(const int *)han
 
 /* Returns once every rank has come with the same graph. If `runs`, the last to come runs it for all. */
 static int meet(int graph, int ranks, int runs) {
-    static int waiting, awaited, round, outcome, differs;
     struct timespec deadline = {time(NULL) + PATIENCE_SECONDS, 0};
     pthread_mutex_lock(&lock);
     differs = waiting && (differs || awaited != graph);
     awaited = graph;
-    int own_round = round, status = OK;
+    int own_round = meetings, status = OK;
     if (++waiting == ranks) {
         outcome = differs ? STUCK : runs ? stand_in_run(graph, &addresses[0][0]) : OK;
-        waiting = 0, round++;
+        waiting = 0, meetings++;
         pthread_cond_broadcast(&all_came);
     }
-    while (round == own_round && !status)
+    while (meetings == own_round && !status)
         if (pthread_cond_timedwait(&all_came, &lock, &deadline)) status = TIMEOUT, waiting--;
     status = status ? status : outcome;
     pthread_mutex_unlock(&lock);
@@ -66,7 +68,12 @@ static int meet(int graph, int ranks, int runs) {
 }
 
 /* For the next test in this process. */
-void stand_in_reset(void) { cores = 0, memset(loads, 0, sizeof loads); }
+void stand_in_reset(void) {
+    pthread_mutex_lock(&lock);
+    if (waiting) outcome = STUCK, waiting = 0, meetings++, pthread_cond_broadcast(&all_came);
+    pthread_mutex_unlock(&lock);
+    cores = 0, memset(loads, 0, sizeof loads);
+}
 
 NRT_STATUS nrt_init(nrt_framework_type_t framework, const char *fw_version, const char *fal_version) {
     if (cores) return FAILURE;
@@ -87,11 +94,13 @@ static int load(const void *neff, size_t size, int core, int count, int rank, in
     if (core < 0 || core >= cores) return NO_CORE;
     int graph = stand_in_read_neff(neff, size, ranks);
     if (count != -1 || rank >= ranks || graph < 0) return INVALID;
-    int status = meet(graph, ranks, 0), full_at = number_in("STAND_IN_NRT_FULL_AT");
-    if (status) return status;
-    if (++loads[core] >= full_at && full_at && core == cores - 1) return RESOURCE;
+    int full_at = number_in("STAND_IN_NRT_FULL_AT");
+    int is_full = ++loads[core] >= full_at && full_at && core == cores - 1;
+    int status = is_full && getenv("STAND_IN_NRT_ALONE") ? OK : meet(graph, ranks, 0);
+    if (status || is_full) return status ?: RESOURCE;
+    stand_in_kept_rings += number_in("NEURON_RT_IO_RING_CACHE_SIZE");
     *model = malloc(sizeof **model);
-    **model = (nrt_model_t){MODEL, core, rank, ranks, graph};
+    **model = (nrt_model_t){MODEL, core, rank, ranks, graph, loads[core]};
     stand_in_models++;
     return OK;
 }
@@ -208,5 +217,7 @@ NRT_STATUS nrt_execute(nrt_model_t *model, const nrt_tensor_set_t *inputs, nrt_t
             *address++ = tensor->bytes;
         }
     }
+    if (model->number == number_in("STAND_IN_NRT_NO_RUN")) return RESOURCE;
+    stand_in_runs++;
     return meet(model->graph, model->ranks, 1);
 }

@@ -20,7 +20,7 @@ app.kubernetes.io/component: server
 {{- end -}}
 
 {{- define "neuron-shard.image" -}}
-{{ required "Set image.repository to where you pushed the image that deploy/Dockerfile builds" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{ required "Set image.repository to where you pushed an image from deploy/" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}
 
 {{/* A node's copy of a tag may be older than the one that the export job ran. */}}

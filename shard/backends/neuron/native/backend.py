@@ -32,7 +32,6 @@ class NativeBackend:
         self._guard = Guard(capabilities)
         self._idle = [ForwardSpan(slot, 0, ()) for slot in range(capabilities.slots)]
         self._broken_at: dict[int, int] = {}  # by slot: the first position that was given and not written
-        self._is_emulated = capabilities.device == "neuron-emulated"
         self._head = head
         self._shortlisted = set() if head == "plain" else set(self._heads.sizes)
 
@@ -41,8 +40,7 @@ class NativeBackend:
         return self._broken_at.keys()
 
     def warmup(self) -> None:
-        # The emulator has no first-call costs, and long graphs take it many seconds.
-        self.calls.run_each_graph(only_smallest=self._is_emulated)
+        """Each graph has run once as it was loaded, so only the choice of head is left."""
         if self._head is None and self._heads.sizes:
             self._shortlisted = self._sizes_to_shortlist()
         for slot in range(self.capabilities.slots):
@@ -85,16 +83,17 @@ class NativeBackend:
         self._broken_at.pop(slot, None)
 
     def _sizes_to_shortlist(self) -> set[int]:
-        vocab_size = self.capabilities.vocab_size
-        count = min(_STATES_CHECKED, self.calls.chunk, self.capabilities.max_prompt_tokens)
-        self.forward(
-            [ForwardSpan(0, 0, [(at + 1) * vocab_size // (2 * count + 1) for at in range(count)], 0)]
-        )
+        vocab_size, device = self.capabilities.vocab_size, self.capabilities.device
+        count = min(_STATES_CHECKED, self.calls.chunk, self.capabilities.slot_length - 1)
+        tokens = [(at + 1) * vocab_size // (2 * count + 1) for at in range(count + 1)]
+        self.forward([ForwardSpan(0, 0, tokens[:1], 0)])  # a first piece may be limited to one token
+        self.forward([ForwardSpan(0, 1, tokens[1:], 0)])
         # A simulated device's logits mean nothing, and neither does the emulator's speed.
-        is_simulated = self.capabilities.device == "simulated"
-        if not (is_simulated or is_shortlist_right(self._heads, self.calls.layout, count)):
+        if not (device == "simulated" or is_shortlist_right(self._heads, self.calls.layout, count)):
             return set()
-        return set(self._heads.sizes) if self._is_emulated else quicker_sizes(self._heads, vocab_size)
+        return (
+            set(self._heads.sizes) if device == "neuron-emulated" else quicker_sizes(self._heads, vocab_size)
+        )
 
     def _is_one_step(self, spans: Sequence[ForwardSpan]) -> bool:
         widest = self.capabilities.max_drafts + 1

@@ -11,7 +11,7 @@ from shard.backends.base import ForwardSpan
 from shard.backends.neuron.native.device import Device, Feeds, as_fed
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
-from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, TRUNKS, Kind, Shape
+from shard.backends.neuron.native.shapes import Kind, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
 
 Indices = NDArray[np.int64]
@@ -85,18 +85,6 @@ class Calls:
     def clear(self, slot: int, length: int) -> None:
         """Set a slot's first tokens to zero in the cache."""
         self._erase(self._cells(slot, np.arange(length)))
-
-    def run_each_graph(self, only_smallest: bool) -> None:
-        """But for the shortlist's, which have a check of their own. Nothing is written beyond the scratch.
-
-        `only_smallest` runs one graph of each kind.
-        """
-        for shapes in self._shapes.values():
-            for shape in shapes[:1] if only_smallest else shapes:
-                if shape.kind in TRUNKS:
-                    self.trunk(shape, [ForwardSpan(slot, 0, ()) for slot in range(shape.rows)])
-                elif shape.kind not in OF_THE_SHORTLIST:
-                    self.device.run_idle(shape)
 
     def _erase(self, cells: Indices) -> None:
         (shape,) = self._shapes["clear"]

@@ -39,6 +39,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.system.files import sha256
 
+_SPARED_BY = dict.fromkeys(OF_THE_SHORTLIST, "--no-shortlist")
 _WRITERS = {
     **dict.fromkeys(TRUNKS, write_trunk),
     "head": write_head,
@@ -81,7 +82,7 @@ def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callabl
         traced = trace_graphs(layout)
     (folder / (ENCODER_FORMAT if layout.model.is_encoder else GRAPHS_FORMAT).file).unlink(missing_ok=True)
     jobs = {
-        neff_file(shape): Job(shape.name, partial(compiler, graph.module), shape.kind in OF_THE_SHORTLIST)
+        neff_file(shape): Job(shape.name, partial(compiler, graph.module), _SPARED_BY.get(shape.kind))
         for shape, graph in traced.items()
     }
     failures = write_neffs(jobs, folder, workers, progress, is_timed=not layout.config.emulate)

@@ -50,7 +50,3 @@ class Device:
             feed = feeds[name]
             view[:] = feed.reshape(-1) if isinstance(feed, np.ndarray) else feed
         return self._runs[shape](self._tensors[shape], cores_read)
-
-    def run_idle(self, shape: Shape) -> None:
-        """Run a head, a copy or a clear so that it changes nothing that a slot holds."""
-        self.run(shape, {name: 0 for name, _ in self._views[shape]})

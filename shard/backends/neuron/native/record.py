@@ -107,6 +107,10 @@ class CompiledGraph(BaseModel, frozen=True):
     def file(self) -> str:
         return neff_file(self.shape)
 
+    @property
+    def fed(self) -> list[Port]:
+        return [port for port in self.inputs if port.role == "host"]
+
 
 class GraphRecord(BaseModel, frozen=True):
     layout_revision: int

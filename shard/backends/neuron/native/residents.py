@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from loguru import logger
 
-from shard.backends.neuron.failures import OutOfDeviceMemory, explain, explaining
+from shard.backends.neuron.failures import CoresStuck, OutOfDeviceMemory, explain, explaining
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.layout import TensorSpec
 from shard.backends.neuron.native.profile import ENGINE
@@ -16,6 +16,7 @@ from shard.backends.neuron.native.record import CompiledGraph, Port
 from shard.backends.neuron.native.sdk.seam import Buffer, Run, Runtime
 from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, by_need, essential
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
+from shard.backends.neuron.runtime import keeping_rings
 from shard.config import ShardConfig
 from shard.system.files import read_bytes, size
 from shard.types import SetupError
@@ -78,6 +79,8 @@ class Residents:
         for graph in graphs:
             try:
                 self._load(graph)
+            except CoresStuck as error:
+                raise self._not_loaded(graph.shape, error) from error
             except SetupError as error:
                 reason = f"{graph.shape.name} did not load: {error.cause}"
                 logger.warning(f"The plain head serves, since {reason}")
@@ -103,13 +106,19 @@ class Residents:
             # A cache is both an input and an output, and must be one buffer.
             bound = {port: self._buffer(port) for port in dict.fromkeys(graph.inputs + graph.outputs)}
             before = self.runtime.memory_in_use()
-            run = self.runtime.load(
-                neff,
-                inputs=[bound[port] for port in graph.inputs],
-                outputs=[bound[port] for port in graph.outputs],
-                fed=[bound[port] for port in graph.inputs if port.role == "host"],
-                returned=[bound[port] for port in graph.outputs if port.role == "host"],
-            )
+            with keeping_rings():
+                run = self.runtime.load(
+                    neff,
+                    inputs=[bound[port] for port in graph.inputs],
+                    outputs=[bound[port] for port in graph.outputs],
+                    fed=[bound[port] for port in graph.fed],
+                    returned=[bound[port] for port in graph.outputs if port.role == "host"],
+                )
+            # A first run is slow, and takes memory too. Zeros write only to the cache's scratch position.
+            if not self.config.emulate:
+                run([torch.zeros(spec.sizes, dtype=TORCH_TYPES[spec.dtype]) for _, _, spec in graph.fed], 0)
+        except CoresStuck:
+            raise
         except Exception as error:
             raise explain(error, self.config, ENGINE) from error
         self._runs[graph.shape] = explaining(run, self.config, ENGINE)
@@ -135,8 +144,7 @@ class Residents:
         return self.runtime.upload([zeros.view(spec.sizes)] * self.config.num_cores)
 
     def _device(self, absent: dict[Shape, str]) -> Device:
-        loaded = [graph for graph in self.graphs if graph.shape in self._runs]
-        fed = {graph.shape: [port for port in graph.inputs if port.role == "host"] for graph in loaded}
+        fed = {graph.shape: graph.fed for graph in self.graphs if graph.shape in self._runs}
         device = Device(fed, self._runs)
         device.absent, device.memory, device.runtime = absent, self._memory, self.runtime
         return device

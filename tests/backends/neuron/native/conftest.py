@@ -21,7 +21,7 @@ def libnrt(stand_in_sdk, monkeypatch):
     def total(name):
         return ctypes.c_int.in_dll(library, f"stand_in_{name}").value
 
-    before = {name: total(name) for name in ("models", "tensors", "misuses")}
+    before = {name: total(name) for name in ("models", "tensors", "misuses", "runs", "kept_rings")}
     with mock.patch.dict(os.environ, PATH=stand_in_sdk.path):
         yield lambda name: total(name) - before[name]
     gc.collect()

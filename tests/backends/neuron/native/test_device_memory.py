@@ -9,12 +9,15 @@ from shard.backends.base import ForwardSpan
 from shard.backends.neuron.failures import OutOfDeviceMemory
 from shard.backends.shortlists import Ask
 from shard.emulator import memory, runtime
+from shard.engine.selfcheck import check_slots
+from shard.text import Vocabulary
 from shard.types import Request, SetupError
 from shard.verify.answers import find_answers
 from shard.verify.comparison import verify
 from shard.verify.start_up import check_answers
 from tests.support import native
 from tests.support.models import assert_greedy
+from tests.support.servers import serving
 from tests.support.shards import make_engine, run_alone
 
 FULL = "Failed to load the model: status=4"
@@ -52,6 +55,7 @@ def assert_serves(backend, folder):
         shape for shape in backend.calls.device.shapes if shape.kind not in ("shortlist", "pick", "edit")
     ]
     assert set(judge.errors) == set(names(loaded))
+    check_slots(backend, Vocabulary.load(folder))
     engine, _ = make_engine(folder, lambda _: backend, speculate=3)
     for number in (1, 2):
         prompt = (*range(5, 15), *range(5, 15), *range(5, 12), number)
@@ -73,6 +77,14 @@ def test_a_device_that_is_full_at_the_fifth_graph_serves_with_four(tiny_model, f
         "plain head",
     ):
         assert any(words in line for line in logs), words
+
+
+@pytest.mark.slow
+def test_so_does_the_command_with_default_settings(stand_in_sdk, tiny_model, tmp_path):
+    env = {**stand_in_sdk.environment(tmp_path), "STAND_IN_NRT_FULL_AT": 5}
+    with serving("--model-id", tiny_model(), env=env) as server:
+        assert server.generate("Once upon a time", max_new_tokens=3).status_code == 200
+        assert "Loaded 4 native graphs" in server.output()
 
 
 @pytest.mark.parametrize("missing", ["copy", "verify", "prompt"])

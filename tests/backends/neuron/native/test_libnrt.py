@@ -25,7 +25,7 @@ from tests.support import native
 from tests.support.models import assert_greedy
 from tests.support.neuron import edited_copy, gap
 from tests.support.peers import NEURON_SDK, peer
-from tests.support.servers import run_command, serving
+from tests.support.servers import clean_environment, run_command, serving
 from tests.support.stand_in_sdk import HERE, NEFF_MARKER, compile_c
 
 DOUBLE = NEFF_MARKER + trace("double", lambda g: g.output("y", "host", g.fed("x", "f32", 2) * 2.0)).module
@@ -40,6 +40,7 @@ def load(folder, **fields):
 def test_every_kind_of_graph_gives_transformers_logits_and_all_is_freed(libnrt, tiny_model, cores, dtype):
     backend = load(tiny_model(), num_cores=cores, dtype=dtype)
     assert backend.calls.device.runtime.name == "libnrt"
+    assert libnrt("runs") == libnrt("kept_rings") == libnrt("models")
     backend.warmup()
     native.exercise(Driver(backend, tiny_model(), **({"tolerance": 0.4} if dtype == "bfloat16" else {})))
     assert libnrt("models") == cores * len(backend.calls.device.shapes)
@@ -103,6 +104,7 @@ def test_verify_reports_a_graph_that_does_not_compile_with_no_path_or_secret(
     env = {**stand_in_sdk.environment(root), "STAND_IN_CC_FAILS": f"append: {words}", "HF_TOKEN": "hf_sesame"}
     done = run_command("verify", "--model-id", tiny_model(), *SHAPE, env=env)
 
+    assert "The engine failed in append-1x48-48" in done.stdout
     assert (done.returncode, done.stdout.splitlines()[-1][:17]) == (1, "Verdict: failure."), done.stderr
     for shown in (
         "neuronx-cc 2.27.5334.0",
@@ -118,11 +120,33 @@ def test_a_core_that_is_full_at_the_fifth_graph_leaves_four_on_every_core(libnrt
     monkeypatch.setenv("STAND_IN_NRT_FULL_AT", "5")
     with native.no_collection():  # the memory is needed at once
         backend = load(tiny_model(), num_cores=2)
-        assert libnrt("models") == 2 * 4
+        models, tensors = libnrt("models"), libnrt("tensors")
+    gc.collect()
+    assert (models, tensors) == (2 * 4, libnrt("tensors"))
     driver = Driver(backend, tiny_model())
     driver.forward(driver.piece(0, 20), driver.piece(1, 3))
     driver.forward(driver.step(0), driver.step(1))
     driver.verify()
+
+
+def test_cores_that_wait_for_one_that_failed_end_the_start(libnrt, tiny_model):
+    os.environ.update(STAND_IN_NRT_FULL_AT="5", STAND_IN_NRT_ALONE="1")
+    with pytest.raises(
+        SetupError, match="graph copy-1x12-64 failed.*core 1.*status=4.*still wait.*--few-graphs"
+    ):
+        load(tiny_model(), num_cores=2, device_timeout=0.5)
+
+
+def test_a_graph_that_finds_no_room_at_its_first_run_is_left_out_too(libnrt, tiny_model):
+    os.environ["STAND_IN_NRT_NO_RUN"] = "5"
+    assert [shape.kind for shape in load(tiny_model()).calls.device.absent] == ["copy"]
+
+
+def test_a_runtime_that_is_missing_is_named_before_the_command_compiles(stand_in_sdk, tiny_model, tmp_path):
+    env = {**stand_in_sdk.environment(tmp_path), "LD_LIBRARY_PATH": clean_environment()["LD_LIBRARY_PATH"]}
+    done = run_command("verify", "--model-id", tiny_model(), env=env)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "aws-neuronx-runtime-lib" in done.stderr.splitlines()[-1] and "Compiling" not in done.stderr
 
 
 def test_a_nan_that_the_runtime_reports_fails_only_its_own_request(libnrt, tiny_model, tmp_path):
@@ -174,11 +198,11 @@ def test_the_stand_in_holds_a_caller_to_the_documented_order_sizes_and_statuses(
     monkeypatch.setenv("NEURON_RT_NUM_CORES", "1")
     os.environ.pop("NEURON_RT_ROOT_COMM_ID", None)
     assert status_of(api.nrt_tensor_allocate, 0, 0, 8, b"early", handle) == "NRT_UNINITIALIZED"
-    runtime = Libnrt(api, 1)
+    runtime = Libnrt(api, 1, 60)
     x, y, long = (runtime.upload([torch.zeros(size)]) for size in (2, 2, 3))
 
     assert runtime.load(DOUBLE, [x], [y], [x], [y])([torch.tensor([1.0, 2.0])], 1)[0].tolist() == [2, 4]
-    assert status_of(Libnrt, api, 1) == "NRT_FAILURE"
+    assert status_of(Libnrt, api, 1, 60) == "NRT_FAILURE"
     assert status_of(api.nrt_tensor_write, x.tensors[0], bytes(9), 0, 9) == "NRT_INVALID"
     assert status_of(runtime.first_rows, x, 3) == "NRT_INVALID"
     assert status_of(api.nrt_load, DOUBLE, len(DOUBLE), 1, -1, handle) == "NRT_LOAD_NOT_ENOUGH_NC"

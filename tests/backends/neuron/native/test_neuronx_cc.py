@@ -40,6 +40,7 @@ ERRORS = [
     ("[NCC_IXCG856] MATCH_REPLACE8", "internal error", "aws-neuron-sdk"),
     ("[TEN404] Internal tensorizer error", "internal error", "aws-neuron-sdk"),
     ("[F137] neuronx-cc was forcibly killed", "host ran out of memory", "fewer than 2 compile workers"),
+    ("terminate called after throwing std::bad_alloc", "host ran out of memory", "host with more memory"),
     ("SIGKILL", "host ran out of memory", "host with more memory"),
     ("OSError: [Errno 28] No space left on device", "disk space", "TMPDIR"),
     ("something new", "compiler failed", "read its output"),
@@ -115,10 +116,25 @@ def test_each_kind_of_error_names_its_graph_and_leaves_no_file(
     assert not os.listdir(place)
 
 
-def test_every_code_that_aws_documents_has_a_kind():
-    codes = [path.stem for path in (peer(NEURON_SDK) / "compiler/error-codes").glob("E*.rst")]
-    assert len(codes) > 50
-    assert not [code for code in codes if "compiler failed" in compiler_failed("g", f"[NCC_{code}]", 1).cause]
+def test_codes_that_aws_documents_alike_get_the_same_advice():
+    index = (peer(NEURON_SDK) / "compiler/error-codes/index.rst").read_text()
+    documented = dict(re.findall(r":ref:`(NCC_\w+) <.*\n\s+- (.*)", index))
+    kinds = {
+        "number of instructions": "limit of instructions",
+        "high-bandwidth memory": "16 GiB",
+        "unsupported operator|not recognized": "lacks an operation",
+        "^(Unsupported .*data type|Data type|Complex)": "lacks a data type",
+        "integer operands": "narrow an integer",
+    }
+    for said, kind in kinds.items():
+        codes = [code for code, message in documented.items() if re.search(said, message)]
+        assert codes and all(kind in compiler_failed("g", f"[{code}]", 1).cause for code in codes), kind
+
+
+def test_a_host_that_runs_out_is_no_reason_to_leave_the_shortlist_out_for_good(tiny_model, tmp_path):
+    os.environ["STAND_IN_CC_FAILS"] = "shortlist: SIGKILL"
+    with pytest.raises(SetupError, match="host ran out of memory.*--no-shortlist does without"):
+        compile_to(tmp_path, tiny_model())
 
 
 def test_a_failure_ends_the_other_compilers_and_their_children(tiny_model, tmp_path, place):
@@ -172,3 +188,9 @@ def test_the_sdks_cache_keeps_what_a_failed_export_had_finished(tiny_model, tmp_
     os.environ["NEURON_CC_FLAGS"] = "-O1"
     with pytest.raises(SetupError, match="graph decode"):
         compile_to(tmp_path / "neffs", tiny_model())
+
+
+def test_a_cache_that_cannot_be_written_costs_no_graph(tiny_model, tmp_path):
+    os.environ["NEURON_COMPILE_CACHE_URL"] = "/dev/null/kept"
+    compile_to(tmp_path, tiny_model())
+    assert GraphRecord.read(tmp_path).graphs

@@ -8,9 +8,7 @@ import pytest
 import torch
 
 from shard.backends.base import ForwardSpan
-from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
-from shard.backends.neuron.native.shapes import plan_shapes
 from shard.backends.shortlists import Ask
 from shard.types import Request, SetupError
 from tests.backends.contract import SLOTS, Driver
@@ -236,9 +234,3 @@ def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
     with pytest.raises(ValueError, match="vocabulary"):
         driver.backend.forward([ForwardSpan(0, 0, tokens)])
     assert not runs
-
-
-def test_warmup_on_a_device_runs_every_graph(loaded, runs):
-    backend, _ = loaded
-    NativeBackend(backend.calls, replace(backend.capabilities, device="neuron")).warmup()
-    assert set(runs) == {shape.name for shape in plan_shapes(backend.calls.layout)}

@@ -1,15 +1,17 @@
 """The runtime through libnrt's C API. Cores count from 0 among those that this process holds."""
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from ctypes import byref, c_void_p
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from shard.backends.neuron.failures import CoresStuck
 from shard.backends.neuron.native.sdk.libnrt_api import CONSTANTS, Api, NrtError
 from shard.backends.neuron.native.sdk.seam import Run
 from shard.system import neuron_device
@@ -49,10 +51,11 @@ class _Buffer(NamedTuple):
 class Libnrt:
     name = "libnrt"
 
-    def __init__(self, api: Api, cores: int) -> None:
-        self._api, self._cores = api, cores
+    def __init__(self, api: Api, cores: int, patience: float) -> None:
+        """`patience` is the seconds that the other cores get to finish a load that has failed on one."""
+        self._api, self._cores, self._patience = api, cores, patience
         api.nrt_init(CONSTANTS["NRT_FRAMEWORK_TYPE_NO_FW"], b"", b"")
-        # A load or a run with collectives returns only once every core has begun it. The caller takes core 0.
+        # A run with collectives returns only once every core has begun it. The caller takes core 0.
         self._threads = [ThreadPoolExecutor(1, f"core {core}") for core in range(1, cores)]
 
     def upload(self, shards: Sequence[Tensor]) -> _Buffer:
@@ -85,7 +88,7 @@ class Libnrt:
         returned: Sequence[_Buffer],
     ) -> Run:
         api, cores = self._api, self._cores
-        models = self._on_each_core(lambda core: self._model(neff, core))
+        models = self._models(neff)
         sets = [
             (self._set("input", inputs, core), self._set("output", outputs, core)) for core in range(cores)
         ]
@@ -112,6 +115,31 @@ class Libnrt:
     def memory_in_use(self) -> int | None:
         return neuron_device.memory_in_use()
 
+    def _models(self, neff: bytes) -> list[_Handle]:
+        """Cores wait for each other as they load, with no limit. So each has a thread that may never end."""
+        loads: list[Future[_Handle]] = [Future() for _ in range(self._cores)]
+
+        def load(core: int) -> None:
+            try:
+                loads[core].set_result(self._model(neff, core))
+            except Exception as error:
+                loads[core].set_exception(error.with_traceback(None))
+
+        for core in range(self._cores):
+            threading.Thread(target=load, args=[core], daemon=True).start()
+        wait(loads, return_when=FIRST_EXCEPTION)
+        if wait(loads, self._patience).not_done:
+            failed = next(core for core, each in enumerate(loads) if each.done() and each.exception())
+            raise CoresStuck(
+                f"It failed on core {failed} [{loads[failed].exception()}], "
+                "and the others still wait for that one",
+                "status 4 is a lack of device memory: use --few-graphs, lower --max-batch-size or "
+                "--max-total-tokens, or raise --num-cores. For any other, read the runtime's lines above.",
+            )
+        outcomes = [each.exception() or each.result() for each in loads]
+        loads.clear()
+        return _all_or_none(outcomes)
+
     def _model(self, neff: bytes, core: int) -> _Handle:
         api, placed = self._api, (neff, len(neff), core, _AS_THE_NEFF_SAYS)
         if self._cores == 1:
@@ -134,7 +162,7 @@ class Libnrt:
         self._api.nrt_tensor_free(byref(pointer))
 
     def _on_each_core(self, work: Callable[[int], T]) -> list[T]:
-        """Waits for all of them, also after a failure. What the others have made is then freed at once."""
+        """Waits for all of them, also after a failure. The runtime limits how long a run waits."""
 
         def attempt(core: int) -> T | NrtError:
             try:
@@ -143,10 +171,18 @@ class Libnrt:
                 return error.with_traceback(None)
 
         others = [thread.submit(attempt, core) for core, thread in enumerate(self._threads, 1)]
-        outcomes = [attempt(0), *(other.result() for other in others)]
-        made = [outcome for outcome in outcomes if not isinstance(outcome, NrtError)]
-        if len(made) == len(outcomes):
-            return made
-        failures = [outcome for outcome in outcomes if isinstance(outcome, NrtError)]
-        del others, outcomes, made
-        raise min(failures, key=lambda failure: failure.status in _WAITED_IN_VAIN)
+        outcomes: list[T | BaseException] = [attempt(0), *(other.result() for other in others)]
+        others.clear()
+        return _all_or_none(outcomes)
+
+
+def _all_or_none(outcomes: list[T | BaseException]) -> list[T]:
+    """After a failure, nothing refers any more to what the other cores have made, so it is freed at once."""
+    failures = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+    if not failures:
+        return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
+    try:
+        raise min(failures, key=lambda failure: getattr(failure, "status", 0) in _WAITED_IN_VAIN)
+    finally:
+        outcomes.clear()
+        failures.clear()

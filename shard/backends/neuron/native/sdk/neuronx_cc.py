@@ -70,13 +70,16 @@ def _flags() -> list[str]:
 def _compile_once(compiler: Compiler, folder: Path, settings: Sequence[str], module: bytes) -> bytes:
     """So that an export which failed goes on from the graphs that it had finished."""
     path = folder / f"neuron-shard-{hashlib.sha256(repr(settings).encode() + module).hexdigest()}.neff"
-    if path.exists():
+    if os.path.exists(path):
         return path.read_bytes()
-    if neff := compiler(module):
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(neff)
-        draft.replace(path)
+    neff, draft = compiler(module), path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        if neff:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(neff)
+            draft.replace(path)
+    except OSError as error:
+        logger.warning(f"A graph cannot be kept in {SDK_CACHE}: {error}")
     return neff
 
 

@@ -47,4 +47,4 @@ def find_runtime(config: ShardConfig) -> Callable[[], Runtime]:
         if asked != "auto":
             raise SetupError(f"{lack}, which the native engine calls", _OTHER_ROUTE)
         logger.info(f"{lack}, so the graphs run through libnrt")
-    return partial(Libnrt, Api(), cores)
+    return partial(Libnrt, Api(), cores, config.device_timeout)

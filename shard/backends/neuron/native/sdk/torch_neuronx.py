@@ -5,7 +5,6 @@ transformers-neuronx 0.13 and optimum-neuron 0.2 use on real devices.
 """
 
 import importlib
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from shard.backends.neuron.native.sdk.seam import Buffer, Run
 
-_RING_CACHE = "NEURON_RT_IO_RING_CACHE_SIZE"
 # Every name that is used here, in torch.ops.neuron and torch.classes.neuron.
 _ENTRY_POINTS = {
     "ops": ("_init_neuron", "_parallel_to_neuron", "_parallel_slice_neuron", "_parallel_executor_run"),
@@ -56,25 +54,14 @@ class TorchNeuronx:
         fed: Sequence[Buffer],
         returned: Sequence[Buffer],
     ) -> Run:
-        model = self._model(neff)
+        model = torch.classes.neuron.ParallelModel(neff, self._cores, 0, self._cores)
+        model.load()
         sets = self._tensor_set("input", inputs), self._tensor_set("output", outputs)
         executor = torch.classes.neuron.ParallelExecutor(model, *sets, list(fed), list(returned))
         return _Program(executor, in_use=(model, sets, inputs, outputs)).run
 
     def memory_in_use(self) -> int | None:
         return self._memory_in_use()
-
-    def _model(self, neff: bytes) -> Any:
-        model = torch.classes.neuron.ParallelModel(neff, self._cores, 0, self._cores)
-        # With a cache of one set of buffers, the runtime does not describe them anew for every run.
-        is_users = _RING_CACHE in os.environ
-        os.environ.setdefault(_RING_CACHE, "1")
-        try:
-            model.load()
-        finally:
-            if not is_users:
-                del os.environ[_RING_CACHE]
-        return model
 
     def _tensor_set(self, prefix: str, buffers: Sequence[Buffer]) -> Any:
         names = [f"{prefix}{at}" for at in range(len(buffers))]

@@ -110,8 +110,9 @@ def lacks_library(emulate: bool) -> bool:
     """Whether graphs can be built here, but not with transformers-neuronx. With no SDK, it is not known."""
     if emulate:
         return library_source() is None
-    real = {name for name, version in installed_packages().items() if not _is_placeholder(version)}
-    return COMPILER in real and _LIBRARY not in real
+    installed = installed_packages()
+    real = {name for name, version in installed.items() if not _is_placeholder(version)}
+    return real >= {COMPILER, *installed.keys() & {"torch-neuronx"}} and _LIBRARY not in real
 
 
 def _emulated_packages(engine: NeuronEngine) -> dict[str, str]:

@@ -35,8 +35,7 @@ class EncoderTour:
         self._encoder, self._case = encoder, cache(case)
 
     def run(self, warm_up: bool = False) -> None:
-        if warm_up:
-            self._encoder.warmup(self._case(_SHORTEST)[0])
+        """Each graph has run once as it was loaded, which is all the warming up that it needs."""
         for shape in self._encoder.shapes:
             whole, *padded = probe_lengths(shape.width)
             for call in range(_CALLS):

@@ -59,7 +59,8 @@ def service(request):
     peer("src/tgi")  # before a server starts for nothing
     flags, env = ["--emulate", "--router", router_for(request.param)], library_env("emulated")
     # Only for speed: one request has no limit and fills its slot, which at 2,048 takes most of an hour.
-    env |= {"MAX_TOTAL_TOKENS": 144}
+    # In 16 bits the emulator would also convert every weight at every step.
+    env |= {"MAX_TOTAL_TOKENS": 144, "DTYPE": "float32"}
     with serving("--model-id", real_model(MODEL), *flags, env=env) as server:
         yield SimpleNamespace(client=Client(server.url))
 

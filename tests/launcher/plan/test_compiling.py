@@ -160,6 +160,8 @@ def test_a_miss_under_sagemaker_warns_of_the_start_up_window_before_compiling(in
 
 
 def test_a_compiler_failure_is_quoted(inf2, tiny_model, monkeypatch):
-    monkeypatch.setenv("NEURON_DOUBLE_COMPILE", "[XCG815] too many instructions")
+    monkeypatch.setenv("NEURON_DOUBLE_COMPILE", "[NLA001] bad graph")
 
-    assert_says(refusal(tiny_model()), "The Neuron compiler failed", "[XCG815] too many instructions")
+    assert_says(
+        refusal(tiny_model()), "The Neuron compiler failed on the graph decode-128", "[NLA001] bad graph"
+    )

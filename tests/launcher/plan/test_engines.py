@@ -136,7 +136,7 @@ def test_doctor_names_the_entry_points_that_an_sdk_lacks(machine, checked, tmp_p
     monkeypatch.delitem(sys.modules, "torch_neuronx", raising=False)  # the emulator's, from an earlier test
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "sdk"), prepend=os.pathsep)
     machine.install(WITHOUT_LIBRARY)
-    asked = checked(LLAMA_2_7B, given={"neuron_runtime": "torch-neuronx"}).findings["entry points"]
+    asked = checked(LLAMA_2_7B, "--neuron-runtime", "torch-neuronx").findings["entry points"]
     auto = checked(LLAMA_2_7B).findings["entry points"]
 
     assert_says(

@@ -35,7 +35,7 @@ def test_what_was_compiled_loads_without_the_compiler(library, tiny_model, tmp_p
     reports = compile_into(tmp_path, library, tiny_model(family), num_cores=2)
     total = len(list(tmp_path.glob("*.neff")))
     assert reports == [(done, total) for done in range(total + 1)]
-    assert len(os.listdir(tmp_path)) == total >= 2
+    assert len(set(os.listdir(tmp_path)) - {"compile-seconds.json"}) == total >= 2
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("a compile worker was started"))
     backend = neuron.load(library, tiny_model(family), num_cores=2, compiled_dir=str(tmp_path))
     assert neuron.worst_error(backend, tiny_model(family)) < TOLERANCE
@@ -109,7 +109,7 @@ def test_a_folder_without_neffs_is_refused_before_the_weights_are_read(tmp_path)
         ("kill", 1, "ran out of memory.*Fix: lower --max-total-tokens"),
         ("Command 'neuronx-cc compile' returned non-zero exit status 137.", 1, "ran out of memory"),
         ("[F137] neuronx-cc was forcibly killed", 1, "ran out of memory"),
-        ("Too many instructions", 1, "compiler failed.*Too many instructions.*NEURON_CC_FLAGS"),
+        ("Too many instructions", 1, "limit of instructions.*Too many instructions.*NEURON_CC_FLAGS"),
     ],
 )
 def test_a_failed_compile_is_explained(tiny_model, tmp_path, monkeypatch, fault, workers, words):

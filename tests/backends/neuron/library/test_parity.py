@@ -81,8 +81,8 @@ def test_heads_that_the_cores_do_not_divide(tiny_model, monkeypatch, family, hea
     folder = tiny_model(family, num_hidden_layers=1, **sizes)
     uploaded, upload = set(), runtime.DeviceTensor.__init__
 
-    def note_shape(tensor, shards):
-        upload(tensor, shards)
+    def note_shape(tensor, *arguments):
+        upload(tensor, *arguments)
         uploaded.add(tuple(tensor.shape))
 
     monkeypatch.setattr(runtime.DeviceTensor, "__init__", note_shape)

@@ -21,9 +21,10 @@ def share_of_spread(gap: float, logits: Rows) -> float:
 
 
 def error_beyond_storage(given: Rows, expected: Rows, dtype: str) -> float:
-    """Less what it costs merely to hold two such rows in the type. GPT-2's logits all lie near ±100, where
-    bfloat16 has a step of 0.5 or 1.
+    """Less what it costs merely to hold such a row in the type.
+
+    GPT-2's logits all lie near -100, where bfloat16 has steps of 0.5 or 1.
     """
     step = _STEPS[dtype] * math.sqrt(np.square(expected, dtype=float).mean())
     error = relative_error(given, expected)
-    return error if math.isinf(error) else max(0.0, error - share_of_spread(step / math.sqrt(6), expected))
+    return error if math.isinf(error) else max(0.0, error - share_of_spread(step / math.sqrt(12), expected))

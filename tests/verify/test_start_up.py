@@ -237,7 +237,7 @@ def test_logits_with_gpt2s_offset_are_not_refused_for_being_held_in_bfloat16():
     expected, other = (chance.normal(-140, 1.7, 1024).astype(np.float32) for _ in range(2))
     held = torch.from_numpy(expected).bfloat16().float().numpy()
     assert relative_error(held, expected) > 0.15
-    assert error_beyond_storage(held, expected, "bfloat16") == 0
+    assert error_beyond_storage(held, expected, "bfloat16") < 0.02
     assert error_beyond_storage(other, expected, "bfloat16") > 1
 
 

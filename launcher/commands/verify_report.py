@@ -26,7 +26,9 @@ _PACKAGES = (
     *("torch-neuronx", "libneuronxla", "neuronx-cc", "transformers-neuronx"),
 )
 # Whatever has a slash: all of a quoted text or of a flag's value, and otherwise the word.
-_PATH = re.compile(r"""(?<!\w)'[^']*/[^']*'|"[^"]*/[^"]*"|(?<==)[^=]*?/.*?(?= -|$)|[^\s=\[(]*/[^\s,;)\]]*""")
+_PATH = re.compile(
+    r"""(?<!\w)'[^']*/[^']*'|"[^"]*/[^"]*"|(?<==)[^\s=]*/[^\[\]]*?(?= -|[\[\]]|$)|[^\s=\[(]*/[^\s,;)\]]*"""
+)
 # The heading, key and format of each column after the graph's name and result.
 _COLUMNS = (
     ("calls", "calls", str),

@@ -137,4 +137,5 @@ def _compile(config: ShardConfig, folder: Path, workers: int) -> None:
             error.cause,
             f"{fewer}run `neuron-shard export` on a host with more memory or swap; it needs no device.",
             error.returncode,
+            error.child,
         ) from error

@@ -121,12 +121,13 @@ def describe_engine(choice: EngineChoice, options: Options, spec: ModelSpec, con
         )
         added = ", ".join(ability for ability in theirs if ability not in ours)
         chosen += f"; the native engine (--neuron-engine native) would add {added}"
+    notes = (
+        [f"this engine cannot honour {' and '.join(wishes)}"] if (wishes := _native_wishes(options)) else []
+    )
     if options.asked("shortlist") is False:
-        return warn(
-            f"{chosen}; this engine has no shortlist head for {origin_of(options, 'shortlist')} to leave out"
-        )
-    if wishes := _native_wishes(options):
-        return warn(f"{chosen}; this engine cannot honour {' and '.join(wishes)}")
+        notes.append(f"it has no shortlist head for {origin_of(options, 'shortlist')} to leave out")
+    if notes:
+        return warn("; ".join([chosen, *notes]))
     return ok(chosen)
 
 

@@ -124,10 +124,10 @@ class Child:
         if code == -signal.SIGKILL:
             if _count_oom_kills() > self._oom_kills_before:
                 return ChildFailed(
-                    f"{subject} ran out of memory and the kernel killed it", _MORE_MEMORY, code
+                    f"{subject} ran out of memory and the kernel killed it", _MORE_MEMORY, code, self.name
                 )
             cause = f"{subject} was killed by SIGKILL, most likely because the host ran out of memory"
-            return ChildFailed(cause, _MORE_MEMORY, code)
+            return ChildFailed(cause, _MORE_MEMORY, code, self.name)
         ending = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
         words, _, fix = _without_traceback(self._relay.last_words() or "").partition(". Fix: ")
         return ChildFailed(

@@ -1,7 +1,6 @@
 """Runs a graph on all cores in lock step, one instruction at a time, so that collectives need no threads."""
 
 import functools
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -18,7 +17,7 @@ class Program:
     def __init__(self, module: Module, cores: int) -> None:
         self._module = module
         self._cores = cores
-        self._operations = OPERATIONS if module.is_stock else ChainMap(DIFFERENCES, OPERATIONS)
+        self._operations = OPERATIONS if module.is_stock else OPERATIONS | DIFFERENCES
         self._fixed: dict[int, list[Value]] = {}  # values that depend on no parameter, computed once
         self._schedule: list[int] = []
         self._last_reader: dict[int, int] = {}

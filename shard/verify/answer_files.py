@@ -22,14 +22,15 @@ Arrays = dict[str, np.ndarray]
 _REVISION = 1
 # Tokens. It fills the widest graph and goes on, and lets a wrong RoPE base show in 16 bits.
 _LONG_TEXT = 320
-_LONGEST_WINDOW, _PAST_THE_WINDOW = 1024, 128
+_LONGEST_WINDOW = 1024
 _MAKER = Maker(("shard.verify.answers",))
 
 
 def long_text(spec: ModelSpec, config: ShardConfig) -> int:
     """The tokens of the first probe. It also passes a sliding window, unless that would take long."""
     windows = filter(None, (layer.mixer.window for layer in spec.outline.layers))
-    passing = [window + _PAST_THE_WINDOW for window in windows if window <= _LONGEST_WINDOW]
+    longest = min(_LONGEST_WINDOW, config.max_total_tokens - 1)
+    passing = [window * 3 // 2 for window in windows if window <= longest]
     return min(max([_LONG_TEXT, *passing]), config.max_total_tokens)
 
 

@@ -14,6 +14,7 @@ from shard.backends.load import load_backend, load_encoder
 from shard.backends.neuron.native.bindings import bindings, implied
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.neuron.native.record import ENCODER_FORMAT, GRAPHS_FORMAT, GraphRecord
+from shard.backends.neuron.native.residents import idle_feeds
 from shard.checkpoint.spec import ModelSpec
 from shard.emulator.compiler import read_neff
 from shard.emulator.scribe import HloScribe, HloShape
@@ -98,6 +99,13 @@ def test_every_stored_graph_is_still_fed_rightly(artifact, tmp_path):
     assert report.verdict == "match"
     assert {graph.name for graph in report.graphs} == {path.stem for path in artifact.glob("*/*.neff")}
     assert max(graph.error for graph in report.graphs) < 1e-3  # the int8 weights are exact too
+
+
+@each(NATIVE)
+def test_the_first_run_on_a_device_gives_no_nan_in_any_stored_graph(artifact):
+    device = load_backend(plan(artifact, emulate=True).config).calls.device
+    for graph in GraphRecord.read(artifact / "compiled").graphs:
+        assert not any(output.isnan().any() for output in device._runs[graph.shape](idle_feeds(graph), 1))
 
 
 @each(NATIVE)

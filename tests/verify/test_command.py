@@ -102,3 +102,15 @@ def test_only_a_reference_that_streams_needs_no_room_for_the_whole_model(tiny_mo
 def test_a_report_shows_no_path_of_any_form(words):
     public = _public(words, ShardConfig("/m"), mock.Mock(options=options()))
     assert "acme" not in public and "<path>" in public and public.endswith("-O1")
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "%scatter.3 = bf16[128,8] [NCC_EVRF001], see ",
+        "pid=4242 [NCC_IXCG856] at ",
+        "--model-type=transformer -O1 --auto-cast none --logfile ",
+    ],
+)
+def test_a_report_keeps_what_is_no_path(kept):
+    assert _public(f"{kept}/tmp/x.log", ShardConfig("/m"), mock.Mock(options=options())) == f"{kept}<path>"

@@ -3,7 +3,7 @@
  *   STAND_IN_NRT_INIT     the status of nrt_init
  *   STAND_IN_NRT_FULL_AT  from the graph of this number on, counting from 1, the last core has no room
  *   STAND_IN_NRT_ALONE    if set, that core fails before it meets the others, which go on waiting
- *   STAND_IN_NRT_NO_RUN   the graph of this number loads, and finds no room when it runs
+ *   STAND_IN_NRT_NO_RUN   the graph of this number loads, and the last core finds no room to run it
  */
 #include <pthread.h>
 #include <stdint.h>
@@ -217,7 +217,7 @@ NRT_STATUS nrt_execute(nrt_model_t *model, const nrt_tensor_set_t *inputs, nrt_t
             *address++ = tensor->bytes;
         }
     }
-    if (model->number == number_in("STAND_IN_NRT_NO_RUN")) return RESOURCE;
+    if (model->number == number_in("STAND_IN_NRT_NO_RUN")) return model->core == cores - 1 ? RESOURCE : TIMEOUT;
     stand_in_runs++;
     return meet(model->graph, model->ranks, 1);
 }

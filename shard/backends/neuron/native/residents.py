@@ -114,9 +114,8 @@ class Residents:
                     fed=[bound[port] for port in graph.fed],
                     returned=[bound[port] for port in graph.outputs if port.role == "host"],
                 )
-            # A first run is slow, and takes memory too. Zeros write only to the cache's scratch position.
-            if not self.config.emulate:
-                run([torch.zeros(spec.sizes, dtype=TORCH_TYPES[spec.dtype]) for _, _, spec in graph.fed], 0)
+            if not self.config.emulate:  # a first run is slow, and takes memory too
+                run(idle_feeds(graph), 0)
         except CoresStuck:
             raise
         except Exception as error:
@@ -148,6 +147,14 @@ class Residents:
         device = Device(fed, self._runs)
         device.absent, device.memory, device.runtime = absent, self._memory, self.runtime
         return device
+
+
+def idle_feeds(graph: CompiledGraph) -> list[torch.Tensor]:
+    """They write only to the cache's scratch position. A scale of 0 would make NaN of an infinity."""
+    return [
+        torch.full(spec.sizes, int(name == "scales"), dtype=TORCH_TYPES[spec.dtype])
+        for name, _, spec in graph.fed
+    ]
 
 
 def _usage(used: int | None) -> str:

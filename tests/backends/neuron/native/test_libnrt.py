@@ -142,6 +142,12 @@ def test_a_graph_that_finds_no_room_at_its_first_run_is_left_out_too(libnrt, tin
     assert [shape.kind for shape in load(tiny_model()).calls.device.absent] == ["copy"]
 
 
+def test_cores_that_such_a_run_has_put_out_of_step_end_the_start(libnrt, tiny_model):
+    os.environ["STAND_IN_NRT_NO_RUN"] = "5"
+    with pytest.raises(SetupError, match="graph copy-1x12-64 failed.*status=4.*waited in vain.*--few-graphs"):
+        load(tiny_model(), num_cores=2)
+
+
 def test_a_runtime_that_is_missing_is_named_before_the_command_compiles(stand_in_sdk, tiny_model, tmp_path):
     env = {**stand_in_sdk.environment(tmp_path), "LD_LIBRARY_PATH": clean_environment()["LD_LIBRARY_PATH"]}
     done = run_command("verify", "--model-id", tiny_model(), env=env)

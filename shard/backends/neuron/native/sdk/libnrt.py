@@ -19,7 +19,11 @@ from shard.system import neuron_device
 T = TypeVar("T")
 
 _AS_THE_NEFF_SAYS = -1  # the cores that one copy of a NEFF takes
-_WAITED_IN_VAIN = (5, 1200)  # what the other cores report when one has failed
+_WAITED_IN_VAIN = {5, 1200}  # what the other cores report when one has failed
+_FIX = (
+    "status 4 is a lack of device memory: use --few-graphs, lower --max-batch-size or --max-total-tokens, or "
+    "raise --num-cores. For any other, read the runtime's lines above."
+)
 
 
 class _Handle:
@@ -133,8 +137,7 @@ class Libnrt:
             raise CoresStuck(
                 f"It failed on core {failed} [{loads[failed].exception()}], "
                 "and the others still wait for that one",
-                "status 4 is a lack of device memory: use --few-graphs, lower --max-batch-size or "
-                "--max-total-tokens, or raise --num-cores. For any other, read the runtime's lines above.",
+                _FIX,
             )
         outcomes = [each.exception() or each.result() for each in loads]
         loads.clear()
@@ -173,6 +176,11 @@ class Libnrt:
         others = [thread.submit(attempt, core) for core, thread in enumerate(self._threads, 1)]
         outcomes: list[T | BaseException] = [attempt(0), *(other.result() for other in others)]
         others.clear()
+        statuses = {outcome.status for outcome in outcomes if isinstance(outcome, NrtError)}
+        if statuses & _WAITED_IN_VAIN and (causes := statuses - _WAITED_IN_VAIN):
+            raise CoresStuck(
+                f"It failed on one core with status={min(causes)}, and the others waited in vain", _FIX
+            )
         return _all_or_none(outcomes)
 
 
@@ -182,7 +190,7 @@ def _all_or_none(outcomes: list[T | BaseException]) -> list[T]:
     if not failures:
         return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
     try:
-        raise min(failures, key=lambda failure: getattr(failure, "status", 0) in _WAITED_IN_VAIN)
+        raise failures[0]
     finally:
         outcomes.clear()
         failures.clear()

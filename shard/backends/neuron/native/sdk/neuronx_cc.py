@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -80,6 +81,8 @@ def _compile_once(compiler: Compiler, folder: Path, settings: Sequence[str], mod
             draft.replace(path)
     except OSError as error:
         logger.warning(f"A graph cannot be kept in {SDK_CACHE}: {error}")
+        with suppress(OSError):
+            draft.unlink()
     return neff
 
 

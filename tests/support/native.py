@@ -40,7 +40,6 @@ def _compile_here(jobs, workers):
 @contextmanager
 def no_collection():
     """So that only what the block itself lets go of is freed in it."""
-    gc.collect()
     gc.disable()
     try:
         yield

@@ -100,8 +100,9 @@ def test_libnrt_is_the_way_past_a_broken_torch_neuronx_and_no_way_for_the_emulat
     assert_says(
         finding("packages", neuron_engine="native"), "fail", "built for torch 2.7", "neuronx-cc==2.27"
     )
-    assert_says(finding("engine", tiny_model(), **libnrt), "native (auto: only it honours --neuron-runtime")
-    assert_says(finding("packages", **libnrt), "ok: Neuron SDK 2.25.0, through libnrt")
+    findings = planner(tiny_model(), "serve", **libnrt).findings
+    assert_says(str(findings["engine"]), "native (auto: only it honours --neuron-runtime")
+    assert str(findings["packages"]) == "Neuron SDK 2.25.0, through libnrt"
     assert_says(refusal(tiny_model(), emulate=True, **libnrt), "the emulator stands in for torch-neuronx")
 
 

@@ -12,7 +12,7 @@ from shard.backends.neuron.native.sdk import libnrt_api, opening
 def libnrt(stand_in_sdk, monkeypatch):
     """This process has the stand-ins, and no torch-neuronx. `libnrt(name)` reads a count of libnrt.c."""
     library = ctypes.CDLL(str(stand_in_sdk.library), ctypes.RTLD_GLOBAL)
-    gc.collect()
+    gc.freeze()  # so that a collection is quick, and frees only what this test has made
     library.stand_in_reset()
     monkeypatch.setattr(libnrt_api, "LIBNRT", str(stand_in_sdk.library))
     monkeypatch.setattr(opening, "real_package", lambda name: None)
@@ -25,4 +25,5 @@ def libnrt(stand_in_sdk, monkeypatch):
     with mock.patch.dict(os.environ, PATH=stand_in_sdk.path):
         yield lambda name: total(name) - before[name]
     gc.collect()
+    gc.unfreeze()
     assert total("misuses") == before["misuses"]

@@ -1,5 +1,6 @@
 """The graphs that are needed load first, and the others as far as they fit."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -119,9 +120,9 @@ def test_a_shortlist_that_does_not_load_for_any_reason_gives_its_memory_back(tin
         backend = native.load(tiny_model(), **fields)
         return backend, memory.memory_in_use() - before
 
-    _, without = memory_of(shortlist=False)
-    fail_loads(lambda number, kind: kind == "shortlist", "Invalid NEFF")
     with native.no_collection():
+        _, without = memory_of(shortlist=False)
+        fail_loads(lambda number, kind: kind == "shortlist", "Invalid NEFF")
         backend, held = memory_of()
 
     assert isinstance(backend.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), np.ndarray)
@@ -129,6 +130,8 @@ def test_a_shortlist_that_does_not_load_for_any_reason_gives_its_memory_back(tin
 
 
 def test_the_emulator_runs_out_of_memory_by_itself(tiny_model, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(gc, "collect", lambda: None)  # which the emulator tries at each failure
     with native.no_collection():
         before = memory.memory_in_use()
         whole = native.load(tiny_model(), shortlist=False)

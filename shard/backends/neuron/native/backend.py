@@ -120,15 +120,19 @@ class NativeBackend:
         written = list(filter(self._can_go_on, spans)) if self._broken_at else spans
         while written and not (width := self._write_step(written)):
             written = self._without_nan(written)
-        counts = {span.slot: len(span.tokens) for span in written}
         picks: list[int | None] = []
+        if written is spans:
+            for span in spans:
+                last = span.slot * width + len(span.tokens)
+                picks += range(last - span.wanted, last)
+            return picks
+        counts = {span.slot: len(span.tokens) for span in written}
         for span in spans:
             given, count = len(span.tokens), counts.get(span.slot, 0)
             if count < given:
                 self._broken_at.setdefault(span.slot, span.start + count)
-            picks += [
-                span.slot * width + at if at < count else None for at in range(given - span.wanted, given)
-            ]
+            wanted = range(given - span.wanted, given)
+            picks += [span.slot * width + at if at < count else None for at in wanted]
         return picks
 
     def _write_step(self, spans: Sequence[ForwardSpan]) -> int:

@@ -65,7 +65,7 @@ class Heads:
             invalid += np.flatnonzero(np.isinf(values[:, 0])).tolist()
         places = packed[:, listed : 2 * listed].astype(np.intp)
         places += np.arange(2 * listed, packed.size, packed.shape[1])[:, None]
-        ids = packed.take(places, mode="clip").clip(0, vocab_size - 1).astype(np.intp)
+        ids = np.fmax(np.fmin(packed.take(places, mode="clip"), vocab_size - 1), 0).astype(np.intp)
         if invalid:
             masses[invalid] = np.nan
         return Shortlists(values, ids, masses, vocab_size, partial(self._fetch, self._steps))

@@ -13,7 +13,7 @@ from typing import NoReturn
 from loguru import logger
 
 from shard.backends.base import Backend, Encoder, ForwardBackend
-from shard.backends.load import load_backend, load_encoder
+from shard.backends.load import import_torch, load_backend, load_encoder
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.engine.admission import Admission
@@ -110,6 +110,7 @@ def _answer_check(config: ShardConfig) -> Callable[[Backend | ForwardBackend | E
     """Made before loading, since the answers may have to be computed, and the host should not hold both."""
     if config.backend != "neuron" or not config.check_answers:
         return lambda backend: None
+    import_torch()
     from shard.verify.answers import find_answers
     from shard.verify.start_up import check_answers
 

@@ -17,7 +17,7 @@ from shard.backends.neuron.runtime import COMPILER_FLAGS
 from shard.checkpoint.tensors import parameter_count
 from shard.config import GRAPH_SETTINGS, ShardConfig
 from shard.system.files import read_json, size
-from shard.verify.report import Report
+from shard.verify.report import Difference, Report
 
 Content = dict[str, Any]
 
@@ -45,6 +45,7 @@ def report_json(report: Report, config: ShardConfig, planner: Planner, is_tiny: 
     assert checkpoint is not None
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}
     is_local = Path(config.model_id).expanduser().exists() or Path(config.model_id).is_absolute()
+    name = Path(config.model_id).name if is_local else config.model_id
     timed = Path(config.compiled_dir, COMPILE_SECONDS) if config.compiled_dir else None
     seconds = read_json(timed) if timed and timed.exists() else {}
     content = report.model_dump()
@@ -57,11 +58,7 @@ def report_json(report: Report, config: ShardConfig, planner: Planner, is_tiny: 
         **content,
         "compile_seconds": round(sum(seconds.values()), 1) if seconds else None,
         "model": {
-            "id": "the tiny model"
-            if is_tiny
-            else Path(config.model_id).name
-            if is_local
-            else config.model_id,
+            "id": "the tiny model" if is_tiny else name,
             "sha": model_sha(checkpoint),
             "type": checkpoint.spec.model_type,
             "parameters": parameter_count(checkpoint.spec),
@@ -111,7 +108,7 @@ def report_text(report: Content) -> str:
             f"reference. Rounding explains errors up to {report['tolerance']:.3g}.",
         ]
     if report["first_difference"]:
-        lines.append(_describe(**report["first_difference"]))
+        lines.append(_describe(Difference(**report["first_difference"])))
     if failure := report["failure"]:
         where = f"in {failure['graph']}" if failure["graph"] else "outside any graph"
         lines.append(f"The engine failed {where}: {failure['message']!r}")
@@ -154,15 +151,7 @@ def _costs(report: Content) -> list[str]:
     return [say(report[key]) for key, say in sentences.items() if report[key] is not None]
 
 
-def _describe(
-    graph: str,
-    other_suspects: list[str],
-    action: str,
-    slot: int | None,
-    position: int | None,
-    error: float | None,
-) -> str:
-    others = f" (or {', '.join(other_suspects)}, in the same call)" if other_suspects else ""
-    found = "logits that are not finite" if error is None else f"an error of {error:.3g}"
-    place = "" if slot is None else f" in slot {slot} at position {position}"
-    return f"The first graph that differs is {graph}{others}: {found}{place}, after {action}."
+def _describe(first: Difference) -> str:
+    found = "logits that are not finite" if first.error is None else f"an error of {first.error:.3g}"
+    place = "" if first.slot is None else f" in slot {first.slot} at position {first.position}"
+    return f"The first graph that differs is {first.suspects}: {found}{place}, after {first.action}."

@@ -121,9 +121,9 @@ def describe_engine(choice: EngineChoice, options: Options, spec: ModelSpec, con
         )
         added = ", ".join(ability for ability in theirs if ability not in ours)
         chosen += f"; the native engine (--neuron-engine native) would add {added}"
-    notes = (
-        [f"this engine cannot honour {' and '.join(wishes)}"] if (wishes := _native_wishes(options)) else []
-    )
+    notes = []
+    if wishes := _native_wishes(options):
+        notes.append(f"this engine cannot honour {' and '.join(wishes)}")
     if options.asked("shortlist") is False:
         notes.append(f"it has no shortlist head for {origin_of(options, 'shortlist')} to leave out")
     if notes:

@@ -150,6 +150,15 @@ def check_driver(host: Host) -> Finding:
     return ok(host.driver)
 
 
+def collectives_warning(host: Host, cores: int) -> Finding | None:
+    if cores == 1 or not host.lacks_collectives:
+        return None
+    return warn(
+        f"there is no libnccom.so beside the runtime, and {cores} cores need it",
+        "install the aws-neuronx-collectives of your SDK release.",
+    )
+
+
 def check_cores(cores: int, origin: str, target: Target, emulate: bool, replicas: int = 1) -> Finding:
     asked = f"{cores} cores ({origin})" if cores > 1 else f"1 core ({origin})"
     if target.cores is not None and cores > target.cores:

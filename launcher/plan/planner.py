@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 from loguru import logger
 
 from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
+from launcher.plan.answers import plan_answers
 from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import Target, instance_named
@@ -21,7 +22,7 @@ from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
 from launcher.settings.options import Options, origin_of
 from shard.artifact.cache import cache_root
-from shard.artifact.integrity import ANSWERS, COMPILED, check_files, check_seal
+from shard.artifact.integrity import check_files, check_seal
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
@@ -253,15 +254,9 @@ class Planner:
         if config.backend == "neuron":
             self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
             self._check_cores(config.num_cores, self.origins["num_cores"], target)
-            if (
-                config.num_cores > 1
-                and self.host.lacks_collectives
-                and not (self._plans_elsewhere or config.emulate)
-            ):
-                self.findings["collectives"] = warn(
-                    f"there is no libnccom.so beside the runtime, and {config.num_cores} cores need it",
-                    "install the aws-neuronx-collectives of your SDK release.",
-                )
+            is_for_this_host = not (self._plans_elsewhere or config.emulate)
+            if is_for_this_host and (warning := hardware.collectives_warning(self.host, config.num_cores)):
+                self.findings["collectives"] = warning
             if not config.emulate or target.cores:
                 advice = partial(ways_to_fit, self.options, checkpoint, config, target)
                 self._check("device memory", lambda: memory.check_device_memory(spec, config, target, advice))
@@ -289,33 +284,13 @@ class Planner:
 
     def _check_graphs(self, checkpoint: Checkpoint, config: ShardConfig) -> None:
         self._compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
-        self._check_reference(checkpoint)
-
-    def _check_reference(self, checkpoint: Checkpoint) -> None:
-        """Says so if no reference answers will stand between a wrong device and its users."""
+        is_elsewhere = self.purpose == "doctor" and self._plans_elsewhere
+        ram = None if is_elsewhere else self.host.memory
+        is_checked, warning = plan_answers(self.options, checkpoint, ram, exporting=self.purpose == "export")
         assert self.config is not None
-        stored = checkpoint.manifest.files if checkpoint.manifest and self.purpose != "export" else ()
-        if not self.config.check_answers:
-            asked = origin_of(self.options, "check_answers")
-            effect = (
-                "none are stored" if self.purpose == "export" else "a device that computes wrongly will serve"
-            )
-            self.findings["reference answers"] = warn(f"they are off (from {asked}), so {effect}")
-        elif f"{COMPILED}/{ANSWERS}" in stored:
-            return
-        elif stored and (self.options.sagemaker or (self.options.instance_type or "").startswith("ml.")):
-            self.findings["reference answers"] = warn(
-                "the artifact has none, and computing them adds minutes to each start on SageMaker",
-                "export it again with `neuron-shard export --model-id THIS_ARTIFACT`.",
-            )
-        if not self.config.check_answers or (self.purpose == "doctor" and self._plans_elsewhere):
-            return
-        if shortfall := memory.reference_shortfall(checkpoint.spec, self.host.memory):
-            self.config = replace(self.config, check_answers=False)
-            self.findings["reference answers"] = warn(
-                f"{shortfall}, so the graphs are not held to it",
-                "run `neuron-shard export` on a host with more memory, and serve the result.",
-            )
+        self.config = replace(self.config, check_answers=is_checked)
+        if warning:
+            self.findings["reference answers"] = warning
 
     def _check_family(self, checkpoint: Checkpoint, config: ShardConfig) -> Finding:
         if self._engine.refusal:

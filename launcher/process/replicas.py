@@ -1,7 +1,6 @@
 """Each replica's share of the machine, and its restart when it dies, which holds up no other."""
 
 import os
-import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from shard.backends.neuron.runtime import MEETING_POINT
 from shard.config import ShardConfig
 from shard.replicas.held_files import OVERWRITTEN_STATUS
 from shard.system.environment import tidy
-from shard.system.neuron_device import device_numbers
+from shard.system.neuron_device import VISIBLE_CORES, device_numbers, visible_cores
 from shard.system.processor import thread_count
 from shard.types import SetupError
 
@@ -27,7 +26,7 @@ STEADY_SECONDS = 600.0  # of serving, after which a replica's earlier deaths no 
 LOAD_ALLOWANCE = 5  # times the longest load that any replica has finished
 LEAST_LOAD_SECONDS = 600.0
 _WHY_SO_SLOW = "check the storage that holds the model and, on Neuron, whether its cores were released"
-_VISIBLE, _COUNT, _THREADS = "NEURON_RT_VISIBLE_CORES", "NEURON_RT_NUM_CORES", "OMP_NUM_THREADS"
+_COUNT, _THREADS = "NEURON_RT_NUM_CORES", "OMP_NUM_THREADS"
 
 
 @dataclass
@@ -123,7 +122,7 @@ def _physical_cores() -> int:
 
 def _neuron_cores(number: int, count: int, cores: int, environ: Mapping[str, str]) -> dict[str, str]:
     # The checks at start-up have made sure that these are consecutive.
-    visible = [int(core) for core in re.findall(r"[0-9]+", environ.get(_VISIBLE, ""))]
+    visible = visible_cores(environ)
     # In a container, cores keep the numbers that they have on its host.
     counts_from_zero = all(at == device for at, device in enumerate(device_numbers()))
     if not visible and (tidy(environ.get(_COUNT, "")).strip("0") or not counts_from_zero):
@@ -131,8 +130,8 @@ def _neuron_cores(number: int, count: int, cores: int, environ: Mapping[str, str
     lowest = min(visible, default=0)
     if visible and lowest + count * cores - 1 > max(visible):
         raise SetupError(
-            f"{count} replicas of {cores} cores do not fit in {_VISIBLE}={environ[_VISIBLE]}",
+            f"{count} replicas of {cores} cores do not fit in {VISIBLE_CORES}={environ[VISIBLE_CORES]}",
             "widen that range, or lower --replicas or --num-cores",
         )
     first = lowest + number * cores
-    return {_VISIBLE: f"{first}-{first + cores - 1}" if cores > 1 else str(first), _COUNT: str(cores)}
+    return {VISIBLE_CORES: f"{first}-{first + cores - 1}" if cores > 1 else str(first), _COUNT: str(cores)}

@@ -24,7 +24,7 @@ from shard.types import SetupError
 
 _CONTENTS = ".contents"
 MAKE_ROOM = "free some space, or set NEURON_SHARD_CACHE to another folder."
-_DISK_IS_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+DISK_IS_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 
 def is_writable(folder: Path) -> bool:
@@ -145,7 +145,7 @@ def entry(
                 shutil.rmtree(staging, ignore_errors=True)
     except Exception as error:
         # Libraries and child processes report a full disk in errors of their own, with the system's words.
-        full = next((words for words in _DISK_IS_FULL if words in str(error)), None)
+        full = next((words for words in DISK_IS_FULL if words in str(error)), None)
         if not (full or isinstance(error, OSError)):
             raise
         raise SetupError(f"Cannot build {folder}: {full or error}", MAKE_ROOM) from error

@@ -9,7 +9,7 @@ from shard.config import ShardConfig
 
 def load_backend(config: ShardConfig) -> Backend | ForwardBackend:
     spec = ModelSpec.of(config)
-    _import_torch()
+    import_torch()
     if config.engine == "native":
         from shard.backends.neuron.native.loading import load_native
 
@@ -25,7 +25,7 @@ def load_backend(config: ShardConfig) -> Backend | ForwardBackend:
 
 def load_encoder(config: ShardConfig) -> Encoder:
     spec = ModelSpec.of(config)
-    _import_torch()
+    import_torch()
     if config.engine == "native":
         from shard.backends.neuron.native.loading import load_native_encoder
 
@@ -35,7 +35,7 @@ def load_encoder(config: ShardConfig) -> Encoder:
     return load_cpu_encoder(config, spec)
 
 
-def _import_torch() -> None:
+def import_torch() -> None:
     """It leaves no garbage, and looking for some takes a seventh of its time."""
     gc.disable()
     try:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from shard.system.environment import path_variable
@@ -20,6 +21,7 @@ GRAPH_SHARE = 0.015
 EXACT_INTEGERS = 1 << 24  # a core's vector engine computes in float32
 
 CORES_PER_DEVICE = 2
+VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
 
 _USAGE = "sys/devices/virtual/neuron_device/neuron{}/neuron_core{}/stats/memory_usage/device_mem/total"
 
@@ -34,9 +36,14 @@ def device_numbers() -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
+def visible_cores(environ: Mapping[str, str]) -> list[int]:
+    """Those named in VISIBLE_CORES, among which are the ends of its range."""
+    return [int(core) for core in re.findall(r"[0-9]+", environ.get(VISIBLE_CORES, ""))]
+
+
 def memory_in_use() -> int | None:
     """Bytes on the fullest of the cores that this process may use, by the driver's counters."""
-    visible = [int(core) for core in re.findall(r"[0-9]+", os.environ.get("NEURON_RT_VISIBLE_CORES", ""))]
+    visible = visible_cores(os.environ)
     used = []
     for device, core in itertools.product(device_numbers(), range(CORES_PER_DEVICE)):
         if not visible or min(visible) <= device * CORES_PER_DEVICE + core <= max(visible):

@@ -5,7 +5,6 @@ An encoder's are `window.LENGTH` with `scores.LENGTH`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +36,7 @@ def compute_answers(config: ShardConfig, path: Path) -> None:
     with phase("Computing the reference answers on the host"):
         spec = ModelSpec.of(config)
         compute = _of_decoder if spec.task.generates else _of_encoder
-        write_answers(compute(replace(config, lora_adapters=()), spec), path)
+        write_answers(compute(config, spec), path)
 
 
 def find_answers(config: ShardConfig) -> Arrays:
@@ -48,15 +47,16 @@ def find_answers(config: ShardConfig) -> Arrays:
     if not config.lora_adapters:
         return arrays
 
+    text = tuple(arrays["text.0"][:ADAPTED_TOKENS].tolist())
+
     def compute_adapted(path: Path) -> None:
-        text = tuple(arrays["text.0"][:ADAPTED_TOKENS].tolist())
         numbers = range(1, len(config.lora_adapters) + 1)
         with phase("Computing the adapters' reference answers on the host"):
             logits = _logits(config, [(text, number) for number in numbers], arrays["columns"])
         write_answers({f"adapter.{number}": rows for number, rows in zip(numbers, logits, strict=True)}, path)
 
     files = [path for _, folder in config.lora_adapters for path in adapter_files(folder)]
-    probe = arrays["text.0"][:ADAPTED_TOKENS].tolist(), arrays["columns"].tolist()
+    probe = text, arrays["columns"].tolist()
     return read_answers(cached_answers(config, compute_adapted, files, probe)) | arrays
 
 

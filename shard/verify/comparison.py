@@ -120,7 +120,7 @@ class Judge:
             error, slot, position = max(errors, default=(each.own_error, own_slot, own_position))
             if error > self.tolerance and self.first_difference is None:
                 # One that has not been seen to work is the likeliest.
-                graph, *others = sorted(each.graphs, key=self.errors.__contains__) or ["that wrote this slot"]
+                graph, *others = sorted(each.graphs, key=self.errors.__contains__)
                 self.first_difference = Difference(
                     graph=graph,
                     other_suspects=others,

@@ -32,6 +32,11 @@ class Difference(BaseModel):
     position: int | None
     error: float | None  # None where the logits are not finite
 
+    @property
+    def suspects(self) -> str:
+        others = ", ".join(self.other_suspects)
+        return f"{self.graph} (or {others}, in the same call)" if others else self.graph
+
 
 class Failure(BaseModel):
     graph: str | None

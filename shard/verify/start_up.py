@@ -71,10 +71,9 @@ def _tour(
 
 
 def _refusal(first: Difference, allowed: float, config: ShardConfig) -> SetupError:
-    others = f" (or {', '.join(first.other_suspects)}, in the same call)" if first.other_suspects else ""
     found = "are not finite" if first.error is None else f"have an error of {first.error:.3g}"
     cause = (
-        f"The graph {first.graph}{others} does not compute this model: after {first.action}, "
+        f"The graph {first.suspects} does not compute this model: after {first.action}, "
         f"its logits {found}, and rounding in {config.dtype} explains {allowed:.3g}"
     )
     if first.error is None and config.dtype == "float16":

@@ -85,9 +85,8 @@ def compile_all(jobs: Mapping[str, Job], workers: int) -> Generator[tuple[str, O
                 failure, spared_by = compiler_failed(jobs[name].graph, neff, workers), jobs[name].spared_by
                 if not spared_by:
                     raise failure
-                if isinstance(
-                    failure, HostExhausted
-                ):  # going on would keep the graph out of the cache for good
+                # Going on would keep the graph out of the cache for good.
+                if isinstance(failure, HostExhausted):
                     raise SetupError(failure.cause, f"{failure.fix} {spared_by} does without this graph.")
                 yield name, Outcome(b"", seconds, failure)
     finally:

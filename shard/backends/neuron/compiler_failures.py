@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 
+from shard.artifact.cache import DISK_IS_FULL
 from shard.backends.neuron.runtime import COMPILER_FLAGS
 from shard.types import SetupError
 
@@ -12,7 +13,7 @@ _LONGEST_WORDS = 1000
 _OTHER_ENGINE = "The other --neuron-engine may compile meanwhile."
 # How neuronx-cc, or the Python around it, reports that it was killed.
 _KILLED = r"forcibly killed|SIGKILL|(?:status|code|returned) (?:-9|137|247)\b|\bMemoryError|bad_alloc"
-_DISK_IS_FULL = "No space left on device|Disk quota exceeded"
+_DISK_IS_FULL = "|".join(DISK_IS_FULL)
 # (pattern, what the compiler did, fix). The first match wins.
 _KINDS = (
     (

@@ -99,9 +99,8 @@ class _Penalties:
     def add(self, row: Rows, count: int, favoured: int) -> None:
         """A ban and penalties on the best tokens that are left, where an edit that is lost shows most."""
         left, spread = self.applied(row), float(row.std())
-        banned, *penalised = [token for token in _best_of(left, count + 1).tolist() if token != favoured][
-            :count
-        ]
+        best = [token for token in _best_of(left, count + 1).tolist() if token != favoured]
+        banned, *penalised = best[:count]
         self.edits += [(banned, 1.0, np.inf), *((token, 1.5, spread) for token in penalised)]
         self.edits.append((favoured, 1.0, float(row[favoured] - left.max()) - spread / 8))
 

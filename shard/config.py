@@ -15,6 +15,7 @@ MAX_SPECULATE = 16
 MAX_LORAS = 256
 MAX_LORA_RANK = 1024
 _NEURON: tuple[Engine, ...] = ("library", "native")
+_PAGED: tuple[Engine, ...] = ("cpu", "native")
 
 
 class GraphSetting(NamedTuple):
@@ -44,6 +45,9 @@ class ShardConfig:
     max_batch_size: int = shapes_graphs(4)
     max_input_tokens: int = shapes_graphs(1024, is_bound=True)
     max_total_tokens: int = shapes_graphs(2048)
+    # Of a paged cache. 0 leaves room for every request at its full length, in blocks of the engine's size.
+    max_batch_total_tokens: int = shapes_graphs(0, engines=_PAGED, is_bound=True)
+    block_size: int = shapes_graphs(0, engines=_PAGED)
     dtype: DType = shapes_graphs("float32")  # noqa: RUF009
     trust_remote_code: bool = False
 
@@ -62,7 +66,7 @@ class ShardConfig:
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
     prefix_caching: bool = True
-    prefill_chunk_tokens: int = 0  # of prompts between two steps; 0 computes a prompt within its Prefill
+    prefill_chunk_tokens: int = 0  # of prompts for each step; 0 computes a prompt within its Prefill
     speculate: int = shapes_graphs(
         0,
         "Tokens to draft and verify in each step",

@@ -127,6 +127,8 @@ def _serve(
     shape = "{} windows of {} tokens"
     if isinstance(engine, Engine):
         shape = "{} slots, prompts to {} tokens, {} in all"
+        if pool := engine.capabilities.pool:
+            shape += f"; a pool of {pool.tokens} tokens in blocks of {pool.block_size}"
         engine.prepare_for_grammars()  # while the HTTP side starts
     logger.info(
         "The shard is ready on {}: {}; {} on {}",

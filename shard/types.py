@@ -55,6 +55,10 @@ class LimitError(RequestError):
 class LogitsError(RequestError):
     """The model gave one request logits that no token can be chosen from."""
 
+    @classmethod
+    def of_nan(cls) -> "LogitsError":
+        return cls("The model gave non-finite logits. If it runs in float16, serve it with --dtype bfloat16")
+
 
 class CapacityError(Exception):
     """A batch needs more slots than are free. Nothing has changed."""
@@ -280,3 +284,7 @@ class ShardStats(NamedTuple):
     device_seconds: float  # spent in the back end's calls
     prompt_logprobs: bool  # whether the engine can give them
     adapters: list[str]
+    pool_tokens: int = 0  # that the cache has room for
+    pool_tokens_in_use: int = 0  # by the running requests
+    waiting_for_blocks: int = 0  # requests
+    preemptions: int = 0

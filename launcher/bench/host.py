@@ -21,13 +21,15 @@ from launcher.bench.workload import WORDS, Workload
 from launcher.process.children import Child, python_module
 from launcher.process.supervisor import without_secrets
 from shard.backends.costs import Costs
-from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.layout import Layout
+from shard.backends.neuron.native.shapes import plan_shapes
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.system.sockets import is_listening
 from shard.types import Step
 from shard.wire.client import ShardClient
 
-SIMULATED_CORES = 8  # the layout that the costs are stated for
+SIMULATED_CORES = 8
 _SETTLING_STEPS = 4
 SPARE_TOKENS = _SETTLING_STEPS + 8  # requests do not all join in one step
 LEAST_VOCAB_SIZE = 1024
@@ -66,11 +68,11 @@ def simulated_engine(config: ShardConfig, step_seconds: float) -> Iterator[tuple
         with stand_in_shard(config, step_seconds) as serving:
             yield serving, step_seconds
         return
-    costs, rows = Costs(step=step_seconds), config.max_batch_size
-    head_seconds = min(costs.of(Shape("head", rows, 1, 0)), costs.of(Shape("shortlist", rows, 1, 0)))
-    with simulated_native_shard(
-        replace(config, dtype="bfloat16", num_cores=SIMULATED_CORES), costs
-    ) as serving:
+    costs, config = Costs(step=step_seconds), replace(config, dtype="bfloat16", num_cores=SIMULATED_CORES)
+    layout = Layout(ModelSpec.read(config.model_dir).outline, config)
+    heads = (shape for shape in plan_shapes(layout) if shape.kind in ("head", "shortlist"))
+    head_seconds = min(costs.of(layout, shape) for shape in heads if shape.rows == config.max_batch_size)
+    with simulated_native_shard(config, costs) as serving:
         yield serving, step_seconds + head_seconds
 
 

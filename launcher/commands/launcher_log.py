@@ -80,6 +80,7 @@ def log_plan(plan: "Plan") -> None:
     config: ShardConfig = plan.config
     fields = dataclasses.asdict(config)
     names = _SHAPE + (_NEURON_SHAPE if config.backend == "neuron" else ())
+    names += ("max_batch_total_tokens", "block_size") if config.max_batch_total_tokens else ()
     if not plan.spec.task.generates:
         names = ("task", "backend", "dtype", "max_batch_size", "max_input_tokens")
     logger.info(f"Plan: model {config.model_id}, from {config.model_dir}")

@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 from launcher.commands.doctor import finding_lines
 from launcher.plan.finding import Finding
 from launcher.plan.hardware import INSTANCES, instance_named
-from launcher.plan.layouts import SPEED_METHOD, Layout, layouts
+from launcher.plan.layouts import Layout, layouts, pick
 from launcher.plan.planner import Planner
+from launcher.plan.speed import METHOD, rough
 from launcher.settings.flags import UsageError
 from launcher.settings.options import Options
 from launcher.settings.setting import Group, show
@@ -22,8 +23,13 @@ _DISTINCT = [
 ]  # it differs only in its network
 _DECIDED_FOR_EACH = ("device memory", "host memory", "cores", "family")
 _WARNED_FOR_ALL = ("model", "family", "adapters", "graphs", "tokenizer")
-_HEADINGS = ("", "instance", "replicas", "cores each", "slots each", "most slots", "weights", "engine")
-_SPEED_HEADINGS = ("est. tokens/s a request", "in all")
+_HEADINGS = ("", "instance", "replicas", "cores each", "requests each", "pool each", "weights", "engine")
+_SPEED_HEADINGS = ("est. tokens/s a request", "in all", "est. $ a million")
+_METHOD = f"{METHOD} Prices are EC2's of 2025, on demand in us-east-1, for generated tokens."
+_UNTRIED = (
+    "The native engine's graphs have not been tried on a device, which `neuron-shard verify` does. "
+    "--neuron-engine library lists the layouts of graphs that devices have run."
+)
 
 
 def recommend(options: Options, as_json: bool = False) -> int:
@@ -73,6 +79,7 @@ def _settings(options: Options, layout: Layout) -> dict[str, str]:
         "num_cores": config.num_cores,
         "max_batch_size": config.max_batch_size,
         "max_total_tokens": config.max_total_tokens,
+        "max_batch_total_tokens": config.max_batch_total_tokens or None,
         "dtype": config.dtype,
         "quantize": config.quantize,
     }
@@ -94,8 +101,10 @@ def _as_json(options: Options, found: list[Layout], failures: dict[str, Finding]
                 for name in ("num_cores", "max_batch_size", "max_total_tokens")
             },
             **{name: getattr(layout.config, name) for name in ("dtype", "quantize", "neuron_engine")},
+            "max_batch_total_tokens": _pool(layout),
             "most_slots": layout.most_slots,
-            "estimated_tokens_per_second": {name: _rough(n) for name, n in layout.speed._asdict().items()},
+            "estimated_tokens_per_second": {name: rough(n) for name, n in layout.speed._asdict().items()},
+            "estimated_dollars_per_million_tokens": rough(layout.price),
             "flags": _flags(settings := _settings(options, layout)),
             "variables": {BY_NAME[name].variables[0]: value for name, value in settings.items()},
             "warnings": layout.warnings,
@@ -103,8 +112,10 @@ def _as_json(options: Options, found: list[Layout], failures: dict[str, Finding]
         for layout in found
     ]
     checks = [{"name": name, **asdict(finding)} for name, finding in failures.items()]
+    picked = rows[found.index(pick(found))] if found else None
     return json.dumps(
-        {"ok": bool(rows), "layouts": rows, "speed_method": SPEED_METHOD, "checks": checks}, indent=2
+        {"ok": bool(rows), "pick": picked, "layouts": rows, "speed_method": _METHOD, "checks": checks},
+        indent=2,
     )
 
 
@@ -115,21 +126,31 @@ def _as_text(options: Options, found: list[Layout], failures: dict[str, Finding]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [f"{options.model_id} with a context of {found[0].config.max_total_tokens} tokens:", ""]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    lines += ["", textwrap.fill(SPEED_METHOD, 100), ""]
+    lines += ["", textwrap.fill(_METHOD, 100), ""]
     for number, layout in enumerate(found, 1):
         command = shlex.join(["neuron-shard", "serve", *_flags(_settings(options, layout))])
         lines.append(f"{number:<{widths[0]}}  {command}")
         lines += [f"{'':{widths[0]}}  Warning: {warning}" for warning in layout.warnings]
+    best = pick(found)
+    config = best.config
+    verdict = (
+        f"Pick {found.index(best) + 1}: {best.instance.name} with {best.replicas} replica(s) of "
+        f"{config.num_cores} core(s), each with room for {_pool(best)} tokens. It gives an estimated "
+        f"{rough(best.speed.instance)} tokens/s, at an estimated ${rough(best.price):.2f} for a million."
+    )
+    lines += ["", textwrap.fill(verdict + f" {_UNTRIED}" * (config.engine == "native"), 100)]
     return "\n".join(lines)
 
 
 def _cells(number: int, layout: Layout) -> tuple[str, ...]:
     config = layout.config
-    shape = (layout.replicas, config.num_cores, config.max_batch_size, layout.most_slots)
+    shape = (layout.replicas, config.num_cores, config.max_batch_size, _pool(layout))
     kind = (config.quantize or config.dtype, config.neuron_engine)
-    return tuple(map(str, (number, layout.instance.name, *shape, *kind, *map(_rough, layout.speed))))
+    return tuple(
+        map(str, (number, layout.instance.name, *shape, *kind, *map(rough, (*layout.speed, layout.price))))
+    )
 
 
-def _rough(speed: float) -> int:
-    """Two significant digits, as an estimate has no more."""
-    return round(float(f"{speed:.2g}"))
+def _pool(layout: Layout) -> int:
+    config = layout.config
+    return config.max_batch_total_tokens or config.max_batch_size * config.max_total_tokens

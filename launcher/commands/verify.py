@@ -13,6 +13,7 @@ from launcher.commands.launcher_log import log_plan
 from launcher.commands.verify_report import report_json, report_text
 from launcher.plan.memory import reference_shortfall
 from launcher.plan.preparation import checked, prepared
+from launcher.plan.shape import DEFAULT_BATCH_SIZE
 from launcher.process.children import Child, ChildFailed, python_module
 from launcher.process.supervisor import without_secrets
 from launcher.settings.flags import UsageError
@@ -22,6 +23,8 @@ from shard.artifact import cache
 from shard.config import ShardConfig
 from shard.types import SetupError
 from shard.verify.report import Failure, Report
+
+_SET_FOR_TINY = ("neuron_engine", "max_batch_size")
 
 
 def verify(settings: Settings, as_json: bool) -> int:
@@ -69,7 +72,8 @@ def _with_tiny_model(options: Options) -> Options:
         options,
         model_id=str(cache.entry("tiny", "llama", write_tiny_model)),
         neuron_engine=options.neuron_engine or "native",
-        origins={"neuron_engine": "the default for the tiny model", **options.origins},
+        max_batch_size=options.max_batch_size or DEFAULT_BATCH_SIZE,
+        origins={**dict.fromkeys(_SET_FOR_TINY, "the default for the tiny model"), **options.origins},
     )
 
 

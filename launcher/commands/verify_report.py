@@ -33,6 +33,7 @@ _PATH = re.compile(
 _COLUMNS = (
     ("calls", "calls", str),
     ("median ms", "median_ms", "{:.2f}".format),
+    ("est. ms", "estimated_ms", "{:.2f}".format),
     ("error", "error", "{:.2g}".format),
     ("compile s", "compile_seconds", "{:.0f}".format),
     ("memory", "memory_bytes", size),

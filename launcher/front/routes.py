@@ -80,6 +80,7 @@ def _limits_of_generation(service: Service) -> dict[str, object]:
         "max_best_of": service.config.max_best_of,
         "max_stop_sequences": service.config.max_stop_sequences,
         "max_total_tokens": service.limits.max_total_tokens,
+        "max_batch_total_tokens": service.pool_tokens * (len(service.config.replica_sockets) or 1),
         "validation_workers": VALIDATION_WORKERS,
         "docker_label": None,
     }

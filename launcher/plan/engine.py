@@ -85,16 +85,16 @@ def choose_engine(options: Options, checkpoint: Checkpoint | None, target: Targe
     if checkpoint and checkpoint.manifest:
         return EngineChoice(checkpoint.manifest.graphs.neuron_engine, f"the artifact's {MANIFEST}")
     is_absent = sdk.lacks_library(options.emulate)
-    by_library = checkpoint and _refusal(options, checkpoint, target, "library")
+    slotted, by_library = _tried(options, checkpoint, target, "library")
     if by_library:
         reason = f"the library engine cannot serve this ({by_library.cause.rstrip('.')})"
-    elif wishes := _native_wishes(options):
+    elif wishes := _native_wishes(options) + _pool_wish(options, slotted):
         reason = f"only it honours {' and '.join(wishes)}"
     elif is_absent:
         reason = "transformers-neuronx is not installed"
     else:
         return EngineChoice("library", "auto: it serves this model")
-    by_native = checkpoint and _refusal(options, checkpoint, target, "native")
+    _, by_native = _tried(options, checkpoint, target, "native")
     if not by_native:
         return EngineChoice("native", f"auto: {reason}")
     if not by_library:
@@ -133,7 +133,7 @@ def describe_engine(choice: EngineChoice, options: Options, spec: ModelSpec, con
 
 def _abilities(features: Features) -> list[str]:
     named = {
-        "prefix reuse, chunked prefill": features.appends,
+        "a paged cache, prefix reuse, chunked prefill": features.appends,
         "speculation": features.max_drafts,
         "prompt logprobs": features.prompt_logits,
     }
@@ -145,7 +145,7 @@ def _native_wishes(options: Options) -> list[str]:
     names = [
         name
         for name, setting in GRAPH_SETTINGS.items()
-        if "library" not in setting.engines and options.asked(name)
+        if "library" not in setting.engines and options.asked(name) and name != "max_batch_total_tokens"
     ]
     names += [name for name in ("lora_adapters", "prefill_chunk_tokens") if options.asked(name)]
     names += ["neuron_runtime"] * (options.asked("neuron_runtime") == "libnrt")
@@ -156,15 +156,25 @@ def _native_wishes(options: Options) -> list[str]:
     return list(dict.fromkeys(origin_of(options, name) for name in names))
 
 
-def _refusal(
-    options: Options, checkpoint: Checkpoint, target: Target, engine: NeuronEngine
-) -> SetupError | None:
+def _pool_wish(options: Options, slotted: ShardConfig | None) -> list[str]:
+    """A pool that is smaller than the library engine's slots."""
+    pool = options.max_batch_total_tokens
+    is_smaller = pool and slotted and pool < slotted.max_batch_size * slotted.max_total_tokens
+    return [origin_of(options, "max_batch_total_tokens")] if is_smaller else []
+
+
+def _tried(
+    options: Options, checkpoint: Checkpoint | None, target: Target, engine: NeuronEngine
+) -> tuple[ShardConfig | None, SetupError | None]:
+    """The engine's config, or why it cannot serve the model. Without a model, neither."""
+    if checkpoint is None:
+        return None, None
     try:
         config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
         PROFILES[engine].check(checkpoint.spec, config)
     except SetupError as error:
-        return error
-    return None
+        return None, error
+    return config, None
 
 
 def _both(library: SetupError, native: SetupError) -> SetupError:

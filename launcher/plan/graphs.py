@@ -18,6 +18,7 @@ from shard.types import SetupError
 if TYPE_CHECKING:
     from shard.backends.neuron.native.record import RecordFormat
 
+_POOL = "max_batch_total_tokens"
 _COMPANIONS = {f"packages.{name}" for name in COMPANIONS}
 
 
@@ -77,6 +78,8 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
         found = [change for change in found if change.field == "neuron_engine"]
     elif any(change.field.startswith("settings.") for change in found):
         found = [change for change in found if not change.field.startswith("parameters.")]
+    if any(change.field.removeprefix("settings.") in GRAPH_SETTINGS.keys() - {_POOL} for change in found):
+        found = [change for change in found if change.field != f"settings.{_POOL}"]  # it follows from them
 
     def describe(change: Difference) -> str:
         origin = {**origins, "compiler_flags": COMPILER_FLAGS}.get(change.field.removeprefix("settings."))

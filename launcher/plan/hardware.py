@@ -13,7 +13,6 @@ from shard.types import SetupError
 
 Chip = Literal["inf2", "trn1"]
 
-CORE_BANDWIDTH = 820e9 / 2  # bytes a second from device memory; AWS gives the figure for a chip
 _FAILED_DRIVER, _SAGEMAKER_DRIVER = (2, 10), (2, 19)
 _NEW_DRIVER, _RUNTIME_FOR_NEW_DRIVER = (2, 29), (2, 33)
 _LAST_OLD_DRIVER, _RUNTIME_WITHOUT_OLD_DRIVERS = (2, 26), (2, 32)
@@ -29,16 +28,17 @@ class Instance(NamedTuple):
     chip: Chip
     cores: int
     memory: int
+    hourly_price: float  # US dollars, on demand on EC2 in us-east-1 as of 2025
 
 
 INSTANCES = (
-    Instance("inf2.xlarge", "inf2", 2, 16 * GIB),
-    Instance("inf2.8xlarge", "inf2", 2, 128 * GIB),
-    Instance("inf2.24xlarge", "inf2", 12, 384 * GIB),
-    Instance("inf2.48xlarge", "inf2", 24, 768 * GIB),
-    Instance("trn1.2xlarge", "trn1", 2, 32 * GIB),
-    Instance("trn1.32xlarge", "trn1", 32, 512 * GIB),
-    Instance("trn1n.32xlarge", "trn1", 32, 512 * GIB),
+    Instance("inf2.xlarge", "inf2", 2, 16 * GIB, 0.76),
+    Instance("inf2.8xlarge", "inf2", 2, 128 * GIB, 1.97),
+    Instance("inf2.24xlarge", "inf2", 12, 384 * GIB, 6.49),
+    Instance("inf2.48xlarge", "inf2", 24, 768 * GIB, 12.98),
+    Instance("trn1.2xlarge", "trn1", 2, 32 * GIB, 1.34),
+    Instance("trn1.32xlarge", "trn1", 32, 512 * GIB, 21.50),
+    Instance("trn1n.32xlarge", "trn1", 32, 512 * GIB, 24.78),
 )
 
 # Core counts that AWS documents or its runtime names as valid.

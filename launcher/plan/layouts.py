@@ -6,32 +6,27 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
-from launcher.plan.hardware import CORE_BANDWIDTH, DEGREES, INSTANCES, Instance, Target, check_cores
-from launcher.plan.memory import check_host_memory, has_headroom, largest_batch
+from launcher.plan.hardware import DEGREES, INSTANCES, Instance, Target, check_cores
+from launcher.plan.memory import (
+    check_host_memory,
+    has_headroom,
+    largest_batch,
+    largest_pool,
+    most_full_requests,
+)
 from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
+from launcher.plan.speed import Speed, estimate
 from launcher.settings.options import Options
 from shard.backends.profiles import is_supported, profile_of
 from shard.checkpoint.opening import Checkpoint
 from shard.config import NeuronEngine, ShardConfig
 from shard.types import SetupError
 
-# Every slot lengthens every step, so more than this are advised only when they are asked for.
+# On the library engine every slot lengthens every step, so more are advised only when they are asked for.
 USUAL_SLOTS = 32
-SPEED_METHOD = (
-    "Speeds are estimates: none was measured. A step is taken to last as long as reading "
-    "the weights and a half-full KV cache of every slot at the bandwidth that AWS gives, 820 GB/s for a "
-    "chip of two cores. Prompts, computing, traffic between cores and the host's work are left out, and so "
-    "is speculation. So they are upper bounds for half-full slots, and shorter requests can be faster."
-)
 _SHORTEST_SLOT = 512  # worth advising
-
-
-class Speed(NamedTuple):
-    """Estimated tokens a second, with every slot in use."""
-
-    request: float
-    instance: float
+_READING_SPEED = 10  # tokens a second, below which a layout is picked only if all are
 
 
 @dataclass(frozen=True)
@@ -39,9 +34,21 @@ class Layout:
     instance: Instance
     config: ShardConfig
     replicas: int
-    most_slots: int  # of one replica, with headroom
+    most_slots: int  # requests of the full length that one replica could hold, with headroom
     speed: Speed
     warnings: tuple[str, ...]
+
+    @property
+    def price(self) -> float:
+        """Estimated US dollars for a million generated tokens."""
+        return self.instance.hourly_price / (3600 * self.speed.instance) * 1e6
+
+
+def pick(found: Iterable[Layout]) -> Layout:
+    """The cheapest for a token, among those that change no answer and outrun a reader."""
+    return min(
+        found, key=lambda each: (bool(each.config.quantize), each.speed.request < _READING_SPEED, each.price)
+    )
 
 
 def layouts(options: Options, checkpoint: Checkpoint, instances: Iterable[Instance]) -> list[Layout]:
@@ -66,18 +73,15 @@ def _on_instance(options: Options, checkpoint: Checkpoint, instance: Instance) -
 
 
 def _on_cores(options: Options, checkpoint: Checkpoint, instance: Instance) -> Iterator[Layout]:
-    """In order of preference: int8 changes answers, and the native engine has not met a device."""
+    """In order of preference: int8 changes answers, and the library engine has no pool."""
     is_fixed = _is_compiled(checkpoint)
     schemes = dict.fromkeys([options.quantize, options.quantize if is_fixed else "int8"])
-    for quantize, fall_back in product(schemes, (False, True)):
-        asked = replace(options, quantize=quantize)
-        if fall_back and (is_fixed or options.neuron_engine):
-            continue
-        engine = (
-            "native" if fall_back else choose_engine(asked, checkpoint, Target.of_instance(instance)).engine
-        )
+    engines: tuple[NeuronEngine, ...] = ("native", "library")
+    if is_fixed or options.neuron_engine:
+        engines = (choose_engine(options, checkpoint, Target.of_instance(instance)).engine,)
+    for quantize, engine in product(schemes, engines):
         try:
-            yield from _planned(asked, checkpoint, instance, engine)
+            yield from _planned(replace(options, quantize=quantize), checkpoint, instance, engine)
         except SetupError:
             continue
 
@@ -87,8 +91,11 @@ def _planned(
 ) -> Iterator[Layout]:
     spec, target = checkpoint.spec, Target.of_instance(instance)
     config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
-    most = largest_batch(spec, config)
-    if most and not (options.max_batch_size or options.max_batch_total_tokens or _is_compiled(checkpoint)):
+    most, is_sized = (
+        most_full_requests(spec, config),
+        options.max_batch_size or options.max_batch_total_tokens,
+    )
+    if most and engine == "library" and not (is_sized or _is_compiled(checkpoint)):
         config = replace(config, max_batch_size=min(most, USUAL_SLOTS))
     profile_of(config).check(spec, config)
     if not has_headroom(spec, config):
@@ -101,18 +108,12 @@ def _planned(
         check_host_memory(spec, config, target.memory, not checkpoint.manifest, replicas),
     )
     warnings = tuple(str(finding) for finding in findings if finding.status == "warn")
-    yield Layout(instance, config, replicas, most, _speed(checkpoint, config, replicas), warnings)
+    if speed := estimate(spec, config, replicas):
+        yield Layout(instance, config, replicas, most, speed, warnings)
 
 
 def _is_compiled(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.manifest or checkpoint.optimum)
-
-
-def _speed(checkpoint: Checkpoint, config: ShardConfig, replicas: int) -> Speed:
-    needs = profile_of(config).memory(checkpoint.spec, config)
-    assert needs is not None  # it has headroom
-    steps = config.num_cores * CORE_BANDWIDTH / (needs.weights + config.max_batch_size * needs.slot / 2)
-    return Speed(steps, steps * config.max_batch_size * replicas)
 
 
 class _Way(NamedTuple):
@@ -136,11 +137,11 @@ def ways_to_fit(options: Options, checkpoint: Checkpoint, config: ShardConfig, t
     int8 = replace(config, quantize="int8")
     # From each kind of change, the first that passes.
     kinds = (
-        _fewer_slots(checkpoint, config),
+        _smaller_cache(checkpoint, config),
         _shorter_slots(options, config),
         [_Way({"few_graphs": True})],
         [_Way({"dtype": "bfloat16"})],
-        [_Way({"quantize": "int8"}), *_fewer_slots(checkpoint, int8, quantize="int8")]
+        [_Way({"quantize": "int8"}), *_smaller_cache(checkpoint, int8, quantize="int8")]
         * (not config.quantize),
         [_Way({"neuron_engine": "native"})],
         _fewer_replicas(options),
@@ -164,7 +165,10 @@ def _fits(options: Options, checkpoint: Checkpoint, target: Target) -> bool:
     return is_supported(checkpoint.spec, config) and has_headroom(checkpoint.spec, config)
 
 
-def _fewer_slots(checkpoint: Checkpoint, config: ShardConfig, **changes: object) -> list[_Way]:
+def _smaller_cache(checkpoint: Checkpoint, config: ShardConfig, **changes: object) -> list[_Way]:
+    if config.engine == "native":
+        pool = largest_pool(checkpoint.spec, config)
+        return [_Way({**changes, "max_batch_total_tokens": pool})] if pool else []
     slots = largest_batch(checkpoint.spec, config)
     return [_Way({**changes, "max_batch_size": slots})] if slots else []
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import DEGREES, Target
 from launcher.plan.host import Memory
+from shard.backends.pool import block_size
 from shard.backends.profile import MemoryNeeds
 from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
@@ -20,6 +21,7 @@ from shard.types import SetupError
 _TIGHT = 0.9  # of device memory, since the figure for a graph is a guess
 _LOADING_MARGIN = 1.5  # transformers also holds stored tensors while it converts them
 _PROCESS = GIB // 2  # Python with torch imported
+_MOST_POOL_TOKENS = 1 << 24
 _UNKNOWN = "the model's size is unknown"
 
 
@@ -48,7 +50,7 @@ def _on_device(needs: MemoryNeeds, config: ShardConfig) -> _DeviceBytes:
     cores, pages = config.num_cores, max(1, -(-needs.scratch // (config.num_cores * SCRATCH_PAGE)))
     graphs = int(needs.trunks * GRAPH_SHARE * needs.weights)
     runtime = cores * (MICROCODE + pages * SCRATCH_PAGE)
-    return _DeviceBytes(needs.weights, needs.slot * config.max_batch_size, graphs, runtime)
+    return _DeviceBytes(needs.weights, needs.cache, graphs, runtime)
 
 
 def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
@@ -59,21 +61,39 @@ def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
     )
 
 
+def largest_pool(spec: ModelSpec, config: ShardConfig, most: int = _MOST_POOL_TOKENS) -> int:
+    """The most tokens, in whole blocks, that leave the runtime its headroom. 0 if not one request's do."""
+    step = block_size(config)
+    sizes = range(-(-config.max_total_tokens // step) * step, min(most, _MOST_POOL_TOKENS) + 1, step)
+    fitting = bisect(
+        sizes,
+        False,
+        key=lambda tokens: not has_headroom(spec, replace(config, max_batch_total_tokens=tokens)),
+    )
+    return sizes[fitting - 1] if fitting else 0
+
+
+def most_full_requests(spec: ModelSpec, config: ShardConfig) -> int:
+    """Of the longest kind, that the device has room for."""
+    if config.engine == "native":
+        return largest_pool(spec, config) // config.max_total_tokens
+    return largest_batch(spec, config)
+
+
 def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int | None:
-    """A smaller core count, listed by AWS, that holds more slots because it copies fewer KV heads."""
+    """A smaller core count, listed by AWS, that holds more tokens because it copies fewer KV heads."""
     counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
     fewer = replace(config, num_cores=max(counts, default=config.num_cores))
-    is_roomier = is_supported(spec, fewer) and largest_batch(spec, fewer) > largest_batch(spec, config)
+    is_roomier = is_supported(spec, fewer) and most_full_requests(spec, fewer) > most_full_requests(
+        spec, config
+    )
     return fewer.num_cores if is_roomier else None
 
 
 def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:
-    needs = profile_of(config).memory(spec, config)
-    return (
-        max(0, (config.num_cores * (CORE_MEMORY - MICROCODE) - needs.weights) // max(1, needs.slot))
-        if needs
-        else 0
-    )
+    needs = profile_of(config).memory(spec, replace(config, max_batch_size=1))
+    room = config.num_cores * (CORE_MEMORY - MICROCODE)
+    return max(0, (room - needs.weights) // max(1, needs.cache)) if needs else 0
 
 
 def check_device_memory(
@@ -86,9 +106,10 @@ def check_device_memory(
     if needs is None:
         return skip(_UNKNOWN)
     capacity, held = config.num_cores * CORE_MEMORY, _on_device(needs, config)
+    tokens = config.max_batch_total_tokens or f"{config.max_batch_size} x {config.max_total_tokens}"
     sums = (
-        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({config.max_batch_size} x "
-        f"{config.max_total_tokens} tokens) + {needs.trunks} graphs {size(held.graphs)} + runtime and "
+        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({tokens} "
+        f"tokens) + {needs.trunks} graphs {size(held.graphs)} + runtime and "
         f"scratchpad {size(held.runtime)} = {size(sum(held))}, and {config.num_cores} core(s) have "
         f"{size(capacity)}; {_batch_limits(spec, config)}"
     )
@@ -133,6 +154,9 @@ def check_encoder_memory(spec: ModelSpec, config: ShardConfig, target: Target) -
 
 
 def _batch_limits(spec: ModelSpec, config: ShardConfig) -> str:
+    if config.engine == "native":
+        pool = largest_pool(spec, config)
+        return f"the largest pool that would fit has {pool} tokens" if pool else "no pool leaves headroom"
     largest, most = largest_batch(spec, config), _most_slots(spec, config)
     if not most:
         return "no batch size would fit"
@@ -159,7 +183,7 @@ def _host_needs(spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
 
 def _host_bytes(spec: ModelSpec, config: ShardConfig, needs: MemoryNeeds) -> _HostBytes:
     if _is_on_host(config):  # a conversion holds the weights both as stored and as served
-        serving = _PROCESS + needs.weights + needs.slot * config.max_batch_size
+        serving = _PROCESS + needs.weights + needs.cache
         return _HostBytes(serving, serving + needs.weights)
     embedding = spec.outline.vocab_size * spec.outline.hidden_size * DTYPE_BYTES["float32"]
     serving = _PROCESS + embedding
@@ -206,13 +230,15 @@ def _check_one_replica(
         return skip(_UNKNOWN if memory else "there is no /proc/meminfo")
     has = f"{memory.holder} has {size(memory.available)} free of {size(memory.total)}"
     if _is_on_host(config):
-        cache = needs.slot * config.max_batch_size
+        cache = needs.cache
         sums = f"weights {size(needs.weights)} + KV cache up to {size(cache)}, and {has}"
         if needs.weights > memory.total:
             halves = config.dtype == "float32" and needs.weights // 2 <= memory.total
             fix = f"use more memory{', --dtype bfloat16,' if halves else ''} or a smaller model."
             raise SetupError(f"The model does not fit in host memory: {sums}", fix)
-        fix = "if the shard is killed, use more memory, a smaller model or a smaller --max-batch-size."
+        fix = (
+            "if the shard is killed, use more memory, a smaller model or a smaller --max-batch-total-tokens."
+        )
         return warn(sums, fix) if needs.weights + cache + _PROCESS > memory.available else ok(sums)
     if not compiles:
         sums = f"loading holds up to {size(needs.host)} of weights on the host, and {has}"

@@ -1,6 +1,7 @@
 """Every check in order. Nothing here downloads the model's weights, or reads more than their headers."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Literal, TypeVar
 
 from loguru import logger
 
-from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
+from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, migration, sdk
+from launcher.plan.advice import describe_speed
 from launcher.plan.answers import plan_answers
 from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
 from launcher.plan.finding import Finding, ok, skip, warn
@@ -87,7 +89,8 @@ class Planner:
     def compiled_dir(self, config: ShardConfig, workers: int | None = None) -> Path:
         assert self.checkpoint is not None
         readers = readers_of(self.checkpoint, self.options, cache_root())
-        return compile_cache.compiled_dir(config, self.host, workers, readers)
+        with migration.naming_export(self.options) if self._migrates else nullcontext():
+            return compile_cache.compiled_dir(config, self.host, workers, readers)
 
     def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
         try:
@@ -167,6 +170,11 @@ class Planner:
     def _plans_elsewhere(self) -> bool:
         """Whether this host's devices are beside the point."""
         return self.purpose == "export" or (self.purpose == "doctor" and bool(self.options.instance_type))
+
+    @property
+    def _migrates(self) -> bool:
+        manifest = self.checkpoint.manifest if self.checkpoint else None
+        return manifest is not None and self.purpose != "export" and graphs.is_outdated(manifest)
 
     @property
     def _lacks_sdk_harmlessly(self) -> bool:
@@ -259,13 +267,21 @@ class Planner:
                 self.findings["collectives"] = warning
             if not config.emulate or target.cores:
                 advice = partial(ways_to_fit, self.options, checkpoint, config, target)
-                self._check("device memory", lambda: memory.check_device_memory(spec, config, target, advice))
+                fits = self._check(
+                    "device memory", lambda: memory.check_device_memory(spec, config, target, advice)
+                )
+                if fits and self.purpose == "doctor" and not config.emulate:
+                    self.findings["speed"] = describe_speed(
+                        self.options, checkpoint, config, target, self.replicas
+                    )
             self._check_graphs(checkpoint, config)
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
         ram = self.host.memory if is_here else target.memory
         here = 1 if self.purpose == "export" else self.replicas
         self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, self._compiles, here))
+        if self._migrates and self._compiles:
+            self._attempt("host memory", lambda: migration.check_can_compile(spec, config, ram, self.options))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
     def _check_encoder(self, checkpoint: Checkpoint, target: Target) -> None:
@@ -311,6 +327,8 @@ class Planner:
             )
             return False
         wanted = graphs.graphs_for(checkpoint.spec, config)
+        if self._migrates:
+            self.findings["migration"] = migration.describe(self.options)
         if checkpoint.optimum and self.purpose != "export":
             if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")

@@ -6,9 +6,11 @@ from typing import Any, Literal
 from launcher.plan.finding import Finding, ok, warn
 from launcher.plan.hardware import DEGREES, Target, can_load
 from launcher.plan.memory import has_headroom, roomier_cores
+from launcher.plan.speed import best_batch, filled
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS, Options, origin_of
 from launcher.settings.table import BY_NAME
 from shard.artifact.manifest import MANIFEST
+from shard.backends.pool import Pool, block_size
 from shard.backends.profiles import is_supported, profile_of
 from shard.checkpoint.architecture import stored_dtype
 from shard.checkpoint.opening import Checkpoint
@@ -26,7 +28,8 @@ _ONE_CHIP = 2
 _FIT_FLOAT16 = ("llama", "mistral", "mixtral", "gpt2", "opt", "bloom")
 
 _LIMITS = ("max_batch_size", "max_input_tokens", "max_total_tokens")
-_BUDGETS = ("max_batch_total_tokens", "max_batch_prefill_tokens")
+_POOL = "max_batch_total_tokens"
+_BUDGETS = (_POOL, "max_batch_prefill_tokens")
 _DECIDED = {
     "model_id",
     "backend",
@@ -78,17 +81,46 @@ def resolve_shape(
     given, exported = _given(options, bare), _exported(checkpoint, bare)
     _choose_total(given, exported, checkpoint.spec, bare)
     _choose_input(given, exported)
-    _choose_batch_size(given, exported)
+    _check_pool(given)
+    if any(
+        given.values.get(name, value) != value for name, value in exported.values.items() if _is_fixed(name)
+    ):
+        exported.values.pop(_POOL, None)  # it filled the memory that the old settings left
     for name, value in exported.values.items():
         given.offer(name, value, exported.origins[name])
     _offer_defaults(given, checkpoint, options, backend)
+    sizes_itself = bare.engine == "native" and not bare.emulate and checkpoint.spec.architecture
+    has_batch_size = "max_batch_size" in given.values
+    _choose_batch_size(given)
 
-    origins = {name: origin for name, origin in given.origins.items() if name not in _BUDGETS}
+    origins = {name: origin for name, origin in given.origins.items() if name != "max_batch_prefill_tokens"}
     config = replace(bare, **{name: given.values[name] for name in origins})
+    if not is_paged(checkpoint.spec, config):
+        config = replace(config, max_batch_total_tokens=0)
+        origins.pop(_POOL, None)
+    elif not has_batch_size:
+        config = replace(config, max_batch_size=max(config.max_batch_size, DEFAULT_BATCH_SIZE))
     if backend == "neuron" and "num_cores" not in origins:
         cores, origins["num_cores"] = _default_cores(checkpoint, config, target, options.replicas)
         config = replace(config, num_cores=cores)
+    if sizes_itself:
+        if not has_batch_size:
+            origins["max_batch_size"] = "the cost model"
+            config = replace(config, max_batch_size=best_batch(checkpoint.spec, config))
+        origins.setdefault(_POOL, "the device memory that is left")
+        config = filled(checkpoint.spec, config)
+    if is_paged(checkpoint.spec, config):  # so that an artifact records them
+        pool = config.max_batch_total_tokens or Pool.of(checkpoint.spec.outline, config).tokens
+        config = replace(config, max_batch_total_tokens=pool, block_size=block_size(config))
     return config, {name: options.origins[name] for name in _PASSED_ON if name in options.origins} | origins
+
+
+def is_paged(spec: ModelSpec, config: ShardConfig) -> bool:
+    return profile_of(config).capabilities(spec, config).appends
+
+
+def _is_fixed(name: str) -> bool:
+    return not GRAPH_SETTINGS[name].is_bound
 
 
 def _resolve_windows(
@@ -128,13 +160,21 @@ def describe_windows(config: ShardConfig, options: Options) -> Finding:
 
 
 def describe_limits(config: ShardConfig, options: Options) -> Finding:
-    slots, length, budget = config.max_batch_size, config.max_total_tokens, options.max_batch_total_tokens
-    summary = f"{slots} slot(s) of {length} tokens, prompts up to {config.max_input_tokens}, {config.dtype}"
+    slots, length, pool = config.max_batch_size, config.max_total_tokens, config.max_batch_total_tokens
+    summary = f"{slots} slot(s) of {length} tokens"
+    if pool:
+        summary = f"{slots} request(s) of up to {length} tokens in a pool of {pool}"
+    summary += f", prompts up to {config.max_input_tokens}, {config.dtype}"
     summary += f", {config.quantize} weights" if config.quantize else ""
-    if budget and budget < slots * length:
+    unused = []
+    if not pool and (budget := options.max_batch_total_tokens) and budget < slots * length:
+        unused.append(f"{origin_of(options, _POOL)} ({budget})")
+    if not pool and options.block_size and config.backend == "cpu":  # on Neuron, the engine's check says so
+        unused.append(origin_of(options, "block_size"))
+    if unused:
         return warn(
-            f"{summary}; {origin_of(options, 'max_batch_total_tokens')} ({budget}) has no effect, since each "
-            f"slot reserves its whole length, {slots * length} tokens in all",
+            f"{summary}; {' and '.join(unused)} has no effect, since each slot of this engine reserves its "
+            f"whole length, {slots * length} tokens in all",
             "leave it unset.",
         )
     return ok(summary)
@@ -163,7 +203,7 @@ def _given(options: Options, bare: ShardConfig) -> _Choices:
 
 def _exported(checkpoint: Checkpoint, bare: ShardConfig) -> _Choices:
     choices = _Choices()
-    for name in _graph_settings(bare) if bare.backend == "neuron" else _LIMITS:
+    for name in _graph_settings(bare) if bare.backend == "neuron" else (*_LIMITS, _POOL):
         if checkpoint.manifest:
             choices.offer(name, checkpoint.manifest.graphs.setting(name), f"the artifact's {MANIFEST}")
         choices.offer(name, getattr(checkpoint.optimum, name, None), "the optimum-neuron export")
@@ -180,7 +220,7 @@ def _choose_total(chosen: _Choices, exported: _Choices, spec: ModelSpec, bare: S
     bounds = [wanted, *((length, "the model's config.json") for length in longest if length)]
     if budget := chosen.values.get("max_batch_total_tokens"):
         slots = chosen.values.get("max_batch_size", 1)
-        if prompt and budget // slots <= prompt:  # as in TGI, it then bounds one request alone
+        if is_paged(spec, bare) or (prompt and budget // slots <= prompt):  # it then bounds one request alone
             slots = 1
         bounds.append((max(1, budget // slots), f"{chosen.origins['max_batch_total_tokens']} / {slots}"))
     chosen.offer(name, *min(bounds, key=lambda bound: bound[0]))
@@ -215,17 +255,20 @@ def _choose_input(chosen: _Choices, exported: _Choices) -> None:
         )
 
 
-def _choose_batch_size(chosen: _Choices, exported: _Choices) -> None:
-    name, total = "max_batch_size", chosen.values["max_total_tokens"]
-    chosen.offer(name, exported.values.get(name), exported.origins.get(name, ""))
-    if budget := chosen.values.get("max_batch_total_tokens"):
-        if total > budget:
-            raise SetupError(
-                f"{chosen.quote('max_batch_total_tokens')} and {chosen.quote('max_total_tokens')}",
-                f"the longest request must fit, so raise the first to {total} or more, or leave it unset.",
-            )
-        chosen.offer(name, budget // total, f"{chosen.origins['max_batch_total_tokens']} / max_total_tokens")
-    chosen.offer(name, DEFAULT_BATCH_SIZE, "the default")
+def _check_pool(chosen: _Choices) -> None:
+    total = chosen.values["max_total_tokens"]
+    if total > chosen.values.get(_POOL, total):
+        raise SetupError(
+            f"{chosen.quote(_POOL)} and {chosen.quote('max_total_tokens')}",
+            f"the longest request must fit, so raise the first to {total} or more, or leave it unset.",
+        )
+
+
+def _choose_batch_size(chosen: _Choices) -> None:
+    if budget := chosen.values.get(_POOL):
+        count = budget // chosen.values["max_total_tokens"]
+        chosen.offer("max_batch_size", count, f"{chosen.origins[_POOL]} / max_total_tokens")
+    chosen.offer("max_batch_size", DEFAULT_BATCH_SIZE, "the default")
 
 
 def _offer_defaults(chosen: _Choices, checkpoint: Checkpoint, options: Options, backend: BackendName) -> None:
@@ -262,6 +305,6 @@ def _default_cores(
         if not (can_load(chip, cores) and is_supported(spec, candidate)):
             continue
         if cores not in DEGREES[chip] and (fewer := roomier_cores(spec, candidate, target)):
-            return fewer, f"{target.name}, where {fewer} hold more slots than {cores}"
+            return fewer, f"{target.name}, where {fewer} hold more tokens than {cores}"
         return cores, target.name
     return 1, target.name

@@ -34,6 +34,7 @@ class Options:
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     max_batch_total_tokens: int | None = None
+    block_size: int | None = None
     max_batch_prefill_tokens: int | None = None
 
     shard_uds_path: str = "/tmp/text-generation-server"

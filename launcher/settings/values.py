@@ -3,6 +3,7 @@
 A parser returns None for a word such as `none` that means "not set".
 """
 
+import contextlib
 import ipaddress
 import json
 import math
@@ -106,6 +107,13 @@ def choice(*names: str) -> Parser:
         return value.lower()
 
     return parse
+
+
+def block_size(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if isinstance(size := integer(2, 1024)(text), int) and size.bit_count() == 1:
+            return size
+    raise ValueError("a power of two from 2 to 1024")
 
 
 def replicas(value: str) -> object:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from shard.backends.pool import Pool
 from shard.config import ShardConfig
 
 SCORED_ROWS = 64  # of prompt logits in one forward, which bounds their memory
@@ -22,7 +23,7 @@ class Logits(Protocol):
 
     A [rows, vocabulary] array is one, and so is `Columns`. An engine may also leave the rows on its device
     and fetch one only when it is indexed. So the rows are read on the device's thread, and only until the
-    next `forward` of the same kind: one of prompts leaves the logits of a step intact, and the reverse.
+    next `forward` of the same kind: one without steps leaves the logits of one with steps, and the reverse.
     """
 
     def __len__(self) -> int: ...
@@ -42,7 +43,8 @@ class Capabilities:
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
     adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
-    copies: bool = True  # if it appends: whether its `copy` works, which prefix reuse needs too
+    # If it appends, its cache may be paged. Then prefixes are reused, and a step carries pieces of prompts.
+    pool: Pool | None = None
 
     @classmethod
     def of(cls, config: ShardConfig, vocab_size: int, prompt_logits: bool = True) -> "Capabilities":
@@ -63,19 +65,21 @@ class Span(NamedTuple):
 class ForwardSpan(NamedTuple):
     """A Span for `forward`."""
 
-    slot: int
+    slot: int  # with a pool, it names only what a request has apart from its blocks
     start: int  # at most the number of tokens that the slot holds
     tokens: Sequence[int]
     wanted: int = 1  # trailing rows of logits: 0 in mid-prompt, k + 1 to verify k drafts
     is_step: bool = False  # a generated token and its drafts, not a piece of a prompt
     adapter: int = 0  # 0 is the base model, and n is capabilities.adapters[n - 1]
+    # For each group of the pool: the block of each `block_size` positions, up to the span's end.
+    tables: Sequence[Sequence[int]] = ()
 
 
 class ForwardBackend(Protocol):
     """What the engine calls. Calls block, and all come from one thread.
 
-    A slot keeps its tokens until they are overwritten or it is released, whatever is done to the others.
-    Prefix reuse, chunked prefill and speculation need `capabilities.appends`.
+    A slot, or with a pool a block, keeps its tokens until they are overwritten, whatever is done to the
+    others. Chunked prefill and speculation need `capabilities.appends`.
     """
 
     capabilities: Capabilities
@@ -86,12 +90,10 @@ class ForwardBackend(Protocol):
     def forward(self, spans: Sequence[ForwardSpan]) -> Logits:
         """Write the spans, each of any length, and forget what their slots held beyond them.
 
-        The spans of one call are all steps or all pieces of prompts. A piece that wants more than one
-        row, for prompt logprobs, comes alone and has at most SCORED_ROWS tokens.
+        The spans of one call are all steps or all pieces of prompts. With a pool, pieces may follow steps,
+        and no span reads a block that another writes. A piece that wants more than one row, for prompt
+        logprobs, comes alone and has at most SCORED_ROWS tokens.
         """
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        """Make `target` hold the first `length` tokens of `source`, and nothing more."""
 
     def release(self, slot: int) -> None:
         """Forget a slot. Releasing a free slot does nothing."""
@@ -99,11 +101,9 @@ class ForwardBackend(Protocol):
 
 @runtime_checkable
 class Spoiling(Protocol):
-    """A back end in which a NaN ruins the tokens before it too. No prefix of such a slot is reused."""
+    """A back end that keeps a NaN out of its cache, by not writing the tokens that cause it."""
 
-    @property
-    def spoiled(self) -> Collection[int]:
-        """The slots that have met one, until they are released or written again from before it."""
+    spoiled: Collection[int]  # the slots whose spans the last forward did not write in full
 
 
 class Backend(Protocol):

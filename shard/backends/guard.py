@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shard.backends.base import Capabilities, ForwardSpan, Span
+from shard.backends.base import SCORED_ROWS, Capabilities, ForwardSpan, Span
 
 
 def check_spans(spans: Sequence[Span] | Sequence[ForwardSpan], capabilities: Capabilities) -> None:
@@ -11,8 +11,10 @@ def check_spans(spans: Sequence[Span] | Sequence[ForwardSpan], capabilities: Cap
         raise ValueError(f"a slot is named twice in {[span.slot for span in spans]}")
     for span in spans:
         slot, start, tokens = span[:3]
-        _check_slot(slot, capabilities)
-        limit = capabilities.slot_length if start else capabilities.max_prompt_tokens
+        if not 0 <= slot < capabilities.slots:
+            raise ValueError(f"slot {slot} is not one of the {capabilities.slots} slots")
+        # A request that gave up its blocks comes back with its output as a part of its prompt.
+        limit = capabilities.slot_length if start or capabilities.pool else capabilities.max_prompt_tokens
         if not 0 <= start < start + len(tokens) <= limit:
             raise ValueError(f"{len(tokens)} tokens from position {start} do not fit in {limit} positions")
 
@@ -23,45 +25,23 @@ def check_prompts(spans: Sequence[Span], capabilities: Capabilities) -> None:
         raise ValueError(f"a prompt fills slot {late[0].slot} from position 0, not from {late[0].start}")
 
 
-class Guard:
-    """It counts each slot's tokens only to refuse a gap. A refused call changes nothing."""
-
-    def __init__(self, capabilities: Capabilities) -> None:
-        self._capabilities = capabilities
-        self._lengths = [0] * capabilities.slots
-
-    def forward(self, spans: Sequence[ForwardSpan]) -> None:
-        limits = self._capabilities
-        if not spans:
-            raise ValueError("a call needs at least one slot")
-        check_spans(spans, limits)
-        for slot, start, tokens, wanted, is_step, adapter in spans:
-            self._check_holds(slot, start)
-            if not 0 <= wanted <= len(tokens):
-                raise ValueError(f"slot {slot} wants {wanted} rows from {len(tokens)} tokens")
-            if not 0 <= adapter <= len(limits.adapters):
-                raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
-            if is_step != spans[0].is_step:
-                raise ValueError("the spans of one call are all steps or all pieces of prompts")
-            if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
-                raise ValueError(f"a token for slot {slot} is outside the vocabulary of {limits.vocab_size}")
-        for span in spans:
-            self._lengths[span.slot] = span.start + len(span.tokens)
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        _check_slot(source, self._capabilities)
-        _check_slot(target, self._capabilities)
-        self._check_holds(source, length)
-        self._lengths[target] = length
-
-    def release(self, slot: int) -> None:
-        self._lengths[slot] = 0
-
-    def _check_holds(self, slot: int, count: int) -> None:
-        if not 0 <= count <= self._lengths[slot]:
-            raise ValueError(f"slot {slot} holds {self._lengths[slot]} tokens, not {count}")
-
-
-def _check_slot(slot: int, capabilities: Capabilities) -> None:
-    if not 0 <= slot < capabilities.slots:
-        raise ValueError(f"slot {slot} is not one of the {capabilities.slots} slots")
+def check_forward(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
+    """What the blocks hold is the caller's affair."""
+    if not spans:
+        raise ValueError("a call needs at least one slot")
+    check_spans(spans, limits)
+    groups, size = (limits.pool.groups, limits.pool.block_size) if limits.pool else ((), 1)
+    for slot, start, tokens, wanted, _, adapter, tables in spans:
+        if not 0 <= wanted <= min(len(tokens), SCORED_ROWS):
+            raise ValueError(f"slot {slot} wants {wanted} rows from {len(tokens)} tokens")
+        if not 0 <= adapter <= len(limits.adapters):
+            raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
+        if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
+            raise ValueError(f"a token for slot {slot} is outside the vocabulary of {limits.vocab_size}")
+        end = (start + len(tokens) - 1) // size + 1
+        if len(tables) != len(groups):
+            raise ValueError(f"slot {slot} has {len(tables)} tables for {len(groups)} groups of blocks")
+        for table, (window, count) in zip(tables, groups, strict=True):
+            used = table[max(start - window + 1, 0) // size if window else 0 : end]
+            if len(table) < end or min(used) < 1 or max(used) > count:
+                raise ValueError(f"slot {slot} lacks a block for a position up to {start + len(tokens) - 1}")

@@ -5,10 +5,10 @@ Each engine has a `profile.py` whose `PROFILE` satisfies Profile.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shard.checkpoint.spec import ModelSpec
-from shard.config import DTYPE_BYTES, ShardConfig
+from shard.config import ShardConfig
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,19 @@ class MemoryNeeds:
     """Bytes, summed over all cores."""
 
     weights: int  # on the device
-    slot: int  # the KV cache of one slot
+    cache: int  # of keys and values
     scratch: int = 0  # the logits and attention scores of the largest call
     host: int = 0  # of weights that the host holds at once while it loads them
     trunks: int = 0  # a count: the graphs that hold all the layers, each with code of its own on the device
     compiling: int = 0  # of weights that the host holds while it builds the graphs
+
+
+class Chats(NamedTuple):
+    """A steady load."""
+
+    requests: int  # that run at once
+    context: int  # the tokens that each has, on average
+    turn: int  # the tokens that a turn adds to its prompt, and as many that it gets as its answer
 
 
 class Profile(Protocol):
@@ -56,7 +64,5 @@ class Profile(Protocol):
     def memory(self, spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
         """None where the model's size is unknown."""
 
-
-def slot_bytes(config: ShardConfig, features: int) -> int:
-    """The keys and values of one slot, where a token's keys have so many features over all layers."""
-    return 2 * features * DTYPE_BYTES[config.dtype] * config.max_total_tokens
+    def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> float | None:
+        """Between two tokens of a request, by the cost model. None where that knows too little."""

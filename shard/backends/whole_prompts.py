@@ -38,9 +38,6 @@ class WholePrompts:
             return _InOrder(self.backend.score(plain[0]), spans[0].wanted)
         return self.backend.prefill(plain)
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        raise ValueError("a back end that takes only whole prompts cannot copy a slot")
-
     def release(self, slot: int) -> None:
         self.backend.release(slot)
 

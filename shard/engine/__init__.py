@@ -1,1 +1,1 @@
-"""From requests to tokens: admission, the scheduler, the slots and the device's thread."""
+"""From requests to tokens: admission, the scheduler, the cache and the device's thread."""

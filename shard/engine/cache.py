@@ -1,138 +1,290 @@
-"""The one owner of the KV cache: which tokens lie in which slot. A back end only holds the memory.
+"""The one owner of the KV cache: which tokens lie in which block. A back end only holds the memory.
 
-A finished request's slot keeps its tokens. A new request is given the free slot where it destroys the
-least, and starts from the longest prefix of its prompt that a slot of its lineage holds. That is usually
-the slot of its own conversation's last turn. If the prefix lies in a busy slot, or in one whose other tokens
-are worth keeping, it is copied.
+A sequence has a slot from its arrival to its end, and blocks while it is *resident*. A full block is shared
+by all sequences with the same start, and stays for later ones until its room is needed. Where blocks are
+short, the order of arrival decides: a sequence waits only for older ones, and takes those of newer ones.
 """
 
+import hashlib
+import heapq
 from array import array
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
+from typing import NamedTuple
 
-import numpy as np
+from shard.backends.pool import NO_BLOCK, Pool, most_held
+from shard.engine.blocks import Blocks
+from shard.engine.prefixes import Node, Prefixes
+from shard.engine.sequence import Sequence
 
-from shard.engine.runner import Runner
-from shard.engine.sequence import Prefix, Sequence
+_SHORTEST_TAIL = 16  # tokens in all. Fewer are not worth the end of another text
+_MOST_PASSED_OVER = 4  # waiting sequences that a newer one may overtake, which bounds the search
+_TOKEN_BYTES = array("i").itemsize
+_UNPAGED = Pool(1 << 62, 0, ())  # each slot has memory of its own
 
-SHORTEST_REUSE = 16  # tokens; fewer are computed about as fast as they are copied
-_COPY_COST = 1 / 16  # of copying a token, against computing it
+
+@dataclass(eq=False, slots=True)
+class _Lease:
+    """What a resident sequence holds."""
+
+    salt: bytes  # starts the key of its first block
+    node: Node  # that of its last full block
+    tables: tuple[list[int], ...]
+    depth: int = 0  # its full blocks
+    firsts: list[int] = field(default_factory=list)  # in each table, where the blocks that it holds begin
+    room: int = 0  # the tokens that its tables reach
 
 
-@dataclass
-class _Remains:
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    computed: int = 0
-    lineage: Hashable = None
-    left_at: int = 0  # the count of placements when its request ended
+class _Match(NamedTuple):
+    """How a sequence can go on from its full blocks without computing."""
+
+    nodes: list[Node]
+    length: int  # the tokens that it then has. If they end within the last node, it takes that over
+    sought: list[Node]  # those with its tokens, whether or not their blocks are there
 
 
 class Cache:
-    """A slot holds the first `computed` of its sequence's tokens. Only `release` suits any thread."""
+    """A sequence's blocks hold the first `computed` of its tokens. One thread at a time may call."""
 
-    def __init__(self, runner: Runner, slots: int, reuses: bool) -> None:
-        self.prompt_tokens = self.reused_tokens = 0  # since the start
-        self._runner, self._reuses = runner, reuses
-        self._contents: list[Sequence | _Remains] = [_Remains() for _ in range(slots)]
-        self._placements = 0
+    def __init__(self, pool: Pool | None, slots: int, reuses: bool) -> None:
+        self.pool = pool or _UNPAGED
+        self.prompt_tokens = self.reused_tokens = self.preemptions = 0  # since the start
+        self.groups = [Blocks(group.blocks) for group in self.pool.groups]
+        self._size, self._reuses = self.pool.block_size, reuses
+        self._prefixes = Prefixes(self.groups)
+        self._free_slots = list(range(slots))
+        self._leases: dict[Sequence, _Lease | None] = {}  # the oldest first
+        self._may_admit = False  # whether anything has changed since a sequence last had to wait
+        self.waiting = 0  # sequences that are not resident
 
     @property
-    def running(self) -> list[Sequence]:
-        return [each for each in self._contents if isinstance(each, Sequence)]
+    def running(self) -> Collection[Sequence]:
+        return self._leases.keys()
 
-    def holds(self, sequence: Sequence) -> bool:
-        return self._contents[sequence.slot] is sequence
+    @property
+    def tokens_in_use(self) -> int:
+        """Of the pool's, by its fullest group."""
+        return max((len(each.holders) * self.pool.tokens // each.count for each in self.groups), default=0)
 
-    def acquire(self, sequences: list[Sequence]) -> None:
-        """Give a slot to each that has none, with as much of its prompt as can be reused."""
-        new = [sequence for sequence in sequences if not self.holds(sequence)]
-        if self._reuses and len(new) > 1:  # or one of them might evict the prefix of another
-            new.sort(key=lambda sequence: -max(self._held(self._common_lengths(sequence))))
-        for sequence in new:
-            self._place(sequence)
+    def is_resident(self, sequence: Sequence) -> bool:
+        return self._leases.get(sequence) is not None
+
+    def acquire(self, sequences: Iterable[Sequence]) -> None:
+        """Give a slot to each that has none."""
+        for sequence in sequences:
+            if sequence not in self._leases:
+                sequence.slot, self._leases[sequence] = heapq.heappop(self._free_slots), None
+                self.prompt_tokens += len(sequence.prompt)
+                self.waiting, self._may_admit = self.waiting + 1, True
+
+    def admit(self) -> None:
+        """Make those resident whose tokens fit beside the older ones', each with all that it can reuse."""
+        if not (self.waiting and self._may_admit):
+            return
+        self._may_admit, passed_over, has_older = False, 0, False
+        newer = dropwhile(bool, self._leases.values())  # than a waiting one, which may take their blocks
+        takeable = {lease: self._held_alone(lease) for lease in newer if lease}
+        room = [
+            each.available + sum(own[at] for own in takeable.values()) for at, each in enumerate(self.groups)
+        ]
+        for sequence, lease in list(self._leases.items()):
+            if lease:
+                needs = self._lacking(sequence, lease)
+                needs = [
+                    need + own for need, own in zip(needs, takeable.get(lease, [0] * len(room)), strict=True)
+                ]
+            else:
+                lease = self._new_lease(sequence)
+                match = self._match(sequence, lease)
+                needs = self._needs(sequence, match)
+                if has_older and any(need > left for need, left in zip(needs, room, strict=True)):
+                    if (passed_over := passed_over + 1) == _MOST_PASSED_OVER:
+                        return
+                    continue
+                self._leases[sequence], self.waiting = lease, self.waiting - 1
+                self._reuse(sequence, lease, match)
+            room, has_older = [left - need for left, need in zip(room, needs, strict=True)], True
+
+    def catch_up(self, sequence: Sequence) -> Hashable:
+        """Reuse what others have computed meanwhile. Those that will compute the same block get one key."""
+        lease = self._leases[sequence]
+        if not (lease and self._reuses):
+            return sequence
+        self._reuse(sequence, lease, self._match(sequence, lease))
+        if sequence.reusable < (lease.depth + 1) * self._size:
+            return sequence
+        return lease.node, self._key(sequence, lease, lease.depth, self._size)
+
+    def grow(self, sequence: Sequence, count: int, may_preempt: bool = True) -> bool:
+        """Whether it has the blocks for `count` more tokens, once newer sequences have given up theirs."""
+        lease = self._leases[sequence]
+        if lease is None or sequence.computed + count <= lease.room:
+            return lease is not None
+        more = self.pool.blocks_for(sequence.computed + count - lease.room)
+        while any(group.available < more for group in self.groups):
+            newer = takewhile(lambda other: other is not sequence, reversed(self._leases))
+            if not may_preempt or (newest := next(filter(self.is_resident, newer), None)) is None:
+                return False
+            self.preempt(newest)
+        for number, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
+            for _ in range(more):
+                table.append(block := group.take())
+                self._prefixes.overwrite(number, block)
+        lease.room += more * self._size
+        return True
+
+    def settle(self, sequence: Sequence) -> None:
+        """After `computed` has risen: share the blocks that are full, and drop those behind a window."""
+        lease = self._leases[sequence]
+        if lease is None or sequence.computed < (lease.depth + 1) * self._size:
+            return
+        while lease.depth < sequence.computed // self._size:
+            if self._reuses:
+                lease.node = self._publish(sequence, lease, self._size)
+            lease.depth += 1
+        self._slide(lease)
+        self._may_admit = True
+
+    def preempt(self, sequence: Sequence) -> None:
+        """It waits, and then computes again whatever has been evicted meanwhile."""
+        if self.is_resident(sequence):
+            self._vacate(sequence)
+            self.waiting, self.preemptions = self.waiting + 1, self.preemptions + 1
+
+    def put_last(self, sequences: Iterable[Sequence]) -> None:
+        """As if they had just arrived."""
+        for sequence in sequences:
+            self._leases[sequence] = self._leases.pop(sequence)
+        self._may_admit = True
 
     def release(self, sequence: Sequence) -> None:
-        if not self.holds(sequence):
-            return
-        slot, keeps = sequence.slot, self._reuses and not sequence.has_failed
-        count = sequence.computed if keeps else 0
-        self._contents[slot] = _Remains(sequence.tokens[:count], count, sequence.lineage, self._placements)
-        if not keeps:
-            self._runner.release(slot)
-        for other in self.running:
-            if other.awaited and other.awaited.slot == slot:
-                other.awaited = None
+        if self.is_resident(sequence):
+            self._vacate(sequence)
+        else:
+            self.waiting, self._may_admit = self.waiting - 1, True
+        del self._leases[sequence]
+        heapq.heappush(self._free_slots, sequence.slot)
 
-    def copy_awaited(self, sequences: list[Sequence]) -> None:
-        """Give each the prefix that it waits for, if that is there by now."""
-        for sequence in sequences:
-            if (prefix := sequence.awaited) and self._contents[prefix.slot].computed >= prefix.length:
-                sequence.awaited = None
-                if prefix.slot not in self._runner.spoiled:
-                    self._reuse(sequence, prefix)
+    def _new_lease(self, sequence: Sequence) -> _Lease:
+        salt = hashlib.sha256(ascii(sequence.lineage).encode()).digest()
+        return _Lease(salt, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups))
 
-    def stop_awaiting_others_than(self, sequences: list[Sequence]) -> None:
-        """A prefix is worth waiting for only if this call is computing it."""
-        slots = {sequence.slot for sequence in sequences if not sequence.output}
-        self.copy_awaited(sequences)
-        for sequence in sequences:
-            if sequence.awaited and sequence.awaited.slot not in slots:
-                sequence.awaited = None
+    def _key(self, sequence: Sequence, lease: _Lease, depth: int, count: int) -> bytes:
+        tokens = sequence.tokens[depth * self._size : depth * self._size + count].tobytes()
+        return tokens if depth else lease.salt + tokens
 
-    def _place(self, sequence: Sequence) -> None:
-        may_reuse = self._reuses and not sequence.is_scored
-        common = self._common_lengths(sequence) if may_reuse else [0] * len(self._contents)
-        held = [length if length >= SHORTEST_REUSE else 0 for length in self._held(common)]
-        best, coming = _longest(held), _longest(common)
-        copy_cost = SHORTEST_REUSE + _COPY_COST * best.length
-        costs = {
-            slot: self._worth(each, held[slot]) + copy_cost * (held[slot] < best.length)
-            for slot, each in enumerate(self._contents)
-            if isinstance(each, _Remains)
-        }
-        sequence.slot = slot = min(costs, key=costs.__getitem__)
-        sequence.awaited = coming if coming.length - best.length >= SHORTEST_REUSE else None
-        self._contents[slot] = sequence
-        self._placements += 1
-        self.prompt_tokens += len(sequence.prompt)
-        self._reuse(
-            sequence, best if best.length - held[slot] >= SHORTEST_REUSE else Prefix(slot, held[slot])
-        )
+    def _firsts(self, depth: int) -> list[int]:
+        """In each group, the first block that is needed to go on from so many full ones."""
+        tokens = depth * self._size
+        return [max(tokens - window, 0) // self._size if window else 0 for window, _ in self.pool.groups]
 
-    def _reuse(self, sequence: Sequence, prefix: Prefix) -> None:
-        self.reused_tokens += prefix.length - sequence.reused
-        sequence.computed = sequence.reused = prefix.length
-        if prefix.slot != sequence.slot:
-            self._runner.copy(prefix.slot, sequence.slot, prefix.length)
+    def _wants(self, sequence: Sequence) -> list[int]:
+        """The blocks for all its tokens and for some to come, or the next step would preempt it."""
+        blocks = self.pool.blocks_for(len(sequence.tokens) + min(self._size, sequence.tokens_left - 1))
+        return [min(blocks, most_held(w, self._size)) if w else blocks for w, _ in self.pool.groups]
 
-    def _common_lengths(self, sequence: Sequence) -> list[int]:
-        """With each slot's tokens, computed or not. What a NaN has spoiled must be computed again."""
-        spoiled = self._runner.spoiled
+    def _lacking(self, sequence: Sequence, lease: _Lease) -> list[int]:
+        held = (len(table) - first for table, first in zip(lease.tables, lease.firsts, strict=True))
+        return [max(want - has, 0) for want, has in zip(self._wants(sequence), held, strict=True)]
+
+    def _needs(self, sequence: Sequence, match: _Match) -> list[int]:
+        """Of a waiting sequence. The blocks that another holds cost nothing, unless they pass out of view."""
         return [
-            0 if at in spoiled else _common_length(sequence, each) for at, each in enumerate(self._contents)
+            want - (0 if window else sum(node.blocks[at] in group.holders for node in match.nodes))
+            for at, (want, group, (window, _)) in enumerate(
+                zip(self._wants(sequence), self.groups, self.pool.groups, strict=True)
+            )
         ]
 
-    def _held(self, common: list[int]) -> list[int]:
-        return [min(length, each.computed) for length, each in zip(common, self._contents, strict=True)]
+    def _held_alone(self, lease: _Lease) -> list[int]:
+        return [
+            sum(group.holders[block] == 1 for block in table[first:])
+            for group, table, first in zip(self.groups, lease.tables, lease.firsts, strict=True)
+        ]
 
-    def _worth(self, remains: _Remains, kept: int) -> float:
-        """The tokens that would be lost. They count for half after each round of requests that passed."""
-        rounds = (self._placements - remains.left_at) / len(self._contents)
-        return (remains.computed - kept) * 0.5**rounds
+    def _match(self, sequence: Sequence, lease: _Lease) -> _Match:
+        size, limit = self._size, sequence.reusable if self._reuses else 0
+        path, node, depth, usable = [], lease.node, lease.depth, 0
+        gaps = [-1] * len(self.groups)  # the last block that each group lacks
+        while (depth + 1) * size <= limit and (child := node.child(self._key(sequence, lease, depth, size))):
+            path.append(node := child)
+            gaps = [depth if block == NO_BLOCK else gap for block, gap in zip(node.blocks, gaps, strict=True)]
+            depth += 1
+            if all(gap < first for gap, first in zip(gaps, self._firsts(depth), strict=True)):
+                usable = len(path)
+        if usable == len(path) and (left := min(limit - depth * size, size)) > 0:
+            salted = 0 if depth else len(lease.salt)
+            for tail, common in node.nearest(self._key(sequence, lease, depth, left)):
+                kept, held = ((count - salted) // _TOKEN_BYTES for count in (common, len(tail.key)))
+                # It overwrites the rest, which another turn of another conversation may want.
+                is_worth = 2 * kept >= held or kept == left
+                length = depth * size + kept
+                if (
+                    is_worth
+                    and length >= max(_SHORTEST_TAIL, sequence.computed + 1)
+                    and self._prefixes.is_spare(tail)
+                ):
+                    return _Match([*path, tail], length, path)
+        return _Match(path[:usable], (lease.depth + usable) * size, path)
 
+    def _reuse(self, sequence: Sequence, lease: _Lease, match: _Match) -> None:
+        sequence.tables = lease.tables
+        windows = [window for window, _ in self.pool.groups if window]
+        for node in match.sought[-self.pool.blocks_for(max(windows)) :] if windows else ():
+            node.is_sought = True
+        if match.length <= sequence.computed:
+            return
+        depth = match.length // self._size
+        for at, (group, table, first) in enumerate(
+            zip(self.groups, lease.tables, self._firsts(depth), strict=True)
+        ):
+            for block in table[lease.depth :]:
+                group.drop(block, is_kept=False)
+            del table[lease.depth :]
+            for place, node in enumerate(match.nodes, lease.depth):
+                table.append(node.blocks[at] if place >= first else NO_BLOCK)
+                if place >= first:
+                    group.hold(node.blocks[at])
+        lease.node, lease.depth, lease.room = match.nodes[-1], depth, len(lease.tables[0]) * self._size
+        if match.length < lease.room:
+            lease.node = self._prefixes.remove(lease.node)
+        self._slide(lease)
+        self.reused_tokens += sequence.skip_to(match.length)
 
-def _longest(lengths: list[int]) -> Prefix:
-    return Prefix(lengths.index(length := max(lengths)), length)
+    def _publish(self, sequence: Sequence, lease: _Lease, count: int) -> Node:
+        """So many tokens of its first block that is not shared. If another has the same, it takes those."""
+        own = [table[lease.depth] for table in lease.tables]
+        node = self._prefixes.add(lease.node, self._key(sequence, lease, lease.depth, count), own)
+        for group, table, mine, shared in zip(self.groups, lease.tables, own, node.blocks, strict=True):
+            if shared != mine:
+                group.hold(shared)
+                group.drop(mine, is_kept=False)
+                table[lease.depth] = shared
+        return node
 
+    def _slide(self, lease: _Lease) -> None:
+        """What has passed out of a window is evicted first, unless others have come to start from it."""
+        for at, first in enumerate(self._firsts(lease.depth)):
+            table = lease.tables[at]
+            for place in range(lease.firsts[at], first):
+                if block := table[place]:
+                    node = self._prefixes.node_of(at, block)
+                    self.groups[at].drop(block, node is not None, node is not None and node.is_sought)
+                    table[place] = NO_BLOCK
+            lease.firsts[at] = first
 
-def _common_length(new: Sequence, old: Sequence | _Remains) -> int:
-    left, right = new.tokens, old.tokens
-    count = min(len(left) - 1, len(right))  # a prompt's last token is always computed, for its logits
-    if (
-        count < SHORTEST_REUSE
-        or new.lineage != old.lineage
-        or left[:SHORTEST_REUSE] != right[:SHORTEST_REUSE]
-    ):
-        return 0
-    differs = np.frombuffer(left, np.intc, count) != np.frombuffer(right, np.intc, count)
-    return int(differs.argmax()) if differs.any() else count
+    def _vacate(self, sequence: Sequence) -> None:
+        lease = self._leases[sequence]
+        assert lease is not None
+        # A forward that is under way still reads the tables that it was given.
+        lease.tables = tuple(map(list, lease.tables))
+        if self._reuses and not sequence.has_failed and (rest := sequence.computed % self._size):
+            self._publish(sequence, lease, rest)
+        for at, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
+            for block in reversed(table[lease.firsts[at] :]):  # so a text is evicted from its end
+                group.drop(block, self._prefixes.node_of(at, block) is not None)
+        if sequence.has_failed:  # perhaps for a NaN in them
+            self._prefixes.forget(lease.node)
+        self._leases[sequence], self._may_admit = None, True
+        sequence.rewind()

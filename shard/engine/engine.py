@@ -38,6 +38,7 @@ ABANDONED_SECONDS = 60.0  # a batch that no call has named for so long gives way
 # A forward begins with Python, which building the reply would hold up by competing for the interpreter.
 _HEAD_START_SECONDS = 1e-3
 _ADMISSION_PATIENCE_SECONDS = 0.02
+_STALL_SECONDS = 2e-3
 _LONG_PROMPT_CHARACTERS = 50_000  # tokenising fewer takes less than that patience
 
 
@@ -74,7 +75,7 @@ class Engine:
         self._admitters = futures.ThreadPoolExecutor(2, "admission")
         self._lookahead = lookahead
         runner = Runner(backend, device)
-        self.cache = Cache(runner, self.limits.slots, features.prefix_caching)
+        self.cache = Cache(self.capabilities.pool, self.limits.slots, features.prefix_caching)
         self._stepper = Stepper(runner, self.cache, features)
         self.counters = self._stepper.counters
         self.batches = Batches(self.limits.slots, self.limits.max_total_tokens, self._free)
@@ -87,9 +88,10 @@ class Engine:
 
     def stats(self) -> ShardStats:
         """It takes no lock, so it answers while the device is busy."""
+        in_use = self.limits.slots - self.free_slots
         return ShardStats(
             self.limits.slots,
-            self.limits.slots - self.free_slots,
+            in_use,
             self.cache.prompt_tokens,
             self.cache.reused_tokens,
             self.counters.drafted_tokens,
@@ -97,6 +99,10 @@ class Engine:
             self.device.busy_seconds,
             self.capabilities.prompt_logits,
             list(self.capabilities.adapters),
+            self.cache.pool.tokens or self.limits.slots * self.limits.max_total_tokens,
+            self.cache.tokens_in_use if self.cache.groups else in_use * self.limits.max_total_tokens,
+            self.cache.waiting,
+            self.cache.preemptions,
         )
 
     def prepare_for_grammars(self) -> None:
@@ -117,7 +123,8 @@ class Engine:
                 # A router hears of a refusal only if the request is alone in its Prefill.
                 if self._admission.may_defer and (hears_refusals or len(requests) > 1):
                     self._admit_slow_ones_aside(self.batches.entries(batch_id))
-                return self._serve(batch_id, self._stepper.join, started, run_ahead, company)
+                join = None if self._stepper.defers_prompts else self._stepper.join
+                return self._serve(batch_id, join, started, run_ahead, company)
             except BaseException:
                 self.batches.keep(batch_id, ())
                 raise
@@ -134,7 +141,14 @@ class Engine:
                 entry.named_at = now
             if not any(entry.sequence for entry in entries):
                 _wait_for_admissions(entries, futures.FIRST_COMPLETED)
-            return self._serve(batch_id, self._stepper.advance, started, self._lookahead, company)
+            forwards = self.counters.forwards
+            step = self._serve(batch_id, self._stepper.advance, started, self._lookahead, company)
+            is_stalled = (
+                step.batch and self.counters.forwards == forwards and not self._stepper.step_under_way
+            )
+        if is_stalled:  # another client's requests hold the blocks, and it needs the lock to go on
+            time.sleep(_STALL_SECONDS)
+        return step
 
     def filter(self, batch_id: int, request_ids: Iterable[int]) -> CachedBatch:
         with self._lock:
@@ -190,7 +204,7 @@ class Engine:
     def _serve(
         self,
         batch_id: int,
-        advance: Callable[[list[Sequence]], None],
+        advance: Callable[[list[Sequence]], None] | None,
         started: int,
         run_ahead: bool,
         company: bool,
@@ -200,7 +214,11 @@ class Engine:
         self.batches.drop(batch_id, [request.id for request, _ in refusals])
         sequences = [entry.sequence for entry in entries if entry.sequence]
         waiting = perf_counter_ns()
-        outcomes = self.device.between_calls(partial(self._advance, batch_id, sequences, advance, run_ahead))
+        outcomes = []
+        if advance:
+            outcomes = self.device.between_calls(
+                partial(self._advance, batch_id, sequences, advance, run_ahead)
+            )
         if run_ahead and (next_step := self._stepper.step_under_way):
             next_step.wait(_HEAD_START_SECONDS)
         reporting = perf_counter_ns()

@@ -22,6 +22,7 @@ class Result(NamedTuple):
     logits: Logits
     # Of a scored piece: for each prompt token that follows one of its own, the logprob and the likeliest.
     scores: tuple[list[float], list[list[tuple[int, float]]]] | None = None
+    spoiled: Collection[int] = ()  # the slots whose spans met a NaN
 
 
 class Runner:
@@ -32,23 +33,20 @@ class Runner:
         self._shortlisting = backend if isinstance(backend, ShortlistBackend) else None
         self._spoiling = backend if isinstance(backend, Spoiling) else None
         self.may_shortlist = self._shortlisting is not None
-
-    @property
-    def spoiled(self) -> Collection[int]:
-        return self._spoiling.spoiled if self._spoiling else ()
+        self.is_paged = backend.capabilities.pool is not None
 
     def start(self, work: Mapping[Sequence, ForwardSpan], ahead: bool) -> Call[Result]:
         """Run a forward at once or, if `ahead`, as soon as the device's thread has finished this job."""
         make = self._device.submit if ahead else self._device.run_now
         first, spans = next(iter(work)), list(work.values())
+        passes = sum(1 + len(span.tokens) // _TOKENS_A_PASS for span in spans if not span.is_step)
         if not spans[0].is_step:
-            passes = sum(1 + len(span.tokens) // _TOKENS_A_PASS for span in spans)
-            run = partial(self._score, first, spans[0]) if first.is_scored else partial(self._forward, spans)
+            run = partial(self._score, first, spans[0]) if first.is_scoring else partial(self._forward, spans)
             return make("prefill", run, passes)
         if lister := self._shortlisting:
             asks = [sequence.sampler.ask for sequence in work]
-            return make("decode", lambda: Result(lister.step(spans, asks)))
-        return make("decode", partial(self._forward, spans))
+            return make("decode", lambda: Result(lister.step(spans, asks), None, self._spoiled()), 1 + passes)
+        return make("decode", partial(self._forward, spans), 1 + passes)
 
     def rows(self, logits: Logits, indices: list[int]) -> Iterable[Rows]:
         """Rows that are still on the device are fetched together."""
@@ -60,15 +58,15 @@ class Runner:
 
         return self._device.run_now("reading logits", fetch).result()
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        self._device.run_now("copy", partial(self._backend.copy, source, target, length)).result()
-
     def release(self, slot: int) -> None:
         # The device takes jobs in order, so this precedes the job that gives the slot away again.
         self._device.submit("release", partial(self._backend.release, slot))
 
+    def _spoiled(self) -> Collection[int]:
+        return self._spoiling.spoiled if self._spoiling else ()
+
     def _forward(self, spans: list[ForwardSpan]) -> Result:
-        return Result(self._backend.forward(spans))
+        return Result(self._backend.forward(spans), None, self._spoiled())
 
     def _score(self, sequence: Sequence, span: ForwardSpan) -> Result:
         """Its logits are only the last row."""
@@ -81,6 +79,8 @@ class Runner:
         every = scored_rows(self._backend, span)
         while some := list(islice(every, SCORED_ROWS)):
             rows, first = np.stack(some), span.start + len(logprobs) + 1
+            if spoiled := self._spoiled():
+                return Result(rows[-1:], None, spoiled)
             logprobs += logprobs_of(rows, prompt[first : first + len(rows)])
             likeliest += likeliest_of(rows[: len(prompt) - first], top_n) if top_n else []
         return Result(rows[-1:].copy(), (logprobs, likeliest))

@@ -1,20 +1,23 @@
-"""Decides what the next forward computes. Nothing here changes a sequence or calls a back end."""
+"""Decides what the next forward computes, and gets the blocks for it. Nothing here calls a back end."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from loguru import logger
 
 from shard.backends.base import Capabilities, ForwardSpan
 from shard.config import ShardConfig
+from shard.engine.cache import Cache
 from shard.engine.sequence import Sequence
+
+Work = dict[Sequence, ForwardSpan]
 
 
 class Features(NamedTuple):
     """Those of the scheduler that are on: asked for, and allowed by the back end."""
 
     prefix_caching: bool = False
-    chunk_tokens: int = 0  # of prompts between two steps; 0 computes every prompt within its Prefill
+    chunk_tokens: int = 0  # of prompts for each step; 0 computes every prompt within its Prefill
     drafts: int = 0
 
     @classmethod
@@ -27,9 +30,9 @@ class Features(NamedTuple):
                     f"--speculate is {asked.drafts}, and this engine verifies at most "
                     f"{capabilities.max_drafts} drafts a step"
                 )
-            if asked.prefix_caching and not capabilities.copies:
-                logger.warning("Serving without --prefix-caching: this engine cannot copy between slots")
-            reuses = asked.prefix_caching and capabilities.copies
+            if asked.prefix_caching and not capabilities.pool:
+                logger.warning("Serving without --prefix-caching: this engine has no pool of blocks")
+            reuses = asked.prefix_caching and capabilities.pool is not None
             return cls(reuses, asked.chunk_tokens, min(asked.drafts, capabilities.max_drafts))
         flags = ("--prefix-caching", "--prefill-chunk-tokens", "--speculate")
         if refused := [flag for flag, value in zip(flags, asked, strict=True) if value]:
@@ -42,49 +45,56 @@ class Features(NamedTuple):
         return cls()
 
 
-def schedule_step(sequences: Iterable[Sequence]) -> dict[Sequence, ForwardSpan]:
-    """Feed each sequence its newest token and its drafts."""
-    return {
-        each: ForwardSpan(
-            each.slot,
-            each.computed,
-            [each.output[-1], *each.drafts],
-            1 + len(each.drafts),
-            True,
-            each.adapter,
+def schedule_step(sequences: Iterable[Sequence], cache: Cache, drafts: int) -> Work:
+    """Feed each sequence its newest token and its drafts. Nobody gives up blocks for a guess."""
+    work = {}
+    for each in [each for each in sequences if cache.grow(each, 1)]:
+        guesses = each.draft(drafts) if drafts else ()
+        if guesses and not cache.grow(each, 1 + len(guesses), may_preempt=False):
+            guesses = ()
+        tokens = [each.tokens[-1], *guesses]
+        work[each] = ForwardSpan(
+            each.slot, each.computed, tokens, len(tokens), True, each.adapter, each.tables
         )
-        for each in sequences
-    }
+    return work
 
 
-def nearest_first(sequences: list[Sequence]) -> list[Sequence]:
-    """By the tokens left until a prompt is finished: a sequence's own, or that of one which waits for it."""
-    by_slot = {each.slot: each for each in sequences}
-    left = {each.slot: len(each.prompt) - each.computed for each in sequences}
-    for each in sequences:
-        if each.awaited and (source := by_slot.get(each.awaited.slot)):
-            left[source.slot] = min(left[source.slot], len(each.prompt) - source.computed)
-    return sorted(sequences, key=lambda each: left[each.slot])
+def in_turn(sequences: Iterable[Sequence], cache: Cache, nearest_first: bool) -> list[Sequence]:
+    """Those with a prompt to compute, in the order given or by the tokens that they have left.
+
+    Of several that go on with the same block, the furthest computes it, and has the turns of all.
+    """
+    keys = {each: cache.catch_up(each) for each in sequences if cache.is_resident(each)}
+    leaders: dict[Hashable, Sequence] = {}
+    for each, key in keys.items():
+        if each.computed > leaders.setdefault(key, each).computed:
+            leaders[key] = each
+    order = sorted(keys, key=lambda each: len(each.tokens) - each.computed) if nearest_first else keys
+    return list(dict.fromkeys(leaders[keys[each]] for each in order))
 
 
 def schedule_prompts(
-    sequences: Iterable[Sequence], budget: int, may_cut: bool
-) -> dict[Sequence, ForwardSpan]:
-    """Up to `budget` prompt tokens, in the order given, of those that wait for no prefix.
+    sequences: Iterable[Sequence], cache: Cache, budget: int, most: int, may_cut: bool
+) -> Work:
+    """Up to `budget` prompt tokens, in the order given, and of those `most` in this forward.
 
-    Unless `may_cut`, a prompt is taken whole or passed over. A scored prompt has a forward to itself.
+    Unless `may_cut`, a prompt is taken only if the budget finishes it. A scored one has a forward to itself.
     """
-    work: dict[Sequence, ForwardSpan] = {}
+    work: Work = {}
     for each in sequences:
-        start, left = each.computed, len(each.prompt) - each.computed
-        count = min(left, budget) if may_cut else left
-        if each.awaited or not 0 < count <= budget:
+        start, left = each.computed, len(each.tokens) - each.computed
+        count = min(each.piece_end - start, budget, most)
+        if count < 1 or not (may_cut or left <= budget):
             continue
-        span = ForwardSpan(
-            each.slot, start, each.prompt[start : start + count], int(count == left), False, each.adapter
+        if each.is_scoring and work:
+            break
+        if not cache.grow(each, count):
+            continue
+        tokens = each.tokens[start : start + count].tolist()
+        work[each] = ForwardSpan(
+            each.slot, start, tokens, int(count == left), False, each.adapter, each.tables
         )
-        if each.is_scored:
-            return work or {each: span}
-        work[each] = span
-        budget -= count
+        if each.is_scoring:
+            break
+        budget, most = budget - count, most - count
     return work

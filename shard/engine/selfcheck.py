@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits, Rows
-from shard.backends.whole_prompts import forwarding
+from shard.backends.by_slot import BySlot
 from shard.text import Vocabulary
 from shard.types import SetupError
 
@@ -34,12 +34,12 @@ class HasCheckedBuckets(Protocol):
 def check_slots(loaded: Backend | ForwardBackend, vocabulary: Vocabulary) -> None:
     """Prefill one prompt in every slot and decode a token: all slots must give the same finite logits.
 
-    Appending, copying and long buckets are checked too, where the back end has them.
+    Appending, mixing, sharing and long buckets are checked too, where the back end has them.
     """
-    backend, capabilities = forwarding(loaded), loaded.capabilities
+    backend, capabilities = BySlot(loaded), loaded.capabilities
     room = min(capabilities.max_prompt_tokens, capabilities.slot_length - 1)
     prompt = [token % capabilities.vocab_size for token in vocabulary.encode(_PROMPT)[:room]]
-    slots, dtype = range(capabilities.slots), capabilities.dtype
+    slots, dtype = backend.slots_for(len(prompt) + 1), capabilities.dtype
     after_prompt = _agreed(
         backend.forward([ForwardSpan(slot, 0, prompt) for slot in slots]), "prefill", dtype
     )
@@ -50,45 +50,57 @@ def check_slots(loaded: Backend | ForwardBackend, vocabulary: Vocabulary) -> Non
         dtype,
     )
     if capabilities.appends:
-        _check_continuing(backend, prompt, token, after_prompt, after_token)
-    for slot in slots:
-        backend.release(slot)
+        _check_continuing(backend, slots[-1], prompt, token, after_prompt, after_token)
+    if capabilities.pool:
+        _check_sharing(backend, prompt)
+    backend.release_all()
     if isinstance(loaded, HasCheckedBuckets):
         for width in loaded.checked_buckets:
             _check_bucket(loaded, backend, list(islice(cycle(prompt), width)))
 
 
 def _check_continuing(
-    backend: ForwardBackend, prompt: list[int], token: int, after_prompt: Rows, after_token: Rows
+    backend: BySlot, last: int, prompt: list[int], token: int, after_prompt: Rows, after_token: Rows
 ) -> None:
-    """Every slot holds the prompt when this starts."""
-    capabilities, length = backend.capabilities, len(prompt)
-    last, half = capabilities.slots - 1, length // 2
+    """Every slot up to the `last` holds the prompt when this starts."""
+    capabilities, length, half = backend.capabilities, len(prompt), len(prompt) // 2
+    if not half:
+        return
 
-    def expect(span: ForwardSpan, expected: list[Rows], way: str) -> None:
-        rows = backend.forward([span])
+    def expect(spans: list[ForwardSpan], expected: list[Rows], way: str) -> None:
+        rows = backend.forward(spans)
         for row, usual in enumerate(expected):
             _check_same(
                 rows[row], usual, capabilities.dtype, f"{way} and a plain prefill and decode", _VERIFY
             )
 
-    def spoil(slot: int) -> None:
-        """Or a write that went nowhere would leave the right tokens behind."""
-        backend.forward([ForwardSpan(slot, 0, [(old + 1) % capabilities.vocab_size for old in prompt], 0)])
-
-    step = ForwardSpan(last, length, [token], is_step=True)
-    if last and capabilities.copies:
-        spoil(last)
-        backend.copy(0, last, length)
-        expect(step, [after_token], "a copy between slots")
-    if half:
-        spoil(last)
-        backend.forward([ForwardSpan(last, 0, prompt[:half], 0)])
-        expect(ForwardSpan(last, half, prompt[half:]), [after_prompt], "a prompt in two pieces")
-        expect(step, [after_token], "a step after a prompt in two pieces")
-    if half and capabilities.max_drafts:
+    # Other tokens go first, or a write that went nowhere would leave the right ones behind.
+    backend.forward([ForwardSpan(last, 0, [(old + 1) % capabilities.vocab_size for old in prompt], 0)])
+    backend.forward([ForwardSpan(last, 0, prompt[:half], 0)])
+    step, rest = ForwardSpan(last, length, [token], is_step=True), ForwardSpan(last, half, prompt[half:])
+    expect([rest], [after_prompt], "a prompt in two pieces")
+    expect([step], [after_token], "a step after a prompt in two pieces")
+    if capabilities.max_drafts:
         drafted = ForwardSpan(last, length - 1, [prompt[-1], token], 2, is_step=True)
-        expect(drafted, [after_prompt, after_token], "a step with a drafted token")
+        expect([drafted], [after_prompt, after_token], "a step with a drafted token")
+    if last and capabilities.pool:
+        expect(
+            [step._replace(slot=0), rest], [after_token, after_prompt], "a step beside a piece of a prompt"
+        )
+
+
+def _check_sharing(backend: BySlot, prompt: list[int]) -> None:
+    """A block that two requests read gives both what its writer had."""
+    size, capabilities = backend.pool.block_size, backend.capabilities
+    if capabilities.slots < 2 or size >= capabilities.slot_length or 3 * size > backend.pool.tokens:
+        return
+    backend.release_all()
+    *block, token = islice(cycle(prompt), size + 1)
+    usual = backend.forward([ForwardSpan(0, 0, [*block, token])])[0].copy()
+    backend.share(0, 1, size)
+    rows = backend.forward([ForwardSpan(slot, size, [token], is_step=True) for slot in (0, 1)])
+    for row in (0, 1):
+        _check_same(rows[row], usual, capabilities.dtype, "a shared block and a plain prefill", _VERIFY)
 
 
 def _check_bucket(buckets: HasCheckedBuckets, backend: ForwardBackend, tokens: list[int]) -> None:

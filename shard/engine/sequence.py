@@ -3,7 +3,6 @@
 import math
 from array import array
 from collections import abc
-from typing import NamedTuple
 
 from shard.engine.drafts import NgramDrafter
 from shard.sampling.choose import Outcome
@@ -20,13 +19,8 @@ from shard.types import (
 )
 
 
-class Prefix(NamedTuple):
-    slot: int
-    length: int
-
-
 class Sequence:
-    """Its slot holds the first `computed` of its tokens, which are the prompt and then the output."""
+    """The cache holds the first `computed` of its tokens, which are the prompt and then the output."""
 
     def __init__(
         self,
@@ -43,12 +37,12 @@ class Sequence:
         self.tokens = array("i", prompt)
         self.adapter = adapter
         self.slot = -1
+        self.tables: abc.Sequence[abc.Sequence[int]] = ()  # of its blocks, which only the cache changes
         self.computed = 0
+        self._furthest = 0  # that it had computed when it gave up its blocks
         self.reused = 0  # the prompt tokens that were found in the cache
-        self.awaited: Prefix | None = None  # the start of its prompt, which another is about to compute
         self.outcomes: list[Outcome] = []  # chosen, and not yet sent
         self._drafter = NgramDrafter()
-        self.drafts: abc.Sequence[int] = ()  # guesses, which the step under way verifies
         self.finish_reason: FinishReason | None = None
         self.has_failed = False
         self.scores = PromptScores(vocabulary, prompt) if request.prefill_logprobs else None
@@ -73,18 +67,45 @@ class Sequence:
         return self.request.scope, self.adapter
 
     @property
-    def is_scored(self) -> bool:
-        return self.request.prefill_logprobs
+    def is_stepping(self) -> bool:
+        """Whether only its newest token is left to compute."""
+        return self.computed + 1 == len(self.tokens) > len(self.prompt) and self.finish_reason is None
+
+    @property
+    def reusable(self) -> int:
+        """The tokens whose logits it does not need."""
+        if self.scores and self.request.prefill_logprobs and not self.output:
+            return self.scores.count - 1
+        return len(self.tokens) - 1
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether its next piece gives prompt logprobs."""
+        return self.request.prefill_logprobs and not self.output and self.computed >= self.reusable
+
+    @property
+    def piece_end(self) -> int:
+        """What was scored before it gave up its blocks is computed again in pieces of its own."""
+        is_rescoring = self.request.prefill_logprobs and not self.output and not self.is_scoring
+        return self.reusable if is_rescoring else len(self.tokens)
 
     @property
     def tokens_left(self) -> int:
         return self._max_new_tokens - len(self.output)
 
-    def draft(self, most: int) -> None:
-        self.drafts = self._drafter.propose(self.tokens, min(most, self.tokens_left - 1))
+    def skip_to(self, count: int) -> int:
+        """The cache holds so many of its tokens. Returns those of the prompt that it is spared."""
+        spared = max(min(count, len(self.prompt)) - max(self.computed, self._furthest), 0)
+        self.computed, self.reused = count, self.reused + spared
+        return spared
+
+    def rewind(self) -> None:
+        self._furthest, self.computed, self.tables = max(self._furthest, self.computed), 0, ()
+
+    def draft(self, most: int) -> abc.Sequence[int]:
+        return self._drafter.propose(self.tokens, min(most, self.tokens_left - 1))
 
     def end_drafts(self, accepted: int) -> None:
-        self.drafts = ()
         self._drafter.record(accepted)
 
     def accept(self, outcome: Outcome) -> None:
@@ -158,6 +179,7 @@ class PromptScores:
         self._unscored = zip(prompt, vocabulary.spellings(prompt), strict=True)
         self._tokens: list[Token] = []
         self._rivals: list[tuple[Token, ...]] = []
+        self.count = 0  # of the tokens that have a logprob
         self.add([math.nan])  # nothing predicts the first token
 
     def add(
@@ -166,6 +188,7 @@ class PromptScores:
         special, alone = self._vocabulary.special_ids, self._vocabulary.token
         for logprob, (id_, text) in zip(logprobs, self._unscored, strict=False):
             self._tokens.append(Token(id_, logprob, text, id_ in special))
+            self.count += 1
         self._rivals += (tuple(alone(*each) for each in row) for row in likeliest)
 
     def take(self) -> tuple[tuple[Token, ...], tuple[tuple[Token, ...], ...]]:

@@ -1,25 +1,29 @@
 """The steps of the sequences that a call names. All of this runs on the device's thread."""
 
 import sys
-from collections.abc import Iterable
+import time
+from collections import abc
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from time import perf_counter_ns
 
-from shard.backends.base import ForwardSpan, Logits, Rows
+from shard.backends.base import Logits, Rows
+from shard.backends.pool import FORWARD_TOKENS
 from shard.backends.shortlists import Shortlists
 from shard.engine.cache import Cache
 from shard.engine.device import Call
 from shard.engine.runner import Result, Runner
-from shard.engine.scheduler import Features, nearest_first, schedule_prompts, schedule_step
+from shard.engine.scheduler import Features, Work, in_turn, schedule_prompts, schedule_step
 from shard.engine.sequence import Sequence
 from shard.sampling.batch import Noise
 from shard.sampling.choose import choose
+from shard.types import LogitsError
 
 # While no stream waits for a token, chunks only let requests join and leave, so they may be longer.
 _IDLE_CHUNKS = 8
-
-Work = dict[Sequence, ForwardSpan]
+# After so long without any forward, whoever holds the blocks that a call waits for is not being decoded.
+STALLED_SECONDS = 1.0
 
 
 @dataclass
@@ -27,6 +31,7 @@ class Counters:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     sampling_ns: int = 0
+    forwards: int = 0
     listed_rows: int = 0  # settled from a device's shortlist
     fetched_rows: int = 0  # that their shortlist could not settle
 
@@ -42,60 +47,51 @@ class Stepper:
     def __init__(self, runner: Runner, cache: Cache, features: Features) -> None:
         self.counters = Counters()
         self._runner, self._cache, self._features = runner, cache, features
+        self._most = FORWARD_TOKENS if runner.is_paged else sys.maxsize  # prompt tokens in one forward
+        self._carried = min(features.chunk_tokens, self._most) if runner.is_paged else 0  # by a step
         self._paused: _Started | None = None  # a step that has not been committed
         self._is_turn_of_nearest = False
+        self._last_commit = time.monotonic()
 
-    def _run(self, work: Work, ahead: bool = False) -> _Started:
-        """Every forward is scheduled, run and committed. Lookahead pauses a step before its commit."""
-        return _Started(work, self._runner.start(work, ahead))
-
-    def _commit(self, started: _Started) -> None:
-        """Each sequence's first row is sampled, and then the next for as long as its drafts prove right."""
-        result = started.call.result()
-
-        began, rows, accepted = perf_counter_ns(), self._first_rows(started.work, result), 0
-        while rows:
-            samplers = {row: sequence.sampler for row, sequence in rows.items()}
-            read = partial(self._read, result.logits, len(rows))
-            noise, is_only_round = None if accepted else started.noise, not self._features.drafts
-            for row, outcome in choose(result.logits, samplers, read, noise, is_only_round).items():
-                rows[row].accept(outcome)
-            rows = {
-                row + 1: each for row, each in rows.items() if each.drafts and self._verify(each, accepted)
-            }
-            accepted += 1
-        self.counters.sampling_ns += perf_counter_ns() - began
+    @property
+    def defers_prompts(self) -> bool:
+        """Whether a new prompt waits to go with a step, so that it stops no stream for a call of its own."""
+        return bool(self._carried) and any(sequence.is_stepping for sequence in self._cache.running)
 
     def join(self, sequences: list[Sequence]) -> None:
         """A Prefill: compute the new prompts or, with chunking, those that one chunk can finish."""
         self._cache.acquire(sequences)
-        self._compute_prompts(sequences, may_cut=False)
+        self._compute_prompts(sequences, self._budget(), may_cut=False)
 
     def advance(self, sequences: list[Sequence]) -> None:
         """A Decode: a token or more for each sequence that is past its prompt, and a chunk of the prompts."""
         self._cache.acquire(sequences)
-        started = self._paused.work if self._paused else ()
+        forwards, started = self.counters.forwards, self._paused.work if self._paused else ()
         # If lookahead has started their step, those that have just joined wait for the next.
         if not any(sequence in started or sequence.outcomes for sequence in sequences):
             self.start(sequences, ahead=False)
-        self._finish()
-        if waiting := [sequence for sequence in sequences if not sequence.output]:
-            self._cache.stop_awaiting_others_than(waiting)
-            # The nearest prompt and the oldest lead by turns: a short one is quick, and no long one starves.
-            self._is_turn_of_nearest = not self._is_turn_of_nearest
-            self._compute_prompts(
-                nearest_first(waiting) if self._is_turn_of_nearest else waiting, may_cut=True
-            )
+        step = self._finish()
+        if prompts := [each for each in sequences if each.is_running and not each.is_stepping]:
+            self._after_step(prompts, step)
+        if self.counters.forwards == forwards and time.monotonic() - self._last_commit >= STALLED_SECONDS:
+            self._cache.put_last([each for each in self._cache.running if each not in sequences])
 
     def start(self, sequences: list[Sequence], ahead: bool) -> None:
+        """A step, with as much of the prompts as it may carry."""
         self._finish()  # of another batch: its logits would not outlive this one
-        stepping = [sequence for sequence in sequences if sequence.output and sequence.is_running]
-        for sequence in stepping if self._features.drafts else ():
-            sequence.draft(self._features.drafts)
-        if stepping:
-            self._paused = self._run(schedule_step(stepping), ahead)
-            for sequence in stepping:
-                sequence.computed += 1  # a draft counts once it has been accepted
+        cache = self._cache
+        cache.admit()
+        stepping = [each for each in sequences if each.is_stepping]
+        prompts = [each for each in sequences if each.is_running and not each.is_stepping]
+        preemptions, work = cache.preemptions, schedule_step(stepping, cache, self._features.drafts)
+        if work and prompts and self._carried:
+            self._is_turn_of_nearest = not self._is_turn_of_nearest
+            order = takewhile(
+                lambda each: not each.is_scoring, in_turn(prompts, cache, self._is_turn_of_nearest)
+            )
+            work |= schedule_prompts(order, cache, self._carried, self._most, may_cut=True)
+        if work := self._resident(work, preemptions):
+            self._paused = self._run(work, ahead)
 
     @property
     def step_under_way(self) -> Call[Result] | None:
@@ -104,58 +100,115 @@ class Stepper:
     def draw_ahead(self, vocab_size: int) -> None:
         """Draw the random numbers of the step under way. Another thread does this while the device works."""
         if self._paused and self._runner.may_shortlist:
-            samplers = [sequence.sampler for sequence in self._paused.work]
+            samplers = [sequence.sampler for sequence, span in self._paused.work.items() if span.wanted]
             if any(sampler.rule.is_random for sampler in samplers):
                 self._paused.noise = Noise.of(samplers, vocab_size)
 
     def leave(self, sequence: Sequence) -> None:
-        """Free the sequence's slot, if it has one. This may be called from another thread."""
-        self._cache.release(sequence)
-        if self._paused and not any(map(self._cache.holds, self._paused.work)):
+        """Free the sequence's slot and blocks, if it has any. This may be called from another thread."""
+        if sequence in self._cache.running:
+            self._cache.release(sequence)
+            self._runner.release(sequence.slot)
+        if self._paused and not any(map(self._cache.is_resident, self._paused.work)):
             self._paused = None
 
-    def _finish(self) -> None:
-        if started := self._paused:
-            started.call.result()  # a failure stays for as long as its sequences do
-            self._paused = None
-            self._commit(started)
+    def _budget(self) -> int:
+        has_streams = any(sequence.is_stepping for sequence in self._cache.running)
+        return self._features.chunk_tokens * (1 if has_streams else _IDLE_CHUNKS) or sys.maxsize
 
-    def _compute_prompts(self, sequences: list[Sequence], may_cut: bool) -> None:
-        budget = self._features.chunk_tokens
-        if not budget:
-            budget, may_cut = sys.maxsize, False
-            self._cache.stop_awaiting_others_than(sequences)
-        elif not any(sequence.output for sequence in self._cache.running):
-            budget *= _IDLE_CHUNKS
-        prompts = [sequence for sequence in sequences if sequence.computed < len(sequence.prompt)]
-        while work := schedule_prompts(prompts, budget, may_cut):
+    def _after_step(self, prompts: list[Sequence], step: Work) -> None:
+        """What of the budget no step can carry."""
+        budget = self._budget()
+        if not (self._carried and any(span.is_step for span in step.values())):
+            # The nearest prompt and the oldest lead by turns: a short one is quick, and no long one starves.
+            self._is_turn_of_nearest = not self._is_turn_of_nearest
+        elif scored := [each for each in prompts if each.is_scoring]:
+            prompts = scored
+            budget -= sum(len(span.tokens) for span in step.values() if not span.is_step)
+        else:
+            budget = self._features.chunk_tokens - self._carried
+        self._compute_prompts(prompts, budget, may_cut=True)
+
+    def _compute_prompts(self, prompts: list[Sequence], budget: int, may_cut: bool) -> None:
+        cache = self._cache
+        while budget > 0 and (prompts := [each for each in prompts if each.is_running and not each.outcomes]):
+            cache.admit()
+            order, preemptions = (
+                in_turn(prompts, cache, may_cut and self._is_turn_of_nearest),
+                cache.preemptions,
+            )
+            work = self._resident(schedule_prompts(order, cache, budget, self._most, may_cut), preemptions)
+            if not work:
+                return
             self._commit(self._run(work))
-            self._cache.copy_awaited(prompts)
             budget -= sum(len(span.tokens) for span in work.values())
 
+    def _resident(self, work: Work, preemptions: int) -> Work:
+        """Without those whose blocks have gone to one that was scheduled after them."""
+        if self._cache.preemptions == preemptions:
+            return work
+        return {sequence: span for sequence, span in work.items() if self._cache.is_resident(sequence)}
+
+    def _run(self, work: Work, ahead: bool = False) -> _Started:
+        """Every forward is scheduled, run and committed. Lookahead pauses a step before its commit."""
+        return _Started(work, self._runner.start(work, ahead))
+
+    def _finish(self) -> Work:
+        if not (started := self._paused):
+            return {}
+        started.call.result()  # a failure stays for as long as its sequences do
+        self._paused = None
+        self._commit(started)
+        return started.work
+
+    def _commit(self, started: _Started) -> None:
+        """Each sequence's first row is sampled, and then the next for as long as its drafts prove right."""
+        result, work = started.call.result(), started.work
+        began, rows, accepted = perf_counter_ns(), self._first_rows(work, result), 0
+        while rows:
+            samplers = {row: sequence.sampler for row, sequence in rows.items()}
+            read = partial(self._read, result.logits, len(rows))
+            noise, is_only_round = None if accepted else started.noise, not self._features.drafts
+            for row, outcome in choose(result.logits, samplers, read, noise, is_only_round).items():
+                rows[row].accept(outcome)
+            rows = {
+                row + 1: each
+                for row, each in rows.items()
+                if work[each].wanted > 1 and self._verify(each, work[each].tokens[1:], accepted)
+            }
+            accepted += 1
+        for sequence in work:
+            if sequence in self._cache.running and not sequence.has_failed:
+                self._cache.settle(sequence)
+        self.counters.sampling_ns += perf_counter_ns() - began
+        self.counters.forwards, self._last_commit = self.counters.forwards + 1, time.monotonic()
+
     def _first_rows(self, work: Work, result: Result) -> dict[int, Sequence]:
-        """Notes the progress of prompts, and gives the first row of each sequence that is still here."""
+        """Notes the progress, and gives the first row of each sequence that is still here."""
         rows, row = {}, 0
         for sequence, span in work.items():
-            if not span.is_step:
-                sequence.computed += len(span.tokens)
+            if not self._cache.is_resident(sequence):
+                pass
+            elif not span.is_step and span.slot in result.spoiled:
+                sequence.accept(LogitsError.of_nan())
+            else:
+                sequence.computed += 1 if span.is_step else len(span.tokens)  # a draft counts once accepted
                 if sequence.scores and result.scores:
                     sequence.scores.add(*result.scores)
-            if span.wanted and self._cache.holds(sequence):
-                rows[row] = sequence
+                if span.wanted:
+                    rows[row] = sequence
             row += span.wanted
         return rows
 
-    def _read(self, logits: Logits, wanted: int, rows: list[int]) -> Iterable[Rows]:
+    def _read(self, logits: Logits, wanted: int, rows: list[int]) -> abc.Iterable[Rows]:
         """Whole `rows`, which are those of the `wanted` that no shortlist has settled."""
         if isinstance(logits, Shortlists):
             self.counters.listed_rows += wanted - len(rows)
             self.counters.fetched_rows += len(rows)
         return self._runner.rows(logits, rows)
 
-    def _verify(self, sequence: Sequence, accepted: int) -> bool:
+    def _verify(self, sequence: Sequence, drafts: abc.Sequence[int], accepted: int) -> bool:
         """Whether the newest token is the next draft. The sampler chose it, so drafts change no output."""
-        drafts = sequence.drafts
         if accepted < len(drafts) and sequence.is_running and sequence.output[-1] == drafts[accepted]:
             sequence.computed += 1
             return True

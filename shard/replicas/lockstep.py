@@ -34,7 +34,7 @@ class Lockstep:
         self.slots = engine.limits.slots * len(identity.sockets)
         self.batches: Batches[_Placed] = Batches(self.slots, engine.limits.max_total_tokens)
         self._engine = engine
-        self._placement = Placement(len(identity.sockets), engine.limits.slots)
+        self._placement = self._new_placement()
         self._lock = threading.Lock()
 
     def prefill(self, batch_id: int, requests: list[Request]) -> Step:
@@ -67,7 +67,12 @@ class Lockstep:
                 self.batches.keep(cleared, ())
             self._engine.clear(batch_id)
             if batch_id is None:  # a router is starting, perhaps with a new replica that remembers nothing
-                self._placement = Placement(len(self.identity.sockets), self._engine.limits.slots)
+                self._placement = self._new_placement()
+
+    def _new_placement(self) -> Placement:
+        return Placement(
+            len(self.identity.sockets), self._engine.limits.slots, self._engine.stats().pool_tokens
+        )
 
     def _place(self, loads: Counter[int], request: Request) -> _Placed:
         # On OpenAI's routes the router passes the base model's names as adapters too.

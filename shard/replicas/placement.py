@@ -1,7 +1,7 @@
 """Chooses a request's replica: the one that holds its prefix, unless that one is much busier.
 
-Nobody asks a replica what it holds. A slot keeps its last request's tokens, so a replica most likely holds
-the last few prompts that it was given. The choice depends on nothing but the calls made so far, so
+Nobody asks a replica what it holds. Its cache keeps finished requests' tokens, so it most likely holds the
+last prompts that it was given, as many as fit. The choice depends on nothing but the calls made so far, so
 replicas that see the same calls agree on it.
 """
 
@@ -13,16 +13,16 @@ from collections.abc import Mapping
 
 from shard.types import Request
 
-_BLOCK_BYTES = 64  # about 16 tokens, the fewest that a shard reuses, as text or as ids
+_BLOCK_BYTES, _BLOCK_TOKENS = 64, 16  # about the fewest that a shard reuses, as text or as ids
 _MOST_BLOCKS = 4096
 
 Prefixes = list[int]  # a checksum of the prompt's first block, of its first two, and so on
 
 
 class Placement:
-    def __init__(self, replicas: int, slots: int) -> None:
-        self._slots = slots
-        self._held = [_RecentPrompts(slots) for _ in range(replicas)]
+    def __init__(self, replicas: int, slots: int, pool_tokens: int) -> None:
+        self._slots, self._room = slots, pool_tokens // _BLOCK_TOKENS
+        self._held = [_RecentPrompts(self._room) for _ in range(replicas)]
         self._placed = 0
         self._last_chosen = [0] * replicas
 
@@ -44,7 +44,7 @@ class Placement:
 
     def forget(self, replica: int) -> None:
         """The replica has lost what it held."""
-        self._held[replica] = _RecentPrompts(self._slots)
+        self._held[replica] = _RecentPrompts(self._room)
 
     def _is_much_busier(self, load: int, least: int) -> bool:
         """A fuller batch costs a request little, and waiting for a slot costs it more."""
@@ -54,7 +54,7 @@ class Placement:
 
 class _RecentPrompts:
     def __init__(self, most: int) -> None:
-        self._most = most
+        self._most = most  # blocks
         self._prompts: dict[int, Prefixes] = {}  # by their last checksum, the oldest first
         self._prefixes: Counter[int] = Counter()
 
@@ -64,11 +64,11 @@ class _RecentPrompts:
     def add(self, prefixes: Prefixes) -> None:
         if not prefixes:
             return
-        for earlier_turn in self._prompts.keys() & prefixes:  # its slot goes on with this prompt
+        for earlier_turn in self._prompts.keys() & prefixes:  # this prompt goes on from it
             self._remove(earlier_turn)
         self._prompts[prefixes[-1]] = prefixes
         self._prefixes.update(prefixes)
-        if len(self._prompts) > self._most:
+        while len(self._prefixes) > self._most and len(self._prompts) > 1:
             self._remove(next(iter(self._prompts)))
 
     def _remove(self, key: int) -> None:

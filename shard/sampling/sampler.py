@@ -238,9 +238,7 @@ class Sampler:
         best = int(values.argmax())  # a NaN, if there is one
         peak = float(values[best])
         if not math.isfinite(peak):
-            raise LogitsError(
-                "The model gave non-finite logits. If it runs in float16, serve it with --dtype bfloat16"
-            )
+            raise LogitsError.of_nan()
         if self._rng is None:
 
             def normalise() -> Distribution:

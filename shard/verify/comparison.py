@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 from loguru import logger
@@ -16,7 +17,7 @@ from shard.backends.neuron.library.static import StaticBackend
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.encoder import NativeEncoder
-from shard.backends.whole_prompts import forwarding
+from shard.backends.neuron.native.estimates import call_seconds
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.system import neuron_device
@@ -64,6 +65,12 @@ def verify(config: ShardConfig, backend: Backend | ForwardBackend | Encoder) -> 
         graphs += [
             GraphResult(name=each.name, status="absent", why=why) for each, why in device.absent.items()
         ]
+    if isinstance(backend, NativeBackend):
+        estimates = {
+            each.name: call_seconds(backend.calls.layout, each) for each in backend.calls.device.shapes
+        }
+        for graph in (graph for graph in graphs if graph.name in estimates):
+            graph.estimated_ms = round(1000 * estimates[graph.name], 3)
     runtime = device.runtime if device else None
     verdict: Verdict = "incomplete" if any(g.status in ("not run", "absent") for g in graphs) else "match"
     return Report(
@@ -95,7 +102,7 @@ def _tour(backend: object, config: ShardConfig, spec: ModelSpec) -> NativeTour |
     assert isinstance(backend, NativeBackend | ContinuousBackend | StaticBackend)
     shape, vocabulary = backend.capabilities, Vocabulary.load(config.model_dir)
     texts = [make_text(vocabulary, shape.vocab_size, slot, shape.slot_length) for slot in range(shape.slots)]
-    return decoder_tour(backend, Probe(forwarding(backend), texts), config, spec, with_shortlist=True)
+    return decoder_tour(backend, Probe(backend, texts), config, spec, with_shortlist=True)
 
 
 def _device_of(backend: object) -> Device | None:
@@ -117,7 +124,9 @@ class Judge:
                 (_error(row, next(expected), config.dtype), slot, at.position) for slot, at, row in each.rows
             ]
             own_slot, own_position = each.worst_at or (None, None)
-            error, slot, position = max(errors, default=(each.own_error, own_slot, own_position))
+            error, slot, position = max(
+                [*errors, (each.own_error, own_slot, own_position)], key=itemgetter(0)
+            )
             if error > self.tolerance and self.first_difference is None:
                 # One that has not been seen to work is the likeliest.
                 graph, *others = sorted(each.graphs, key=self.errors.__contains__)

@@ -11,14 +11,16 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from shard.backends.base import ForwardBackend, ForwardSpan, Logits, Rows, Span
+from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits, Rows
+from shard.backends.by_slot import BySlot
 from shard.backends.whole_prompts import scored_rows
 from shard.text import Vocabulary
 from shard.verify.reference import Place, Text
 
 ADAPTED_TOKENS = 12  # of the first text, which each adapter is given
 _STEPS_TIMED = 9
-_SHORT_PROMPT = 12  # tokens
+SHORT_PROMPT = 12  # tokens
+_SHORT_TEXT = 32  # the most that a slot beside the first comes to hold
 _ROWS_KEPT = 4  # of one slot in one call, which bounds the memory
 _PARTS = (
     "A baker|Doctors|Every sailor|Her uncle|Monks|Our teacher|Some children|The mayor|Two farmers|You",
@@ -73,11 +75,13 @@ class Journal:
 class Probe(Journal):
     """Slot 0 takes the long text, whose prefixes reach every bucket. The others each have a short one."""
 
-    def __init__(self, backend: ForwardBackend, texts: list[Text], columns: np.ndarray | None = None) -> None:
+    def __init__(
+        self, backend: Backend | ForwardBackend, texts: list[Text], columns: np.ndarray | None = None
+    ) -> None:
         """Only the `columns` of each row are kept."""
         super().__init__()
-        self.backend, self.capabilities = backend, backend.capabilities
-        self.slots = range(self.capabilities.slots)
+        self.backend, self.capabilities = BySlot(backend), backend.capabilities
+        self.slots = self.backend.slots_for(min(_SHORT_TEXT, self.capabilities.slot_length))
         self.texts, self._columns = texts, slice(None) if columns is None else columns
         self.lengths = [0] * len(self.slots)
         self.adapters = [0] * len(self.slots)
@@ -87,39 +91,47 @@ class Probe(Journal):
         self.backend.warmup()
         self.seconds, self._graphs = {}, []
 
-    def spans(self, slots: Iterable[int], count: int) -> list[Span]:
+    def spans(
+        self, slots: Iterable[int], count: int, wanted: int = 1, is_step: bool = False
+    ) -> list[ForwardSpan]:
         """The next tokens of those of the slots that have room for them."""
         starts = ((slot, self.lengths[slot]) for slot in slots)
         return [
-            Span(slot, start, self.texts[slot][start : start + count])
+            ForwardSpan(
+                slot, start, self.texts[slot][start : start + count], wanted, is_step, self.adapters[slot]
+            )
             for slot, start in starts
             if start + count <= min(len(self.texts[slot]), self.capabilities.slot_length)
         ]
 
-    def observe(self, action: str, spans: Sequence[Span], given: Logits, wanted: int = 1) -> None:
-        """The spans have been written, and `given` has the logits after the last `wanted` tokens of each."""
-        rows = []
-        for index, (slot, start, tokens) in enumerate(spans):
-            end = self.lengths[slot] = start + len(tokens)
-            for row in np.unique(np.linspace(0, wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
-                place = Place(self.texts[slot], end - wanted + row, self.adapters[slot])
-                rows.append((slot, place, np.array(given[index * wanted + row][self._columns])))
+    def observe(self, action: str, spans: Sequence[ForwardSpan], given: Logits) -> None:
+        """The spans have been written, and `given` has their wanted logits."""
+        rows, first = [], 0
+        for span in spans:
+            end = self.lengths[span.slot] = span.start + len(span.tokens)
+            for row in np.unique(np.linspace(0, span.wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
+                place = Place(self.texts[span.slot], end - span.wanted + row, span.adapter)
+                rows.append((span.slot, place, np.array(given[first + row][self._columns])))
+            first += span.wanted
         self.note(action).rows = rows
 
     def prefill(self, slot: int, count: int) -> None:
         self.lengths[slot] = 0
         spans = self.spans([slot], count)
-        self.observe(f"a prompt of {count} tokens", spans, self.backend.forward([ForwardSpan(*spans[0])]))
+        self.observe(f"a prompt of {count} tokens", spans, self.backend.forward(spans))
 
     def decode(self, slots: Iterable[int]) -> None:
-        if spans := self.spans(slots, 1):
+        if spans := self.spans(slots, 1, is_step=True):
             action = f"a step of {len(spans)} slots up to position {max(span.start for span in spans)}"
-            steps = [ForwardSpan(*span, is_step=True) for span in spans]
-            self.observe(action, spans, self.backend.forward(steps))
+            self.observe(action, spans, self.backend.forward(spans))
+
+    def release(self, slot: int) -> None:
+        self.backend.release(slot)
+        self.lengths[slot] = 0
 
     def fill_every_slot(self) -> None:
         """Prompts of uneven lengths, and then two steps, the second of which reads what the first wrote."""
-        longest = min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens, self.capabilities.slot_length // 4)
+        longest = min(SHORT_PROMPT, self.capabilities.max_prompt_tokens, self.capabilities.slot_length // 4)
         for slot in self.slots:
             self.prefill(slot, max(longest - slot % 3, 1))
         self.decode(self.slots)
@@ -136,9 +148,10 @@ class Probe(Journal):
     def score(self) -> None:
         """The logits after every token of a prompt, as prompt logprobs need them."""
         self.lengths[0] = 0
-        spans = self.spans([0], count := min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens))
+        count = min(SHORT_PROMPT, self.capabilities.max_prompt_tokens)
+        spans = self.spans([0], count, count)
         action = f"the logits of all {count} tokens of a prompt"
-        self.observe(action, spans, list(scored_rows(self.backend, ForwardSpan(*spans[0]))), count)
+        self.observe(action, spans, list(scored_rows(self.backend, spans[0])))
 
 
 def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int) -> Text:

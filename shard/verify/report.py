@@ -19,6 +19,7 @@ class GraphResult(BaseModel):
     status: Literal["matches", "differs", "failed", "not run", "absent"]
     calls: int = 0
     median_ms: float | None = None
+    estimated_ms: float | None = None  # by the cost model
     error: float | None = None  # the largest of the calls that it took part in
     memory_bytes: int | None = None  # that loading it took on a core, without its tensors
     why: str | None = None  # it is absent

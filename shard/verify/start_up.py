@@ -9,7 +9,6 @@ from shard.backends.neuron.library.continuous import ContinuousBackend
 from shard.backends.neuron.library.static import StaticBackend
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.encoder import NativeEncoder
-from shard.backends.whole_prompts import forwarding
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
@@ -42,8 +41,7 @@ def check_answers(config: ShardConfig, backend: Backend | ForwardBackend | Encod
             error.fix if isinstance(error, SetupError) else _REPORT,
         ) from error
     if isinstance(tour.journal, Probe):
-        for slot in tour.journal.slots:
-            tour.journal.backend.release(slot)
+        tour.journal.backend.release_all()
     judge = Judge(tour.journal, reference, config)
     if judge.first_difference:
         raise _refusal(judge.first_difference, judge.tolerance, config)
@@ -66,7 +64,7 @@ def _tour(
         return tour, lambda places: iter(())
     assert isinstance(backend, NativeBackend | ContinuousBackend | StaticBackend)
     answers = DecoderAnswers(arrays)
-    probe = Probe(forwarding(backend), answers.texts(backend.capabilities.slots), answers.columns)
+    probe = Probe(backend, answers.texts(backend.capabilities.slots), answers.columns)
     return decoder_tour(backend, probe, config, ModelSpec.of(config), with_shortlist=False), answers.expected
 
 

@@ -81,10 +81,10 @@ class AdapterContract:
             driver.forward(driver.step(0))
         driver.verify()
 
-    def test_a_copied_prefix_continues_under_its_adapter(self, driver):
+    def test_a_shared_prefix_continues_under_its_adapter(self, driver):
         driver.chosen[1] = driver.chosen[3]
         driver.forward(driver.piece(3, 20))
-        driver.copy(3, 1, 13)
+        driver.share(3, 1, 16)
         driver.forward(driver.piece(1, 4))
         driver.forward(driver.step(1), driver.step(3))
         driver.verify()
@@ -93,6 +93,6 @@ class AdapterContract:
     def test_an_unknown_adapter_is_refused_and_changes_nothing(self, driver, adapter):
         driver.forward(driver.piece(0, 5))
         with pytest.raises(ValueError, match="adapter"):
-            driver.backend.forward([ForwardSpan(0, 0, [7, 8]), ForwardSpan(1, 0, [7], adapter=adapter)])
+            driver.backend.forward([ForwardSpan(0, 4, [7]), ForwardSpan(1, 0, [7], adapter=adapter)])
         driver.forward(driver.step(0))
         driver.verify()

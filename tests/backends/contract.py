@@ -2,7 +2,7 @@
 
 Subclass `BackendContract` and supply two fixtures: `model_dir`, and `backend` with 4 slots, prompts of up to
 32 tokens, 64 positions, float32 and prompt logits. The tests can share one back end.
-A back end that has `forward` and `copy` also subclasses `ForwardContract`, with the same fixtures.
+A back end that has `forward` and a pool also subclasses `ForwardContract`, with the same fixtures.
 """
 
 import random
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from shard.backends.base import SCORED_ROWS, ForwardSpan, Span
+from shard.backends.by_slot import BySlot
 from tests.support.backends import five_methods
 from tests.support.models import oracle
 
@@ -22,11 +23,13 @@ class Driver:
     """Feeds a back end random tokens and compares every row that comes back with the oracle's."""
 
     def __init__(self, backend, model_dir, tolerance=TOLERANCE):
-        self.backend, self.whole = backend, five_methods(backend)
+        self.backend = BySlot(backend) if backend.capabilities.appends else backend
+        self.whole = five_methods(self.backend)
         self.folder, self.oracle = model_dir, oracle(model_dir)
         self.tolerance = tolerance
         self.random = random.Random(0)
         self.held = {}  # slot -> tokens written
+        self._shared = {}  # slot -> those of them that another may read
         self._unchecked = []  # (tokens, logits after the last of them)
 
     def tokens(self, count):
@@ -72,12 +75,18 @@ class Driver:
                 self._unchecked.append((held[: end + 1], rows.pop(0).copy()))
         return logits
 
-    def copy(self, source, target, length):
-        self.backend.copy(source, target, length)
-        self.held[target] = self.held[source][:length]
+    def share(self, source, target, length):
+        """The target goes on from the source's full blocks among so many tokens."""
+        shared = self.backend.share(source, target, length)
+        self.held[target] = self.held[source][:shared]
+        self._shared |= {target: shared, source: max(shared, self._shared.get(source, 0))}
 
     def rewind(self, slot, count=1):
-        self.held[slot] = self.held[slot][: len(self.held[slot]) - count]
+        """To the start of a block, if that may be shared."""
+        length = len(self.held[slot]) - count
+        if length < self._shared.get(slot, 0):
+            self._shared[slot] = length = length - length % self.backend.pool.block_size
+        self.held[slot] = self.held[slot][:length]
 
     def release(self, slot):
         self.backend.release(slot)
@@ -136,7 +145,7 @@ def run_random_schedule(driver, seed, steps):
 
 
 def run_random_forwards(driver, seed, steps):
-    """Pieces of prompts, steps with drafts, rewinds, copies and releases in any order."""
+    """Pieces of prompts, steps with drafts, both at once, rewinds, sharing and releases in any order."""
     choose = random.Random(seed)
     limits = driver.backend.capabilities
 
@@ -160,7 +169,7 @@ def run_random_forwards(driver, seed, steps):
         elif action < 0.42:
             source, target = choose.choice(filled), choose.randrange(limits.slots)
             if source != target:
-                driver.copy(source, target, choose.randint(1, lengths[source]))
+                driver.share(source, target, choose.randint(1, lengths[source]))
         elif action < 0.46:
             driver.release(choose.choice(filled))
         elif action < 0.58 or not live:
@@ -169,7 +178,11 @@ def run_random_forwards(driver, seed, steps):
         else:
             most = choose.choice([0, limits.max_drafts])
             spare = {slot: min(most, limits.slot_length - lengths[slot] - 1) for slot in some(live)}
-            driver.forward(*(driver.step(slot, choose.randint(0, n)) for slot, n in spare.items()))
+            steps = [driver.step(slot, choose.randint(0, n)) for slot, n in spare.items()]
+            beside = [slot for slot in open_prompts if slot not in spare and choose.random() < 0.6]
+            driver.forward(
+                *steps, *(driver.piece(s, choose.randint(1, room[s]), choose.randint(0, 1)) for s in beside)
+            )
     driver.verify()
 
 
@@ -268,7 +281,7 @@ class BackendContract(_Driven):
             Span(SLOTS, 0, [5]),
             Span(-1, 0, [5]),
             Span(2, 0, []),
-            Span(2, 0, [5] * (MAX_PROMPT + 1)),
+            Span(2, 0, [5] * (1 + (SLOT_LENGTH if driver.backend.capabilities.pool else MAX_PROMPT))),
         ):
             with pytest.raises(ValueError, match="slot|fit"):
                 backend.prefill([overwrite, bad])
@@ -346,12 +359,25 @@ class ForwardContract(_Driven):
         driver.forward(driver.step(0), driver.step(1))
         driver.verify()
 
-    @pytest.mark.parametrize("length", [1, 13, MAX_PROMPT - 1])
-    def test_a_copy_replaces_its_target_and_leaves_its_source(self, driver, length):
+    @pytest.mark.parametrize("length", [8, 16, MAX_PROMPT])
+    def test_several_go_on_from_the_same_blocks(self, driver, length):
         driver.forward(driver.piece(2, MAX_PROMPT), driver.piece(0, 20), driver.piece(1, 4))
-        driver.copy(2, 0, length)
-        driver.copy(2, 3, length)
-        driver.forward(driver.piece(0, 1))
+        driver.share(2, 0, length)
+        driver.share(2, 3, length)
+        assert len(driver.held[3]) == length
+        driver.forward(driver.piece(0, 7), driver.piece(3, 9))
+        driver.forward(*map(driver.step, range(SLOTS)))
+        driver.release(2)
+        driver.forward(driver.step(3), driver.piece(2, 30), driver.piece(0, 6))
+        driver.verify()
+
+    def test_a_step_carries_pieces_of_prompts(self, driver):
+        most = driver.backend.capabilities.max_drafts
+        driver.forward(driver.piece(1, 21), driver.piece(3, 2))
+        driver.forward(driver.step(3), driver.step(1, most), driver.piece(0, 9, wanted=0), driver.piece(2, 1))
+        driver.forward(
+            driver.step(2, most), driver.step(1), driver.piece(0, 23), driver.piece(3, 6, wanted=0)
+        )
         driver.forward(*map(driver.step, range(SLOTS)))
         driver.verify()
 
@@ -366,13 +392,17 @@ class ForwardContract(_Driven):
         np.testing.assert_array_equal(prompt[0], prompted)
         driver.verify()
 
-    def test_a_gap_in_a_slot_is_refused_and_changes_nothing(self, driver):
+    def test_a_missing_block_is_refused_and_changes_nothing(self, driver, backend):
         driver.forward(driver.piece(0, 5), driver.piece(1, 8))
-        for bad in (ForwardSpan(1, 9, [5]), ForwardSpan(2, 1, [5]), ForwardSpan(SLOTS, 0, [5])):
-            with pytest.raises(ValueError, match="slot"):
-                driver.backend.forward([ForwardSpan(0, 0, [7, 8]), bad])
-        with pytest.raises(ValueError, match="slot"):
-            driver.backend.copy(1, 0, 9)
+        overwrite, step = driver.backend.placed([ForwardSpan(0, 4, [7]), driver.step(1)])
+        beyond = 1 + max(group.blocks for group in backend.capabilities.pool.groups)
+        for last in ([], [0], [beyond]):
+            with pytest.raises(ValueError, match="slot 1 lacks a block"):
+                backend.forward(
+                    [overwrite, step._replace(tables=[table[:-1] + last for table in step.tables])]
+                )
+        with pytest.raises(ValueError, match="0 tables"):
+            backend.forward([overwrite, step._replace(tables=())])
         driver.forward(driver.step(0), driver.step(1))
         driver.verify()
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 
 from shard.backends.base import BLOCK, SCORED_ROWS, Capabilities, ForwardSpan
-from shard.backends.guard import check_spans
+from shard.backends.guard import check_forward, check_spans
+from shard.backends.pool import Pool
 from shard.backends.shortlists import Shortlists
 from shard.backends.whole_prompts import scored_rows
+from shard.model.blocks.base import PerToken
 from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
@@ -110,44 +113,72 @@ class FakeBackend:
 
 
 class AppendingBackend(FakeBackend):
-    """A FakeBackend with `forward` and `copy`. It holds its caller to every rule of that contract."""
+    """A FakeBackend with a pool. It holds its caller to every rule of that contract.
+
+    A cell holds the whole text that it was computed from, so reading one that is not the reader's shows.
+    """
 
     prefill = score = decode = None  # the engine must not need them
 
-    def __init__(self, config, logits_for=echoing_logits, adapters=(), **traits):
+    def __init__(self, config, logits_for=echoing_logits, adapters=(), windows=(None,), **traits):
         super().__init__(config, logits_for, **traits)
+        states = {at: PerToken(None, window) for at, window in enumerate(windows)}
+        model = SimpleNamespace(states=lambda: states)
+        pool = Pool.of(model, dataclasses.replace(config, block_size=config.block_size or 8))
         self.capabilities = dataclasses.replace(
-            self.capabilities, appends=True, max_drafts=4, adapters=adapters
+            self.capabilities, appends=True, max_drafts=4, adapters=adapters, pool=pool
         )
-        self._adapters = {}  # slot -> what its tokens were computed under
+        self._cells = {}  # (group, block, offset) -> (adapter, a text, how many of its tokens count)
         self._newest = {}  # kind of forward -> its logits
 
     def forward(self, spans):
-        check_spans(spans, self.capabilities)
-        (is_step,) = {span.is_step for span in spans}
-        self.calls.append(("step" if is_step else "prompts", list(spans)))
-        histories = []
-        for slot, start, tokens, wanted, _, adapter in spans:
-            assert not start or self._adapters[slot] == adapter, "the slot was computed under another adapter"
-            self._adapters[slot] = adapter
-            assert start <= len(self.slots.get(slot, [])) and 0 <= wanted <= len(tokens)
-            if is_step:
-                assert wanted == len(tokens) <= 1 + self.capabilities.max_drafts
+        check_forward(spans, self.capabilities)
+        has_steps = spans[0].is_step
+        assert list(spans) == sorted(spans, key=lambda span: not span.is_step), "steps come first"
+        self.calls.append(("step" if has_steps else "prompts", list(spans)))
+        histories, written, read = [], {}, set()
+        for span in spans:
+            if span.is_step:
+                assert span.wanted == len(span.tokens) <= 1 + self.capabilities.max_drafts
             else:
-                assert wanted <= 1 or (len(spans) == 1 and len(tokens) <= SCORED_ROWS)
-            held = self.slots[slot] = self.slots.get(slot, [])[:start] + list(tokens)
-            histories += [held[: len(held) - back] for back in reversed(range(wanted))]
-        self._newest[is_step] = _DeviceLogits(histories, self.logits_for, lambda: self._newest[is_step])
-        return self._newest[is_step]
+                assert span.wanted <= 1 or (len(spans) == 1 and len(span.tokens) <= SCORED_ROWS)
+            held = self.slots[span.slot] = self._history(span, read) + list(span.tokens)
+            for group in range(len(span.tables)):
+                for position in range(span.start, len(held)):
+                    cell = self._cell(span, group, position)
+                    assert cell not in written
+                    written[cell] = span.adapter, held, position + 1
+            histories += [held[: len(held) - back] for back in reversed(range(span.wanted))]
+        assert read.isdisjoint(written)
+        self._cells |= written
+        self._newest[has_steps] = _DeviceLogits(histories, self.logits_for, lambda: self._newest[has_steps])
+        return self._newest[has_steps]
 
-    def copy(self, source, target, length):
-        assert source != target and length <= len(self.slots[source])
-        self.calls.append(("copy", (source, target, length)))
-        self.slots[target], self._adapters[target] = self.slots[source][:length], self._adapters[source]
+    def release(self, slot):
+        pass
+
+    def _cell(self, span, group, position):
+        place, offset = divmod(position, self.capabilities.pool.block_size)
+        return group, span.tables[group][place], offset
+
+    def _history(self, span, read):
+        if not span.start:
+            return []
+        history, agreeing = self._cells[self._cell(span, 0, span.start - 1)][1][: span.start], {}
+        for group, (window, _) in enumerate(self.capabilities.pool.groups):
+            for position in reversed(range(max(span.start - window + 1, 0) if window else 0, span.start)):
+                read.add(cell := self._cell(span, group, position))
+                adapter, text, count = self._cells[cell]
+                assert (adapter, count) == (span.adapter, position + 1), "the cell is another's"
+                if id(text) not in agreeing:
+                    assert agreeing.setdefault(id(text), text[:count] == history[:count]), (
+                        "it has another text"
+                    )
+        return history
 
     @property
     def prompt_tokens_computed(self):
-        return sum(len(span.tokens) for name, spans in self.calls if name == "prompts" for span in spans)
+        return sum(len(span.tokens) for _, spans in self.calls for span in spans if not span.is_step)
 
 
 class _DeviceLogits:

@@ -19,6 +19,7 @@ needs_x86 = pytest.mark.skipif(
 
 def cpu_backend(model_dir, **fields):
     shape = {"max_batch_size": SLOTS, "max_input_tokens": MAX_PROMPT, "max_total_tokens": SLOT_LENGTH}
+    shape["block_size"] = 8
     return load_cpu(ShardConfig(str(model_dir), **{**shape, **fields}), ModelSpec.read(model_dir))
 
 

@@ -9,13 +9,14 @@ from shard.backends.neuron.native.loading import load_native
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
-# Buckets this small give a tiny model several chunks and extents.
+# Buckets this small give a tiny model several blocks and trunks, and cut most forwards into several calls.
 SHAPE = {
     "max_batch_size": 4,
     "max_input_tokens": 32,
     "max_total_tokens": 64,
     "prompt_buckets": (4, 12),
     "decode_buckets": (16, 64),
+    "block_size": 4,
     "speculate": 3,
 }
 FEWEST_GRAPHS = {"prompt_buckets": (12,), "decode_buckets": (64,)}
@@ -52,9 +53,9 @@ def exercise(driver):
     drafts = driver.backend.capabilities.max_drafts
     driver.forward(driver.piece(1, 30, wanted=30))
     driver.forward(driver.piece(3, 5))
-    driver.copy(1, 0, 21)
+    driver.share(1, 0, 21)
     driver.forward(driver.piece(0, 3))
-    driver.forward(driver.step(3), driver.step(1))
+    driver.forward(driver.step(3), driver.step(1), driver.piece(2, 9))
     driver.forward(driver.step(0, drafts), driver.step(1, drafts // 2))
     driver.forward(driver.step(0), driver.step(1), driver.step(3))
     driver.verify()

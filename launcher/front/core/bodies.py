@@ -86,7 +86,7 @@ class Grammar(Body):
 
 class Parameters(Body):
     max_new_tokens: Count | None = Field(
-        default=None, description="By default, all that the slot has room for."
+        default=None, description="By default, all that --max-total-tokens allows."
     )
     do_sample: bool = Field(
         default=False, description="A temperature other than 1, or any filter, also samples."

@@ -23,10 +23,14 @@ _SHARE_SECONDS = 10.0
 _GAUGES = (
     ("slots", "slots", "Sequences that the replica can run at once"),
     ("slots_in_use", "slots_in_use", "Slots that hold a running sequence"),
+    ("pool_tokens", "pool_tokens", "Tokens that the KV cache has room for"),
+    ("pool_tokens_in_use", "pool_tokens_in_use", "Of those, the tokens that running sequences hold"),
+    ("waiting_for_blocks", "waiting_for_blocks", "Sequences that have a slot, and no room in the pool"),
 )
 _COUNTERS = (
     ("prompt_tokens", "prompt_tokens", "Tokens of all prompts"),
-    ("prefix_hit_tokens", "reused_tokens", "Tokens of prompts that a slot held already"),
+    ("prefix_hit_tokens", "reused_tokens", "Tokens of prompts that the cache held already"),
+    ("preemptions", "preemptions", "Times that a sequence gave up its blocks to an older one"),
     ("drafted_tokens", "drafted_tokens", "Tokens guessed by speculation"),
     ("accepted_draft_tokens", "accepted_tokens", "Guessed tokens that proved right"),
     ("device_busy_seconds", "device_seconds", "Seconds that the device spent computing"),

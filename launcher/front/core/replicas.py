@@ -29,6 +29,7 @@ class Replicas:
         self,
         clients: Sequence[ShardClient],
         limits: Limits,
+        pool_tokens: int,
         max_prefill_tokens: int | None,
         on_step: StepObserver,
     ) -> None:
@@ -39,7 +40,7 @@ class Replicas:
             with ThreadPoolExecutor(len(clients)) as pool:
                 self.is_up = list(pool.map(_answers_at_once, clients))
         self._slots = limits.slots
-        self._placement = Placement(len(clients), limits.slots)
+        self._placement = Placement(len(clients), limits.slots, pool_tokens)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self.batchers = [

@@ -50,7 +50,12 @@ class RunQueue:
     """A run has a place from its submission until its last token exists, read or not."""
 
     def __init__(
-        self, service: BaseService, clients: Sequence[ShardClient], limits: Limits, output: OutputMemory
+        self,
+        service: BaseService,
+        clients: Sequence[ShardClient],
+        limits: Limits,
+        pool_tokens: int,
+        output: OutputMemory,
     ) -> None:
         self._places, self._metrics, self._tracing = service.places, service.metrics, service.tracing
         self._output = output
@@ -59,7 +64,9 @@ class RunQueue:
         self._held_back = 0
         self._live: dict[Run, _Progress] = {}
         self._inbox: deque[tuple[Run, Generation | ShardError]] = deque()
-        self.replicas = Replicas(clients, limits, service.config.max_batch_prefill_tokens, self._after_step)
+        self.replicas = Replicas(
+            clients, limits, pool_tokens, service.config.max_batch_prefill_tokens, self._after_step
+        )
         self._metrics.watch(self.replicas, lambda: self._held_back)
 
     def close(self) -> None:

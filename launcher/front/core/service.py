@@ -40,7 +40,8 @@ class Service(BaseService):
 
     def __init__(self, config: HttpConfig, client: ShardClient) -> None:
         super().__init__(config, client, lambda timeout: self.queue.replicas.check_health(timeout))
-        self.model = ServedModel(config, client.stats())
+        stats = client.stats()
+        self.model, self.pool_tokens = ServedModel(config, stats), stats.pool_tokens  # of each replica
         self.tokenizer = self.model.texts().vocabulary.tokenizer  # an adapter's has the same tokens
         prompts, whole = (config.max_concurrent_requests * tokens for tokens in self.limits[1:])
         self.memory = MemoryBudget(max(LEAST_MEMORY_BUDGET, MEMORY_BUDGET_PER_TOKEN * prompts))
@@ -55,7 +56,7 @@ class Service(BaseService):
     async def running(self) -> AsyncIterator[None]:
         async with super().running(), AsyncExitStack() as stack:
             replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
-            queue = RunQueue(self, replicas or [self._client], self.limits, self.output)
+            queue = RunQueue(self, replicas or [self._client], self.limits, self.pool_tokens, self.output)
             self.queue = stack.enter_context(closing(queue))
             yield
 

@@ -76,7 +76,9 @@ class StreamOptions(Body):
 
 
 class OpenAiBody(SharedBody):
-    max_tokens: Count | None = Field(default=None, description="By default, all that the slot has room for.")
+    max_tokens: Count | None = Field(
+        default=None, description="By default, all that --max-total-tokens allows."
+    )
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many choices to give for each prompt.")
     response_format: ResponseFormat | None = None

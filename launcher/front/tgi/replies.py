@@ -62,6 +62,7 @@ class Info(TypedDict):
     max_stop_sequences: int
     max_input_tokens: int
     max_total_tokens: int
+    max_batch_total_tokens: int
     validation_workers: int
     max_client_batch_size: int
     router: str

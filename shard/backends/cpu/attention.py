@@ -1,4 +1,4 @@
-"""Attention over the slot cache. An instance serves one forward pass, so like layers share its set-up.
+"""Attention over the paged cache. An instance serves one forward pass, so like layers share its set-up.
 
 `heads` is [rows, query heads + 2 x kv heads, head_dim], and is refilled before each layer's call.
 Its rows are the spans' tokens in order, then padding, whose results are zero.
@@ -15,57 +15,49 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.base import Span
-from shard.backends.cpu.kernels import BLOCK
-from shard.config import ShardConfig
+from shard.backends.pool import Pool
 from shard.model.blocks.attention import Attention
 
 Indices = NDArray[np.int32]
 
 
 class LayerCache:
-    """A layer's keys and values for every slot. Memory is reserved at once, and is resident once written.
+    """A layer's keys and values in every block. Memory is reserved at once, and is resident once written.
 
-    Past a slot's end lies whatever an earlier request left, perhaps a NaN. A block of keys is read whole,
+    Past a request's end lies whatever an earlier one left, perhaps a NaN. A block of keys is read whole,
     so attention overwrites the scores of those positions. Their values are never read.
     """
 
-    def __init__(self, config: ShardConfig, block: Attention) -> None:
-        self.blocks = -(-config.max_total_tokens // BLOCK)
+    def __init__(self, pool: Pool, tables: Sequence[Tensor], block: Attention, dtype: torch.dtype) -> None:
+        """`tables` are each group's [slot, blocks], which the decoder fills in before each call."""
+        group = pool.group_of(block.window)
+        self.size, self.tables, (self.window, count) = pool.block_size, tables[group], pool.groups[group]
         self.kv_heads, self.head_dim = block.num_kv_heads, block.head_dim
-        # It counts only if a slot is long enough to feel it.
-        self.window = block.window if block.window and block.window < config.max_total_tokens else None
-        heads, dtype = (config.max_batch_size, self.kv_heads), getattr(torch, config.dtype)
         # Scores take the keys' dtype. A bias can lift them all so high that 16 bits lose their differences.
         key_dtype = torch.float32 if block.qkv_bias else dtype
-        self.keys = torch.empty(*heads, self.blocks, self.head_dim, BLOCK, dtype=key_dtype)
-        self.values = torch.empty(*heads, self.blocks * BLOCK, self.head_dim, dtype=dtype)
+        self.keys = torch.empty(count + 1, self.kv_heads, self.head_dim, self.size, dtype=key_dtype)
+        self.values = torch.empty(count + 1, self.kv_heads, self.size, self.head_dim, dtype=dtype)
         # Each as a table of short rows.
-        self.key_rows, self.value_rows = self.keys.view(-1, BLOCK), self.values.view(-1, self.head_dim)
+        self.key_rows, self.value_rows = self.keys.view(-1, self.size), self.values.view(-1, self.head_dim)
 
     def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
-        """Store [kv heads, positions, head_dim] from `start`. The rest of the last block is lost."""
-        self.values[slot, :, start : start + values.shape[1]] = values
-        block, kept = divmod(start, BLOCK)
-        if kept:
-            first, keys = keys[:, : BLOCK - kept], keys[:, BLOCK - kept :]
-            self.keys[slot, :, block, :, kept : kept + first.shape[1]] = first.transpose(1, 2)
-            block += 1
-        if spare := -keys.shape[1] % BLOCK:
-            keys = functional.pad(keys, (0, 0, 0, spare))
-        count = keys.shape[1] // BLOCK
-        self.keys[slot, :, block : block + count] = keys.unflatten(1, (count, BLOCK)).transpose(2, 3)
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        blocks = -(-length // BLOCK)
-        self.keys[target, :, :blocks] = self.keys[source, :, :blocks]
-        self.values[target, :, :length] = self.values[source, :, :length]
+        """Store [kv heads, positions, head_dim] from `start`."""
+        positions = torch.arange(start, start + keys.shape[1])
+        blocks, offsets = self.tables[slot, positions // self.size], positions % self.size
+        self.keys[blocks, :, :, offsets] = cast(keys.transpose(0, 1), self.keys.dtype)
+        self.values[blocks, :, offsets] = cast(values.transpose(0, 1), self.values.dtype)
 
     def read(self, slot: int, start: int, end: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The keys and values of these positions, each [kv heads, positions, head_dim]."""
-        first, skipped = divmod(start, BLOCK)
-        blocks = self.keys[slot, :, first : -(-end // BLOCK)].transpose(2, 3)
-        keys = blocks.new_empty(blocks.shape, dtype=dtype).copy_(blocks).flatten(1, 2)
-        return keys[:, skipped : skipped + end - start], self.values[slot, :, start:end].to(dtype)
+        first, skipped = divmod(start, self.size)
+        blocks = self.tables[slot, first : -(-end // self.size)]
+        keys, values = (
+            part.new_empty(part.shape, dtype=dtype)
+            .copy_(part)
+            .flatten(1, 2)[:, skipped : skipped + end - start]
+            for part in (self.keys[blocks].permute(1, 0, 3, 2), self.values[blocks].transpose(0, 1))
+        )
+        return keys, values
 
 
 class PromptAttention:
@@ -157,41 +149,39 @@ class DecodeAttention:
         query_heads = heads.shape[1] - 2 * kv_heads
         slots, last = np.array([span[:2] for span in spans], np.int32).T
         first = np.maximum(last - cache.window + 1, 0) if cache.window else np.zeros_like(last)
-        # [span, kv head]: where each head's blocks begin in a layer of the cache
-        origins = (slots[:, None] * kv_heads + _count(kv_heads)) * cache.blocks
+        size, tables = cache.size, cache.tables.numpy()
 
         self._new_keys, self._new_values = heads[: len(spans), query_heads:].split(kv_heads, dim=1)
-        key_rows = (origins + last[:, None] // BLOCK).astype(np.int64)[..., None] * head_dim + _count(
-            head_dim
-        )
-        self._key_places = torch.from_numpy(key_rows * BLOCK + (last % BLOCK)[:, None, None])
-        value_rows = origins.astype(np.int64) * BLOCK + last[:, None]
+        written = tables[slots, last // size][:, None] * kv_heads + _count(kv_heads)  # [span, kv head]
+        key_rows = written[..., None] * head_dim + _count(head_dim)
+        self._key_places = torch.from_numpy(key_rows * size + (last % size)[:, None, None])
+        value_rows = written * size + (last % size)[:, None]
         self._value_places = torch.from_numpy(value_rows[..., None] * head_dim + _count(head_dim))
 
         # One entry for each block that each query head reads.
-        widths = last // BLOCK - first // BLOCK + 1
+        widths = last // size - first // size + 1
         head_widths = np.repeat(widths, query_heads)
         head_starts = np.cumsum(head_widths, dtype=np.int32) - head_widths
         reader = np.repeat(_count(len(head_widths)), head_widths)
         row, head = np.divmod(reader, query_heads)
-        block = _count(len(reader)) - head_starts[reader] + first[row] // BLOCK
-        origin = origins[row, head // (query_heads // kv_heads)]
-        positions = block[:, None] * BLOCK + _count(BLOCK)
+        place = _count(len(reader)) - head_starts[reader] + first[row] // size
+        origin = tables[slots[row], place] * kv_heads + head // (query_heads // kv_heads)
+        positions = place[:, None] * size + _count(size)
         visible = positions.clip(first[row, None], last[row, None])
 
         self._heads = heads.flatten(0, 1)
         self._queries = torch.from_numpy(row * heads.shape[1] + head)
-        self._key_rows = _flat((origin + block)[:, None] * head_dim + _count(head_dim))
+        self._key_rows = _flat(origin[:, None] * head_dim + _count(head_dim))
         self._key_bags = _flat(_count(len(reader) + 1) * head_dim)
-        self._value_rows = _flat(origin[:, None] * BLOCK + visible)
+        self._value_rows = _flat(origin[:, None] * size + visible % size)
         empty_bags = [len(reader)] * ((len(heads) - len(spans)) * query_heads)
-        self._value_bags = _flat(np.append(head_starts, [*empty_bags, len(reader)]) * BLOCK)
+        self._value_bags = _flat(np.append(head_starts, [*empty_bags, len(reader)]) * size)
         self._hidden = torch.from_numpy(np.flatnonzero(positions != visible))
         self._weights = heads.new_empty(positions.size)
         self._softmaxes = []
         start = 0
         for width, run in itertools.groupby(widths.tolist()):
-            shape = (len(list(run)) * query_heads, width * BLOCK)
+            shape = (len(list(run)) * query_heads, width * size)
             place = (shape, (shape[1], 1), start)
             self._softmaxes.append((place, self._weights.as_strided(*place)))
             start += shape[0] * shape[1]
@@ -230,4 +220,4 @@ def _count(end: int) -> Indices:
 
 
 def _flat(indices: NDArray[np.integer]) -> Tensor:
-    return torch.from_numpy(indices.astype(np.int32, copy=False).ravel())
+    return torch.from_numpy(indices.astype(np.int64, copy=False).ravel())

@@ -14,7 +14,7 @@ from torch import Tensor
 from shard.backends.base import Span
 from shard.backends.cpu.adapters import AdapterWeights, runs_of
 from shard.backends.cpu.attention import LayerCache
-from shard.backends.cpu.kernels import BLOCK, heads, rows
+from shard.backends.cpu.kernels import heads, rows
 from shard.backends.cpu.kernels.runtime import FIRST_ROW, ROW_COUNT, Call, compiled, run, table_of
 from shard.backends.cpu.linear import Linear, PanelLinear
 from shard.backends.cpu.weights import Part
@@ -102,9 +102,9 @@ class CompiledStep:
         layer, cache, part = self._model.layers[index], self._caches[index], self._layers[index]
         mixer, mlp = layer.mixer, cast(GatedMlp, layer.feed_forward)
         shape = heads.Heads(
-            mixer.num_heads, cache.kv_heads, cache.head_dim, cache.keys.dtype, cache.values.dtype
+            mixer.num_heads, cache.kv_heads, cache.head_dim, cache.keys.dtype, cache.values.dtype, cache.size
         )
-        operands = (self._places, self._qkv, cache.keys, cache.values, cache.blocks)
+        operands = (self._places, self._qkv, cache.keys, cache.values, cache.tables, cache.tables.shape[1])
         turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.qk_norms else None)
         attend = compiled(heads.attend, shape, mixer.score_cap)
         activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation)
@@ -115,7 +115,9 @@ class CompiledStep:
 
         self._project(index, mixer.qkv.name, self._normed, self._qkv)
         self._then(Call(turn, (*operands, self._rotations[index], self._head_norms[index])))
-        self._then(Call(attend, (*operands, mixer.window or cache.blocks * BLOCK, self._attended)))
+        self._then(
+            Call(attend, (*operands, cache.window or cache.tables.shape[1] * cache.size, self._attended))
+        )
         self._project(index, mixer.output.name, self._attended, self._result)
         self._add_and_norm(after_mixer, part.products[mlp.up.name])
         self._project(index, mlp.up.name, self._normed, self._gate_up)

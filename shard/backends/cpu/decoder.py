@@ -1,4 +1,4 @@
-"""The batched back end: it cuts a call into passes, and runs each over the slots' cache."""
+"""The batched back end: it cuts a call into passes, and runs each over the paged cache."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,11 @@ from torch.nn import functional
 from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
 from shard.backends.cpu.adapters import read_adapter, runs_of
 from shard.backends.cpu.attention import DecodeAttention, LayerCache, PromptAttention
-from shard.backends.cpu.kernels import BLOCK
 from shard.backends.cpu.linear import PanelLinear
 from shard.backends.cpu.ops import TorchOps
 from shard.backends.cpu.weights import Loader, Part
-from shard.backends.guard import Guard
+from shard.backends.guard import check_forward
+from shard.backends.pool import Pool
 from shard.config import ShardConfig
 from shard.lora.adapter import open_adapters
 from shard.model.architecture import Architecture
@@ -27,7 +27,7 @@ from shard.model.weights import Projection
 # Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
 # malloc hands their pages back after each layer and faults them in again.
 PASS_TOKENS = 512
-STRETCH_TOKENS = 4 * BLOCK  # queries in one attention call; a longer one scores more masked positions
+STRETCH_TOKENS = 128  # queries in one attention call; a longer one scores more masked positions
 STEP_ROWS = 256  # tokens, drafts included, in one pass of a decode step
 _MAX_DRAFTS = 16  # each draft reads its whole slot, so many more would cost more than they save
 
@@ -39,13 +39,15 @@ class Decoder:
 
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
         adapters = open_adapters(config.lora_adapters, model)
+        pool = Pool.of(model, config)
         self.capabilities = replace(
             Capabilities.of(config, model.vocab_size),
             appends=True,
             max_drafts=_MAX_DRAFTS,
             adapters=tuple(adapter.name for adapter in adapters),
+            pool=pool,
         )
-        self.model, self._guard = model, Guard(self.capabilities)
+        self.model = model
         loader = Loader(config, model)
         self.row_dtype, self._padded_rows = loader.row_dtype, loader.kind.padded_rows
         self.adapters = [read_adapter(adapter, loader) for adapter in adapters]
@@ -54,7 +56,10 @@ class Decoder:
         self.layers, self.ends = loader.layers(), Part({"head": head})
         if model.head.norm:  # it is not folded, since the head may be the embedding
             loader.add_norm(self.ends, None, model.head.norm, times=model.head.scale)
-        self.caches = [LayerCache(config, layer.mixer) for layer in model.layers]
+        width, dtype = pool.blocks_for(config.max_total_tokens), getattr(torch, config.dtype)
+        tables = [torch.zeros(config.max_batch_size, width, dtype=torch.int64) for _ in pool.groups]
+        self.caches = [LayerCache(pool, tables, layer.mixer, dtype) for layer in model.layers]
+        self._tables = [each.numpy() for each in tables]
         rotations = functools.cache(functools.partial(_rotations, model, config.max_total_tokens))
         mixers = (layer.mixer for layer in model.layers)
         self.rotations = [rotations(each.rope, each.head_dim, each.query_scale) for each in mixers]
@@ -68,26 +73,28 @@ class Decoder:
                 )
 
     def warmup(self) -> None:
-        self.forward([ForwardSpan(0, 0, [0])])
-        self.forward([ForwardSpan(0, 1, [0], is_step=True)])
-        for slot in range(self.capabilities.slots):
-            self.release(slot)
+        for is_step in (False, True):
+            self.forward([ForwardSpan(0, 0, [0], is_step=is_step, tables=[[1]] * len(self._tables))])
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[ForwardSpan]) -> Rows:
-        self._guard.forward(spans)
+        check_forward(spans, self.capabilities)
+        for span in spans:
+            for by_slot, table in zip(self._tables, span.tables, strict=True):
+                by_slot[span.slot, : len(table)] = table
         wanted = [place for span in spans for place in _places(span)[len(span.tokens) - span.wanted :]]
-        adapters, is_step = {span.slot: span.adapter for span in spans}, spans[0].is_step
-        if is_step:
-            singles = [Span(s.slot, s.start + i, [token]) for s in spans for i, token in enumerate(s.tokens)]
-            singles.sort(key=lambda span: (adapters[span.slot], span.start))
-            passes = [singles[first : first + STEP_ROWS] for first in range(0, len(singles), STEP_ROWS)]
-        else:
-            size = PASS_TOKENS * 2 // self.row_dtype.itemsize
-            passes = list(_passes(sorted(spans, key=lambda span: span.adapter), size))
+        adapters, steps = (
+            {span.slot: span.adapter for span in spans},
+            [span for span in spans if span.is_step],
+        )
+        singles = [Span(s.slot, s.start + i, [token]) for s in steps for i, token in enumerate(s.tokens)]
+        singles.sort(key=lambda span: (adapters[span.slot], span.start))
+        passes = [(True, singles[first : first + STEP_ROWS]) for first in range(0, len(singles), STEP_ROWS)]
+        if pieces := sorted((span for span in spans if not span.is_step), key=lambda span: span.adapter):
+            passes += [(False, each) for each in _passes(pieces, PASS_TOKENS * 2 // self.row_dtype.itemsize)]
         states, is_wanted = [], set(wanted).__contains__
         computed: list[_Place] = []
-        for stretches in passes:
+        for is_step, stretches in passes:
             here = [place for stretch in stretches for place in _places(stretch) if is_wanted(place)]
             computed += here
             tokens = self.padded([token for span in stretches for token in span.tokens])
@@ -105,15 +112,8 @@ class Decoder:
         head_ops = TorchOps(self.layers, self.ends, self.row_dtype)
         return logits(self.model.head, head_ops, picked)[: len(wanted)].numpy()
 
-    @torch.inference_mode()
-    def copy(self, source: int, target: int, length: int) -> None:
-        self._guard.copy(source, target, length)
-        for cache in self.caches if source != target else ():
-            cache.copy(source, target, length)
-
     def release(self, slot: int) -> None:
-        """The slot's next request overwrites whatever it reads."""
-        self._guard.release(slot)
+        """A slot has nothing but its blocks."""
 
     def padded(self, indices: Sequence[int]) -> Tensor:
         return torch.tensor([*indices, *[0] * (self._padded_rows(len(indices)) - len(indices))])

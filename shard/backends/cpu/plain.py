@@ -12,9 +12,9 @@ import transformers
 from loguru import logger
 from torch import Tensor
 
-from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
+from shard.backends.base import Capabilities, Rows, Span
 from shard.backends.cpu.widening import InFloat32
-from shard.backends.guard import Guard, check_prompts
+from shard.backends.guard import check_prompts, check_spans
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
@@ -53,7 +53,6 @@ class PlainBackend:
         self._passes_positions = False
         with torch.inference_mode():
             self.capabilities = Capabilities.of(config, self._call([0], 0).logits.shape[-1])
-            self._guard = Guard(self.capabilities)
             probe = [token % self.capabilities.vocab_size for token in _PROBE]
             self._choose_positions(probe)
             if fault := self._cache_fault(probe):
@@ -68,14 +67,15 @@ class PlainBackend:
 
     def prefill(self, spans: Sequence[Span]) -> Rows:
         check_prompts(spans, self.capabilities)
-        self._guard.forward([ForwardSpan(*span) for span in spans])
+        self._check(spans)
         return self._last_logits(spans).float().numpy()
 
     def decode(self, spans: Sequence[Span]) -> Rows:
         for slot, _, tokens in spans:
             if len(tokens) != 1:
                 raise ValueError(f"a decode writes one token into slot {slot}, not {len(tokens)}")
-        self._guard.forward([ForwardSpan(*span) for span in spans])
+        check_spans(spans, self.capabilities)
+        self._check(spans)
         return self._last_logits(spans).float().numpy()
 
     @torch.inference_mode()
@@ -83,7 +83,7 @@ class PlainBackend:
         """The body runs once. Then each piece of its output replaces that of a one-token call, so that
         whatever the model does after its head (a scale, a cap) is done too."""
         check_prompts([span], self.capabilities)
-        self._guard.forward([ForwardSpan(*span)])
+        self._check([span])
         piece_rows = max(16, _SCORE_PIECE_BYTES // (4 * self.capabilities.vocab_size) // 16 * 16)
         seen = []
 
@@ -100,8 +100,15 @@ class PlainBackend:
             yield self._logits_of(piece).float().numpy()
 
     def release(self, slot: int) -> None:
-        self._guard.release(slot)
         self._histories.pop(slot, None)
+
+    def _check(self, spans: Sequence[Span]) -> None:
+        vocab_size = self.capabilities.vocab_size
+        for slot, start, tokens in spans:
+            if start > (held := len(self._histories.get(slot, _History([])).tokens)):
+                raise ValueError(f"slot {slot} holds {held} tokens, not {start}")
+            if min(tokens) < 0 or max(tokens) >= vocab_size:
+                raise ValueError(f"a token for slot {slot} is outside the vocabulary of {vocab_size}")
 
     @torch.inference_mode()
     def _last_logits(self, spans: Sequence[Span]) -> Tensor:

@@ -1,6 +1,7 @@
 """What the CPU back end serves, and what that costs, from a config alone and without torch."""
 
-from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile, slot_bytes
+from shard.backends.pool import Pool
+from shard.backends.profile import Chats, Features, GraphPlan, MemoryNeeds, Profile
 from shard.checkpoint.architecture import check_loadable, has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
@@ -27,8 +28,17 @@ class CpuProfile:
         if not count:
             return None
         weights = count * DTYPE_BYTES[config.dtype]
-        features = sum(state.heads.features for state in spec.outline.states().values())
-        return MemoryNeeds(weights, slot_bytes(config, features), host=weights)
+        is_paged = unsupported_feature(spec, config) is None
+        pool, values = Pool.of(spec.outline, config), 0
+        for heads, window in spec.outline.states().values():
+            paged = pool.groups[pool.group_of(window)].blocks * pool.block_size
+            values += (
+                2 * heads.features * (paged if is_paged else config.max_batch_size * config.max_total_tokens)
+            )
+        return MemoryNeeds(weights, values * DTYPE_BYTES[config.dtype], host=weights)
+
+    def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> None:
+        return None
 
 
 PROFILE: Profile = CpuProfile()

@@ -3,5 +3,3 @@
 Each is a Python function that writes a kernel's instructions as it runs, in the terms of `language`.
 `runtime` compiles them, and runs a list of calls on torch's threads without returning to Python.
 """
-
-BLOCK = 32  # positions in a block of the cache's keys

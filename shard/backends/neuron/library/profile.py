@@ -2,6 +2,7 @@
 
 import math
 
+from shard.backends.neuron.costs import Work, exchange, product
 from shard.backends.neuron.library.layout import (
     attention_of,
     batches_continuously,
@@ -10,10 +11,12 @@ from shard.backends.neuron.library.layout import (
     kv_heads_per_core,
 )
 from shard.backends.neuron.library.support import check_supported, max_slot_length
-from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile, slot_bytes
+from shard.backends.profile import Chats, Features, GraphPlan, MemoryNeeds, Profile
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import anatomy, parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
+
+_SOFTMAX_PASSES = 5  # over each score: to mask it, find the best, subtract that, raise it and sum
 
 
 class LibraryProfile:
@@ -33,16 +36,50 @@ class LibraryProfile:
         if known is None:
             return None
         whole = parameter_count(spec) * DTYPE_BYTES[config.dtype]
-        kv_heads = kv_heads_per_core(spec, config.num_cores) * config.num_cores
+        tokens = config.max_batch_size * config.max_total_tokens
         return MemoryNeeds(
             # The embedding stays on the host, and the head is on the device even when it is tied to it.
             weights=known.body_size * (1 if config.quantize else DTYPE_BYTES[config.dtype]),
-            slot=slot_bytes(config, spec.outline.num_layers * kv_heads * attention_of(spec).head_dim),
+            cache=config.num_cores * tokens * _token_bytes(spec, config),
             scratch=_logits(spec, config) + _scores(spec, config),
             host=whole,
             trunks=sum(map(len, buckets(spec, config))),
             compiling=whole,
         )
+
+    def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> float | None:
+        """Each turn computes its whole history, and a step reads every slot as far as the longest."""
+        if anatomy(spec) is None:
+            return None
+        sizes, slots = buckets(spec, config), config.max_batch_size
+        extent = next(size for size in sizes.decode if size >= min(2 * chats.context, sizes.decode[-1]))
+        width = next((size for size in sizes.prompt if size >= chats.context), chats.context)
+        prompt = call_work(spec, config, _prompts_at_once(spec, config), width, width).seconds()
+        return call_work(spec, config, slots, 1, extent).seconds() + prompt * chats.requests / chats.turn
+
+
+def call_work(spec: ModelSpec, config: ShardConfig, rows: int, width: int, extent: int) -> Work:
+    """From the model's sizes, as only the library can build its graphs. A step has a width of 1."""
+    known, model, block, cores = anatomy(spec), spec.outline, attention_of(spec), config.num_cores
+    assert known is not None
+    itemsize, tokens, layers = DTYPE_BYTES[config.dtype], rows * width, model.num_layers
+    heads, in_layers = math.ceil(model.num_heads / cores), (known.body_size - known.embedding_size) // cores
+    work = Work(
+        read=known.body_size / cores * (1 if config.quantize else itemsize)
+        + (width == 1) * rows * extent * _token_bytes(spec, config),
+        elements=_SOFTMAX_PASSES * layers * heads * tokens * extent,
+        returned=rows * model.vocab_size * itemsize,
+    )
+    matrix = product(1, tokens, model.hidden_size, model.hidden_size, itemsize)
+    work = work.plus(matrix._replace(spilled=0), in_layers / model.hidden_size**2)
+    work = work.plus(product(rows * heads, width, block.head_dim, extent, itemsize), 2 * layers)
+    return work.plus(exchange(tokens * model.hidden_size * itemsize, cores), 2 * layers)
+
+
+def _token_bytes(spec: ModelSpec, config: ShardConfig) -> int:
+    """Of the cache, on one core."""
+    features = kv_heads_per_core(spec, config.num_cores) * attention_of(spec).head_dim
+    return 2 * spec.outline.num_layers * features * DTYPE_BYTES[config.dtype]
 
 
 def _prompts_at_once(spec: ModelSpec, config: ShardConfig) -> int:

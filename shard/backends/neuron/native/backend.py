@@ -1,18 +1,20 @@
-"""Slots on the native graphs."""
+"""Forwards on the native graphs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
 
 from shard.backends.base import Capabilities, ForwardSpan, Rows
-from shard.backends.guard import Guard
-from shard.backends.neuron.native.calls import Calls
+from shard.backends.by_slot import BySlot
+from shard.backends.guard import check_forward
+from shard.backends.neuron.native.calls import Call, Calls
 from shard.backends.neuron.native.shortlist_check import is_shortlist_right, quicker_sizes
 from shard.backends.shortlists import Ask, Shortlists
 
 Head = Literal["plain", "shortlist"]
-Picks = Sequence[int | None]  # the numbers of hidden states, and None for a row whose logits are NaN
+_Part = tuple[ForwardSpan, int]  # some of a span's tokens, and the row of the first that is wanted
 
 _STATES_CHECKED = 13  # different rows for the shortlist's check; no size of head is a multiple of it
 
@@ -20,74 +22,49 @@ _STATES_CHECKED = 13  # different rows for the shortlist's check; no size of hea
 class NativeBackend:
     """A ForwardBackend and a ShortlistBackend, which is Spoiling.
 
-    On a NeuronCore a NaN reaches the other rows of its call, and from the cache those of later calls. So a
-    call that meets one is undone, and made again without the tokens that cause it. Those never enter the
-    cache. They get logits of NaN, as does whatever follows them in their slot.
+    A forward is one call of a trunk, or several if it fits none. They leave the wanted states for one head.
+
+    On a NeuronCore a NaN reaches the other tokens of its call, and from the cache those of later calls. So a
+    call that meets one is erased and made again by halves, down to the tokens that cause it. Those never
+    enter the cache. They get logits of NaN, as does the rest of their span.
     """
 
     def __init__(self, calls: Calls, capabilities: Capabilities, head: Head | None = None) -> None:
         """Without a `head` for all steps, warm-up chooses one for each size."""
         self.capabilities = capabilities
         self.calls, self._heads = calls, calls.heads
-        self._guard = Guard(capabilities)
-        self._idle = [ForwardSpan(slot, 0, ()) for slot in range(capabilities.slots)]
-        self._broken_at: dict[int, int] = {}  # by slot: the first position that was given and not written
+        self._lost_from: dict[int, int] = {}  # by slot: the first position that the last forward left out
+        self.spoiled: Collection[int] = ()
         self._head = head
         self._shortlisted = set() if head == "plain" else set(self._heads.sizes)
-
-    @property
-    def spoiled(self) -> Collection[int]:
-        return self._broken_at.keys()
 
     def warmup(self) -> None:
         """Each graph has run once as it was loaded, so only the choice of head is left."""
         if self._head is None and self._heads.sizes:
             self._shortlisted = self._sizes_to_shortlist()
-        for slot in range(self.capabilities.slots):
-            self.release(slot)
 
     def forward(self, spans: Sequence[ForwardSpan]) -> Rows:
-        self._guard.forward(spans)
-        if self._is_one_step(spans):
-            return self._plain(self._step(spans))
-        logits = np.empty((sum(span.wanted for span in spans), self.capabilities.vocab_size), np.float32)
-        row = 0
-        for span in spans:
-            self._extend(span, logits[row : row + span.wanted])
-            row += span.wanted
-        return logits
+        return self._plain(spans, self._write_all(spans))
 
     def step(self, spans: Sequence[ForwardSpan], asks: Sequence[Ask | None]) -> Rows | Shortlists:
-        rows, listed = sum(span.wanted for span in spans), self._heads.listed
+        rows, listed = self._write_all(spans), self._heads.listed
         size = next((size for size in self._heads.sizes if size >= rows > 0), None)
         # Where most rows would be fetched anyway, the plain head is quicker.
-        is_of_use = 2 * sum(1 for ask in asks if ask and ask.needed < listed) >= len(asks)
-        if not (size in self._shortlisted and is_of_use and self._is_one_step(spans)):
-            return self.forward(spans)
-        self._guard.forward(spans)
-        picks = self._step(spans)
-        sound = [pick for pick in picks if pick is not None]
-        lists = self._heads.shortlists(sound, spans, asks) if len(sound) == rows else None
-        return lists or self._plain(picks)
-
-    def copy(self, source: int, target: int, length: int) -> None:
-        self._guard.copy(source, target, length)
-        if source != target:
-            self.calls.copy(source, target, length)
-            self._broken_at.pop(target, None)
-            if self._broken_at.get(source, length) < length:
-                self._broken_at[target] = self._broken_at[source]
+        uses = [
+            bool(ask and ask.needed < listed) for span, ask in zip(spans, asks, strict=True) if span.wanted
+        ]
+        is_of_use = size in self._shortlisted and 2 * sum(uses) >= len(uses) and not self.spoiled
+        lists = self._heads.shortlists(range(rows), spans, asks) if is_of_use else None
+        return lists or self._plain(spans, rows)
 
     def release(self, slot: int) -> None:
-        self._guard.release(slot)
-        self._broken_at.pop(slot, None)
+        """A slot's penalties are replaced when another request brings its own."""
 
     def _sizes_to_shortlist(self) -> set[int]:
         vocab_size, device = self.capabilities.vocab_size, self.capabilities.device
-        count = min(_STATES_CHECKED, self.calls.chunk, self.capabilities.slot_length - 1)
-        tokens = [(at + 1) * vocab_size // (2 * count + 1) for at in range(count + 1)]
-        self.forward([ForwardSpan(0, 0, tokens[:1], 0)])  # a first piece may be limited to one token
-        self.forward([ForwardSpan(0, 1, tokens[1:], 0)])
+        count = min(_STATES_CHECKED, self.capabilities.slot_length)
+        tokens = [(at + 1) * vocab_size // (2 * count + 1) for at in range(count)]
+        self._write_all(BySlot(self).placed([ForwardSpan(0, 0, tokens, count)]))
         # A simulated device's logits mean nothing, and neither does the emulator's speed.
         if not (device == "simulated" or is_shortlist_right(self._heads, self.calls.layout, count)):
             return set()
@@ -95,81 +72,74 @@ class NativeBackend:
             set(self._heads.sizes) if device == "neuron-emulated" else quicker_sizes(self._heads, vocab_size)
         )
 
-    def _is_one_step(self, spans: Sequence[ForwardSpan]) -> bool:
-        widest = self.capabilities.max_drafts + 1
-        return all(span.is_step and len(span.tokens) <= widest for span in spans)
-
-    def _can_go_on(self, span: ForwardSpan) -> bool:
-        """Whether its slot holds all that comes before it."""
-        if self._broken_at.get(span.slot, span.start) < span.start:
-            return False
-        self._broken_at.pop(span.slot, None)
-        return True
-
-    def _plain(self, picks: Picks) -> Rows:
-        logits = np.empty((len(picks), self.capabilities.vocab_size), np.float32)
-        sound = [pick for pick in picks if pick is not None]
-        self._heads.plain(sound, logits)
-        if len(sound) < len(picks):
-            is_sound = np.array([pick is not None for pick in picks])
-            logits[is_sound], logits[~is_sound] = logits[: len(sound)].copy(), np.nan
+    def _plain(self, spans: Sequence[ForwardSpan], rows: int) -> Rows:
+        logits = np.empty((rows, self.capabilities.vocab_size), np.float32)
+        if not self.spoiled:
+            self._heads.plain(range(rows), logits)
+            return logits
+        ends = ((span, span.start + len(span.tokens)) for span in spans)
+        is_sound = np.array(
+            [
+                at < self._lost_from.get(span.slot, end)
+                for span, end in ends
+                for at in range(end - span.wanted, end)
+            ],
+            bool,
+        )
+        self._heads.plain(sound := np.flatnonzero(is_sound).tolist(), logits)
+        logits[is_sound], logits[~is_sound] = logits[: len(sound)].copy(), np.nan
         return logits
 
-    def _step(self, spans: Sequence[ForwardSpan]) -> Picks:
-        """One call for all slots, unless it meets a NaN."""
-        written = list(filter(self._can_go_on, spans)) if self._broken_at else spans
-        while written and not (width := self._write_step(written)):
-            written = self._without_nan(written)
-        picks: list[int | None] = []
-        if written is spans:
-            for span in spans:
-                last = span.slot * width + len(span.tokens)
-                picks += range(last - span.wanted, last)
-            return picks
-        counts = {span.slot: len(span.tokens) for span in written}
-        for span in spans:
-            given, count = len(span.tokens), counts.get(span.slot, 0)
-            if count < given:
-                self._broken_at.setdefault(span.slot, span.start + count)
-            wanted = range(given - span.wanted, given)
-            picks += [span.slot * width + at if at < count else None for at in wanted]
-        return picks
+    def _write_all(self, spans: Sequence[ForwardSpan]) -> int:
+        """Returns the number of wanted states."""
+        check_forward(spans, self.capabilities)
+        *rows, count = accumulate([span.wanted for span in spans], initial=0)
+        if count > self._heads.most_states:
+            raise ValueError(f"{count} rows are wanted, and a forward keeps {self._heads.most_states}")
+        self._lost_from = {}
+        for parts in _packed(list(zip(spans, rows, strict=True)), self.calls.widest):
+            self._write(parts)
+        self.spoiled = self._lost_from.keys()
+        return count
 
-    def _write_step(self, spans: Sequence[ForwardSpan]) -> int:
-        """The width of the graph that took them, or 0 after a NaN."""
-        width = max(len(span.tokens) for span in spans)
-        end = max(span.start + len(span.tokens) for span in spans)
-        shape = self.calls.fitting("decode" if width == 1 else "verify", width, end)
-        rows = self._idle.copy()
-        for span in spans:
-            rows[span.slot] = span
-        return shape.width if self.calls.trunk(shape, rows) else 0
+    def _write(self, parts: Sequence[_Part]) -> None:
+        if self._lost_from and not (parts := [part for part in parts if part[0].slot not in self._lost_from]):
+            return
+        spans, rows = zip(*parts, strict=True)
+        call, first = Call(self.calls.layout, spans, rows), spans[0]
+        shape = self.calls.fitting(call)
+        if shape and self.calls.trunk(shape, call):
+            return
+        if len(parts) > 1:
+            self._write(parts[: len(parts) // 2])
+            self._write(parts[len(parts) // 2 :])
+        elif first.is_step and len(first.tokens) > 1:  # the NaN may be a draft's, which may be wrong anyway
+            for half in _cut(parts[0], len(first.tokens) // 2):
+                self._write([half])
+        else:
+            assert shape is not None
+            self.calls.clear(first)  # what another request left in its blocks may overflow a hidden score
+            if not self.calls.trunk(shape, call):
+                self._lost_from[first.slot] = first.start
 
-    def _without_nan(self, spans: Sequence[ForwardSpan]) -> list[ForwardSpan]:
-        """Fewer tokens than these, which have met one. A span loses its drafts first: they may be wrong."""
-        if len(spans) == 1:
-            shorter = (
-                spans[0]._replace(tokens=spans[0].tokens[:end]) for end in range(len(spans[0].tokens))[:0:-1]
-            )
-            return next(([span] for span in shorter if self._write_step([span])), [])
-        halves = spans[: len(spans) // 2], spans[len(spans) // 2 :]
-        kept = [
-            span for half in halves for span in (half if self._write_step(half) else self._without_nan(half))
-        ]
-        if kept == list(spans):  # no half shows it, so it is no request's
-            raise RuntimeError("The device computed a NaN for a batch whose halves have none")
-        return kept
 
-    def _extend(self, span: ForwardSpan, logits: Rows) -> None:
-        """Write a span a chunk at a time, and fill `logits` for the last of its tokens."""
-        unwanted, chunk = len(span.tokens) - len(logits), self.calls.chunk
-        for at in range(0, len(span.tokens), chunk):
-            piece = span._replace(start=span.start + at, tokens=span.tokens[at : at + chunk])
-            count, first = len(piece.tokens), max(at, unwanted)
-            shape = self.calls.fitting("append" if piece.start else "prompt", count, piece.start + count)
-            if self._can_go_on(piece) and self.calls.trunk(shape, [piece]):
-                self._heads.plain(range(first - at, count), logits[first - unwanted :])
-            else:
-                self._broken_at.setdefault(span.slot, piece.start)
-                logits[first - unwanted :] = np.nan
-                return
+def _packed(parts: Sequence[_Part], most: int) -> Iterator[list[_Part]]:
+    """In order, and with at most so many tokens each."""
+    packed: list[_Part] = []
+    room = most
+    for part in parts:
+        while len(part[0].tokens) > room:
+            head, part = _cut(part, room)
+            yield [*packed, head] if room else packed
+            packed, room = [], most
+        packed.append(part)
+        room -= len(part[0].tokens)
+    yield packed
+
+
+def _cut(part: _Part, count: int) -> tuple[_Part, _Part]:
+    span, row = part
+    later = min(span.wanted, len(span.tokens) - count)
+    head = span._replace(tokens=span.tokens[:count], wanted=span.wanted - later)
+    tail = span._replace(start=span.start + count, tokens=span.tokens[count:], wanted=later)
+    return (head, row), (tail, row + head.wanted)

@@ -40,6 +40,7 @@ def bindings(layout: Layout) -> dict[str, Setting]:
             by_layer[name].append(value)
     return {
         **{_flag(name): getattr(layout.config, name) for name in _FLAGS},
+        "--block-size": layout.pool.block_size,
         **{name: getattr(model, name) for name in ("vocab_size", "num_layers", "residual_scale")},
         "logit_scale": model.head.scale,
         "logit_cap": model.head.cap,

@@ -1,96 +1,84 @@
-"""The host's side of each graph: picks the smallest that fits, and computes what it is fed."""
+"""The host's side of the trunks: picks the cheapest that fits, and computes what it is fed."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from shard.backends.base import ForwardSpan
-from shard.backends.neuron.native.device import Device, Feeds, as_fed
+from shard.backends.neuron.native.device import Device, Feed, as_fed
+from shard.backends.neuron.native.estimates import call_seconds
 from shard.backends.neuron.native.heads import Heads
 from shard.backends.neuron.native.layout import Layout
-from shard.backends.neuron.native.shapes import Kind, Shape
+from shard.backends.neuron.native.listing import Listing, Numbers, Tokens
+from shard.backends.neuron.native.shapes import Shape, list_lengths
 from shard.backends.neuron.native.weights import TORCH_TYPES
 
-Indices = NDArray[np.int64]
 
-_SCRATCH = -1  # the position that padding is written to, before a slot's first token
-_STAND_INS: dict[Kind, Kind] = {"prompt": "append"}  # for graphs that did not fit on the device
+class Call:
+    """Some spans, laid out for a trunk. `rows` has the state of each one's first wanted token."""
+
+    def __init__(self, layout: Layout, spans: Sequence[ForwardSpan], rows: Sequence[int]) -> None:
+        self.spans, self.rows, self.tokens = spans, rows, Tokens(spans, layout.depth)
+        self.listings = [Listing(spans, self.tokens, layout.pool, group) for group in layout.groups]
 
 
 class Calls:
     def __init__(self, layout: Layout, device: Device, embedding: np.ndarray, listed: int) -> None:
         self.layout, self.device, self._embedding = layout, device, embedding
-        self._shapes = device.by_kind
         self.heads = Heads(layout, device, listed)
-        self.forced: Shape | None = None  # a trunk to take although a smaller one fits, so that it is tried
-        self.chunk = self._shapes["append"][-1].width
+        self.forced: Shape | None = None  # a trunk to take although a cheaper one fits, so that it is tried
+        trunks = sorted(device.by_kind["trunk"], key=lambda shape: call_seconds(layout, shape))
+        self._lengths = {shape: [list_lengths(layout, shape, at) for at in layout.groups] for shape in trunks}
+        self.widest = max(shape.rows for shape in trunks)
         positions, dtype = np.arange(layout.slot_length), TORCH_TYPES[layout.dtype]
         self._turns = {
-            f"rope{index}": as_fed(torch.from_numpy(np.stack(rope.cos_sin(positions))).to(dtype))
+            f"rope{index}": as_fed(torch.from_numpy(np.concatenate(rope.cos_sin(positions), 1)).to(dtype))
             for index, rope in enumerate(layout.model.ropes)
         }
 
-    def fitting(self, kind: Kind, width: int, end: int) -> Shape:
-        """The smallest trunk that takes `width` tokens a row, and writes a slot up to `end` tokens."""
-        needed = min(end + 1, self.layout.slot_length)
-        shapes = self._shapes.get(kind, ())
-        fits = (shape for shape in shapes if shape.width >= width and shape.extent >= needed)
-        return self.forced or next(fits, None) or self.fitting(_STAND_INS[kind], width, end)
+    def fitting(self, call: Call) -> Shape | None:
+        """One span of at most `widest` tokens always fits."""
+        shapes = chain([self.forced] if self.forced else (), self._lengths)
+        return next((shape for shape in shapes if self.fits(shape, call)), None)
 
-    def trunk(self, shape: Shape, rows: Sequence[ForwardSpan]) -> bool:
-        """Write each row's tokens, of which an idle row has none. After a NaN, erase them and return False.
+    def fits(self, shape: Shape, call: Call) -> bool:
+        lists = zip(call.listings, self._lengths[shape], strict=True)
+        return len(call.tokens) <= shape.rows and all(listing.fits(*lengths) for listing, lengths in lists)
 
-        The state after token i of row r is then number r * shape.width + i.
-        """
-        width, slots = shape.width, [row.slot for row in rows]
-        # For a step's few tokens, lists are quicker than arrays. This one is [width, rows], as the cache is.
-        places = [_SCRATCH] * (shape.rows * width)
-        ids: list[int] = []
-        for number, row in enumerate(rows):
-            count = len(row.tokens)
-            places[number : count * shape.rows : shape.rows] = range(row.start, row.start + count)
-            ids += row.tokens
-        positions = np.array(places)
-        embeddings = self._embedding[ids]
-        if len(ids) < len(places):  # padding is zeros, which no weight can turn into an overflow
-            padded = np.zeros((shape.rows, width, embeddings.shape[1]), embeddings.dtype)
-            padded[np.arange(width) < [[len(row.tokens)] for row in rows]] = embeddings
-            embeddings = padded
-        cells = self._cells(np.array(slots * width), positions)
-        feeds: Feeds = {
-            "embeddings": embeddings,
-            "cells": cells,
-            "held": np.array([row.start for row in rows], np.int32),
-            "slot": slots,
-            "adapters": np.array([row.adapter for row in rows]),
-            **{name: table.take(positions, 1) for name, table in self._turns.items()},
+    def trunk(self, shape: Shape, call: Call) -> bool:
+        """Write the tokens, and keep the wanted states. After a NaN, erase the tokens and return False."""
+        tokens, spans = call.tokens, call.spans
+        unwanted = tokens.counts - [span.wanted for span in spans]
+        wanted = tokens.places - unwanted[tokens.span]
+        feeds: dict[str, Feed] = {
+            **tokens.feeds(),
+            "embeddings": self._embedding[list(chain.from_iterable([span.tokens for span in spans]))],
+            "kept": np.where(wanted < 0, 0, np.array(call.rows)[tokens.span] + wanted + 1),
+            "adapters": np.array([span.adapter for span in spans])[tokens.span],
+            **{name: table[tokens.positions] for name, table in self._turns.items()},
         }
+        for listing, lengths in zip(call.listings, self._lengths[shape], strict=True):
+            feeds |= listing.feeds(len(spans) + 1, *lengths)
         (probes,) = self.device.run(shape, feeds, cores_read=1)
         if math.isfinite(sum(probes.numpy().reshape(-1).tolist())):
             return True
-        self._erase(cells)
+        self._erase([listing.cells for listing in call.listings])
         return False
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        (shape,) = self._shapes["copy"]
-        for start in range(0, length, shape.width):
-            positions = np.arange(start, start + shape.width)
-            positions[length - start :] = _SCRATCH
-            sources, cells = (self._cells(slot, positions) for slot in (source, target))
-            self.device.run(shape, {"sources": sources, "cells": cells})
+    def clear(self, span: ForwardSpan) -> None:
+        """Set the cache to zero from a span's start to the end of its last block."""
+        size = self.layout.pool.block_size
+        end = self.layout.pool.blocks_for(span.start + len(span.tokens)) * size
+        places, offsets = np.divmod(np.arange(span.start, end), size)
+        self._erase([np.array(table)[places] * size + offsets for table in span.tables])
 
-    def clear(self, slot: int, length: int) -> None:
-        """Set a slot's first tokens to zero in the cache."""
-        self._erase(self._cells(slot, np.arange(length)))
-
-    def _erase(self, cells: Indices) -> None:
-        (shape,) = self._shapes["clear"]
-        for start in range(0, len(cells), shape.width):
-            self.device.run(shape, {"cells": np.resize(cells[start : start + shape.width], shape.width)})
-
-    def _cells(self, slots: Indices | int, positions: Indices) -> Indices:
-        """Where tokens lie in the cache. A slot's very last token goes to scratch, as none can follow it."""
-        return (positions + 1) % self.layout.slot_length * self.layout.slots + slots
+    def _erase(self, cells: Sequence[Numbers]) -> None:
+        """Each call leaves room for the cell that padding is written to."""
+        (shape,) = self.device.by_kind["clear"]
+        for start in range(0, len(cells[0]), most := shape.width - 1):
+            self.device.run(
+                shape, {f"cells{at}": each[start : start + most] for at, each in enumerate(cells)}
+            )

@@ -9,10 +9,8 @@ from loguru import logger
 from shard.backends.neuron.compile_workers import Job, write_neffs
 from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.bindings import bindings
-from shard.backends.neuron.native.cache import write_clear, write_copy
 from shard.backends.neuron.native.encoder import write_encoder
 from shard.backends.neuron.native.graph import Traced, trace
-from shard.backends.neuron.native.head import write_edit, write_head, write_pick, write_shortlist
 from shard.backends.neuron.native.layout import ENCODER_REVISION, REVISION, Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
 from shard.backends.neuron.native.record import (
@@ -27,28 +25,17 @@ from shard.backends.neuron.native.sdk.opening import open_compiler
 from shard.backends.neuron.native.shapes import (
     LISTED,
     OF_THE_SHORTLIST,
-    TRUNKS,
     Shape,
     by_need,
     plan_encoder_shapes,
     plan_shapes,
-    widths,
 )
-from shard.backends.neuron.native.trunk import write_trunk
+from shard.backends.neuron.native.writers import written
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.system.files import sha256
 
 _SPARED_BY = dict.fromkeys(OF_THE_SHORTLIST, "--no-shortlist")
-_WRITERS = {
-    **dict.fromkeys(TRUNKS, write_trunk),
-    "head": write_head,
-    "shortlist": write_shortlist,
-    "pick": write_pick,
-    "edit": write_edit,
-    "copy": write_copy,
-    "clear": write_clear,
-}
 
 
 def compile_graphs(
@@ -69,10 +56,7 @@ def trace_graphs(layout: Layout) -> dict[Shape, Traced]:
         return {
             shape: trace("encoder", partial(write_encoder, layout=layout, shape=shape)) for shape in shapes
         }
-    return {
-        shape: trace(shape.kind, partial(_WRITERS[shape.kind], layout=layout, shape=shape))
-        for shape in by_need(plan_shapes(layout))
-    }
+    return {shape: written(layout, shape).finish(shape.kind) for shape in by_need(plan_shapes(layout))}
 
 
 def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callable[[int, int], None]) -> None:
@@ -101,7 +85,7 @@ def compile_layout(layout: Layout, folder: Path, workers: int, progress: Callabl
     GraphRecord(
         layout_revision=REVISION,
         settings=bindings(layout),
-        chunk=widths(layout.config)[-1],
+        pool_tokens=layout.pool.tokens,
         drafts=layout.config.speculate,
         listed=LISTED,
         graphs=graphs,

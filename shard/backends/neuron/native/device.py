@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shard.backends.neuron.native.record import Port
+from shard.backends.neuron.native.layout import Port
 from shard.backends.neuron.native.sdk.seam import Run, Runtime
 from shard.backends.neuron.native.shapes import Kind, Shape
 from shard.backends.neuron.native.weights import TORCH_TYPES
 
-Feed = np.ndarray | Sequence[float] | float  # one number fills its input
+Feed = np.ndarray | Sequence[float] | float  # one number fills its input, and zeros follow a short array
 Feeds = Mapping[str, Feed]
 
 
@@ -48,5 +48,8 @@ class Device:
         """As a `Run`. A graph takes the feeds that it has an input for."""
         for name, view in self._views[shape]:
             feed = feeds[name]
-            view[:] = feed.reshape(-1) if isinstance(feed, np.ndarray) else feed
+            if isinstance(feed, np.ndarray):
+                view[: feed.size], view[feed.size :] = feed.reshape(-1), 0
+            else:
+                view[:] = feed
         return self._runs[shape](self._tensors[shape], cores_read)

@@ -74,8 +74,8 @@ class _EncoderOps(GraphOps):
 
     def attend(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
         queries, keys, values = (x.reshape(*x.sizes[:2], -1, block.head_dim) for x in (queries, keys, values))
-        source = attention.Source(keys, values, self._visible)
-        return attention.attend(queries / (1 / block.query_scale), [source], block.score_cap)
+        scaled = queries / (1 / block.query_scale)
+        return attention.attend([attention.Dense.of(scaled, keys, values, self._visible, block.score_cap)])
 
     def rotate(self, queries: Value, keys: Value, block: Attention) -> tuple[Value, Value]:
         raise ValueError("no encoder of ours has RoPE")

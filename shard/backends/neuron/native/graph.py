@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shard.backends.neuron.native import ops
-from shard.backends.neuron.native.layout import TensorSpec
+from shard.backends.neuron.native.layout import Port, Role, TensorSpec
 from shard.backends.neuron.native.ops import Value
-from shard.backends.neuron.native.record import Port, Role
-from shard.backends.neuron.native.sdk.hlo import Scribe
+from shard.backends.neuron.native.sdk.hlo import Fields, Scribe
 from shard.model.ops import Activation
 from shard.model.weights import Norm
 
@@ -53,6 +52,10 @@ class Graph:
         """Write a cache in place."""
         self.scribe.alias(value.node, self._parameters[name].node)
         self.output(name, "state", value)
+
+    def instructions(self) -> list[Fields]:
+        """For counting, in place of `finish`."""
+        return self.scribe.rooted([value.node for value in self._results])
 
     def finish(self, name: str) -> "Traced":
         module = self.scribe.finish(name, [value.node for value in self._results])

@@ -28,9 +28,9 @@ def head_logits(graph: Graph, layout: Layout, shape: Shape) -> Value:
     """[rows, 1, the core's share of the vocabulary]."""
     model, rows = layout.model, shape.rows
     picks = graph.fed("picks", "s32", rows)
-    states = graph.parameter("states", "state", TensorSpec(layout.dtype, (shape.extent, model.hidden_size)))
+    states = graph.parameter("states", "state", layout.states)
     weights = {name: graph.weight(name, spec) for name, spec in layout.head_weights.items()}
-    return logits(model.head, _HeadOps(weights), states.take(0, picks).reshape(rows, 1, -1))
+    return logits(model.head, _HeadOps(weights), states.take(0, picks + 1).reshape(rows, 1, -1))
 
 
 class _HeadOps(GraphOps):

@@ -19,12 +19,13 @@ _LEAST_SCALE, _MOST_SCALE = 1e-6, 1e20
 
 
 class Heads:
-    """`picks` are the numbers of hidden states that the last trunk left."""
+    """`picks` are the numbers of hidden states that the last forward left."""
 
     def __init__(self, layout: Layout, device: Device, listed: int) -> None:
         self.listed = listed  # the length of a shortlist
         self.sizes = [shape.rows for shape in device.by_kind.get("shortlist", ())]
         self.pick_sizes = [shape.rows for shape in device.by_kind.get("pick", ())]
+        self.most_states = layout.states.sizes[0] - 1
         self._layout, self._device = layout, device
         self._tables = Tables(device, layout.slots)
         self._steps = 0

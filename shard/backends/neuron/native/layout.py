@@ -7,18 +7,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from shard.backends.base import BLOCK
+from shard.backends.base import BLOCK, SCORED_ROWS
+from shard.backends.pool import Pool
 from shard.config import ShardConfig
 from shard.model.architecture import Architecture
 from shard.model.splits import Even, Heads, Run
 from shard.model.weights import Matrix, Norm, Projection
 
 # Raise it whenever an earlier release would give the graphs the wrong weights or inputs.
-REVISION = 1
+REVISION = 2
 # Raise this too if the host can no longer feed earlier graphs. Their artifacts are then compiled anew.
-OLDEST_LOADED = 1
+OLDEST_LOADED = 2
 # Of an encoder's graphs, which keep each matrix whole, as the checkpoint has it.
 ENCODER_REVISION, ENCODER_REVISION_KEY = 1, "encoder_revision"
 
@@ -36,6 +37,21 @@ class TensorSpec(NamedTuple):
         return _BYTES[self.dtype] * math.prod(self.sizes)
 
 
+Role = Literal["host", "weight", "state"]
+
+
+class Port(NamedTuple):
+    """An input or output of a NEFF.
+
+    A `host` port is fed or read at each call. A `weight` is loaded from the checkpoint. A `state` starts as
+    zeros and stays on the device; graphs that name it share it, each from its first row on.
+    """
+
+    name: str
+    role: Role
+    spec: TensorSpec
+
+
 class Joined(NamedTuple):
     """One matrix on the cores: some of a projection's, side by side, each with all its experts."""
 
@@ -47,7 +63,8 @@ class Joined(NamedTuple):
     def of(cls, projection: Projection) -> list["Joined"]:
         """Queries, keys and values are one."""
         matrices = projection.matrices
-        groups = [matrices] if is_by_heads(projection) else [(matrix,) for matrix in matrices]
+        is_by_heads = isinstance(matrices[0].split, Heads)
+        groups = [matrices] if is_by_heads else [(matrix,) for matrix in matrices]
         return [cls("".join(matrix.role for matrix in group), projection, group) for group in groups]
 
     def features(self, cores: int) -> int:
@@ -61,10 +78,6 @@ class Joined(NamedTuple):
                 placed[source] = [run._replace(target=start + run.target) for run in split.runs(cores)]
                 start += split.share(cores)
         return placed
-
-
-def is_by_heads(projection: Projection) -> bool:
-    return isinstance(projection.matrices[0].split, Heads)
 
 
 @dataclass(frozen=True)
@@ -102,15 +115,41 @@ class Layout:
         """Of the shortlist head's penalties, with a spare row and some spare columns."""
         return TensorSpec("f32", (self.slots + 1, self.vocab + 8))
 
-    def caches(self, extent: int) -> dict[str, TensorSpec]:
-        """The first `extent` positions of each layer's keys and values."""
-        return {
-            f"{layer}.{part}": TensorSpec(
-                self.dtype, (extent, self.slots, heads.share(self.cores) // heads.size, heads.size)
+    @property
+    def depth(self) -> int:
+        """The tokens of a step's span: its own, and the drafts."""
+        return self.config.speculate + 1
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool.of(self.model, self.config)
+
+    @property
+    def groups(self) -> range:
+        return range(len(self.pool.groups))
+
+    @cached_property
+    def caches(self) -> dict[str, tuple[int, TensorSpec]]:
+        """Each layer's keys and values, with the number of their group."""
+        caches: dict[str, tuple[int, TensorSpec]] = {}
+        pool = self.pool
+        for layer, (heads, window) in self.model.states().items():
+            group = pool.group_of(window)
+            sizes = (
+                pool.groups[group].blocks + 1,
+                pool.block_size,
+                heads.share(self.cores) // heads.size,
+                heads.size,
             )
-            for layer, (heads, _) in self.model.states().items()
-            for part in ("keys", "values")
-        }
+            caches |= dict.fromkeys(
+                (f"{layer}.keys", f"{layer}.values"), (group, TensorSpec(self.dtype, sizes))
+            )
+        return caches
+
+    @property
+    def states(self) -> TensorSpec:
+        """What the trunks of one forward leave for a head, after a spare row."""
+        return TensorSpec(self.dtype, (1 + max(self.slots * self.depth, SCORED_ROWS), self.model.hidden_size))
 
     def norms(self, layer: int) -> list[Norm]:
         blocks = self.model.layers[layer].blocks
@@ -145,6 +184,10 @@ class Layout:
     def weights(self) -> dict[str, TensorSpec]:
         """All of them, by the names that graphs know them by."""
         return self.layer_weights | self.head_weights | {FIRST_TOKEN: TensorSpec("s32", (1,))}
+
+    def layer_bytes(self, layer: int) -> int:
+        """Of its matrices."""
+        return sum(spec.nbytes for joined in self.matrices(layer) for _, spec in self._parts(joined))
 
     def _parts(self, joined: Joined) -> Iterator[tuple[str, TensorSpec]]:
         projection, hidden, features = joined.projection, self.model.hidden_size, joined.features(self.cores)

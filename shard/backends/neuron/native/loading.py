@@ -15,7 +15,7 @@ from shard.backends.neuron.native.adapters import adapter_weights, fitting_adapt
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import compile_layout
-from shard.backends.neuron.native.device import Device, as_fed
+from shard.backends.neuron.native.device import as_fed
 from shard.backends.neuron.native.encoder import NativeEncoder, encoder_weights
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout
@@ -34,12 +34,16 @@ from shard.config import ShardConfig
 def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) -> NativeBackend:
     """`head` is for tests and benchmarks, and overrides the choice that warm-up makes."""
     layout = checked_layout(spec, config)
-    adapters = fitting_adapters(layout)
+    adapters, capabilities = fitting_adapters(layout), capabilities_of(layout)
     start_runtime = _runtime(config)
     with _compiled(layout) as folder, explained(config, ENGINE), runtime_environment(config):
         record = GraphRecord.read(folder)
         record.check_suits(layout)
         check_neffs(record.graphs, folder)
+        # The graphs are fed as they were compiled, also where less of them is used.
+        layout = Layout(
+            layout.model, replace(config, speculate=record.drafts, max_batch_total_tokens=record.pool_tokens)
+        )
         graphs = [graph for graph in record.graphs if is_wanted(graph.shape, layout)]
         weights, residents = Splitter(layout), Residents(start_runtime(), config, folder, graphs)
         residents.upload(chain(weights.for_cores(), adapter_weights(layout, adapters)))
@@ -50,11 +54,8 @@ def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) 
         logger.warning(f"The plain head serves. {record.shortlist_failure}")
         listing = (shape for shape in plan_shapes(layout) if shape.kind in OF_THE_SHORTLIST)
         device.absent |= dict.fromkeys(listing, record.shortlist_failure)
-    logger.info(
-        f"Loaded {len(device.shapes)} native graphs through {residents.runtime.name}; prompts go in "
-        f"chunks of {record.chunk} tokens"
-    )
-    return NativeBackend(calls, capabilities_of(layout, device), head)
+    logger.info(f"Loaded {len(device.shapes)} native graphs through {residents.runtime.name}")
+    return NativeBackend(calls, capabilities, head)
 
 
 def load_native_encoder(config: ShardConfig, spec: ModelSpec) -> NativeEncoder:
@@ -70,15 +71,13 @@ def load_native_encoder(config: ShardConfig, spec: ModelSpec) -> NativeEncoder:
     return NativeEncoder(layout, device, Embeddings(spec, stored))
 
 
-def capabilities_of(layout: Layout, device: Device) -> Capabilities:
-    config = layout.config
-    verifies = any(shape.extent == layout.slot_length for shape in device.by_kind.get("verify", ()))
+def capabilities_of(layout: Layout) -> Capabilities:
     return replace(
-        Capabilities.of(config, layout.model.vocab_size),
+        Capabilities.of(layout.config, layout.model.vocab_size),
         appends=True,
-        copies="copy" in device.by_kind,
-        max_drafts=config.speculate if verifies else 0,
-        adapters=tuple(name for name, _ in config.lora_adapters),
+        max_drafts=layout.config.speculate,
+        adapters=tuple(name for name, _ in layout.config.lora_adapters),
+        pool=layout.pool,
     )
 
 

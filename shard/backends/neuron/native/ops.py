@@ -64,6 +64,9 @@ class Value:
     def __ge__(self, other: "Value | float") -> "Value":
         return self.compare("GE", other)
 
+    def equals(self, other: "Value") -> "Value":
+        return (self >= other) & (other >= self)  # no proven graph has EQ for signed integers
+
     def compare(self, direction: str, other: "Value | float") -> "Value":
         return self.apply("Compare", self.matching(other), dtype="pred", comparison_direction=direction)
 

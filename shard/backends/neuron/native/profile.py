@@ -1,14 +1,17 @@
 """What the native engine serves, and what that costs, from a config alone and without torch."""
 
 import math
+from dataclasses import replace
+from functools import lru_cache
 
 from shard.backends.neuron.native import shapes
 from shard.backends.neuron.native.layout import ENCODER_REVISION, ENCODER_REVISION_KEY, REVISION, Layout
-from shard.backends.profile import Features, GraphPlan, MemoryNeeds, Profile
+from shard.backends.profile import Chats, Features, GraphPlan, MemoryNeeds, Profile
 from shard.checkpoint.spec import ModelSpec
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.families import describe
 from shard.families.catalogue import FAMILIES
+from shard.model.architecture import Architecture
 from shard.tasks import ANSWER
 from shard.types import SetupError
 
@@ -29,7 +32,7 @@ def checked_layout(spec: ModelSpec, config: ShardConfig) -> Layout:
         )
     if spec.task.generates:
         model.check_length(config.max_total_tokens)
-        shapes.check_buckets(config)
+        shapes.check_buckets(Layout(model, config))
     return Layout(model, config)
 
 
@@ -53,34 +56,57 @@ class NativeProfile:
                 shapes.window_widths(config), (), {ENCODER_REVISION_KEY: ENCODER_REVISION, **task}
             )
         parameters = {"layout_revision": REVISION, "drafts": config.speculate}
-        return GraphPlan(shapes.widths(config), shapes.extents(config), parameters)
+        reaches = shapes.reaches(Layout(spec.outline, config))
+        return GraphPlan(shapes.pieces(config), reaches, parameters)
 
     def memory(self, spec: ModelSpec, config: ShardConfig) -> MemoryNeeds | None:
         if spec.architecture is None or not spec.task.generates:
             return None
         layout = Layout(spec.architecture, config)
-        cache = sum(each.nbytes for each in layout.caches(layout.slot_length).values())
+        weights, host = _weights(
+            spec.architecture, replace(config, max_batch_size=1, max_batch_total_tokens=0)
+        )
+        planned = shapes.plan_shapes(layout)
         return MemoryNeeds(
-            weights=layout.cores * sum(weight.nbytes for weight in layout.weights.values()),
-            slot=layout.cores * cache // layout.slots,
-            scratch=layout.cores * _scratch(layout),
-            host=_host_peak(layout),
-            trunks=sum(shape.kind in shapes.TRUNKS for shape in shapes.plan_shapes(layout)),
+            weights=weights,
+            cache=layout.cores * sum(spec.nbytes for _, spec in layout.caches.values()),
+            scratch=layout.cores * _scratch(layout, planned),
+            host=host,
+            trunks=sum(shape.kind == "trunk" for shape in planned),
         )
 
+    def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> float | None:
+        from shard.backends.neuron.native.estimates import token_seconds  # it loads protobuf
 
-def _scratch(layout: Layout) -> int:
-    """On one core: the logits and penalties of the heads, and the attention scores of the largest call."""
-    planned = shapes.plan_shapes(layout)
+        return token_seconds(Layout(spec.architecture, config), chats) if spec.architecture else None
+
+
+@lru_cache(16)
+def _weights(model: Architecture, config: ShardConfig) -> tuple[int, int]:
+    """Their bytes on the cores, and the host's peak. A search for the largest pool asks many times."""
+    layout = Layout(model, config)
+    return layout.cores * sum(weight.nbytes for weight in layout.weights.values()), _host_peak(layout)
+
+
+def _scratch(layout: Layout, planned: list[shapes.Shape]) -> int:
+    """On one core: the logits and penalties of the heads, and one layer's attention in the largest call."""
     listed = max((shape.rows for shape in planned if shape.kind == "shortlist"), default=0)
     logits = (listed + sum(shape.rows for shape in planned if shape.kind in ("head", "pick"))) * layout.vocab
-    tokens = max(shape.rows * shape.width for shape in planned if shape.kind in shapes.TRUNKS)
+    itemsize, size = DTYPE_BYTES[layout.config.dtype], layout.pool.block_size
     # Attention and the shortlist head, which has three float32 numbers for each logit, never run together.
-    mixers = (layer.mixer for layer in layout.model.layers)
-    heads = max(mixer.query_heads.share(layout.cores) // mixer.head_dim for mixer in mixers)
-    working = max(tokens * heads * layout.slot_length, 3 * listed * layout.vocab)
+    working = 3 * listed * layout.vocab * _FLOAT32_BYTES
+    largest = shapes.essential(planned)[0]
+    for mixer in {layer.mixer for layer in layout.model.layers}:
+        shared, flat = shapes.list_lengths(layout, largest, layout.pool.group_of(mixer.window))
+        scores = (
+            (largest.rows * shared + layout.depth * flat)
+            * mixer.query_heads.share(layout.cores)
+            // mixer.head_dim
+        )
+        gathered = 2 * (shared + flat) * mixer.kv_heads.share(layout.cores)
+        working = max(working, size * (scores * _FLOAT32_BYTES + gathered * itemsize))
     tables = 2 * layout.table.nbytes if listed else 0
-    return logits * DTYPE_BYTES[layout.config.dtype] + tables + working * _FLOAT32_BYTES
+    return logits * itemsize + tables + layout.states.nbytes + working
 
 
 def _host_peak(layout: Layout) -> int:

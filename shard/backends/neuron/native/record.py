@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,14 +16,13 @@ from shard.backends.neuron.native.layout import (
     OLDEST_LOADED,
     REVISION,
     Layout,
-    TensorSpec,
+    Port,
 )
 from shard.backends.neuron.native.shapes import Shape
 from shard.system.files import read_text, sha256
 
 RECORD_FILE = "graphs.json"
 
-Role = Literal["host", "weight", "state"]
 R = TypeVar("R", bound=BaseModel)
 
 _EXPORT_AGAIN = "run `neuron-shard export` again."
@@ -85,18 +84,6 @@ GRAPHS_FORMAT = RecordFormat(RECORD_FILE, "layout_revision", OLDEST_LOADED, REVI
 ENCODER_FORMAT = RecordFormat("encoder.json", ENCODER_REVISION_KEY, 1, ENCODER_REVISION, {})
 
 
-class Port(NamedTuple):
-    """An input or output of a NEFF.
-
-    A `host` port is fed or read at each call. A `weight` is loaded from the checkpoint. A `state` starts as
-    zeros and stays on the device; graphs that name it share it, each from its first row on.
-    """
-
-    name: str
-    role: Role
-    spec: TensorSpec
-
-
 class CompiledGraph(BaseModel, frozen=True):
     shape: Shape
     sha256: str  # of the NEFF
@@ -115,7 +102,7 @@ class CompiledGraph(BaseModel, frozen=True):
 class GraphRecord(BaseModel, frozen=True):
     layout_revision: int
     settings: dict[str, Setting]
-    chunk: int  # the most tokens of a prompt that one call takes
+    pool_tokens: int
     drafts: int  # the most drafted tokens that a step verifies
     listed: int  # the length of a shortlist
     graphs: list[CompiledGraph]
@@ -138,6 +125,8 @@ class GraphRecord(BaseModel, frozen=True):
         ]
         if layout.config.speculate > self.drafts:
             differences.append(f"--speculate up to {self.drafts}, not {layout.config.speculate}")
+        if layout.pool.tokens > self.pool_tokens:
+            differences.append(f"--max-batch-total-tokens up to {self.pool_tokens}, not {layout.pool.tokens}")
         if differences:
             raise NeffMismatch(
                 f"The graphs were compiled for {'; '.join(differences)}",

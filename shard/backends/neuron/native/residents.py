@@ -10,9 +10,9 @@ from loguru import logger
 
 from shard.backends.neuron.failures import CoresStuck, OutOfDeviceMemory, explain, explaining
 from shard.backends.neuron.native.device import Device
-from shard.backends.neuron.native.layout import TensorSpec
+from shard.backends.neuron.native.layout import Port, TensorSpec
 from shard.backends.neuron.native.profile import ENGINE
-from shard.backends.neuron.native.record import CompiledGraph, Port
+from shard.backends.neuron.native.record import CompiledGraph
 from shard.backends.neuron.native.sdk.seam import Buffer, Run, Runtime
 from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, by_need, essential
 from shard.backends.neuron.native.weights import TORCH_TYPES, Shards
@@ -54,10 +54,6 @@ class Residents:
             self._require(by_shape[shape])
         others = [shape for shape in by_need(by_shape) if shape not in self._runs]
         for shape in [shape for shape in others if shape.kind not in OF_THE_SHORTLIST]:
-            # The longest verify comes first, and without it there are no drafts for the others.
-            if shape.kind == "verify" and any(each.kind == "verify" for each in absent):
-                absent[shape] = _NO_ROOM
-                continue
             try:
                 self._load(by_shape[shape])
             except OutOfDeviceMemory:
@@ -68,7 +64,7 @@ class Residents:
             logger.warning(
                 f"Serving without the graphs {', '.join(shape.name for shape in absent)}, "
                 "which do not fit in device memory. Answers are the same, and slower. For room, lower "
-                "--max-batch-size or --max-total-tokens, or raise --num-cores"
+                "--max-batch-total-tokens, or raise --num-cores"
             )
         listing = [by_shape[shape] for shape in others if shape.kind in OF_THE_SHORTLIST]
         return self._device(absent | self._load_shortlist(listing))
@@ -150,7 +146,7 @@ class Residents:
 
 
 def idle_feeds(graph: CompiledGraph) -> list[torch.Tensor]:
-    """They write only to the cache's scratch position. A scale of 0 would make NaN of an infinity."""
+    """They write only to the cache's spare block. A scale of 0 would make NaN of an infinity."""
     return [
         torch.full(spec.sizes, int(name == "scales"), dtype=TORCH_TYPES[spec.dtype])
         for name, _, spec in graph.fed

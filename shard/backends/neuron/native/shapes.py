@@ -1,5 +1,6 @@
 """Which graphs a config needs. A compiled graph has fixed sizes, so each kind comes in a few."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,18 +9,23 @@ from shard.config import ShardConfig
 from shard.system.neuron_device import EXACT_INTEGERS
 from shard.types import SetupError
 
-Kind = Literal["prompt", "append", "decode", "verify", "head", "shortlist", "pick", "edit", "copy", "clear"]
-TRUNKS: tuple[Kind, ...] = ("prompt", "append", "decode", "verify")
+Kind = Literal["trunk", "head", "shortlist", "pick", "edit", "clear", "prompt"]  # the last is an encoder's
 OF_THE_SHORTLIST: tuple[Kind, ...] = ("edit", "pick", "shortlist")
 
 LISTED = 64  # the length of a shortlist. A core finds 8 maxima a pass, so each 8 more cost as much again
 FAR = 1e9  # stands for infinity in a shortlist head, since a NeuronCore turns one into NaN as it transposes
 RECENT_EDITS = 8  # of penalties, that a shortlist head takes for each row beside those of its drafts
 
-# Below about 256 tokens a NeuronCore waits for the weights, and above it wider graphs gain little.
-_WIDTHS = (128, 256)
-# Each extent costs a compile of the whole model, and attention is the smaller part of a step.
-_FIRST_EXTENT, _EXTENT_FACTOR = 128, 4
+# Of prompts in a step. Below about 256 tokens a NeuronCore waits for the weights, and above it gains little.
+_PIECES = (128, 256)
+_DRAFT_ROOM = 32  # tokens in a step without prompts. Each costs as much used or not, and most rows have none
+# The shortest flat list reads about so much of the weights' bytes, since a shorter one would save little.
+_LEAST_SHARE, _LEAST_TOKENS = 0.09, 4096
+_SHARED_SHARE = 8  # a shared list is this many times shorter than its trunk's flat one
+# Each trunk costs a compile of the whole model, and device memory. Longer requests need more of them.
+_USUAL_LENGTH, _USUAL_TRUNKS, _TRUNKS_A_DOUBLING = 4096, 12, 2
+_THIN = 8  # tokens, in the trunk for a few requests
+_CELLS_A_CLEAR = 256
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
 _PICKED_ROWS = (1, 4, 8)
 _EDITS_A_CALL = 512
@@ -28,86 +34,128 @@ _SHORT_WINDOW, _FEW_WINDOWS = 128, (1, 4)
 
 class Shape(NamedTuple):
     kind: Kind
-    rows: int  # slots; for a head, rows of logits
-    width: int  # tokens in each row; for a shortlist head or an edit, those whose penalties it is fed
-    extent: int  # the positions of the cache that it reaches; for a head or a pick, the rows to pick from
+    rows: int  # a trunk's tokens, a head's rows of logits, or an encoder's windows
+    width: int  # a trunk's shared list, in blocks; the tokens of a window, or whose penalties it is fed
+    extent: int  # a trunk's flat list, in blocks; for a head or a pick, the rows to pick from
 
     @property
     def name(self) -> str:
         return f"{self.kind}-{self.rows}x{self.width}-{self.extent}"
 
 
-def widths(config: ShardConfig) -> tuple[int, ...]:
-    """Of the graphs that take a piece of a prompt. The last is the chunk that long prompts are cut into."""
-    usual = _WIDTHS[-1:] if config.few_graphs else _WIDTHS
+def pieces(config: ShardConfig) -> tuple[int, ...]:
+    """The prompt tokens that trunks have room for beside a step."""
+    usual = _PIECES[-1:] if config.few_graphs else _PIECES
     return config.prompt_buckets or tuple(sorted({min(width, config.max_total_tokens) for width in usual}))
 
 
-def extents(config: ShardConfig) -> tuple[int, ...]:
-    sizes = [_FIRST_EXTENT]
-    while sizes[-1] < config.max_total_tokens and not config.few_graphs:
-        sizes.append(sizes[-1] * _EXTENT_FACTOR)
-    return config.decode_buckets or (*sizes[:-1], config.max_total_tokens)
+def reaches(layout: Layout) -> tuple[int, ...]:
+    """The tokens of the flat lists, each twice the last. What none can take goes in several calls."""
+    config, size, request = layout.config, layout.pool.block_size, longest_history(layout)
+    if config.decode_buckets:
+        return config.decode_buckets
+    token_bytes = sum(spec.nbytes // (spec.sizes[0] * size) for _, spec in layout.caches.values())
+    kinds = Counter(layout.model.layers)
+    weights = sum(
+        times * layout.layer_bytes(layout.model.layers.index(layer)) for layer, times in kinds.items()
+    )
+    least = max(_LEAST_SHARE * weights / token_bytes, _LEAST_TOKENS) / size
+    lengths = [min(layout.slots * request, layout.pool.tokens // size)]
+    while lengths[0] / 2 >= least:
+        lengths.insert(0, -(-lengths[0] // 2))
+    while len(lengths) > min(_most_trunks(config) // 2 - 1, 6):
+        lengths.pop(-1 if lengths[-2] >= request else 0)
+    return tuple(length * size for length in lengths[-1 if config.few_graphs else 0 :])
 
 
-def check_buckets(config: ShardConfig) -> None:
-    length = config.max_total_tokens
-    for name, sizes in (("prompt", widths(config)), ("decode", extents(config))):
-        is_sound = sizes[0] > 0 and list(sizes) == sorted(set(sizes)) and sizes[-1] <= length
-        if not is_sound or (name == "decode" and sizes[-1] != length):
+def list_lengths(layout: Layout, shape: Shape, group: int) -> tuple[int, int]:
+    """The blocks of a trunk's shared and flat lists in one group. A window bounds them."""
+    most = _history(layout, group)
+    return min(shape.width, 2 * most), min(shape.extent, min(shape.rows, layout.slots) * most)
+
+
+def check_buckets(layout: Layout) -> None:
+    config, needed = layout.config, (longest_history(layout) - 1) * layout.pool.block_size + 1
+    for name, sizes, least in (("prompt", pieces(config), 1), ("decode", reaches(layout), needed)):
+        if not (sizes[0] > 0 and list(sizes) == sorted(set(sizes)) and sizes[-1] >= least):
             raise SetupError(
-                f"The {name} buckets {list(sizes)} do not rise to at most --max-total-tokens {length}, "
-                "or no decode bucket covers a whole slot",
+                f"The {name} buckets {list(sizes)} do not rise, or none of them reaches {least} token(s)",
                 "export the model again.",
             )
 
 
 def plan_shapes(layout: Layout) -> list[Shape]:
     """Within each kind, smaller shapes come first."""
-    config = layout.config
-    slots, length = config.max_batch_size, config.max_total_tokens
-    pieces, reaches, drafted = widths(config), extents(config), config.speculate + 1
-    # An append is rarely short enough for the smallest extent, and works as well in the next.
-    appended = [extent for extent in reaches if extent > pieces[0] or extent == length]
-    states = max(pieces[-1], slots * drafted)
-    heads = sorted({*_FEW_ROWS, slots, slots * drafted})
+    slots, states = layout.slots, layout.states.sizes[0] - 1
+    heads = sorted({*_FEW_ROWS, slots, slots * layout.depth})
     shapes = [
-        *(Shape("prompt", 1, width, min(width + 1, length)) for width in pieces),
-        *(Shape("append", 1, width, extent) for width in pieces for extent in appended),
-        *(Shape("decode", slots, 1, extent) for extent in reaches),
-        *(Shape("verify", slots, drafted, extent) for extent in reaches if config.speculate),
+        *sorted(_trunks(layout)),
         *(Shape("head", rows, 1, states) for rows in heads),
-        *(Shape("shortlist", rows, RECENT_EDITS + config.speculate, states) for rows in heads),
+        *(Shape("shortlist", rows, RECENT_EDITS + layout.config.speculate, states) for rows in heads),
         *(Shape("pick", rows, 1, heads[-1]) for rows in _PICKED_ROWS),
         Shape("edit", 1, _EDITS_A_CALL, slots),
-        Shape("copy", 1, pieces[-1], length),
-        Shape("clear", 1, pieces[-1], length),
+        Shape("clear", 1, _CELLS_A_CLEAR, 1),
     ]
     return [shape for shape in shapes if is_wanted(shape, layout)]
+
+
+def _trunks(layout: Layout) -> list[Shape]:
+    config, request = layout.config, longest_history(layout)
+    flats = list(dict.fromkeys(map(layout.pool.blocks_for, reaches(layout))))
+    narrow = min(layout.slots * layout.depth, layout.slots + _DRAFT_ROOM)
+    *halves, wide = (narrow + piece for piece in pieces(config))
+
+    def trunk(tokens: int, flat: int, shared: int = 0) -> Shape:
+        return Shape("trunk", tokens, min(shared or -(-flat // _SHARED_SHARE), request), flat)
+
+    wanted = [trunk(wide, flats[-1], request), *(trunk(narrow, flat) for flat in flats)]
+    wanted += [trunk(wide, flat) for flat in flats[:-1]]
+    if not config.few_graphs:
+        # A long prompt needs a long shared list, however few requests run beside it.
+        histories = (request >> halved for halved in range(3))
+        wanted += [trunk(wide, flats[0], each) for each in histories if each * _SHARED_SHARE > 2 * flats[0]]
+        partly_filled = [trunk(tokens, flat) for flat in flats[:3] for tokens in halves]
+        thin = [trunk(_THIN, -(-flats[0] // 4))] * (narrow > 2 * _THIN)
+        wanted += partly_filled[:1] + thin + partly_filled[1:]
+    return list(dict.fromkeys(wanted))[: _most_trunks(config)]
+
+
+def _most_trunks(config: ShardConfig) -> int:
+    return _USUAL_TRUNKS + _TRUNKS_A_DOUBLING * ((config.max_total_tokens - 1) // _USUAL_LENGTH).bit_length()
+
+
+def _history(layout: Layout, group: int) -> int:
+    """The most blocks that one span reads."""
+    pool, window = layout.pool, layout.pool.groups[group].window
+    whole = pool.blocks_for(layout.slot_length)
+    return min(whole, pool.blocks_for(window) + 1) if window else whole
+
+
+def longest_history(layout: Layout) -> int:
+    return max(_history(layout, group) for group in layout.groups)
 
 
 def is_wanted(shape: Shape, layout: Layout) -> bool:
     """A shortlist head computes the cells of its penalties, which must be whole numbers in float32."""
     if shape.kind not in OF_THE_SHORTLIST:
-        return shape.kind != "verify" or bool(layout.config.speculate)
+        return True
     table_rows, width = layout.table.sizes
     rows = max(table_rows, shape.rows if shape.kind == "shortlist" else 0)
     return layout.config.shortlist and rows * width <= EXACT_INTEGERS
 
 
 def essential(shapes: Collection[Shape]) -> list[Shape]:
-    """With these alone every request is served, since an append takes a slot's first piece too."""
-    kinds = ("append", "decode", "head", "clear")
-    return [max(shape for shape in shapes if shape.kind == kind) for kind in kinds]
+    """With these alone every request is served, since the largest trunk takes any span."""
+    return [max(shape for shape in shapes if shape.kind == kind) for kind in ("trunk", "head", "clear")]
 
 
 def by_need(shapes: Collection[Shape]) -> list[Shape]:
-    """The essential, then those that bring a feature, and then those that only bring speed."""
-    of_features = [shape for shape in sorted(shapes) if shape.kind == "copy"]
-    of_features += [shape for shape in sorted(shapes) if shape.kind == "verify"][-1:]
-    order = ("head", "decode", "prompt", "verify", "append", *OF_THE_SHORTLIST)
+    """The essential, and then those that bring speed: first the trunk that takes any step."""
+    order = ("head", "trunk", *OF_THE_SHORTLIST)
+    trunks = [shape for shape in shapes if shape.kind == "trunk"]
+    any_step = max(trunks, key=lambda shape: (shape.extent, -shape.rows))
     of_speed = [shape for kind in order for shape in sorted(shapes) if shape.kind == kind]
-    return list(dict.fromkeys([*essential(shapes), *of_features, *of_speed]))
+    return list(dict.fromkeys([*essential(shapes), any_step, *of_speed]))
 
 
 def window_widths(config: ShardConfig) -> tuple[int, ...]:

@@ -32,7 +32,7 @@ _ALLOWED = Errors(rows=0.05, lists=0.002)  # two graphs may round a 16-bit produ
 
 
 def is_shortlist_right(heads: Heads, layout: Layout, states: int) -> bool:
-    """At every size. The last trunk must have left so many hidden `states`."""
+    """At every size. The last forward must have left so many hidden `states`."""
     for rows in heads.sizes:
         try:
             errors = shortlist_errors(heads, layout, rows, states)

@@ -42,7 +42,7 @@ class Tables:
         adjusted = {
             span.slot: ask.adjustments
             for span, ask in zip(spans, asks, strict=True)
-            if ask and ask.adjustments
+            if span.wanted and ask and ask.adjustments
         }
         if not adjusted:
             return {"owners": len(self._slots), **_NO_EDITS}, []
@@ -55,7 +55,7 @@ class Tables:
             if span.slot not in adjusted:
                 continue
             versions = [self._slots[span.slot].recent]
-            if len(span.tokens) > 1:
+            if span.is_step and len(span.tokens) > 1:
                 for more in adjusted[span.slot].edits_after(span.tokens[1:]):
                     versions.append(versions[-1] | _by_token(more))
             for row in range(end - span.wanted, end):

@@ -1,6 +1,6 @@
-"""The graph of all layers. Its shape makes it a prompt, append, decode or verify graph.
+"""The graph of all layers, for any mix of steps and pieces of prompts.
 
-It takes embeddings, writes the cache, and leaves the last hidden states on the device for a head.
+It takes embeddings, writes the cache, and leaves the wanted tokens' last states on the device for a head.
 """
 
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from shard.backends.neuron.native import attention, ops
 from shard.backends.neuron.native.cache import declare_caches, with_cells
 from shard.backends.neuron.native.graph import Graph, GraphOps
-from shard.backends.neuron.native.layout import Joined, Layout, is_by_heads
+from shard.backends.neuron.native.layout import Joined, Layout
 from shard.backends.neuron.native.ops import Value
+from shard.backends.neuron.native.paged import Lists, Spans
 from shard.backends.neuron.native.shapes import Shape
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.experts import Experts
@@ -18,75 +19,61 @@ from shard.model.weights import Projection
 
 
 def write_trunk(graph: Graph, layout: Layout, shape: Shape) -> None:
-    hidden = layout.model.hidden_size
-    embeddings = graph.fed("embeddings", layout.dtype, shape.rows, shape.width, hidden)
+    embeddings = graph.fed("embeddings", layout.dtype, 1, shape.rows, layout.model.hidden_size)
+    kept = graph.fed("kept", "s32", shape.rows, 1)  # each token's row of the states; 0 is for the unwanted
     trunk = _TrunkOps(graph, layout, shape)
-    states = forward(layout.model, trunk, embeddings).reshape(-1, hidden)
+    states = forward(layout.model, trunk, embeddings).reshape(shape.rows, -1)
     # A NaN or an infinity among a token's values reaches every dimension of its state, so one shows it.
     graph.output("probe", "host", states.narrow(1, 0, 1).cast("f32"))
-    graph.output("states", "state", states)
+    graph.update("states", graph.cache("states", layout.states).put_rows(kept, states))
     for name, cache in trunk.written.items():
         graph.update(name, cache)
 
 
 class _TrunkOps(GraphOps):
-    """The stream is [rows, width, hidden size], and within a block a value is [tokens, features].
-
-    Attention has its tokens with the width first, as the cache does.
-    """
+    """The stream is [1, tokens, hidden size], and within a block a value is [tokens, features]."""
 
     def __init__(self, graph: Graph, layout: Layout, shape: Shape) -> None:
-        self._layout, model = layout, layout.model
-        kind, self._rows, self._width, extent = _, rows, width, _ = shape
-        self._cells = graph.fed("cells", "s32", width * rows, 1)
-        # A prompt starts its slot, so it reads no cache. An append reads one slot among several.
-        held = graph.fed("held", "s32", rows) if kind != "prompt" else None
-        self._slot = graph.fed("slot", "s32", 1) if kind == "append" and layout.slots > 1 else None
+        self._layout, self._tokens, model = layout, shape.rows, layout.model
+        spans = Spans(graph, layout, shape)
+        self._lists = [Lists(graph, layout, shape, spans, group) for group in layout.groups]
         self._turns = {
-            rope: graph.fed(f"rope{rope}", layout.dtype, 2, width, rows, len(model.ropes[rope].frequencies))
+            rope: graph.fed(f"rope{rope}", layout.dtype, shape.rows, 2 * len(model.ropes[rope].frequencies))
             for rope in sorted({layer.mixer.rope for layer in model.layers if layer.mixer.rope is not None})
         }
         has_adapters = layout.config.max_loras and layout.config.max_lora_rank
-        self._adapters = graph.fed("adapters", "s32", rows) if has_adapters else None  # 0 is the base model
-        self._own_bands: dict[tuple[bool, int], Value] = {}
-        self._caches = declare_caches(graph, layout, extent)
+        self._adapters = graph.fed("adapters", "s32", shape.rows) if has_adapters else None  # 0 is the base
+        self._own_bands: dict[int, Value] = {}
+        self._caches = declare_caches(graph, layout)
         super().__init__({name: graph.weight(name, spec) for name, spec in layout.layer_weights.items()})
-        windows = dict.fromkeys(state.window for state in model.states().values())
-        self._sees_new = {w: attention.visible_among_new(graph.scribe, rows, width, w) for w in windows}
-        self._sees_cache = {w: attention.visible_in_cache(held, width, extent, w) for w in windows if held}
         self.written: dict[str, Value] = {}
 
     def project(self, x: Value, projection: Projection) -> Sequence[Value]:
-        rows, width, parts = self._rows, self._width, Joined.of(projection)
+        parts = Joined.of(projection)
+        products = [self._product(x.reshape(self._tokens, -1), joined) for joined in parts]
         if projection.is_output:
-            y = self._product(x.reshape(rows * width, -1), parts[0])
-            by_heads = is_by_heads(projection)
-            y = y.reshape(width, rows, -1).permute(1, 0, 2) if by_heads else y.reshape(rows, width, -1)
-            return [self._biased(ops.sum_over_cores(y, self._layout.cores), parts[0].name)]
-        if not is_by_heads(projection):
-            tokens = x.reshape(rows * width, -1)
-            return [self._product(tokens, joined) for joined in parts]
-        fused = self._product(x.permute(2, 1, 0).reshape(-1, width * rows), parts[0], axis=0)
+            summed = ops.sum_over_cores(products[0].reshape(1, self._tokens, -1), self._layout.cores)
+            return [self._biased(summed, parts[0].name)]
+        if len(parts) == len(projection.matrices):
+            return products
         shares = [matrix.split.share(self._layout.cores) for matrix in projection.matrices]
-        return [fused.narrow(1, sum(shares[:at]), share) for at, share in enumerate(shares)]
+        return [products[0].narrow(1, sum(shares[:at]), share) for at, share in enumerate(shares)]
 
     def rotate(self, queries: Value, keys: Value, block: Attention) -> tuple[Value, Value]:
         assert block.rope is not None
         turns = self._turns[block.rope]
-        cos, sin = (turns.narrow(0, at, 1).reshape(self._width, self._rows, -1) for at in (0, 1))
+        cos, sin = (turns.narrow(1, at, turns.sizes[1] // 2) for at in (0, turns.sizes[1] // 2))
         queries, keys = (attention.rotate(self._heads(each, block), cos, sin) for each in (queries, keys))
         return queries, keys
 
     def attend(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
         queries, keys, values = (self._heads(each, block) for each in (queries, keys, values))
         names = f"{self._prefix}keys", f"{self._prefix}values"
-        sources = [attention.Source(keys, values, self._sees_new[block.window])]
-        if self._sees_cache:
-            old_keys, old_values = (self._rows_of(self._caches[name]) for name in names)
-            sources.insert(0, attention.Source(old_keys, old_values, self._sees_cache[block.window]))
+        lists = self._lists[self._layout.pool.group_of(block.window)]
         for name, new in zip(names, (keys, values), strict=True):
-            self.written[name] = with_cells(self._caches[name], self._cells, new)
-        return attention.attend(queries / (1 / block.query_scale), sources, block.score_cap)
+            self.written[name] = with_cells(self._caches[name], lists.cells, new)
+        pools = self._caches[names[0]], self._caches[names[1]]
+        return lists.attend(queries / (1 / block.query_scale), (keys, values), pools, block.score_cap)
 
     def experts(self, x: Value, block: Experts) -> Value:
         """They lie side by side, as one wide MLP. Each computes every token, and the router weighs them."""
@@ -98,39 +85,31 @@ class _TrunkOps(GraphOps):
         return self.project(inner, block.expert.down)[0]
 
     def _heads(self, x: Value, block: Attention) -> Value:
-        return x.reshape(self._width, self._rows, -1, block.head_dim)
+        return x.reshape(self._tokens, 1, -1, block.head_dim)
 
-    def _rows_of(self, cache: Value) -> Value:
-        return cache.take(1, self._slot) if self._slot else cache
-
-    def _product(self, inputs: Value, joined: Joined, axis: int = 1) -> Value:
-        """[tokens, outputs], from a value whose `axis` has the inputs. An output's bias comes later."""
-        weights, name, inputs_axis = (
-            self._weights,
-            self._prefix + joined.name,
-            int(joined.projection.is_output),
-        )
-        outputs = ops.dot(inputs, weights[name].cast(inputs.dtype), (axis, inputs_axis))
+    def _product(self, inputs: Value, joined: Joined) -> Value:
+        """[tokens, outputs]. An output's bias comes later."""
+        weights, name, axes = self._weights, self._prefix + joined.name, (1, int(joined.projection.is_output))
+        outputs = ops.dot(inputs, weights[name].cast(inputs.dtype), axes)
         if scale := weights.get(f"{name}_scale"):
             outputs = (outputs.cast("f32") * scale.broadcast(outputs.sizes, [1])).cast(inputs.dtype)
         if not joined.projection.is_output:
             outputs = self._biased(outputs, joined.name)
         if self._adapters and f"{name}_lora_a" in weights:
             is_own = self._own_band(self._adapters, joined)
-            low = ops.dot(inputs, weights[f"{name}_lora_a"], (axis, inputs_axis))
+            low = ops.dot(inputs, weights[f"{name}_lora_a"], axes)
             low = ops.where(is_own, low.reshape(*is_own.sizes), 0.0).reshape(*low.sizes)
-            outputs += ops.dot(low, weights[f"{name}_lora_b"], (1, inputs_axis))
+            outputs += ops.dot(low, weights[f"{name}_lora_b"], axes)
         return outputs
 
     def _own_band(self, adapters: Value, joined: Joined) -> Value:
         """For each token and rank, whether the rank belongs to the token's adapter."""
-        key = by_heads, matrices = is_by_heads(joined.projection), len(joined.matrices)
-        if key not in self._own_bands:
-            tokens = (self._width, self._rows) if by_heads else (self._rows, self._width)
-            sizes = (*tokens, matrices, self._layout.config.max_loras, self._layout.config.max_lora_rank)
-            band, own = ops.iota(adapters.scribe, sizes, 3) + 1, adapters.broadcast(sizes, [int(by_heads)])
-            self._own_bands[key] = (band >= own) & (own >= band)
-        return self._own_bands[key]
+        matrices, room = len(joined.matrices), self._layout.config
+        if matrices not in self._own_bands:
+            sizes = (self._tokens, matrices, room.max_loras, room.max_lora_rank)
+            band, own = ops.iota(adapters.scribe, sizes, 2) + 1, adapters.broadcast(sizes, [0])
+            self._own_bands[matrices] = band.equals(own)
+        return self._own_bands[matrices]
 
 
 def _shares(scores: Value, chosen: int) -> Value:

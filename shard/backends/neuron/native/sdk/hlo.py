@@ -2,17 +2,16 @@
 
 import itertools
 import re
+import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from shard.wire.schema import HloModule
 
 Fields = dict[str, Any]  # of a message in proto/hlo.proto
-
-_HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Node(NamedTuple):
@@ -44,9 +43,7 @@ class Scribe:
         return self._parameters[-1]
 
     def constant(self, number: float, dtype: str) -> Node:
-        content: bytes | list[float] = [number]
-        if dtype in _HALVES:
-            content = torch.tensor([number], dtype=_HALVES[dtype]).view(torch.uint8).numpy().tobytes()
+        content = _half(number, dtype) if dtype in ("f16", "bf16") else [number]
         return self.emit("Constant", dtype, (), literal={"shape": _shape(dtype, ()), f"{dtype}s": content})
 
     def combiner(self, opcode: str | None, dtype: str) -> list[int]:
@@ -61,10 +58,16 @@ class Scribe:
     def alias(self, output: Node, parameter: Node) -> None:
         self._aliases[output.id] = self._parameters.index(parameter)
 
+    def rooted(self, outputs: Sequence[Node]) -> list[Fields]:
+        """All the instructions, which now end with the tuple of these outputs."""
+        shape = {"element_type": "tuple", "tuple_shapes": [output.shape for output in outputs]}
+        self._record("Tuple", shape, outputs, {})
+        return self._instructions
+
     def finish(self, name: str, outputs: Sequence[Node]) -> bytes:
         """The module, whose result is a tuple."""
-        shape = {"element_type": "tuple", "tuple_shapes": [output.shape for output in outputs]}
-        entry = self._computation(name, self._record("Tuple", shape, outputs, {}))
+        root = self.rooted(outputs)[-1]
+        entry = self._computation(name, Node(root["id"], root["shape"]))
         aliases = [
             {"output_shape_index": [number], "parameter_number": self._aliases[output.id], "kind": "MUST"}
             for number, output in enumerate(outputs)
@@ -100,6 +103,14 @@ class Scribe:
                 "result": root.shape,
             },
         }
+
+
+def _half(number: float, dtype: str) -> bytes:
+    """Rounded to the nearest, and a tie to even. The launcher writes graphs too, and has no torch."""
+    if dtype == "f16":
+        return np.float16(number).tobytes()
+    (bits,) = struct.unpack("<I", struct.pack("<f", number))
+    return struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
 def _shape(dtype: str, sizes: Sequence[int]) -> Fields:

@@ -1,0 +1,104 @@
+"""Lets a check write into any back end's slots, with no engine to give out the blocks."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits
+from shard.backends.guard import check_spans
+from shard.backends.pool import NO_BLOCK, Pool
+from shard.backends.whole_prompts import forwarding
+
+_NO_POOL = Pool(1, 0, ())
+
+
+class BySlot:
+    """A ForwardBackend whose spans need no tables. Each slot gets blocks as it grows."""
+
+    def __init__(self, backend: Backend | ForwardBackend) -> None:
+        self.backend, self.capabilities = forwarding(backend), backend.capabilities
+        self.pool = self.capabilities.pool or _NO_POOL
+        self._tables: dict[int, tuple[list[int], ...]] = {}
+        self._holders = [Counter[int]() for _ in self.pool.groups]
+        # From both ends of the pool by turns, so that few tokens reach its highest addresses too.
+        self._free = [
+            sorted(range(1, count + 1), key=lambda block: -min(block - 0.5, count + 1 - block))
+            for _, count in self.pool.groups
+        ]
+
+    def warmup(self) -> None:
+        self.backend.warmup()
+        self.release_all()
+
+    def forward(self, spans: Sequence[ForwardSpan]) -> Logits:
+        return self.backend.forward(self.placed(spans))
+
+    def placed(self, spans: Sequence[ForwardSpan]) -> list[ForwardSpan]:
+        """With their tables. Each slot forgets the blocks beyond its span."""
+        check_spans(spans, self.capabilities)
+        size = self.pool.block_size
+        for span in spans:
+            self._cut(span.slot, self.pool.blocks_for(span.start))
+            for holders, table in zip(self._holders, self._tables[span.slot], strict=True):
+                if len(table) * size < span.start:
+                    raise ValueError(f"slot {span.slot} does not hold {span.start} tokens")
+                if span.start % size and holders[table[-1]] > 1:
+                    raise ValueError(f"slot {span.slot} cannot write into a block that it shares")
+        for span in spans:
+            for group, table in enumerate(self._tables[span.slot]):
+                while len(table) * size < span.start + len(span.tokens):
+                    table.append(self._take(group, table, span.start))
+        return [span._replace(tables=tuple(map(list, self._tables[span.slot]))) for span in spans]
+
+    def share(self, source: int, target: int, length: int) -> int:
+        """Give `target` the full blocks among the first `length` tokens of `source`. Returns its length."""
+        self.release(target)
+        count = length // self.pool.block_size
+        self._tables[target] = tuple(table[:count] for table in self._tables[source])
+        for holders, table in zip(self._holders, self._tables[target], strict=True):
+            holders.update(filter(None, table))
+        return count * self.pool.block_size
+
+    def has_room(self, slot: int, length: int) -> bool:
+        """Whether the slot can grow to so many tokens beside the others."""
+        fewest = self.pool.tokens // self.pool.block_size - self.pool.blocks_for(length)
+        own = zip(self._holders, self._tables.get(slot, ()), strict=False)
+        return all(
+            len(holders) - sum(holders[block] == 1 for block in table) <= fewest for holders, table in own
+        )
+
+    def slots_for(self, length: int) -> range:
+        """Those that can hold so many tokens each."""
+        slots, blocks = range(self.capabilities.slots), self.pool.tokens // self.pool.block_size
+        return slots[: blocks // self.pool.blocks_for(length)] if self.pool.groups else slots
+
+    def release(self, slot: int) -> None:
+        self._cut(slot, 0)
+        self.backend.release(slot)
+
+    def release_all(self) -> None:
+        for slot in range(self.capabilities.slots):
+            self.release(slot)
+
+    def _cut(self, slot: int, count: int) -> None:
+        for group, table in enumerate(self._tables.setdefault(slot, tuple([] for _ in self._free))):
+            while len(table) > count:
+                self._drop(group, table.pop())
+
+    def _take(self, group: int, table: list[int], start: int) -> int:
+        """A window's blocks are kept for as long as there is room, so that a slot can be wound back."""
+        window, free = self.pool.groups[group].window, self._free[group]
+        for place in range(max(start - window, 0) // self.pool.block_size if window and not free else 0):
+            if not free:
+                self._drop(group, table[place])
+                table[place] = NO_BLOCK
+        if not free:
+            raise ValueError(f"the slots need more than the pool's {self.pool.tokens} tokens")
+        self._holders[group][free[-1]] = 1
+        return free.pop()
+
+    def _drop(self, group: int, block: int) -> None:
+        if block != NO_BLOCK:
+            self._holders[group][block] -= 1
+            if not self._holders[group][block]:
+                del self._holders[group][block]
+                self._free[group].append(block)

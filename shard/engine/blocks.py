@@ -1,0 +1,51 @@
+"""The blocks of one group: who uses each, and which to give out next."""
+
+from collections import OrderedDict
+
+
+class Blocks:
+    """A block is free, held by some sequences, or idle: held by none, and kept for what it contains."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.holders: dict[int, int] = {}  # how many, for each block that has any
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the least useful first
+        # Memory that was never written costs a host nothing, so such blocks go last, and in order.
+        self._free: list[int] = []
+        self._ever_used = 0
+
+    @property
+    def available(self) -> int:
+        return self.count - len(self.holders)
+
+    def take(self) -> int:
+        """An available block, now held once. It is an idle one only if none is free."""
+        if self._free:
+            block = self._free.pop()
+        elif self._ever_used < self.count:
+            block = self._ever_used = self._ever_used + 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+        self.holders[block] = 1
+        return block
+
+    def hold(self, block: int) -> None:
+        """One that is held or idle."""
+        self._idle.pop(block, None)
+        self.holders[block] = self.holders.get(block, 0) + 1
+
+    def drop(self, block: int, is_kept: bool, is_useful: bool = True) -> None:
+        self.holders[block] -= 1
+        if self.holders[block]:
+            return
+        del self.holders[block]
+        if is_kept:
+            self._idle[block] = None
+            self._idle.move_to_end(block, last=is_useful)
+        else:
+            self._free.append(block)
+
+    def discard(self, block: int) -> None:
+        """What an idle block contains is of no more use."""
+        del self._idle[block]
+        self._free.append(block)

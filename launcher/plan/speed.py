@@ -1,9 +1,10 @@
 """What the cost model expects of a config, and the sizes of a paged cache that follow from it."""
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-from launcher.plan.memory import largest_pool
+from launcher.plan.memory import has_headroom, largest_pool
 from shard.backends.pool import USUAL_SHARE
 from shard.backends.profile import Chats
 from shard.backends.profiles import profile_of
@@ -17,7 +18,8 @@ METHOD = (
 )
 
 _TURN_TOKENS = 256
-_MOST_REQUESTS = 128
+_MOST_REQUESTS, _SHORT_LIMIT = 128, 4096
+_LEAST_POOL = 0.7  # of that for a single request
 _WORTHWHILE = 4 / 3  # what twice the requests must gain, since each of them then gets its tokens more slowly
 _MOST_FULL_BATCHES = 128  # in a pool. A small model would have room for far more than is ever reused
 
@@ -53,19 +55,31 @@ def filled(spec: ModelSpec, config: ShardConfig) -> ShardConfig:
 
 
 def best_batch(spec: ModelSpec, config: ShardConfig) -> int:
-    """It doubles for as long as the pool holds so many chats, and that is worthwhile."""
+    """The most requests that are worthwhile. They are judged on short chats, which any limit also gets."""
+    short = replace(
+        config, max_total_tokens=min(config.max_total_tokens, _SHORT_LIMIT), max_batch_total_tokens=0
+    )
 
+    @cache
     def rate(requests: int) -> float:
-        speed = estimate(spec, replace(config, max_batch_size=requests, max_batch_total_tokens=0))
+        speed = estimate(spec, replace(short, max_batch_size=requests))
         return speed.instance if speed else 0.0
 
-    requests = _MOST_REQUESTS
-    while requests > 1:
-        pool = filled(spec, replace(config, max_batch_size=requests))
-        if usual_requests(pool) == requests and rate(requests) >= _WORTHWHILE * rate(requests // 2):
-            break
-        requests //= 2
-    return requests
+    @cache
+    def pool(requests: int) -> int:
+        sized = replace(config, max_batch_size=requests)
+        if config.max_batch_total_tokens:
+            return config.max_batch_total_tokens * (requests == 1 or has_headroom(spec, sized))
+        return largest_pool(spec, sized)
+
+    for requests in (_MOST_REQUESTS >> halved for halved in range(_MOST_REQUESTS.bit_length() - 1)):
+        # Each request has room set aside in the layers with a window, which the pool loses.
+        is_roomy = rate(requests) >= _WORTHWHILE * rate(requests // 2) and pool(requests) >= max(
+            requests * _context(short), _LEAST_POOL * pool(1)
+        )
+        if is_roomy:
+            return requests
+    return 1
 
 
 def rough(number: float) -> float:

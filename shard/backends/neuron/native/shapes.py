@@ -23,7 +23,7 @@ _DRAFT_ROOM = 32  # tokens in a step without prompts. Each costs as much used or
 _LEAST_SHARE, _LEAST_TOKENS = 0.09, 4096
 _SHARED_SHARE = 8  # a shared list is this many times shorter than its trunk's flat one
 # Each trunk costs a compile of the whole model, and device memory. Longer requests need more of them.
-_USUAL_LENGTH, _USUAL_TRUNKS, _TRUNKS_A_DOUBLING = 4096, 12, 2
+_USUAL_LENGTH, _USUAL_TRUNKS, _TRUNKS_A_DOUBLING = 4096, 12, 3
 _THIN = 8  # tokens, in the trunk for a few requests
 _CELLS_A_CLEAR = 256
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
@@ -117,6 +117,8 @@ def _trunks(layout: Layout) -> list[Shape]:
         partly_filled = [trunk(tokens, flat) for flat in flats[:3] for tokens in halves]
         thin = [trunk(_THIN, -(-flats[0] // 4))] * (narrow > 2 * _THIN)
         wanted += partly_filled[:1] + thin + partly_filled[1:]
+        # Where the cache outweighs the weights, a step has a list between each two.
+        wanted += [trunk(narrow, 3 * flat // 4) for flat in flats[3:]]
     return list(dict.fromkeys(wanted))[: _most_trunks(config)]
 
 

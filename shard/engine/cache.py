@@ -251,6 +251,7 @@ class Cache:
             lease.node = self._prefixes.remove(lease.node)
         self._slide(lease)
         self.reused_tokens += sequence.skip_to(match.length)
+        self._may_admit = True
 
     def _publish(self, sequence: Sequence, lease: _Lease, count: int) -> Node:
         """So many tokens of its first block that is not shared. If another has the same, it takes those."""

@@ -1,9 +1,10 @@
 """A bounded soak of every serving feature at once: python -m tests.benchmarks.soak --help
 
-The real launcher, HTTP side and shards serve with replicas, adapters, prefix reuse, chunks and speculation.
-Clients mix whole answers, hang-ups and bad input. The right answers come from a server that has only the
-adapters. By default the model is a stand-in, whose logits depend on every token in a slot and which fails if
-a slot changes its adapter. `--model cpu` runs a tiny real one.
+The real launcher, HTTP side and shards serve with replicas, adapters, prefix reuse, chunks and speculation,
+in a pool a third of the demand. Clients mix whole answers, hang-ups and bad input. The right answers come
+from a server that has only the adapters. By default the model is a stand-in, whose logits depend on every
+token before them and which fails if it reads the block of another text or adapter.
+`--model cpu` runs a tiny real one.
 """
 
 import argparse
@@ -36,6 +37,7 @@ MOST_GROWTH = 1.05  # of resident memory, from the end of the second stage to th
 SHAPE = "--max-batch-size", SLOTS, "--max-input-tokens", 160, "--max-total-tokens", 192, "--dtype", "float32"
 PLAIN = "--prefix-caching", "false", "--prefill-chunk-tokens", 0, "--speculate", 0
 FEATURES = "--prefix-caching", "true", "--prefill-chunk-tokens", 64, "--speculate", 2
+POOL = "--max-batch-total-tokens", 640, "--block-size", 4  # a request has 60 tokens on average
 OPENINGS = "", "1234 " * 13, "98765 " * 11  # long enough to decide a request's replica
 # Short answers keep a request cheap. What can go wrong lies in joining and leaving a batch.
 LENGTHS = [1, 1, 2, 2, 2, 3, 3, 4, 5, 10]
@@ -158,11 +160,17 @@ def used_every_feature(server, replicas):
     for number, path in enumerate(socket_paths(server.socket_path, replicas)):
         with ShardClient(path) as shard:
             stats = shard.stats()
-        counts += [stats.reused_tokens, stats.accepted_tokens]
+        counts += [
+            stats.reused_tokens,
+            stats.accepted_tokens,
+            stats.preemptions,
+            not stats.pool_tokens_in_use,
+        ]
         print(
             f"replica {number} reused {stats.reused_tokens} of {stats.prompt_tokens} prompt tokens", end=" "
         )
         print(f"and accepted {stats.accepted_tokens} of {stats.drafted_tokens} drafts")
+        print(f"it preempted {stats.preemptions} times, and ends with {stats.pool_tokens_in_use} tokens held")
     return all(counts)
 
 
@@ -185,7 +193,7 @@ def main():
         refused = [case for case in cases if not isinstance(case[1], list)]
         assert not refused, refused[0]
         layout = "--router", args.router, "--replicas", args.replicas
-        with start(*flags, *FEATURES, *layout) as server:
+        with start(*flags, *FEATURES, *POOL, *layout) as server:
             started = time.monotonic()
             outcomes, memory = soak(server, cases, args)
             print(f"{outcomes.total()} requests in {time.monotonic() - started:.0f} s, and no slot was lost")

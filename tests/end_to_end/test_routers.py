@@ -9,6 +9,7 @@ import pytest
 
 from shard.replicas.identity import socket_paths
 from shard.text import Vocabulary
+from shard.wire.client import ShardClient
 from tests.end_to_end.schemas import SCHEMAS, TOOLS, validate_call
 from tests.end_to_end.traffic import (
     OPENINGS,
@@ -141,12 +142,22 @@ def answers_without_features(tiny_model):
 
 
 @pytest.mark.parametrize("version", ROUTERS)
-def test_reuse_chunks_and_drafts_change_no_token(tiny_model, answers_without_features, version):
+def test_reuse_chunks_drafts_and_preemption_change_no_token(tiny_model, answers_without_features, version):
     features = "--prefill-chunk-tokens", 7, "--speculate", 3, "--lookahead"
-    with behind(version, tiny_model(), *SHAPE_FLAGS, *features) as (server, client):
+    pool = "--max-batch-total-tokens", 256, "--block-size", 2, "--max-batch-size", 16
+    with behind(version, tiny_model(), *SHAPE_FLAGS[2:], *features, *pool) as (server, client):
         together, health = run_crowd(client, crowd_plan(openings=OPENINGS))
         assert (together, set(health)) == (answers_without_features, {200})
+        body = {
+            "inputs": "1",
+            "parameters": {"max_new_tokens": 200, "grammar": {"type": "regex", "value": "[0-9]{200}"}},
+        }
+        plan = [({**body, "inputs": f"{number}"}, None) for number in range(3)]  # each fills the pool
+        assert run_crowd(client, plan)[0] == [stream_ids(client, *entry) for entry in plan]
         assert_every_slot_comes_free(server.socket_path)
+        with ShardClient(server.socket_path) as shard:
+            stats = shard.stats()
+        assert stats.preemptions > 0 == stats.pool_tokens_in_use
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

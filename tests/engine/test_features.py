@@ -1,10 +1,12 @@
 """Prefix reuse, chunked prefill and speculation, on a back end that shows what it was asked to compute."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from shard.backends.base import Span
 from shard.engine.admission import Admission
 from shard.engine.scheduler import Features
 from shard.sampling.grammar import GrammarCompiler
@@ -33,10 +35,6 @@ def computed_by(backend, action):
     return backend.prompt_tokens_computed - before
 
 
-def copies(backend):
-    return [arguments for name, arguments in backend.calls if name == "copy"]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("lookahead", [False, True], ids=["plain", "lookahead"])
 @pytest.mark.parametrize(("chunk", "drafts"), [(0, 0), (3, 0), (0, 4), (11, 2)])
@@ -56,7 +54,6 @@ def test_a_conversation_computes_only_what_is_new(start):
     run_alone(engine, request(1, SYSTEM + "11", 1))
     assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "11222"))) == 3
     assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM + "11222"))) == 1
-    assert not copies(backend)
 
 
 def test_generated_tokens_are_reused_too(start):
@@ -66,38 +63,21 @@ def test_generated_tokens_are_reused_too(start):
     assert computed_by(backend, lambda: run_alone(engine, request(2, f"7{answer}55"))) == 3
 
 
-def test_a_prefix_is_copied_from_a_busy_slot(start):
+def test_a_prefix_is_shared_with_a_running_request(start):
     engine, backend = start()
     engine.prefill(0, [request(1, SYSTEM + "1", 50)])
-    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "22"))) == 2
-    assert copies(backend) == [(0, 1, 41)]
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "22"))) == 43 - 40
 
 
 def test_another_conversation_is_not_destroyed_for_its_opening(start):
     engine, backend = start()
     run_alone(engine, request(1, SYSTEM + OTHER))
-    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "55"))) == 2
+    assert computed_by(backend, lambda: run_alone(engine, request(2, SYSTEM + "55"))) == 43 - 40
     assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM + OTHER + "6"))) == 1
 
 
-def test_unrelated_requests_take_empty_slots_and_then_the_least_valuable(start):
-    engine, backend = start()
-    run_alone(engine, request(1, SYSTEM * 2))
-    for number in range(8):
-        run_alone(engine, request(2, f"{number}"))
-    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM * 2))) == 1
-
-
-def test_a_prefix_that_nobody_asks_for_is_evicted_in_the_end(start):
-    engine, backend = start()
-    run_alone(engine, request(1, SYSTEM * 2))
-    for number in range(40):
-        run_alone(engine, request(2, f"{number}"))
-    assert computed_by(backend, lambda: run_alone(engine, request(3, SYSTEM * 2))) == 81
-
-
 def test_a_newcomer_does_not_evict_the_prefix_of_one_that_comes_with_it(start):
-    engine, backend = start(max_batch_size=2)
+    engine, backend = start(max_batch_size=2, max_total_tokens=136, max_batch_total_tokens=136)
     run_alone(engine, request(1, SYSTEM))
     run_alone(engine, request(2, OTHER * 2))
     assert computed_by(backend, lambda: engine.prefill(0, [request(3, "5"), request(4, SYSTEM + "5")])) == 3
@@ -107,7 +87,7 @@ def test_a_newcomer_does_not_evict_the_prefix_of_one_that_comes_with_it(start):
 def test_requests_that_arrive_together_compute_their_opening_once(start, chunk):
     engine, backend = start(prefill_chunk_tokens=chunk)
     finish(engine, engine.prefill(0, [request(id_, f"{SYSTEM}{id_}") for id_ in range(4)]))
-    assert backend.prompt_tokens_computed == 41 + 4
+    assert backend.prompt_tokens_computed == 40 + 4 * 2
 
 
 def test_prompt_logprobs_are_complete_after_a_hit(start):
@@ -120,7 +100,7 @@ def test_prompt_logprobs_are_complete_after_a_hit(start):
     assert [token.logprob for token in first.prefill_tokens[1:]] == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_slot_that_gave_nan_is_not_reused(start):
+def test_a_text_that_gave_nan_is_not_reused(start):
     engine, backend = start()
     backend.logits_for = lambda tokens: endless_logits(tokens) * np.nan
     with pytest.raises(LogitsError):
@@ -153,13 +133,47 @@ def test_a_stream_gets_a_token_after_every_chunk_of_a_long_prompt(start, lookahe
     joining = engine.prefill(1, [request(2, OTHER)])
     assert (len(stream.generations), joining.generations, joining.waiting) == (1, [], (2,))
     batches, heard = [stream.batch, joining.batch], []
-    for _ in range(5):
+    for _ in range(5 + lookahead):  # whose step had started before it came
         step = engine.decode(batches)
         batches = [step.batch]
         heard.append([generation.request_id for generation in step.generations])
-    assert heard == [[1], [1], [1], [1], [1, 2]]
-    pieces = [spans[0] for name, spans in backend.calls if name == "prompts"][1:]
-    assert [(len(piece.tokens), piece.wanted) for piece in pieces] == [(10, 0)] * 4 + [(1, 1)]
+    assert heard == [[1]] * (4 + lookahead) + [[1, 2]]
+    mixed = [spans for _, spans in backend.calls[1:] if not spans[-1].is_step]
+    assert [(len(piece.tokens), piece.wanted) for _, piece in mixed] == [(10, 0)] * 4 + [(1, 1)]
+
+
+def test_no_prompt_stops_a_stream_for_a_call_of_its_own(start):
+    engine, backend = start(prefill_chunk_tokens=10)
+    steps = [engine.prefill(id_, [request(id_, f"{id_}" * 3, 9)]) for id_ in range(4)]
+    finish(engine, *steps)
+    assert [name for name, _ in backend.calls] == ["prompts"] + ["step"] * 10
+
+
+def test_a_chunk_beyond_what_a_step_carries_is_still_computed(start):
+    engine, backend = start(prefill_chunk_tokens=1500, max_input_tokens=4000, max_total_tokens=4096)
+    steps = [engine.prefill(id_, [request(id_, "1" * size, 9)]) for id_, size in ((1, 1), (2, 3999))]
+    assert computed_by(backend, lambda: engine.decode([step.batch for step in steps])) == 1500
+
+
+def test_a_back_end_with_slots_of_its_own_has_chunks_and_drafts_but_no_mixed_call(tiny_model, logs):
+    class Slotted(FakeBackend):
+        def forward(self, spans):
+            assert len({span.is_step for span in spans}) == 1 and not any(span.tables for span in spans)
+            self._write("forward", [Span(*span[:3]) for span in spans])
+            ends = ((self.slots[span.slot], span.wanted) for span in spans)
+            return [echoing_logits(held[: len(held) - back]) for held, n in ends for back in range(n)[::-1]]
+
+    def load(config):
+        backend = Slotted(config)
+        backend.capabilities = replace(backend.capabilities, appends=True, max_drafts=4)
+        return backend
+
+    engine, _ = make_engine(tiny_model(), load, prefill_chunk_tokens=3, speculate=4)
+    plain, _ = make_engine(tiny_model(), AppendingBackend, prefix_caching=False)
+    asked = [request(1, "1", 20), request(2, SYSTEM, 20)]
+    heard = finish(engine, *(engine.prefill(each.id, [each]) for each in asked))
+    assert [heard[each.id] for each in asked] == [run_alone(plain, each) for each in asked]
+    assert engine.counters.accepted_tokens and any("has no pool" in line for line in logs)
 
 
 def test_a_hang_up_in_mid_prompt_frees_the_slot_and_keeps_the_work(start):
@@ -306,10 +320,10 @@ def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(start):
     assert 1 in answered and len(answered) > 5
 
 
-def test_another_scope_neither_waits_for_a_prefix_nor_copies_it(start):
+def test_another_scope_neither_waits_for_a_prefix_nor_shares_it(start):
     engine, backend = start(prefill_chunk_tokens=2)
     finish(engine, engine.prefill(0, [request(id_, SYSTEM, scope=f"{id_}") for id_ in range(3)]))
-    assert backend.prompt_tokens_computed == 3 * 41 and not copies(backend)
+    assert backend.prompt_tokens_computed == 3 * 41
 
 
 def test_a_compiled_grammar_is_reused_only_in_its_scope(start, monkeypatch):

@@ -1,5 +1,8 @@
 """A router that makes random calls, and holds each request to the tokens that it gets alone."""
 
+from collections import Counter
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -11,13 +14,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from shard.engine import step as stepping
 from shard.engine.engine import Engine
 from shard.engine.scheduler import Features
 from shard.types import CachedBatch, CapacityError, GrammarType, Request, RequestError, Sampling
 from tests.support.models import EOS
 from tests.support.shards import make_engine, run_alone
 
-SLOTS = 4
 _KINDS = [
     {},
     {"prefill_logprobs": True},
@@ -51,10 +54,27 @@ def _assert_alike(generation, expected, tolerance):
     assert [token.logprob for token in ours] == logprobs
 
 
+def assert_books_balance(cache):
+    """Each block is in exactly one place, and is counted once for each table that names it."""
+    nodes = [cache._prefixes.root]
+    for node in nodes:
+        assert node.children or all(node.blocks)
+        nodes += node.children
+    for number, group in enumerate(cache.groups):
+        tables = (each.tables[number] for each in cache.running if cache.is_resident(each))
+        assert group.holders == Counter(block for table in tables for block in table if block)
+        assert sorted([*group.holders, *group._idle, *group._free]) == list(range(1, group._ever_used + 1))
+        indexed = {node.blocks[number]: node for node in nodes[1:] if node.blocks[number]}
+        assert indexed == cache._prefixes._nodes[number]
+        assert group._idle.keys() == indexed.keys() - group.holders.keys()
+    assert cache.waiting == sum(not cache.is_resident(each) for each in cache.running)
+
+
 class _Router(RuleBasedStateMachine):
     def __init__(self, engine, alone, tolerance):
         super().__init__()
         self.engine, self.alone, self.tolerance = engine, alone, tolerance
+        self.slots = engine.limits.slots
         self.batches = {}  # id -> request ids
         self.due = {}  # request id -> the generations that it has yet to get
         self.answered = set()
@@ -80,7 +100,7 @@ class _Router(RuleBasedStateMachine):
             self.count += 1
             batch.append(Request(self.count, "".join(parts), length, **_KINDS[kind]))
             self.due[self.count] = [] if batch[-1].has_image else self.alone(batch[-1], kind)
-        fits = len(batch) <= SLOTS - sum(map(len, self.batches.values()))
+        fits = len(batch) <= self.slots - sum(map(len, self.batches.values()))
         try:
             self.receive(self.engine.prefill(self.count, batch), [request.id for request in batch])
             assert fits
@@ -120,21 +140,23 @@ class _Router(RuleBasedStateMachine):
         self.batches.pop(id_, None)
 
     @invariant()
-    def every_slot_is_accounted_for(self):
-        assert SLOTS - self.engine.free_slots == sum(map(len, self.batches.values()))
+    def every_slot_and_block_is_accounted_for(self):
+        assert self.slots - self.engine.free_slots == sum(map(len, self.batches.values()))
+        assert_books_balance(self.engine.cache)
 
     def teardown(self):
         for id_ in list(self.batches):
             self._decode([CachedBatch(id_, self.batches.pop(id_))], 200)
         assert not self.batches, "a request makes no progress"
-        run = self.engine.prefill(0, [Request(-slot, "a", 1) for slot in range(SLOTS)])
-        assert len(run.generations) == SLOTS
+        assert not self.engine.cache.tokens_in_use
+        run = self.engine.prefill(0, [Request(-slot, "a", 1) for slot in range(self.slots)])
+        assert len(run.generations) == self.slots
         self.engine.device.check()
 
 
-def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, **fields):
+def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, slots=4, **fields):
     """Runs the back end that `load` makes under the ShardConfig `fields`. Returns the summed counters."""
-    featured, backend = make_engine(model_dir, load, max_batch_size=SLOTS, **fields)
+    featured, backend = make_engine(model_dir, load, max_batch_size=slots, **fields)
     device, admission, engines, answers = featured.device, featured._admission, [], {}
     # Answers are worked out in mid-run, so the reference needs slots of its own.
     plain = {**fields, "prefix_caching": False, "prefill_chunk_tokens": 0, "speculate": 0, "lookahead": False}
@@ -151,6 +173,10 @@ def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, 
         engines.append(Engine(backend, device, admission, fields.get("lookahead", False), featured.features))
         return _Router(engines[-1], alone, tolerance)
 
-    run_state_machine_as_test(router, settings=settings(max_examples=examples, stateful_step_count=30))
-    counts = [vars(each.counters) | {"reused_tokens": each.cache.reused_tokens} for each in engines]
+    with mock.patch.object(stepping, "STALLED_SECONDS", 0):  # it decodes only some of the batches
+        run_state_machine_as_test(router, settings=settings(max_examples=examples, stateful_step_count=30))
+    of_cache = ("reused_tokens", "preemptions")
+    counts = [
+        vars(each.counters) | {name: getattr(each.cache, name) for name in of_cache} for each in engines
+    ]
     return {name: sum(each[name] for each in counts) for name in counts[0]}

@@ -40,16 +40,17 @@ class TestCpu(BackendContract):
     @pytest.mark.parametrize(
         ("call", "span", "message"),
         [
-            ("prefill", Span(1, 0, [5, 10**6]), "outside the vocabulary"),
+            ("prefill", Span(2, 0, [5, 10**6]), "outside the vocabulary"),
             ("decode", Span(1, 6, [-1]), "outside the vocabulary"),
-            ("decode", Span(1, 7, [5]), "holds 6 tokens, not 7"),
-            ("decode", Span(2, 1, [5]), "holds 0 tokens, not 1"),
+            ("decode", Span(1, 9, [5]), "slot 1 .*hold"),
+            ("decode", Span(2, 1, [5]), "slot 2 .*hold"),
         ],
     )
     def test_spans_that_would_read_garbage_are_refused(self, driver, call, span, message):
         driver.prefill({0: 4, 1: 6})
+        overwrite = Span(3, 0, [9]) if call == "prefill" else Span(0, 3, [9])
         with pytest.raises(ValueError, match=message):
-            getattr(driver.whole, call)([Span(0, 0, [9]), span])
+            getattr(driver.whole, call)([overwrite, span])
         driver.decode(0, 1)
         driver.verify()
 
@@ -71,13 +72,12 @@ class TestForward(ForwardContract):
         [
             (ForwardSpan(1, 6, [5], wanted=2), "wants 2 rows"),
             (ForwardSpan(1, 6, [5], wanted=-1), "wants -1 rows"),
-            (ForwardSpan(1, 6, [5], is_step=True), "all steps or all pieces"),
         ],
     )
     def test_malformed_spans_are_refused(self, driver, span, message):
         driver.prefill({0: 4, 1: 6})
         with pytest.raises(ValueError, match=message):
-            driver.backend.forward([ForwardSpan(0, 0, [9]), span])
+            driver.backend.forward([ForwardSpan(0, 3, [9]), span])
         driver.decode(0, 1)
         driver.verify()
 

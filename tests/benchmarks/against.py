@@ -76,7 +76,7 @@ def cpu(checkouts, rounds):
 def host(checkouts, rounds):
     """Over a device that takes no time."""
     devices = {
-        "native": ("shard.backends.simulated", Costs(step=0, prompt_token=0).scaled(0).to_json()),
+        "native": ("shard.backends.simulated", Costs(step=0, scale=0).to_json()),
         "library": ("shard.backends.timed", "0"),
     }
     for engine, (module, costs) in devices.items():

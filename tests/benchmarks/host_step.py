@@ -104,14 +104,14 @@ class Native:
             return outputs
 
         with mock.patch.object(SimulatedCores, "run", timed):
-            free = Costs(step=0, prompt_token=0).scaled(0)
+            free = Costs(step=0, scale=0)
             self._backend = load_simulated(config, free, torch.from_numpy(logits), "shortlist")
         self.capabilities, self.forward, self.step = (
             self._backend.capabilities,
             self._backend.forward,
             self._backend.step,
         )
-        self.copy, self.release = self._backend.copy, self._backend.release
+        self.release = self._backend.release
 
     def offer(self, logits):
         """The cores hold all the rows, and choose among them by each slot's token."""

@@ -1,6 +1,7 @@
 """Our shard against TGI's Neuron shard, on a simulated device: python -m tests.benchmarks.race --out FILE
 
-Each stands behind TGI's v2 router with the same flags, and they take turns at the same conversations.
+Each stands behind TGI's v2 router with the same flags, and they take turns at the same conversations. Each
+pays what the cost model gives for the graph that runs: ours, or that of transformers-neuronx.
 `python -m tests.benchmarks.race_chart` draws the figures.
 """
 
@@ -27,11 +28,15 @@ from launcher.process.children import python_module
 from launcher.settings.options import Options
 from shard.backends.costs import Costs
 from shard.wire.client import ShardClient
+from tests.benchmarks.stock_graphs import LLAMA_8B, stock_work
 from tests.support.peers import PEERS, ROUTER_V2
 from tests.support.routers import http_side
 
-SLOTS, VOCAB_SIZE = 32, 128_256
-TGI, OURS, DEARER = "TGI", "neuron-shard", "neuron-shard, costs x3"
+SLOTS, VOCAB_SIZE = 32, LLAMA_8B.vocab_size
+OURS, DEARER = "neuron-shard", "neuron-shard, prompts 1.8 times as dear"
+SHIPPED, HALVED, TIGHTEST = "TGI, 4,096 tokens", "TGI, 2,048 tokens", "TGI, tightest"
+TARGET = 3  # against HALVED
+_MARKS = 4  # tokens around a question
 
 
 class Row(NamedTuple):
@@ -48,17 +53,29 @@ ROWS = {
 
 
 def planned_config(folder, **options):
-    """What `neuron-shard serve` would give the shard, on the layout that the costs are stated for."""
+    """What `neuron-shard serve` would give the shard."""
     shape = {"max_batch_size": SLOTS, "max_input_tokens": 3072, "max_total_tokens": 4096, "dtype": "bfloat16"}
     engine = {"neuron_engine": "native", "instance_type": "inf2.24xlarge", "num_cores": SIMULATED_CORES}
     return Planner(Options(folder, serves_http=True, **shape, **engine, **options), "doctor").config
 
 
-def tgi_shard(config, sampling, bucket):
-    arguments = Costs().to_json(), sampling, bucket
+def tgi_prices(length):
+    """Of a step and of a prompt, for an export with slots of this length."""
+    return [
+        stock_work(LLAMA_8B, SIMULATED_CORES, SLOTS, width, length, as_tgi=True).seconds()
+        for width in (1, length)
+    ]
+
+
+def tgi_lengths(workload):
+    longest = workload.longest.prompt_tokens + workload.longest.new_tokens + _MARKS * workload.turns
+    return {SHIPPED: 4096, HALVED: 2048, TIGHTEST: -(-longest // 128) * 128}
+
+
+def tgi_shard(config, sampling, prices):
     return private_shard(
         config,
-        lambda ours: python_module("tests.benchmarks.tgi_shard", ours.to_json(), *arguments),
+        lambda ours: python_module("tests.benchmarks.tgi_shard", ours.to_json(), prices, sampling),
         {"PYTHONPATH": str(PEERS / "tgi-packages")},
     )
 
@@ -79,14 +96,19 @@ def better_sampling(sides):
     }
 
 
-def race(sides, row, first_number):
+def race(tgi, prices, ours, row, first_number):
     results = {}
-    for name, (target, config) in sides.items():
-        before = prompt_counts(config) if name != TGI else None
+    for name, length in tgi_lengths(row.workload).items():
+        prices.write_text(json.dumps(charged := tgi_prices(length)))
+        results[name] = asdict(run_chat_level(tgi, *row, first_number)) | {
+            "length": length,
+            "seconds": charged,
+        }
+    for name, (target, config) in ours.items():
+        before = prompt_counts(config)
         results[name] = asdict(run_chat_level(target, *row, first_number))
-        if before:
-            prompts, reused = (now - then for now, then in zip(prompt_counts(config), before, strict=True))
-            results[name] |= {"prompt_tokens": prompts, "reused_tokens": reused}
+        prompts, reused = (now - then for now, then in zip(prompt_counts(config), before, strict=True))
+        results[name] |= {"prompt_tokens": prompts, "reused_tokens": reused}
     assert len({result["tokens"] for result in results.values()}) == 1, f"unequal work: {results}"
     return results
 
@@ -100,13 +122,16 @@ def prompt_counts(config):
 def show(title, results):
     for name, result in results.items():
         rate, gap = (result[key] for key in ("tokens_per_second", "inter_token_p99_ms"))
-        print(
-            f"{title:18} {name:23} {rate:5.0f} tokens/s ({rate / results[TGI]['tokens_per_second']:.2f}x)"
-            f"  p99 gap {gap:5.0f} ms ({gap / results[TGI]['inter_token_p99_ms']:.2f}x)"
-            f"  first token {result['first_token_median_ms']:5.0f} ms"
-            f"  reused {result.get('reused_tokens', 0) / result.get('prompt_tokens', 1):.0%}",
-            flush=True,
-        )
+        line = f"{title:18} {name:40} {rate:5.0f} tokens/s  p99 gap {gap:5.0f} ms"
+        line += f"  first token {result['first_token_median_ms']:5.0f} ms"
+        if "length" in result:
+            line += f"  slots of {result['length']}"
+        else:
+            ratios = [rate / results[each]["tokens_per_second"] for each in (SHIPPED, HALVED, TIGHTEST)]
+            line += f"  reused {result['reused_tokens'] / result['prompt_tokens']:.0%}  "
+            line += ", ".join(f"{ratio:.2f}x" for ratio in ratios)
+            line += f" ({TARGET}: {'met' if ratios[1] >= TARGET else 'MISSED'})"
+        print(line, flush=True)
 
 
 def main():
@@ -114,9 +139,6 @@ def main():
     parser.add_argument("--out", type=Path, help="The JSON file to write.")
     parser.add_argument("--row", action="append", choices=ROWS, help="Default: all.")
     parser.add_argument("--small", action="store_true", help="Short chats, to see that it runs.")
-    parser.add_argument(
-        "--tgi-bucket", type=int, default=1, help="Charge TGI for padding to a multiple of this."
-    )
     parser.add_argument("--prefill-chunk-tokens", type=int, help="For our shard. Default: the launcher's.")
     args = parser.parse_args()
     logger.remove()
@@ -125,10 +147,12 @@ def main():
         write_model(Path(folder), VOCAB_SIZE)
         config = planned_config(folder, prefill_chunk_tokens=args.prefill_chunk_tokens)
         config = replace(config, model_dir=folder)
+        prices = Path(folder, "prices.json")
+        prices.write_text(json.dumps([tgi_prices(2048)[0], 0]))
         shards = {
-            **{sampling: tgi_shard(config, sampling, args.tgi_bucket) for sampling in ("device", "host")},
+            **{sampling: tgi_shard(config, sampling, prices) for sampling in ("device", "host")},
             OURS: simulated_native_shard(config, Costs()),
-            DEARER: simulated_native_shard(config, Costs().scaled(3)),
+            DEARER: simulated_native_shard(config, Costs(pieces=1.8)),
         }
         with ThreadPoolExecutor(2) as pool:
             sides = dict(
@@ -137,20 +161,20 @@ def main():
         trial = better_sampling(sides)
         sampling = max(trial, key=trial.get)
         print(f"TGI samples on the {sampling}:", ", ".join(f"{k} {v:.0f} tokens/s" for k, v in trial.items()))
-        sides = {TGI: sides[sampling], OURS: sides[OURS], DEARER: sides[DEARER]}
+        ours = {name: sides[name] for name in (OURS, DEARER)}
         rows = []
         for title in args.row or ROWS:
             row = ROWS[title]
             if args.small:
                 row = Row(replace(row.workload, prompt_tokens=16, new_tokens=8, turns=2), row.clients // 4)
-            results = race(sides, row, first_number=1000 * list(ROWS).index(title))
+            results = race(sides[sampling][0], prices, ours, row, first_number=1000 * list(ROWS).index(title))
             show(title, results)
             rows.append(
                 {"title": title, **row._asdict(), "workload": asdict(row.workload), "results": results}
             )
     report = {
-        "device": {"simulated": True, "slots": SLOTS, "costs": asdict(Costs())},
-        "tgi": {"sampling": sampling, "trial": trial, "bucket": args.tgi_bucket},
+        "device": {"simulated": True, "slots": SLOTS, "cores": SIMULATED_CORES},
+        "tgi": {"sampling": sampling, "trial": trial},
         "prefill_chunk_tokens": config.prefill_chunk_tokens,
         "machine": machine(),
         "rows": rows,

@@ -6,10 +6,16 @@ from html import escape
 from pathlib import Path
 
 WIDTH, LABELS, PANEL, LONGEST_BAR = 860, 150, 355, 240
-TOP, BAR, GROUP = 128, 18, 76
-COLOURS = "#8c959f", "#0969da", "#80b9f2"
-LEGEND = "TGI's Neuron shard", "neuron-shard", "neuron-shard, with its estimated device costs tripled"
-LEGEND_LEFT = 16, 176, 304
+TOP, BAR, GROUP = 148, 16, 106
+COLOURS = "#c8cfd6", "#8c959f", "#57606a", "#0969da", "#80b9f2"
+LEGEND = {  # by its place
+    (16, 78): "TGI, exported for 4,096 tokens",
+    (246, 78): "for 2,048",
+    (356, 78): "for the workload's longest request",
+    (16, 98): "neuron-shard",
+    (246, 98): "with its prompts 1.8 times as dear",
+}
+BASELINE, FIRST_OF_OURS = 1, 3  # among the bars of a group
 PANELS = {
     "tokens_per_second": "Tokens a second (more is better)",
     "inter_token_p99_ms": "p99 gap between tokens, ms (less is better)",
@@ -27,12 +33,12 @@ def box(x, y, width, height, colour):
 
 def heading(report):
     device = report["device"]
-    step, token = (1000 * device["costs"][name] for name in ("step", "prompt_token"))
     yield text(16, 28, "neuron-shard against TGI's Neuron shard, on a simulated device", 17, "bold")
-    terms = f"{device['slots']} slots, {step:g} ms a decode step, {token:g} ms a prompt token"
-    yield text(16, 50, f"{terms}, the same router. Nothing here ran on Inferentia2.", colour="#59636e")
-    for left, colour, name in zip(LEGEND_LEFT, COLOURS, LEGEND, strict=True):
-        yield box(left, 67, 12, 12, colour) + text(left + 18, 78, name)
+    terms = f"Llama 3.1 8B on {device['cores']} cores, {device['slots']} requests at once, the same router"
+    note = "Ratios are to TGI at 2,048. Nothing ran on Inferentia2."
+    yield text(16, 50, f"{terms}. {note}", colour="#59636e")
+    for colour, ((left, line), name) in zip(COLOURS, LEGEND.items(), strict=True):
+        yield box(left, line - 11, 12, 12, colour) + text(left + 18, line, name)
 
 
 def panel(rows, key, left):
@@ -42,9 +48,9 @@ def panel(rows, key, left):
         figures = [result[key] for result in row["results"].values()]
         for side, (figure, colour) in enumerate(zip(figures, COLOURS, strict=True)):
             top, length = TOP + group * GROUP + side * (BAR + 2), LONGEST_BAR * figure / most
-            ratio = f" ({figure / figures[0]:.2f}\N{MULTIPLICATION SIGN})" if side else ""
+            ratio = f" ({figure / figures[BASELINE]:.2f}\N{MULTIPLICATION SIGN})" * (side >= FIRST_OF_OURS)
             yield box(left, top, length, BAR, colour) + text(
-                left + length + 6, top + 14, f"{figure:,.0f}{ratio}"
+                left + length + 6, top + 13, f"{figure:,.0f}{ratio}"
             )
 
 
@@ -52,7 +58,7 @@ def draw(report):
     rows = report["rows"]
     height = TOP + GROUP * len(rows)
     parts = [box(0, 0, WIDTH, height, "#fff"), *heading(report)]
-    parts += [text(16, TOP + group * GROUP + 34, row["title"].capitalize()) for group, row in enumerate(rows)]
+    parts += [text(16, TOP + group * GROUP + 49, row["title"].capitalize()) for group, row in enumerate(rows)]
     for column, key in enumerate(PANELS):
         parts += panel(rows, key, LABELS + column * PANEL)
     size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'

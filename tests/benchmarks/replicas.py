@@ -35,7 +35,7 @@ REPLICAS, VOCAB_SIZE = 3, 32_000
 SIDES = {"front": None, "router": PEERS / ROUTER_V3}
 TARGETS = {("speed", "front"): 2.7, ("speed", "router"): 2.4, ("reuse", "front"): 0.9}
 # Reuse is a count, so it need not wait for a device of the real speed.
-COSTS = {"speed": Costs(), "reuse": Costs(step=8e-3, prompt_token=0.057e-3)}
+COSTS = {"speed": Costs(), "reuse": Costs(scale=0.5)}
 
 
 class Server(NamedTuple):

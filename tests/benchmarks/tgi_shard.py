@@ -1,24 +1,25 @@
 """TGI's unmodified Neuron shard on the simulated device, as race.py starts it.
 
-python -m tests.benchmarks.tgi_shard CONFIG_JSON COSTS_JSON device|host BUCKET
+python -m tests.benchmarks.tgi_shard CONFIG_JSON PRICES_FILE device|host
 
-It pays for steps and for prompt tokens, rounded up to BUCKET. Its head, its sampling on the device and the
-transfer of its logits are free, and optimum-neuron's own padding and reordering on the host are left out.
+The file has the seconds of a step and of a prompt, which TGI pads to its whole slot, and may change between
+calls. Sampling on the device and the transfer of logits are free, and optimum-neuron's own padding and
+reordering on the host are left out.
 """
 
 import importlib
-import math
+import json
 import os
 import sys
 import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
 import torch
 from grpc_tools import protoc
 from loguru import logger
 
-from shard.backends.costs import Costs
 from shard.backends.simulated import chat_like_logits
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -37,7 +38,7 @@ def generated_protocol():
         return importlib.import_module("generate_pb2"), importlib.import_module("generate_pb2_grpc")
 
 
-def simulated_model(base, config, costs, samples_on_device, bucket):
+def simulated_model(base, config, prices, samples_on_device):
     logits = torch.from_numpy(
         chat_like_logits(STORED_ROWS, ModelSpec.read(config.model_dir).outline.vocab_size)
     )
@@ -49,8 +50,8 @@ def simulated_model(base, config, costs, samples_on_device, bucket):
 
         def __call__(self, input_ids, attention_mask, **inputs):
             started, (rows, width) = time.perf_counter(), input_ids.shape
-            tokens = sum(bucket * math.ceil(length / bucket) for length in attention_mask.sum(1).tolist())
-            seconds = costs.step if width == 1 else tokens * costs.prompt_token
+            step, prompt = json.loads(prices.read_text())
+            seconds = step if width == 1 else rows * prompt
             if samples_on_device:
                 answer = draws[torch.randint(len(draws), [rows])]
             else:
@@ -67,12 +68,12 @@ def simulated_model(base, config, costs, samples_on_device, bucket):
     return model
 
 
-def main(config_json, costs_json, sampling, bucket):
+def main(config_json, prices, sampling):
     config = ShardConfig.from_json(config_json)
     messages, service = generated_protocol()
     generator, base = import_generator(messages)
     vars(sys.modules["text_generation_server.pb"]).update(generate_pb2=messages, generate_pb2_grpc=service)
-    model = simulated_model(base, config, Costs.from_json(costs_json), sampling == "device", int(bucket))
+    model = simulated_model(base, config, Path(prices), sampling == "device")
     logger.remove()
     logger.add(sys.stderr, level="WARNING")
     loaded = generator(model, load_tokenizer(config.model_dir))

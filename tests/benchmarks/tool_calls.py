@@ -69,7 +69,7 @@ def serve_script(config_json, prompt_tokens):
         )
 
     simulated.SimulatedCores._answer = by_place_alone
-    costs = Costs(step=STEP_SECONDS, prompt_token=0)
+    costs = Costs(step=STEP_SECONDS)
     main(config, partial(simulated.load_simulated, costs=costs, logits=torch.from_numpy(logits)))
 
 

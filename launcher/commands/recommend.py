@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from launcher.commands.doctor import finding_lines
 from launcher.plan.finding import Finding
 from launcher.plan.hardware import INSTANCES, instance_named
-from launcher.plan.layouts import Layout, layouts, pick
+from launcher.plan.layouts import READING_SPEED, Layout, layouts, pick
 from launcher.plan.planner import Planner
 from launcher.plan.speed import METHOD, rough
 from launcher.settings.flags import UsageError
@@ -22,10 +22,14 @@ _DISTINCT = [
     each for each in INSTANCES if not each.name.startswith("trn1n")
 ]  # it differs only in its network
 _DECIDED_FOR_EACH = ("device memory", "host memory", "cores", "family")
-_WARNED_FOR_ALL = ("model", "family", "adapters", "graphs", "tokenizer")
+_WARNED_FOR_ALL = ("model", "family", "adapters", "graphs", "tokenizer", "pool", "migration")
 _HEADINGS = ("", "instance", "replicas", "cores each", "requests each", "pool each", "weights", "engine")
 _SPEED_HEADINGS = ("est. tokens/s a request", "in all", "est. $ a million")
 _METHOD = f"{METHOD} Prices are EC2's of 2025, on demand in us-east-1, for generated tokens."
+_PICKING = (
+    f"The pick is the cheapest for a token, with unquantised weights and {READING_SPEED} tokens/s for a "
+    "request where any layout has those."
+)
 _UNTRIED = (
     "The native engine's graphs have not been tried on a device, which `neuron-shard verify` does. "
     "--neuron-engine library lists the layouts of graphs that devices have run."
@@ -79,7 +83,7 @@ def _settings(options: Options, layout: Layout) -> dict[str, str]:
         "num_cores": config.num_cores,
         "max_batch_size": config.max_batch_size,
         "max_total_tokens": config.max_total_tokens,
-        "max_batch_total_tokens": config.max_batch_total_tokens or None,
+        "max_batch_total_tokens": options.max_batch_total_tokens or config.max_batch_total_tokens or None,
         "dtype": config.dtype,
         "quantize": config.quantize,
     }
@@ -131,24 +135,26 @@ def _as_text(options: Options, found: list[Layout], failures: dict[str, Finding]
         command = shlex.join(["neuron-shard", "serve", *_flags(_settings(options, layout))])
         lines.append(f"{number:<{widths[0]}}  {command}")
         lines += [f"{'':{widths[0]}}  Warning: {warning}" for warning in layout.warnings]
+    return "\n".join([*lines, "", textwrap.fill(_verdict(found), 100, break_on_hyphens=False)])
+
+
+def _verdict(found: list[Layout]) -> str:
     best = pick(found)
-    config = best.config
     verdict = (
         f"Pick {found.index(best) + 1}: {best.instance.name} with {best.replicas} replica(s) of "
-        f"{config.num_cores} core(s), each with room for {_pool(best)} tokens. It gives an estimated "
-        f"{rough(best.speed.instance)} tokens/s, at an estimated ${rough(best.price):.2f} for a million."
+        f"{best.config.num_cores} core(s), each with room for {_pool(best)} tokens. It gives an estimated "
+        f"{rough(best.speed.instance)} tokens/s, at an estimated ${rough(best.price)} for a million. "
+        f"{_PICKING}"
     )
-    lines += ["", textwrap.fill(verdict + f" {_UNTRIED}" * (config.engine == "native"), 100)]
-    return "\n".join(lines)
+    return f"{verdict} {_UNTRIED}" if best.config.engine == "native" else verdict
 
 
 def _cells(number: int, layout: Layout) -> tuple[str, ...]:
     config = layout.config
     shape = (layout.replicas, config.num_cores, config.max_batch_size, _pool(layout))
     kind = (config.quantize or config.dtype, config.neuron_engine)
-    return tuple(
-        map(str, (number, layout.instance.name, *shape, *kind, *map(rough, (*layout.speed, layout.price))))
-    )
+    estimates = map(rough, (*layout.speed, layout.price))
+    return tuple(map(str, (number, layout.instance.name, *shape, *kind, *estimates)))
 
 
 def _pool(layout: Layout) -> int:

@@ -12,8 +12,8 @@ from loguru import logger
 from launcher.commands.launcher_log import log_plan
 from launcher.commands.verify_report import report_json, report_text
 from launcher.plan.memory import reference_shortfall
+from launcher.plan.pool import DEFAULT_BATCH_SIZE
 from launcher.plan.preparation import checked, prepared
-from launcher.plan.shape import DEFAULT_BATCH_SIZE
 from launcher.process.children import Child, ChildFailed, python_module
 from launcher.process.supervisor import without_secrets
 from launcher.settings.flags import UsageError

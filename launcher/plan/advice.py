@@ -1,57 +1,85 @@
 """Doctor's word on speed: what to expect of the plan, and what another engine or layout would gain."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from launcher.plan.engine import choose_engine
 from launcher.plan.finding import Finding, ok, skip
 from launcher.plan.hardware import DEGREES, Target
 from launcher.plan.memory import has_headroom, most_replicas
+from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
-from launcher.plan.speed import estimate, rough, usual_requests
+from launcher.plan.speed import Speed, estimate, rough, usual_requests
 from launcher.settings.options import Options
 from shard.backends.profiles import is_supported
 from shard.checkpoint.opening import Checkpoint
-from shard.config import NeuronEngine, ShardConfig
+from shard.config import ShardConfig
 from shard.types import SetupError
 
 _NOTABLE = 1.2  # a smaller gain is within the model's error
 
 
+class _Serving(NamedTuple):
+    config: ShardConfig
+    replicas: int
+    speed: Speed
+
+    @property
+    def chats(self) -> int:
+        return self.replicas * usual_requests(self.config)
+
+
 def describe_speed(
     options: Options, checkpoint: Checkpoint, config: ShardConfig, target: Target, replicas: int
 ) -> Finding:
-    spec = checkpoint.spec
-    if (speed := estimate(spec, config, replicas)) is None:
+    if (speed := estimate(checkpoint.spec, config, replicas)) is None:
         return skip("the cost model does not know this family")
+    ours = _Serving(config, replicas, speed)
     parts = [
         f"an estimated {rough(speed.instance)} tokens/s in all and {rough(speed.request)} for each of "
-        f"{replicas * usual_requests(config)} chats that average a quarter of the limit"
+        f"{ours.chats} chats that average a quarter of the limit"
     ]
-
-    def planned(engine: NeuronEngine, cores: int) -> ShardConfig | None:
-        try:
-            other, _ = resolve_shape(replace(options, num_cores=cores), checkpoint, "neuron", target, engine)
-        except SetupError:
-            return None
-        return other if is_supported(spec, other) and has_headroom(spec, other) else None
-
-    native = planned("native", config.num_cores) if config.engine == "library" else None
-    if native and (paged := estimate(spec, native, replicas)):
+    compiled = ", after another export" if checkpoint.manifest or checkpoint.optimum else ""
+    as_native = replace(options, neuron_engine="native")
+    if config.engine == "library" and (paged := _planned(as_native, checkpoint, target)):
         parts.append(
-            f"--neuron-engine native would pool {native.max_batch_total_tokens} tokens where the slots hold "
-            f"{config.max_batch_size * config.max_total_tokens}, and give about {rough(paged.instance)} to "
-            f"{replicas * usual_requests(native)} chats"
+            f"--neuron-engine native would pool {paged.config.max_batch_total_tokens} tokens where the slots "
+            f"hold {config.max_batch_size * config.max_total_tokens}, and give about "
+            f"{rough(paged.speed.instance)} in all to {paged.chats} chats{compiled}"
         )
-    best, cores_in_all = _NOTABLE * speed.instance, replicas * config.num_cores
-    narrower = []
-    for cores in (each for each in DEGREES[target.chip or "inf2"] if each < config.num_cores):
-        if other := planned(config.neuron_engine, cores):
-            count = min(cores_in_all // cores, most_replicas(spec, other, target.memory) or cores_in_all)
-            if count > replicas and (split := estimate(spec, other, count)) and split.instance > best:
-                best = split.instance
-                narrower = [
-                    f"smaller replicas would beat it: --replicas {count} --num-cores {cores} would give "
-                    f"about {rough(best)} in all and {rough(split.request)} for each"
-                    + ", after another export"
-                    * bool(checkpoint.manifest or checkpoint.optimum)
-                ]
-    return ok("; ".join(parts + narrower))
+    best = max(
+        _narrower(options, checkpoint, target, ours), key=lambda each: each.speed.instance, default=ours
+    )
+    if best.speed.instance > _NOTABLE * speed.instance:
+        parts.append(
+            f"smaller replicas would beat it: --replicas {best.replicas} --num-cores {best.config.num_cores} "
+            f"would give about {rough(best.speed.instance)} in all and {rough(best.speed.request)} for each "
+            f"of {best.chats} chats{compiled}"
+        )
+    return ok("; ".join(parts))
+
+
+def _narrower(options: Options, checkpoint: Checkpoint, target: Target, wide: _Serving) -> Iterator[_Serving]:
+    """More replicas on the same cores, as far as the host's memory holds them."""
+    most = most_replicas(checkpoint.spec, wide.config, target.memory)
+    for cores in DEGREES[target.chip or "inf2"]:
+        count = wide.replicas * wide.config.num_cores // cores
+        count = min(count, most or count)
+        asked = replace(options, num_cores=cores, replicas=count)
+        if count > wide.replicas and (found := _planned(asked, checkpoint, target)):
+            yield found
+
+
+def _planned(options: Options, checkpoint: Checkpoint, target: Target) -> _Serving | None:
+    """What these options would give, if they fit."""
+    spec, engine = checkpoint.spec, choose_engine(options, checkpoint, target).engine
+    try:
+        config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
+    except SetupError:
+        return None
+    if not (is_supported(spec, config) and has_headroom(spec, config)):
+        return None
+    replicas = count_replicas(options, spec, config, target)
+    speed = estimate(spec, config, replicas)
+    return _Serving(config, replicas, speed) if speed else None

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from launcher.plan import sdk
+from launcher.plan.choices import POOL
 from launcher.plan.finding import Finding, ok, warn
 from launcher.plan.hardware import Target
 from launcher.plan.host import Host
@@ -88,7 +89,7 @@ def choose_engine(options: Options, checkpoint: Checkpoint | None, target: Targe
     slotted, by_library = _tried(options, checkpoint, target, "library")
     if by_library:
         reason = f"the library engine cannot serve this ({by_library.cause.rstrip('.')})"
-    elif wishes := _native_wishes(options) + _pool_wish(options, slotted):
+    elif wishes := _native_wishes(options) + _pool_wish(options, checkpoint, slotted):
         reason = f"only it honours {' and '.join(wishes)}"
     elif is_absent:
         reason = "transformers-neuronx is not installed"
@@ -145,7 +146,7 @@ def _native_wishes(options: Options) -> list[str]:
     names = [
         name
         for name, setting in GRAPH_SETTINGS.items()
-        if "library" not in setting.engines and options.asked(name) and name != "max_batch_total_tokens"
+        if "library" not in setting.engines and options.asked(name) and name != POOL
     ]
     names += [name for name in ("lora_adapters", "prefill_chunk_tokens") if options.asked(name)]
     names += ["neuron_runtime"] * (options.asked("neuron_runtime") == "libnrt")
@@ -156,11 +157,14 @@ def _native_wishes(options: Options) -> list[str]:
     return list(dict.fromkeys(origin_of(options, name) for name in names))
 
 
-def _pool_wish(options: Options, slotted: ShardConfig | None) -> list[str]:
-    """A pool that is smaller than the library engine's slots."""
+def _pool_wish(options: Options, checkpoint: Checkpoint | None, slotted: ShardConfig | None) -> list[str]:
+    """A pool that is smaller than the library engine's slots, unless those are compiled already."""
     pool = options.max_batch_total_tokens
-    is_smaller = pool and slotted and pool < slotted.max_batch_size * slotted.max_total_tokens
-    return [origin_of(options, "max_batch_total_tokens")] if is_smaller else []
+    if not (pool and checkpoint and slotted):
+        return []
+    if checkpoint.optimum and not checkpoint.optimum.obstacles(checkpoint.spec.model_type):
+        return []
+    return [origin_of(options, POOL)] if pool < slotted.max_batch_size * slotted.max_total_tokens else []
 
 
 def _tried(

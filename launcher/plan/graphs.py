@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from launcher.plan.choices import POOL
 from launcher.plan.finding import Finding, ok, warn
 from launcher.plan.sdk import COMPANIONS, COMPILER, install_command, installed_packages
 from shard.artifact.manifest import MANIFEST, Difference, Graphs, Manifest, differences
@@ -18,7 +19,6 @@ from shard.types import SetupError
 if TYPE_CHECKING:
     from shard.backends.neuron.native.record import RecordFormat
 
-_POOL = "max_batch_total_tokens"
 _COMPANIONS = {f"packages.{name}" for name in COMPANIONS}
 
 
@@ -78,8 +78,8 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
         found = [change for change in found if change.field == "neuron_engine"]
     elif any(change.field.startswith("settings.") for change in found):
         found = [change for change in found if not change.field.startswith("parameters.")]
-    if any(change.field.removeprefix("settings.") in GRAPH_SETTINGS.keys() - {_POOL} for change in found):
-        found = [change for change in found if change.field != f"settings.{_POOL}"]  # it follows from them
+    if any(change.field.removeprefix("settings.") in GRAPH_SETTINGS.keys() - {POOL} for change in found):
+        found = [change for change in found if change.field != f"settings.{POOL}"]  # it follows from them
 
     def describe(change: Difference) -> str:
         origin = {**origins, "compiler_flags": COMPILER_FLAGS}.get(change.field.removeprefix("settings."))
@@ -92,7 +92,8 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
         )
     if found:
         return warn("; ".join(map(describe, found)), "if its NEFFs do not match, export it again.")
-    return ok(f"{exported.max_batch_size} x {exported.max_total_tokens} tokens, as {MANIFEST} says")
+    pooled = f" in a pool of {exported.setting(POOL)}" if exported.setting(POOL) else ""
+    return ok(f"{exported.max_batch_size} x {exported.max_total_tokens} tokens{pooled}, as {MANIFEST} says")
 
 
 def is_outdated(manifest: Manifest) -> bool:
@@ -141,7 +142,7 @@ def optimum_obstacles(
     """Why the export's NEFFs cannot serve; empty where they may."""
     reasons = export.obstacles(spec.model_type)
     for name, setting in GRAPH_SETTINGS.items():
-        if setting.is_bound:
+        if setting.is_bound or "library" not in setting.engines:  # another engine is reason enough
             continue
         ours = wanted.setting(name)
         theirs = getattr(export, name, setting.default)

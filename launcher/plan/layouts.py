@@ -6,7 +6,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from launcher.plan.engine import EngineChoice, choose_engine, describe_engine
+from launcher.plan.graphs import is_outdated
 from launcher.plan.hardware import DEGREES, INSTANCES, Instance, Target, check_cores
+from launcher.plan.limits import describe_limits
 from launcher.plan.memory import (
     check_host_memory,
     has_headroom,
@@ -25,8 +27,8 @@ from shard.types import SetupError
 
 # On the library engine every slot lengthens every step, so more are advised only when they are asked for.
 USUAL_SLOTS = 32
-_SHORTEST_SLOT = 512  # worth advising
-_READING_SPEED = 10  # tokens a second, below which a layout is picked only if all are
+_SHORTEST_LIMIT = 512  # worth advising
+READING_SPEED = 10  # tokens a second, below which a layout is picked only if all are
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Layout:
 def pick(found: Iterable[Layout]) -> Layout:
     """The cheapest for a token, among those that change no answer and outrun a reader."""
     return min(
-        found, key=lambda each: (bool(each.config.quantize), each.speed.request < _READING_SPEED, each.price)
+        found, key=lambda each: (bool(each.config.quantize), each.speed.request < READING_SPEED, each.price)
     )
 
 
@@ -90,22 +92,22 @@ def _planned(
     options: Options, checkpoint: Checkpoint, instance: Instance, engine: NeuronEngine
 ) -> Iterator[Layout]:
     spec, target = checkpoint.spec, Target.of_instance(instance)
-    config, _ = resolve_shape(options, checkpoint, "neuron", target, engine)
-    most, is_sized = (
-        most_full_requests(spec, config),
-        options.max_batch_size or options.max_batch_total_tokens,
-    )
-    if most and engine == "library" and not (is_sized or _is_compiled(checkpoint)):
+    config, origins = resolve_shape(options, checkpoint, "neuron", target, engine)
+    most = most_full_requests(spec, config)
+    is_sized = options.max_batch_size or options.max_batch_total_tokens or _is_compiled(checkpoint)
+    if most and engine == "library" and not is_sized:
         config = replace(config, max_batch_size=min(most, USUAL_SLOTS))
     profile_of(config).check(spec, config)
     if not has_headroom(spec, config):
         return
     filling = options if "replicas" in options.origins else replace(options, replicas="auto")
     replicas = count_replicas(filling, spec, config, target)
+    compiles = not checkpoint.manifest or is_outdated(checkpoint.manifest)
     findings = (
+        describe_limits(config, origins, options, checkpoint),
         describe_engine(EngineChoice(engine, "in this row"), options, spec, config),
         check_cores(config.num_cores, instance.name, target, False, replicas),
-        check_host_memory(spec, config, target.memory, not checkpoint.manifest, replicas),
+        check_host_memory(spec, config, target.memory, compiles, replicas),
     )
     warnings = tuple(str(finding) for finding in findings if finding.status == "warn")
     if speed := estimate(spec, config, replicas):
@@ -138,7 +140,7 @@ def ways_to_fit(options: Options, checkpoint: Checkpoint, config: ShardConfig, t
     # From each kind of change, the first that passes.
     kinds = (
         _smaller_cache(checkpoint, config),
-        _shorter_slots(options, config),
+        _shorter_requests(options, config),
         [_Way({"few_graphs": True})],
         [_Way({"dtype": "bfloat16"})],
         [_Way({"quantize": "int8"}), *_smaller_cache(checkpoint, int8, quantize="int8")]
@@ -167,8 +169,10 @@ def _fits(options: Options, checkpoint: Checkpoint, target: Target) -> bool:
 
 def _smaller_cache(checkpoint: Checkpoint, config: ShardConfig, **changes: object) -> list[_Way]:
     if config.engine == "native":
-        pool = largest_pool(checkpoint.spec, config)
-        return [_Way({**changes, "max_batch_total_tokens": pool})] if pool else []
+        if pool := largest_pool(checkpoint.spec, config):
+            return [_Way({**changes, "max_batch_total_tokens": pool})]
+        fewer = (config.max_batch_size >> halved for halved in range(1, config.max_batch_size.bit_length()))
+        return [_Way({**changes, "max_batch_size": requests}) for requests in fewer]
     slots = largest_batch(checkpoint.spec, config)
     return [_Way({**changes, "max_batch_size": slots})] if slots else []
 
@@ -179,15 +183,15 @@ def _fewer_replicas(options: Options) -> list[_Way]:
     return [_Way({"replicas": count}) for count in range(asked - 1, 0, -1)]
 
 
-def _shorter_slots(options: Options, config: ShardConfig) -> Iterator[_Way]:
+def _shorter_requests(options: Options, config: ShardConfig) -> Iterator[_Way]:
     length = 1 << (config.max_total_tokens - 1).bit_length()
-    while (length := length // 2) >= _SHORTEST_SLOT:
+    while (length := length // 2) >= _SHORTEST_LIMIT:
         prompt = {"max_input_tokens": length - 1} if (options.max_input_tokens or 0) >= length else {}
         yield _Way({"max_total_tokens": length, **prompt})
 
 
 def _other_cores(config: ShardConfig, target: Target) -> Iterator[_Way]:
-    """On this machine, and then on each larger instance: as it is, in int8, and with a single slot."""
+    """On this machine, and then on each larger instance: as it is, in int8, and for one request."""
     chip, here = target.chip or "inf2", target.cores or config.num_cores
     larger = [Target.of_instance(each) for each in INSTANCES if each.chip == chip and each.cores > here]
     for place in (None, *larger):

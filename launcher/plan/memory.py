@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from launcher.plan.finding import Finding, ok, skip, warn
@@ -14,14 +15,16 @@ from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import mlp_width, parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
+from shard.model.architecture import Architecture
 from shard.system.files import GIB, size
 from shard.system.neuron_device import CORE_MEMORY, GRAPH_SHARE, MICROCODE, SCRATCH_PAGE
 from shard.types import SetupError
 
+MOST_POOL_TOKENS = 1 << 24
+
 _TIGHT = 0.9  # of device memory, since the figure for a graph is a guess
 _LOADING_MARGIN = 1.5  # transformers also holds stored tensors while it converts them
 _PROCESS = GIB // 2  # Python with torch imported
-_MOST_POOL_TOKENS = 1 << 24
 _UNKNOWN = "the model's size is unknown"
 
 
@@ -61,16 +64,25 @@ def largest_batch(spec: ModelSpec, config: ShardConfig) -> int:
     )
 
 
-def largest_pool(spec: ModelSpec, config: ShardConfig, most: int = _MOST_POOL_TOKENS) -> int:
-    """The most tokens, in whole blocks, that leave the runtime its headroom. 0 if not one request's do."""
-    step = block_size(config)
-    sizes = range(-(-config.max_total_tokens // step) * step, min(most, _MOST_POOL_TOKENS) + 1, step)
-    fitting = bisect(
-        sizes,
-        False,
-        key=lambda tokens: not has_headroom(spec, replace(config, max_batch_total_tokens=tokens)),
-    )
-    return sizes[fitting - 1] if fitting else 0
+def largest_pool(spec: ModelSpec, config: ShardConfig) -> int:
+    """The most tokens, in whole blocks, that leave the native engine headroom. 0 if not one request's do."""
+    if spec.architecture is None:
+        return 0
+    return _largest_pool(spec.architecture, replace(config, max_batch_total_tokens=0))
+
+
+@lru_cache(256)
+def _largest_pool(model: Architecture, config: ShardConfig) -> int:
+    """A plan asks for the same one several times, and --recommend again for each instance."""
+    spec, step = ModelSpec({}, model), block_size(config)
+    sizes = range(-(-config.max_total_tokens // step) * step, MOST_POOL_TOKENS + 1, step)
+
+    def is_too_large(tokens: int) -> bool:
+        return not has_headroom(spec, replace(config, max_batch_total_tokens=tokens))
+
+    if not sizes or is_too_large(sizes[0]):
+        return 0
+    return sizes[bisect(sizes, False, lo=1, key=is_too_large) - 1]
 
 
 def most_full_requests(spec: ModelSpec, config: ShardConfig) -> int:
@@ -84,10 +96,9 @@ def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int |
     """A smaller core count, listed by AWS, that holds more tokens because it copies fewer KV heads."""
     counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
     fewer = replace(config, num_cores=max(counts, default=config.num_cores))
-    is_roomier = is_supported(spec, fewer) and most_full_requests(spec, fewer) > most_full_requests(
-        spec, config
-    )
-    return fewer.num_cores if is_roomier else None
+    if not is_supported(spec, fewer):
+        return None
+    return fewer.num_cores if most_full_requests(spec, fewer) > most_full_requests(spec, config) else None
 
 
 def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:
@@ -108,10 +119,9 @@ def check_device_memory(
     capacity, held = config.num_cores * CORE_MEMORY, _on_device(needs, config)
     tokens = config.max_batch_total_tokens or f"{config.max_batch_size} x {config.max_total_tokens}"
     sums = (
-        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({tokens} "
-        f"tokens) + {needs.trunks} graphs {size(held.graphs)} + runtime and "
-        f"scratchpad {size(held.runtime)} = {size(sum(held))}, and {config.num_cores} core(s) have "
-        f"{size(capacity)}; {_batch_limits(spec, config)}"
+        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({tokens} tokens) + {needs.trunks} "
+        f"graphs {size(held.graphs)} + runtime and scratchpad {size(held.runtime)} = {size(sum(held))}, and "
+        f"{config.num_cores} core(s) have {size(capacity)}; {_batch_limits(spec, config)}"
     )
     if cores := roomier_cores(spec, config, target):
         sums += f"; on {cores} cores, {_batch_limits(spec, replace(config, num_cores=cores))}"
@@ -230,16 +240,14 @@ def _check_one_replica(
         return skip(_UNKNOWN if memory else "there is no /proc/meminfo")
     has = f"{memory.holder} has {size(memory.available)} free of {size(memory.total)}"
     if _is_on_host(config):
-        cache = needs.cache
-        sums = f"weights {size(needs.weights)} + KV cache up to {size(cache)}, and {has}"
+        sums = f"weights {size(needs.weights)} + KV cache up to {size(needs.cache)}, and {has}"
         if needs.weights > memory.total:
             halves = config.dtype == "float32" and needs.weights // 2 <= memory.total
             fix = f"use more memory{', --dtype bfloat16,' if halves else ''} or a smaller model."
             raise SetupError(f"The model does not fit in host memory: {sums}", fix)
-        fix = (
-            "if the shard is killed, use more memory, a smaller model or a smaller --max-batch-total-tokens."
-        )
-        return warn(sums, fix) if needs.weights + cache + _PROCESS > memory.available else ok(sums)
+        flag = "--max-batch-total-tokens" if config.max_batch_total_tokens else "--max-batch-size"
+        fix = f"if the shard is killed, use more memory, a smaller model or a smaller {flag}."
+        return warn(sums, fix) if needs.weights + needs.cache + _PROCESS > memory.available else ok(sums)
     if not compiles:
         sums = f"loading holds up to {size(needs.host)} of weights on the host, and {has}"
         return (

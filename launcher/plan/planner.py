@@ -9,22 +9,27 @@ from typing import Literal, TypeVar
 
 from loguru import logger
 
-from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, migration, sdk
+from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
 from launcher.plan.advice import describe_speed
 from launcher.plan.answers import plan_answers
+from launcher.plan.choices import POOL
 from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import Target, instance_named
 from launcher.plan.host import Host
 from launcher.plan.layouts import ways_to_fit
+from launcher.plan.limits import describe_excess, describe_limits
+from launcher.plan.migration import Migration
 from launcher.plan.model_folder import make_servable, open_checkpoint
 from launcher.plan.originals import Watch, readers_of
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
-from launcher.plan.shape import describe_limits, describe_windows, resolve_shape
+from launcher.plan.shape import resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
+from launcher.plan.windows import describe_windows
 from launcher.settings.options import Options, origin_of
 from shard.artifact.cache import cache_root
 from shard.artifact.integrity import check_files, check_seal
+from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
@@ -51,6 +56,9 @@ class Planner:
         self.replicas, self.load_one_at_a_time = 1, False
         self._engine = EngineChoice("library", "the default")
         self._compiles = False
+        # Of an artifact that is to serve on Neuron: its graphs, or the way to new ones.
+        self._stored: Graphs | None = None
+        self.migration: Migration | None = None
         self._run()
 
     @property
@@ -89,7 +97,7 @@ class Planner:
     def compiled_dir(self, config: ShardConfig, workers: int | None = None) -> Path:
         assert self.checkpoint is not None
         readers = readers_of(self.checkpoint, self.options, cache_root())
-        with migration.naming_export(self.options) if self._migrates else nullcontext():
+        with self.migration.naming_export() if self.migration else nullcontext():
             return compile_cache.compiled_dir(config, self.host, workers, readers)
 
     def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
@@ -172,9 +180,8 @@ class Planner:
         return self.purpose == "export" or (self.purpose == "doctor" and bool(self.options.instance_type))
 
     @property
-    def _migrates(self) -> bool:
-        manifest = self.checkpoint.manifest if self.checkpoint else None
-        return manifest is not None and self.purpose != "export" and graphs.is_outdated(manifest)
+    def _stored_pool(self) -> int | None:
+        return self._stored.setting(POOL) if self._stored else None
 
     @property
     def _lacks_sdk_harmlessly(self) -> bool:
@@ -229,9 +236,17 @@ class Planner:
         check_files(checkpoint.source, manifest.files, hash_weights=False)
         if self.purpose != "export" and backend == "neuron":
             graphs.check_emulation(manifest, self.options.emulate, bool(self.host.devices))
+            if graphs.is_outdated(manifest):
+                self.migration = Migration(self.options, manifest.graphs)
+                self.migration.adopt_compiler_flags()
+            else:
+                self._stored = manifest.graphs
         return ok(f"{len(manifest.files)} files, exported from {manifest.model_id}")
 
     def _resolve(self, checkpoint: Checkpoint, backend: BackendName, target: Target) -> Finding:
+        if self._stored_pool and (self.options.max_batch_total_tokens or 0) > self._stored_pool:
+            self.findings["pool"] = describe_excess(self.options, self._stored_pool)
+            self.options = replace(self.options, max_batch_total_tokens=None)
         config, origins = resolve_shape(self.options, checkpoint, backend, target, self._engine.engine)
         folders = tuple((each.choice.name, str(each.source.folder)) for each in self.adapters)
         self.config = replace(config, lora_adapters=folders)
@@ -239,7 +254,9 @@ class Planner:
             self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
         asked = (name for name in ("replicas", "lora_adapters") if name in self.options.origins)
         self.origins |= origins | {name: self.options.origins[name] for name in asked}
-        return (describe_limits if self.task.generates else describe_windows)(config, self.options)
+        if not self.task.generates:
+            return describe_windows(config, self.options)
+        return describe_limits(config, origins, self.options, checkpoint)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
         self._check(
@@ -266,23 +283,26 @@ class Planner:
             if is_for_this_host and (warning := hardware.collectives_warning(self.host, config.num_cores)):
                 self.findings["collectives"] = warning
             if not config.emulate or target.cores:
-                advice = partial(ways_to_fit, self.options, checkpoint, config, target)
-                fits = self._check(
-                    "device memory", lambda: memory.check_device_memory(spec, config, target, advice)
-                )
-                if fits and self.purpose == "doctor" and not config.emulate:
-                    self.findings["speed"] = describe_speed(
-                        self.options, checkpoint, config, target, self.replicas
-                    )
+                self._check_device_memory(checkpoint, config, target)
             self._check_graphs(checkpoint, config)
         # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
         is_here = self.purpose != "doctor" or not self.options.instance_type
         ram = self.host.memory if is_here else target.memory
         here = 1 if self.purpose == "export" else self.replicas
         self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, self._compiles, here))
-        if self._migrates and self._compiles:
-            self._attempt("host memory", lambda: migration.check_can_compile(spec, config, ram, self.options))
+        if self.migration and self._compiles:
+            self._attempt("host memory", partial(self.migration.check_can_compile, spec, config, ram))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
+
+    def _check_device_memory(self, checkpoint: Checkpoint, config: ShardConfig, target: Target) -> None:
+        spec, held = checkpoint.spec, config
+        if self._stored_pool and self.options.max_batch_total_tokens and config.engine == "native":
+            # The graphs take all of their pool, however little of it is used.
+            held = replace(config, max_batch_total_tokens=self._stored_pool)
+        advice = partial(ways_to_fit, self.options, checkpoint, config, target)
+        fits = self._check("device memory", lambda: memory.check_device_memory(spec, held, target, advice))
+        if fits and self.purpose == "doctor" and not config.emulate:
+            self.findings["speed"] = describe_speed(self.options, checkpoint, config, target, self.replicas)
 
     def _check_encoder(self, checkpoint: Checkpoint, target: Target) -> None:
         config = self.config
@@ -317,8 +337,7 @@ class Planner:
         return ok(f"{checkpoint.spec.model_type} runs on {config.backend}")
 
     def _needs_compiling(self, checkpoint: Checkpoint, config: ShardConfig) -> bool:
-        if checkpoint.manifest and self.purpose != "export" and not graphs.is_outdated(checkpoint.manifest):
-            stored = checkpoint.manifest.graphs
+        if checkpoint.manifest and (stored := self._stored):
             self.config = graphs.with_stored_buckets(config, stored)
             wanted = graphs.graphs_wanted_of(stored, checkpoint.spec, config)
             has_packages = self.findings["packages"].status != "skip"
@@ -327,8 +346,8 @@ class Planner:
             )
             return False
         wanted = graphs.graphs_for(checkpoint.spec, config)
-        if self._migrates:
-            self.findings["migration"] = migration.describe(self.options)
+        if self.migration:
+            self.findings["migration"] = self.migration.describe()
         if checkpoint.optimum and self.purpose != "export":
             if reasons := graphs.optimum_obstacles(checkpoint.optimum, checkpoint.spec, wanted, self.origins):
                 self.findings["optimum export"] = warn(f"its NEFFs are not used: {'; '.join(reasons)}")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from loguru import logger
 
 from launcher.plan import adapters, compile_cache, model_folder
-from launcher.plan.graphs import is_outdated
 from launcher.plan.host import Host
 from launcher.plan.memory import weight_bytes
 from launcher.plan.planner import Planner
@@ -103,7 +102,7 @@ def model_sha(checkpoint: Checkpoint) -> str | None:
 def _with_graphs(checkpoint: Checkpoint, config: ShardConfig, planner: Planner) -> ShardConfig:
     if checkpoint.optimum and config.optimum_graphs and not _has_graphs(checkpoint.optimum, config, planner):
         config = replace(config, optimum_graphs=False)
-    if (checkpoint.manifest and not is_outdated(checkpoint.manifest)) or config.optimum_graphs:
+    if (checkpoint.manifest and not planner.migration) or config.optimum_graphs:
         return replace(config, compiled_dir=str(checkpoint.source.folder / COMPILED))
     return replace(config, compiled_dir=str(planner.compiled_dir(config)))
 

@@ -32,9 +32,8 @@ def refuse_replicas(options: Options) -> None:
 def describe_replicas(
     count: int, options: Options, config: ShardConfig, target: Target, cpus: int
 ) -> Finding:
-    summary = (
-        f"{count} (from {origin_of(options, 'replicas')}), with {count * config.max_batch_size} slots in all"
-    )
+    requests = count * config.max_batch_size
+    summary = f"{count} (from {origin_of(options, 'replicas')}), for {requests} requests at once in all"
     if config.backend == "cpu" and count > cpus:
         return warn(f"{summary}; they share {cpus} CPU(s)", f"more than {cpus} add no speed.")
     if config.backend == "neuron" and (idle := (target.cores or 0) - count * config.num_cores) > 0:

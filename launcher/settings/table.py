@@ -103,7 +103,7 @@ TABLE: tuple[Setting, ...] = (
     own("block_size", SHAPE, block_size, "Tokens in a block of that pool: a power of two up to 1024.",
         "from the artifact, or 128 on Neuron and 32 on the CPU"),
     setting("max_batch_prefill_tokens", SHAPE, count, "Prompt tokens admitted in one step.",
-            "slots times the longest prompt"),
+            "--max-batch-size times the longest prompt"),
     *(graph_setting(name, declared) for name, declared in GRAPH_SETTINGS.items() if declared.help),
 
     setting("shard_uds_path", SHARD, path, "The shard's socket is this path plus -0.",
@@ -138,7 +138,7 @@ TABLE: tuple[Setting, ...] = (
     setting("cors_allow_origin", HTTP, origins,
             "Origins whose pages may call the server from a browser, or * for all; may be repeated.", "none"),
     setting("max_concurrent_requests", HTTP, count,
-            "Requests running or queued before 429. Past 64 slots, the default is twice the slots."),
+            "Requests running or queued before 429. Where over 64 run at once, the default is twice those."),
     setting("max_best_of", HTTP, count, "The largest best_of."),
     setting("max_stop_sequences", HTTP, integer(0), "Stop strings in one request."),
     setting("max_top_n_tokens", HTTP, integer(0), "The largest top_n_tokens."),

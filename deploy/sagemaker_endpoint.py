@@ -44,7 +44,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--network-isolation", action="store_true", help="cut the container off from the network")
     add("--min-instances", type=int, default=1, help="to start with")
     add("--max-instances", type=int, help="more than --min-instances turns autoscaling on")
-    add("--target-concurrency", type=float, default=4, help="requests per instance; use the number of slots")
+    add("--target-concurrency", type=float, default=4, help="requests per instance; as many as run at once")
     add("--region", help="if not that of your AWS configuration")
     add("--dry-run", action="store_true", help="print the requests and send nothing")
     args, left_over = parser.parse_known_args(argv)

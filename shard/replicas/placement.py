@@ -8,20 +8,21 @@ replicas that see the same calls agree on it.
 import zlib
 from array import array
 from bisect import bisect_left
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Mapping
 
 from shard.types import Request
 
 _BLOCK_BYTES, _BLOCK_TOKENS = 64, 16  # about the fewest that a shard reuses, as text or as ids
-_MOST_BLOCKS = 4096
+_MOST_BLOCKS = 4096  # of one prompt
+_MOST_REMEMBERED = 1 << 18  # blocks of all replicas together, which take about 40 MB
 
 Prefixes = list[int]  # a checksum of the prompt's first block, of its first two, and so on
 
 
 class Placement:
     def __init__(self, replicas: int, slots: int, pool_tokens: int) -> None:
-        self._slots, self._room = slots, pool_tokens // _BLOCK_TOKENS
+        self._slots, self._room = slots, min(pool_tokens // _BLOCK_TOKENS, _MOST_REMEMBERED // replicas)
         self._held = [_RecentPrompts(self._room) for _ in range(replicas)]
         self._placed = 0
         self._last_chosen = [0] * replicas
@@ -53,29 +54,21 @@ class Placement:
 
 
 class _RecentPrompts:
+    """Like a shard's cache, it holds a common start once, and forgets the oldest text from its end."""
+
     def __init__(self, most: int) -> None:
         self._most = most  # blocks
-        self._prompts: dict[int, Prefixes] = {}  # by their last checksum, the oldest first
-        self._prefixes: Counter[int] = Counter()
+        self._prefixes: OrderedDict[int, None] = OrderedDict()
 
     def shared_blocks(self, prefixes: Prefixes) -> int:
         return bisect_left(prefixes, True, key=lambda prefix: prefix not in self._prefixes)
 
     def add(self, prefixes: Prefixes) -> None:
-        if not prefixes:
-            return
-        for earlier_turn in self._prompts.keys() & prefixes:  # this prompt goes on from it
-            self._remove(earlier_turn)
-        self._prompts[prefixes[-1]] = prefixes
-        self._prefixes.update(prefixes)
-        while len(self._prefixes) > self._most and len(self._prompts) > 1:
-            self._remove(next(iter(self._prompts)))
-
-    def _remove(self, key: int) -> None:
-        for prefix in self._prompts.pop(key):
-            self._prefixes[prefix] -= 1
-            if not self._prefixes[prefix]:
-                del self._prefixes[prefix]
+        for prefix in reversed(prefixes):
+            self._prefixes[prefix] = None
+            self._prefixes.move_to_end(prefix)
+        while len(self._prefixes) > self._most:
+            self._prefixes.popitem(last=False)
 
 
 def _prefixes(request: Request) -> Prefixes:

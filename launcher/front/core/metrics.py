@@ -88,18 +88,25 @@ class Metrics:
         Gauge(f"tgi_{name}", meaning, registry=self._registry).set_function(read)
 
     def watch(self, replicas: Replicas, held_back: Callable[[], int]) -> None:
+        shards = ShardMetrics(replicas.stats)
+        self._registry.register(shards)  # first, so that the gauges below see the same scrape
+
+        def without_blocks() -> int:
+            return sum(stats.waiting_for_blocks for stats in shards.latest)
+
         def running() -> int:
-            return sum(batcher.batch_size for batcher in replicas.batchers)
+            return max(0, sum(batcher.batch_size for batcher in replicas.batchers) - without_blocks())
 
         def waiting() -> int:
-            return held_back() + sum(batcher.queue_size for batcher in replicas.batchers)
+            """An autoscaler watches this, and a pool may be full long before the slots are."""
+            return held_back() + sum(batcher.queue_size for batcher in replicas.batchers) + without_blocks()
 
-        self.gauge("queue_size", "Requests waiting for a slot", waiting)
-        self.gauge("batch_current_size", "Slots in use", running)
-        self.gauge(
-            "batch_current_max_tokens", "Tokens that those can hold", lambda: running() * self._slot_tokens
-        )
-        self._registry.register(ShardMetrics(replicas.stats))
+        def room() -> int:
+            return min(running() * self._slot_tokens, sum(stats.pool_tokens for stats in shards.latest))
+
+        self.gauge("queue_size", "Requests waiting for a slot or for room in the pool", waiting)
+        self.gauge("batch_current_size", "Requests that are running", running)
+        self.gauge("batch_current_max_tokens", "Tokens that those can hold", room)
 
     def record_delivery(
         self, method: str, seconds: float, tokens_each: Iterable[int], has_joined: bool
@@ -154,6 +161,7 @@ class ShardMetrics(Collector):
 
     def __init__(self, read: Callable[[], list[ShardStats | None]]) -> None:
         self._read = read
+        self.latest: list[ShardStats] = []  # of those that answered the last scrape
         self._readings: dict[int, deque[tuple[float, float]]] = defaultdict(deque)  # when, and busy seconds
 
     def describe(self) -> list[Metric]:
@@ -162,6 +170,7 @@ class ShardMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         replicas = dict(enumerate(self._read()))
         up = {number: stats for number, stats in replicas.items() if stats}
+        self.latest = list(up.values())
         answering = {number: float(number in up) for number in replicas}
         yield _family(GaugeMetricFamily, "replica_up", "Whether the replica answers", answering)
         for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):

@@ -76,6 +76,8 @@ def check_artifact(manifest: Manifest, wanted: Graphs, origins: Mapping[str, str
     found = [change for change in differences(wanted, exported) if _matters(change, exported)]
     if wanted.neuron_engine != exported.neuron_engine:  # the rest is a mere consequence
         found = [change for change in found if change.field == "neuron_engine"]
+    elif revisions := [change for change in found if change.field.endswith("_revision")]:
+        found = revisions
     elif any(change.field.startswith("settings.") for change in found):
         found = [change for change in found if not change.field.startswith("parameters.")]
     if any(change.field.removeprefix("settings.") in GRAPH_SETTINGS.keys() - {POOL} for change in found):

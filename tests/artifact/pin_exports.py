@@ -9,12 +9,16 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from launcher.plan.graphs import is_outdated
+from shard.artifact.manifest import MANIFEST, Manifest
 from tests.answering.models import write_encoder
 from tests.support.models import write_tiny_model
 from tests.support.neuron import edited_copy
 from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
 EXPORTS = Path(__file__).with_name("exports")
+
+OUTDATED = [f"807a4c4/native-{family}" for family in ("llama", "gemma2", "mixtral")]
 
 _NARROW = {"hidden_size": 16, "intermediate_size": 24, "initializer_range": 0.4}
 _LLAMA = partial(write_tiny_model, family="llama", **_NARROW)
@@ -43,7 +47,8 @@ RECIPES = {
     "native-llama": (_LLAMA, f"{_DECODER} --neuron-engine native --max-total-tokens 160"),
     "native-gemma2": (
         partial(write_tiny_model, family="gemma2", **_NARROW, head_dim=8),
-        f"{_DECODER} --num-cores 2 --max-total-tokens 64 --speculate 2 --max-loras 1 --max-lora-rank 4",
+        f"{_DECODER} --num-cores 2 --max-total-tokens 64 --speculate 2 --max-loras 1 --max-lora-rank 4 "
+        "--max-batch-total-tokens 96 --block-size 8",
     ),
     "native-mixtral": (
         _write_ternary_mixtral,
@@ -51,6 +56,12 @@ RECIPES = {
     ),
     "encoder-bert": (partial(write_encoder, family="bert"), "--max-batch-size 2"),
 }
+
+
+def native_exports(family="*"):
+    """The names of those whose graphs this release loads. Earlier ones are compiled anew."""
+    paths = sorted(EXPORTS.glob(f"*/native-{family}/{MANIFEST}"))
+    return [str(path.parent.relative_to(EXPORTS)) for path in paths if not is_outdated(Manifest.read(path))]
 
 
 def pin(commit, names):

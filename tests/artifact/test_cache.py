@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, models
 
 from shard.artifact import cache
 from shard.artifact.provenance import Maker
+from shard.backends.neuron.compiler_failures import compiler_failed
 from shard.types import SetupError
 from tests.support.checkpoints import assert_says, refusal, to_pickle
 from tests.support.servers import launched
@@ -179,6 +180,15 @@ def test_a_full_disk_is_named_whoever_meets_it(writer, machine):
     with pytest.raises(SetupError) as caught:
         cache.entry("kind", "key", build)
     assert_says(str(caught.value), f"{machine.cache}/kind/key", ": No space left", "NEURON_SHARD_CACHE")
+
+
+def test_a_compilers_full_disk_keeps_its_graph_and_names_both_folders(machine):
+    def build(folder):
+        raise compiler_failed("trunk-4x1-2", "OSError: [Errno 28] No space left on device", 1)
+
+    with pytest.raises(SetupError) as caught:
+        cache.entry("kind", "key", build)
+    assert_says(str(caught.value), "on the graph trunk-4x1-2", "TMPDIR", "NEURON_SHARD_CACHE")
 
 
 def test_weights_are_not_converted_onto_a_disk_without_room(copy_of, jobs, monkeypatch):

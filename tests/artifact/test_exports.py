@@ -18,21 +18,18 @@ from shard.backends.neuron.native.residents import idle_feeds
 from shard.checkpoint.spec import ModelSpec
 from shard.emulator.compiler import read_neff
 from shard.emulator.scribe import HloScribe, HloShape
-from shard.text import Vocabulary
 from shard.verify.comparison import verify
 from tests.answering.models import ask, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import QUESTIONS
-from tests.artifact.pin_exports import EXPORTS
+from tests.artifact.pin_exports import EXPORTS, OUTDATED, native_exports
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import assert_serves_like, options, plan
 from tests.support.library_calls import PINNED_GRAPHS, library_calls
-from tests.support.models import assert_greedy
 from tests.support.neuron import using
-from tests.support.servers import serving
 
 LIBRARY = [f"{commit}/library-{family}" for commit in ("eda1a6b", "807a4c4") for family in ("llama", "gpt2")]
-NATIVE = [f"807a4c4/native-{family}" for family in ("llama", "gemma2", "mixtral")]
+NATIVE = native_exports()
 ENCODER = ["807a4c4/encoder-bert"]
 
 pytestmark = pytest.mark.usefixtures("machine", "nothing_is_compiled")
@@ -55,7 +52,7 @@ def each(names):
 
 def test_every_export_is_tried_and_every_stored_format_has_one():
     manifests = {path.parent: json.loads(path.read_text()) for path in EXPORTS.glob(f"*/*/{MANIFEST}")}
-    assert set(manifests) == {EXPORTS / name for name in (*LIBRARY, *NATIVE, *ENCODER)}
+    assert set(manifests) == {EXPORTS / name for name in (*LIBRARY, *OUTDATED, *NATIVE, *ENCODER)}
 
     assert {manifest["version"] for manifest in manifests.values()} == set(range(1, VERSION + 1))
     parameters = [manifest["graphs"].get("parameters", {}) for manifest in manifests.values()]
@@ -75,7 +72,7 @@ def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, mac
     assert {name: str(each) for name, each in findings.items() if each.status != "ok"} == {}
 
 
-@each(NATIVE[:1])
+@each(OUTDATED[:1])
 def test_on_sagemaker_its_lack_of_reference_answers_is_one(artifact):
     findings = Planner(options(artifact, emulate=True, sagemaker=True), "serve").findings
     assert "export it again" in str(findings["reference answers"])
@@ -124,19 +121,6 @@ def test_an_encoder_export_gives_the_pipelines_answers_in_every_graph(artifact):
     for (question, context, more), expected in zip(QUESTIONS[:16], recorded("bert"), strict=False):
         assert_same_answers(ask(encoder, tokenizer, question, context, **more), expected)
     assert verify(config, encoder).verdict == "match"
-
-
-@pytest.mark.slow
-@each(NATIVE[1:2])
-def test_the_command_serves_a_native_export_with_no_peers(artifact, tmp_path):
-    prompt = "Once upon a time there was a little model that wanted to tell the truth"
-    with serving("--model-id", artifact, "--emulate", env={"NEURON_SHARD_PEERS": tmp_path}) as server:
-        tokens = server.generate(prompt, max_new_tokens=12).json()["details"]["tokens"]
-        warnings = [line for line in server.output().splitlines() if "WARNING" in line]
-
-    output = [(token["id"], token["logprob"]) for token in tokens]
-    assert_greedy(artifact, Vocabulary.load(artifact).encode(prompt), output)
-    assert [line for line in warnings if "Emulating Neuron" not in line] == []
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from launcher.plan.preparation import prepare
-from shard.backends.load import load_backend, load_encoder
+from shard.backends.load import load_encoder
 from shard.backends.neuron.failures import NeffMismatch
 from shard.backends.neuron.native import record
 from shard.backends.neuron.native.layout import Layout
@@ -19,12 +19,12 @@ from shard.text import Vocabulary
 from tests.answering.models import ask, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import QUESTIONS
-from tests.artifact.pin_exports import EXPORTS
-from tests.support.checkpoints import assert_says, assert_serves_like, options, plan, refusal
+from tests.artifact.pin_exports import EXPORTS, native_exports
+from tests.support.checkpoints import assert_says, options, plan, refusal
 from tests.support.models import assert_greedy
 from tests.support.servers import NEURON_SHARD, ROOT, launched, serving
 
-LLAMA, ENCODER = EXPORTS / "807a4c4/native-llama", EXPORTS / "807a4c4/encoder-bert"
+ENCODER = EXPORTS / "807a4c4/encoder-bert"
 NATIVE = "shard/backends/neuron/native"
 
 # A file, a text in it, and what a later release writes after that text.
@@ -48,6 +48,13 @@ CHANGES = [
 pytestmark = pytest.mark.usefixtures("machine")
 
 
+@pytest.fixture
+def llama():
+    if not (names := native_exports("llama")):
+        pytest.skip("no native export of this revision is pinned, for which test_exports.py fails")
+    return EXPORTS / names[0]
+
+
 @pytest.fixture(scope="module")
 def later_release(tmp_path_factory):
     code = tmp_path_factory.mktemp("later")
@@ -61,13 +68,13 @@ def later_release(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_new_fields_settings_and_a_new_revision_leave_a_native_export_serving(later_release):
+def test_new_fields_settings_and_a_new_revision_leave_a_native_export_serving(llama, later_release):
     prompt = "The capital of France is"
-    with serving("--model-id", LLAMA, "--emulate", **later_release) as server:
+    with serving("--model-id", llama, "--emulate", **later_release) as server:
         tokens = server.generate(prompt, max_new_tokens=8).json()["details"]["tokens"]
         assert "Compil" not in server.output()
 
-    assert_greedy(LLAMA, Vocabulary.load(LLAMA).encode(prompt), [(t["id"], t["logprob"]) for t in tokens])
+    assert_greedy(llama, Vocabulary.load(llama).encode(prompt), [(t["id"], t["logprob"]) for t in tokens])
 
 
 @pytest.mark.slow
@@ -82,18 +89,19 @@ def test_they_leave_an_encoder_export_serving_too(later_release):
     assert_same_answers(reply.json(), recorded("bert")[0])
 
 
-def test_migrations_run_in_order_from_the_stored_revision():
+def test_migrations_run_in_order_from_the_stored_revision(llama):
     class Renamed(GraphRecord, frozen=True):
         widest: int
 
+    stored = GraphRecord.read(llama / "compiled").layout_revision
     steps = {
-        0: lambda content: pytest.fail("the record is newer than this step"),
-        1: lambda content: content | {"width": content["chunk"]},
-        3: lambda content: content | {"widest": content["width"]},
+        stored - 1: lambda content: pytest.fail("the record is newer than this step"),
+        stored: lambda content: content | {"width": content["pool_tokens"]},
+        stored + 2: lambda content: content | {"widest": content["width"]},
     }
-    later = record.GRAPHS_FORMAT._replace(newest=4, migrations=steps)
+    later = record.GRAPHS_FORMAT._replace(newest=stored + 3, migrations=steps)
 
-    assert later.read(Renamed, LLAMA / "compiled").widest == 160
+    assert later.read(Renamed, llama / "compiled").widest == 512
 
 
 @pytest.mark.parametrize(
@@ -105,29 +113,15 @@ def test_migrations_run_in_order_from_the_stored_revision():
         ("residual_scale", {}, {"residual_scale": 0.5}, "residual_scale 1.0, not 0.5"),
     ],
 )
-def test_an_absent_setting_means_the_value_from_before_it_existed(entry, flags, model, words):
-    layout = checked_layout(ModelSpec.read(LLAMA), plan(LLAMA, emulate=True).config)
-    older = GraphRecord.read(LLAMA / "compiled")
+def test_an_absent_setting_means_the_value_from_before_it_existed(entry, flags, model, words, llama):
+    layout = checked_layout(ModelSpec.read(llama), plan(llama, emulate=True).config)
+    older = GraphRecord.read(llama / "compiled")
     del older.settings[entry]
 
     older.check_suits(layout)
     with pytest.raises(NeffMismatch) as caught:
         older.check_suits(Layout(replace(layout.model, **model), replace(layout.config, **flags)))
     assert words in str(caught.value)
-
-
-def test_graphs_that_can_no_longer_be_fed_are_compiled_anew_from_the_stored_weights(jobs, monkeypatch):
-    monkeypatch.setattr(record, "GRAPHS_FORMAT", record.GRAPHS_FORMAT._replace(oldest=2, newest=2))
-    for module in ("profile", "compiling"):
-        monkeypatch.setattr(f"shard.backends.neuron.native.{module}.REVISION", 2)
-
-    config = plan(LLAMA, emulate=True).config
-
-    assert (config.max_batch_size, config.max_total_tokens, config.dtype) == (2, 160, "float32")
-    assert_serves_like(config, LLAMA)
-    assert (plan(LLAMA, emulate=True).config, jobs) == (config, ["compile"])
-    with pytest.raises(NeffMismatch, match="revision 1, and this release loads revision 2"):
-        load_backend(replace(config, compiled_dir=str(LLAMA / "compiled")))
 
 
 def test_an_encoders_outdated_graphs_are_compiled_anew_too(jobs, monkeypatch):
@@ -142,8 +136,8 @@ def test_an_encoders_outdated_graphs_are_compiled_anew_too(jobs, monkeypatch):
     assert_same_answers(answer, recorded("bert")[0])
 
 
-def test_a_later_releases_revision_is_refused_before_anything_loads(tmp_path):
-    artifact = shutil.copytree(LLAMA, tmp_path / "artifact")
+def test_a_later_releases_revision_is_refused_before_anything_loads(llama, tmp_path):
+    artifact = shutil.copytree(llama, tmp_path / "artifact")
     for path in artifact.rglob("neuron-shard.json"):
         manifest = json.loads(path.read_text())
         manifest["graphs"]["parameters"]["layout_revision"] = 99

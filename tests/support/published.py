@@ -40,6 +40,10 @@ _GEMMA = {"hidden_activation": "gelu_pytorch_tanh", "head_dim": 256, "query_pre_
 LLAMA_3_1_8B = _config("llama", 128256, 4096, 14336, 32, 32, 8, 131072, **_LLAMA_3)
 LLAMA_3_3_70B = _config("llama", 128256, 8192, 28672, 80, 64, 8, 131072, head_dim=128, **_LLAMA_3)
 MISTRAL_7B = _config("mistral", 32768, 4096, 14336, 32, 32, 8, 32768, rope_theta=1e6, **_MISTRAL)
+GEMMA_3_27B = _config("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 131072, rope_theta=1e6,
+                      rope_local_base_freq=10000, rope_scaling={"factor": 8.0, "rope_type": "linear"},
+                      sliding_window=1024, sliding_window_pattern=6,
+                      **_GEMMA | {"head_dim": 128, "query_pre_attn_scalar": 168})
 
 # Those that only the native engine serves.
 RECENT = {

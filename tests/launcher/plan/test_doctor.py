@@ -36,7 +36,7 @@ def test_llama_2_7b_is_accepted_there_without_importing_anything_slow(machine, t
     assert report["plan"]["max_batch_size"] == {"value": 1, "origin": "HF_BATCH_SIZE"}
     assert report["plan"]["num_cores"] == {"value": 2, "origin": "inf2.xlarge"}
     statuses = {check["name"]: check["status"] for check in report["checks"]}
-    assert (statuses["device memory"], statuses["host memory"]) == ("ok", "warn")
+    assert (statuses["device memory"], statuses["speed"], statuses["host memory"]) == ("ok", "ok", "warn")
     assert "launcher.commands.doctor" in imported and not imported & {
         "torch",
         "transformers",

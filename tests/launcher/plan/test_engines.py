@@ -40,7 +40,7 @@ def checked(machine, tmp_path):
         (
             LLAMA_2_7B,
             "",
-            ["ok: library", "would add prefix reuse, chunked prefill, speculation, prompt logprobs"],
+            ["ok: library", "would add a paged cache, prefix reuse, chunked prefill, speculation, prompt"],
         ),
         (LLAMA_2_7B, "--no-prefix-caching --speculate 0 --prefill-chunk-tokens 0", ["ok: library"]),
         (LLAMA_2_7B, "--neuron-engine Native", ["ok: native (--neuron-engine)", "library engine (--neuron"]),

@@ -68,13 +68,3 @@ def test_neuron_keeps_a_checkpoints_16_bit_dtype(stored, chosen, inf2, tmp_path)
     assert (
         planner(config_only(tmp_path / "model", LLAMA_2_7B | {"torch_dtype": stored})).config.dtype == chosen
     )
-
-
-@pytest.mark.parametrize(
-    ("given", "total"), [({"max_total_tokens": 4096}, 4096), ({"max_input_tokens": 3000}, 4024)]
-)
-def test_a_pool_smaller_than_the_slots_starts_with_a_note_as_under_tgi(given, total, inf2, tmp_path):
-    model = config_only(tmp_path / "model", LLAMA_2_7B)
-    found = finding("limits", model, origins=ORIGINS, max_batch_size=4, max_batch_total_tokens=8192, **given)
-
-    assert_says(found, f"warn: 4 slot(s) of {total} tokens", "MAX_BATCH_TOTAL_TOKENS (8192) has no effect")

@@ -36,7 +36,8 @@ def test_the_artifact_supplies_its_engine_and_settings_and_compiles_nothing(arti
     manifest = json.loads((artifact / MANIFEST).read_text())
     config = plan(artifact, emulate=True).config
 
-    assert (manifest["version"], manifest["graphs"]["settings"]) == (2, {"speculate": 2})
+    settings = {"speculate": 2, "max_batch_total_tokens": 256, "block_size": 128}
+    assert (manifest["version"], manifest["graphs"]["settings"]) == (2, settings)
     assert "compiled/graphs.json" in manifest["files"]
     assert (config.neuron_engine, config.speculate, config.num_cores) == ("native", 2, 2)
     assert_serves_like(config, tiny_model())
@@ -121,7 +122,7 @@ def test_a_setting_that_shapes_graphs_takes_one_declaration(machine, tiny_model,
     artifact = tmp_path / "out"
     run("export", "--model-id", tiny_model(), "--max-total-tokens", 32, "--tile", 16, "--output", artifact)
     graphs = json.loads((artifact / MANIFEST).read_text())["graphs"]
-    assert (graphs["neuron_engine"], graphs["settings"]) == ("native", {"tile": 16})
+    assert (graphs["neuron_engine"], graphs["settings"]["tile"]) == ("native", 16)
     report = json.loads(run("doctor", "--model-id", artifact, "--json").stdout)
     assert report["plan"]["tile"] == {"value": 16, "origin": f"the artifact's {MANIFEST}"}
     mismatch = run("doctor", "--model-id", artifact, NEURON_SHARD_TILE=32).stdout

@@ -7,7 +7,10 @@ import pytest
 
 from launcher.commands.recommend import recommend
 from launcher.plan.hardware import instance_named
+from launcher.plan.layouts import Layout, pick
 from launcher.plan.planner import Planner
+from launcher.plan.speed import Speed
+from shard.config import ShardConfig
 from shard.types import SetupError
 from tests.support.adapters import three_adapters
 from tests.support.checkpoints import LLAMA_2_7B, LLAMA_2_13B, assert_says, config_only, options
@@ -36,6 +39,10 @@ def follow(row):
     assert (made.failures, made.findings["device memory"].status) == ([], "ok"), row
     assert [getattr(made.config, name) for name in SHAPE] == [row[name] for name in SHAPE]
     assert made.replicas == row["replicas"]
+    assert made.config.max_batch_total_tokens == row["max_batch_total_tokens"] * (
+        made.config.engine == "native"
+    )
+    assert f"an estimated {row['estimated_tokens_per_second']['instance']} " in made.findings["speed"].detail
     return made
 
 
@@ -59,10 +66,13 @@ def follow(row):
 def test_every_row_passes_doctor_and_keeps_what_was_given(config, flags, smallest, advice):
     answer, status = advice(config, flags)
     rows, given = answer["layouts"], settings_of(*flags.split()).given
-    sizes = [instance_named(row["instance_type"])[2:] for row in rows]
+    sizes = [instance_named(row["instance_type"])[2:4] for row in rows]
 
     assert (status, rows[0]["instance_type"], sizes) == (0, smallest, sorted(sizes))
-    for row in rows:
+    assert answer["pick"] in rows
+    # Instances of one kind of chip repeat their layouts, with other numbers of replicas.
+    layouts = {(row["instance_type"][:4], *(row[name] for name in SHAPE)): row for row in rows}
+    for row in (rows[0], answer["pick"], *layouts.values()):
         follow(row)
         by_flag, by_variable = settings_of(*row["flags"]), settings_of(**row["variables"])
         assert all(by_flag.value(name) == each.value for name, each in given.items())
@@ -70,13 +80,16 @@ def test_every_row_passes_doctor_and_keeps_what_was_given(config, flags, smalles
 
 
 def test_a_row_has_the_warnings_that_following_it_gives(advice):
-    config, flags, said = LLAMA_3_1_8B, "--neuron-engine library --speculate 3", "cannot honour --speculate"
-    [row, *_] = advice(config, flags, "inf2.8xlarge")[0]["layouts"]
-    assert said in str(follow(row).findings) and said in str(row["warnings"])
+    flags = "--speculate 3 --max-batch-size 4 --max-total-tokens 2048 --max-batch-total-tokens 4096"
+    [row, *_] = advice(LLAMA_3_1_8B, f"--neuron-engine library {flags}", "inf2.8xlarge")[0]["layouts"]
+
+    for said in (follow(row).findings, row["warnings"]):
+        assert_says(str(said), "cannot honour --speculate", "(4096) has no effect")
 
 
 def test_an_8b_model_fills_the_largest_instance_in_several_ways(advice):
-    rows = advice(LLAMA_3_1_8B, "--max-total-tokens 4096", "ml.inf2.48xlarge")[0]["layouts"]
+    answer, _ = advice(LLAMA_3_1_8B, "--max-total-tokens 4096", "ml.inf2.48xlarge")
+    rows, picked = answer["layouts"], answer["pick"]
 
     assert [(row["replicas"], row["num_cores"], row["quantize"]) for row in rows] == [
         (12, 2, None),
@@ -85,17 +98,39 @@ def test_an_8b_model_fills_the_largest_instance_in_several_ways(advice):
         (1, 24, None),
         (24, 1, "int8"),
     ]
-    # 15.0 GB of weights without the embedding, and 32 half-full slots of 0.54 GB, at 8 x 410 GB/s.
-    assert rows[2]["estimated_tokens_per_second"] == {"request": 140, "instance": 13000}
+    speeds = [row["estimated_tokens_per_second"] for row in rows]
+    for row, speed in zip(rows, speeds, strict=True):
+        # No step is faster than reading 15.0 GB of weights, or half of that, at 410 GB/s a core.
+        assert speed["request"] < row["num_cores"] * 410 / (7.5 if row["quantize"] else 15.0)
+        price = 12.98 / (3600 * speed["instance"]) * 1e6
+        assert row["estimated_dollars_per_million_tokens"] == pytest.approx(price, rel=0.1)
+    assert picked["replicas"] > 1 and follow(picked).config.quantize is None
+    assert picked["estimated_tokens_per_second"]["instance"] == max(each["instance"] for each in speeds[:-1])
+
+
+def test_the_pick_changes_no_answer_and_outruns_a_reader_before_it_is_cheap():
+    def layout(quantize, request, in_all):
+        config = ShardConfig("", quantize=quantize)
+        return Layout(instance_named("inf2.xlarge"), config, 1, 1, Speed(request, in_all), ())
+
+    best_first = [layout(None, 12, 200), layout(None, 40, 100), layout(None, 9, 300), layout("int8", 40, 900)]
+    assert [pick(best_first[start:][::-1]) for start in range(4)] == best_first
 
 
 @pytest.mark.slow
 def test_the_text_has_a_command_for_each_row_and_calls_its_speeds_estimates(advice):
-    rows, (text, _) = advice(LLAMA_3_3_70B)[0]["layouts"], advice(LLAMA_3_3_70B, as_json=False)
+    (answer, _), (text, _) = advice(LLAMA_3_3_70B), advice(LLAMA_3_3_70B, as_json=False)
+    rows, picked = answer["layouts"], answer["pick"]
     commands = [shlex.split(line)[3:] for line in text.splitlines() if "neuron-shard serve" in line]
 
     assert commands == [row["flags"] for row in rows]
-    assert_says(text, "est. tokens/s", "Speeds are estimates", "820 GB/s", "AWS does not list that count")
+    assert_says(text, "est. tokens/s", "Speeds and costs are estimates", "AWS does not list that count")
+    assert_says(
+        " ".join(text.split()),
+        f"Pick {rows.index(picked) + 1}: {picked['instance_type']} with {picked['replicas']} replica(s)",
+        f"an estimated {picked['estimated_tokens_per_second']['instance']} tokens/s",
+        f"an estimated ${picked['estimated_dollars_per_million_tokens']} for a million",
+    )
 
 
 def test_an_artifact_keeps_its_shape_and_only_replicas_vary(advice, exported):
@@ -123,7 +158,7 @@ def test_adapters_are_in_every_row(advice, tiny_model):
         (LLAMA_2_7B, "--replicas 40", None, "40 replicas"),
         (
             LLAMA_2_7B,
-            "--max-batch-size 17 --dtype float16 --quantize int8 --replicas 2",
+            "--max-batch-size 17 --dtype float16 --quantize int8 --replicas 2 --neuron-engine library",
             "inf2.8xlarge",
             "memory",
         ),

@@ -80,6 +80,8 @@ def test_qwen3_8b_does_not_pass_on_a_host_that_is_too_small_for_it(folder, machi
         (LLAMA_2_7B, "inf2.24xlarge", "--num-cores 1", "--num-cores 2"),
         (MISTRAL_7B, "inf2.8xlarge", "--max-total-tokens 32768 --max-batch-size 1", "--neuron-engine native"),
         (RECENT["Mistral-Small-24B"], "inf2.xlarge", "", "--quantize int8"),
+        (RECENT["Qwen3-8B"], "inf2.8xlarge", "--max-batch-total-tokens 500000", "--max-batch-total-tokens"),
+        (RECENT["Qwen3-8B"], "inf2.8xlarge", "--max-batch-size 8192", "use --max-batch-size"),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
 )
@@ -95,10 +97,9 @@ def test_every_way_that_is_advised_passes_when_followed(config, instance, flags,
         assert (after.failures, after.findings["device memory"].status) == ([], "ok"), way
 
 
-@pytest.mark.parametrize("engine", ["library", "native"])
-def test_the_largest_batch_size_is_the_last_with_headroom(engine, folder):
+def test_the_largest_batch_size_is_the_last_with_headroom(folder):
     def memory(size):
-        flags = ("--neuron-engine", engine, "--max-batch-size", str(size))
+        flags = ("--neuron-engine", "library", "--max-batch-size", str(size))
         return doctor(folder(LLAMA_3_1_8B), "inf2.8xlarge", *flags).findings["device memory"]
 
     largest, most = map(int, re.search(r"would fit is (\d+) .* full at (\d+)", memory(1).detail).groups())

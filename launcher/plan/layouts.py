@@ -66,10 +66,15 @@ def _on_instance(options: Options, checkpoint: Checkpoint, instance: Instance) -
 
     if options.num_cores or _is_compiled(checkpoint):
         return on([options.num_cores])
-    listed = [count for count in DEGREES[instance.chip] if count <= instance.cores]
+    share = instance.cores // (1 if options.replicas == "auto" else options.replicas)
+    listed = [count for count in DEGREES[instance.chip] if count <= share]
     # A count that AWS does not list is offered only where no other fits the model unquantised.
     found = on(listed)
-    if instance.cores not in listed and all(each.config.quantize != options.quantize for each in found):
+    if (
+        share == instance.cores
+        and share not in listed
+        and all(each.config.quantize != options.quantize for each in found)
+    ):
         found += on([instance.cores])
     return sorted(found, key=lambda layout: layout.config.quantize is not None)
 

@@ -103,6 +103,7 @@ def test_by_default_a_queue_fits_behind_the_slots_of_all_replicas(tiny_model):
     with serving("--model-id", tiny_model(), *flags, command=FAST_NEURON_SHARD) as server:
         info = server.get("/info").json()
     assert (info["max_batch_size"], info["max_concurrent_requests"]) == (140, 280)
+    assert info["max_batch_total_tokens"] == 140 * info["max_total_tokens"]
 
 
 def test_neuron_replicas_share_one_compilation_and_have_their_own_cores(tiny_model, tmp_path):

@@ -11,7 +11,7 @@ from shard.text import Vocabulary
 from shard.types import FinishReason, GeneratedText, Generation, Request, Token
 from tests.support.fronts import events, metric, running_front, start_request
 from tests.support.http_cases import CHATS, COMPLETIONS, chat, complete, generate
-from tests.support.shards import scripted_shard, wait_until
+from tests.support.shards import CHUNKED, scripted_shard, wait_until
 
 LONG = 1400
 DROPPED = 'tgi_request_failure{err="dropped"}'
@@ -50,6 +50,35 @@ def test_a_request_abandoned_in_the_queue_never_runs(gated_front, path):
         backend.allow()
         assert client.post("/generate", json=generate()).status_code == 200
     assert [name for name, _ in backend.calls].count("prompts") == 2
+
+
+def test_a_request_that_waits_for_the_pool_counts_as_queued(gated_shard, tiny_model):
+    shape = {"max_input_tokens": 60, "max_total_tokens": 64, "max_batch_total_tokens": 64, **CHUNKED}
+    socket_path, backend = gated_shard(**shape)
+    bodies = [{"inputs": f"{digit} " * 10, "parameters": {"max_new_tokens": 40}} for digit in "12"]
+    with running_front(socket_path, tiny_model()) as client, ThreadPoolExecutor(2) as pool:
+
+        def own(name):
+            return metric(client, f'neuron_shard_{name}{{replica="0"}}')
+
+        def step_until(condition):
+            wait_until(lambda: condition() or backend.allow(1))
+
+        assert client.get("/info").json()["max_batch_total_tokens"] == own("pool_tokens") == 64
+        backend.hold()
+        replies = [pool.submit(client.post, "/generate", json=body) for body in bodies]
+        wait_until(lambda: metric(client, "tgi_queue_size") + metric(client, "tgi_batch_current_size") == 2)
+        step_until(lambda: own("preemptions_total"))
+        assert (own("slots_in_use"), own("waiting_for_blocks"), own("pool_tokens_in_use") > 32) == (
+            2,
+            1,
+            True,
+        )
+        gauges = ("queue_size", "batch_current_size", "batch_current_max_tokens")
+        assert [metric(client, f"tgi_{name}") for name in gauges] == [1, 1, 64]
+        backend.allow()
+        assert [reply.result().status_code for reply in replies] == [200, 200]
+        wait_until(lambda: own("pool_tokens_in_use") == own("waiting_for_blocks") == 0)
 
 
 def test_a_full_queue_is_429_while_ping_answers_during_the_prefill(gated_front):

@@ -113,6 +113,12 @@ def test_a_small_host_is_told_of_the_setting_that_sizes_its_cache(model, flag, c
     assert checked(model, CPU).findings["host memory"].fix.endswith(f"a smaller {flag}.")
 
 
+def test_spare_room_that_the_host_could_never_hold_is_refused(checked):
+    [failure] = checked(SMALL_LLAMA, f"{CPU} {REQUESTS} 4 {POOL} 2000000000").failures
+
+    assert_says(str(failure), "The pool does not fit in host memory", f"lower {POOL}; with 8192,")
+
+
 @pytest.mark.parametrize("wrong", ["1", "24", "2048", "auto"])
 def test_a_block_is_a_power_of_two(wrong):
     assert "a power of two from 2 to 1024" in refusal_of(NEURON_SHARD_BLOCK_SIZE=wrong)

@@ -1,5 +1,6 @@
 """doctor's figures for real models, and its advice, which is tested by following it."""
 
+import functools
 import re
 
 import pytest
@@ -81,7 +82,7 @@ def test_qwen3_8b_does_not_pass_on_a_host_that_is_too_small_for_it(folder, machi
         (MISTRAL_7B, "inf2.8xlarge", "--max-total-tokens 32768 --max-batch-size 1", "--neuron-engine native"),
         (RECENT["Mistral-Small-24B"], "inf2.xlarge", "", "--quantize int8"),
         (RECENT["Qwen3-8B"], "inf2.8xlarge", "--max-batch-total-tokens 500000", "--max-batch-total-tokens"),
-        (RECENT["Qwen3-8B"], "inf2.8xlarge", "--max-batch-size 8192", "use --max-batch-size"),
+        (RECENT["Qwen3-8B"], "inf2.8xlarge", "--max-batch-size 65536", "use --max-batch-size"),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else value,
 )
@@ -135,10 +136,19 @@ def test_fewer_cores_are_the_default_where_they_hold_more_and_are_named_otherwis
     assert doctor(folder(LLAMA_3_3_70B), "inf2.24xlarge").config.num_cores == 12
 
 
-@pytest.mark.parametrize(("engine", "usual", "few"), [("native", 12, 3), ("library", 10, 2)])
-def test_each_graph_is_charged_and_few_graphs_makes_room_for_a_70b_on_12_cores(folder, engine, usual, few):
+@pytest.mark.parametrize(
+    ("engine", "cache", "usual", "few"),
+    [
+        ("native", "--max-batch-size 32 --max-batch-total-tokens 40960", 4, 2),
+        ("library", "--max-batch-size 2", 10, 2),
+    ],
+)
+def test_each_graph_is_charged_and_few_graphs_makes_room_for_a_70b_on_12_cores(
+    folder, engine, cache, usual, few
+):
+    @functools.cache
     def memory(*more):
-        flags = ("--neuron-engine", engine, "--max-total-tokens", "4096", "--max-batch-size", "2", *more)
+        flags = ("--neuron-engine", engine, "--max-total-tokens", "4096", *cache.split(), *more)
         return doctor(folder(LLAMA_3_3_70B), "inf2.24xlarge", *flags).findings["device memory"]
 
     assert (memory().status, memory("--few-graphs").status) == ("warn", "ok")

@@ -154,10 +154,15 @@ def _check_router_limits(config: ShardConfig, options: "Options") -> None:
     asked = options.max_batch_size
     if not config.slots_as_blocks and asked and asked > config.max_batch_size:
         raise SetupError(
-            f"The router has MAX_BATCH_SIZE={asked}, but the shard has {config.max_batch_size} slots",
+            f"The router has MAX_BATCH_SIZE={asked}, but the shard runs {config.max_batch_size} at once",
             f"give text-generation-launcher --max-batch-size {config.max_batch_size}",
         )
-    # TGI's launcher does not tell a shard its prefill budget, so this can only be advice.
+    # TGI's launcher tells a shard neither of its budgets, so these can only be advice.
+    if config.max_batch_total_tokens and not options.max_batch_total_tokens:
+        logger.info(
+            "text-generation-launcher's --max-batch-total-tokens does not reach the shard, and has no "
+            "effect. The variable MAX_BATCH_TOTAL_TOKENS sizes the pool"
+        )
     if (options.max_input_tokens or 0) > (options.max_batch_prefill_tokens or _TGI_DEFAULT_PREFILL_TOKENS):
         logger.warning(
             "If the router refuses its prefill budget, give text-generation-launcher "

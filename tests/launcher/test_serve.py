@@ -142,7 +142,8 @@ def test_the_log_level_holds_for_the_launcher_and_its_children(tiny_model, flags
 def test_the_log_has_the_plan_with_origins_each_note_once_and_each_phase(endpoint):
     log = messages(endpoint)
     assert "Plan: max_input_tokens=2048 (MAX_INPUT_LENGTH)" in log
-    assert "Plan: max_batch_size=2 (MAX_BATCH_TOTAL_TOKENS / max_total_tokens)" in log
+    assert "Plan: max_batch_total_tokens=8192 (MAX_BATCH_TOTAL_TOKENS)" in log
+    assert "Plan: max_batch_size=4 (the default)" in log
     assert "Plan: dtype=float32 (HF_AUTO_CAST_TYPE)" in log
     for ignored in ("SM_NUM_GPUS", "MESSAGES_API_ENABLED"):
         assert sum(ignored in message for message in log) == 1

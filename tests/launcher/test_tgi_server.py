@@ -61,7 +61,10 @@ def test_a_refusal_is_a_log_line_and_is_also_on_the_stderr_that_the_launcher_quo
 
 @pytest.mark.parametrize(
     ("version", "env", "as_blocks"),
-    [("text-generation-router-v3 3.3.7", {}, True), (V2_VERSION, {"MAX_BATCH_SIZE": 4}, False)],
+    [
+        ("text-generation-router-v3 3.3.7", {}, True),
+        (V2_VERSION, {"MAX_BATCH_SIZE": 4, "MAX_BATCH_TOTAL_TOKENS": 96}, False),
+    ],
 )
 def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, version, env, as_blocks):
     write_router(tmp_path, version=version)
@@ -72,6 +75,8 @@ def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, ver
         with ShardClient(server.socket_path) as client:
             assert client.limits() == (4, 32, 64)
             assert client.call("Info").requires_padding is not as_blocks
+            assert client.stats().pool_tokens == env.get("MAX_BATCH_TOTAL_TOKENS", 4 * 64)
+        assert ("does not reach the shard" in server.output()) is ("MAX_BATCH_TOTAL_TOKENS" not in env)
         server.process.terminate()
         assert server.wait() == 0
         assert {level for level, _ in levels_and_texts(server.output())} == {"INFO"}

@@ -62,7 +62,8 @@ def test_the_metrics_count_tokens_reuse_and_drafts(start):
             return metric(client, f'neuron_shard_{name}{{replica="0"}}')
 
         prompt = int(replies[0].headers["x-prompt-tokens"])
-        assert (own("prompt_tokens_total"), own("prefix_hit_tokens_total")) == (2 * prompt, prompt - 1)
+        reused = (prompt - 1) // 8 * 8  # whole blocks, before the token that must be computed
+        assert (own("prompt_tokens_total"), own("prefix_hit_tokens_total")) == (2 * prompt, reused)
         assert (own("replica_up"), own("slots"), own("slots_in_use")) == (1, 4, 0)
         assert metric(client, "neuron_shard_time_to_first_token_seconds_count") == 2
         assert metric(client, "neuron_shard_time_between_tokens_seconds_count") == 2 * 29

@@ -18,6 +18,7 @@ class BySlot:
         self.backend, self.capabilities = forwarding(backend), backend.capabilities
         self.pool = self.capabilities.pool or _NO_POOL
         self._tables: dict[int, tuple[list[int], ...]] = {}
+        self._lengths: dict[int, int] = {}  # of each slot, or while its span is placed, that span's start
         self._holders = [Counter[int]() for _ in self.pool.groups]
         # From both ends of the pool by turns, so that few tokens reach its highest addresses too.
         self._free = [
@@ -37,7 +38,7 @@ class BySlot:
         check_spans(spans, self.capabilities)
         size = self.pool.block_size
         for span in spans:
-            self._cut(span.slot, self.pool.blocks_for(span.start))
+            self._cut(span.slot, span.start)
             for holders, table in zip(self._holders, self._tables[span.slot], strict=True):
                 if len(table) * size < span.start:
                     raise ValueError(f"slot {span.slot} does not hold {span.start} tokens")
@@ -46,7 +47,8 @@ class BySlot:
         for span in spans:
             for group, table in enumerate(self._tables[span.slot]):
                 while len(table) * size < span.start + len(span.tokens):
-                    table.append(self._take(group, table, span.start))
+                    table.append(self._take(group))
+        self._lengths |= {span.slot: span.start + len(span.tokens) for span in spans}
         return [span._replace(tables=tuple(map(list, self._tables[span.slot]))) for span in spans]
 
     def share(self, source: int, target: int, length: int) -> int:
@@ -56,20 +58,21 @@ class BySlot:
         self._tables[target] = tuple(table[:count] for table in self._tables[source])
         for holders, table in zip(self._holders, self._tables[target], strict=True):
             holders.update(filter(None, table))
-        return count * self.pool.block_size
+        self._lengths[target] = count * self.pool.block_size
+        return self._lengths[target]
 
-    def has_room(self, slot: int, length: int) -> bool:
-        """Whether the slot can grow to so many tokens beside the others."""
-        fewest = self.pool.tokens // self.pool.block_size - self.pool.blocks_for(length)
-        own = zip(self._holders, self._tables.get(slot, ()), strict=False)
+    def can_rewind(self, slot: int, length: int) -> bool:
+        """Whether the slot still has all the blocks that a span from that position reads."""
         return all(
-            len(holders) - sum(holders[block] == 1 for block in table) <= fewest for holders, table in own
+            NO_BLOCK not in table[self._behind(group, length) : self.pool.blocks_for(length)]
+            for group, table in enumerate(self._tables.get(slot, ()))
         )
 
-    def slots_for(self, length: int) -> range:
-        """Those that can hold so many tokens each."""
-        slots, blocks = range(self.capabilities.slots), self.pool.tokens // self.pool.block_size
-        return slots[: blocks // self.pool.blocks_for(length)] if self.pool.groups else slots
+    def slots_for(self, length: int, beside: int = 0) -> range:
+        """Those that can hold so many tokens each, while the pool also holds a text of `beside` tokens."""
+        pool, slots = self.pool, range(self.capabilities.slots)
+        blocks = pool.tokens // pool.block_size - pool.blocks_for(beside)
+        return slots[: blocks // pool.blocks_for(length)] if pool.groups else slots
 
     def release(self, slot: int) -> None:
         self._cut(slot, 0)
@@ -79,22 +82,34 @@ class BySlot:
         for slot in range(self.capabilities.slots):
             self.release(slot)
 
-    def _cut(self, slot: int, count: int) -> None:
+    def _cut(self, slot: int, length: int) -> None:
+        self._lengths[slot] = length
         for group, table in enumerate(self._tables.setdefault(slot, tuple([] for _ in self._free))):
-            while len(table) > count:
+            while len(table) > self.pool.blocks_for(length):
                 self._drop(group, table.pop())
 
-    def _take(self, group: int, table: list[int], start: int) -> int:
+    def _take(self, group: int) -> int:
         """A window's blocks are kept for as long as there is room, so that a slot can be wound back."""
-        window, free = self.pool.groups[group].window, self._free[group]
-        for place in range(max(start - window, 0) // self.pool.block_size if window and not free else 0):
-            if not free:
-                self._drop(group, table[place])
-                table[place] = NO_BLOCK
-        if not free:
-            raise ValueError(f"the slots need more than the pool's {self.pool.tokens} tokens")
+        free = self._free[group]
+        while not free:
+            unread = (
+                (place, slot)
+                for slot, tables in self._tables.items()
+                for place in range(self._behind(group, self._lengths[slot]))
+                if tables[group][place] != NO_BLOCK
+            )
+            if not (oldest := min(unread, default=None)):
+                raise ValueError(f"the slots need more than the pool's {self.pool.tokens} tokens")
+            table = self._tables[oldest[1]][group]
+            self._drop(group, table[oldest[0]])
+            table[oldest[0]] = NO_BLOCK
         self._holders[group][free[-1]] = 1
         return free.pop()
+
+    def _behind(self, group: int, position: int) -> int:
+        """The blocks that no token from that position on reads."""
+        window = self.pool.groups[group].window
+        return max(position - window + 1, 0) // self.pool.block_size if window else 0
 
     def _drop(self, group: int, block: int) -> None:
         if block != NO_BLOCK:

@@ -1,56 +1,76 @@
 """Reaches every graph of the native engine, from the list of those that it has loaded."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shard.backends.base import ForwardSpan, Rows
+from shard.backends.base import ForwardSpan, Logits, Rows
 from shard.backends.differences import error_beyond_storage, relative_error
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.calls import Call
-from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, longest_history
+from shard.backends.neuron.native.listing import spread
+from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, list_lengths
 from shard.backends.neuron.native.shortlist_check import shortlist_errors
-from shard.verify.probe import ADAPTED_TOKENS, SHORT_PROMPT, Probe
+from shard.backends.pool import FORWARD_TOKENS
+from shard.verify.probe import ADAPTED_TOKENS, SHORT_TEXT, Probe
 
 _FEW_TOKENS = 4
 _STATES = 7  # different rows for a head; no usual size is a multiple of it
+_SPANS_KEPT = 6  # of one call, which bounds the memory
+
+
+class _Visit(NamedTuple):
+    """A span of the first text, alone in a trunk."""
+
+    start: int
+    tokens: int
+    is_step: bool
+    shape: Shape
 
 
 class NativeTour:
-    """Small graphs come first, so that each call depends on few graphs that have not been seen to work.
+    """Each trunk takes as many requests as it can, then the longest history, and then a common prefix.
 
-    Each trunk is tried with its lists as full as the first slot's text can make them.
+    Small graphs come first, so that each call depends on few graphs that have not been seen to work.
     """
 
     def __init__(self, probe: Probe, backend: NativeBackend, with_shortlist: bool) -> None:
         self.journal = probe
         self._probe, self._calls, self._layout = probe, backend.calls, backend.calls.layout
         shapes = [s for s in self._calls.device.shapes if with_shortlist or s.kind not in OF_THE_SHORTLIST]
-        self._shapes: list[Shape] = sorted(shapes, key=lambda shape: (shape.width, shape.extent, shape.rows))
+        self._shapes: list[Shape] = sorted(shapes)
         self.graphs = [shape.name for shape in self._shapes]
-        self._text, self._depth = probe.texts[0], probe.capabilities.max_drafts + 1
+        self._text, self._trunks = probe.texts[0], self._of_kind("trunk")
+        self._spreads = False
 
     def run(self, warm_up: bool = False) -> None:
         probe = self._probe
         device: Any = self._calls.device
         run = device.run
 
-        def timed(shape: Shape, *arguments: Any, **options: Any) -> Any:
+        def watched(shape: Shape, feeds: Any, *arguments: Any, **options: Any) -> Any:
+            for group in self._layout.groups if self._spreads and shape.kind == "trunk" else ():
+                feeds = feeds | spread(feeds, group, *list_lengths(self._layout, shape, group))
             with probe.timing(shape.name):
-                return run(shape, *arguments, **options)
+                outputs = run(shape, feeds, *arguments, **options)
+            # The back end would try again in smaller calls, and their logits may be right.
+            if shape.kind == "trunk" and not outputs[0].isfinite().all():
+                probe.note("a call with sound tokens").own_error = math.inf
+            return outputs
 
-        device.run = timed
+        device.run = watched
         try:
             if warm_up:
                 probe.warm_up()
             probe.fill_every_slot()
             self._heads()
-            for shape in self._of_kind("trunk"):
-                self._reach(shape)
-            probe.decode(slot for slot in probe.slots[1:] if probe.lengths[slot])  # most have been idle
-            self._share()
             self._clear()
+            self._crowd()
+            self._reach()
+            self._share()
             self._adapters()
         finally:
             del device.run
@@ -61,8 +81,6 @@ class NativeTour:
     def _heads(self) -> None:
         """Every row of each size, against a few that the reference has judged."""
         probe, heads, count = self._probe, self._calls.heads, min(_STATES, len(self._text))
-        if self._depth > 1:
-            self._write("a step with drafts", probe.spans(probe.slots, self._depth, self._depth, True))
         self._hold(0)
         usual = self._write(f"a prompt of {count} tokens", probe.spans([0], count, count))
         dtype = probe.capabilities.dtype
@@ -79,69 +97,6 @@ class NativeTour:
             error = max(shortlist_errors(heads, self._layout, shape.rows, count))
             probe.note(f"the shortlists of {shape.rows} rows").own_error = error
 
-    def _reach(self, shape: Shape) -> None:
-        """Pieces that read the shared list, and a step that reads the flat one, beside others' steps."""
-        probe, end = self._probe, len(self._text)
-        if shape.width < longest_history(self._layout):
-            end = min(end, shape.width * self._layout.pool.block_size)
-        self._make_room(end)
-        # A short piece depends far more on the cache than a whole one does.
-        for wanted, is_step in (
-            (shape.rows - 1, False),
-            (self._depth + _FEW_TOKENS, False),
-            (self._depth, True),
-        ):
-            count = max(min(wanted, shape.rows, end - 1), 1)
-            self._hold(end - count)
-            others = [slot for slot in (*probe.slots[1:2], *probe.slots[2:][-1:]) if probe.lengths[slot]]
-            for slot in others:
-                probe.lengths[slot] = min(probe.lengths[slot], SHORT_PROMPT)
-            own = probe.spans([0], count, count if is_step else 1, is_step)
-            spans = self._fitting(shape, [*own, *probe.spans(others, 1, 1, True)])
-            what = "a step" if is_step else f"a piece of {count} tokens"
-            self._write(
-                f"{what} up to position {end - 1}, beside {len(spans) - 1} others", spans[::-1], shape
-            )
-
-    def _share(self) -> None:
-        """As many requests as each trunk takes go on from the blocks of the first."""
-        probe, size = self._probe, self._layout.pool.block_size
-        length = (len(self._text) - 1) // size * size
-        for slot in probe.slots[1:]:
-            probe.release(slot)
-        self._hold(length)
-        spare = (self._probe.backend.pool.tokens - length) // size
-        slots = probe.slots[:spare] if length else ()
-        for slot in slots[1:]:
-            probe.texts[slot] = self._text
-            probe.backend.share(0, slot, length)
-        for shape in self._of_kind("trunk") if slots else ():
-            probe.lengths[: len(slots)] = [length] * len(slots)
-            spans = self._fitting(shape, probe.spans(slots[: shape.rows], 1, 1, True))
-            self._write(f"a step of {len(spans)} requests that share {length} tokens", spans, shape, few=True)
-        for slot in probe.slots:
-            probe.release(slot)
-
-    def _fitting(self, shape: Shape, spans: list[ForwardSpan]) -> list[ForwardSpan]:
-        """As many of the first as the trunk takes."""
-        placed = self._probe.backend.placed(spans)
-        while placed and not self._calls.fits(shape, Call(self._layout, placed, [0] * len(placed))):
-            placed.pop()
-        return spans[: len(placed)]
-
-    def _make_room(self, length: int) -> None:
-        for slot in reversed(self._probe.slots[1:]):
-            if not self._probe.backend.has_room(0, length):
-                self._probe.release(slot)
-
-    def _hold(self, length: int) -> None:
-        """Make slot 0 hold so many tokens of its text."""
-        probe = self._probe
-        probe.lengths[0] = min(probe.lengths[0], length)
-        while count := min(length - probe.lengths[0], self._calls.widest):
-            action = f"a piece of {count} tokens up to position {probe.lengths[0] + count - 1}"
-            self._write(action, probe.spans([0], count))
-
     def _clear(self) -> None:
         """Whatever a block held, a token must see the same zeros after a clear. Only a NaN causes one."""
         backend, text = self._probe.backend, self._text
@@ -155,42 +110,113 @@ class NativeTour:
 
         error = relative_error(after_clearing(text[:count]), after_clearing(text[-count:]))
         self._probe.note("clearing a block").own_error = error
-        self._probe.prefill(0, count)
+        self._probe.release([0])
+
+    def _crowd(self) -> None:
+        """A piece behind the others' steps, and then a step with drafts, which reads what both wrote."""
+        probe, others, depth = self._probe, self._probe.slots[1:], self._layout.depth
+        usual, room = probe.lengths[1:], min(len(self._text), SHORT_TEXT)
+        start = min(_FEW_TOKENS, room // 4)
+        for shape in self._trunks:
+            self._hold(start)
+            probe.lengths[1:] = usual
+            # Only a span that is longer than a step has to use the shared list.
+            piece = probe.spans([0], min(depth + _FEW_TOKENS, shape.rows, room - start - 1))
+            # Another trunk has written the same keys there, which would hide a write that goes nowhere.
+            self._calls.clear(*probe.backend.placed(piece))
+            probe.note("clearing a piece's blocks")  # so that it is no suspect of the next call
+            self._force(shape, "a piece", [*piece, *probe.spans(others, 1, 1, True)])
+            widths = {slot: min(depth, shape.rows, room - probe.lengths[slot]) for slot in probe.slots}
+            steps = [span for slot, n in widths.items() if n for span in probe.spans([slot], n, n, True)]
+            self._force(shape, "a step", steps)
+        probe.lengths[1:] = usual
+
+    def _reach(self) -> None:
+        """One pass over the first text. The others stay idle where there is room, and must lose nothing."""
+        probe = self._probe
+        room = probe.backend.slots_for(min(SHORT_TEXT, probe.capabilities.slot_length), len(self._text))
+        idle = probe.slots[1:][: len(room)]
+        probe.release(probe.slots[1 + len(idle) :])
+        for start, count, is_step, shape in sorted({*self._visits()}):
+            self._hold(start)
+            self._spreads = True
+            spans = probe.spans([0], count, count if is_step else 1, is_step)
+            self._force(shape, "a step" if is_step else f"a piece of {count} tokens", spans)
+            self._spreads = False
+        probe.decode(idle)
+
+    def _visits(self) -> Iterator[_Visit]:
+        """They fill the lists, if the text is long enough. What a flat one cannot take goes in the shared."""
+        size, depth, length = self._layout.pool.block_size, self._layout.depth, len(self._text)
+        for shape in self._trunks:
+            # A short piece depends far more on the cache than a whole one does.
+            for tokens, is_step in (
+                (min(shape.rows, FORWARD_TOKENS), False),
+                (depth + _FEW_TOKENS, False),
+                (depth, True),
+            ):
+                count, blocks = min(tokens, shape.rows, length - 1), shape.width + is_step * shape.extent
+                yield _Visit(min(blocks * size, length - count), count, is_step, shape)
+
+    def _share(self) -> None:
+        """Requests go on from a block of the first, and each has a few tokens in a block of its own."""
+        probe, size = self._probe, self._layout.pool.block_size
+        probe.release(probe.slots)
+        own = min(_FEW_TOKENS, len(self._text) - size)
+        slots = probe.slots[: len(probe.backend.slots_for(own, size)) if own > 0 else 0]
+        if len(slots) < 2:
+            return
+        self._hold(size)
+        for slot in slots[1:]:
+            probe.texts[slot], probe.lengths[slot] = self._text, probe.backend.share(0, slot, size)
+        pieces = [span for slot in slots if slot % own for span in probe.spans([slot], slot % own)]
+        self._write("pieces after a common prefix", pieces)
+        usual = probe.lengths.copy()
+        for shape in self._trunks:
+            probe.lengths[:] = usual
+            self._force(shape, "a step after a common prefix", probe.spans(slots, 1, 1, True))
 
     def _adapters(self) -> None:
-        """Each adapter in pieces, and in steps that mix it with the others and with the base."""
+        """Each adapter in pieces, and in every trunk beside the others and the base."""
         probe, names, text = self._probe, self._probe.capabilities.adapters, self._text[:ADAPTED_TOKENS]
-        slots, count = probe.slots[: len(names) + 1], max(1, len(text) // 3)
+        slots, count = probe.slots[: len(names) + 1], len(text) // 2
+        probe.release(probe.slots)
         for first in range(0, len(names), len(slots)):
             for slot in slots:
                 probe.adapters[slot], probe.lengths[slot] = (first + slot + 1) % (len(names) + 1), 0
                 probe.texts[slot] = text
-                for _ in range(2):
-                    self._write(f"a piece under adapter {probe.adapters[slot]}", probe.spans([slot], count))
-            for width in sorted({1, min(self._depth, 2)}):
-                self._write("a step that mixes adapters", probe.spans(slots, width, width, True))
+                self._write(f"a piece under adapter {probe.adapters[slot]}", probe.spans([slot], count))
+            for shape in self._trunks:
+                probe.lengths[: len(slots)] = [count] * len(slots)
+                self._force(shape, "a step under an adapter", probe.spans(slots, 1, 1, True))
 
-    def _write(
-        self, action: str, spans: Sequence[ForwardSpan], shape: Shape | None = None, few: bool = False
-    ) -> Sequence[Rows]:
-        """With a `shape`, through that trunk although a cheaper one may fit.
+    def _hold(self, length: int) -> None:
+        """Make slot 0 hold so many tokens of its text."""
+        probe = self._probe
+        kept = min(probe.lengths[0], length)
+        probe.lengths[0] = kept if probe.backend.can_rewind(0, kept) else 0
+        while count := min(length - probe.lengths[0], self._calls.widest, FORWARD_TOKENS):
+            action = f"a piece of {count} tokens up to position {probe.lengths[0] + count - 1}"
+            self._write(action, probe.spans([0], count))
 
-        If `few`, only the first and the last are held to the reference, and the others to the first.
-        """
-        if not spans:
-            return ()
+    def _force(self, shape: Shape, what: str, spans: Sequence[ForwardSpan]) -> None:
+        """Through this trunk, as many of the first spans as it takes. The first goes in its last rows."""
+        placed = self._probe.backend.placed(spans)
+
+        def is_too_many(count: int) -> bool:
+            return not self._calls.fits(shape, Call(self._layout, placed[:count], [0] * count))
+
+        count = bisect(range(1, len(spans) + 1), False, key=is_too_many)
+        action = f"{what} from position {spans[0].start}" + f", beside {count - 1} other(s)" * (count > 1)
         self._calls.forced = shape
         try:
-            given = self._probe.backend.forward(spans)
+            self._write(action, spans[:count][::-1])
         finally:
             self._calls.forced = None
-        logits = [given[row] for row in range(len(given))]
-        if few and len(spans) > 2:
-            self._probe.observe(action, [spans[0], spans[-1]], [logits[0], logits[-1]])
-            dtype = self._probe.capabilities.dtype
-            self._probe.observations[-1].own_error = max(
-                error_beyond_storage(row, logits[0], dtype) for row in logits
-            )
-        else:
-            self._probe.observe(action, spans, logits)
+
+    def _write(self, action: str, spans: Sequence[ForwardSpan]) -> Logits:
+        if not spans:
+            return ()
+        logits = self._probe.backend.forward(spans)
+        self._probe.observe(action, spans, logits, _SPANS_KEPT)
         return logits

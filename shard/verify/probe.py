@@ -19,8 +19,8 @@ from shard.verify.reference import Place, Text
 
 ADAPTED_TOKENS = 12  # of the first text, which each adapter is given
 _STEPS_TIMED = 9
-SHORT_PROMPT = 12  # tokens
-_SHORT_TEXT = 32  # the most that a slot beside the first comes to hold
+_SHORT_PROMPT = 12  # tokens
+SHORT_TEXT = 32  # the most that a slot beside the first comes to hold
 _ROWS_KEPT = 4  # of one slot in one call, which bounds the memory
 _PARTS = (
     "A baker|Doctors|Every sailor|Her uncle|Monks|Our teacher|Some children|The mayor|Two farmers|You",
@@ -81,7 +81,7 @@ class Probe(Journal):
         """Only the `columns` of each row are kept."""
         super().__init__()
         self.backend, self.capabilities = BySlot(backend), backend.capabilities
-        self.slots = self.backend.slots_for(min(_SHORT_TEXT, self.capabilities.slot_length))
+        self.slots = self.backend.slots_for(min(SHORT_TEXT, self.capabilities.slot_length))
         self.texts, self._columns = texts, slice(None) if columns is None else columns
         self.lengths = [0] * len(self.slots)
         self.adapters = [0] * len(self.slots)
@@ -104,12 +104,12 @@ class Probe(Journal):
             if start + count <= min(len(self.texts[slot]), self.capabilities.slot_length)
         ]
 
-    def observe(self, action: str, spans: Sequence[ForwardSpan], given: Logits) -> None:
-        """The spans have been written, and `given` has their wanted logits."""
-        rows, first = [], 0
-        for span in spans:
+    def observe(self, action: str, spans: Sequence[ForwardSpan], given: Logits, most: int = 0) -> None:
+        """The spans have been written, and `given` has their wanted logits. `most` bounds the spans kept."""
+        rows, first, kept = [], 0, _evenly(len(spans), most or len(spans))
+        for number, span in enumerate(spans):
             end = self.lengths[span.slot] = span.start + len(span.tokens)
-            for row in np.unique(np.linspace(0, span.wanted - 1, _ROWS_KEPT).round().astype(int)).tolist():
+            for row in _evenly(span.wanted, _ROWS_KEPT) if number in kept else ():
                 place = Place(self.texts[span.slot], end - span.wanted + row, span.adapter)
                 rows.append((span.slot, place, np.array(given[first + row][self._columns])))
             first += span.wanted
@@ -125,13 +125,14 @@ class Probe(Journal):
             action = f"a step of {len(spans)} slots up to position {max(span.start for span in spans)}"
             self.observe(action, spans, self.backend.forward(spans))
 
-    def release(self, slot: int) -> None:
-        self.backend.release(slot)
-        self.lengths[slot] = 0
+    def release(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self.backend.release(slot)
+            self.lengths[slot] = 0
 
     def fill_every_slot(self) -> None:
         """Prompts of uneven lengths, and then two steps, the second of which reads what the first wrote."""
-        longest = min(SHORT_PROMPT, self.capabilities.max_prompt_tokens, self.capabilities.slot_length // 4)
+        longest = min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens, self.capabilities.slot_length // 4)
         for slot in self.slots:
             self.prefill(slot, max(longest - slot % 3, 1))
         self.decode(self.slots)
@@ -148,10 +149,15 @@ class Probe(Journal):
     def score(self) -> None:
         """The logits after every token of a prompt, as prompt logprobs need them."""
         self.lengths[0] = 0
-        count = min(SHORT_PROMPT, self.capabilities.max_prompt_tokens)
+        count = min(_SHORT_PROMPT, self.capabilities.max_prompt_tokens)
         spans = self.spans([0], count, count)
         action = f"the logits of all {count} tokens of a prompt"
         self.observe(action, spans, list(scored_rows(self.backend, spans[0])))
+
+
+def _evenly(count: int, most: int) -> list[int]:
+    """Some of so many numbers, with the first and the last."""
+    return sorted({round(number) for number in np.linspace(0, count - 1, most).tolist()})
 
 
 def make_text(vocabulary: Vocabulary, vocab_size: int, number: int, length: int) -> Text:

@@ -1,6 +1,6 @@
 """The host's side of `paged`: which blocks the spans of one call read, and in which list each goes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -31,11 +31,14 @@ class Tokens:
         return len(self.span)
 
     def feeds(self) -> dict[str, Numbers]:
-        """A seat that is left over repeats its span's last token, so that its weights cannot overflow."""
+        """A seat that is left over repeats its span's last token, so that its weights cannot overflow.
+
+        A long span has no entries, so its seats give nothing, whatever another span's scores are.
+        """
         depth, number = self._depth, self.span + 1
         seated = np.zeros((len(self.counts) + 1, depth), np.intp)
         seated[1:] = self.firsts[:, None] + np.minimum(np.arange(depth), self.counts[:, None] - 1)
-        seats = np.where(self.is_long[self.span], 0, number * depth + self.places)
+        seats = number * depth + np.minimum(self.places, depth - 1)
         return {"spans": number, "places": self.places, "seated": seated, "seats": seats}
 
 
@@ -89,3 +92,15 @@ class Listing:
         order = (-gains).argsort(kind="stable")
         needed, gainful = int((gains == _NEEDS_SHARED).sum()), int((gains > 1).sum())
         return blocks[order], order.argsort()[numbers], needed, gainful
+
+
+def spread(feeds: Mapping[str, np.ndarray], group: int, shared: int, flat: int) -> dict[str, np.ndarray]:
+    """The same entries from the end of each list to its start, so that a check with few reaches both."""
+    moved = {}
+    for names, length in ((("shared", "shared_ends"), shared), (("flat", "flat_ends", "owners"), flat)):
+        count = len(feeds[f"{names[0]}{group}"])
+        places = np.linspace(length - 1, 0, count).round().astype(np.intp)
+        for name in (f"{name}{group}" for name in names):
+            moved[name] = np.zeros((*feeds[name].shape[:-1], length), feeds[name].dtype)
+            moved[name][..., places] = feeds[name][..., :count]
+    return moved

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 
 from shard.backends.neuron.native.estimates import call_seconds
 from shard.backends.neuron.native.layout import Layout
-from shard.backends.neuron.native.shapes import Shape
+from shard.backends.neuron.native.shapes import Shape, step_tokens
 from shard.types import SetupError
 
 
@@ -14,9 +14,7 @@ class Costs:
     """By default, the cost model's estimate for the graph that runs."""
 
     step: float | None = None  # seconds for any trunk, in place of its estimate
-    pieces: float = (
-        1.0  # multiplies what a trunk's room for prompts adds to it, where the model is least sure
-    )
+    pieces: float = 1.0  # multiplies what its room for prompts adds, where the model is least sure
     scale: float = 1.0  # multiplies every estimate
 
     def of(self, layout: Layout, shape: Shape) -> float:
@@ -25,7 +23,7 @@ class Costs:
         if self.step is not None:
             return self.step
         seconds = call_seconds(layout, shape)
-        if self.pieces != 1 and shape.rows > (rows := layout.slots * layout.depth):
+        if self.pieces != 1 and shape.rows > (rows := step_tokens(layout)):
             seconds += (self.pieces - 1) * (seconds - call_seconds(layout, shape._replace(rows=rows)))
         return self.scale * seconds
 

@@ -63,6 +63,7 @@ def _spreading(step: Instruction, *operands: Tensor) -> Value:
     """How far a NaN or an infinity spreads depends on the compiler's tiles. Here it reaches everything."""
     result = OPERATIONS[step.opcode](step, *operands)
     assert isinstance(result, Tensor)
+    result = result.to(step.shape.dtype)  # which may overflow, before the compiler transposes it
     if result.is_floating_point() and not math.isfinite(result.sum(dtype=torch.float32)):
         return torch.full_like(result, math.nan)
     return result

@@ -67,9 +67,9 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
     (
         r"NRT_RESOURCE|status=4\b|Allocation Failure|Failed to allocate",
         OutOfDeviceMemory,
-        "The weights, a KV cache of {max_batch_size} x {max_total_tokens} tokens in {dtype} and the graphs "
+        "The weights, a KV cache of {cache} tokens in {dtype} and the graphs "
         "do not fit in the device memory of {num_cores} cores",
-        "lower --max-batch-size or --max-total-tokens, raise --num-cores, or use --quantize int8.",
+        "lower {cache_flags}, raise --num-cores, or use --quantize int8.",
     ),
     (
         r"status=1003\b|Numerical Error",
@@ -165,6 +165,14 @@ def broken_import(error: Exception, package: str = LIBRARY) -> SetupError:
 
 def explain(error: Exception, config: ShardConfig, engine: str) -> SetupError:
     words, fields = _words(error), {**vars(config), "engine": engine}
+    fields["cache"], fields["cache_flags"] = (
+        (config.max_batch_total_tokens, "--max-batch-total-tokens")
+        if engine != LIBRARY and config.max_batch_total_tokens
+        else (
+            f"{config.max_batch_size} x {config.max_total_tokens}",
+            "--max-batch-size or --max-total-tokens",
+        )
+    )
     for pattern, kind, cause, fix in _KNOWN:
         if re.search(pattern, words):
             if kind is OutOfDeviceMemory and engine == LIBRARY and not config.few_graphs:

@@ -135,10 +135,12 @@ class GraphRecord(BaseModel, frozen=True):
         weights = layout.weights
         for graph in self.graphs:
             for name, role, spec in graph.inputs:
-                if role == "weight" and weights.get(name) != spec:
+                # A window's blocks follow from a rule that the record does not hold.
+                is_short = name in layout.caches and spec.sizes < layout.caches[name][1].sizes
+                if is_short or (role == "weight" and weights.get(name) != spec):
                     raise NeffMismatch(
                         f"{graph.file} takes {name} as {spec.dtype}{list(spec.sizes)}, "
-                        "which is not how this release lays the weights out",
+                        "which is not how this release lays it out",
                         _EXPORT_AGAIN,
                     )
 

@@ -49,6 +49,11 @@ def pieces(config: ShardConfig) -> tuple[int, ...]:
     return config.prompt_buckets or tuple(sorted({min(width, config.max_total_tokens) for width in usual}))
 
 
+def step_tokens(layout: Layout) -> int:
+    """Those that a trunk has room for apart from prompts."""
+    return min(layout.slots * layout.depth, layout.slots + _DRAFT_ROOM)
+
+
 def reaches(layout: Layout) -> tuple[int, ...]:
     """The tokens of the flat lists, each twice the last. What none can take goes in several calls."""
     config, size, request = layout.config, layout.pool.block_size, longest_history(layout)
@@ -102,7 +107,7 @@ def plan_shapes(layout: Layout) -> list[Shape]:
 def _trunks(layout: Layout) -> list[Shape]:
     config, request = layout.config, longest_history(layout)
     flats = list(dict.fromkeys(map(layout.pool.blocks_for, reaches(layout))))
-    narrow = min(layout.slots * layout.depth, layout.slots + _DRAFT_ROOM)
+    narrow = step_tokens(layout)
     *halves, wide = (narrow + piece for piece in pieces(config))
 
     def trunk(tokens: int, flat: int, shared: int = 0) -> Shape:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from shard.backends.neuron.native.compiling import trace_graphs
 from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.shortlists import Ask
@@ -29,8 +30,9 @@ def run_decoder(folder, **settings):
     verify(native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})[0], backend)
     native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
     penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
-    backend.step([ForwardSpan(2, 0, [4, 300, 9], 3, True)], [Ask(1.4, penalties)]).fetch([2, 0])
-    backend.calls.clear(1, 9)
+    (step,) = BySlot(backend).placed([ForwardSpan(2, 0, [4, 300, 9], 3, True)])
+    backend.step([step], [Ask(1.4, penalties)]).fetch([2, 0])
+    backend.calls.clear(step)
     return backend
 
 

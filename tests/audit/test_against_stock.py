@@ -23,7 +23,7 @@ _OWN_WARM_UP = "the library also warms up with _parallel_run_neuron; we warm up 
 # The same for calls into the runtime, against those that the library makes to serve a Llama on two cores.
 NEW_IN_CALLS = {
     "call ParallelExecutor.__init__(ParallelExecutor, ParallelModel, ParallelTensorSet, ParallelTensorSet, "
-    "list[DeviceTensor], list[])": f"copy and clear return nothing; {_LAYER_BY_LAYER}",
+    "list[DeviceTensor], list[])": f"clear and edit return nothing; {_LAYER_BY_LAYER}",
     "call _parallel_executor_run(ParallelExecutor, list[Tensor], 0)": f"no core is read; {_LAYER_BY_LAYER}",
     "call _parallel_executor_run(ParallelExecutor, list[Tensor], 1)": (
         "all cores have the same probe, so one is read; the library does so when it samples on the device"

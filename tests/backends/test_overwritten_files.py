@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from shard.backends.base import Span
+from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from tests.support import native, neuron
-from tests.support.backends import five_methods
 from tests.support.cpu import cpu_backend, stored_as
 
 BIASED = {"attention_bias": True, "mlp_bias": True}
@@ -39,15 +39,10 @@ def zero_the_tensors(path):
 def test_the_logits_do_not_follow_the_file(tiny_model, tmp_path, engine, family, features, dtype):
     # Served as it is stored, so that no conversion happens to make a copy.
     folder = stored_as(getattr(torch, dtype), tiny_model(family, **features), tmp_path)
-    backend = LOADERS[engine](folder, dtype=dtype)
+    backend = BySlot(LOADERS[engine](folder, dtype=dtype))
 
     def logits():
-        return (
-            torch.as_tensor(five_methods(backend).prefill([Span(0, 0, [5, 9, 60, 7])])[0])
-            .float()
-            .numpy()
-            .copy()
-        )
+        return np.array(backend.forward([ForwardSpan(0, 0, [5, 9, 60, 7])])[0])
 
     before = logits()
     backend.release(0)

@@ -1,15 +1,16 @@
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from shard.backends.guard import check_spans
+from shard.backends.guard import check_forward
 from shard.config import ShardConfig
 from shard.engine.selfcheck import check_slots
 from shard.text import Vocabulary
 from shard.types import SetupError
 from tests.support import native
-from tests.support.backends import FakeBackend, hashed_logits
+from tests.support.backends import AppendingBackend, FakeBackend, hashed_logits
 
 
 def check(folder, stage="decode", damage=lambda row: row, dtype="float32", **shape):
@@ -51,40 +52,50 @@ def test_float16_overflow_points_to_bfloat16(tiny_model):
 
 
 class Continuing:
-    """Keeps old tokens in its slots until they are overwritten, as a device does, and may have one fault."""
+    """Keeps old tokens in its blocks until they are overwritten, as a device does, and may have one fault."""
 
     def __init__(self, fault=None, **shape):
         config = ShardConfig("", **shape)
-        self.capabilities = replace(FakeBackend(config).capabilities, appends=True, max_drafts=2)
-        self.cache = [[0] * config.max_total_tokens for _ in range(config.max_batch_size)]
-        self.fault, self.used = fault, set()
+        self.capabilities = AppendingBackend(config).capabilities
+        self.cells, self.fault, self.used = defaultdict(int), fault, set()
 
     def forward(self, spans):
-        check_spans(spans, self.capabilities)
-        rows = []
-        for slot, start, tokens, wanted, is_step, *_ in spans:
-            appends = start and not is_step
-            seen = self.cache[slot][:start] + list(tokens)
+        check_forward(spans, self.capabilities)
+        rows, size, read = [], self.capabilities.pool.block_size, set()
+        for slot, start, tokens, wanted, is_step, _, (table,) in spans:
+            cells = [(table[at // size], at % size) for at in range(start + len(tokens))]
+            seen, appends = [*map(self.cells.__getitem__, cells[:start]), *tokens], start and not is_step
             if not (appends and self.fault == "append writes nothing"):
-                self.cache[slot][: len(seen)] = seen
-            if appends and self.fault == "append forgets":
-                seen = list(tokens)
+                self.cells.update(zip(cells, seen, strict=True))
+            forgets = {
+                "append forgets": appends,
+                "a rider forgets": appends and spans[0].is_step,
+                "a second reader forgets": table[0] in read,
+            }
+            seen = list(tokens) if forgets.get(self.fault) else seen
             rows += [hashed_logits(seen[: len(seen) - back]) for back in reversed(range(wanted))]
             if wanted > 1 and self.fault == "drafts give NaN":
                 rows[-1] *= np.nan
+            read.add(table[0])
             self.used.add(slot)
         return rows
-
-    def copy(self, source, target, length):
-        length = {"copy does nothing": 0, "copy is short": length - 1}.get(self.fault, length)
-        self.cache[target][:length] = self.cache[source][:length]
 
     def release(self, slot):
         self.used.discard(slot)
 
 
 @pytest.mark.parametrize(
-    "shape", [{}, {"max_batch_size": 1}, {"max_input_tokens": 1, "max_total_tokens": 2}], ids=str
+    "shape",
+    [
+        {},
+        {"max_batch_size": 1},
+        {"max_input_tokens": 1, "max_total_tokens": 2},
+        *(
+            {"max_batch_size": 50, "max_input_tokens": 9, "max_total_tokens": n, "max_batch_total_tokens": n}
+            for n in (10, 24)
+        ),
+    ],
+    ids=str,
 )
 def test_a_sound_back_end_that_appends_passes_and_ends_up_free(tiny_model, shape):
     backend = Continuing(**shape)
@@ -95,8 +106,8 @@ def test_a_sound_back_end_that_appends_passes_and_ends_up_free(tiny_model, shape
 @pytest.mark.parametrize(
     ("fault", "way"),
     [
-        ("copy does nothing", "a copy between slots"),
-        ("copy is short", "a copy between slots"),
+        ("a second reader forgets", "a shared block"),
+        ("a rider forgets", "a step beside a piece of a prompt"),
         ("append forgets", "a prompt in two pieces"),
         ("append writes nothing", "a step after a prompt in two pieces"),
         ("drafts give NaN", "a step with a drafted token"),
@@ -107,9 +118,16 @@ def test_a_faulty_way_to_continue_a_slot_is_named(tiny_model, fault, way):
         check_slots(Continuing(fault), Vocabulary.load(tiny_model()))
 
 
-def test_the_native_engine_passes_in_bfloat16_until_its_copy_is_broken(tiny_model, monkeypatch):
+def test_the_native_engine_passes_in_bfloat16_until_a_second_reader_loses_a_block(tiny_model, monkeypatch):
     backend = native.load(tiny_model(), dtype="bfloat16", **native.FEWEST_GRAPHS)
     check_slots(backend, Vocabulary.load(tiny_model()))
-    monkeypatch.setattr(backend.calls, "copy", lambda source, target, length: None)
-    with pytest.raises(SetupError, match="a copy between slots"):
+    run = backend.calls.device.run
+
+    def faulty(shape, feeds, **options):
+        if shape.kind == "trunk" and len(feeds["spans"]) == 2:
+            feeds["shared_ends0"][2:] = 0
+        return run(shape, feeds, **options)
+
+    monkeypatch.setattr(backend.calls.device, "run", faulty)
+    with pytest.raises(SetupError, match="a shared block"):
         check_slots(backend, Vocabulary.load(tiny_model()))

@@ -4,8 +4,12 @@ import gc
 from contextlib import contextmanager
 from unittest import mock
 
+from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from shard.backends.neuron import compile_workers
+from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.loading import load_native
+from shard.backends.shortlists import Ask, Shortlists
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 
@@ -20,6 +24,7 @@ SHAPE = {
     "speculate": 3,
 }
 FEWEST_GRAPHS = {"prompt_buckets": (12,), "decode_buckets": (64,)}
+DEFAULT_GRAPHS = {"prompt_buckets": None, "decode_buckets": None, "block_size": 0}
 
 
 def settings(model_dir, **fields):
@@ -36,6 +41,30 @@ def load(model_dir, head=None, **fields):
 
 def _compile_here(jobs, workers):
     return ((name, compile_workers.Outcome(job.compile(), 0.0)) for name, job in jobs.items())
+
+
+def firsts(backend, *tokens):
+    """With their tables: steps that give each slot in turn its first token."""
+    steps = [ForwardSpan(slot, 0, [token], is_step=True) for slot, token in enumerate(tokens)]
+    return BySlot(backend).placed(steps)
+
+
+def lists(backend):
+    """Whether a step takes the shortlist head."""
+    return isinstance(backend.step(firsts(backend, 1), [Ask(1)]), Shortlists)
+
+
+@contextmanager
+def recording():
+    """Gives a list that the block fills with the shape and the feeds of each graph that runs."""
+    runs, run = [], Device.run
+
+    def recorded(device, shape, feeds, *arguments, **options):
+        runs.append((shape, feeds))
+        return run(device, shape, feeds, *arguments, **options)
+
+    with mock.patch.object(Device, "run", recorded):
+        yield runs
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def test_an_artifact_passes_and_fails_once_a_fault_is_planted(tiny_model, tmp_pa
     (tmp_path / "sitecustomize.py").write_text(FAULT)
     done = run_command("verify", "--model-id", artifact, "--emulate", env={**env, "PYTHONPATH": tmp_path})
     assert done.returncode == 1
-    assert "The first graph that differs is prompt-1x32-32" in done.stdout, done.stderr
+    assert "The first graph that differs is trunk-34x1-2" in done.stdout, done.stderr
     assert "the emulator" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Verdict: mismatch.")
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -17,7 +16,6 @@ from shard import main
 from shard.artifact.integrity import ANSWERS
 from shard.backends.differences import error_beyond_storage, relative_error
 from shard.backends.load import load_backend
-from shard.backends.neuron.native import attention
 from shard.backends.neuron.native.device import Device
 from shard.emulator import operations
 from shard.engine.device import Device as DeviceThread
@@ -75,7 +73,7 @@ def test_with_default_settings_a_wrong_exp_does_not_serve_unless_overridden(tiny
 
     last = done.stderr.splitlines()[-1] if done.stderr else done.stdout.splitlines()[-1]
     assert done.returncode == 1
-    for words in ("The graph prompt-1x128-129", "have an error of 0.", "explains 0.15", "--no-check-answers"):
+    for words in ("The graph trunk-", "have an error of 0.", "explains 0.15", "--no-check-answers"):
         assert words in last
     with serving(*flags, "--no-check-answers", env=env) as server:
         assert server.generate("Hello", max_new_tokens=2).status_code == 200
@@ -86,7 +84,7 @@ def test_with_default_settings_a_wrong_exp_does_not_serve_unless_overridden(tiny
 @pytest.mark.parametrize("name", ["native-llama", "encoder-bert"])
 def test_an_artifact_from_before_the_answers_is_held_to_them_too(name):
     config = plan(EXPORTS / "807a4c4" / name, emulate=True).config
-    with pytest.raises(SetupError, match=r"The graph prompt-\S+ .*does not compute this model"):
+    with pytest.raises(SetupError, match=r"The graph (trunk|prompt)-\S+ .*does not compute this model"):
         start(config)
 
 
@@ -102,18 +100,22 @@ def test_a_sound_device_serves_every_family(family, types):
     assert check_answers(config, backend, find_answers(config)).errors
 
 
-def test_slots_far_longer_than_the_probes_take_a_few_calls_a_graph(tiny_model, monkeypatch):
-    folder, calls, run = tiny_model(max_position_embeddings=4096), Counter(), Device.run
-    fields = {"max_total_tokens": 4096, "max_input_tokens": 9, "prompt_buckets": None, "decode_buckets": None}
+def test_slots_far_longer_than_the_probes_take_a_few_calls_a_graph(tiny_model):
+    folder = tiny_model(max_position_embeddings=4096)
+    fields = {
+        "max_total_tokens": 4096,
+        "max_input_tokens": 9,
+        "max_batch_size": 2,
+        "speculate": 0,
+        **native.DEFAULT_GRAPHS,
+    }
     config, backend = native.settings(folder, **fields)[0], native.load(folder, shortlist=False, **fields)
-    monkeypatch.setattr(
-        Device, "run", lambda d, shape, *a, **k: calls.update([shape]) or run(d, shape, *a, **k)
-    )
 
-    judge = check_answers(config, backend, find_answers(config))
+    with native.recording() as runs:
+        judge = check_answers(config, backend, find_answers(config))
 
     assert set(judge.errors) == {shape.name for shape in backend.calls.device.shapes}
-    assert calls.total() < 5 * len(calls)
+    assert sum(shape.kind == "trunk" for shape, _ in runs) < 8 * len(backend.calls.device.by_kind["trunk"])
     assert "run" not in vars(backend.calls.device)
 
 
@@ -208,14 +210,20 @@ def test_export_can_do_without_them(tiny_model, tmp_path):
     done = run_command("export", "--model-id", tiny_model(), *flags, "--output", tmp_path / "artifact")
     assert "none are stored" in done.stderr
     kinds = sorted(path.name.partition("-")[0] for path in (tmp_path / "artifact/compiled").iterdir())
-    assert kinds == ["append", "clear", "copy", "decode", "graphs.json", *["head"] * 3, "neuron", "prompt"]
+    assert kinds == ["clear", "graphs.json", *["head"] * 3, "neuron", "trunk", "trunk"]
 
 
 def test_the_probes_pass_a_sliding_window(tiny_model, monkeypatch):
     folder = tiny_model("mistral", sliding_window=400, max_position_embeddings=1024)
-    fields = {"max_total_tokens": 1024, "prompt_buckets": None, "decode_buckets": None, "few_graphs": True}
-    visible = attention.visible_in_cache
-    monkeypatch.setattr(attention, "visible_in_cache", lambda *sizes: visible(*sizes[:-1], None))
+    fields = {"max_total_tokens": 1024, "few_graphs": True, **native.DEFAULT_GRAPHS}
+    run = Device.run
+
+    def unbounded(device, shape, feeds, **options):
+        """No end lies so far from a block that the window hides any of it."""
+        ends = {name: np.minimum(feed, 128) for name, feed in feeds.items() if name.endswith("_ends0")}
+        return run(device, shape, feeds | ends, **options)
+
+    monkeypatch.setattr(Device, "run", unbounded)
     with pytest.raises(SetupError, match="does not compute this model"):
         start(native.settings(folder, max_batch_size=1, shortlist=False, **fields)[0])
 
@@ -225,10 +233,10 @@ def test_a_nan_that_only_a_full_batch_gives_names_its_graph(tiny_model, monkeypa
 
     def faulty(device, shape, feeds, *more, **options):
         outputs = run(device, shape, feeds, *more, **options)
-        return [outputs[0] * np.nan] if shape.kind == "decode" and feeds["held"].all() else outputs
+        return [outputs[0] * np.nan] if shape.rows == 16 and max(feeds.get("spans", [0])) == 4 else outputs
 
     monkeypatch.setattr(Device, "run", faulty)
-    with pytest.raises(SetupError, match="graph decode-4x1-64 failed.*NaN for a batch.*neuron-shard verify"):
+    with pytest.raises(SetupError, match="graph trunk-16x2-16 does not.*not finite.*neuron-shard verify"):
         start(native.settings(tiny_model(), **native.FEWEST_GRAPHS)[0])
 
 

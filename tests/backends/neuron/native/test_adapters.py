@@ -77,7 +77,7 @@ def test_an_export_serves_any_adapters_within_its_room(model_dir, tmp_path, monk
     ],
 )
 def test_more_or_larger_adapters_are_refused_before_compiling(model_dir, monkeypatch, room, words):
-    monkeypatch.setattr(compiling, "trace", None)
+    monkeypatch.setattr(compiling, "written", None)
     with pytest.raises(SetupError, match=words):
         mixed(model_dir, **room)
 

@@ -15,7 +15,7 @@ from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.neuron import edited_copy
 
-NEFF = "decode-4x1-16.neff"
+NEFF = "trunk-16x1-4.neff"
 
 
 @pytest.fixture(scope="module")
@@ -59,16 +59,20 @@ def test_an_export_reports_progress_and_records_each_neff(export):
     record = GraphRecord.read(folder)
     assert progress == [(done, len(record.graphs)) for done in range(len(record.graphs) + 1)]
     assert {path.name for path in folder.iterdir()} == {RECORD_FILE, *(graph.file for graph in record.graphs)}
-    assert (record.chunk, record.drafts) == (12, 3)
+    assert (record.pool_tokens, record.drafts) == (256, 3)
 
 
-@pytest.mark.parametrize("speculate", [0, 2])
-def test_loading_writes_and_compiles_no_graph(tiny_model, folder, monkeypatch, speculate):
-    monkeypatch.setattr(compiling, "trace", None)
+@pytest.mark.parametrize(("speculate", "pool"), [(0, 256), (2, 72)])
+def test_loading_writes_no_graph_even_for_fewer_drafts_or_a_smaller_pool(
+    tiny_model, folder, monkeypatch, speculate, pool
+):
+    monkeypatch.setattr(compiling, "written", None)
     monkeypatch.setattr(compiling, "open_compiler", None)
     fields = {"num_cores": 2, "speculate": speculate, "prompt_buckets": None, "decode_buckets": None}
-    backend = native.load(tiny_model("llama"), compiled_dir=str(folder), **fields)
-    assert backend.capabilities.max_drafts == speculate
+    backend = native.load(
+        tiny_model("llama"), compiled_dir=str(folder), max_batch_total_tokens=pool, **fields
+    )
+    assert (backend.capabilities.max_drafts, backend.capabilities.pool.tokens) == (speculate, pool)
     native.exercise(Driver(backend, tiny_model("llama")))
 
 
@@ -86,6 +90,8 @@ def test_an_export_serves_other_weights_and_another_rope_base(tiny_model, folder
         ({"dtype": "bfloat16"}, "--dtype float32, not bfloat16"),
         ({"quantize": "int8"}, "--quantize None, not int8"),
         ({"speculate": 4}, "--speculate up to 3, not 4"),
+        ({"block_size": 8}, "--block-size 4, not 8"),
+        ({"max_batch_total_tokens": 257}, "--max-batch-total-tokens up to 256, not 260"),
     ],
 )
 def test_other_settings_are_refused_by_name(refusal, fields, words):
@@ -110,7 +116,7 @@ def test_a_missing_neff(refusal, folder):
 
 
 def test_a_neff_in_the_place_of_another(refusal, folder):
-    shutil.copy(folder / "decode-4x1-64.neff", folder / NEFF)
+    shutil.copy(folder / "trunk-16x2-16.neff", folder / NEFF)
     assert f"{NEFF} is damaged" in refusal()
 
 
@@ -136,22 +142,29 @@ def test_a_record_whose_inputs_changed_places(refusal, folder):
 
 def test_another_layout_revision_even_with_other_fields(refusal, folder):
     edit_record(folder, lambda record: record.update(layout_revision=99, graphs="elsewhere"))
-    assert "revision 99, and this release loads revision 1" in refusal()
+    assert "revision 99, and this release loads revision 2" in refusal()
 
 
 def test_a_sound_record_of_other_weights(refusal, folder):
     record = GraphRecord.read(folder)
     inputs = record.graphs[0].inputs
-    inputs[-1] = inputs[-1]._replace(name="0.unheard_of")
+    inputs[-2] = inputs[-2]._replace(name="0.unheard_of")
     record.write(folder)
     assert "takes 0.unheard_of" in refusal()
 
 
+def test_a_sound_record_whose_cache_has_fewer_blocks_than_this_release_would_use(refusal, folder):
+    record = GraphRecord.read(folder)
+    record.model_copy(update={"pool_tokens": 512}).write(folder)
+    assert "takes 0.keys as f32[65, 4, 1, 12]" in refusal(max_batch_total_tokens=512)
+
+
 @pytest.mark.slow
-def test_the_engine_imports_no_library_and_its_profile_no_torch(tiny_model):
+def test_the_engine_imports_no_library_and_its_profile_and_costs_no_torch(tiny_model):
     script = """
 import sys
-from shard.backends.neuron.native import profile, record
+from shard.backends.neuron.native import estimates, profile, record
+import shard.backends.costs
 assert "torch" not in sys.modules
 from shard.backends.load import load_backend
 from tests.support import native

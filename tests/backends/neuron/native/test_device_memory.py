@@ -3,12 +3,9 @@
 import gc
 import itertools
 
-import numpy as np
 import pytest
 
-from shard.backends.base import ForwardSpan
 from shard.backends.neuron.failures import OutOfDeviceMemory
-from shard.backends.shortlists import Ask
 from shard.emulator import memory, runtime
 from shard.engine.selfcheck import check_slots
 from shard.text import Vocabulary
@@ -22,7 +19,7 @@ from tests.support.servers import serving
 from tests.support.shards import make_engine, run_alone
 
 FULL = "Failed to load the model: status=4"
-ESSENTIAL = ["append-1x12-64", "decode-4x1-64", "head-16x1-16", "clear-1x12-64"]
+ESSENTIAL = ["trunk-28x16-16", "head-16x1-64", "clear-1x256-1"]
 
 
 @pytest.fixture
@@ -48,7 +45,7 @@ def names(shapes):
 
 
 def assert_serves(backend, folder):
-    """With reuse and drafts asked for. Returns the tokens that the last of two alike prompts reused."""
+    """With reuse and drafts, which no missing graph takes away."""
     backend.warmup()
     config = native.settings(folder)[0]
     judge = check_answers(config, backend, find_answers(config))
@@ -62,40 +59,34 @@ def assert_serves(backend, folder):
         prompt = (*range(5, 15), *range(5, 15), *range(5, 12), number)
         given = run_alone(engine, Request(number, "", 8, input_ids=prompt))
         assert_greedy(folder, list(prompt), [(each.token.id, each.token.logprob) for each in given])
-    return given[0].cached_tokens
+    assert given[0].cached_tokens == 24 and backend.capabilities.max_drafts == 3
 
 
-def test_a_device_that_is_full_at_the_fifth_graph_serves_with_four(tiny_model, fail_loads, logs):
-    fail_loads(lambda number, kind: number >= 5)
+def test_a_device_that_is_full_at_the_fourth_graph_serves_with_three(tiny_model, fail_loads, logs):
+    fail_loads(lambda number, kind: number >= 4)
     backend = native.load(tiny_model(), num_cores=2)
 
     assert names(backend.calls.device.shapes) == ESSENTIAL
-    assert assert_serves(backend, tiny_model()) == 0
-    for words in (
-        "copy-1x12-64, verify-4x4-64",
-        "without --prefix-caching",
-        "at most 0 drafts",
-        "plain head",
-    ):
+    assert_serves(backend, tiny_model())
+    for words in ("without the graphs trunk-16x2-16, head-1x1-64", "--max-batch-total-tokens", "plain head"):
         assert any(words in line for line in logs), words
 
 
 @pytest.mark.slow
-def test_so_does_the_command_with_default_settings(stand_in_sdk, tiny_model, tmp_path):
-    env = {**stand_in_sdk.environment(tmp_path), "STAND_IN_NRT_FULL_AT": 5}
-    with serving("--model-id", tiny_model(), env=env) as server:
+def test_so_does_the_command_with_the_default_graphs(stand_in_sdk, tiny_model, tmp_path):
+    env = {**stand_in_sdk.environment(tmp_path), "STAND_IN_NRT_FULL_AT": 4}
+    shape = "--max-batch-size", 2, "--max-batch-total-tokens", 512
+    with serving("--model-id", tiny_model(), *shape, env=env) as server:
         assert server.generate("Once upon a time", max_new_tokens=3).status_code == 200
-        assert "Loaded 4 native graphs" in server.output()
+        assert "Loaded 3 native graphs" in server.output()
 
 
-@pytest.mark.parametrize("missing", ["copy", "verify", "prompt"])
-def test_what_fits_after_a_graph_that_does_not_is_still_loaded(tiny_model, fail_loads, missing):
-    fail_loads(lambda number, kind: kind == missing)
+def test_what_fits_after_a_graph_that_does_not_is_still_loaded(tiny_model, fail_loads):
+    fail_loads(lambda number, kind: number in (4, 5, 8, 10))
     backend = native.load(tiny_model())
 
-    assert {shape.kind for shape in backend.calls.device.absent} == {missing}
-    assert bool(assert_serves(backend, tiny_model())) == (missing != "copy")
-    assert backend.capabilities.max_drafts == (0 if missing == "verify" else 3)
+    assert [shape.kind for shape in backend.calls.device.absent] == ["trunk", "head", "trunk", "trunk"]
+    assert_serves(backend, tiny_model())
     report = verify(native.settings(tiny_model())[0], backend)
     assert report.verdict == "incomplete"
     assert {graph.why for graph in report.graphs if graph.status != "matches"} == {"out of device memory"}
@@ -103,14 +94,14 @@ def test_what_fits_after_a_graph_that_does_not_is_still_loaded(tiny_model, fail_
 
 def test_without_an_essential_graph_the_error_counts_those_that_loaded(tiny_model, fail_loads):
     fail_loads(lambda number, kind: number == 2)
-    words = r"graph decode-4x1-64 failed, with 1 of \d+ loaded; the fullest core holds .* GiB.*do not fit"
-    with pytest.raises(OutOfDeviceMemory, match=words):
-        native.load(tiny_model())
+    words = r"graph head-16x1-64 failed, with 1 of \d+ loaded; the fullest core holds .* GiB.*"
+    with pytest.raises(OutOfDeviceMemory, match=words + "of 200 tokens.*do not fit.*-batch-total-tokens"):
+        native.load(tiny_model(), max_batch_total_tokens=200)
 
 
 def test_only_a_lack_of_room_excuses_a_trunk(tiny_model, fail_loads):
-    fail_loads(lambda number, kind: kind == "prompt", "Invalid NEFF")
-    with pytest.raises(SetupError, match="graph prompt-1x4-5 failed.*cannot load a NEFF"):
+    fail_loads(lambda number, kind: number > 3 and kind == "trunk", "Invalid NEFF")
+    with pytest.raises(SetupError, match="graph trunk-16x2-16 failed.*cannot load a NEFF"):
         native.load(tiny_model())
 
 
@@ -125,7 +116,7 @@ def test_a_shortlist_that_does_not_load_for_any_reason_gives_its_memory_back(tin
         fail_loads(lambda number, kind: kind == "shortlist", "Invalid NEFF")
         backend, held = memory_of()
 
-    assert isinstance(backend.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), np.ndarray)
+    assert not native.lists(backend)
     assert held <= without
 
 
@@ -141,7 +132,7 @@ def test_the_emulator_runs_out_of_memory_by_itself(tiny_model, monkeypatch):
 
     backend = native.load(tiny_model(), shortlist=False)
 
-    assert 4 < len(backend.calls.device.shapes) < len(whole.calls.device.shapes)
+    assert 3 < len(backend.calls.device.shapes) < len(whole.calls.device.shapes)
     monkeypatch.setattr(memory, "CORE_MEMORY", memory.memory_in_use() + 1000)
     with pytest.raises(OutOfDeviceMemory, match="do not fit in the device memory"):
         native.load(tiny_model())

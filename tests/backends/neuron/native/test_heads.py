@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.layout import Layout
@@ -34,9 +35,10 @@ def penalties(seed):
 
 def check_step(backend, spans, asks, expected_asks):
     """`expected_asks` has one for each row."""
+    *spans, prompt = BySlot(backend).placed([*spans, ForwardSpan(3, 0, [1, 2])])
     lists = backend.step(spans, asks)
     rows = backend.forward(spans)
-    backend.forward([ForwardSpan(3, 0, [1, 2])])  # a prompt leaves a step's logits intact
+    backend.forward([prompt])  # a prompt leaves a step's logits intact
     np.testing.assert_array_equal(lists.fetch(range(len(rows))), rows)
     expected = shortlists_of(rows, expected_asks)
     valid = [at for at, ask in enumerate(expected_asks) if ask]
@@ -86,21 +88,29 @@ def test_so_do_they_in_16_bits_and_with_a_core_that_has_only_padding(tiny_model,
     walk(native.load(folder, num_cores=cores, dtype=dtype, **native.FEWEST_GRAPHS), 4)
 
 
+def test_pieces_that_ride_with_a_step_get_the_shortlist_of_their_last_token(backend):
+    spans = [ForwardSpan(1, 0, [5], 1, True), ForwardSpan(0, 0, range(9), 0), ForwardSpan(2, 0, range(40))]
+    asks = [Ask(1, penalties(seed)) for seed in range(3)]
+    check_step(backend, spans, asks, [Ask(1, penalties(seed)) for seed in (0, 2)])
+
+
 def test_a_draft_that_lifts_too_many_bans_leaves_its_row_to_be_fetched(backend):
     banning = Penalties(1, 0, [], 9, banned=range(50), banned_for=2)
-    lists = backend.step([ForwardSpan(0, 0, [60, 61, 62], 3, True)], [Ask(1, banning)])
+    lists = backend.step(
+        BySlot(backend).placed([ForwardSpan(0, 0, [60, 61, 62], 3, True)]), [Ask(1, banning)]
+    )
     assert np.isnan(lists.masses[:, 0]).tolist() == [False, False, True]
 
 
 def test_rows_cannot_be_fetched_after_the_next_step(backend):
-    first, _ = (backend.step([ForwardSpan(0, 0, [token], 1, True)], [Ask(1)]) for token in (1, 2))
+    first, _ = (backend.step(native.firsts(backend, token), [Ask(1)]) for token in (1, 2))
     with pytest.raises(ValueError, match="overwritten"):
         first.fetch([0])
 
 
 @pytest.mark.parametrize("ask", [None, Ask(1, needed=64)])
 def test_a_step_whose_rows_would_be_fetched_takes_the_plain_head(backend, ask):
-    assert isinstance(backend.step([ForwardSpan(0, 0, [1], 1, True)], [ask]), np.ndarray)
+    assert isinstance(backend.step(native.firsts(backend, 1), [ask]), np.ndarray)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +136,7 @@ def test_warmup_takes_the_quicker_head_if_it_is_right(backend, monkeypatch, slow
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     on_device = NativeBackend(backend.calls, replace(backend.capabilities, device="neuron"), head)
     on_device.warmup()
-    assert isinstance(on_device.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), Shortlists) == lists
+    assert native.lists(on_device) == lists
 
 
 def on_output(fault):
@@ -171,7 +181,7 @@ def test_a_shortlist_that_is_wrong_only_at_batch_2_is_never_used(wide, monkeypat
     fresh.warmup()
 
     for rows in (1, 2):
-        given = fresh.step([ForwardSpan(slot, 0, [slot], 1, True) for slot in range(rows)], [Ask(1)] * rows)
+        given = fresh.step(native.firsts(fresh, *range(rows)), [Ask(1)] * rows)
         assert isinstance(given, Shortlists) == (fault is None)
     assert any("plain head serves, since the shortlist head for 2 row" in line for line in logs) == bool(
         fault
@@ -190,7 +200,7 @@ def test_a_shortlist_that_is_wrong_only_at_batch_2_is_never_used(wide, monkeypat
     ],
 )
 def test_what_a_finite_device_cannot_rank_is_left_to_the_host_and_spoils_no_neighbour(backend, ask):
-    spans = [ForwardSpan(slot, 0, [9], 1, True) for slot in (0, 1)]
+    spans = native.firsts(backend, 9, 9)
     for _ in range(2):  # the second finds the edits in the tables
         lists = backend.step(spans, [ask, Ask(1)])
         assert np.isnan(lists.masses).any(1).tolist() == [True, False]
@@ -199,7 +209,7 @@ def test_what_a_finite_device_cannot_rank_is_left_to_the_host_and_spoils_no_neig
 
 def test_a_ban_that_is_listed_reads_as_minus_infinity(backend):
     banning = Penalties(1, 0, [], 9, banned=range(3, VOCAB_SIZE), banned_for=2)
-    lists = backend.step([ForwardSpan(0, 0, [9], 1, True)], [Ask(1, banning)])
+    lists = backend.step(native.firsts(backend, 9), [Ask(1, banning)])
     assert sorted(lists.ids[0, :3]) == [0, 1, 2] and np.isneginf(lists.values[0, 3:]).all()
 
 

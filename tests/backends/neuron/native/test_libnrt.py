@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 
-from shard.backends.base import ForwardSpan
 from shard.backends.neuron.failures import NeffMismatch
 from shard.backends.neuron.native.compiling import compile_graphs
 from shard.backends.neuron.native.graph import trace
@@ -29,7 +28,16 @@ from tests.support.servers import clean_environment, run_command, serving
 from tests.support.stand_in_sdk import HERE, NEFF_MARKER, compile_c
 
 DOUBLE = NEFF_MARKER + trace("double", lambda g: g.output("y", "host", g.fed("x", "f32", 2) * 2.0)).module
-SHAPE = ["--max-batch-size", 2, "--max-total-tokens", 48, "--dtype", "float32"]
+SHAPE = [
+    "--max-batch-size",
+    2,
+    "--max-total-tokens",
+    48,
+    "--max-batch-total-tokens",
+    256,
+    "--dtype",
+    "float32",
+]
 
 
 def load(folder, **fields):
@@ -82,7 +90,8 @@ def test_replicas_have_cores_and_a_port_of_their_own_also_after_a_restart(stand_
 @pytest.mark.slow
 def test_verify_needs_no_model_and_reports_what_a_bug_needs(stand_in_sdk, tmp_path):
     env = {**stand_in_sdk.environment(tmp_path), "NEURON_CC_FLAGS": "-O1", "HF_HUB_OFFLINE": "1"}
-    done = run_command("verify", "--json", "--num-cores", 2, "--few-graphs", "--max-batch-size", 1, env=env)
+    shape = "--num-cores", 2, "--few-graphs", "--max-batch-size", 1, "--max-batch-total-tokens", 1024
+    done = run_command("verify", "--json", *shape, env=env)
 
     report = json.loads(done.stdout)
     assert (done.returncode, report["verdict"], report["route"]) == (0, "match", "libnrt"), done.stderr
@@ -101,15 +110,15 @@ def test_verify_reports_a_graph_that_does_not_compile_with_no_path_or_secret(
 ):
     root = tmp_path / "ada's files"
     words = f"[NCC_EVRF007] at {root}/cache/x.hlo and /opt/ada/y.py with hf_sesame from s3://ada/z"
-    env = {**stand_in_sdk.environment(root), "STAND_IN_CC_FAILS": f"append: {words}", "HF_TOKEN": "hf_sesame"}
+    env = {**stand_in_sdk.environment(root), "STAND_IN_CC_FAILS": f"trunk: {words}", "HF_TOKEN": "hf_sesame"}
     done = run_command("verify", "--model-id", tiny_model(), *SHAPE, env=env)
 
-    assert "The engine failed in append-1x48-48" in done.stdout
+    assert "The engine failed in trunk-50x1-2" in done.stdout
     assert (done.returncode, done.stdout.splitlines()[-1][:17]) == (1, "Verdict: failure."), done.stderr
     for shown in (
         "neuronx-cc 2.27.5334.0",
         "max_batch_size 2",
-        "limit of instructions on the graph append-1x48-48",
+        "limit of instructions on the graph trunk-50x1-2",
     ):
         assert shown in done.stdout
     for private in ("ada", "sesame", str(tiny_model().parent)):
@@ -132,19 +141,19 @@ def test_a_core_that_is_full_at_the_fifth_graph_leaves_four_on_every_core(libnrt
 def test_cores_that_wait_for_one_that_failed_end_the_start(libnrt, tiny_model):
     os.environ.update(STAND_IN_NRT_FULL_AT="5", STAND_IN_NRT_ALONE="1")
     with pytest.raises(
-        SetupError, match="graph copy-1x12-64 failed.*core 1.*status=4.*still wait.*--few-graphs"
+        SetupError, match="graph head-1x1-64 failed.*core 1.*status=4.*still wait.*--few-graphs"
     ):
         load(tiny_model(), num_cores=2, device_timeout=0.5)
 
 
 def test_a_graph_that_finds_no_room_at_its_first_run_is_left_out_too(libnrt, tiny_model):
     os.environ["STAND_IN_NRT_NO_RUN"] = "5"
-    assert [shape.kind for shape in load(tiny_model()).calls.device.absent] == ["copy"]
+    assert [shape.kind for shape in load(tiny_model()).calls.device.absent] == ["head"]
 
 
 def test_cores_that_such_a_run_has_put_out_of_step_end_the_start(libnrt, tiny_model):
     os.environ["STAND_IN_NRT_NO_RUN"] = "5"
-    with pytest.raises(SetupError, match="graph copy-1x12-64 failed.*status=4.*waited in vain.*--few-graphs"):
+    with pytest.raises(SetupError, match="graph head-1x1-64 failed.*status=4.*waited in vain.*--few-graphs"):
         load(tiny_model(), num_cores=2)
 
 
@@ -160,9 +169,9 @@ def test_a_nan_that_the_runtime_reports_fails_only_its_own_request(libnrt, tiny_
     spoilt = edited_copy(
         sound, tmp_path / "nan", None, lambda w: w["model.embed_tokens.weight"][7].fill_(math.nan)
     )
-    steps = [ForwardSpan(slot, 0, [token], is_step=True) for slot, token in enumerate((7, 9))]
+    backend = load(spoilt, num_cores=2)
 
-    bad, good = load(spoilt, num_cores=2).forward(steps)
+    bad, good = backend.forward(native.firsts(backend, 7, 9))
 
     assert np.isnan(bad).all() and gap(sound, [9], good) < 1e-3
 
@@ -178,7 +187,7 @@ def test_a_runtime_that_does_not_start_is_explained(libnrt, tiny_model, monkeypa
 def test_a_neff_that_the_runtime_refuses_is_named(libnrt, tiny_model, tmp_path):
     config, spec = native.settings(tiny_model(), **native.FEWEST_GRAPHS)
     compile_graphs(config, spec, tmp_path, 2, lambda *_: None)  # by the emulator
-    with pytest.raises(NeffMismatch, match="graph append-1x12-64 failed.*cannot load a NEFF.*status=2"):
+    with pytest.raises(NeffMismatch, match="graph trunk-28x16-16 failed.*cannot load a NEFF.*status=2"):
         load(tiny_model(), compiled_dir=str(tmp_path))
 
 

@@ -1,36 +1,49 @@
-"""What the contract suite leaves open: NaN, failures, and which graphs run."""
+"""One request's NaN, or its huge numbers, cost no other request anything."""
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from shard.backends.base import ForwardSpan
-from shard.backends.neuron.native.device import Device
+from shard.backends.neuron.native.sdk.torch_neuronx import TorchNeuronx
 from shard.backends.shortlists import Ask
-from shard.types import Request, SetupError
+from shard.types import Request, Sampling, SetupError
 from tests.backends.contract import SLOTS, Driver
 from tests.support import native
 from tests.support.adapters import ADAPTERS, three_adapters
+from tests.support.models import oracle
 from tests.support.neuron import edited_copy, gap
 from tests.support.shards import finish, make_engine, run_alone, token_ids
 
 ADAPTER = next(iter(ADAPTERS))
 BAD = 7  # its embedding is NaN
+HUGE, AVERSE = 7, 8  # in another model: one has keys near float16's limit, and one a far negative score
 
 
 class SoundDriver(Driver):
     def tokens(self, count):
-        return [token + (token == BAD) for token in super().tokens(count)]
+        return [9 if token in (BAD, HUGE, AVERSE) else token for token in super().tokens(count)]
 
-    def spoil(self, slot, before, wanted=1, is_step=False):
-        """Add some sound tokens and then the bad one."""
-        held = self.held.get(slot, [])
-        tokens = [*self.tokens(before), BAD]
-        self.held[slot] = held + tokens
-        return self.backend.forward([ForwardSpan(slot, len(held), tokens, wanted, is_step)])
+    def beside(self, *spans, odd, asks=None):
+        """A forward whose `odd` slots are not held to the oracle. Returns their rows."""
+        placed, others = self.backend.placed(spans), []
+        logits = self.backend.backend.step(placed, asks) if asks else self.backend.backend.forward(placed)
+        rows = (logits[row].copy() for row in range(len(logits)))
+        for span in spans:
+            held = self.held[span.slot] = [*self.held.get(span.slot, [])[: span.start], *span.tokens]
+            given = [(held[: len(held) - back], next(rows)) for back in reversed(range(span.wanted))]
+            (others if span.slot in odd else self._unchecked).extend(given)
+        return np.array([row for _, row in others])
+
+
+def spoilt(span, at=-1):
+    tokens = list(span.tokens)
+    tokens[at] = BAD
+    return span._replace(tokens=tokens)
 
 
 def with_nan(sound, scratch, value=math.nan):
@@ -42,137 +55,144 @@ def with_nan(sound, scratch, value=math.nan):
 
 @pytest.fixture(scope="module")
 def loaded(tiny_model, tmp_path_factory):
-    sound = tiny_model("llama", tie_word_embeddings=False)
-    return native.load(with_nan(sound, tmp_path_factory.mktemp("nan"))), sound
+    """With a layer of each kind, and the tensors of their caches."""
+    sound = tiny_model("gemma2", tie_word_embeddings=False)
+    fields = {"max_input_tokens": 60, "max_loras": 3, "max_lora_rank": 8, **native.FEWEST_GRAPHS}
+    upload, buffers = TorchNeuronx.upload, []
+    with mock.patch.object(
+        TorchNeuronx, "upload", lambda *given: buffers.append(upload(*given)) or buffers[-1]
+    ):
+        folder = with_nan(sound, tmp_path_factory.mktemp("nan"))
+        backend = native.load(folder, lora_adapters=three_adapters(sound), **fields)
+    return backend, sound, [buffer.shards[0] for buffer in buffers if len(buffer.shape) == 4]
 
 
 @pytest.fixture
-def driver(loaded):
-    yield SoundDriver(*loaded)
-    for slot in range(SLOTS):
-        loaded[0].release(slot)
+def backend(loaded):
+    backend, _, caches = loaded
+    yield backend
+    assert len(caches) == 4 and all(cache.isfinite().all() for cache in caches)
 
 
 @pytest.fixture
-def runs(monkeypatch):
-    """The name of each graph that runs."""
-    names, run = [], Device.run
-
-    def recorded(self, shape, *arguments, **keywords):
-        names.append(shape.name)
-        return run(self, shape, *arguments, **keywords)
-
-    monkeypatch.setattr(Device, "run", recorded)
-    return names
+def driver(loaded, backend):
+    return SoundDriver(backend, loaded[1])
 
 
 @pytest.mark.parametrize("wanted", [0, 1], ids=["in mid-prompt", "with logits"])
-@pytest.mark.parametrize("released", [True, False], ids=["released", "overwritten"])
-def test_nan_spoils_neither_a_neighbour_nor_the_next_request(driver, wanted, released):
-    driver.forward(driver.piece(0, 20))
-    assert np.isnan(driver.spoil(1, 25, wanted)).all()
-    driver.forward(driver.step(0))
-    if released:
-        driver.backend.release(1)
-    driver.held[1] = []
-    driver.forward(driver.piece(1, 3))
-    driver.forward(driver.step(1), driver.step(0))
+@pytest.mark.parametrize("at", [0, 35], ids=["in the first call", "in the second"])
+def test_a_piece_spoils_neither_the_steps_that_it_rides_with_nor_its_blocks(driver, backend, wanted, at):
+    driver.forward(driver.piece(0, 20), driver.piece(3, 3))
+    bad = spoilt(driver.piece(1, 40, wanted), at)
+
+    given = driver.beside(driver.step(0, 2), driver.step(3), bad, driver.piece(2, 5), odd=[1])
+
+    assert len(given) == wanted and np.isnan(given).all() and set(backend.spoiled) == {1}
+    driver.release(1)
+    driver.forward(driver.step(0), driver.piece(1, 3))
+    assert not backend.spoiled
+    driver.forward(*map(driver.step, range(SLOTS)))
     driver.verify()
 
 
-def test_a_nan_is_reported_until_its_slot_is_cleaned(driver):
-    driver.forward(driver.piece(1, 20))
-    driver.spoil(2, 20)
-    driver.backend.copy(2, 0, 18)
-    assert driver.backend.spoiled == {0, 2}
-    driver.backend.release(2)
-    driver.held[0] = []
-    driver.forward(driver.piece(0, 2))
-    assert not driver.backend.spoiled
+@pytest.mark.parametrize("bad", [(0,), (2,), (1, 3), (0, 1, 2, 3)])
+@pytest.mark.parametrize("asks", [None, [Ask(1.0)] * SLOTS], ids=["plain", "listed"])
+def test_a_step_spoils_neither_the_others_nor_the_prefix_that_they_share(driver, backend, bad, asks):
+    driver.forward(driver.piece(0, 10))
+    for slot in (1, 2):
+        driver.share(0, slot, 8)
+    driver.forward(driver.piece(1, 1), driver.piece(3, 6))
+    steps = [spoilt(step) if step.slot in bad else step for step in map(driver.step, range(SLOTS))]
+
+    assert np.isnan(driver.beside(*steps, odd=bad, asks=asks)).all()
+
+    assert set(backend.spoiled) == set(bad)
+    for slot in bad:
+        driver.rewind(slot)
+    driver.beside(*map(driver.step, range(SLOTS)), odd=(), asks=asks)
+    driver.verify()
+
+
+@pytest.mark.parametrize("at", [1, 2, 3])
+def test_a_draft_that_would_give_a_nan_costs_no_token_before_it(driver, backend, at):
+    driver.forward(driver.piece(0, 6), driver.piece(1, 3))
+
+    rows = driver.beside(spoilt(driver.step(0, 3), at), driver.step(1, 2), odd=[0])
+
+    assert max(gap(driver.folder, driver.held[0][: 7 + row], rows[row]) for row in range(at)) < 1e-3
+    assert np.isnan(rows[at:]).all() and set(backend.spoiled) == {0}
+    driver.rewind(0, 4 - at)
+    driver.forward(driver.step(0), driver.step(1))
+    driver.verify()
 
 
 @pytest.mark.parametrize("adapter", [None, ADAPTER])
-@pytest.mark.parametrize("other", ["has left", "is running", "came together"])
-def test_the_engine_computes_the_tokens_before_a_nan_again(tiny_model, tmp_path, other, adapter):
-    """The bad token lies in mid-prompt, so its request has not failed when another wants its start."""
-    sound = tiny_model("llama", tie_word_embeddings=False)
-    fields = {
-        "max_input_tokens": 60,
-        "max_loras": 3,
-        "max_lora_rank": 8,
-        "lora_adapters": three_adapters(sound),
-    }
-    backend = native.load(with_nan(sound, tmp_path), **fields, **native.FEWEST_GRAPHS)
-    engine, _ = make_engine(sound, lambda _: backend, prefill_chunk_tokens=3)
+@pytest.mark.parametrize("other", ["has failed", "is running", "came together"])
+def test_the_engine_reuses_no_block_that_a_nan_has_left_unwritten(driver, backend, other, adapter):
+    """The bad token lies in mid-prompt, and another request wants the tokens before it."""
+    engine, _ = make_engine(driver.folder, lambda _: backend, prefill_chunk_tokens=7)
     start = tuple(range(10, 30))
     bad = Request(1, "", 2, input_ids=(*start, BAD, *range(40, 75)), adapter_id=adapter)
     good = Request(2, "", 3, input_ids=(*start, *range(80, 115)), adapter_id=adapter)
     expected = run_alone(engine, replace(good, scope="alone"))
+    # With it running, prompts go in pieces.
+    running = engine.prefill(5, [Request(3, "a", 18, Sampling(logit_bias=((9, 99.0),)))])
 
-    steps = [engine.decode([engine.prefill(0, [bad, good] if other == "came together" else [bad]).batch])]
-    assert backend.spoiled and not steps[0].generations
-    if other == "has left":
-        engine.clear(steps.pop().batch.id)
-    if other != "came together":
-        steps.append(engine.prefill(1, [good]))
-    given = finish(engine, *steps)[2]
+    steps = [running, engine.prefill(0, [bad, good] if other == "came together" else [bad])]
+    outputs = finish(engine, *steps) if other == "has failed" else {}
+    later = [] if other == "came together" else [engine.prefill(1, [good])]
+    outputs |= finish(engine, *([] if outputs else steps), *later)
 
-    assert (token_ids(given), given[0].cached_tokens) == (token_ids(expected), 0)
-    assert given[-1].token.logprob == pytest.approx(expected[-1].token.logprob, abs=1e-4)
+    assert [bool(each.error) for each in outputs[1]] == [True] and len(outputs[3]) == 18
+    assert token_ids(outputs[2]) == token_ids(expected) and outputs[2][0].cached_tokens < len(start)
+    assert outputs[2][-1].token.logprob == pytest.approx(expected[-1].token.logprob, abs=1e-4)
 
 
-def test_a_copy_cleans_its_target(driver):
-    driver.forward(driver.piece(0, 6), driver.piece(1, 9))
-    driver.spoil(1, 2, is_step=True)
-    driver.copy(0, 1, 4)
-    driver.forward(driver.step(1))
+@pytest.fixture(scope="module")
+def extreme(tiny_model, tmp_path_factory):
+    """In float16. Each of the two tokens alone has a dimension of the embedding."""
+
+    def edit(weights):
+        embedding = weights["model.embed_tokens.weight"]
+        embedding[:, :2] = embedding[[HUGE, AVERSE]] = 0
+        embedding[HUGE, 0] = embedding[AVERSE, 1] = 1
+        weights["model.layers.0.input_layernorm.weight"][:2] = 1
+        weights["model.layers.0.self_attn.q_proj.weight"][:, :2] = torch.tensor([0, 17])
+        weights["model.layers.0.self_attn.k_proj.weight"][:, :2] = torch.tensor([6000, -17])
+
+    sound = tiny_model("llama", tie_word_embeddings=False)
+    folder = edited_copy(sound, tmp_path_factory.mktemp("extreme") / "model", None, edit)
+    return native.load(folder, dtype="float16", **native.FEWEST_GRAPHS), folder, 0.05
+
+
+@pytest.mark.parametrize("where", ["recycled blocks", "the shared list", "a rejected draft"])
+def test_huge_keys_that_a_request_does_not_see_do_not_fail_it(extreme, where):
+    driver = SoundDriver(*extreme)
+    driver.forward(ForwardSpan(0, 0, [HUGE] * 16, 0))
+    if where == "recycled blocks":
+        driver.release(0)
+    driver.forward(driver.piece(1, 5), driver.piece(2, 1))
+    if where == "a rejected draft":
+        driver.beside(ForwardSpan(1, 5, [HUGE] * 3, 3, True), odd=[1])
+        driver.rewind(1, 3)
+    reader = [ForwardSpan(0, 16, [HUGE] * 6)] * (where == "the shared list")
+
+    with native.recording() as runs:
+        driver.forward(driver.step(1, 3), driver.step(2, 3), *reader)
+
+    assert any(shape.kind == "clear" for shape, _ in runs), "nothing overflowed"
     driver.verify()
 
 
-def test_a_sequence_with_a_nan_stays_nan_and_off_the_device(driver, runs):
-    driver.spoil(0, 3)
-    runs.clear()
-    assert np.isnan(driver.spoil(0, 0, is_step=True)).all()
-    assert runs == []
+def test_a_score_below_the_mask_changes_no_other_request(extreme):
+    driver = SoundDriver(*extreme)
+    driver.beside(ForwardSpan(0, 0, [AVERSE]), driver.piece(1, 9), driver.piece(2, 2), odd=[0])
+    driver.verify()
 
 
-@pytest.mark.parametrize("bad", [(0,), (2,), (1, 3), (0, 1, 2, 3)])
-@pytest.mark.parametrize("is_listed", [False, True])
-def test_a_nan_that_reaches_every_row_of_a_step_costs_only_its_own(driver, bad, is_listed):
-    held = [driver.tokens(5 + slot) for slot in range(SLOTS)]
-    backend, asks = driver.backend, [Ask(1.0)] * SLOTS
-    backend.forward([ForwardSpan(slot, 0, tokens, 0) for slot, tokens in enumerate(held)])
-    for step in range(2):  # the second reads the cache that the first has left
-        for slot, tokens in enumerate(held):
-            tokens.append(BAD if slot in bad and not step else 9)
-        spans = [ForwardSpan(slot, len(each) - 1, each[-1:], 1, True) for slot, each in enumerate(held)]
-        logits = backend.step(spans, asks) if is_listed else backend.forward(spans)
-        for slot, tokens in enumerate(held):
-            assert (
-                np.isnan(logits[slot]).all()
-                if slot in bad
-                else gap(driver.folder, tokens, logits[slot]) < 1e-3
-            )
-    assert backend.spoiled == set(bad)
-
-
-def test_a_draft_that_would_give_a_nan_costs_no_token_before_it(driver):
-    backend, folder = driver.backend, driver.folder
-    rows = backend.forward([ForwardSpan(0, 0, [3, 4, BAD, 5], 4, True), ForwardSpan(1, 0, [8], 1, True)])
-    assert max(gap(folder, [3], rows[0]), gap(folder, [3, 4], rows[1]), gap(folder, [8], rows[4])) < 1e-3
-    assert np.isnan(rows[2:4]).all()
-
-    (after_rejection,) = backend.forward([ForwardSpan(0, 2, [6], 1, True)])
-    assert gap(folder, [3, 4, 6], after_rejection) < 1e-3 and not backend.spoiled
-
-
-@pytest.mark.parametrize("is_listed", [False, True])
-def test_logits_that_overflow_in_float16_cost_only_their_own_row(tiny_model, tmp_path, is_listed):
-    def steps(*tokens):
-        return [ForwardSpan(slot, 0, [token], 1, True) for slot, token in enumerate(tokens)]
-
+def test_logits_that_overflow_in_float16_cost_only_their_own_row(tiny_model, tmp_path):
     sound = tiny_model("llama", tie_word_embeddings=False)
-    logits = native.load(sound, **native.FEWEST_GRAPHS).forward(steps(3, 4, 5, 6))
+    logits = np.concatenate([oracle(sound).logits([token]) for token in (3, 4, 5, 6)])
     column = int((np.abs(logits[0]) - 2 * np.abs(logits[1:]).max(0)).argmax())
 
     def magnify(weights):
@@ -181,56 +201,24 @@ def test_logits_that_overflow_in_float16_cost_only_their_own_row(tiny_model, tmp
     backend = native.load(
         edited_copy(sound, tmp_path / "m", None, magnify), dtype="float16", **native.FEWEST_GRAPHS
     )
-    given = (
-        backend.step(steps(3, 4, 5, 6), [Ask(1.0)] * 4) if is_listed else backend.forward(steps(3, 4, 5, 6))
-    )
-
-    assert not np.isfinite(given[0]).all()
-    np.testing.assert_allclose(np.delete(given[1:], column, 1), np.delete(logits[1:], column, 1), atol=0.05)
+    steps = native.firsts(backend, 3, 4, 5, 6)
+    for given in (backend.forward(steps), backend.step(steps, [Ask(1.0)] * 4)):
+        assert not np.isfinite(given[0]).all()
+        np.testing.assert_allclose(
+            np.delete(given[1:], column, 1), np.delete(logits[1:], column, 1), atol=0.05
+        )
 
 
 def test_an_infinite_embedding_goes_to_the_device_as_a_nan(tiny_model, tmp_path):
     sound = tiny_model("llama", tie_word_embeddings=False)
     backend = native.load(with_nan(sound, tmp_path, math.inf), **native.FEWEST_GRAPHS)
-    assert np.isnan(backend.forward([ForwardSpan(0, 0, [BAD])])).all()
+    assert np.isnan(backend.forward(native.firsts(backend, BAD))).all()
 
 
-def test_a_nan_that_the_runtime_reports_is_explained(driver, monkeypatch):
-    execute = torch.ops.neuron._parallel_executor_run
-
+def test_a_nan_that_the_runtime_reports_is_explained(backend, monkeypatch):
     def failing(*arguments):
-        execute(*arguments)
         raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.ops.neuron, "_parallel_executor_run", failing)
-        with pytest.raises(SetupError, match="computed a NaN"):
-            driver.spoil(0, 9)
-    driver.backend.calls.clear(0, 64)  # a shard would stop here
-
-
-def test_each_call_takes_the_smallest_graph_that_fits(driver, runs):
-    driver.forward(driver.piece(0, 15))
-    driver.forward(driver.step(0))
-    driver.forward(driver.piece(1, 3, wanted=0))
-    driver.forward(driver.step(1, drafts=1))
-    assert runs == [
-        *("prompt-1x12-13", "append-1x4-16", "head-1x1-16"),
-        *("decode-4x1-64", "head-1x1-16"),
-        "prompt-1x4-5",
-        *("verify-4x4-16", "head-4x1-16"),
-    ]
-    driver.verify()
-
-
-def test_a_step_with_more_drafts_than_the_graph_takes_is_appended(driver):
-    driver.forward(driver.piece(0, 5), driver.piece(1, 5))
-    driver.forward(driver.step(1), driver.step(0, drafts=14))
-    driver.verify()
-
-
-@pytest.mark.parametrize("tokens", [[-1], [3, 331]])
-def test_a_token_outside_the_vocabulary_is_refused(driver, runs, tokens):
-    with pytest.raises(ValueError, match="vocabulary"):
-        driver.backend.forward([ForwardSpan(0, 0, tokens)])
-    assert not runs
+    monkeypatch.setattr(torch.ops.neuron, "_parallel_executor_run", failing)
+    with pytest.raises(SetupError, match="computed a NaN"):
+        backend.forward(native.firsts(backend, BAD))

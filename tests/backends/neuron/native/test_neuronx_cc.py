@@ -5,16 +5,13 @@ import re
 import subprocess
 from unittest import mock
 
-import numpy as np
 import psutil
 import pytest
 
-from shard.backends.base import ForwardSpan
 from shard.backends.neuron.compiler_failures import compiler_failed
 from shard.backends.neuron.native.compiling import compile_graphs
 from shard.backends.neuron.native.record import GraphRecord
 from shard.backends.neuron.native.sdk.neuronx_cc import open_neuronx_cc
-from shard.backends.shortlists import Ask
 from shard.types import SetupError
 from shard.verify.comparison import verify
 from tests.support import native
@@ -107,10 +104,10 @@ def test_no_compiler(tiny_model, tmp_path, monkeypatch):
 def test_each_kind_of_error_names_its_graph_and_leaves_no_file(
     tiny_model, tmp_path, place, words, cause, fix
 ):
-    os.environ["STAND_IN_CC_FAILS"] = f"decode: {words}"
+    os.environ["STAND_IN_CC_FAILS"] = f"head: {words}"
     with pytest.raises(SetupError) as failure:
         compile_to(tmp_path / "neffs", tiny_model())
-    assert "on the graph decode-4x1-64" in failure.value.cause and cause in failure.value.cause
+    assert "on the graph head-16x1-64" in failure.value.cause and cause in failure.value.cause
     assert words in failure.value.cause or words in ("SIGKILL", "something new")
     assert re.search(fix, failure.value.fix)
     assert not os.listdir(place)
@@ -139,7 +136,7 @@ def test_a_host_that_runs_out_is_no_reason_to_leave_the_shortlist_out_for_good(t
 
 def test_a_failure_ends_the_other_compilers_and_their_children(tiny_model, tmp_path, place):
     (noted := tmp_path / "pids").mkdir()
-    os.environ.update(STAND_IN_CC_FAILS="decode: [NCC_EOOM001]", STAND_IN_CC_HANGS=str(noted))
+    os.environ.update(STAND_IN_CC_FAILS="head: [NCC_EOOM001]", STAND_IN_CC_HANGS=str(noted))
     with pytest.raises(SetupError, match="16 GiB"):
         compile_to(tmp_path / "neffs", tiny_model())
     (pid,) = map(int, os.listdir(noted))
@@ -150,13 +147,13 @@ def test_a_failure_ends_the_other_compilers_and_their_children(tiny_model, tmp_p
 def test_a_failed_export_leaves_no_neff_and_no_artifact(stand_in_sdk, tiny_model, tmp_path, place):
     env = {
         **stand_in_sdk.environment(tmp_path),
-        "STAND_IN_CC_FAILS": "prompt: [NCC_EBVF030]",
+        "STAND_IN_CC_FAILS": "clear: [NCC_EBVF030]",
         "TMPDIR": place,
     }
     done = run_command("export", "--model-id", tiny_model(), "--output", place / "artifact", env=env)
 
     assert done.returncode == 1
-    assert re.search("limit of instructions on the graph prompt-1x128-129.*-O1", done.stderr.splitlines()[-1])
+    assert re.search("limit of instructions on the graph clear-1x256-1.*-O1", done.stderr.splitlines()[-1])
     assert not list(tmp_path.rglob("*.neff"))
     assert [path for path in place.rglob("*") if "torchinductor" not in path.name] == []
 
@@ -173,20 +170,20 @@ def test_without_any_graph_of_the_shortlist_the_plain_head_serves(tiny_model, tm
     backend = native.load(tiny_model(), **fields)
     report = verify(native.settings(tiny_model(), **fields)[0], backend)
 
-    assert isinstance(backend.step([ForwardSpan(0, 0, [1], 1, True)], [Ask(1)]), np.ndarray)
+    assert not native.lists(backend)
     assert sum("plain head" in line and f"on the graph {kind}-" in line for line in logs) == 2
     assert report.verdict == "incomplete"
     assert all("NCC_IXCG856" in graph.why for graph in report.graphs if graph.status != "matches")
 
 
 def test_the_sdks_cache_keeps_what_a_failed_export_had_finished(tiny_model, tmp_path):
-    os.environ.update(NEURON_COMPILE_CACHE_URL=str(tmp_path / "kept"), STAND_IN_CC_FAILS="prompt: [F137]")
+    os.environ.update(NEURON_COMPILE_CACHE_URL=str(tmp_path / "kept"), STAND_IN_CC_FAILS="pick: SIGKILL")
     with pytest.raises(SetupError):
         compile_to(tmp_path / "neffs", tiny_model())
-    os.environ["STAND_IN_CC_FAILS"] = "decode: it must not be compiled again"
+    os.environ["STAND_IN_CC_FAILS"] = "trunk: it must not be compiled again"
     compile_to(tmp_path / "neffs", tiny_model())
     os.environ["NEURON_CC_FLAGS"] = "-O1"
-    with pytest.raises(SetupError, match="graph decode"):
+    with pytest.raises(SetupError, match="graph trunk"):
         compile_to(tmp_path / "neffs", tiny_model())
 
 

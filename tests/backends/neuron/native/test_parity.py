@@ -3,6 +3,7 @@
 import pytest
 
 from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from shard.families.catalogue import FAMILIES
 from tests.backends.contract import Driver
 from tests.support import native
@@ -56,7 +57,7 @@ def test_other_counts_of_experts(tiny_model, experts, chosen):
 def test_one_slot_with_the_default_buckets(tiny_model):
     folder = tiny_model("llama", max_position_embeddings=1024)
     shape = {"max_batch_size": 1, "max_input_tokens": 600, "max_total_tokens": 602, "speculate": 0}
-    driver = Driver(native.load(folder, **shape, prompt_buckets=None, decode_buckets=None), folder)
+    driver = Driver(native.load(folder, **shape, **native.DEFAULT_GRAPHS), folder)
     driver.forward(driver.piece(0, 127))
     driver.forward(driver.step(0))
     driver.forward(driver.piece(0, 472))
@@ -100,9 +101,10 @@ def test_int8_is_exact_on_weights_that_it_can_hold(tmp_path, name):
 def test_smollm2():
     folder = real_model(SMOLLM2)
     shape = {"max_batch_size": 2, "speculate": 0, "num_cores": 2}
-    backend = native.load(folder, **shape, **native.FEWEST_GRAPHS)
+    backend = BySlot(native.load(folder, **shape, **native.FEWEST_GRAPHS))
     tokens = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 4692, 314, 14579, 30, 378, 3575]
     rows = [*backend.forward([ForwardSpan(1, 0, tokens[:-1], len(tokens) - 1)])]
-    backend.copy(1, 0, len(tokens) - 1)
+    shared = backend.share(1, 0, len(tokens) - 1)
+    backend.forward([ForwardSpan(0, shared, tokens[shared:-1], 0)])
     rows += [*backend.forward([ForwardSpan(0, len(tokens) - 1, tokens[-1:], is_step=True)])]
     assert abs(oracle(folder).logits(tokens) - rows).max() < 1e-3

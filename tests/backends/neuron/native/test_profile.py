@@ -76,15 +76,16 @@ def test_the_host_holds_less_than_the_embedding_and_three_layers(tiny_model, mon
     layer = 2 * sum(weight.nbytes for weight in layout.layer_weights.values()) // layout.model.num_layers
     assert embedding < host.peak < embedding + 3 * layer < needs.weights
     assert host.peak <= needs.host
-    weights, caches = len(layout.weights), len(layout.caches(1))
+    weights, caches = len(layout.weights), len(layout.caches)
     assert sum(uploaded[:weights]) == needs.weights
-    assert uploaded[weights:].count(needs.slot * config.max_batch_size / caches) >= caches
+    assert uploaded[weights:].count(needs.cache / caches) >= caches
 
 
 @pytest.mark.parametrize(("cores", "kv_heads"), [(1, 8), (2, 4), (3, 3), (8, 1), (12, 1), (24, 1)])
 def test_each_core_caches_as_few_heads_as_can_be(cores, kv_heads):
     needs = PROFILE.memory(ModelSpec.from_config(LLAMA_8B), replace(CONFIG, num_cores=cores))
-    assert needs.slot == cores * kv_heads * 128 * 2 * 2 * 32 * 4096
+    tokens = CONFIG.max_batch_size * 4096 + 128  # with the spare block
+    assert needs.cache == cores * kv_heads * 128 * 2 * 2 * 32 * tokens
 
 
 def test_llama_8b_loads_within_a_small_host():
@@ -96,9 +97,9 @@ def test_llama_8b_loads_within_a_small_host():
 
 
 def test_the_default_graphs():
-    plan = PROFILE.graphs(ModelSpec.from_config(LLAMA_8B), replace(CONFIG, speculate=2))
-    assert (plan.prompt_buckets, plan.decode_buckets) == ((128, 256), (128, 512, 2048, 4096))
-    assert plan.parameters == {"layout_revision": 1, "drafts": 2}
+    plan = PROFILE.graphs(ModelSpec.from_config(LLAMA_8B), replace(CONFIG, speculate=2, max_batch_size=16))
+    assert (plan.prompt_buckets, plan.decode_buckets) == ((128, 256), (16384, 32768, 65536))
+    assert plan.parameters == {"layout_revision": 2, "drafts": 2}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from launcher.plan.memory import (
     largest_pool,
     most_full_requests,
 )
+from launcher.plan.migration import Migration
 from launcher.plan.replicas import count_replicas
 from launcher.plan.shape import resolve_shape
 from launcher.plan.speed import Speed, estimate
@@ -107,7 +108,9 @@ def _planned(
         return
     filling = options if "replicas" in options.origins else replace(options, replicas="auto")
     replicas = count_replicas(filling, spec, config, target)
-    compiles = not checkpoint.manifest or is_outdated(checkpoint.manifest)
+    compiles = not checkpoint.manifest
+    if checkpoint.manifest and (compiles := is_outdated(checkpoint.manifest)):
+        Migration(options, checkpoint.manifest.graphs).check_can_compile(spec, config, target.memory)
     findings = (
         describe_limits(config, origins, options, checkpoint),
         describe_engine(EngineChoice(engine, "in this row"), options, spec, config),

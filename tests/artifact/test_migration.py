@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from launcher.commands.export import export
+from launcher.commands.recommend import recommend
 from launcher.plan.preparation import prepare
 from launcher.process.children import ChildFailed
 from shard.artifact.manifest import MANIFEST, Manifest
@@ -19,7 +20,15 @@ from shard.backends.neuron.failures import NeffMismatch
 from shard.text import Vocabulary
 from shard.types import SetupError
 from tests.artifact.pin_exports import EXPORTS, OUTDATED
-from tests.support.checkpoints import assert_says, assert_serves_like, plan, planner, refusal, snapshot
+from tests.support.checkpoints import (
+    assert_says,
+    assert_serves_like,
+    options,
+    plan,
+    planner,
+    refusal,
+    snapshot,
+)
 from tests.support.models import assert_greedy
 from tests.support.servers import serving
 from tests.support.settings import settings_of
@@ -126,6 +135,14 @@ def test_for_a_device_it_keeps_its_compiler_flags_and_gets_a_pool_that_fills_the
     assert made.config.max_batch_total_tokens > 2 * 160 * 100
     assert os.environ["NEURON_CC_FLAGS"] == "-O1 --verbose=35"
     assert command_in(made.findings["migration"].fix).startswith("NEURON_CC_FLAGS='-O1 --verbose=35' neuron")
+
+
+def test_recommend_offers_no_instance_that_is_too_small_to_compile(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("launcher.plan.migration.worker_bytes", lambda *_: 20 << 30)
+    recommend(options(edited(tmp_path, emulated=False)), as_json=True)
+    rows = json.loads(capsys.readouterr().out)["layouts"]
+
+    assert rows[0]["instance_type"] == "trn1.2xlarge" and "an earlier release" in str(rows[0]["warnings"])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shard.artifact.stored import is_intact, sealed
 from shard.backends.neuron.native.record import RECORD_FILE, GraphRecord
-from tests.artifact.pin_exports import EXPORTS
+from tests.artifact.pin_exports import EXPORTS, native_exports
 
 VALUES = st.text() | st.floats(allow_nan=False, allow_infinity=False) | st.lists(st.integers())
 
@@ -28,8 +28,9 @@ def test_a_blank_inside_a_string_counts(nested):
     assert is_intact(text) and not is_intact(text.replace(" b", "b"))
 
 
-def test_what_is_written_today_is_what_an_earlier_release_wrote(tmp_path):
-    compiled = EXPORTS / "807a4c4/native-gemma2/compiled"
+@pytest.mark.parametrize("name", native_exports("gemma2"))
+def test_what_is_written_today_is_what_an_earlier_release_wrote(name, tmp_path):
+    compiled = EXPORTS / name / "compiled"
     GraphRecord.read(compiled).write(tmp_path)
 
     assert is_intact((tmp_path / RECORD_FILE).read_text())

@@ -75,7 +75,7 @@ def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, ver
         with ShardClient(server.socket_path) as client:
             assert client.limits() == (4, 32, 64)
             assert client.call("Info").requires_padding is not as_blocks
-            assert client.stats().pool_tokens == env.get("MAX_BATCH_TOTAL_TOKENS", 4 * 64)
+        assert f"max_batch_total_tokens={env.get('MAX_BATCH_TOTAL_TOKENS', 4 * 64)} " in server.output()
         assert ("does not reach the shard" in server.output()) is ("MAX_BATCH_TOTAL_TOKENS" not in env)
         server.process.terminate()
         assert server.wait() == 0
@@ -133,16 +133,17 @@ def wait_until_healthy(server):
 
 
 @pytest.mark.parametrize(
-    ("side", "flags"),
+    ("side", "flags", "pool"),
     [
-        ("v3", []),
-        ("v2", ["--max-batch-size", 2, "--max-input-tokens", 128, "--max-total-tokens", 256]),
+        ("v3", [], {"MAX_BATCH_TOTAL_TOKENS": 96, "MAX_BATCH_PREFILL_TOKENS": 95}),
+        ("v2", ["--max-batch-size", 2, "--max-input-tokens", 128, "--max-total-tokens", 256], {}),
     ],
 )
-def test_tgis_launcher_serves_more_clients_than_slots(tgi_launcher, tiny_model, side, flags):
+def test_tgis_launcher_serves_more_clients_than_slots(tgi_launcher, tiny_model, side, flags, pool):
     prompts = [f"The capital of France is {number}" for number in range(12)]
     # TGI's launcher has no float32, which only a variable of its Neuron image can ask for.
-    with tgi_launcher(side, *flags, server_command=TGI_SERVER, HF_AUTO_CAST_TYPE="fp32") as server:
+    env = {"HF_AUTO_CAST_TYPE": "fp32", **pool}
+    with tgi_launcher(side, *flags, server_command=TGI_SERVER, **env) as server:
         wait_until_healthy(server)
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(lambda prompt: server.generate(prompt, max_new_tokens=24), prompts))

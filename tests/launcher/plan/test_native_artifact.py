@@ -41,7 +41,8 @@ def test_the_artifact_supplies_its_engine_and_settings_and_compiles_nothing(arti
     assert "compiled/graphs.json" in manifest["files"]
     assert (config.neuron_engine, config.speculate, config.num_cores) == ("native", 2, 2)
     assert_serves_like(config, tiny_model())
-    assert_serves_like(plan(artifact, emulate=True, given={"speculate": 0}).config, tiny_model())
+    less = plan(artifact, emulate=True, given={"speculate": 0}, max_batch_total_tokens=128).config
+    assert_serves_like(less, tiny_model())
     assert jobs == ["compile"]
 
 

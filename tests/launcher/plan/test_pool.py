@@ -8,6 +8,7 @@ import pytest
 from launcher.commands.doctor import doctor
 from launcher.plan.planner import Planner
 from shard.artifact.manifest import MANIFEST
+from tests.artifact.pin_exports import EXPORTS
 from tests.support.checkpoints import LLAMA_2_7B, assert_says, config_only, edit_json
 from tests.support.published import GEMMA_3_27B, LLAMA_3_1_8B, LLAMA_3_3_70B
 from tests.support.settings import refusal_of, settings_of
@@ -194,6 +195,13 @@ def test_an_optimum_export_keeps_its_neffs_beside_a_small_pool(checked, tmp_path
     kept, moved = beside("mistral"), beside("llama")
     assert kept.config.optimum_graphs and "(128) has no effect" in kept.findings["limits"].detail
     assert shape(moved) == (4, 64, 128, 128) and "block_size" not in moved.findings["optimum export"].detail
+
+
+def test_an_encoder_has_no_pool_and_says_so(checked, logs):
+    made = checked(EXPORTS / "807a4c4/encoder-bert", f"--emulate {POOL} 4096 {BLOCK} 16")
+
+    assert (made.failures, shape(made)[2:]) == ([], (0, 0))
+    assert_says("\n".join(logs), f"Ignoring {POOL}", BLOCK)
 
 
 def test_a_library_artifact_keeps_its_slots(checked, exported):

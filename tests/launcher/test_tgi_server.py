@@ -61,7 +61,10 @@ def test_a_refusal_is_a_log_line_and_is_also_on_the_stderr_that_the_launcher_quo
 
 @pytest.mark.parametrize(
     ("version", "env", "as_blocks"),
-    [("text-generation-router-v3 3.3.7", {}, True), (V2_VERSION, {"MAX_BATCH_SIZE": 4}, False)],
+    [
+        ("text-generation-router-v3 3.3.7", {}, True),
+        (V2_VERSION, {"MAX_BATCH_SIZE": 4, "MAX_BATCH_TOTAL_TOKENS": 96}, False),
+    ],
 )
 def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, version, env, as_blocks):
     write_router(tmp_path, version=version)
@@ -72,6 +75,8 @@ def test_serve_takes_the_launchers_flags_and_variables(tiny_model, tmp_path, ver
         with ShardClient(server.socket_path) as client:
             assert client.limits() == (4, 32, 64)
             assert client.call("Info").requires_padding is not as_blocks
+        assert f"max_batch_total_tokens={env.get('MAX_BATCH_TOTAL_TOKENS', 4 * 64)} " in server.output()
+        assert ("does not reach the shard" in server.output()) is ("MAX_BATCH_TOTAL_TOKENS" not in env)
         server.process.terminate()
         assert server.wait() == 0
         assert {level for level, _ in levels_and_texts(server.output())} == {"INFO"}
@@ -128,16 +133,17 @@ def wait_until_healthy(server):
 
 
 @pytest.mark.parametrize(
-    ("side", "flags"),
+    ("side", "flags", "pool"),
     [
-        ("v3", []),
-        ("v2", ["--max-batch-size", 2, "--max-input-tokens", 128, "--max-total-tokens", 256]),
+        ("v3", [], {"MAX_BATCH_TOTAL_TOKENS": 96, "MAX_BATCH_PREFILL_TOKENS": 95}),
+        ("v2", ["--max-batch-size", 2, "--max-input-tokens", 128, "--max-total-tokens", 256], {}),
     ],
 )
-def test_tgis_launcher_serves_more_clients_than_slots(tgi_launcher, tiny_model, side, flags):
+def test_tgis_launcher_serves_more_clients_than_slots(tgi_launcher, tiny_model, side, flags, pool):
     prompts = [f"The capital of France is {number}" for number in range(12)]
     # TGI's launcher has no float32, which only a variable of its Neuron image can ask for.
-    with tgi_launcher(side, *flags, server_command=TGI_SERVER, HF_AUTO_CAST_TYPE="fp32") as server:
+    env = {"HF_AUTO_CAST_TYPE": "fp32", **pool}
+    with tgi_launcher(side, *flags, server_command=TGI_SERVER, **env) as server:
         wait_until_healthy(server)
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(lambda prompt: server.generate(prompt, max_new_tokens=24), prompts))

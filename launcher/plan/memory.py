@@ -92,13 +92,14 @@ def most_full_requests(spec: ModelSpec, config: ShardConfig) -> int:
     return largest_batch(spec, config)
 
 
-def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target) -> int | None:
-    """A smaller core count, listed by AWS, that holds more tokens because it copies fewer KV heads."""
+def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target, share: float = 1) -> int | None:
+    """A smaller core count, listed by AWS, that copies fewer KV heads and holds over `share` of the tokens."""
     counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
     fewer = replace(config, num_cores=max(counts, default=config.num_cores))
     if not is_supported(spec, fewer):
         return None
-    return fewer.num_cores if most_full_requests(spec, fewer) > most_full_requests(spec, config) else None
+    is_roomier = most_full_requests(spec, fewer) > share * most_full_requests(spec, config)
+    return fewer.num_cores if is_roomier else None
 
 
 def _most_slots(spec: ModelSpec, config: ShardConfig) -> int:

@@ -19,6 +19,7 @@ from shard.config import GRAPH_SETTINGS, BackendName, NeuronEngine, ShardConfig
 from shard.system.processor import default_dtype
 from shard.types import SetupError
 
+_NEARLY_THE_POOL = 0.9  # a larger one is not worth a number of cores that AWS does not list
 _ONE_CHIP = 2
 # Their activations are known to stay below 65,504. Gemma's do not, whatever its weights were saved in.
 _FIT_FLOAT16 = ("llama", "mistral", "mixtral", "gpt2", "opt", "bloom")
@@ -145,7 +146,7 @@ def _default_cores(
     if target.cores is None:
         return (1, "the default for the emulator") if config.emulate else (_ONE_CHIP, "the default, one chip")
     chip, spec = target.chip or "inf2", checkpoint.spec
-    share = target.cores
+    share, enough = target.cores, _NEARLY_THE_POOL if config.engine == "native" else 1
     if replicas == "auto":
         for cores in DEGREES[chip]:
             candidate = replace(config, num_cores=cores)
@@ -157,7 +158,7 @@ def _default_cores(
         candidate = replace(config, num_cores=cores)
         if not (can_load(chip, cores) and is_supported(spec, candidate)):
             continue
-        if cores not in DEGREES[chip] and (fewer := roomier_cores(spec, candidate, target)):
-            return fewer, f"{target.name}, where {fewer} hold more tokens than {cores}"
+        if cores not in DEGREES[chip] and (fewer := roomier_cores(spec, candidate, target, enough)):
+            return fewer, f"{target.name}, where {cores} would add little or no room to {fewer}"
         return cores, target.name
     return 1, target.name

@@ -106,6 +106,14 @@ class Spoiling(Protocol):
     spoiled: Collection[int]  # the slots whose spans the last forward did not write in full
 
 
+@runtime_checkable
+class Expecting(Protocol):
+    """A back end that can lay a step out before its tokens are known."""
+
+    def expect(self, spans: Sequence[ForwardSpan]) -> None:
+        """The next step, apart from its tokens, if nothing changes. Another thread calls, during a step."""
+
+
 class Backend(Protocol):
     """A back end that takes only whole prompts, and one token a step. `WholePrompts` gives it `forward`.
 

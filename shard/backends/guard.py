@@ -25,19 +25,24 @@ def check_prompts(spans: Sequence[Span], capabilities: Capabilities) -> None:
         raise ValueError(f"a prompt fills slot {late[0].slot} from position 0, not from {late[0].start}")
 
 
+def check_tokens(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
+    for span in spans:
+        if min(span.tokens) < 0 or max(span.tokens) >= limits.vocab_size:
+            raise ValueError(f"a token for slot {span.slot} is outside the vocabulary of {limits.vocab_size}")
+
+
 def check_forward(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
     """What the blocks hold is the caller's affair."""
     if not spans:
         raise ValueError("a call needs at least one slot")
     check_spans(spans, limits)
+    check_tokens(spans, limits)
     groups, size = (limits.pool.groups, limits.pool.block_size) if limits.pool else ((), 1)
     for slot, start, tokens, wanted, _, adapter, tables in spans:
         if not 0 <= wanted <= min(len(tokens), SCORED_ROWS):
             raise ValueError(f"slot {slot} wants {wanted} rows from {len(tokens)} tokens")
         if not 0 <= adapter <= len(limits.adapters):
             raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
-        if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
-            raise ValueError(f"a token for slot {slot} is outside the vocabulary of {limits.vocab_size}")
         end = (start + len(tokens) - 1) // size + 1
         if len(tables) != len(groups):
             raise ValueError(f"slot {slot} has {len(tables)} tables for {len(groups)} groups of blocks")

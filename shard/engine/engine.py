@@ -225,7 +225,7 @@ class Engine:
         scored = _scored_pieces(sequences)
         generations = self._report(refusals, outcomes, alone=len(entries) == 1 and not company)
         if run_ahead:
-            self._stepper.draw_ahead(self.capabilities.vocab_size)
+            self._stepper.prepare(self.capabilities.vocab_size)
         live = self.batches.entries(batch_id)
         now, sampling_ns = perf_counter_ns(), self.counters.sampling_ns - sampled_ns
         return Step(

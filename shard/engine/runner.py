@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shard.backends.base import SCORED_ROWS, Backend, ForwardBackend, ForwardSpan, Logits, Rows, Spoiling
+from shard.backends.base import (
+    SCORED_ROWS,
+    Backend,
+    Expecting,
+    ForwardBackend,
+    ForwardSpan,
+    Logits,
+    Rows,
+    Spoiling,
+)
 from shard.backends.columns import Columns
 from shard.backends.shortlists import ShortlistBackend, Shortlists
 from shard.backends.whole_prompts import forwarding, scored_rows
@@ -26,12 +35,13 @@ class Result(NamedTuple):
 
 
 class Runner:
-    """`release` may be called from any thread, and the rest only from the device's."""
+    """`release` and `expect` may be called from any thread, and the rest only from the device's."""
 
     def __init__(self, backend: Backend | ForwardBackend, device: Device) -> None:
         self._backend, self._device = forwarding(backend), device
         self._shortlisting = backend if isinstance(backend, ShortlistBackend) else None
         self._spoiling = backend if isinstance(backend, Spoiling) else None
+        self.expect = backend.expect if isinstance(backend, Expecting) else None
         self.may_shortlist = self._shortlisting is not None
         self.is_paged = backend.capabilities.pool is not None
 

@@ -59,6 +59,18 @@ def schedule_step(sequences: Iterable[Sequence], cache: Cache, drafts: int) -> W
     return work
 
 
+def following_step(work: Work, cache: Cache) -> list[ForwardSpan]:
+    """What `schedule_step` will give after `work` if nobody joins, stops or drafts, with any tokens."""
+    spans = []
+    for each, span in work.items():
+        if each.tokens_left > 1 and cache.is_resident(each):
+            if not (span.wanted and cache.grow(each, len(span.tokens) + 1, may_preempt=False)):
+                return []
+            start = span.start + len(span.tokens)
+            spans.append(ForwardSpan(each.slot, start, [0], 1, True, each.adapter, each.tables))
+    return spans
+
+
 def in_turn(sequences: Iterable[Sequence], cache: Cache, nearest_first: bool) -> list[Sequence]:
     """Those with a prompt to compute, in the order given or by the tokens that they have left.
 

@@ -14,7 +14,7 @@ from shard.backends.shortlists import Shortlists
 from shard.engine.cache import Cache
 from shard.engine.device import Call
 from shard.engine.runner import Result, Runner
-from shard.engine.scheduler import Features, Work, in_turn, schedule_prompts, schedule_step
+from shard.engine.scheduler import Features, Work, following_step, in_turn, schedule_prompts, schedule_step
 from shard.engine.sequence import Sequence
 from shard.sampling.batch import Noise
 from shard.sampling.choose import choose
@@ -97,12 +97,21 @@ class Stepper:
     def step_under_way(self) -> Call[Result] | None:
         return self._paused.call if self._paused else None
 
-    def draw_ahead(self, vocab_size: int) -> None:
-        """Draw the random numbers of the step under way. Another thread does this while the device works."""
-        if self._paused and self._runner.may_shortlist:
-            samplers = [sequence.sampler for sequence, span in self._paused.work.items() if span.wanted]
-            if any(sampler.rule.is_random for sampler in samplers):
-                self._paused.noise = Noise.of(samplers, vocab_size)
+    def prepare(self, vocab_size: int) -> None:
+        """Do what need not wait for the step under way. Another thread does this while the device works."""
+        if not (started := self._paused):
+            return
+        samplers = [sequence.sampler for sequence, span in started.work.items() if span.wanted]
+        if self._runner.may_shortlist and any(sampler.rule.is_random for sampler in samplers):
+            started.noise = Noise.of(samplers, vocab_size)
+        if expect := self._runner.expect:
+            is_everyone = len(samplers) >= len(self._cache.running) - self._cache.waiting
+            if (
+                is_everyone
+                and not self._features.drafts
+                and (spans := following_step(started.work, self._cache))
+            ):
+                expect(spans)
 
     def leave(self, sequence: Sequence) -> None:
         """Free the sequence's slot and blocks, if it has any. This may be called from another thread."""

@@ -137,7 +137,7 @@ class Architecture:
         for rope in self.ropes:
             if rope.max_length and max_total_tokens > rope.max_length:
                 raise SetupError(
-                    f"Slots of {max_total_tokens} tokens are too long for rope_type {rope.kind!r}, which "
+                    f"Requests of {max_total_tokens} tokens are too long for rope_type {rope.kind!r}, which "
                     f"changes the keys of all earlier tokens once a sequence passes {rope.max_length}",
                     f"pass --max-total-tokens {rope.max_length} or less.",
                 )

@@ -204,7 +204,7 @@ class NativeTour:
         placed = self._probe.backend.placed(spans)
 
         def is_too_many(count: int) -> bool:
-            return not self._calls.fits(shape, Call(self._layout, placed[:count], [0] * count))
+            return not self._calls.fits(shape, Call(self._layout, placed[:count]))
 
         count = bisect(range(1, len(spans) + 1), False, key=is_too_many)
         action = f"{what} from position {spans[0].start}" + f", beside {count - 1} other(s)" * (count > 1)

@@ -29,22 +29,11 @@ from shard.backends.neuron.native.shapes import plan_shapes
 from shard.backends.simulated import load_simulated
 from shard.types import Request
 from tests.benchmarks.timed_chats import SYSTEM_TOKENS, Load
+from tests.support.published import GEMMA_3_27B
 from tests.support.servers import ROOT
 from tests.support.shards import make_engine
 
 VOCAB_SIZE, LONG_CHAT = 128_256, 8192
-GEMMA_27B = {
-    "model_type": "gemma3_text",
-    "hidden_size": 5376,
-    "intermediate_size": 21504,
-    "num_hidden_layers": 62,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 16,
-    "head_dim": 128,
-    "vocab_size": 262_208,
-    "sliding_window": 1024,
-    "max_position_embeddings": 131_072,
-}
 FREE = Costs(step=0, scale=0)
 
 
@@ -62,7 +51,7 @@ def verdict(holds):
 def capacity(llama, _):
     """The most chats for which doctor passes both the number of requests and a pool of all their blocks."""
     with tempfile.TemporaryDirectory() as gemma:
-        Path(gemma, "config.json").write_text(json.dumps(GEMMA_27B))
+        Path(gemma, "config.json").write_text(json.dumps(GEMMA_3_27B))
         for name, folder, cores, target in (
             ("Llama 3.1 8B", llama, 2, 8),
             ("Llama 3.1 8B", llama, 8, 76),
@@ -97,7 +86,7 @@ def moved_bytes(llama, _):
                 start = slots.share(0, slot, SYSTEM_TOKENS) if slot else 0
                 slots.placed([ForwardSpan(slot, start, range(length - start))])
             steps = slots.placed([ForwardSpan(slot, length, [0]) for slot, length in enumerate(lengths)])
-            shape = backend.calls.fitting(Call(layout, steps, range(chats)))
+            shape = backend.calls.fitting(Call(layout, steps))
             useful = weights + token * (sum(lengths) - (chats - 1) * SYSTEM_TOKENS)
             ratios.append(call_work(layout, shape).moved / useful)
         print(

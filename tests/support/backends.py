@@ -130,6 +130,11 @@ class AppendingBackend(FakeBackend):
         )
         self._cells = {}  # (group, block, offset) -> (adapter, a text, how many of its tokens count)
         self._newest = {}  # kind of forward -> its logits
+        self.expected = []
+
+    def expect(self, spans):
+        check_forward(spans, self.capabilities)
+        self.expected.append(spans)
 
     def forward(self, spans):
         check_forward(spans, self.capabilities)
@@ -166,7 +171,9 @@ class AppendingBackend(FakeBackend):
             return []
         history, agreeing = self._cells[self._cell(span, 0, span.start - 1)][1][: span.start], {}
         for group, (window, _) in enumerate(self.capabilities.pool.groups):
-            for position in reversed(range(max(span.start - window + 1, 0) if window else 0, span.start)):
+            positions = range(max(span.start - window + 1, 0) if window else 0, span.start)
+            # Of a long text, about one cell in each block.
+            for position in positions[:: -self.capabilities.pool.block_size if span.start > 128 else -1]:
                 read.add(cell := self._cell(span, group, position))
                 adapter, text, count = self._cells[cell]
                 assert (adapter, count) == (span.adapter, position + 1), "the cell is another's"

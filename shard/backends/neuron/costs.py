@@ -30,9 +30,9 @@ Instruction = Mapping[str, Any]  # the fields of an HloInstructionProto
 
 
 class Fitted(NamedTuple):
-    efficiency: float = 0.95  # of memory and of the engines
-    latency: float = 79e-6  # seconds, of a collective
-    link: float = 18.2e9  # bytes a second that a core sends in a collective
+    efficiency: float = 0.96  # of memory and of the engines
+    latency: float = 80e-6  # seconds, of a collective
+    link: float = 18e9  # bytes a second that a core sends in a collective
 
 
 class Work(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 
 from shard.backends.base import Capabilities, ForwardSpan, Rows
 from shard.backends.by_slot import BySlot
-from shard.backends.guard import check_forward
-from shard.backends.neuron.native.calls import Call, Calls
+from shard.backends.guard import check_forward, check_tokens
+from shard.backends.neuron.native.calls import Calls, Plan
 from shard.backends.neuron.native.shortlist_check import is_shortlist_right, quicker_sizes
 from shard.backends.shortlists import Ask, Shortlists
 
@@ -20,7 +20,7 @@ _STATES_CHECKED = 13  # different rows for the shortlist's check; no size of hea
 
 
 class NativeBackend:
-    """A ForwardBackend and a ShortlistBackend, which is Spoiling.
+    """A ForwardBackend and a ShortlistBackend, which is Spoiling and Expecting.
 
     A forward is one call of a trunk, or several if it fits none. They leave the wanted states for one head.
 
@@ -36,6 +36,7 @@ class NativeBackend:
         self._lost_from: dict[int, int] = {}  # by slot: the first position that the last forward left out
         self.spoiled: Collection[int] = ()
         self._head = head
+        self._expected: tuple[list[tuple], Plan | None] = [], None
         self._shortlisted = set() if head == "plain" else set(self._heads.sizes)
 
     def warmup(self) -> None:
@@ -56,6 +57,10 @@ class NativeBackend:
         is_of_use = size in self._shortlisted and 2 * sum(uses) >= len(uses) and not self.spoiled
         lists = self._heads.shortlists(range(rows), spans, asks) if is_of_use else None
         return lists or self._plain(spans, rows)
+
+    def expect(self, spans: Sequence[ForwardSpan]) -> None:
+        spans = [span._replace(tables=tuple(map(list, span.tables))) for span in spans]
+        self._expected = _without_tokens(spans), self.calls.plan(spans, self._checked_rows(spans)[:-1])
 
     def release(self, slot: int) -> None:
         """A slot's penalties are replaced when another request brings its own."""
@@ -90,25 +95,34 @@ class NativeBackend:
         logits[is_sound], logits[~is_sound] = logits[: len(sound)].copy(), np.nan
         return logits
 
+    def _checked_rows(self, spans: Sequence[ForwardSpan]) -> list[int]:
+        """The state of each span's first wanted token, and then the number of all."""
+        check_forward(spans, self.capabilities)
+        rows = list(accumulate([span.wanted for span in spans], initial=0))
+        if rows[-1] > self._heads.most_states:
+            raise ValueError(f"{rows[-1]} rows are wanted, and a forward keeps {self._heads.most_states}")
+        return rows
+
     def _write_all(self, spans: Sequence[ForwardSpan]) -> int:
         """Returns the number of wanted states."""
-        check_forward(spans, self.capabilities)
-        *rows, count = accumulate([span.wanted for span in spans], initial=0)
-        if count > self._heads.most_states:
-            raise ValueError(f"{count} rows are wanted, and a forward keeps {self._heads.most_states}")
         self._lost_from = {}
+        self.spoiled = self._lost_from.keys()
+        expected, plan = self._expected
+        if plan and expected == _without_tokens(spans):
+            check_tokens(spans, self.capabilities)
+            if self.calls.trunk(plan, spans):
+                return sum([span.wanted for span in spans])
+        *rows, count = self._checked_rows(spans)
         for parts in _packed(list(zip(spans, rows, strict=True)), self.calls.widest):
             self._write(parts)
-        self.spoiled = self._lost_from.keys()
         return count
 
     def _write(self, parts: Sequence[_Part]) -> None:
         if self._lost_from and not (parts := [part for part in parts if part[0].slot not in self._lost_from]):
             return
         spans, rows = zip(*parts, strict=True)
-        call, first = Call(self.calls.layout, spans, rows), spans[0]
-        shape = self.calls.fitting(call)
-        if shape and self.calls.trunk(shape, call):
+        plan, first = self.calls.plan(spans, rows), spans[0]
+        if plan and self.calls.trunk(plan, spans):
             return
         if len(parts) > 1:
             self._write(parts[: len(parts) // 2])
@@ -117,10 +131,14 @@ class NativeBackend:
             for half in _cut(parts[0], len(first.tokens) // 2):
                 self._write([half])
         else:
-            assert shape is not None
+            assert plan is not None
             self.calls.clear(first)  # what another request left in its blocks may overflow a hidden score
-            if not self.calls.trunk(shape, call):
+            if not self.calls.trunk(plan, spans):
                 self._lost_from[first.slot] = first.start
+
+
+def _without_tokens(spans: Sequence[ForwardSpan]) -> list[tuple]:
+    return [(slot, start, len(tokens), *rest) for slot, start, tokens, *rest in spans]
 
 
 def _packed(parts: Sequence[_Part], most: int) -> Iterator[list[_Part]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +19,19 @@ from shard.backends.neuron.native.weights import TORCH_TYPES
 
 
 class Call:
-    """Some spans, laid out for a trunk. `rows` has the state of each one's first wanted token."""
+    """Some spans, laid out for any trunk."""
 
-    def __init__(self, layout: Layout, spans: Sequence[ForwardSpan], rows: Sequence[int]) -> None:
-        self.spans, self.rows, self.tokens = spans, rows, Tokens(spans, layout.depth)
+    def __init__(self, layout: Layout, spans: Sequence[ForwardSpan]) -> None:
+        self.tokens = Tokens(spans, layout.depth)
         self.listings = [Listing(spans, self.tokens, layout.pool, group) for group in layout.groups]
+
+
+class Plan(NamedTuple):
+    """All of a call that does not depend on which its tokens are."""
+
+    shape: Shape
+    feeds: dict[str, Feed]
+    cells: list[Numbers]  # that it writes, in each group
 
 
 class Calls:
@@ -48,24 +57,31 @@ class Calls:
         lists = zip(call.listings, self._lengths[shape], strict=True)
         return len(call.tokens) <= shape.rows and all(listing.fits(*lengths) for listing, lengths in lists)
 
-    def trunk(self, shape: Shape, call: Call) -> bool:
-        """Write the tokens, and keep the wanted states. After a NaN, erase the tokens and return False."""
-        tokens, spans = call.tokens, call.spans
+    def plan(self, spans: Sequence[ForwardSpan], rows: Sequence[int]) -> Plan | None:
+        """None if no trunk fits. `rows` has the state of each span's first wanted token."""
+        call = Call(self.layout, spans)
+        if (shape := self.fitting(call)) is None:
+            return None
+        tokens = call.tokens
         unwanted = tokens.counts - [span.wanted for span in spans]
         wanted = tokens.places - unwanted[tokens.span]
         feeds: dict[str, Feed] = {
             **tokens.feeds(),
-            "embeddings": self._embedding[list(chain.from_iterable([span.tokens for span in spans]))],
-            "kept": np.where(wanted < 0, 0, np.array(call.rows)[tokens.span] + wanted + 1),
+            "kept": np.where(wanted < 0, 0, np.array(rows)[tokens.span] + wanted + 1),
             "adapters": np.array([span.adapter for span in spans])[tokens.span],
             **{name: table[tokens.positions] for name, table in self._turns.items()},
         }
         for listing, lengths in zip(call.listings, self._lengths[shape], strict=True):
             feeds |= listing.feeds(len(spans) + 1, *lengths)
-        (probes,) = self.device.run(shape, feeds, cores_read=1)
+        return Plan(shape, feeds, [listing.cells for listing in call.listings])
+
+    def trunk(self, plan: Plan, spans: Sequence[ForwardSpan]) -> bool:
+        """Write the tokens, and keep the wanted states. After a NaN, erase the tokens and return False."""
+        embeddings = self._embedding[list(chain.from_iterable([span.tokens for span in spans]))]
+        (probes,) = self.device.run(plan.shape, {**plan.feeds, "embeddings": embeddings}, cores_read=1)
         if math.isfinite(sum(probes.numpy().reshape(-1).tolist())):
             return True
-        self._erase([listing.cells for listing in call.listings])
+        self._erase(plan.cells)
         return False
 
     def clear(self, span: ForwardSpan) -> None:

@@ -51,8 +51,6 @@ def test_the_essential_trunk_takes_any_span_of_any_config():
         assert trunk.rows == max(shape.rows for shape in shapes if shape.kind == "trunk")
         tables = [range(1, length + 1)] * len(layout.groups)
         for count, back in product({1, min(trunk.rows, length - 1)}, (0, 1, size // 2, size - 1)):
-            call = Call(
-                layout, [ForwardSpan(0, max(length - count - back, 0), [0] * count, tables=tables)], [0]
-            )
+            call = Call(layout, [ForwardSpan(0, max(length - count - back, 0), [0] * count, tables=tables)])
             for group, listing in enumerate(call.listings):
                 assert listing.fits(*list_lengths(layout, trunk, group)), config

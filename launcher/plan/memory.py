@@ -93,7 +93,7 @@ def most_full_requests(spec: ModelSpec, config: ShardConfig) -> int:
 
 
 def roomier_cores(spec: ModelSpec, config: ShardConfig, target: Target, share: float = 1) -> int | None:
-    """A smaller core count, listed by AWS, that copies fewer KV heads and holds over `share` of the tokens."""
+    """A smaller core count that AWS lists, and that holds over `share` of the tokens with fewer copies."""
     counts = [count for count in DEGREES[target.chip or "inf2"] if count < config.num_cores]
     fewer = replace(config, num_cores=max(counts, default=config.num_cores))
     if not is_supported(spec, fewer):

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import sys
 import threading
 import time
 from collections import Counter, deque
@@ -13,7 +14,7 @@ import grpc
 from loguru import logger
 
 from shard.system.log_errors import without_message
-from shard.types import CachedBatch, Generation, Limits, Request, ScoredPiece, Step
+from shard.types import CachedBatch, Generation, Limits, Request, Room, ScoredPiece, Step
 from shard.wire.client import ShardClient, ShardError
 
 Method = Literal["prefill", "decode"]
@@ -44,6 +45,7 @@ class Batcher:
     """Runs submitted requests on a thread of its own. Owners take turns, and each one's go in order.
 
     An idle loop asks `is_alive` before it starts any. If the answer is no, its owner must `withdraw` them.
+    Given the shard's `pool_tokens`, it keeps requests while the pool is full, since a shard knows no owners.
     """
 
     def __init__(
@@ -53,12 +55,15 @@ class Batcher:
         max_prefill_tokens: int | None = None,
         on_step: StepObserver | None = None,
         is_alive: Callable[[], bool] | None = None,
+        pool_tokens: int = 0,
     ) -> None:
         self._client = client
         self._limits = limits
         self._max_prefill_tokens = max_prefill_tokens or limits.slots * limits.max_input_tokens
         self._on_step = on_step
         self._is_alive = is_alive
+        self._has_pool = pool_tokens > 0
+        self._room = self._empty_pool = Room(pool_tokens or sys.maxsize, False)
         # A router on the same shard counts from 0, so start far away from it and from other clients.
         self._ids = itertools.count((1 << 62) + secrets.randbits(61))
         self._queue: deque[Ticket] = deque()
@@ -92,6 +97,12 @@ class Batcher:
         with self._changed:
             return self.queue_size + self._joining + len(self._running)
 
+    def has_blocks_for(self, tokens: int) -> bool:
+        """Beside those of the requests that are queued."""
+        with self._changed:
+            queued = sum(ticket.input_tokens for ticket in self._queue if not ticket.cancelled)
+            return queued + tokens <= self._pool_room().spare_tokens
+
     def submit(
         self, request: Request, sink: Sink, input_tokens: int | None = None, owners: tuple[Hashable, ...] = ()
     ) -> Ticket:
@@ -120,8 +131,9 @@ class Batcher:
         """The oldest request that cannot start until a running one has ended."""
         with self._changed:
             free = self._limits.slots - self._joining - len(self._running)
-            waiting = (ticket for ticket in self._queue if not ticket.cancelled)
-            return next(itertools.islice(waiting, max(free, 0), None), None)
+            waiting = [ticket for ticket in self._queue if not ticket.cancelled]
+            starting = len(list(self._with_blocks(waiting[: max(free, 0)])))
+            return waiting[starting] if starting < len(waiting) else None
 
     def give_up(self, ticket: Ticket) -> bool:
         """Takes one request out of the queue, unless it has left it meanwhile."""
@@ -160,14 +172,30 @@ class Batcher:
             # Also while every slot is taken, or abandoned prompts would pile up without limit.
             self._queue = deque(ticket for ticket in self._queue if not ticket.cancelled)
             free = self._limits.slots - len(self._running)
-            for ticket in self._turns.order(self._queue, self._running.values()) if free else ():
+            in_turn = self._turns.order(self._queue, self._running.values()) if free else ()
+            for ticket in self._with_blocks(in_turn):
                 budget -= ticket.input_tokens
                 if len(joining) == free or (joining and budget < 0):
                     break
                 joining.append(ticket)
                 self._queue.remove(ticket)
+            spare = self._pool_room().spare_tokens - sum(ticket.input_tokens for ticket in joining)
+            if joining and self._has_pool:
+                self._room = Room(spare, spare < 0 or self._pool_room().is_awaited)
             self._joining = len(joining)
         return joining
+
+    def _pool_room(self) -> Room:
+        return self._room if self._running or self._joining else self._empty_pool
+
+    def _with_blocks(self, tickets: Iterable[Ticket]) -> Iterator[Ticket]:
+        """The first that fit, and one that may wait in the shard or share a prefix, unless another waits."""
+        spare, is_awaited = self._pool_room()
+        for ticket in tickets:
+            if (spare := spare - ticket.input_tokens) < 0 and is_awaited:
+                return
+            is_awaited |= spare < 0
+            yield ticket
 
     def _prefill(self, joining: list[Ticket]) -> None:
         batch_id, started = next(self._ids), time.monotonic()
@@ -211,6 +239,7 @@ class Batcher:
             self._abort(list(self._running.values()), batches, error)
             self._report("decode", None, started)
             return
+        self._room = step.room if step.room and self._has_pool else self._empty_pool
         self._deliver("decode", step, started)
 
     def _deliver(self, method: Method, step: Step, started: float) -> None:

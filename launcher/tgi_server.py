@@ -160,8 +160,8 @@ def _check_router_limits(config: ShardConfig, options: "Options") -> None:
     # TGI's launcher tells a shard neither of its budgets, so these can only be advice.
     if config.max_batch_total_tokens and not options.max_batch_total_tokens:
         logger.info(
-            "text-generation-launcher's --max-batch-total-tokens does not reach the shard, and has no "
-            "effect. The variable MAX_BATCH_TOTAL_TOKENS sizes the pool"
+            f"The pool holds {config.max_batch_total_tokens} tokens. To size it, set MAX_BATCH_TOTAL_TOKENS, "
+            "since text-generation-launcher's flag does not reach the shard"
         )
     if (options.max_input_tokens or 0) > (options.max_batch_prefill_tokens or _TGI_DEFAULT_PREFILL_TOKENS):
         logger.warning(

@@ -249,6 +249,13 @@ class CachedBatch(NamedTuple):
     max_tokens: int = 0
 
 
+class Room(NamedTuple):
+    """What a pool has for further requests."""
+
+    spare_tokens: int  # that nobody holds, or needs for a prompt that has been started
+    is_awaited: bool  # whether a request waits for more than that
+
+
 class Step(NamedTuple):
     """The reply to Prefill or Decode. A live request may have no Generation in it."""
 
@@ -257,8 +264,9 @@ class Step(NamedTuple):
     forward_ns: int = 0
     decode_ns: int = 0
     total_ns: int = 0
-    waiting: tuple[int, ...] = ()  # the requests whose prompts are still being computed
+    waiting: tuple[int, ...] = ()  # the live requests that have none
     scored: tuple[ScoredPiece, ...] = ()
+    room: Room | None = None  # after a Decode, where there is a pool
 
 
 class Limits(NamedTuple):

@@ -146,6 +146,8 @@ def _verdict(found: list[Layout]) -> str:
         f"{rough(best.speed.instance)} tokens/s, at an estimated ${rough(best.price)} for a million. "
         f"{_PICKING}"
     )
+    if best.speed.request < READING_SPEED:
+        verdict += " A lower --max-batch-size makes each request quicker."
     return f"{verdict} {_UNTRIED}" if best.config.engine == "native" else verdict
 
 

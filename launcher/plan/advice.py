@@ -29,6 +29,11 @@ class _Serving(NamedTuple):
     def chats(self) -> int:
         return self.replicas * usual_requests(self.config)
 
+    @property
+    def rates(self) -> str:
+        request, instance = map(rough, self.speed)
+        return f"about {instance} in all and {request} for each of {self.chats} chats"
+
 
 def describe_speed(
     options: Options, checkpoint: Checkpoint, config: ShardConfig, target: Target, replicas: int
@@ -42,11 +47,16 @@ def describe_speed(
     ]
     compiled = ", after another export" if checkpoint.manifest or checkpoint.optimum else ""
     as_native = replace(options, neuron_engine="native")
-    if config.engine == "library" and (paged := _planned(as_native, checkpoint, target)):
+    paged = _planned(as_native, checkpoint, target) if config.engine == "library" else None
+    slotted = config.max_batch_size * config.max_total_tokens
+    if (
+        paged
+        and max(paged.config.max_batch_total_tokens / slotted, paged.speed.instance / speed.instance)
+        > _NOTABLE
+    ):
         parts.append(
             f"--neuron-engine native would pool {paged.config.max_batch_total_tokens} tokens where the slots "
-            f"hold {config.max_batch_size * config.max_total_tokens}, and give about "
-            f"{rough(paged.speed.instance)} in all to {paged.chats} chats{compiled}"
+            f"hold {slotted}, and give {paged.rates}{compiled}"
         )
     best = max(
         _narrower(options, checkpoint, target, ours), key=lambda each: each.speed.instance, default=ours
@@ -54,20 +64,23 @@ def describe_speed(
     if best.speed.instance > _NOTABLE * speed.instance:
         parts.append(
             f"smaller replicas would beat it: --replicas {best.replicas} --num-cores {best.config.num_cores} "
-            f"would give about {rough(best.speed.instance)} in all and {rough(best.speed.request)} for each "
-            f"of {best.chats} chats{compiled}"
+            f"would give {best.rates}{compiled}"
         )
     return ok("; ".join(parts))
 
 
 def _narrower(options: Options, checkpoint: Checkpoint, target: Target, wide: _Serving) -> Iterator[_Serving]:
-    """More replicas on the same cores, as far as the host's memory holds them."""
+    """More replicas on the cores that there are, as far as the host's memory holds them."""
     most = most_replicas(checkpoint.spec, wide.config, target.memory)
     for cores in DEGREES[target.chip or "inf2"]:
-        count = wide.replicas * wide.config.num_cores // cores
+        count = (target.cores or wide.replicas * wide.config.num_cores) // cores
         count = min(count, most or count)
         asked = replace(options, num_cores=cores, replicas=count)
-        if count > wide.replicas and (found := _planned(asked, checkpoint, target)):
+        if (
+            count > wide.replicas
+            and cores < wide.config.num_cores
+            and (found := _planned(asked, checkpoint, target))
+        ):
             yield found
 
 

@@ -61,6 +61,20 @@ def choose_after_cores(chosen: Choices, spec: ModelSpec, bare: ShardConfig) -> N
             chosen.overrule(POOL, tokens, f"{chosen.origins[POOL]}, rounded up to whole blocks")
 
 
+def least(config: ShardConfig) -> ShardConfig:
+    """With the smallest default pool that is worth serving: one that holds its requests as short chats."""
+    if config.engine != "native" or config.max_batch_total_tokens:
+        return config
+    chats = config.max_batch_size * usual_context(_short(config))
+    return replace(config, max_batch_total_tokens=max(chats, config.max_total_tokens))
+
+
+def _short(config: ShardConfig) -> ShardConfig:
+    return replace(
+        config, max_total_tokens=min(config.max_total_tokens, _SHORT_LIMIT), max_batch_total_tokens=0
+    )
+
+
 def _fills_device(spec: ModelSpec, config: ShardConfig) -> bool:
     return config.engine == "native" and not config.emulate and spec.architecture is not None
 
@@ -78,7 +92,7 @@ def _filling(spec: ModelSpec, config: ShardConfig) -> tuple[int, str]:
 def _best_batch(spec: ModelSpec, config: ShardConfig) -> int:
     """The most requests that are worthwhile. They are judged on short chats, which any limit also gets."""
     length, given = config.max_total_tokens, config.max_batch_total_tokens
-    short = replace(config, max_total_tokens=min(length, _SHORT_LIMIT), max_batch_total_tokens=0)
+    short = _short(config)
     # Each request takes memory from the pool: for wider graphs, and in the layers with a window.
     least_pool = max(length, int(_LEAST_POOL * largest_pool(spec, replace(config, max_batch_size=1))))
 

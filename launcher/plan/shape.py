@@ -150,7 +150,7 @@ def _default_cores(
     if replicas == "auto":
         for cores in DEGREES[chip]:
             candidate = replace(config, num_cores=cores)
-            if cores <= share and is_supported(spec, candidate) and has_headroom(spec, candidate):
+            if cores <= share and is_supported(spec, candidate) and has_headroom(spec, pool.least(candidate)):
                 return cores, "the fewest that hold the model"
     elif replicas > 1:
         share, target = share // replicas, replace(target, name=f"a replica's share of {target.name}")

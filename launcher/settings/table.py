@@ -97,8 +97,8 @@ TABLE: tuple[Setting, ...] = (
     setting("max_total_tokens", SHAPE, integer(2), "Prompt plus output of one request.", _PLANNED,
             fallbacks="HF_SEQUENCE_LENGTH"),
     setting("max_batch_total_tokens", SHAPE, count,
-            "Tokens in the pool of KV cache that all requests share. The library engine has none, and takes "
-            "it for requests times their length.",
+            "Tokens in the pool of KV cache that a replica's requests share. The library engine has none, "
+            "and takes it for requests times their length.",
             "from the artifact, or all that fits on the native engine, or requests times their length"),
     own("block_size", SHAPE, block_size, "Tokens in a block of that pool: a power of two up to 1024.",
         "from the artifact, or 128 on Neuron and 32 on the CPU"),

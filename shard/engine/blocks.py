@@ -9,7 +9,9 @@ class Blocks:
     def __init__(self, count: int) -> None:
         self.count = count
         self.holders: dict[int, int] = {}  # how many, for each block that has any
-        self._idle: OrderedDict[int, None] = OrderedDict()  # the least useful first
+        # The oldest first. Those of little use go before any other.
+        self._spent: OrderedDict[int, None] = OrderedDict()
+        self._useful: OrderedDict[int, None] = OrderedDict()
         # Memory that was never written costs a host nothing, so such blocks go last, and in order.
         self._free: list[int] = []
         self._ever_used = 0
@@ -25,13 +27,13 @@ class Blocks:
         elif self._ever_used < self.count:
             block = self._ever_used = self._ever_used + 1
         else:
-            block, _ = self._idle.popitem(last=False)
+            block, _ = (self._spent or self._useful).popitem(last=False)
         self.holders[block] = 1
         return block
 
     def hold(self, block: int) -> None:
         """One that is held or idle."""
-        self._idle.pop(block, None)
+        self._wake(block)
         self.holders[block] = self.holders.get(block, 0) + 1
 
     def drop(self, block: int, is_kept: bool, is_useful: bool = True) -> None:
@@ -40,12 +42,15 @@ class Blocks:
             return
         del self.holders[block]
         if is_kept:
-            self._idle[block] = None
-            self._idle.move_to_end(block, last=is_useful)
+            (self._useful if is_useful else self._spent)[block] = None
         else:
             self._free.append(block)
 
     def discard(self, block: int) -> None:
         """What an idle block contains is of no more use."""
-        del self._idle[block]
+        self._wake(block)
         self._free.append(block)
+
+    def _wake(self, block: int) -> None:
+        self._spent.pop(block, None)
+        self._useful.pop(block, None)

@@ -17,9 +17,10 @@ from shard.backends.pool import NO_BLOCK, Pool, most_held
 from shard.engine.blocks import Blocks
 from shard.engine.prefixes import Node, Prefixes
 from shard.engine.sequence import Sequence
+from shard.types import Room
 
 _SHORTEST_TAIL = 16  # tokens in all. Fewer are not worth the end of another text
-_MOST_PASSED_OVER = 4  # waiting sequences that a newer one may overtake, which bounds the search
+_MOST_PASSED_OVER = 3  # waiting sequences that a newer one may overtake, which bounds the search
 _TOKEN_BYTES = array("i").itemsize
 _UNPAGED = Pool(1 << 62, 0, ())  # each slot has memory of its own
 
@@ -67,6 +68,20 @@ class Cache:
         """Of the pool's, by its fullest group."""
         return max((len(each.holders) * self.pool.tokens // each.count for each in self.groups), default=0)
 
+    def room(self) -> Room | None:
+        if not self.groups:
+            return None
+        spare = [each.available for each in self.groups]
+        for sequence, lease in self._leases.items():
+            if lease and not sequence.is_stepping:
+                spare = [
+                    left - need for left, need in zip(spare, self._lacking(sequence, lease), strict=True)
+                ]
+        shares = (
+            left * self.pool.tokens // each.count for left, each in zip(spare, self.groups, strict=True)
+        )
+        return Room(min(shares), self.waiting > 0)
+
     def is_resident(self, sequence: Sequence) -> bool:
         return self._leases.get(sequence) is not None
 
@@ -99,7 +114,7 @@ class Cache:
                 match = self._match(sequence, lease)
                 needs = self._needs(sequence, match)
                 if has_older and any(need > left for need, left in zip(needs, room, strict=True)):
-                    if (passed_over := passed_over + 1) == _MOST_PASSED_OVER:
+                    if (passed_over := passed_over + 1) > _MOST_PASSED_OVER:
                         return
                     continue
                 self._leases[sequence], self.waiting = lease, self.waiting - 1

@@ -115,7 +115,7 @@ class Engine:
         started = perf_counter_ns()
         with self._lock:
             locked = time.monotonic()
-            self._drop_abandoned(len(requests))
+            self._drop_abandoned(lambda: len(requests) > self.free_slots)
             # Beside a running batch the newcomers wait, and join that batch's next step.
             run_ahead = self._lookahead and not self.batches.ids
             self.batches.add(batch_id, requests, partial(_Entry, named_at=self._clock()))
@@ -139,10 +139,12 @@ class Engine:
             entries = self.batches.entries(batch_id)
             for entry in entries:
                 entry.named_at = now
+            self._drop_abandoned(lambda: self.cache.waiting > 0, but=batch_id)
             if not any(entry.sequence for entry in entries):
                 _wait_for_admissions(entries, futures.FIRST_COMPLETED)
             forwards = self.counters.forwards
             step = self._serve(batch_id, self._stepper.advance, started, self._lookahead, company)
+            step = step._replace(room=self.cache.room())
             is_stalled = (
                 step.batch and self.counters.forwards == forwards and not self._stepper.step_under_way
             )
@@ -165,10 +167,10 @@ class Engine:
         """It stands still during a Prefill, when a router cannot name its running batch."""
         return time.monotonic() - self._prefill_seconds
 
-    def _drop_abandoned(self, wanted: int) -> None:
-        for batch_id in self.batches.ids if wanted > self.free_slots else ():
+    def _drop_abandoned(self, is_short: Callable[[], bool], but: int | None = None) -> None:
+        for batch_id in self.batches.ids if is_short() else ():
             unnamed_for = self._clock() - self.batches.entries(batch_id)[0].named_at
-            if wanted > self.free_slots and unnamed_for > ABANDONED_SECONDS:
+            if batch_id != but and unnamed_for > ABANDONED_SECONDS and is_short():
                 logger.warning("Batch {} was dropped: its client has stopped decoding it", batch_id)
                 self.batches.keep(batch_id, ())
 
@@ -226,7 +228,7 @@ class Engine:
         generations = self._report(refusals, outcomes, alone=len(entries) == 1 and not company)
         if run_ahead:
             self._stepper.prepare(self.capabilities.vocab_size)
-        live = self.batches.entries(batch_id)
+        live, answered = self.batches.entries(batch_id), {each.request_id for each in generations}
         now, sampling_ns = perf_counter_ns(), self.counters.sampling_ns - sampled_ns
         return Step(
             generations,
@@ -234,9 +236,7 @@ class Engine:
             forward_ns=reporting - waiting - sampling_ns,
             decode_ns=sampling_ns + now - reporting,
             total_ns=now - started,
-            waiting=tuple(
-                entry.request.id for entry in live if not (entry.sequence and entry.sequence.output)
-            ),
+            waiting=tuple(entry.request.id for entry in live if entry.request.id not in answered),
             scored=scored,
         )
 

@@ -1,6 +1,6 @@
 """Decides what the next forward computes, and gets the blocks for it. Nothing here calls a back end."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from loguru import logger
@@ -74,13 +74,10 @@ def following_step(work: Work, cache: Cache) -> list[ForwardSpan]:
 def in_turn(sequences: Iterable[Sequence], cache: Cache, nearest_first: bool) -> list[Sequence]:
     """Those with a prompt to compute, in the order given or by the tokens that they have left.
 
-    Of several that go on with the same block, the furthest computes it, and has the turns of all.
+    Of several that go on with the same block, the first computes it, and has the turns of all.
     """
     keys = {each: cache.catch_up(each) for each in sequences if cache.is_resident(each)}
-    leaders: dict[Hashable, Sequence] = {}
-    for each, key in keys.items():
-        if each.computed > leaders.setdefault(key, each).computed:
-            leaders[key] = each
+    leaders = {key: each for each, key in reversed(keys.items())}
     order = sorted(keys, key=lambda each: len(each.tokens) - each.computed) if nearest_first else keys
     return list(dict.fromkeys(leaders[keys[each]] for each in order))
 

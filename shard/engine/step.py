@@ -60,6 +60,8 @@ class Stepper:
 
     def join(self, sequences: list[Sequence]) -> None:
         """A Prefill: compute the new prompts or, with chunking, those that one chunk can finish."""
+        if self._paused and not any(span.is_step for span in self._paused.work.values()):
+            self._finish()  # its logits would not outlive those of other prompts
         self._cache.acquire(sequences)
         self._compute_prompts(sequences, self._budget(), may_cut=False)
 

@@ -7,15 +7,15 @@ lists every request until the router filters it out, which the router does befor
 """
 
 import threading
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from shard.engine.batches import Batches
 from shard.engine.engine import Engine
 from shard.replicas.identity import Identity
-from shard.replicas.placement import Placement
+from shard.replicas.placement import Placement, likely_tokens
 from shard.types import CachedBatch, Request, Step
 
 
@@ -23,6 +23,7 @@ from shard.types import CachedBatch, Request, Step
 class _Placed:
     request_id: int
     owner: int
+    tokens: int
     runs_here: bool  # as far as the router has been told, even if the engine has dropped it
 
 
@@ -34,14 +35,17 @@ class Lockstep:
         self.slots = engine.limits.slots * len(identity.sockets)
         self.batches: Batches[_Placed] = Batches(self.slots, engine.limits.max_total_tokens)
         self._engine = engine
+        self._pool_tokens = engine.stats().pool_tokens
         self._placement = self._new_placement()
         self._lock = threading.Lock()
 
     def prefill(self, batch_id: int, requests: list[Request]) -> Step:
         """Whatever the books refuse, every replica refuses."""
         with self._lock:
-            loads = Counter(each.owner for held in self.batches.ids for each in self.batches.entries(held))
-            self.batches.add(batch_id, requests, partial(self._place, loads))
+            held: list[list[int]] = [[] for _ in self.identity.sockets]
+            for each in chain.from_iterable(map(self.batches.entries, self.batches.ids)):
+                held[each.owner].append(each.tokens)
+            self.batches.add(batch_id, requests, partial(self._place, held))
             placed = self.batches.entries(batch_id)
             own = [request for request, each in zip(requests, placed, strict=True) if each.runs_here]
             # After an error the batch stays in the books, as it does elsewhere, until the router clears it.
@@ -70,18 +74,19 @@ class Lockstep:
                 self._placement = self._new_placement()
 
     def _new_placement(self) -> Placement:
-        return Placement(
-            len(self.identity.sockets), self._engine.limits.slots, self._engine.stats().pool_tokens
-        )
+        return Placement(len(self.identity.sockets), self._engine.limits.slots, self._pool_tokens)
 
-    def _place(self, loads: Counter[int], request: Request) -> _Placed:
+    def _place(self, held: list[list[int]], request: Request) -> _Placed:
+        """`held` has the tokens of each replica's requests, and gains this one's."""
         # On OpenAI's routes the router passes the base model's names as adapters too.
         if request.adapter_id not in self._engine.capabilities.adapters:
             request = replace(request, adapter_id=None)
-        replicas = range(len(self.identity.sockets))
-        with_room = {each: loads[each] for each in replicas if loads[each] < self._engine.limits.slots}
-        loads[owner := self._placement.place(request, with_room)] += 1
-        return _Placed(request.id, owner, owner == self.identity.number)
+        limits = self._engine.limits
+        tokens = min(likely_tokens(request), limits.max_input_tokens)
+        loads = {number: len(own) for number, own in enumerate(held) if len(own) < limits.slots}
+        roomy = {at: load for at, load in loads.items() if sum(held[at]) + tokens <= self._pool_tokens}
+        held[owner := self._placement.place(request, roomy or loads)].append(tokens)
+        return _Placed(request.id, owner, tokens, owner == self.identity.number)
 
     def _has_share_of(self, batch_id: int) -> bool:
         return any(each.runs_here for each in self.batches.entries(batch_id))

@@ -71,6 +71,11 @@ class _RecentPrompts:
             self._prefixes.popitem(last=False)
 
 
+def likely_tokens(request: Request) -> int:
+    """Of its prompt, without a tokenizer."""
+    return len(request.input_ids) or len(request.inputs) * _BLOCK_TOKENS // _BLOCK_BYTES
+
+
 def _prefixes(request: Request) -> Prefixes:
     most = _BLOCK_BYTES * _MOST_BLOCKS
     prompt = array("I", request.input_ids[:most]).tobytes() or request.inputs[:most].encode(errors="replace")

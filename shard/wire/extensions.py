@@ -15,6 +15,7 @@ from shard.types import (
     Pairs,
     Request,
     RequestError,
+    Room,
     ScoredPiece,
     ShardStats,
     Step,
@@ -78,6 +79,8 @@ def _hole(message: Message) -> Hole:
 
 def write_step(message: Message, step: Step) -> None:
     codec.write_step(message.step, step)
+    if step.room:
+        message.room.spare_tokens, message.room.is_awaited = step.room
     for each in step.generations:
         if each.cached_tokens or each.error or each.prefill_top_tokens:
             # A cause may quote half a surrogate pair from a schema, which protobuf would fail everyone for.
@@ -99,6 +102,8 @@ def write_step(message: Message, step: Step) -> None:
 
 def read_step(message: Message) -> Step:
     step = codec.read_step(message.step)
+    if message.HasField("room"):
+        step = step._replace(room=Room(message.room.spare_tokens, message.room.is_awaited))
     generations = step.generations
     places: dict[int, list[int]] = {}
     for at, generation in enumerate(generations if message.remarks else ()):

@@ -212,3 +212,37 @@ def test_a_prompt_that_was_half_scored_when_it_was_preempted_has_each_logprob_on
     steps = engine.prefill(1, [request(1, text(1, 3), 60)]), engine.prefill(2, [scored])
     assert repr(finish(engine, *steps)[2]) == repr(run_alone(plain, scored))
     assert engine.stats().preemptions == 1
+
+
+def test_another_question_finds_its_document_after_a_windows_blocks_have_all_been_used(start):
+    engine, _ = start(0, (None, 24), 256, block_size=4)
+    for number in range(14):
+        run_alone(engine, request(0, document := text(number, 200), 12))
+        assert reused_by(engine, document[:-4] + text(99, 4)) == 196
+
+
+def test_a_batch_that_nobody_decodes_gives_its_blocks_up_while_others_keep_the_device_busy(
+    start, monkeypatch
+):
+    engine, _ = start(64)
+    engine.prefill(0, [request(0, text(0, 40), 9)])
+    step = engine.prefill(1, [request(1, text(1, 40), 1), request(2, [7], 7)])
+    assert engine.decode([step.batch]).waiting == (1,)
+    monkeypatch.setattr("shard.engine.engine.ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(stepping, "STALLED_SECONDS", 600)
+    assert any(1 in engine_ids for engine_ids in history(engine, step)[:4])
+
+
+def test_a_prefill_spares_the_logits_of_prompts_that_lookahead_has_started(start):
+    """An older prompt's piece has preempted the only stream."""
+    met = 0
+    for length in range(30, 62, 2):
+        engine, _ = start(64, lookahead=True, prefill_chunk_tokens=8, block_size=4)
+        asked = [request(0, text(0, 20)), request(1, text(1, length)), request(2, text(2, 5), 30)]
+        batches = [engine.prefill(0, asked).batch]
+        while batches := [*filter(None, batches)]:
+            if (paused := engine._stepper._paused) and not any(span.is_step for span in paused.work.values()):
+                met += 1
+                batches += filter(None, [engine.prefill(9 + met, [request(9 + met, [7], 1)]).batch])
+            batches = [engine.decode(batches).batch]
+    assert met

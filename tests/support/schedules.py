@@ -63,10 +63,11 @@ def assert_books_balance(cache):
     for number, group in enumerate(cache.groups):
         tables = (each.tables[number] for each in cache.running if cache.is_resident(each))
         assert group.holders == Counter(block for table in tables for block in table if block)
-        assert sorted([*group.holders, *group._idle, *group._free]) == list(range(1, group._ever_used + 1))
+        idle = [*group._spent, *group._useful]
+        assert sorted([*group.holders, *idle, *group._free]) == list(range(1, group._ever_used + 1))
         indexed = {node.blocks[number]: node for node in nodes[1:] if node.blocks[number]}
         assert indexed == cache._prefixes._nodes[number]
-        assert group._idle.keys() == indexed.keys() - group.holders.keys()
+        assert set(idle) == indexed.keys() - group.holders.keys()
     assert cache.waiting == sum(not cache.is_resident(each) for each in cache.running)
 
 
@@ -77,7 +78,6 @@ class _Router(RuleBasedStateMachine):
         self.slots = engine.limits.slots
         self.batches = {}  # id -> request ids
         self.due = {}  # request id -> the generations that it has yet to get
-        self.answered = set()
         self.count = 0
 
     def receive(self, step, named):
@@ -86,10 +86,9 @@ class _Router(RuleBasedStateMachine):
                 assert not self.due[generation.request_id]
             else:
                 _assert_alike(generation, self.due[generation.request_id].pop(0), self.tolerance)
-            self.answered.add(generation.request_id)
         live = tuple(id_ for id_ in named if self.due[id_])
         assert (step.batch.request_ids if step.batch else ()) == live
-        assert set(step.waiting) == set(live) - self.answered
+        assert set(step.waiting) == set(live) - {generation.request_id for generation in step.generations}
         if live:
             self.batches[step.batch.id] = live
 

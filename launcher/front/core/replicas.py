@@ -50,6 +50,7 @@ class Replicas:
                 max_prefill_tokens,
                 partial(on_step, number),
                 partial(self._probe, number) if self.are_several else None,
+                pool_tokens,
             )
             for number, client in enumerate(clients)
         ]
@@ -64,7 +65,7 @@ class Replicas:
     def submit(self, request: Request, sink: Sink, input_tokens: int, owners: tuple[Hashable, ...]) -> Ticket:
         with self._lock:
             self._move_overdue()  # or newcomers would take every slot as it comes free
-            number = self._choose(request)
+            number = self._choose(request, input_tokens)
             # With no replica up, the first one's loop is what tells the request so.
             return self.batchers[number or 0].submit(request, sink, input_tokens, owners)
 
@@ -87,14 +88,19 @@ class Replicas:
                     answers[number] = client.stats(_STATS_SECONDS)
         return answers
 
-    def _choose(self, request: Request) -> int | None:
+    def _choose(self, request: Request, tokens: int) -> int | None:
         if not self.are_several:
             return 0
-        loads = self._loads()
+        loads = self._loads(tokens) or self._loads()
         return self._placement.place(request, loads) if loads else None
 
-    def _loads(self) -> dict[int, int]:
-        return {number: batcher.load for number, batcher in enumerate(self.batchers) if self.is_up[number]}
+    def _loads(self, tokens: int = 0) -> dict[int, int]:
+        """Of those that are up and, if any `tokens` are named, have room for them in their pools."""
+        return {
+            number: batcher.load
+            for number, batcher in enumerate(self.batchers)
+            if self.is_up[number] and (not tokens or batcher.has_blocks_for(tokens))
+        }
 
     def _watch(self, number: int) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
@@ -109,7 +115,8 @@ class Replicas:
             ticket = min(waiting, key=lambda each: each.queued_at, default=None)
             if ticket is None or time.monotonic() - ticket.queued_at < PATIENCE_SECONDS:
                 return
-            if not (free := {number: load for number, load in self._loads().items() if load < self._slots}):
+            loads = self._loads(ticket.input_tokens)
+            if not (free := {number: load for number, load in loads.items() if load < self._slots}):
                 return
             if waiting[ticket].give_up(ticket):
                 self.batchers[self._placement.place(ticket.request, free)].enqueue(ticket)
@@ -137,7 +144,7 @@ class Replicas:
                 self._placement.forget(number)
                 logger.warning(f"Replica {number} gets no requests until it answers again: {error}")
             for ticket in self.batchers[number].withdraw():
-                if (other := self._choose(ticket.request)) is None:
+                if (other := self._choose(ticket.request, ticket.input_tokens)) is None:
                     ticket.sink(_none_is_up())
                 else:
                     self.batchers[other].enqueue(ticket)

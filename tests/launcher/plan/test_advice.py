@@ -9,6 +9,8 @@ from tests.support.checkpoints import config_only
 from tests.support.published import LLAMA_3_1_8B, LLAMA_3_3_70B
 from tests.support.settings import settings_of
 
+NATIVE = "--neuron-engine native"
+
 
 @pytest.fixture
 def checked(machine, tmp_path):
@@ -39,15 +41,32 @@ def test_the_library_engine_is_told_what_the_native_one_would_gain(flags, checke
     assert speed(native) > 2 * speed(library) and "would pool" not in native.findings["speed"].detail
 
 
-@pytest.mark.parametrize("flags", ["", "--neuron-engine native"])
-def test_smaller_replicas_give_what_is_promised_and_no_smaller_ones_beat_them(flags, checked):
-    wide = checked(LLAMA_3_1_8B, "inf2.48xlarge", flags)
+@pytest.mark.parametrize(
+    ("flags", "instance"), [("", "inf2.48xlarge"), (f"{NATIVE} --max-total-tokens 8192", "inf2.24xlarge")]
+)
+def test_smaller_replicas_give_what_is_promised_and_no_smaller_ones_beat_them(flags, instance, checked):
+    wide = checked(LLAMA_3_1_8B, instance, flags)
     pattern = r"would beat it: (--replicas \d+ --num-cores \d+) would give about (\d+)"
     advised, promised = re.search(pattern, wide.findings["speed"].detail).groups()
-    narrow = checked(LLAMA_3_1_8B, "inf2.48xlarge", f"{flags} {advised}")
+    narrow = checked(LLAMA_3_1_8B, instance, f"{flags} {advised}")
 
     assert speed(narrow) == int(promised) > 1.2 * speed(wide)
     assert "smaller replicas" not in narrow.findings["speed"].detail
+
+
+def test_the_native_engine_is_not_advised_where_it_gains_nothing(checked):
+    made = checked(LLAMA_3_1_8B, "inf2.xlarge", "--max-batch-size 2 --max-batch-total-tokens 4096")
+    assert made.config.engine == "library" and "would pool" not in made.findings["speed"].detail
+
+
+@pytest.mark.parametrize("flags", ["", "--max-batch-size 32", "--max-batch-size 32 --max-total-tokens 32768"])
+def test_default_replicas_are_sized_for_a_pool_and_not_for_slots(flags, checked):
+    config = checked(LLAMA_3_1_8B, "inf2.24xlarge", f"{NATIVE} --replicas auto {flags}").config
+    assert config.num_cores == 2
+
+
+def test_the_default_cores_are_listed_ones_where_more_add_hardly_any_pool(checked):
+    assert checked(LLAMA_3_1_8B, "inf2.24xlarge", NATIVE).config.num_cores == 8
 
 
 def test_they_are_not_advised_where_they_do_not_fit(checked, machine):

@@ -10,24 +10,28 @@ from shard.backends.neuron.native.profile import checked_layout
 from shard.backends.shortlists import Ask
 from shard.emulator.hlo import read_hlo
 from shard.sampling.penalties import Penalties
-from shard.verify.comparison import verify
+from shard.verify.native import NativeTour
+from shard.verify.probe import Probe
 from tests.backends.adapter_contract import AdapterDriver, run_mixed_batch
 from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.adapters import three_adapters
 from tests.support.models import FEATURED, featured_model
 
+FEW = {**native.FEWEST_GRAPHS, "few_graphs": True}
+
 
 def trace_decoder(folder, **settings):
     """Every graph that these settings give."""
-    config, spec = native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})
+    config, spec = native.settings(folder, **{**FEW, **settings})
     return [read_hlo(traced.module) for traced in trace_graphs(checked_layout(spec, config)).values()]
 
 
 def run_decoder(folder, **settings):
     """Load the model on the emulator, and run each of its graphs on real tokens."""
-    backend = native.load(folder, **{**native.FEWEST_GRAPHS, **settings})
-    verify(native.settings(folder, **{**native.FEWEST_GRAPHS, **settings})[0], backend)
+    backend = native.load(folder, **{**FEW, **settings})
+    texts = [tuple(range(5 + slot, 45 + slot)) for slot in range(backend.capabilities.slots)]
+    NativeTour(Probe(backend, texts), backend, with_shortlist=True).run()
     native.exercise(Driver(backend, folder, tolerance=1e9))  # parity is tested elsewhere
     penalties = Penalties(1.3, 0.2, range(0, 331, 3), 2, bias=[(5, 1.0), (300, -2.0)])
     (step,) = BySlot(backend).placed([ForwardSpan(2, 0, [4, 300, 9], 3, True)])
@@ -56,7 +60,9 @@ def family(name, **settings):
 SUBJECTS = {
     **{name: family(name) for name in FEATURED},
     "one core": family("llama", num_cores=1),
-    "every size": family("llama", **{name: native.SHAPE[name] for name in native.FEWEST_GRAPHS}),
+    "every size": family(
+        "llama", few_graphs=False, **{name: native.SHAPE[name] for name in native.FEWEST_GRAPHS}
+    ),
     "bfloat16": family("gemma2", dtype="bfloat16"),
     "adapters": Subject(
         lambda: featured_model("llama"), {"num_cores": 2, "max_loras": 3, "max_lora_rank": 8}, run=run_adapted

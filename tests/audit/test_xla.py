@@ -27,6 +27,7 @@ pytestmark = [
 
 # Of an output's largest value. XLA may keep float32 between operations where the emulator rounds.
 TOLERANCE = {"float32": 2e-5, "float16": 0.01, "bfloat16": 0.06}
+_AGREED = set()  # many families have the very same heads
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,8 @@ def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
 
     tolerance = TOLERANCE[subject.settings.get("dtype", "float32")]
     for neff, (model, inputs, outputs) in last_calls.items():
+        if neff in _AGREED:
+            continue
         kind, results = model.module.name, xla(written[neff], model.cores, inputs)
         for number, (result, emulated) in enumerate(zip(results, outputs, strict=True)):
             if (kind, number) == ("shortlist", 0):
@@ -95,6 +98,7 @@ def test_xla_computes_what_the_emulator_does(xla, monkeypatch, name):
             largest = np.abs(emulated).max()
             assert 0 < largest < np.inf, f"output {number} of {kind} shows nothing"
             np.testing.assert_allclose(result, emulated, 0, tolerance * largest, err_msg=f"{kind}, {number}")
+        _AGREED.add(neff)
 
 
 @pytest.mark.parametrize(("other", "result"), [((3,), (2, 3)), ((2, 3), (3, 2))], ids=["broadcast", "result"])

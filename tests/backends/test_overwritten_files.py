@@ -12,7 +12,7 @@ from tests.support.cpu import cpu_backend, stored_as
 BIASED = {"attention_bias": True, "mlp_bias": True}
 LOADERS = {
     "cpu": cpu_backend,
-    "native": lambda folder, **fields: native.load(folder, speculate=0, **native.FEWEST_GRAPHS, **fields),
+    "native": lambda folder, **fields: native.load(folder, speculate=0, **native.PLAIN_GRAPHS, **fields),
     "library": lambda folder, **fields: neuron.load("emulated", folder, **fields),
 }
 

@@ -24,6 +24,7 @@ SHAPE = {
     "speculate": 3,
 }
 FEWEST_GRAPHS = {"prompt_buckets": (12,), "decode_buckets": (64,)}
+PLAIN_GRAPHS = {**FEWEST_GRAPHS, "few_graphs": True, "shortlist": False}  # two trunks, and the plain head
 DEFAULT_GRAPHS = {"prompt_buckets": None, "decode_buckets": None, "block_size": 0}
 
 

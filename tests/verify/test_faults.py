@@ -21,7 +21,7 @@ from tests.support.adapters import write_adapter
 pytestmark = pytest.mark.slow
 
 TYPES = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}]
-FEW = {**native.FEWEST_GRAPHS, "shortlist": False}
+FEW = native.PLAIN_GRAPHS
 each_type = pytest.mark.parametrize("types", TYPES, ids=["float32", "int8"])
 
 
@@ -91,7 +91,7 @@ def spoiling(name, spoil):
     [
         ("llama", {"num_cores": 2}),
         ("llama", {"dtype": "float16", "speculate": 0, "max_batch_size": 1}),
-        ("llama", {"dtype": "bfloat16", "max_batch_size": 40, "speculate": 9, **FEW}),
+        ("llama", {"dtype": "bfloat16", "max_batch_size": 40, "speculate": 9, **FEW, "few_graphs": False}),
         ("llama", {"dtype": "bfloat16", "quantize": "int8", **FEW}),
         ("mixtral", {"dtype": "bfloat16", **FEW}),
         ("llama", {"max_batch_size": 9, "max_batch_total_tokens": 64, **FEW}),
@@ -180,9 +180,10 @@ def zeroing(name, start=0):
 )
 @pytest.mark.parametrize("feed", ["flat_ends0", "shared_ends0", "cells0"])
 def test_a_fault_in_one_list_of_one_trunk_is_laid_at_its_door(tiny_model, family, fields, feed):
-    trunks = sound(tiny_model(family), **fields).calls.device.by_kind["trunk"]
-    graph = trunks[0 if feed == "shared_ends0" else -1].name
-    with spoiling(graph, zeroing(feed)):
+    calls = sound(tiny_model(family), **fields).calls
+    graph = calls.device.by_kind["trunk"][0 if feed == "shared_ends0" else -1].name
+    # A write that is lost while the slots are first filled is laid at the door of its reader.
+    with spoiling(graph, lambda feeds: zeroing(feed)(feeds) if calls.forced or feed != "cells0" else feeds):
         report = verify_native(tiny_model(family), load=sound, **fields)
     assert (report.verdict, report.first_difference.graph) == ("mismatch", graph)
 
@@ -213,7 +214,7 @@ def test_a_clear_that_does_nothing_is_found(tiny_model):
 )
 def test_a_fault_around_the_shortlist_is_found(tiny_model, graph, feed):
     with spoiling(graph, lambda feeds: {**feeds, feed: feeds[feed] * 0}):
-        report = verify_native(tiny_model(), load=sound, dtype="bfloat16", **native.FEWEST_GRAPHS)
+        report = verify_native(tiny_model(), load=sound, dtype="bfloat16", **FEW | {"shortlist": True})
     assert report.verdict == "mismatch"
     assert report.first_difference.graph.startswith(OF_THE_SHORTLIST)
     assert graph in (report.first_difference.graph, *report.first_difference.other_suspects)

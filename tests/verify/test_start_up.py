@@ -92,7 +92,7 @@ def test_an_artifact_from_before_the_answers_is_held_to_them_too(name):
 @pytest.mark.parametrize("types", [{"dtype": "bfloat16"}, {"dtype": "bfloat16", "quantize": "int8"}], ids=str)
 @pytest.mark.parametrize("family", FEATURED)
 def test_a_sound_device_serves_every_family(family, types):
-    fields = {"num_cores": 2, **native.FEWEST_GRAPHS, **types}
+    fields = {"num_cores": 2, **native.PLAIN_GRAPHS, **types}
     config, backend = (
         native.settings(featured_model(family), **fields)[0],
         native.load(featured_model(family), **fields),

@@ -14,7 +14,7 @@ from tests.support import native
 from tests.support.adapters import adapter_oracle, three_adapters, write_adapter
 from tests.support.models import featured_model
 
-ROOM = {"max_loras": 3, "max_lora_rank": 8, **native.FEWEST_GRAPHS}
+ROOM = {"max_loras": 3, "max_lora_rank": 8, **native.PLAIN_GRAPHS}
 
 
 def mixed(model_dir, **fields):
@@ -90,7 +90,7 @@ def test_the_profile_counts_what_the_room_takes(model_dir, monkeypatch):
         lambda own, shards: sizes.append(sum(s.nbytes for s in shards)) or upload(own, shards),
     )
     uploaded, needs = [], []
-    for room in (native.FEWEST_GRAPHS, ROOM):
+    for room in (native.PLAIN_GRAPHS, ROOM):
         native.load(model_dir, num_cores=2, **room)
         uploaded.append(sum(sizes))
         sizes.clear()

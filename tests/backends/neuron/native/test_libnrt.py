@@ -38,10 +38,11 @@ SHAPE = [
     "--dtype",
     "float32",
 ]
+FEW = ["--few-graphs", "--no-shortlist"]
 
 
 def load(folder, **fields):
-    return native.load(folder, emulate=False, **{**native.FEWEST_GRAPHS, **fields})
+    return native.load(folder, emulate=False, **{**native.FEWEST_GRAPHS, "few_graphs": True, **fields})
 
 
 @pytest.mark.parametrize(("cores", "dtype"), [(1, "float32"), (2, "bfloat16"), (4, "float32")])
@@ -64,7 +65,9 @@ def test_the_command_serves_transformers_tokens_with_no_torch_neuronx(
     stand_in_sdk, tiny_model, tmp_path, cores
 ):
     prompt, env = "Once upon a time there was", stand_in_sdk.environment(tmp_path)
-    with serving("--model-id", tiny_model(), "--num-cores", cores, *SHAPE, env=env) as server:
+    with serving(
+        "--model-id", tiny_model(), "--num-cores", cores, *SHAPE, *FEW * (cores != 2), env=env
+    ) as server:
         tokens = server.generate(prompt, max_new_tokens=12).json()["details"]["tokens"]
         log = server.output()
     assert_greedy(
@@ -77,7 +80,7 @@ def test_the_command_serves_transformers_tokens_with_no_torch_neuronx(
 @pytest.mark.slow
 def test_replicas_have_cores_and_a_port_of_their_own_also_after_a_restart(stand_in_sdk, tiny_model, tmp_path):
     env = {**stand_in_sdk.environment(tmp_path), "NEURON_RT_ROOT_COMM_ID": "localhost:62182"}
-    with serving("--model-id", tiny_model(), "--replicas", 2, *SHAPE, env=env) as server:
+    with serving("--model-id", tiny_model(), "--replicas", 2, *SHAPE, *FEW, env=env) as server:
         server.replica(1).kill()
         server.wait_for_log("is serving again")
         assert server.generate("Once", max_new_tokens=2).status_code == 200

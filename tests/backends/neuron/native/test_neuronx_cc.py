@@ -54,7 +54,7 @@ def place(tmp_path, monkeypatch):
 
 
 def compile_to(folder, model, **fields):
-    config, spec = native.settings(model, emulate=False, **native.FEWEST_GRAPHS, **fields)
+    config, spec = native.settings(model, emulate=False, **native.FEWEST_GRAPHS, few_graphs=True, **fields)
     compile_graphs(config, spec, folder, 2, lambda *_: None)
 
 

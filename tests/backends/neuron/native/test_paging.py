@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter
+from unittest import mock
 
-import numpy as np
 import pytest
 
 from shard.backends import pool
@@ -84,7 +84,7 @@ def driver(backend, tiny_model):
     [
         ("mistral", 9, {"block_size": 2, "num_cores": 2}, 5e-4),
         ("gemma2", 16, {"block_size": 8, "max_batch_size": 7, "max_batch_total_tokens": 200}, 5e-4),
-        ("gemma2", 11, {"max_loras": 3, "max_lora_rank": 8, "num_cores": 4, **native.FEWEST_GRAPHS}, 5e-4),
+        ("gemma2", 3, {"max_loras": 3, "max_lora_rank": 8, "num_cores": 4, **native.FEWEST_GRAPHS}, 5e-4),
         ("mistral", 9, {"block_size": 32, "speculate": 0, "max_batch_size": 2, "quantize": "int8"}, 0.3),
         ("gemma2", 150, {**native.DEFAULT_GRAPHS, "max_total_tokens": 300, "max_batch_size": 3}, 5e-4),
     ],
@@ -97,23 +97,28 @@ def test_any_mix_of_spans_gives_transformers_logits(
     folder = tiny_model(family, sliding_window=window, max_position_embeddings=300)
     adapters = three_adapters(folder) if "max_loras" in fields else ()
     backend = native.load(folder, shortlist=False, lora_adapters=adapters, **fields)
+    forward = backend.forward = mock.Mock(wraps=backend.forward)
+
     churn((AdapterDriver if adapters else Driver)(backend, folder, tolerance), seed=window, forwards=30)
+
+    tables = [table for call in forward.call_args_list for span in call.args[0] for table in span.tables]
+    sizes = backend.capabilities.pool
+    is_tight = sizes.groups[0].blocks * sizes.block_size < sizes.tokens
+    assert any(pool.NO_BLOCK in table for table in tables) == is_tight
 
 
 def test_requests_that_outgrow_the_pool_and_a_window_get_transformers_tokens(tiny_model):
     folder, fields = tiny_model("gemma2"), {"max_batch_total_tokens": 80, "speculate": 2}
-    backend = native.load(folder, **fields, **native.FEWEST_GRAPHS)
+    backend = native.load(folder, **fields, **native.FEWEST_GRAPHS, few_graphs=True)
     engine, _ = make_engine(folder, lambda _: backend, prefill_chunk_tokens=9, lookahead=True, **fields)
     prompts = [(*range(5, 14), *range(20 * n, 21 * n)) for n in range(1, 5)]
     requests = [Request(n, "", 25, input_ids=ids, ignore_eos_token=True) for n, ids in enumerate(prompts)]
 
-    with native.recording() as runs:
-        outputs = finish(engine, engine.prefill(0, requests))
+    outputs = finish(engine, engine.prefill(0, requests))
 
     for number, given in outputs.items():
         assert_greedy(folder, list(prompts[number]), [(each.token.id, each.token.logprob) for each in given])
-    longest = max(np.bincount(feeds["spans"]).max() for shape, feeds in runs[9:] if shape.kind == "trunk")
-    assert len(outputs) == 4 and longest > 3, "no request was computed again"
+    assert len(outputs) == 4 and engine.cache.preemptions
 
 
 def test_each_call_takes_the_cheapest_graphs_that_fit(driver):

@@ -12,7 +12,7 @@ from tests.support.neuron import edited_copy
 
 
 def check(model_dir, tolerance=5e-4, **fields):
-    backend = native.load(model_dir, **{**native.FEWEST_GRAPHS, **fields})
+    backend = native.load(model_dir, **{**native.PLAIN_GRAPHS, **fields})
     native.exercise(Driver(backend, model_dir, tolerance))
     return backend
 
@@ -101,7 +101,7 @@ def test_int8_is_exact_on_weights_that_it_can_hold(tmp_path, name):
 def test_smollm2():
     folder = real_model(SMOLLM2)
     shape = {"max_batch_size": 2, "speculate": 0, "num_cores": 2}
-    backend = BySlot(native.load(folder, **shape, **native.FEWEST_GRAPHS))
+    backend = BySlot(native.load(folder, **shape, **native.PLAIN_GRAPHS))
     tokens = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 4692, 314, 14579, 30, 378, 3575]
     rows = [*backend.forward([ForwardSpan(1, 0, tokens[:-1], len(tokens) - 1)])]
     shared = backend.share(1, 0, len(tokens) - 1)

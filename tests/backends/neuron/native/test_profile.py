@@ -59,7 +59,7 @@ class HostBytes(TorchDispatchMode):
 )
 def test_the_host_holds_less_than_the_embedding_and_three_layers(tiny_model, monkeypatch, family, quantize):
     folder = tiny_model(family, num_hidden_layers=8, vocab_size=3001, tie_word_embeddings=False)
-    fields = {"num_cores": 2, "dtype": "bfloat16", "quantize": quantize, **native.FEWEST_GRAPHS}
+    fields = {"num_cores": 2, "dtype": "bfloat16", "quantize": quantize, **native.PLAIN_GRAPHS}
     config, spec = native.settings(folder, **fields)
     # The emulated device is host memory too, so it keeps nothing here.
     uploaded = []

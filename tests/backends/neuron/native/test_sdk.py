@@ -61,7 +61,7 @@ def test_the_runtime_claims_only_our_cores_and_its_failures_are_explained(tiny_m
 
     monkeypatch.setattr(torch.ops.neuron, "_init_neuron", start)
     with pytest.raises(SetupError, match=r"could not claim 2 cores.*failed for 2"):
-        native.load(tiny_model("llama"), num_cores=2, **native.FEWEST_GRAPHS)
+        native.load(tiny_model("llama"), num_cores=2, **native.PLAIN_GRAPHS)
 
 
 def test_a_runtime_that_joins_the_cores_outputs_in_a_buffer_of_its_own(tiny_model, monkeypatch):
@@ -72,7 +72,7 @@ def test_a_runtime_that_joins_the_cores_outputs_in_a_buffer_of_its_own(tiny_mode
         return [buffers.setdefault(executor, output).copy_(output) for output in outputs]
 
     monkeypatch.setattr(torch.ops.neuron, "_parallel_executor_run", joining)
-    backend = native.load(tiny_model("llama"), num_cores=2, **native.FEWEST_GRAPHS)
+    backend = native.load(tiny_model("llama"), num_cores=2, **native.PLAIN_GRAPHS)
     driver = Driver(backend, tiny_model("llama"))
     driver.forward(driver.piece(0, 4), driver.piece(1, 4))
     driver.verify()

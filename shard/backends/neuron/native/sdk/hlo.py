@@ -108,7 +108,8 @@ class Scribe:
 def _half(number: float, dtype: str) -> bytes:
     """Rounded to the nearest, and a tie to even. The launcher writes graphs too, and has no torch."""
     if dtype == "f16":
-        return np.float16(number).tobytes()
+        with np.errstate(over="ignore"):
+            return np.float16(number).tobytes()
     (bits,) = struct.unpack("<I", struct.pack("<f", number))
     return struct.pack("<H", (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 

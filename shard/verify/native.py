@@ -130,6 +130,7 @@ class NativeTour:
             steps = [span for slot, n in widths.items() if n for span in probe.spans([slot], n, n, True)]
             self._force(shape, "a step", steps)
         probe.lengths[1:] = usual
+        probe.decode(others)  # so that their windows are kept from here on
 
     def _reach(self) -> None:
         """One pass over the first text. The others stay idle where there is room, and must lose nothing."""

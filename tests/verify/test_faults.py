@@ -99,7 +99,16 @@ def spoiling(name, spoil):
         ("llama", {"max_total_tokens": 2, "max_input_tokens": 1, **native.DEFAULT_GRAPHS}),
         ("llama", {"max_total_tokens": 600, **native.DEFAULT_GRAPHS}),
         # Its window's blocks cannot hold the whole text.
-        ("gemma2", {**native.DEFAULT_GRAPHS, "max_total_tokens": 2000, "block_size": 16, "few_graphs": True}),
+        (
+            "gemma2",
+            {
+                **native.DEFAULT_GRAPHS,
+                "max_batch_size": 2,
+                "max_total_tokens": 1400,
+                "block_size": 4,
+                "few_graphs": True,
+            },
+        ),
     ],
 )
 def test_a_sound_native_engine_matches_in_every_graph(tiny_model, family, fields):
@@ -174,7 +183,7 @@ def zeroing(name, start=0):
     [
         ("llama", {"shortlist": False}),
         ("gemma2", {"max_batch_size": 9, "max_batch_total_tokens": 64, **FEW}),
-        ("llama", {"max_batch_size": 40, "speculate": 0, "dtype": "bfloat16", **FEW}),
+        ("llama", {"max_batch_size": 40, "speculate": 0, "dtype": "bfloat16", "block_size": 64, **FEW}),
     ],
     ids=["usual", "a window, and a pool for one", "many slots"],
 )

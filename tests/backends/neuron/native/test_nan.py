@@ -178,7 +178,7 @@ def test_huge_keys_that_a_request_does_not_see_do_not_fail_it(extreme, where):
     reader = [ForwardSpan(0, 16, [HUGE] * 6)] * (where == "the shared list")
 
     with native.recording() as runs:
-        driver.forward(driver.step(1, 3), driver.step(2, 3), *reader)
+        driver.forward(driver.step(1), driver.step(2), *reader)
 
     assert any(shape.kind == "clear" for shape, _ in runs), "nothing overflowed"
     driver.verify()

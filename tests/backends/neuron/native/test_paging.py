@@ -148,7 +148,8 @@ def test_a_step_may_have_more_drafts_than_were_compiled_for(driver):
     driver.verify()
 
 
-def test_a_common_prefix_is_gathered_once(driver):
+def test_a_common_prefix_is_gathered_once(driver, backend, monkeypatch):
+    monkeypatch.setattr(backend.calls, "forced", max(backend.calls.device.shapes))  # it has room for copies
     driver.forward(driver.piece(0, 9))
     for slot in (1, 2, 3):
         driver.share(0, slot, 8)

@@ -133,7 +133,7 @@ class NativeTour:
         probe.decode(others)  # so that their windows are kept from here on
 
     def _reach(self) -> None:
-        """One pass over the first text. The others stay idle where there is room, and must lose nothing."""
+        """One pass over the first text, since a window's blocks go. Idle slots beside it must lose nothing."""
         probe = self._probe
         room = probe.backend.slots_for(min(SHORT_TEXT, probe.capabilities.slot_length), len(self._text))
         idle = probe.slots[1:][: len(room)]
@@ -194,8 +194,7 @@ class NativeTour:
     def _hold(self, length: int) -> None:
         """Make slot 0 hold so many tokens of its text."""
         probe = self._probe
-        kept = min(probe.lengths[0], length)
-        probe.lengths[0] = kept if probe.backend.can_rewind(0, kept) else 0
+        probe.lengths[0] = min(probe.lengths[0], length)
         while count := min(length - probe.lengths[0], self._calls.widest, FORWARD_TOKENS):
             action = f"a piece of {count} tokens up to position {probe.lengths[0] + count - 1}"
             self._write(action, probe.spans([0], count))

@@ -183,7 +183,7 @@ def zeroing(name, start=0):
     [
         ("llama", {"shortlist": False}),
         ("gemma2", {"max_batch_size": 9, "max_batch_total_tokens": 64, **FEW}),
-        ("llama", {"max_batch_size": 40, "speculate": 0, "dtype": "bfloat16", "block_size": 64, **FEW}),
+        ("llama", {**FEW, "max_batch_size": 40, "speculate": 0, "block_size": 32, "decode_buckets": (1280,)}),
     ],
     ids=["usual", "a window, and a pool for one", "many slots"],
 )

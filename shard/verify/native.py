@@ -133,7 +133,7 @@ class NativeTour:
         probe.decode(others)  # so that their windows are kept from here on
 
     def _reach(self) -> None:
-        """One pass over the first text, since a window's blocks go. Idle slots beside it must lose nothing."""
+        """One pass over the first text, as a window's blocks go. The idle slots must lose nothing."""
         probe = self._probe
         room = probe.backend.slots_for(min(SHORT_TEXT, probe.capabilities.slot_length), len(self._text))
         idle = probe.slots[1:][: len(room)]

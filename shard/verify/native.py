@@ -130,9 +130,10 @@ class NativeTour:
             steps = [span for slot, n in widths.items() if n for span in probe.spans([slot], n, n, True)]
             self._force(shape, "a step", steps)
         probe.lengths[1:] = usual
+        probe.decode(others)  # so that their windows are kept from here on
 
     def _reach(self) -> None:
-        """One pass over the first text. The others stay idle where there is room, and must lose nothing."""
+        """One pass over the first text, as a window's blocks go. The idle slots must lose nothing."""
         probe = self._probe
         room = probe.backend.slots_for(min(SHORT_TEXT, probe.capabilities.slot_length), len(self._text))
         idle = probe.slots[1:][: len(room)]
@@ -193,8 +194,7 @@ class NativeTour:
     def _hold(self, length: int) -> None:
         """Make slot 0 hold so many tokens of its text."""
         probe = self._probe
-        kept = min(probe.lengths[0], length)
-        probe.lengths[0] = kept if probe.backend.can_rewind(0, kept) else 0
+        probe.lengths[0] = min(probe.lengths[0], length)
         while count := min(length - probe.lengths[0], self._calls.widest, FORWARD_TOKENS):
             action = f"a piece of {count} tokens up to position {probe.lengths[0] + count - 1}"
             self._write(action, probe.spans([0], count))

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from shard.backends.neuron.native import ops
 from shard.backends.neuron.native.ops import Value
 
-MASKED = -30000.0  # finite in float16, so that no score minus another is NaN
+MASKED = -1e30  # finite, so that no score minus another is NaN
 
 
 class Scored(Protocol):
@@ -33,7 +33,7 @@ class Dense(NamedTuple):
         scores = ops.dot(queries, keys, (3, 3), ([1, 2], [1, 2]))
         if cap:
             scores = ops.soft_cap(scores, cap)
-        return cls(ops.where(visible.broadcast(scores.sizes, [0, 2, 3]), scores, MASKED).cast("f32"), values)
+        return cls(ops.where(visible.broadcast(scores.sizes, [0, 2, 3]), scores.cast("f32"), MASKED), values)
 
     def peak(self) -> Value:
         return self.scores.max(3)
@@ -45,7 +45,8 @@ class Dense(NamedTuple):
 
 def attend(parts: Sequence[Scored]) -> Value:
     """One softmax over all the parts, so that new keys and values need not be read back from the cache."""
-    peak = functools.reduce(ops.maximum, [part.peak() for part in parts])
+    # With a floor, a query whose keys all score below the mask gets a NaN, and not other requests' values.
+    peak = ops.maximum(functools.reduce(ops.maximum, [part.peak() for part in parts]), MASKED / 2)
     sums = zip(*(part.weigh(peak) for part in parts), strict=True)
     total, mixed = (functools.reduce(operator.add, each) for each in sums)
     return (mixed / total.cast(mixed.dtype).broadcast(mixed.sizes, [0, 1, 2])).permute(2, 0, 1, 3)

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Literal
 
 import numpy as np
+from loguru import logger
 
 from shard.backends.base import Capabilities, ForwardSpan, Rows
 from shard.backends.by_slot import BySlot
@@ -36,6 +37,7 @@ class NativeBackend:
         self._lost_from: dict[int, int] = {}  # by slot: the first position that the last forward left out
         self.spoiled: Collection[int] = ()
         self._head = head
+        self._has_met_nan, self._unexplained = False, 0
         self._expected: tuple[list[tuple], Plan | None] = [], None
         self._shortlisted = set() if head == "plain" else set(self._heads.sizes)
 
@@ -105,7 +107,7 @@ class NativeBackend:
 
     def _write_all(self, spans: Sequence[ForwardSpan]) -> int:
         """Returns the number of wanted states."""
-        self._lost_from = {}
+        self._lost_from, self._has_met_nan = {}, False
         self.spoiled = self._lost_from.keys()
         expected, plan = self._expected
         if plan and expected == _without_tokens(spans):
@@ -115,6 +117,13 @@ class NativeBackend:
         *rows, count = self._checked_rows(spans)
         for parts in _packed(list(zip(spans, rows, strict=True)), self.calls.widest):
             self._write(parts)
+        if self._has_met_nan and not self._lost_from:
+            self._unexplained += 1
+            if self._unexplained.bit_count() == 1:
+                logger.warning(
+                    f"{self._unexplained} forward(s) met a NaN that no request has alone, and were slowly "
+                    "repeated in parts. If this goes on, run `neuron-shard verify`, or use a wider --dtype"
+                )
         return count
 
     def _write(self, parts: Sequence[_Part]) -> None:
@@ -124,6 +133,7 @@ class NativeBackend:
         plan, first = self.calls.plan(spans, rows), spans[0]
         if plan and self.calls.trunk(plan, spans):
             return
+        self._has_met_nan |= plan is not None
         if len(parts) > 1:
             self._write(parts[: len(parts) // 2])
             self._write(parts[len(parts) // 2 :])

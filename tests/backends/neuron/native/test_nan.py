@@ -148,20 +148,23 @@ def test_the_engine_reuses_no_block_that_a_nan_has_left_unwritten(driver, backen
     assert outputs[2][-1].token.logprob == pytest.approx(expected[-1].token.logprob, abs=1e-4)
 
 
-@pytest.fixture(scope="module")
-def extreme(tiny_model, tmp_path_factory):
-    """In float16. Each of the two tokens alone has a dimension of the embedding."""
+def with_extremes(tiny_model, scratch, aversion):
+    """Each of the two tokens alone has a dimension of the embedding."""
 
     def edit(weights):
         embedding = weights["model.embed_tokens.weight"]
         embedding[:, :2] = embedding[[HUGE, AVERSE]] = 0
         embedding[HUGE, 0] = embedding[AVERSE, 1] = 1
         weights["model.layers.0.input_layernorm.weight"][:2] = 1
-        weights["model.layers.0.self_attn.q_proj.weight"][:, :2] = torch.tensor([0, 17])
-        weights["model.layers.0.self_attn.k_proj.weight"][:, :2] = torch.tensor([6000, -17])
+        weights["model.layers.0.self_attn.q_proj.weight"][:, :2] = torch.tensor([0.0, aversion])
+        weights["model.layers.0.self_attn.k_proj.weight"][:, :2] = torch.tensor([6000.0, -aversion])
 
-    sound = tiny_model("llama", tie_word_embeddings=False)
-    folder = edited_copy(sound, tmp_path_factory.mktemp("extreme") / "model", None, edit)
+    return edited_copy(tiny_model("llama", tie_word_embeddings=False), scratch / "model", None, edit)
+
+
+@pytest.fixture(scope="module")
+def extreme(tiny_model, tmp_path_factory):
+    folder = with_extremes(tiny_model, tmp_path_factory.mktemp("extreme"), 17)
     return native.load(folder, dtype="float16", **native.FEWEST_GRAPHS), folder, 0.05
 
 
@@ -181,12 +184,21 @@ def test_huge_keys_that_a_request_does_not_see_do_not_fail_it(extreme, where):
         driver.forward(driver.step(1), driver.step(2), *reader)
 
     assert any(shape.kind == "clear" for shape, _ in runs), "nothing overflowed"
+    assert extreme[0]._unexplained
     driver.verify()
 
 
-def test_a_score_below_the_mask_changes_no_other_request(extreme):
+def test_a_far_negative_score_still_outweighs_the_keys_of_other_requests(extreme):
     driver = SoundDriver(*extreme)
-    driver.beside(ForwardSpan(0, 0, [AVERSE]), driver.piece(1, 9), driver.piece(2, 2), odd=[0])
+    driver.forward(ForwardSpan(0, 0, [AVERSE]), driver.piece(1, 9), driver.piece(2, 2))
+    driver.verify()
+
+
+def test_a_score_below_the_mask_fails_its_request_and_no_other(tiny_model, tmp_path):
+    folder = with_extremes(tiny_model, tmp_path, 1e15)
+    driver = SoundDriver(native.load(folder, **native.PLAIN_GRAPHS), folder)
+    own = driver.beside(ForwardSpan(0, 0, [AVERSE]), driver.piece(1, 9), driver.piece(2, 2), odd=[0])
+    assert np.isnan(own).all()
     driver.verify()
 
 

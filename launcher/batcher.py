@@ -22,6 +22,7 @@ Sink = Callable[[Generation | ShardError], None]
 StepObserver = Callable[[Method, Step | None, float], None]
 
 _SLOT_POLL_SECONDS = 0.05
+_MOST_OFFERED = 4  # to other replicas at a time
 
 
 @dataclass(eq=False)
@@ -101,7 +102,7 @@ class Batcher:
         """Beside those of the requests that are queued."""
         with self._changed:
             queued = sum(ticket.input_tokens for ticket in self._queue if not ticket.cancelled)
-            return queued + tokens <= self._pool_room().spare_tokens
+            return tokens <= max(self._pool_room().spare_tokens - queued, 0)
 
     def submit(
         self, request: Request, sink: Sink, input_tokens: int | None = None, owners: tuple[Hashable, ...] = ()
@@ -127,13 +128,13 @@ class Batcher:
             waiting, self._queue = self._queue, deque()
         return [ticket for ticket in waiting if not ticket.cancelled]
 
-    def first_without_slot(self) -> Ticket | None:
-        """The oldest request that cannot start until a running one has ended."""
+    def without_room(self) -> list[Ticket]:
+        """The oldest requests that cannot start until a running one has ended."""
         with self._changed:
-            free = self._limits.slots - self._joining - len(self._running)
+            free = max(self._limits.slots - self._joining - len(self._running), 0)
             waiting = [ticket for ticket in self._queue if not ticket.cancelled]
-            starting = len(list(self._with_blocks(waiting[: max(free, 0)])))
-            return waiting[starting] if starting < len(waiting) else None
+            starting = set(itertools.islice(self._with_blocks(self._unblocked(waiting)), free))
+            return [ticket for ticket in waiting if ticket not in starting][:_MOST_OFFERED]
 
     def give_up(self, ticket: Ticket) -> bool:
         """Takes one request out of the queue, unless it has left it meanwhile."""
@@ -172,7 +173,7 @@ class Batcher:
             # Also while every slot is taken, or abandoned prompts would pile up without limit.
             self._queue = deque(ticket for ticket in self._queue if not ticket.cancelled)
             free = self._limits.slots - len(self._running)
-            in_turn = self._turns.order(self._queue, self._running.values()) if free else ()
+            in_turn = self._turns.order(self._unblocked(self._queue), self._running.values()) if free else ()
             for ticket in self._with_blocks(in_turn):
                 budget -= ticket.input_tokens
                 if len(joining) == free or (joining and budget < 0):
@@ -187,6 +188,15 @@ class Batcher:
 
     def _pool_room(self) -> Room:
         return self._room if self._running or self._joining else self._empty_pool
+
+    def _unblocked(self, tickets: Iterable[Ticket]) -> Iterator[Ticket]:
+        """While a request waits in the shard, an owner's go only as far as the first that is too large."""
+        (spare, is_awaited), blocked = self._pool_room(), set()
+        for ticket in tickets:
+            if is_awaited and ticket.input_tokens > spare:
+                blocked.add(ticket.owners)
+            if ticket.owners not in blocked:
+                yield ticket
 
     def _with_blocks(self, tickets: Iterable[Ticket]) -> Iterator[Ticket]:
         """The first that fit, and one that may wait in the shard or share a prefix, unless another waits."""

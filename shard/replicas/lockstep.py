@@ -82,11 +82,12 @@ class Lockstep:
         if request.adapter_id not in self._engine.capabilities.adapters:
             request = replace(request, adapter_id=None)
         limits = self._engine.limits
-        tokens = min(likely_tokens(request), limits.max_input_tokens)
+        new = self._placement.new_tokens(request, min(likely_tokens(request), limits.max_input_tokens))
         loads = {number: len(own) for number, own in enumerate(held) if len(own) < limits.slots}
-        roomy = {at: load for at, load in loads.items() if sum(held[at]) + tokens <= self._pool_tokens}
-        held[owner := self._placement.place(request, roomy or loads)].append(tokens)
-        return _Placed(request.id, owner, tokens, owner == self.identity.number)
+        roomy = {at: load for at, load in loads.items() if sum(held[at]) + new[at] <= self._pool_tokens}
+        owner = self._placement.place(request, roomy or loads)
+        held[owner].append(new[owner])
+        return _Placed(request.id, owner, new[owner], owner == self.identity.number)
 
     def _has_share_of(self, batch_id: int) -> bool:
         return any(each.runs_here for each in self.batches.entries(batch_id))

@@ -43,6 +43,13 @@ class Placement:
         self._last_chosen[chosen] = self._placed
         return chosen
 
+    def new_tokens(self, request: Request, tokens: int) -> list[int]:
+        """For each replica, about how many of the prompt's `tokens` it does not hold."""
+        prefixes = _prefixes(request)
+        return [
+            tokens - tokens * held.shared_blocks(prefixes) // max(len(prefixes), 1) for held in self._held
+        ]
+
     def forget(self, replica: int) -> None:
         """The replica has lost what it held."""
         self._held[replica] = _RecentPrompts(self._room)

@@ -2,12 +2,12 @@
 
 import threading
 from contextlib import ExitStack
-from dataclasses import replace
 
 import pytest
 
 from launcher.batcher import Batcher
 from launcher.front.core import replicas as front_replicas
+from shard.types import Request
 from shard.wire.client import ShardClient
 from tests.engine.test_pool import request, text
 from tests.replicas.test_lockstep import Router
@@ -70,8 +70,29 @@ def test_the_front_passes_over_a_replica_whose_pool_is_full(connect, monkeypatch
     assert placed == [0] * 4 + [1] * 4
 
 
-def test_so_do_replicas_behind_a_router(connect):
+@pytest.mark.parametrize(("shared", "placed"), [(64, [5, 3]), (256, [8, 0])])
+def test_so_do_replicas_behind_a_router_unless_it_holds_the_prompt(connect, shared, placed):
     clients, engines = connect(2, "v3")
-    prompts = [request(number, [], 2) for number in range(8)]
-    Router(clients).prefill([replace(each, inputs="1" * 240, truncate=60) for each in prompts])
-    assert [engine.stats().slots_in_use for engine in engines] == [4, 4]
+    prompts = ["x" * shared + str(number) * (256 - shared) for number in range(8)]
+    Router(clients).prefill([Request(at, text, 2, truncate=60) for at, text in enumerate(prompts)])
+    assert [engine.stats().slots_in_use for engine in engines] == placed
+
+
+def test_a_short_request_passes_other_callers_long_ones_that_have_no_room(connect):
+    (client,), (engine,) = connect(1)
+    heard = []
+
+    def submit(owner, asked):
+        def note(generation):
+            heard.append(owner)
+            if heard.count("first") == 5 and owner == "first":
+                for other, length in (("long", 100), ("longer", 100), ("short", 5)):
+                    submit(other, request(0, text(length + len(other), length), 1))
+
+        batcher.submit(asked, note, len(asked.input_ids), (owner,))
+
+    with Batcher(client, engine.limits, pool_tokens=POOL) as batcher:
+        submit("first", request(0, text(0, 90), 30))
+        submit("second", request(0, text(1, 90), 30))
+        wait_until(lambda: len(heard) == 63)
+    assert heard.index("short") < 20 < heard.index("long")

@@ -91,16 +91,16 @@ class Replicas:
     def _choose(self, request: Request, tokens: int) -> int | None:
         if not self.are_several:
             return 0
-        loads = self._loads(tokens) or self._loads()
-        return self._placement.place(request, loads) if loads else None
+        loads = self._loads()
+        return self._placement.place(request, self._roomy(loads, request, tokens) or loads) if loads else None
 
-    def _loads(self, tokens: int = 0) -> dict[int, int]:
-        """Of those that are up and, if any `tokens` are named, have room for them in their pools."""
-        return {
-            number: batcher.load
-            for number, batcher in enumerate(self.batchers)
-            if self.is_up[number] and (not tokens or batcher.has_blocks_for(tokens))
-        }
+    def _loads(self) -> dict[int, int]:
+        return {number: batcher.load for number, batcher in enumerate(self.batchers) if self.is_up[number]}
+
+    def _roomy(self, loads: dict[int, int], request: Request, tokens: int) -> dict[int, int]:
+        """Those whose pools have room for what they do not hold of the prompt."""
+        new = self._placement.new_tokens(request, tokens)
+        return {at: load for at, load in loads.items() if self.batchers[at].has_blocks_for(new[at])}
 
     def _watch(self, number: int) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
@@ -110,16 +110,23 @@ class Replicas:
 
     def _move_overdue(self) -> None:
         """Gives free slots to the requests that have waited longest for one on another replica."""
-        while self.are_several:
-            waiting = {ticket: each for each in self.batchers if (ticket := each.first_without_slot())}
-            ticket = min(waiting, key=lambda each: each.queued_at, default=None)
-            if ticket is None or time.monotonic() - ticket.queued_at < PATIENCE_SECONDS:
-                return
-            loads = self._loads(ticket.input_tokens)
-            if not (free := {number: load for number, load in loads.items() if load < self._slots}):
-                return
-            if waiting[ticket].give_up(ticket):
-                self.batchers[self._placement.place(ticket.request, free)].enqueue(ticket)
+        while self.are_several and self._move_oldest():
+            pass
+
+    def _move_oldest(self) -> bool:
+        free = {number: load for number, load in self._loads().items() if load < self._slots}
+        waiting = {ticket: each for each in self.batchers for ticket in each.without_room()} if free else {}
+        for ticket in sorted(waiting, key=lambda each: each.queued_at):
+            if time.monotonic() - ticket.queued_at < PATIENCE_SECONDS:
+                break
+            # A replica is credited with a prompt once it is queued there, so here it counts in full.
+            roomy = {
+                at: load for at, load in free.items() if self.batchers[at].has_blocks_for(ticket.input_tokens)
+            }
+            if roomy and waiting[ticket].give_up(ticket):
+                self.batchers[self._placement.place(ticket.request, roomy)].enqueue(ticket)
+                return True
+        return False
 
     def _probe(self, number: int) -> bool:
         try:

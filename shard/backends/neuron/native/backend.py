@@ -135,8 +135,9 @@ class NativeBackend:
             return
         self._has_met_nan |= plan is not None
         if len(parts) > 1:
-            self._write(parts[: len(parts) // 2])
-            self._write(parts[len(parts) // 2 :])
+            count = len(parts) // 2 if plan else self.calls.most_fitting(spans)
+            self._write(parts[:count])
+            self._write(parts[count:])
         elif first.is_step and len(first.tokens) > 1:  # the NaN may be a draft's, which may be wrong anyway
             for half in _cut(parts[0], len(first.tokens) // 2):
                 self._write([half])

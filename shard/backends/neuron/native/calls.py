@@ -1,6 +1,7 @@
 """The host's side of the trunks: picks the cheapest that fits, and computes what it is fed."""
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -52,6 +53,11 @@ class Calls:
         """One span of at most `widest` tokens always fits."""
         shapes = chain([self.forced] if self.forced else (), self._lengths)
         return next((shape for shape in shapes if self.fits(shape, call)), None)
+
+    def most_fitting(self, spans: Sequence[ForwardSpan]) -> int:
+        """How many of the first spans fit in one call."""
+        counts = range(1, len(spans))
+        return bisect(counts, False, 1, key=lambda count: not self.fitting(Call(self.layout, spans[:count])))
 
     def fits(self, shape: Shape, call: Call) -> bool:
         lists = zip(call.listings, self._lengths[shape], strict=True)

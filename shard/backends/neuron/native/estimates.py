@@ -7,7 +7,14 @@ from functools import lru_cache
 from shard.backends.neuron import costs
 from shard.backends.neuron.costs import Work
 from shard.backends.neuron.native.layout import Layout
-from shard.backends.neuron.native.shapes import RECENT_EDITS, Shape, is_wanted, pieces
+from shard.backends.neuron.native.shapes import (
+    RECENT_EDITS,
+    Shape,
+    is_wanted,
+    longest_history,
+    pieces,
+    reaches,
+)
 from shard.backends.neuron.native.writers import written
 from shard.backends.profile import Chats
 from shard.model.architecture import Layer
@@ -18,12 +25,15 @@ _PADDING = 4 / 3  # of a list, on average, since each is twice as long as the la
 def token_seconds(layout: Layout, chats: Chats) -> float:
     """A step with its head. As many of them carry a whole piece as it takes to keep up with the prompts."""
     blocks, piece = layout.pool.blocks_for(chats.context), pieces(layout.config)[-1]
-    step = Shape("trunk", layout.slots, 1, round(_PADDING * chats.requests * blocks))
+    blocks, longest = min(blocks, longest_history(layout)), layout.pool.blocks_for(reaches(layout)[-1])
+    further, rest = divmod(chats.requests * blocks - 1, longest)  # what no list holds takes more calls
+    step = Shape("trunk", layout.slots, 1, min(round(_PADDING * (rest + 1)), longest))
+    overflow = further and further * call_seconds(layout, step._replace(extent=longest))
     alone = call_seconds(layout, step)
     mixed = call_seconds(layout, step._replace(rows=layout.slots + piece, width=round(_PADDING * blocks)))
     head = Shape("shortlist", layout.slots, RECENT_EDITS, 1)
     head_seconds = call_seconds(layout, head if is_wanted(head, layout) else head._replace(kind="head"))
-    return alone + (mixed - alone) * chats.requests / piece + head_seconds
+    return overflow + alone + (mixed - alone) * chats.requests / piece + head_seconds
 
 
 def call_seconds(layout: Layout, shape: Shape) -> float:

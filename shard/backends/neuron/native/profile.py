@@ -98,13 +98,14 @@ def _scratch(layout: Layout, planned: list[shapes.Shape]) -> int:
     largest = shapes.essential(planned)[0]
     for mixer in {layer.mixer for layer in layout.model.layers}:
         shared, flat = shapes.list_lengths(layout, largest, layout.pool.group_of(mixer.window))
+        features = mixer.query_heads.share(layout.cores)
         scores = (
-            (largest.rows * shared + layout.depth * flat)
-            * mixer.query_heads.share(layout.cores)
-            // mixer.head_dim
+            size * (largest.rows * shared + layout.depth * flat) + (layout.slots + 1) * layout.depth * flat
         )
-        gathered = 2 * (shared + flat) * mixer.kv_heads.share(layout.cores)
-        working = max(working, size * (scores * _FLOAT32_BYTES + gathered * itemsize))
+        gathered = (
+            size * (shared + flat) * mixer.kv_heads.share(layout.cores) + layout.depth * flat * features
+        )
+        working = max(working, scores * features // mixer.head_dim * _FLOAT32_BYTES + 2 * gathered * itemsize)
     tables = 2 * layout.table.nbytes if listed else 0
     return logits * itemsize + tables + layout.states.nbytes + working
 

@@ -63,8 +63,8 @@ class Residents:
         if absent:
             logger.warning(
                 f"Serving without the graphs {', '.join(shape.name for shape in absent)}, "
-                "which do not fit in device memory. Answers are the same, and slower. For room, lower "
-                "--max-batch-total-tokens, or raise --num-cores"
+                "which do not fit in device memory. Answers are the same, and slower. For room, compile "
+                "for a lower --max-batch-total-tokens, or for more --num-cores"
             )
         listing = [by_shape[shape] for shape in others if shape.kind in OF_THE_SHORTLIST]
         return self._device(absent | self._load_shortlist(listing))

@@ -184,3 +184,14 @@ def test_a_token_outside_the_vocabulary_is_refused(driver, tokens):
     with native.recording() as runs, pytest.raises(ValueError, match="vocabulary"):
         driver.backend.forward([ForwardSpan(0, 0, tokens)])
     assert not runs
+
+
+def test_a_step_that_no_list_holds_fills_its_first_call(tiny_model):
+    backend = native.load(tiny_model(), **native.PLAIN_GRAPHS, max_batch_size=6, speculate=0)
+    driver = Driver(backend, tiny_model())
+    for slot in range(6):
+        driver.forward(driver.piece(slot, 24))
+    with native.recording() as runs:
+        driver.forward(*map(driver.step, range(6)))
+    assert [len(feeds["spans"]) for shape, feeds in runs if shape.kind == "trunk"] == [5, 1]
+    driver.verify()

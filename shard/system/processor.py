@@ -25,6 +25,11 @@ def has_instructions(dtype: str, cpuinfo: Path = _CPUINFO) -> bool:
     return bool(_PRODUCT_FLAGS[dtype] & cpu_features(cpuinfo))
 
 
+def has_only_dot_products(cpuinfo: Path = _CPUINFO) -> bool:
+    """Whether its bfloat16 instructions are AVX-512's, without AMX's products of whole tiles."""
+    return cpu_features(cpuinfo) & _PRODUCT_FLAGS["bfloat16"] == {"avx512_bf16"}
+
+
 def default_dtype(cpuinfo: Path = _CPUINFO) -> DType:
     """The dtype that this processor computes in fastest."""
     return "bfloat16" if has_instructions("bfloat16", cpuinfo) else "float32"

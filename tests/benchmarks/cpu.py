@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack
 from statistics import median
 
+import llvmlite.binding as llvm
 import torch
 import transformers
 
@@ -33,22 +34,24 @@ DTYPES = ("bfloat16", "float16", "float32")
 FEATURES = {"avx2", "f16c", "avx512f", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_fp16", "asimd", "bf16"}
 TARGETS = {  # (phase, peer) -> the least ratio at each batch size
     ("decode", "transformers"): {1: 2.5, 8: 2.5, 32: 2.5},
-    ("decode", "llama.cpp"): {1: 0.9, 8: 1.2, 32: 1.6},
+    ("decode", "llama.cpp"): {1: 1.0, 8: 1.5, 32: 1.5},
     ("prefill", "llama.cpp"): {1: 1.2, 8: 1.2, 32: 1.2},
 }
-MEMORY_TARGET = 1.3
+MEMORY_TARGET = 1.25
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="the stated dtype")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default=default_dtype(), help="by default, what serve chooses"
+    )
     parser.add_argument("--stated-only", action="store_true", help="leave out the other dtypes")
     parser.add_argument(
-        "--quick", action="store_true", help="about two minutes: the stated dtype against llama.cpp"
+        "--quick", action="store_true", help="about three minutes: the stated dtype against llama.cpp in each"
     )
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     parser.add_argument(
-        "--seconds", type=float, help="start no round that would end later (420; 110 if quick)"
+        "--seconds", type=float, help="start no round that would end later (420; 180 if quick)"
     )
     parser.add_argument(
         "--batches", type=int, nargs="+", default=[1, 8, 32], metavar="N", choices=range(1, SLOTS + 1)
@@ -62,10 +65,10 @@ def start_engines(folder, args, stack):
     """(name, dtype) -> engine."""
 
     def dtypes(*others):
-        return dict.fromkeys([args.dtype, *(() if args.stated_only or args.quick else others)])
+        return dict.fromkeys([args.dtype, *(() if args.stated_only else others)])
 
     engines = {}
-    for dtype in dtypes(default_dtype()):
+    for dtype in dtypes() if args.quick else dtypes(default_dtype()):
         engines["ours", dtype] = stack.enter_context(our_shard(folder, dtype, args.lookahead))
     for dtype in dtypes(*DTYPES):
         engine = LlamaCpp(dtype)
@@ -141,19 +144,19 @@ def report_ratios(rates, batches, stated):
 
 
 def report_memory(folder, peaks):
-    """Weights and cache both count at the size of the dtype that is served."""
+    """The weights count at the 16 bits that they are held in, and the cache by its blocks in use."""
     probe = "import torch; print(open('/proc/self/status').read())"
     idle = peak_bytes(subprocess.check_output([sys.executable, "-c", probe], text=True))
     states = ModelSpec.read(folder).outline.states().values()
-    parameters = (folder / "model.safetensors").stat().st_size // 2  # stored in bfloat16
-    cached_values = SLOTS * SLOT_LENGTH * sum(2 * heads.features for heads, _ in states)
+    weights = (folder / "model.safetensors").stat().st_size
+    request_values = SLOT_LENGTH * sum(2 * heads.features for heads, _ in states)
     rows = []
-    for (dtype, moment), peak in peaks.items():
-        weights, cache = (count * getattr(torch, dtype).itemsize for count in (parameters, cached_values))
+    for (dtype, requests), peak in peaks.items():
+        cache = requests * request_values * getattr(torch, dtype).itemsize
         ratio = (peak - idle) / (weights + cache)
         outcome = f"{ratio:.2f} {'met' if ratio <= MEMORY_TARGET else 'MISSED'}"
         sizes = ((peak - idle) >> 20, f"{weights >> 20} + {cache >> 20}")
-        rows.append([f"{dtype}, {moment}", *sizes, MEMORY_TARGET, outcome])
+        rows.append([f"{dtype}, {requests} full requests", *sizes, MEMORY_TARGET, outcome])
     print_table(
         ["Peak memory", f"MiB above idle torch ({idle >> 20})", "Weights + KV cache", "Target", "Ratio"], rows
     )
@@ -161,23 +164,24 @@ def report_memory(folder, peaks):
 
 def main():
     args = parse_arguments()
-    deadline = time.monotonic() + (args.seconds or (110 if args.quick else 420))
+    deadline = time.monotonic() + (args.seconds or (180 if args.quick else 420))
     torch.set_num_threads(args.threads)
     transformers.logging.disable_progress_bar()
     folder = real_model(SMOLLM2)
+    print(f"Processor: {llvm.get_host_cpu_name()}")
     print(f"CPU features: {' '.join(sorted(FEATURES & cpu_features()))}; default dtype: {default_dtype()}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}, {args.threads} thread(s)")
     print(f"Lookahead {'on' if args.lookahead else 'off'}", flush=True)
     peaks = {}
     with ExitStack() as stack:
         engines = start_engines(folder, args, stack)
+        ours = {dtype: engine for (name, dtype), engine in engines.items() if name == "ours"}
+        for dtype, engine in ours.items():  # first, since the blocks of finished requests are kept
+            peaks |= {(dtype, requests): engine.peak_with(requests) for requests in (0, SLOTS // 4)}
         rates = measure(engines, args.batches, args.rounds, deadline)
         report_rates(rates, engines, args.batches)
         report_ratios(rates, args.batches, args.dtype)
-        for (name, dtype), engine in engines.items():
-            if name == "ours":
-                peaks[dtype, "while loading"] = engine.loading_peak
-                peaks[dtype, "every slot full"] = engine.full_peak()
+        peaks |= {(dtype, SLOTS): engine.peak_with(SLOTS) for dtype, engine in ours.items()}
     report_memory(folder, peaks)
 
 

@@ -23,7 +23,7 @@ from tests.support.peers import PEERS
 
 SLOTS, MEAN_PROMPT, PROMPT_SPREAD, STEPS = 32, 128, 63, 32
 MAX_PROMPT = MEAN_PROMPT + PROMPT_SPREAD
-SLOT_LENGTH = MAX_PROMPT + STEPS + 1
+SLOT_LENGTH = MAX_PROMPT + STEPS + 1  # a whole number of blocks
 WORDS = ("the", "river", "runs", "to", "a", "quiet", "sea", "while", "old", "boats", "wait", "for", "wind")
 
 
@@ -40,25 +40,22 @@ def peak_bytes(status):
 
 
 class Ours:
-    """A shard in its own process, given prompts of uneven lengths in scattered slots."""
+    """A shard in its own process, given prompts of uneven lengths."""
 
     def __init__(self, client, pid):
         self.client = client
         self.random = random.Random(0)
         self.status = Path(f"/proc/{pid}/status")
-        self.loading_peak = peak_bytes(self.status.read_text())
 
     def __call__(self, batch):
         offsets = [self.random.randint(1, PROMPT_SPREAD) for _ in range(batch // 2)]
         lengths = [MEAN_PROMPT + offset for offset in [*offsets, *(-n for n in offsets), *[0] * (batch % 2)]]
         self.random.shuffle(lengths)
-        if batch < SLOTS:  # placeholders take every slot but a random few
-            self.client.prefill(0, [self._request(SLOTS + index, 1) for index in range(SLOTS)])
-            self.client.filter(0, self.random.sample(range(SLOTS, 2 * SLOTS), SLOTS - batch))
         return self._run(lengths)
 
-    def full_peak(self):
-        self._run([MAX_PROMPT] * SLOTS)
+    def peak_with(self, requests):
+        if requests:
+            self._run([MAX_PROMPT] * requests)
         return peak_bytes(self.status.read_text())
 
     def _run(self, lengths):

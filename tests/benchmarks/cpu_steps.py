@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from tests.benchmarks.cpu import DTYPES, print_table
 from tests.support.adapters import write_adapter
 from tests.support.cpu import cpu_backend
@@ -46,8 +47,9 @@ def compare(backend, plain, other, turns, clock):
     """The median milliseconds of each, and the median of plain / other."""
 
     def milliseconds(spans):
+        placed = backend.placed(spans)
         start = clock()
-        backend.forward(spans)
+        backend.backend.forward(placed)
         return 1e3 * (clock() - start)
 
     pairs = [(milliseconds(plain), milliseconds(other)) for _ in range(1 + turns)][1:]
@@ -64,10 +66,8 @@ def main():
             for name, rank in zip("abc", args.ranks, strict=True)
         )
         shape = {"max_batch_size": SLOTS, "max_input_tokens": len(PROMPT), "max_total_tokens": 160}
-        backend = cpu_backend(folder, dtype=args.dtype, lora_adapters=adapters, **shape)
-    backend.forward(prompts(1))
-    for slot in range(1, SLOTS):
-        backend.copy(0, slot, len(PROMPT))
+        backend = BySlot(cpu_backend(folder, dtype=args.dtype, lora_adapters=adapters, block_size=0, **shape))
+    backend.forward(prompts(SLOTS))
     print(f"{args.dtype}, {torch.get_num_threads()} thread(s), ranks {args.ranks}")
 
     cases = {f"step of {batch}": (steps(batch), steps(batch, kinds=4), args.turns) for batch in (4, 8, 32)}

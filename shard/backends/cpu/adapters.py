@@ -26,7 +26,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class LowRank:
-    """What an adapter adds to one of a layer's fused projections, computed in float32."""
+    """What an adapter adds to one of a layer's fused projections, summed in float32."""
 
     rank: int  # of all its roles together
     down: Linear  # their A, stacked
@@ -76,14 +76,15 @@ def _low_rank(
                 rank += len(a)
             ups.append((slice(rank - len(a), rank), columns, arranged(block, role, b)))
     scale = base.folded_scale(layer, block, projection)
-    down = _linear(torch.cat(stacked), base, scale)  # first in memory, since it is read first
-    return LowRank(rank, down, [(band, columns, _linear(b, base)) for band, columns, b in ups])
+    down = _linear(base.kind, torch.cat(stacked), base, scale)  # first in memory, since it is read first
+    return LowRank(rank, down, [(band, columns, _linear(PanelLinear, b, base)) for band, columns, b in ups])
 
 
-def _linear(weight: Tensor, base: Loader, input_scale: Tensor | None = None) -> Linear:
-    if base.kind is not PanelLinear:
+def _linear(kind: type[Linear], weight: Tensor, base: Loader, input_scale: Tensor | None = None) -> Linear:
+    """`kind` counts only beside panels, where A must take the rows that the base takes."""
+    if not base.has_panels:
         return Linear(torch.float32, weight, None, input_scale)
     # A small batch takes as long as reading its weights does. In float32, they shrink only without loss.
     half = weight.bfloat16()
     compact = half if torch.equal(half.float(), weight) else base.narrowed(weight)
-    return PanelLinear(torch.float32, compact, None, input_scale)
+    return kind(torch.float32, compact, None, input_scale)

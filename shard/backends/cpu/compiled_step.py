@@ -1,18 +1,21 @@
-"""A decode step through all the layers as one table of kernel calls, with no Python between them.
+"""A step through all the layers as tables of kernel calls, with no Python between them.
 
+Its rows may be generated tokens, drafts and pieces of prompts at once, and none affects another's result.
 It fuses across blocks, so it is a second copy of the usual dense layer, and is tested against `forward`.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shard.backends.base import Span
-from shard.backends.cpu.adapters import AdapterWeights, runs_of
+from shard.backends.base import ForwardSpan
+from shard.backends.cpu.adapters import AdapterWeights
 from shard.backends.cpu.attention import LayerCache
 from shard.backends.cpu.kernels import heads, rows
 from shard.backends.cpu.kernels.runtime import FIRST_ROW, ROW_COUNT, Call, compiled, run, table_of
@@ -29,6 +32,7 @@ _FOLLOWED = {
     *("num_heads", "num_kv_heads", "head_dim", "query_scale", "window", "rope", "rotary_dim", "score_cap"),
     *("qkv_bias", "output_bias", "qk_norms"),
 }
+_TILES = -1  # owns the calls that take tiles in place of rows
 
 
 def takes(model: Architecture) -> bool:
@@ -36,6 +40,8 @@ def takes(model: Architecture) -> bool:
     sizes = set()
     for mixer, mlp in model.layers:
         if type(mixer) is not Attention or type(mlp) is not GatedMlp or mlp.activation not in rows.SIGMOID_OF:
+            return False
+        if model.hidden_size % 2 or mlp.intermediate_size % 2:  # a product may take its inputs in pairs
             return False
         for block in (mixer, mlp):
             norms = [weight for weight in block.weights() if isinstance(weight, Norm)]
@@ -47,8 +53,39 @@ def takes(model: Architecture) -> bool:
     return len(sizes) == 1 == len(epsilons)
 
 
+class _Rows(NamedTuple):
+    """Each has an entry for every token. They are sorted by adapter."""
+
+    tokens: NDArray[np.int64]
+    places: NDArray[np.int64]  # a slot and a position
+    adapters: NDArray[np.int64]
+    targets: NDArray[np.int64]  # which of the wanted rows it is, or a negative number
+
+    @classmethod
+    def of(cls, spans: Sequence[ForwardSpan]) -> "_Rows":
+        entries, wanted = [], 0
+        for span in spans:
+            unwanted = len(span.tokens) - span.wanted
+            entries += [
+                (
+                    token,
+                    span.slot,
+                    span.start + at,
+                    span.adapter,
+                    wanted + at - unwanted if at >= unwanted else -1,
+                )
+                for at, token in enumerate(span.tokens)
+            ]
+            wanted += span.wanted
+        table = np.array(sorted(entries, key=lambda entry: entry[3]), np.int64)
+        return cls(table[:, 0], table[:, 1:3], table[:, 3], table[:, 4])
+
+    def only(self, some: slice | NDArray[np.intp]) -> "_Rows":
+        return _Rows(*(each[some] for each in self))
+
+
 class CompiledStep:
-    """The table holds addresses, so it works on buffers of its own and keeps every tensor that it names."""
+    """A table holds addresses, so it works on buffers of its own and keeps every tensor that it names."""
 
     def __init__(
         self,
@@ -68,11 +105,15 @@ class CompiledStep:
         mixer, mlp = model.layers[0].mixer, cast(GatedMlp, model.layers[0].feed_forward)
         self._epsilon = cast(Norm, mixer.norm).epsilon
         self._places = torch.empty(most_rows, 2, dtype=torch.int64)
-        self._x, self._normed, self._result = torch.empty(3, most_rows, model.hidden_size)
+        self._tile_edges = torch.empty(most_rows + 1, dtype=torch.int64)
+        self._x, self._result = torch.empty(2, most_rows, model.hidden_size)
         self._qkv = torch.empty(most_rows, mixer.query_heads.features + 2 * mixer.kv_heads.features)
-        self._attended = torch.empty(most_rows, mixer.query_heads.features)
         self._gate_up = torch.empty(most_rows, 2 * mlp.intermediate_size)
-        self._activated = torch.empty(most_rows, mlp.intermediate_size)
+        self._row_dtype = _panel_linear(layers[0].products[mixer.qkv.name]).panels.row_dtype
+        self._normed, self._attended, self._activated = (
+            torch.empty(most_rows, width, dtype=self._row_dtype)
+            for width in (model.hidden_size, mixer.query_heads.features, mlp.intermediate_size)
+        )
         ranks = [update.rank for adapter in adapters for layer in adapter for update in layer.values()]
         self._narrow = torch.empty(most_rows, max(ranks, default=0))
 
@@ -81,22 +122,36 @@ class CompiledStep:
         self._add_and_norm(None, layers[0].products[mixer.qkv.name])
         for index in range(model.num_layers):
             self._layer(index)
-        self._table, self._owner_of = table_of(self._phases), np.array(self._owners)
+        table, owners = table_of(self._phases), np.array(self._owners)
+        # Once the last layer has cached its keys and values, only the wanted rows have any effect.
+        cut = [np.flatnonzero(owners == _TILES)[-1]]
+        self._trunk, self._tail = zip(np.split(table, cut), np.split(owners, cut), strict=True)
 
-    def __call__(self, x: Tensor, spans: Sequence[Span], adapters: dict[int, int]) -> Tensor:
-        """The last layer's output, good until the next call, for single tokens sorted by adapter."""
-        count = len(spans)
-        self._x[:count], self._result[:count] = x, 0
-        self._places.numpy()[:count] = [span[:2] for span in spans]
-        stretches = np.zeros((1 + len(self._adapters), 2), np.int64)
-        stretches[0] = 0, count
-        for adapter, stretch in runs_of(adapters[span.slot] for span in spans):
-            stretches[adapter] = stretch.start, stretch.stop - stretch.start
-        needed = stretches[self._owner_of, 1] > 0
-        table = self._table[needed]
-        table[:, FIRST_ROW : ROW_COUNT + 1] = stretches[self._owner_of[needed]]
-        run(table)
-        return self._x[:count]
+    def __call__(self, spans: Sequence[ForwardSpan], embed: Callable[[Tensor], Tensor]) -> Tensor:
+        """The last layer's output for the wanted rows, in the order of the spans."""
+        every, x, qkv = _Rows.of(spans), self._x.numpy(), self._qkv.numpy()
+        states = np.empty((sum(span.wanted for span in spans), x.shape[1]), np.float32)
+        total = len(every.tokens)
+        passes = -(-total // len(x))
+        for number in range(passes):  # of equal sizes, since even one row has to read all the weights
+            some = every.only(slice(total * number // passes, total * (number + 1) // passes))
+            count = len(some.tokens)
+            x[:count], self._result.numpy()[:count] = embed(torch.from_numpy(some.tokens)).numpy(), 0
+            self._run(*self._trunk, some)
+            if len(wanted := np.flatnonzero(some.targets >= 0)):
+                x[: len(wanted)], qkv[: len(wanted)] = x[wanted], qkv[wanted]
+                self._run(*self._tail, some.only(wanted))
+                states[some.targets[wanted]] = x[: len(wanted)]
+        return torch.from_numpy(states)
+
+    def _run(self, table: NDArray[np.int64], owners: NDArray[np.int64], some: _Rows) -> None:
+        count, edges = len(some.tokens), heads.tile_edges(some.places)
+        self._places.numpy()[:count], self._tile_edges.numpy()[: len(edges)] = some.places, edges
+        starts = some.adapters.searchsorted(range(1, len(self._adapters) + 2)).tolist()
+        runs = [(start, end - start) for start, end in itertools.pairwise(starts)]
+        stretches = np.array([(0, count), *runs, (0, len(edges) - 1)])
+        table[:, FIRST_ROW : ROW_COUNT + 1] = stretches[owners]
+        run(table[table[:, ROW_COUNT] > 0])
 
     def _layer(self, index: int) -> None:
         layer, cache, part = self._model.layers[index], self._caches[index], self._layers[index]
@@ -106,8 +161,8 @@ class CompiledStep:
         )
         operands = (self._places, self._qkv, cache.keys, cache.values, cache.tables, cache.tables.shape[1])
         turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.qk_norms else None)
-        attend = compiled(heads.attend, shape, mixer.score_cap)
-        activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation)
+        attend = compiled(heads.attend, shape, mixer.score_cap, self._row_dtype)
+        activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation, self._row_dtype)
         after_mixer, after_mlp = (
             part.rms_norms[each.role].scale if each else None for each in (mixer.post_norm, mlp.post_norm)
         )
@@ -115,9 +170,8 @@ class CompiledStep:
 
         self._project(index, mixer.qkv.name, self._normed, self._qkv)
         self._then(Call(turn, (*operands, self._rotations[index], self._head_norms[index])))
-        self._then(
-            Call(attend, (*operands, cache.window or cache.tables.shape[1] * cache.size, self._attended))
-        )
+        window = cache.window or cache.tables.shape[1] * cache.size
+        self._then(Call(attend, (*operands, window, self._tile_edges, self._attended)), _TILES)
         self._project(index, mixer.output.name, self._attended, self._result)
         self._add_and_norm(after_mixer, part.products[mlp.up.name])
         self._project(index, mlp.up.name, self._normed, self._gate_up)
@@ -131,6 +185,7 @@ class CompiledStep:
             self._epsilon,
             self._model.residual_scale,
             result_norm is not None,
+            self._row_dtype,
         )
         arguments = (self._x, self._result, result_norm, self._normed, _panel_linear(reader).input_scale)
         self._then(Call(compiled(rows.add_and_norm, *settings), arguments))
@@ -149,9 +204,9 @@ class CompiledStep:
                     adapter,
                 )
 
-    def _then(self, call: Call) -> None:
+    def _then(self, call: Call, owner: int = 0) -> None:
         self._phases.append([])
-        self._beside(call, 0)
+        self._beside(call, owner)
 
     def _beside(self, call: Call, owner: int) -> None:
         self._phases[-1].append(call)

@@ -12,7 +12,6 @@ from torch.nn import functional
 from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
 from shard.backends.cpu.adapters import read_adapter, runs_of
 from shard.backends.cpu.attention import DecodeAttention, LayerCache, PromptAttention
-from shard.backends.cpu.linear import PanelLinear
 from shard.backends.cpu.ops import TorchOps
 from shard.backends.cpu.weights import Loader, Part
 from shard.backends.guard import check_forward
@@ -28,7 +27,7 @@ from shard.model.weights import Projection
 # malloc hands their pages back after each layer and faults them in again.
 PASS_TOKENS = 512
 STRETCH_TOKENS = 128  # queries in one attention call; a longer one scores more masked positions
-STEP_ROWS = 256  # tokens, drafts included, in one pass of a decode step
+STEP_ROWS = 256  # tokens in one pass of a decode step, drafts included, or in any pass of the kernels
 _MAX_DRAFTS = 16  # each draft reads its whole slot, so many more would cost more than they save
 
 _Place = tuple[int, int]  # a slot and a position in it
@@ -64,7 +63,7 @@ class Decoder:
         mixers = (layer.mixer for layer in model.layers)
         self.rotations = [rotations(each.rope, each.head_dim, each.query_scale) for each in mixers]
         self._compiled_step = None
-        if loader.kind is PanelLinear:
+        if loader.has_panels:
             from shard.backends.cpu import compiled_step  # it needs LLVM, as PanelLinear does
 
             if compiled_step.takes(model):
@@ -82,6 +81,17 @@ class Decoder:
         for span in spans:
             for by_slot, table in zip(self._tables, span.tables, strict=True):
                 by_slot[span.slot, : len(table)] = table
+        states = self._compiled_step(spans, self._embedded) if self._compiled_step else self._by_torch(spans)
+        if not (wanted := sum(span.wanted for span in spans)):
+            return torch.empty(0, self.model.vocab_size).numpy()
+        head_ops = TorchOps(self.layers, self.ends, self.row_dtype)
+        return logits(self.model.head, head_ops, states)[:wanted].numpy()
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        return self.embedding[tokens].to(self.row_dtype).mul_(self.model.embedding.scale)
+
+    def _by_torch(self, spans: Sequence[ForwardSpan]) -> Tensor:
+        """The last layer's output for the wanted rows, and padding. Steps and prompts run apart."""
         wanted = [place for span in spans for place in _places(span)[len(span.tokens) - span.wanted :]]
         adapters, steps = (
             {span.slot: span.adapter for span in spans},
@@ -97,26 +107,19 @@ class Decoder:
         for is_step, stretches in passes:
             here = [place for stretch in stretches for place in _places(stretch) if is_wanted(place)]
             computed += here
-            tokens = self.padded([token for span in stretches for token in span.tokens])
-            x = self.embedding[tokens].to(self.row_dtype).mul_(self.model.embedding.scale)
-            if is_step and self._compiled_step:
-                x = self._compiled_step(x, stretches, adapters)
-                states.append(x[[row for row, span in enumerate(stretches) if is_wanted(span[:2])]])
-            else:
-                ops = _SlotOps(self, stretches, is_step, here, adapters)
-                states.append(forward(self.model, ops, x)[: len(here)])
-        if not wanted:
-            return torch.empty(0, self.model.vocab_size).numpy()
+            x = self._embedded(self.padded([token for span in stretches for token in span.tokens]))
+            ops = _SlotOps(self, stretches, is_step, here, adapters)
+            states.append(forward(self.model, ops, x)[: len(here)])
         rows = {place: row for row, place in enumerate(computed)}
-        picked = torch.cat(states)[self.padded([rows[place] for place in wanted])]
-        head_ops = TorchOps(self.layers, self.ends, self.row_dtype)
-        return logits(self.model.head, head_ops, picked)[: len(wanted)].numpy()
+        return torch.cat(states)[self.padded([rows[place] for place in wanted])]
 
     def release(self, slot: int) -> None:
         """A slot has nothing but its blocks."""
 
     def padded(self, indices: Sequence[int]) -> Tensor:
-        return torch.tensor([*indices, *[0] * (self._padded_rows(len(indices)) - len(indices))])
+        return torch.tensor(
+            [*indices, *[0] * (self._padded_rows(len(indices)) - len(indices))], dtype=torch.int64
+        )
 
 
 class _HeadRows:

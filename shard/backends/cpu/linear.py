@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from loguru import logger
@@ -9,7 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.config import DType
-from shard.system.processor import has_instructions
+from shard.system.processor import has_instructions, has_only_dot_products
+
+if TYPE_CHECKING:
+    from shard.backends.cpu.kernels.product import Panels
 
 _LANES = {"AVX2": 8, "AVX512": 16}
 
@@ -121,14 +125,18 @@ class PanelLinear(Linear):
         bias: Tensor | None = None,
         input_scale: Tensor | None = None,
     ) -> None:
+        self.panels = self._arranged(weight)
+        self.input_scale = input_scale
+        self.bias = None if bias is None else bias.to(dtype)
+
+    @staticmethod
+    def _arranged(weight: Tensor) -> "Panels":
         lanes = _LANES.get(torch.backends.cpu.get_cpu_capability())
         if lanes is None:
             raise RuntimeError("it is written for AVX2 and AVX-512")
         from shard.backends.cpu.kernels.product import Panels  # only now, since this loads LLVM
 
-        self.panels = Panels(weight, lanes)
-        self.input_scale = input_scale
-        self.bias = None if bias is None else bias.to(dtype)
+        return Panels(weight, lanes)
 
     def apply(self, x: Tensor) -> Tensor:
         return self.panels.multiply(x if self.input_scale is None else x * self.input_scale, self.bias)
@@ -153,15 +161,30 @@ class PanelLinear(Linear):
         return rows
 
 
-def fastest_linear(name: DType, stored_in_16_bits: bool) -> tuple[type[Linear], torch.dtype]:
+class PairLinear(PanelLinear):
+    """The same by bfloat16 dot products, for which it rounds the weights and each row."""
+
+    @staticmethod
+    def _arranged(weight: Tensor) -> "Panels":
+        from shard.backends.cpu.kernels.product import PairPanels
+
+        return PairPanels(weight)
+
+
+def fastest_linear(
+    name: DType, stored_in_16_bits: bool, decodes: bool = True
+) -> tuple[type[Linear], torch.dtype]:
     """The kind of product that serves a dtype fastest here, and the dtype of the rows that it takes."""
     dtype = getattr(torch, name)
     packed, widening = (PackedLinear, dtype), [(PanelLinear, torch.float32), (WideningLinear, torch.float32)]
     candidates: list[tuple[type[Linear], torch.dtype]]
     if name == "float32":
-        candidates = [*widening, packed] if stored_in_16_bits else [packed]
+        candidates = [*widening, packed] if stored_in_16_bits and decodes else [packed]
     else:
         candidates = [packed, *widening] if has_instructions(name) else [*widening, packed]
+    # AMX multiplies many rows several times as fast as dot products do, and only oneDNN uses it.
+    if name == "bfloat16" and decodes and has_only_dot_products():
+        candidates.insert(0, (PairLinear, torch.float32))
     for kind, row_dtype in candidates:
         if (fault := _fault(kind, row_dtype)) is None:
             return kind, row_dtype

@@ -37,10 +37,9 @@ class Loader:
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
         self.model, self.stored = model, Weights(config.model_dir, model)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        # `row_dtype` is what the products take and give. Our own kernel is for a step's few rows.
-        self.kind, self.row_dtype = fastest_linear(
-            config.dtype, self.stored.in_16_bits and not model.is_encoder
-        )
+        # `row_dtype` is what the products take and give.
+        self.kind, self.row_dtype = fastest_linear(config.dtype, self.stored.in_16_bits, not model.is_encoder)
+        self.has_panels = issubclass(self.kind, PanelLinear)
 
     def layers(self) -> list[Part]:
         parts = []
@@ -66,8 +65,8 @@ class Loader:
         shared = self.stored.stores_one_table or (
             self.model.tied_embeddings and torch.equal(read("head"), read("embedding"))
         )
-        if self.kind is PanelLinear:
-            panels = PanelLinear(self.row_dtype, self.narrowed(read("head")))
+        if issubclass(self.kind, PanelLinear):
+            panels = self.kind(self.row_dtype, self.narrowed(read("head")))
             return panels if shared else self.narrowed(read("embedding")).clone(), panels
         head_weight = read("head").to(self.row_dtype, copy=True)
         # Rows cannot be looked up in a packed weight, and only widening gains enough to hold it twice.
@@ -104,7 +103,7 @@ class Loader:
             return torch.cat([arranged(block, role, self.stored.read(layer, role)) for role in roles])
 
         bias = stack("_bias") if projection.is_biased else None
-        is_narrowed = self.kind is PanelLinear and not self.model.is_encoder
+        is_narrowed = self.has_panels and not self.model.is_encoder
         weight = self.narrowed(stack("")) if is_narrowed else stack("")
         return self.kind(self.row_dtype, weight, bias, scale)
 

@@ -1,17 +1,24 @@
-"""Attention for rows that each bring one token, over a `attention.LayerCache`.
+"""Attention for rows of steps and of prompts alike, over a `attention.LayerCache`.
 
 `qkv` is [row, query heads + 2 x kv heads, head_dim], and `places` holds each row's slot and position.
 `tables` is [slot, `width`], with the blocks of the layer's group.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
+from shard.backends.cpu.kernels.runtime import LINE_BYTES
 
-_MOST_LANES = 32  # positions that are scored at once
+_MOST_LANES = 32  # positions that are scored at once, and dimensions that are summed at once
+_MOST_HEADS = 3  # that share one reading of keys and values: their sums fill 12 of AVX2's 16 registers
+_TILE_ROWS = 16  # that take turns at some keys and values while those are in the nearest cache
+_LOWEST = -3e38
 
 
 class Heads(NamedTuple):
@@ -39,12 +46,12 @@ class _Operands:
     def head(self, row: Int, head: Int) -> Array:
         return self._qkv + (row * (self._heads.queries + 2 * self._heads.kv) + head) * self._heads.size
 
-    def cached(self, row: Int, kv_head: Int, position: Int) -> tuple[Array, Array]:
-        """The block with this position: keys as [head_dim, position], and values as [position, head_dim]."""
+    def cached_from(self, row: Int, kv_head: Int, position: Int) -> tuple[Array, Array]:
+        """This position in its block, whose keys are [head_dim, position] and values [position, head_dim]."""
         heads, slot = self._heads, (self._places + row * 2).integer()
         block = (self._tables + slot * self._width + position // heads.block).integer()
-        start = (block * heads.kv + kv_head) * (heads.block * heads.size)
-        return self._keys + start, self._values + start
+        start, offset = (block * heads.kv + kv_head) * (heads.block * heads.size), position % heads.block
+        return self._keys + start + offset, self._values + start + offset * heads.size
 
 
 def turn_and_store(k: Kernel, heads: Heads, norm_epsilon: float | None) -> None:
@@ -62,60 +69,111 @@ def turn_and_store(k: Kernel, heads: Heads, norm_epsilon: float | None) -> None:
         partners = x.pick([i ^ 1 for i in range(size)]) * k.floats([-1.0, 1.0] * (size // 2))
         place.store(x * cos + partners * sin)
         with k.when(head.compare(">=", heads.queries)):
-            keys, values = given.cached(row, head - heads.queries, position)
-            offset = position % heads.block
-            (values + offset * size).store(given.head(row, head + heads.kv).load(size))
+            keys, values = given.cached_from(row, head - heads.queries, position)
+            values.store(given.head(row, head + heads.kv).load(size))
             with k.loop(0, size) as i:
-                (keys + offset + i * heads.block).store((place + i).load())
+                (keys + i * heads.block).store((place + i).load())
 
 
-def attend(k: Kernel, heads: Heads, cap: float | None) -> None:
-    """Each row sees the `window` positions that end at its own.
+def tile_edges(places: NDArray[np.int64]) -> list[int]:
+    """The row that each tile starts at, and then the end. A slot's rows must be at successive positions."""
+    slots, positions = places.T
+    starts = (slots[1:] != slots[:-1]) | (positions[1:] % _TILE_ROWS == 0)
+    return [0, *(starts.nonzero()[0] + 1).tolist(), len(places)]
 
-    The softmax goes a block at a time: what has been summed shrinks whenever a higher score turns up.
+
+def attend(k: Kernel, heads: Heads, cap: float | None, out_dtype: torch.dtype) -> None:
+    """Each row sees the `window` positions that end at its own. It is given a count of tiles, not of rows.
+
+    The softmax goes some positions at a time: what has been summed shrinks whenever a higher score turns up.
+    Those are the same positions in any tile, so a row's result does not depend on the others.
     """
-    given, window, out = _Operands(k, heads), k.integer(), k.array()
-    size, lanes = heads.size, min(heads.block, _MOST_LANES)
-    weights = k.scratch(lanes)
-    with k.shared_loop(given.rows * heads.queries) as task:
-        # Heads come first, so that threads get equal work from rows of unequal lengths.
-        group = heads.queries // heads.kv
-        kv_head, row = task // group // given.rows, given.first + task // group % given.rows
-        head = kv_head * group + task % group
-        query, end = given.head(row, head), given.position(row) + 1
-        start = (end - window).at_least(0)
-        peak, total = Variable(k.floats([-math.inf])), Variable(k.floats([0.0] * lanes))
-        result = Variable(k.floats([0.0] * size))
-        with k.loop(start // lanes * lanes, end, lanes) as first:
-            keys, values = given.cached(row, kv_head, first)
-            keys, values = keys + first % heads.block, values + first % heads.block * size
-            following, _ = given.cached(row, kv_head, (first + lanes).at_most(end - 1))
-            low, high = (start - first).at_least(0), (end - first).at_most(lanes)
-            visible = k.code.xor(high.lanes_below(lanes), low.lanes_below(lanes))
-            scores = _scores(k, query, keys, values, heads, lanes)
-            scores = _soft_cap(k, scores, cap).where(visible, -math.inf)
-            new_peak = scores.max().at_least(peak.get())
-            shrink, shares = (peak.get() - new_peak).exp(), (scores - new_peak).exp().where(visible, 0.0)
-            peak.set(new_peak)
-            total.set(total.get() * shrink + shares)
-            result.set(result.get() * shrink)
-            weights.store(shares)
-            with k.loop(low, high) as i:
-                (following + i * size).prefetch()
-                (following + i * size + size // 2).prefetch()
-                result.set(result.get() + (values + i * size).load(size) * (weights + i).load())
-        (out + (row * heads.queries + head) * size).store(result.get() / total.get().sum())
+    given, window, edges, out = _Operands(k, heads), k.integer(), k.array(torch.int64), k.array(out_dtype)
+    size, group, lanes = heads.size, heads.queries // heads.kv, min(heads.block, _MOST_LANES)
+    teams = -(-group // _MOST_HEADS)
+    members, span = -(-group // teams), math.gcd(size, _MOST_LANES)
+    softmaxes = [_Softmax(k, size, lanes) for _ in range(members)]
+    # Heads come first, so that threads get equal work from rows of unequal lengths.
+    with k.shared_loop(given.rows * (heads.kv * teams)) as task:
+        kv_head, tile = task // teams // given.rows, edges + task // teams % given.rows
+        team = [kv_head * group + (task % teams * members + n).at_most(group - 1) for n in range(members)]
+        top, height = tile.integer(), (tile + 1).integer() - tile.integer()
+        first_end = given.position(top) + 1
+        final = (first_end + height - 2) // lanes * lanes
+        with k.loop(0, height) as row:
+            for softmax in softmaxes:
+                softmax.clear(row)
+        with k.loop((first_end - window).at_least(0) // lanes * lanes, final + 1, lanes) as first:
+            keys, values = given.cached_from(top, kv_head, first)
+            next_keys, next_values = given.cached_from(top, kv_head, (first + lanes).at_most(final))
+            with k.loop(0, height) as row:
+                end = first_end + row - first
+                low, high = (end - window).at_least(0), end.at_most(lanes)
+                with k.when(low.compare("<", high)):
+                    visible = k.code.xor(high.lanes_below(lanes), low.lanes_below(lanes))
+                    queries = [given.head(top + row, head) for head in team]
+                    scores = [Variable(k.floats([0.0] * lanes)) for _ in team]
+                    with k.loop(0, size) as i:
+                        _add_weighted(scores, keys, next_keys, i * heads.block, [q + i for q in queries])
+                    shrinks = [
+                        softmax.weigh(row, _soft_cap(k, each.get(), cap), visible)
+                        for softmax, each in zip(softmaxes, scores, strict=True)
+                    ]
+                    with k.loop(0, size, span) as column:
+                        places = [softmax.result(row) + column for softmax in softmaxes]
+                        sums = [Variable(p.load(span) * by) for p, by in zip(places, shrinks, strict=True)]
+                        with k.loop(low, high) as i:  # no others, since even 0 times a NaN is a NaN
+                            shares = [softmax.shares + i for softmax in softmaxes]
+                            _add_weighted(sums, values, next_values, i * size + column, shares)
+                        for place, total in zip(places, sums, strict=True):
+                            place.store(total.get())
+        with k.loop(0, height) as row:
+            for head, softmax in zip(team, softmaxes, strict=True):
+                softmax.finish(row, out + ((top + row) * heads.queries + head) * size)
 
 
-def _scores(k: Kernel, query: Array, keys: Array, values: Array, heads: Heads, lanes: int) -> Floats:
-    """Of some positions, whose values are fetched meanwhile. Two sums hide an addition's delay."""
-    sums = [Variable(k.floats([0.0] * lanes)) for _ in range(2)]
-    with k.loop(0, heads.size, 2) as pair:
-        for offset, total in enumerate(sums):
-            i = pair + offset
-            (values + i * lanes).prefetch()
-            total.set(total.get() + (keys + i * heads.block).load(lanes) * (query + i).load())
-    return sums[0].get() + sums[1].get()
+class _Softmax:
+    """What one head has summed so far, for each row of a tile."""
+
+    def __init__(self, k: Kernel, size: int, lanes: int) -> None:
+        self._k, self._size, self._lanes, self._span = k, size, lanes, math.gcd(size, _MOST_LANES)
+        self._peaks, self._totals, self._results = (k.scratch(_TILE_ROWS * n) for n in (1, lanes, size))
+        self.shares = k.scratch(lanes)  # of the positions that were weighed last
+
+    def result(self, row: Int) -> Array:
+        return self._results + row * self._size
+
+    def clear(self, row: Int) -> None:
+        (self._peaks + row).store(self._k.floats([_LOWEST]))
+        (self._totals + row * self._lanes).store(self._k.floats([0.0] * self._lanes))
+        self.result(row).store(self._k.floats([0.0] * self._size))
+
+    def weigh(self, row: Int, scores: Floats, visible: object) -> Floats:
+        """Returns the factor by which the result must shrink."""
+        peak, total = self._peaks + row, self._totals + row * self._lanes
+        new_peak = scores.where(visible, _LOWEST).max().at_least(peak.load())
+        shrink, shares = (peak.load() - new_peak).exp(), (scores - new_peak).exp().where(visible, 0.0)
+        peak.store(new_peak)
+        total.store(total.load(self._lanes) * shrink + shares)
+        self.shares.store(shares)
+        return shrink
+
+    def finish(self, row: Int, out: Array) -> None:
+        total = (self._totals + row * self._lanes).load(self._lanes).sum()
+        with self._k.loop(0, self._size, self._span) as column:
+            (out + column).store((self.result(row) + column).load(self._span) / total)
+
+
+def _add_weighted(
+    sums: Sequence[Variable[Floats]], table: Array, following: Array, offset: Int, weights: Sequence[Array]
+) -> None:
+    """Add a vector of the table to each sum, by its weight, and fetch the same of the table that follows."""
+    lanes = sums[0].get().lanes
+    for line in range(0, lanes, LINE_BYTES // table.dtype.itemsize):
+        (following + offset + line).prefetch()
+    vector = (table + offset).load(lanes)
+    for total, weight in zip(sums, weights, strict=True):
+        total.set(total.get() + vector * weight.load())
 
 
 def _soft_cap(k: Kernel, x: Floats, cap: float | None) -> Floats:

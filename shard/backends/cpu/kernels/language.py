@@ -126,6 +126,13 @@ class Floats:
     def times_sigmoid(self, x: "Floats") -> "Floats":
         return self / ((x * -1.0).exp() + 1.0)
 
+    def plus_pairs(self, left: "Floats", right: "Floats") -> "Floats":
+        """AVX512-BF16's vdpbf16ps. Each lane of the two holds a pair of bfloat16, and adds both products."""
+        operands = [self.value, *(Floats(self.code, x).bits() for x in left._both(right))]
+        return Floats(
+            self.code, call(self.code, "llvm.x86.avx512bf16.dpbf16ps.512", self.value.type, operands)
+        )
+
     def bits(self) -> Any:
         return self.code.bitcast(self.value, ir.VectorType(I32, self.lanes))
 
@@ -212,7 +219,7 @@ class Kernel:
     def scratch(self, count: int) -> Array:
         with self.code.goto_entry_block():
             place = self.code.alloca(F32, count)
-            place.type = POINTER
+            place.type, place.align = POINTER, 64
         return Array(self.code, place, torch.float32)
 
     def floats(self, values: Sequence[float]) -> Floats:

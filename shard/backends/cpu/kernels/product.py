@@ -1,28 +1,47 @@
-"""The product of float32 rows with weights that stay in the dtype that they were stored in.
+"""The product of rows with weights that stay in the dtype that they were stored in, summed in float32.
 
 Weights lie in panels, [panel, input, two vectors of outputs], so that a thread reads them as one stream.
 A tile of rows meets a panel with all its sums in registers. Each sum is taken in the order of the inputs,
 so a row's result does not depend on the other rows or on the number of threads.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
-from shard.backends.cpu.kernels.runtime import LINE_BYTES, ROW_COUNT, Arena, Call, compiled, run, table_of
+from shard.backends.cpu.kernels.runtime import (
+    LINE_BYTES,
+    ROW_COUNT,
+    Arena,
+    Call,
+    can_compile,
+    compiled,
+    run,
+    table_of,
+)
 
 _UNROLLED = 4  # inputs in one turn of the innermost loop
 _LEAD = 1024  # weights by which fetching runs ahead of reading
 _arena = Arena()
 
+Accumulate = Callable[[Floats, Floats, Floats], Floats]  # from a sum, a vector of weights and one input
+
+
+def _plus_product(total: Floats, weights: Floats, x: Floats) -> Floats:
+    return total + weights * x
+
 
 class Panels:
     """A copy of a matrix of [outputs, inputs]. `lanes` is the number of floats in one vector register."""
 
-    def __init__(self, weight: Tensor, lanes: int) -> None:
+    row_dtype = torch.float32
+
+    def __init__(self, weight: Tensor, lanes: int, accumulate: Accumulate = _plus_product) -> None:
         self._outputs, self._inputs = outputs, inputs = weight.shape
-        self._kernel = compiled(product, weight.dtype, lanes)
+        self._kernel = compiled(product, weight.dtype, lanes, accumulate)
         whole, rest = divmod(outputs, 2 * lanes)
         memory = _arena.take((whole + bool(rest)) * 2 * lanes * inputs, weight.dtype)
         # Indexed as [panel, which of the two vectors, lane, input]. In bfloat16 the vectors alternate.
@@ -62,7 +81,38 @@ class Panels:
         return y
 
 
-def product(k: Kernel, dtype: torch.dtype, lanes: int) -> None:
+class PairPanels(Panels):
+    """For AVX512-BF16, whose dot product takes the rows in bfloat16 too, two inputs at a time.
+
+    Two neighbouring inputs have the size of a float32, so they are laid out and loaded as one. Six rows have
+    enough sums to hide the instruction's delay, and with fewer it is memory that keeps a thread waiting.
+    """
+
+    row_dtype = torch.bfloat16
+
+    def __init__(self, weight: Tensor) -> None:
+        if not can_compile("avx512bf16"):
+            raise RuntimeError("LLVM finds no AVX512-BF16")
+        self._width = weight.shape[1]
+        super().__init__(_in_pairs(weight), 16, Floats.plus_pairs)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return super().rows(indices).contiguous().view(torch.bfloat16)[:, : self._width]
+
+    def call(self, x: Tensor, y: Tensor, addend: Tensor | None = None) -> Call:
+        """`x` is in bfloat16 and of an even width."""
+        return super().call(x.view(torch.float32), y, addend)
+
+    def multiply(self, x: Tensor, addend: Tensor | None = None, y: Tensor | None = None) -> Tensor:
+        return super().multiply(_in_pairs(x), addend, y)
+
+
+def _in_pairs(matrix: Tensor) -> Tensor:
+    rounded = matrix.bfloat16().contiguous()
+    return (functional.pad(rounded, (0, 1)) if matrix.shape[1] % 2 else rounded).view(torch.float32)
+
+
+def product(k: Kernel, dtype: torch.dtype, lanes: int, accumulate: Accumulate) -> None:
     first, rows = k.integer(), k.integer()
     weights, inputs, outputs = k.array(dtype), k.integer(), k.integer()
     x, x_stride, y, y_stride = k.array(), k.integer(), k.array(), k.integer()
@@ -83,7 +133,9 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int) -> None:
         for count in range(1, tallest + 1):
             with k.when(height.compare("==", count)):
                 starts = [x + (top + row) * x_stride for row in range(count)]
-                for index, total in enumerate(_tile(k, starts, panel, inputs, lanes, ahead, pace)):
+                for index, total in enumerate(
+                    _tile(k, starts, panel, inputs, lanes, ahead, pace, accumulate)
+                ):
                     (sums + index * lanes).store(total)
 
         def write(offset: Int, span: int) -> None:
@@ -103,13 +155,20 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int) -> None:
 
 
 def _tile(
-    k: Kernel, rows: list[Array], panel: Array, inputs: Int, lanes: int, ahead: Array, pace: Int
+    k: Kernel,
+    rows: list[Array],
+    panel: Array,
+    inputs: Int,
+    lanes: int,
+    ahead: Array,
+    pace: Int,
+    accumulate: Accumulate,
 ) -> list[Floats]:
     """Two vectors of sums for each row."""
     sums = [[Variable(k.floats([0.0] * lanes)) for _ in range(2)] for _ in rows]
     step_bytes = 2 * lanes * panel.dtype.itemsize
 
-    def accumulate(index: Int, count: int) -> None:
+    def take(index: Int, count: int) -> None:
         for offset in range(count):
             if offset * step_bytes % LINE_BYTES == 0:
                 (ahead + index * pace + pace * offset).prefetch()
@@ -121,11 +180,11 @@ def _tile(
             for row, totals in zip(rows, sums, strict=True):
                 value = (row + index + offset).load()
                 for total, vector in zip(totals, vectors, strict=True):
-                    total.set(total.get() + vector * value)
+                    total.set(accumulate(total.get(), vector, value))
 
     even = inputs // _UNROLLED * _UNROLLED
     with k.loop(0, even, _UNROLLED) as index:
-        accumulate(index, _UNROLLED)
+        take(index, _UNROLLED)
     with k.loop(even, inputs) as index:
-        accumulate(index, 1)
+        take(index, 1)
     return [total.get() for totals in sums for total in totals]

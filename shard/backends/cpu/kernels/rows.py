@@ -1,19 +1,32 @@
-"""The operations between a layer's products that take each row alone. Rows are contiguous, in float32."""
+"""The operations between a layer's products that take each row alone. Rows are contiguous.
+
+They are in float32, but for those that a product takes next, which are in `out_dtype`.
+"""
 
 import math
+
+import torch
 
 from shard.backends.cpu.kernels.language import Array, Floats, Kernel, Variable
 
 _MOST_LANES = 32
 
 
-def add_and_norm(k: Kernel, width: int, epsilon: float, residual_scale: float, norms_result: bool) -> None:
+def add_and_norm(
+    k: Kernel, width: int, epsilon: float, residual_scale: float, norms_result: bool, out_dtype: torch.dtype
+) -> None:
     """x += residual_scale * (a block's result, normed if `norms_result`), and then normed = norm(x).
 
     A norm's scale turns a row of unit length into its output, as in `weights.RmsNorm`.
     """
     first, rows = k.integer(), k.integer()
-    stream, results, result_scale, normed, scale = (k.array() for _ in range(5))
+    stream, results, result_scale, normed, scale = (
+        k.array(),
+        k.array(),
+        k.array(),
+        k.array(out_dtype),
+        k.array(),
+    )
     lanes = math.gcd(width, _MOST_LANES)
     with k.shared_loop(rows) as row:
         x, result, out = (array + (first + row) * width for array in (stream, results, normed))
@@ -24,9 +37,9 @@ def add_and_norm(k: Kernel, width: int, epsilon: float, residual_scale: float, n
         _norm(k, x, scale, out, width, epsilon)
 
 
-def activate(k: Kernel, width: int, activation: str) -> None:
+def activate(k: Kernel, width: int, activation: str, out_dtype: torch.dtype) -> None:
     """out = activation(gate) * up, from rows that hold the gate and then the up."""
-    first, rows, gate_up, out = k.integer(), k.integer(), k.array(), k.array()
+    first, rows, gate_up, out = k.integer(), k.integer(), k.array(), k.array(out_dtype)
     lanes = math.gcd(width, _MOST_LANES)
     with k.shared_loop(rows * (width // lanes)) as piece:
         row, column = first + piece // (width // lanes), piece % (width // lanes) * lanes

@@ -59,6 +59,20 @@ def compiled(write: Callable[..., None], *settings: Hashable) -> int:
 @functools.cache  # which also keeps the engine, the owner of the machine code, alive
 def _compile(write: Callable[..., None], *settings: Hashable) -> tuple[int, Any]:
     _openmp()
+    module, machine = optimised(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), write, *settings
+    )
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    address = engine.get_function_address("kernel")
+    release_library("libllvmlite")
+    return address, engine
+
+
+def optimised(
+    processor: str, features: str, write: Callable[..., None], *settings: Hashable
+) -> tuple[Any, Any]:
+    """A kernel's module, and the machine that turns it into instructions for that processor."""
     source = ir.Module()
     kernel = Kernel(source)
     write(kernel, *settings)
@@ -66,9 +80,7 @@ def _compile(write: Callable[..., None], *settings: Hashable) -> tuple[int, Any]
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
+    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, jit=True)
     source.triple, source.data_layout = machine.triple, str(machine.target_data)
     module = llvm.parse_assembly(str(source))
     module.verify()
@@ -76,11 +88,12 @@ def _compile(write: Callable[..., None], *settings: Hashable) -> tuple[int, Any]
     tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    address = engine.get_function_address("kernel")
-    release_library("libllvmlite")
-    return address, engine
+    return module, machine
+
+
+def can_compile(feature: str) -> bool:
+    """LLVM ends the process if it is asked for an instruction that it does not find in this processor."""
+    return bool(llvm.get_host_cpu_features().get(feature))
 
 
 @functools.cache

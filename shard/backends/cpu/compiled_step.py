@@ -109,7 +109,8 @@ class CompiledStep:
         self._x, self._result = torch.empty(2, most_rows, model.hidden_size)
         self._qkv = torch.empty(most_rows, mixer.query_heads.features + 2 * mixer.kv_heads.features)
         self._gate_up = torch.empty(most_rows, 2 * mlp.intermediate_size)
-        self._row_dtype = _panel_linear(layers[0].products[mixer.qkv.name]).panels.row_dtype
+        panels = _panel_linear(layers[0].products[mixer.qkv.name]).panels
+        self._row_dtype, self._lanes = panels.row_dtype, panels.lanes
         self._normed, self._attended, self._activated = (
             torch.empty(most_rows, width, dtype=self._row_dtype)
             for width in (model.hidden_size, mixer.query_heads.features, mlp.intermediate_size)
@@ -161,7 +162,7 @@ class CompiledStep:
         )
         operands = (self._places, self._qkv, cache.keys, cache.values, cache.tables, cache.tables.shape[1])
         turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.qk_norms else None)
-        attend = compiled(heads.attend, shape, mixer.score_cap, self._row_dtype)
+        attend = compiled(heads.attend, shape, mixer.score_cap, self._lanes, self._row_dtype)
         activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation, self._row_dtype)
         after_mixer, after_mlp = (
             part.rms_norms[each.role].scale if each else None for each in (mixer.post_norm, mlp.post_norm)

@@ -82,11 +82,12 @@ def tile_edges(places: NDArray[np.int64]) -> list[int]:
     return [0, *(starts.nonzero()[0] + 1).tolist(), len(places)]
 
 
-def attend(k: Kernel, heads: Heads, cap: float | None, out_dtype: torch.dtype) -> None:
+def attend(k: Kernel, heads: Heads, cap: float | None, register: int, out_dtype: torch.dtype) -> None:
     """Each row sees the `window` positions that end at its own. It is given a count of tiles, not of rows.
 
     The softmax goes some positions at a time: what has been summed shrinks whenever a higher score turns up.
     Those are the same positions in any tile, so a row's result does not depend on the others.
+    `register` is the number of floats in one vector register.
     """
     given, window, edges, out = _Operands(k, heads), k.integer(), k.array(torch.int64), k.array(out_dtype)
     size, group, lanes = heads.size, heads.queries // heads.kv, min(heads.block, _MOST_LANES)
@@ -112,21 +113,18 @@ def attend(k: Kernel, heads: Heads, cap: float | None, out_dtype: torch.dtype) -
                 with k.when(low.compare("<", high)):
                     visible = k.code.xor(high.lanes_below(lanes), low.lanes_below(lanes))
                     queries = [given.head(top + row, head) for head in team]
-                    scores = [Variable(k.floats([0.0] * lanes)) for _ in team]
+                    shares = [softmax.shares for softmax in softmaxes]
+                    sums = _Sums(k, shares, lanes, register)
                     with k.loop(0, size) as i:
-                        _add_weighted(scores, keys, next_keys, i * heads.block, [q + i for q in queries])
-                    shrinks = [
-                        softmax.weigh(row, _soft_cap(k, each.get(), cap), visible)
-                        for softmax, each in zip(softmaxes, scores, strict=True)
-                    ]
+                        sums.add(keys, next_keys, i * heads.block, [query + i for query in queries])
+                    sums.store()
+                    shrinks = [softmax.weigh(row, cap, visible) for softmax in softmaxes]
                     with k.loop(0, size, span) as column:
-                        places = [softmax.result(row) + column for softmax in softmaxes]
-                        sums = [Variable(p.load(span) * by) for p, by in zip(places, shrinks, strict=True)]
+                        results = [softmax.result(row) + column for softmax in softmaxes]
+                        sums = _Sums(k, results, span, register, shrinks)
                         with k.loop(low, high) as i:  # no others, since even 0 times a NaN is a NaN
-                            shares = [softmax.shares + i for softmax in softmaxes]
-                            _add_weighted(sums, values, next_values, i * size + column, shares)
-                        for place, total in zip(places, sums, strict=True):
-                            place.store(total.get())
+                            sums.add(values, next_values, i * size + column, [each + i for each in shares])
+                        sums.store()
         with k.loop(0, height) as row:
             for head, softmax in zip(team, softmaxes, strict=True):
                 softmax.finish(row, out + ((top + row) * heads.queries + head) * size)
@@ -138,7 +136,7 @@ class _Softmax:
     def __init__(self, k: Kernel, size: int, lanes: int) -> None:
         self._k, self._size, self._lanes, self._span = k, size, lanes, math.gcd(size, _MOST_LANES)
         self._peaks, self._totals, self._results = (k.scratch(_TILE_ROWS * n) for n in (1, lanes, size))
-        self.shares = k.scratch(lanes)  # of the positions that were weighed last
+        self.shares = k.scratch(lanes)  # of the positions at hand, and before that their scores
 
     def result(self, row: Int) -> Array:
         return self._results + row * self._size
@@ -148,8 +146,9 @@ class _Softmax:
         (self._totals + row * self._lanes).store(self._k.floats([0.0] * self._lanes))
         self.result(row).store(self._k.floats([0.0] * self._size))
 
-    def weigh(self, row: Int, scores: Floats, visible: object) -> Floats:
-        """Returns the factor by which the result must shrink."""
+    def weigh(self, row: Int, cap: float | None, visible: object) -> Floats:
+        """Turn the scores into shares. Returns the factor by which the result must shrink."""
+        scores = _soft_cap(self._k, self.shares.load(self._lanes), cap)
         peak, total = self._peaks + row, self._totals + row * self._lanes
         new_peak = scores.where(visible, _LOWEST).max().at_least(peak.load())
         shrink, shares = (peak.load() - new_peak).exp(), (scores - new_peak).exp().where(visible, 0.0)
@@ -164,16 +163,36 @@ class _Softmax:
             (out + column).store((self.result(row) + column).load(self._span) / total)
 
 
-def _add_weighted(
-    sums: Sequence[Variable[Floats]], table: Array, following: Array, offset: Int, weights: Sequence[Array]
-) -> None:
-    """Add a vector of the table to each sum, by its weight, and fetch the same of the table that follows."""
-    lanes = sums[0].get().lanes
-    for line in range(0, lanes, LINE_BYTES // table.dtype.itemsize):
-        (following + offset + line).prefetch()
-    vector = (table + offset).load(lanes)
-    for total, weight in zip(sums, weights, strict=True):
-        total.set(total.get() + vector * weight.load())
+class _Sums:
+    """For each of some heads, a weighted sum of the same vectors. It starts at 0, or from its place, shrunk.
+
+    They are taken a register at a time, since LLVM would load a whole vector first and run out of registers.
+    """
+
+    def __init__(self, k: Kernel, places: Sequence[Array], lanes: int, register: int, shrinks: Sequence[Floats] = ()) -> None:
+        self._places, self._lanes, self._step = places, lanes, min(lanes, register)
+        self._parts = {
+            at: [
+                Variable((place + at).load(self._step) * shrinks[n] if shrinks else k.floats([0.0] * self._step))
+                for n, place in enumerate(places)
+            ]
+            for at in range(0, lanes, self._step)
+        }
+
+    def add(self, table: Array, following: Array, offset: Int, weights: Sequence[Array]) -> None:
+        """Add a vector of the table, and fetch the same one of the table that follows."""
+        factors = [weight.load().pick([0] * self._step) for weight in weights]
+        for at, sums in self._parts.items():
+            if at * table.dtype.itemsize % LINE_BYTES == 0:
+                (following + offset + at).prefetch()
+            vector = (table + offset + at).load(self._step)
+            for total, factor in zip(sums, factors, strict=True):
+                total.set(total.get() + vector * factor)
+
+    def store(self) -> None:
+        for at, sums in self._parts.items():
+            for place, total in zip(self._places, sums, strict=True):
+                (place + at).store(total.get())
 
 
 def _soft_cap(k: Kernel, x: Floats, cap: float | None) -> Floats:

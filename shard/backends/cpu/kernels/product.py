@@ -23,7 +23,6 @@ from shard.backends.cpu.kernels.runtime import (
     table_of,
 )
 
-_UNROLLED = 4  # inputs in one turn of the innermost loop
 _LEAD = 1024  # weights by which fetching runs ahead of reading
 _arena = Arena()
 
@@ -41,7 +40,7 @@ class Panels:
 
     def __init__(self, weight: Tensor, lanes: int, accumulate: Accumulate = _plus_product) -> None:
         self._outputs, self._inputs = outputs, inputs = weight.shape
-        self._kernel = compiled(product, weight.dtype, lanes, accumulate)
+        self.lanes, self._kernel = lanes, compiled(product, weight.dtype, lanes, accumulate)
         whole, rest = divmod(outputs, 2 * lanes)
         memory = _arena.take((whole + bool(rest)) * 2 * lanes * inputs, weight.dtype)
         # Indexed as [panel, which of the two vectors, lane, input]. In bfloat16 the vectors alternate.
@@ -55,7 +54,7 @@ class Panels:
             self._panels[whole] = last.reshape(2, lanes, inputs)
 
     def rows(self, indices: Tensor) -> Tensor:
-        lanes = self._panels.shape[2]
+        lanes = self.lanes
         return self._panels[indices // (2 * lanes), indices // lanes % 2, indices % lanes]
 
     def call(self, x: Tensor, y: Tensor, addend: Tensor | None = None) -> Call:
@@ -118,7 +117,7 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int, accumulate: Accumulate) -
     x, x_stride, y, y_stride = k.array(), k.integer(), k.array(), k.integer()
     addend, addend_stride, has_addend = k.array(), k.integer(), k.integer()
     width = 2 * lanes
-    tallest = 6 if lanes == 8 else 12  # AVX2 has 16 registers, and AVX-512 has 32
+    tallest = 6 if lanes == 8 else 8  # AVX2 has 16 vector registers, and each row's address needs a register too
     tiles = (rows + (tallest - 1)) // tallest
     pace = (tiles + (width - 1)) // tiles.at_least(1)
     sums = k.scratch(tallest * width)
@@ -169,9 +168,9 @@ def _tile(
     step_bytes = 2 * lanes * panel.dtype.itemsize
 
     def take(index: Int, count: int) -> None:
+        for line in range(0, count * step_bytes, LINE_BYTES):
+            (ahead + index * pace + line // panel.dtype.itemsize).prefetch()
         for offset in range(count):
-            if offset * step_bytes % LINE_BYTES == 0:
-                (ahead + index * pace + pace * offset).prefetch()
             here = panel + index * (2 * lanes) + offset * 2 * lanes
             if panel.dtype == torch.bfloat16:
                 vectors = here.load_alternate(lanes)
@@ -182,9 +181,11 @@ def _tile(
                 for total, vector in zip(totals, vectors, strict=True):
                     total.set(accumulate(total.get(), vector, value))
 
-    even = inputs // _UNROLLED * _UNROLLED
-    with k.loop(0, even, _UNROLLED) as index:
-        take(index, _UNROLLED)
-    with k.loop(even, inputs) as index:
-        take(index, 1)
+    turn = max(1, LINE_BYTES // step_bytes)  # a line of weights; with more, LLVM runs out of registers
+    even = inputs // turn * turn
+    with k.loop(0, even, turn) as index:
+        take(index, turn)
+    if turn > 1:
+        with k.loop(even, inputs) as index:
+            take(index, 1)
     return [total.get() for totals in sums for total in totals]

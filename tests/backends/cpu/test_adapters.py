@@ -49,7 +49,7 @@ def test_an_adapter_s_rows_are_cut_across_passes(model_dir, monkeypatch):
 @pytest.mark.parametrize("rows_too", [False, True])
 def test_adapters_hold_in_16_bits(model_dir, monkeypatch, rows_too):
     if rows_too:
-        monkeypatch.setattr(weights, "fastest_linear", lambda name, _: (Linear, torch.float16))
+        monkeypatch.setattr(weights, "fastest_linear", lambda *_: (Linear, torch.float16))
     run_mixed_batch(AdapterDriver(mixed(model_dir, dtype="float16"), model_dir, 0.06))
 
 

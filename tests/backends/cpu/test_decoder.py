@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from shard.backends import whole_prompts
 from shard.backends.base import ForwardSpan, Span
+from shard.backends.by_slot import BySlot
 from shard.backends.cpu import plain, weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
 from shard.backends.cpu.linear import Linear
@@ -71,14 +72,14 @@ def test_pieces_start_and_end_anywhere_in_a_long_slot(name):
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_a_token_that_overflows_does_not_spoil_the_prefix_before_it(name, is_step):
     driver = batched(featured_model(name))
-    driver.backend.embedding[0] = torch.inf
+    driver.backend.backend.embedding[0] = torch.inf
     driver.tokens = lambda count: [driver.random.randrange(1, VOCAB_SIZE) for _ in range(count)]
     driver.forward(driver.piece(0, 3))
     sound = driver.tokens(7)
     logits = driver.backend.forward([ForwardSpan(0, 3, [*sound, 0, 5], 3, is_step)])
     assert np.isnan(logits).any(axis=1).tolist() == [False, True, True]
     driver.held[0] += sound[:5]
-    driver.copy(0, 1, 8)
+    driver.share(0, 1, 8)
     driver.forward(driver.step(0))
     driver.forward(driver.piece(1, 1))
     driver.forward(driver.step(0), driver.step(1))
@@ -113,7 +114,7 @@ def test_more_slots_than_a_padded_batch(tiny_model):
 @pytest.mark.parametrize("window", [None, 10])
 def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window):
     driver = batched(tiny_model("mistral", sliding_window=window))
-    for cache in driver.backend.caches:
+    for cache in driver.backend.backend.caches:
         cache.keys.fill_(poison)
         cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})
@@ -124,7 +125,7 @@ def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window)
 def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
     driver = batched(tiny_model())
     backend = driver.backend
-    backend.embedding[0] = torch.inf  # padding rows are made of this token too
+    backend.backend.embedding[0] = torch.inf  # padding rows are made of this token too
     healthy = driver.oracle.logits([5, 6, 7, 8])
     broken, neighbour = driver.whole.prefill([Span(0, 0, [0] * 32), Span(1, 0, [5, 6, 7])])
     np.testing.assert_allclose(neighbour, healthy[2], atol=5e-4)
@@ -142,7 +143,7 @@ def test_a_request_that_overflows_harms_neither_neighbour_nor_heir(tiny_model):
 def any_rows(request, monkeypatch):
     """Processors with 16-bit products keep the rows in 16 bits, which any other can do slowly."""
     if request.param == "16-bit-rows":
-        monkeypatch.setattr(weights, "fastest_linear", lambda name, _: (Linear, getattr(torch, name)))
+        monkeypatch.setattr(weights, "fastest_linear", lambda name, *_: (Linear, getattr(torch, name)))
     elif request.param == "no-llvm":
         monkeypatch.setitem(sys.modules, "shard.backends.cpu.kernels.product", None)
 
@@ -189,7 +190,7 @@ def test_scores_lifted_by_large_biases_keep_their_differences(tiny_model, tmp_pa
 def test_a_prompt_s_logits_are_computed_a_piece_at_a_time(tiny_model, monkeypatch, family):
     monkeypatch.setattr(plain, "_SCORE_PIECE_BYTES", 16 * 4 * VOCAB_SIZE)
     monkeypatch.setattr(whole_prompts, "SCORED_ROWS", 16)
-    backend = whole_prompts.forwarding(cpu_backend(tiny_model(family), max_input_tokens=40))
+    backend = BySlot(cpu_backend(tiny_model(family), max_input_tokens=40))
     tokens = list(range(40))
     with torch.profiler.profile(record_shapes=True) as profile:
         rows = list(whole_prompts.scored_rows(backend, ForwardSpan(0, 0, tokens)))

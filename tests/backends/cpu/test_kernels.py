@@ -128,7 +128,7 @@ def test_a_step_s_logits_do_not_depend_on_its_company_or_the_threads(tmp_path, t
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nothing_left_in_the_cache_reaches_a_request(tmp_path, poison):
     driver = compiled_driver(featured_model("mistral"), tmp_path)
-    for cache in driver.backend.caches:
+    for cache in driver.backend.backend.caches:
         cache.keys.fill_(poison)
         cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})

@@ -94,19 +94,32 @@ def attend(k: Kernel, heads: Heads, cap: float | None, register: int, out_dtype:
     teams = -(-group // _MOST_HEADS)
     members, span = -(-group // teams), math.gcd(size, _MOST_LANES)
     softmaxes = [_Softmax(k, size, lanes) for _ in range(members)]
-    # Heads come first, so that threads get equal work from rows of unequal lengths.
-    with k.shared_loop(given.rows * (heads.kv * teams)) as task:
-        kv_head, tile = task // teams // given.rows, edges + task // teams % given.rows
+    tasks = given.rows * (heads.kv * teams)
+
+    def parts_of(task: Int) -> tuple[Int, Array, Int]:
+        """A KV head, a tile and its first position. Heads come first, so that threads get equal work."""
+        tile = edges + task // teams % given.rows
+        start = (given.position(tile.integer()) + 1 - window).at_least(0)
+        return task // teams // given.rows, tile, start // lanes * lanes
+
+    with k.shared_loop(tasks) as task:
+        kv_head, tile, start = parts_of(task)
+        next_head, next_tile, next_start = parts_of((task + 1).at_most(tasks - 1))
         team = [kv_head * group + (task % teams * members + n).at_most(group - 1) for n in range(members)]
         top, height = tile.integer(), (tile + 1).integer() - tile.integer()
         first_end = given.position(top) + 1
-        final = (first_end + height - 2) // lanes * lanes
+        last_end = first_end + height - 1
         with k.loop(0, height) as row:
             for softmax in softmaxes:
                 softmax.clear(row)
-        with k.loop((first_end - window).at_least(0) // lanes * lanes, final + 1, lanes) as first:
+        with k.loop(start, last_end, lanes) as first:
             keys, values = given.cached_from(top, kv_head, first)
-            next_keys, next_values = given.cached_from(top, kv_head, (first + lanes).at_most(final))
+            goes_on = (first + lanes).compare("<", last_end)
+            next_keys, _ = given.cached_from(
+                top.where(goes_on, next_tile.integer()),
+                kv_head.where(goes_on, next_head),
+                (first + lanes).where(goes_on, next_start),
+            )
             with k.loop(0, height) as row:
                 end = first_end + row - first
                 low, high = (end - window).at_least(0), end.at_most(lanes)
@@ -116,14 +129,15 @@ def attend(k: Kernel, heads: Heads, cap: float | None, register: int, out_dtype:
                     shares = [softmax.shares for softmax in softmaxes]
                     sums = _Sums(k, shares, lanes, register)
                     with k.loop(0, size) as i:
-                        sums.add(keys, next_keys, i * heads.block, [query + i for query in queries])
+                        sums.add(keys + i * heads.block, values + i * lanes, [query + i for query in queries])
                     sums.store()
                     shrinks = [softmax.weigh(row, cap, visible) for softmax in softmaxes]
                     with k.loop(0, size, span) as column:
                         results = [softmax.result(row) + column for softmax in softmaxes]
                         sums = _Sums(k, results, span, register, shrinks)
                         with k.loop(low, high) as i:  # no others, since even 0 times a NaN is a NaN
-                            sums.add(values, next_values, i * size + column, [each + i for each in shares])
+                            ahead = next_keys + column * lanes + i * span  # in the order of memory
+                            sums.add(values + i * size + column, ahead, [each + i for each in shares])
                         sums.store()
         with k.loop(0, height) as row:
             for head, softmax in zip(team, softmaxes, strict=True):
@@ -169,23 +183,27 @@ class _Sums:
     They are taken a register at a time, since LLVM would load a whole vector first and run out of registers.
     """
 
-    def __init__(self, k: Kernel, places: Sequence[Array], lanes: int, register: int, shrinks: Sequence[Floats] = ()) -> None:
+    def __init__(
+        self, k: Kernel, places: Sequence[Array], lanes: int, register: int, shrinks: Sequence[Floats] = ()
+    ) -> None:
         self._places, self._lanes, self._step = places, lanes, min(lanes, register)
         self._parts = {
             at: [
-                Variable((place + at).load(self._step) * shrinks[n] if shrinks else k.floats([0.0] * self._step))
+                Variable(
+                    (place + at).load(self._step) * shrinks[n] if shrinks else k.floats([0.0] * self._step)
+                )
                 for n, place in enumerate(places)
             ]
             for at in range(0, lanes, self._step)
         }
 
-    def add(self, table: Array, following: Array, offset: Int, weights: Sequence[Array]) -> None:
-        """Add a vector of the table, and fetch the same one of the table that follows."""
+    def add(self, source: Array, ahead: Array, weights: Sequence[Array]) -> None:
+        """Add one vector, and fetch as much that is needed later."""
         factors = [weight.load().pick([0] * self._step) for weight in weights]
         for at, sums in self._parts.items():
-            if at * table.dtype.itemsize % LINE_BYTES == 0:
-                (following + offset + at).prefetch()
-            vector = (table + offset + at).load(self._step)
+            if at * source.dtype.itemsize % LINE_BYTES == 0:
+                (ahead + at).prefetch()
+            vector = (source + at).load(self._step)
             for total, factor in zip(sums, factors, strict=True):
                 total.set(total.get() + vector * factor)
 

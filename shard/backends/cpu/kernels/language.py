@@ -44,11 +44,14 @@ class Int:
     def compare(self, relation: str, other: "Int | int") -> Any:
         return self.code.icmp_signed(relation, self.value, _raw(other))
 
+    def where(self, condition: Any, otherwise: "Int | int") -> "Int":
+        return Int(self.code, self.code.select(condition, self.value, _raw(otherwise)))
+
     def at_least(self, other: "Int | int") -> "Int":
-        return Int(self.code, self.code.select(self.compare(">", other), self.value, _raw(other)))
+        return self.where(self.compare(">", other), other)
 
     def at_most(self, other: "Int | int") -> "Int":
-        return Int(self.code, self.code.select(self.compare("<", other), self.value, _raw(other)))
+        return self.where(self.compare("<", other), other)
 
     def lanes_below(self, lanes: int) -> Any:
         """A mask of the lanes whose number is less than this."""

@@ -13,6 +13,7 @@ from shard.grammar.widths import Source
 from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.penalties import Watermark
 from shard.sampling.sampler import Restriction, Sampler
+from shard.system.memory import return_freed_memory
 from shard.text import Vocabulary
 from shard.types import (
     MAX_PREFILL_TOP_TOKENS,
@@ -54,6 +55,7 @@ class Admission:
         """Pay now what the first request with a grammar would make every stream wait for."""
         for compiler in self._grammars.values():
             compiler.prepare()
+        return_freed_memory()  # start-up ends here, and leaves tens of MB
 
     def admit(self, request: Request) -> Sequence:
         only_counts_prompt = request.prefill_logprobs and not self._capabilities.prompt_logits

@@ -21,6 +21,15 @@ def test_bfloat16_is_the_default_only_with_instructions_for_it(tmp_path, cpuinfo
 
 
 @pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("avx512_bf16", True), ("avx512_bf16 amx_bf16", False), ("bf16", False), ("", False)],
+)
+def test_dot_products_are_told_from_other_bfloat16_instructions(tmp_path, flags, expected):
+    (tmp_path / "cpuinfo").write_text(f"flags\t: fpu {flags}\n")
+    assert processor.has_only_dot_products(tmp_path / "cpuinfo") == expected
+
+
+@pytest.mark.parametrize(
     ("membership", "files", "quota"),
     [
         ("0::/", {"cpu.max": "250000 100000"}, 2.5),

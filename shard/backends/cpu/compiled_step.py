@@ -123,10 +123,9 @@ class CompiledStep:
         self._add_and_norm(None, layers[0].products[mixer.qkv.name])
         for index in range(model.num_layers):
             self._layer(index)
-        table, owners = table_of(self._phases), np.array(self._owners)
+        self._table, self._owner_of = table_of(self._phases), np.array(self._owners)
         # Once the last layer has cached its keys and values, only the wanted rows have any effect.
-        cut = [np.flatnonzero(owners == _TILES)[-1]]
-        self._trunk, self._tail = zip(np.split(table, cut), np.split(owners, cut), strict=True)
+        self._tail = int(np.flatnonzero(self._owner_of == _TILES)[-1])
 
     def __call__(self, spans: Sequence[ForwardSpan], embed: Callable[[Tensor], Tensor]) -> Tensor:
         """The last layer's output for the wanted rows, in the order of the spans."""
@@ -138,21 +137,24 @@ class CompiledStep:
             some = every.only(slice(total * number // passes, total * (number + 1) // passes))
             count = len(some.tokens)
             x[:count], self._result.numpy()[:count] = embed(torch.from_numpy(some.tokens)).numpy(), 0
-            self._run(*self._trunk, some)
-            if len(wanted := np.flatnonzero(some.targets >= 0)):
-                x[: len(wanted)], qkv[: len(wanted)] = x[wanted], qkv[wanted]
-                self._run(*self._tail, some.only(wanted))
-                states[some.targets[wanted]] = x[: len(wanted)]
+            wanted, first_call = (some.targets >= 0).nonzero()[0], 0
+            if len(wanted) < count:
+                self._run(slice(first_call := self._tail), some)
+                x[: len(wanted)], qkv[: len(wanted)], some = x[wanted], qkv[wanted], some.only(wanted)
+            if len(wanted):
+                self._run(slice(first_call, None), some)
+                states[some.targets] = x[: len(wanted)]
         return torch.from_numpy(states)
 
-    def _run(self, table: NDArray[np.int64], owners: NDArray[np.int64], some: _Rows) -> None:
+    def _run(self, calls: slice, some: _Rows) -> None:
+        table, owners = self._table[calls], self._owner_of[calls]
         count, edges = len(some.tokens), heads.tile_edges(some.places)
         self._places.numpy()[:count], self._tile_edges.numpy()[: len(edges)] = some.places, edges
         starts = some.adapters.searchsorted(range(1, len(self._adapters) + 2)).tolist()
         runs = [(start, end - start) for start, end in itertools.pairwise(starts)]
         stretches = np.array([(0, count), *runs, (0, len(edges) - 1)])
         table[:, FIRST_ROW : ROW_COUNT + 1] = stretches[owners]
-        run(table[table[:, ROW_COUNT] > 0])
+        run(table[table[:, ROW_COUNT] > 0] if runs else table)
 
     def _layer(self, index: int) -> None:
         layer, cache, part = self._model.layers[index], self._caches[index], self._layers[index]

@@ -1,6 +1,5 @@
 """A model's weights in the form that the CPU computes with."""
 
-import ctypes
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from shard.model.architecture import Architecture
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.base import Block
 from shard.model.weights import Norm, Projection
+from shard.system.memory import return_freed_memory
 
 _TURNED = ("q", "k", "q_bias", "k_bias", "q_norm", "k_norm")
 
@@ -53,7 +53,7 @@ class Loader:
                         part.folded.update([] if scale is None else [weight.name])
                     else:
                         self.add_norm(part, index, weight, block)
-            _return_freed_memory()
+            return_freed_memory()  # a third of the layer's size
         return parts
 
     def embedding_and_head(self) -> tuple[Tensor | PanelLinear, Linear]:
@@ -122,9 +122,3 @@ def arranged(block: Block | None, role: str, outputs: Tensor) -> Tensor:
     turning, size = block.rotary_dim, block.head_dim
     order = torch.cat([torch.arange(turning).view(2, -1).T.flatten(), torch.arange(turning, size)])
     return outputs.unflatten(0, (-1, size)).index_select(1, order).flatten(0, 1)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that temporary copies leave between the weights, a third of their size."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -64,7 +64,9 @@ def test_each_dense_family_matches_transformers(name):
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_pieces_start_and_end_anywhere_in_a_long_slot(name):
-    driver = batched(featured_model(name), max_input_tokens=PASS_TOKENS, max_total_tokens=PASS_TOKENS + 40)
+    shape = {"max_input_tokens": PASS_TOKENS, "max_total_tokens": PASS_TOKENS + 40}
+    # In so large a pool, windows keep the blocks that a slot is wound back to.
+    driver = batched(featured_model(name), max_batch_total_tokens=40 * PASS_TOKENS, **shape)
     run_random_forwards(driver, seed=6, steps=25)
 
 

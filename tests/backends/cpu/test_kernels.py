@@ -73,7 +73,7 @@ def test_stores_round_as_torch_does(dtype):
 
 @pytest.mark.parametrize(("dtype", "lanes"), [*((dtype, 8) for dtype in DTYPES), (torch.bfloat16, 16)])
 def test_products_of_any_shape_match_torch_s(dtype, lanes):
-    for outputs, inputs in [(1, 1), (16, 3), (37, 21), (64, 130)]:
+    for outputs, inputs in [(1, 1), (16, 3), (37, 21), (64, 130), (150, 5)]:
         weight = random(outputs, inputs).to(dtype)
         panels = Panels(weight, lanes)
         assert torch.equal(panels.rows(torch.arange(outputs)), weight)
@@ -107,22 +107,38 @@ def test_each_dense_family_matches_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
-def test_steps_deep_in_a_slot_and_in_several_passes(name, tmp_path, monkeypatch, threads):
+def test_spans_deep_in_a_slot_and_in_several_passes(name, tmp_path, monkeypatch, threads):
     monkeypatch.setattr(decoder, "STEP_ROWS", 7)
     threads(3)
     driver = compiled_driver(featured_model(name), tmp_path, max_input_tokens=150, max_total_tokens=170)
     run_random_forwards(driver, seed=6, steps=20)
 
 
-def test_a_step_s_logits_do_not_depend_on_its_company_or_the_threads(tmp_path, threads):
-    driver = compiled_driver(featured_model("llama"), tmp_path, dtype="float32")
-    driver.forward(driver.piece(0, 30), driver.piece(1, 4), driver.piece(2, 17))
-    drafts = driver.step(0, 8)
-    together = driver.forward(driver.step(2, 3), drafts, driver.step(1))[4:13]
+@pytest.mark.parametrize(
+    ("block_size", "heads"), [(2, 2), (16, 5), (32, 3), (64, 1), (1024, 4)], ids=lambda value: str(value)
+)
+def test_any_block_size_and_group_of_heads_with_a_window(tiny_model, tmp_path, block_size, heads):
+    sizes = {"num_attention_heads": 2 * heads, "num_key_value_heads": 2, "hidden_size": 120, "head_dim": 64}
+    shape = {"block_size": block_size, "max_input_tokens": 100, "max_total_tokens": 110}
+    driver = compiled_driver(tiny_model("mistral", sliding_window=41, **sizes), tmp_path, **shape)
+    for cache in driver.backend.backend.caches:
+        cache.keys.fill_(np.nan)
+        cache.values.fill_(np.nan)
+    driver.forward(driver.piece(0, 61), driver.piece(2, 3, 0))
+    driver.forward(driver.step(0, 5), driver.piece(2, 97))
+    driver.forward(driver.piece(0, 30, 30))
+    driver.verify()
+
+
+def test_logits_do_not_depend_on_the_company_the_pieces_or_the_threads(tmp_path, threads):
+    driver = compiled_driver(featured_model("mistral"), tmp_path, dtype="float32")
+    driver.forward(driver.piece(1, 4), driver.piece(0, 30), driver.piece(2, 17))
+    together = driver.forward(driver.step(2, 3), driver.step(0, 8), driver.piece(1, 9))[4:13]
     threads(3)
-    for offset, token in enumerate(drafts.tokens):
-        (alone,) = driver.backend.forward([ForwardSpan(0, 30 + offset, [token], is_step=True)])
-        np.testing.assert_array_equal(alone, together[offset])
+    alone = [
+        driver.backend.forward([ForwardSpan(3, at, [token])])[0] for at, token in enumerate(driver.held[0])
+    ]
+    np.testing.assert_array_equal(alone[30:], together)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -136,8 +152,9 @@ def test_nothing_left_in_the_cache_reaches_a_request(tmp_path, poison):
     driver.verify()
 
 
+@pytest.mark.parametrize("is_step", [False, True], ids=["prompt", "drafts"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_a_draft_that_overflows_shows_and_spoils_nothing_else(tmp_path, monkeypatch, dtype):
+def test_a_token_that_overflows_shows_and_spoils_nothing_else(tmp_path, monkeypatch, dtype, is_step):
     def damage(tensors):
         tensors["model.embed_tokens.weight"][0] = torch.inf
         return tensors
@@ -147,8 +164,8 @@ def test_a_draft_that_overflows_shows_and_spoils_nothing_else(tmp_path, monkeypa
     driver = Driver(cpu_backend(folder, dtype=dtype), folder)
     driver.tokens = lambda count: [driver.random.randrange(1, VOCAB_SIZE) for _ in range(count)]
     driver.forward(driver.piece(0, 3), driver.piece(1, 3))
-    logits = driver.backend.forward([ForwardSpan(0, 3, [9, 0, 5], 3, True), driver.step(1)])
-    assert np.isnan(logits).any(axis=1).tolist() == [False, True, True, False]
+    logits = driver.backend.forward([driver.step(1), ForwardSpan(0, 3, [9, 0, 5], 3, is_step)])
+    assert np.isnan(logits).any(axis=1).tolist() == [False, False, True, True]
 
 
 def test_the_compiler_s_pages_are_given_back():

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from shard.backends.cpu import linear
-from shard.backends.cpu.linear import Linear, PackedLinear, PanelLinear, WideningLinear, fastest_linear
+from shard.backends.cpu.linear import (
+    Linear,
+    PackedLinear,
+    PairLinear,
+    PanelLinear,
+    WideningLinear,
+    fastest_linear,
+)
 from tests.backends.contract import Driver, run_random_schedule
 from tests.support.cpu import cpu_backend, needs_x86, stored_as
 
@@ -31,9 +38,21 @@ def test_this_stack_has_every_fast_product(monkeypatch):
 @pytest.mark.parametrize("native", [True, False])
 def test_rows_stay_in_16_bits_only_with_instructions_for_them(monkeypatch, name, native):
     monkeypatch.setattr(linear, "has_instructions", lambda asked: native and asked == name)
+    monkeypatch.setattr(linear, "has_only_dot_products", lambda: False)
     monkeypatch.setattr(linear, "_fault", lambda kind, dtype: None)
     expected = (PackedLinear, getattr(torch, name)) if native else (PanelLinear, torch.float32)
     assert fastest_linear(name, stored_in_16_bits=True) == expected
+
+
+def test_dot_products_serve_only_a_decoder_in_bfloat16_and_only_if_they_pass(monkeypatch):
+    monkeypatch.setattr(linear, "has_instructions", lambda asked: asked == "bfloat16")
+    monkeypatch.setattr(linear, "has_only_dot_products", lambda: True)
+    monkeypatch.setattr(linear, "_fault", lambda kind, dtype: None)
+    kinds = [fastest_linear(name, True)[0] for name in ("bfloat16", "float16", "float32")]
+    assert kinds == [PairLinear, PanelLinear, PanelLinear]
+    assert fastest_linear("bfloat16", True, decodes=False)[0] is PackedLinear
+    monkeypatch.setattr(linear, "_fault", lambda kind, dtype: "it differs" if kind is PairLinear else None)
+    assert fastest_linear("bfloat16", True) == (PackedLinear, torch.bfloat16)
 
 
 @needs_x86

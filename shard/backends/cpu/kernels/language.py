@@ -225,6 +225,9 @@ class Kernel:
             place.type, place.align = POINTER, 64
         return Array(self.code, place, torch.float32)
 
+    def constant(self, value: int) -> Int:
+        return Int(self.code, I64(value))
+
     def floats(self, values: Sequence[float]) -> Floats:
         return Floats(self.code, _constants(F32, values))
 
@@ -246,9 +249,12 @@ class Kernel:
         code.branch(test)
         code.position_at_end(after)
 
+    def share(self, count: Int) -> tuple[Int, Int]:
+        """The start and the end of this thread's stretch of 0 to `count`."""
+        return count * self._thread // self._threads, count * (self._thread + 1) // self._threads
+
     def shared_loop(self, count: Int) -> AbstractContextManager[Int]:
-        """Loops over this thread's stretch of 0 to `count`."""
-        return self.loop(count * self._thread // self._threads, count * (self._thread + 1) // self._threads)
+        return self.loop(*self.share(count))
 
 
 def call(code: Any, name: str, result: Any, arguments: Sequence[Any], flags: Sequence[str] = ()) -> Any:

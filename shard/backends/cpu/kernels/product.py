@@ -1,10 +1,11 @@
 """The product of rows with weights that stay in the dtype that they were stored in, summed in float32.
 
-Weights lie in panels, [panel, input, two vectors of outputs], so that a thread reads them as one stream.
+Weights lie in panels, [panel, input, two vectors of outputs], so that a thread reads them as streams.
 A tile of rows meets a panel with all its sums in registers. Each sum is taken in the order of the inputs,
 so a row's result does not depend on the other rows or on the number of threads.
 """
 
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -23,7 +24,10 @@ from shard.backends.cpu.kernels.runtime import (
     table_of,
 )
 
-_LEAD = 1024  # weights by which fetching runs ahead of reading
+_LEAD = 1024  # weights by which fetching runs ahead of reading, in all streams together
+# Panels that so few rows take at once. One would give too few sums to hide an addition's delay, and memory
+# serves several streams faster than one.
+_STREAMS = {1: 3, 2: 2}
 _arena = Arena()
 
 Accumulate = Callable[[Floats, Floats, Floats], Floats]  # from a sum, a vector of weights and one input
@@ -83,8 +87,7 @@ class Panels:
 class PairPanels(Panels):
     """For AVX512-BF16, whose dot product takes the rows in bfloat16 too, two inputs at a time.
 
-    Two neighbouring inputs have the size of a float32, so they are laid out and loaded as one. Six rows have
-    enough sums to hide the instruction's delay, and with fewer it is memory that keeps a thread waiting.
+    Two neighbouring inputs have the size of a float32, so they are laid out and loaded as one.
     """
 
     row_dtype = torch.bfloat16
@@ -123,71 +126,80 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int, accumulate: Accumulate) -
     tiles = (rows + (tallest - 1)) // tallest
     pace = (tiles + (width - 1)) // tiles.at_least(1)
     sums = k.scratch(tallest * width)
+    streams = k.constant(1)
+    for count, many in _STREAMS.items():
+        streams = streams.where(rows.compare("!=", count), many)
+    start, end = k.share((outputs + (width - 1)) // width)
+    turns = (end - start + streams - 1) // streams
 
-    with k.shared_loop((outputs + (width - 1)) // width) as number, k.loop(0, tiles) as tile:
-        panel, column = weights + number * inputs * width, number * width
+    with k.loop(start, start + turns) as number, k.loop(0, tiles) as tile:
         # So that memory and arithmetic overlap, the tiles share the fetching of what comes next, each at
         # `pace` weights an input. A lone tile keeps just ahead of its own reading.
-        ahead = panel + inputs * (pace * (tile - 1) + width) + _LEAD
+        lead = inputs * (pace * (tile - 1) + width) + k.constant(_LEAD) // streams
         top = first + rows * tile // tiles
         height = first + rows * (tile + 1) // tiles - top
         for count in range(1, tallest + 1):
             with k.when(height.compare("==", count)):
                 starts = [x + (top + row) * x_stride for row in range(count)]
+                numbers = ((number + turns * n).at_most(end - 1) for n in range(_STREAMS.get(count, 1)))
+                panels = [weights + each * inputs * width for each in numbers]
                 for index, total in enumerate(
-                    _tile(k, starts, panel, inputs, lanes, ahead, pace, accumulate)
+                    _tile(k, starts, panels, inputs, lanes, lead, pace, accumulate)
                 ):
                     (sums + index * lanes).store(total)
 
-        def write(offset: Int, span: int) -> None:
-            with k.loop(0, height) as row:
-                total = Variable((sums + row * width + offset).load(span))
-                with k.when(has_addend.compare("!=", 0)):
-                    total.set(
-                        total.get() + (addend + (top + row) * addend_stride + column + offset).load(span)
-                    )
-                (y + (top + row) * y_stride + column + offset).store(total.get())
+        with k.loop(0, streams) as stream, k.when((number + turns * stream).compare("<", end)):
+            column = (number + turns * stream) * width
 
-        left = outputs - column
-        with k.when(left.compare(">=", width)):
-            write(left * 0, width)
-        with k.when(left.compare("<", width)), k.loop(0, left) as offset:
-            write(offset, 1)
+            def write(offset: Int, span: int) -> None:
+                with k.loop(0, height) as row:
+                    total = Variable((sums + (stream * height + row) * width + offset).load(span))
+                    with k.when(has_addend.compare("!=", 0)):
+                        added = addend + (top + row) * addend_stride + column + offset
+                        total.set(total.get() + added.load(span))
+                    (y + (top + row) * y_stride + column + offset).store(total.get())
+
+            left = outputs - column
+            with k.when(left.compare(">=", width)):
+                write(k.constant(0), width)
+            with k.when(left.compare("<", width)), k.loop(0, left) as offset:
+                write(offset, 1)
 
 
 def _tile(
     k: Kernel,
     rows: list[Array],
-    panel: Array,
+    panels: list[Array],
     inputs: Int,
     lanes: int,
-    ahead: Array,
+    lead: Int,
     pace: Int,
     accumulate: Accumulate,
 ) -> list[Floats]:
-    """Two vectors of sums for each row."""
-    sums = [[Variable(k.floats([0.0] * lanes)) for _ in range(2)] for _ in rows]
-    step_bytes = 2 * lanes * panel.dtype.itemsize
+    """Two vectors of sums for each panel and row."""
+    sums = [[[Variable(k.floats([0.0] * lanes)) for _ in range(2)] for _ in rows] for _ in panels]
+    dtype = panels[0].dtype
+    line = LINE_BYTES // dtype.itemsize
 
     def take(index: Int, count: int) -> None:
-        for line in range(0, count * step_bytes, LINE_BYTES):
-            (ahead + index * pace + line // panel.dtype.itemsize).prefetch()
-        for offset in range(count):
+        for panel, ahead in itertools.product(panels, range(0, count * 2 * lanes, line)):
+            (panel + lead + index * pace + ahead).prefetch()
+        for offset, (panel, by_row) in itertools.product(range(count), zip(panels, sums, strict=True)):
             here = panel + index * (2 * lanes) + offset * 2 * lanes
-            if panel.dtype == torch.bfloat16:
+            if dtype == torch.bfloat16:
                 vectors = here.load_alternate(lanes)
             else:
                 vectors = [here.load(lanes), (here + lanes).load(lanes)]
-            for row, totals in zip(rows, sums, strict=True):
+            for row, totals in zip(rows, by_row, strict=True):
                 value = (row + index + offset).load()
                 for total, vector in zip(totals, vectors, strict=True):
                     total.set(accumulate(total.get(), vector, value))
 
-    turn = max(1, LINE_BYTES // step_bytes)  # a line of weights; with more, LLVM runs out of registers
+    turn = max(1, line // (2 * lanes))  # a line of weights; with more, LLVM runs out of registers
     even = inputs // turn * turn
     with k.loop(0, even, turn) as index:
         take(index, turn)
     if turn > 1:
         with k.loop(even, inputs) as index:
             take(index, 1)
-    return [total.get() for totals in sums for total in totals]
+    return [total.get() for by_row in sums for totals in by_row for total in totals]

@@ -3,6 +3,7 @@ import torch
 from tokenizers import Tokenizer
 
 from shard.backends.base import Span
+from shard.backends.by_slot import BySlot
 from tests.support.backends import five_methods
 from tests.support.cpu import cpu_backend
 from tests.support.models import GPT2, SMOLLM2, oracle, real_model
@@ -23,6 +24,7 @@ def generate_staggered(backend, folder):
     """For each prompt: its tokens with their greedy continuation, and the logits that chose each new one."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     requests, running = [], {}
+    backend = BySlot(backend) if backend.capabilities.appends else backend
 
     def accept(slots, logits):
         for slot, row in zip(slots, torch.from_numpy(logits), strict=True):

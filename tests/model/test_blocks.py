@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
 from shard.backends.cpu import compiled_step
 from shard.backends.cpu.loading import load_cpu
 from shard.backends.neuron.failures import NeffMismatch
@@ -15,6 +16,7 @@ from shard.backends.neuron.native.bindings import bindings
 from shard.backends.neuron.native.compiling import compile_graphs
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.loading import load_native
+from shard.backends.pool import Pool, block_size
 from shard.backends.profiles import PROFILES
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
@@ -108,12 +110,11 @@ def test_the_reference_computes_what_a_block_says(tiny_model, tmp_path):
 def test_every_engine_runs_it(tiny_model, tmp_path, engine, cores, stored):
     folder, spec = saved(tiny_model, tmp_path, unlike_layers, stored)
     config, _ = native.settings(folder, num_cores=cores, **native.FEWEST_GRAPHS)
-    backend = (load_cpu if engine == "cpu" else load_native)(config, spec)
+    backend = BySlot((load_cpu if engine == "cpu" else load_native)(config, spec))
 
     rows = [*backend.forward([ForwardSpan(1, 0, TOKENS[:20], 20)])]
-    backend.copy(1, 2, 20)
-    rows += [*backend.forward([ForwardSpan(2, 20, TOKENS[20:21], 1, True)])]
-    rows += [*backend.forward([ForwardSpan(2, 21, TOKENS[21:], 4, True)])]
+    rows += [*backend.forward([ForwardSpan(1, 20, TOKENS[20:21], 1, True)])]
+    rows += [*backend.forward([ForwardSpan(1, 21, TOKENS[21:], 4, True)])]
     np.testing.assert_allclose(rows, reference(folder, spec), atol=5e-4)
 
 
@@ -123,8 +124,10 @@ def test_doctor_s_sizes_follow_from_it(tiny_model, tmp_path):
     stored = sum(each.numel() for each in load_file(folder / "model.safetensors").values())
 
     assert parameter_count(spec) == stored == PROFILES["cpu"].memory(spec, config).weights / 4
-    for engine in ("cpu", "native"):  # two layers have 2 KV heads of 12, and one has 1 of 16
-        assert PROFILES[engine].memory(spec, config).slot == 2 * (24 + 16 + 24) * 4 * config.max_total_tokens
+    tokens = Pool.of(spec.outline, config).tokens
+    for engine, padding in (("cpu", 0), ("native", block_size(config))):
+        # Two layers have 2 KV heads of 12, and one has 1 of 16.
+        assert PROFILES[engine].memory(spec, config).cache == 2 * (24 + 16 + 24) * 4 * (tokens + padding)
 
 
 def test_graphs_of_one_block_refuse_another_with_the_same_weights(tiny_model, tmp_path):
@@ -190,7 +193,7 @@ def test_the_cpu_stops_a_block_that_projects_its_own_output_as_if_it_were_normed
         lambda mixer, mlp: (Layer(mixer, Twice(hidden_size=48, norm=mlp.norm, width=8)),),
     )
     with pytest.raises(ValueError, match="left_right"):
-        load_cpu(native.settings(folder)[0], spec).forward([ForwardSpan(0, 0, TOKENS[:3])])
+        BySlot(load_cpu(native.settings(folder)[0], spec)).forward([ForwardSpan(0, 0, TOKENS[:3])])
 
 
 def test_the_compiled_step_takes_no_field_that_it_does_not_follow(tiny_model):

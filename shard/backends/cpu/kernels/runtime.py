@@ -150,16 +150,18 @@ class Arena:
 def release_library(name: str) -> None:
     """Unmap the pages of a shared library's code and constants, which return from its file when needed.
 
-    Compiling touches 90 MB of LLVM, which is not used again. Only mappings with no page of their own count.
+    Compiling touches 90 MB of LLVM, which is not used again.
     """
+    for start, end in _unwritten_mappings(name):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@functools.cache  # reading them takes as long as compiling a small kernel
+def _unwritten_mappings(name: str) -> list[tuple[int, int]]:
+    """Those of a library that are read-only and have no page of their own."""
     mappings = re.finditer(
         rf"^(\w+)-(\w+) r-.p .*/{name}[^/\n]*\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB",
         Path("/proc/self/smaps").read_text(errors="replace"),
         re.MULTILINE,
     )
-    for mapping in mappings:
-        start, end = int(mapping[1], 16), int(mapping[2], 16)
-        if mapping[3] == "0":
-            ctypes.CDLL(None).madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
-            )
+    return [(int(each[1], 16), int(each[2], 16)) for each in mappings if each[3] == "0"]

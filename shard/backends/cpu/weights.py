@@ -1,6 +1,5 @@
 """A model's weights in the form that the CPU computes with."""
 
-import ctypes
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from shard.model.architecture import Architecture
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.base import Block
 from shard.model.weights import Norm, Projection
+from shard.system.memory import return_freed_memory
 
 _TURNED = ("q", "k", "q_bias", "k_bias", "q_norm", "k_norm")
 
@@ -37,10 +37,9 @@ class Loader:
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
         self.model, self.stored = model, Weights(config.model_dir, model)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
-        # `row_dtype` is what the products take and give. Our own kernel is for a step's few rows.
-        self.kind, self.row_dtype = fastest_linear(
-            config.dtype, self.stored.in_16_bits and not model.is_encoder
-        )
+        # `row_dtype` is what the products take and give.
+        self.kind, self.row_dtype = fastest_linear(config.dtype, self.stored.in_16_bits, not model.is_encoder)
+        self.has_panels = issubclass(self.kind, PanelLinear)
 
     def layers(self) -> list[Part]:
         parts = []
@@ -54,7 +53,7 @@ class Loader:
                         part.folded.update([] if scale is None else [weight.name])
                     else:
                         self.add_norm(part, index, weight, block)
-            _return_freed_memory()
+            return_freed_memory()  # a third of the layer's size
         return parts
 
     def embedding_and_head(self) -> tuple[Tensor | PanelLinear, Linear]:
@@ -66,8 +65,8 @@ class Loader:
         shared = self.stored.stores_one_table or (
             self.model.tied_embeddings and torch.equal(read("head"), read("embedding"))
         )
-        if self.kind is PanelLinear:
-            panels = PanelLinear(self.row_dtype, self.narrowed(read("head")))
+        if issubclass(self.kind, PanelLinear):
+            panels = self.kind(self.row_dtype, self.narrowed(read("head")))
             return panels if shared else self.narrowed(read("embedding")).clone(), panels
         head_weight = read("head").to(self.row_dtype, copy=True)
         # Rows cannot be looked up in a packed weight, and only widening gains enough to hold it twice.
@@ -104,7 +103,7 @@ class Loader:
             return torch.cat([arranged(block, role, self.stored.read(layer, role)) for role in roles])
 
         bias = stack("_bias") if projection.is_biased else None
-        is_narrowed = self.kind is PanelLinear and not self.model.is_encoder
+        is_narrowed = self.has_panels and not self.model.is_encoder
         weight = self.narrowed(stack("")) if is_narrowed else stack("")
         return self.kind(self.row_dtype, weight, bias, scale)
 
@@ -123,9 +122,3 @@ def arranged(block: Block | None, role: str, outputs: Tensor) -> Tensor:
     turning, size = block.rotary_dim, block.head_dim
     order = torch.cat([torch.arange(turning).view(2, -1).T.flatten(), torch.arange(turning, size)])
     return outputs.unflatten(0, (-1, size)).index_select(1, order).flatten(0, 1)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that temporary copies leave between the weights, a third of their size."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -44,11 +44,14 @@ class Int:
     def compare(self, relation: str, other: "Int | int") -> Any:
         return self.code.icmp_signed(relation, self.value, _raw(other))
 
+    def where(self, condition: Any, otherwise: "Int | int") -> "Int":
+        return Int(self.code, self.code.select(condition, self.value, _raw(otherwise)))
+
     def at_least(self, other: "Int | int") -> "Int":
-        return Int(self.code, self.code.select(self.compare(">", other), self.value, _raw(other)))
+        return self.where(self.compare(">", other), other)
 
     def at_most(self, other: "Int | int") -> "Int":
-        return Int(self.code, self.code.select(self.compare("<", other), self.value, _raw(other)))
+        return self.where(self.compare("<", other), other)
 
     def lanes_below(self, lanes: int) -> Any:
         """A mask of the lanes whose number is less than this."""
@@ -125,6 +128,13 @@ class Floats:
 
     def times_sigmoid(self, x: "Floats") -> "Floats":
         return self / ((x * -1.0).exp() + 1.0)
+
+    def plus_pairs(self, left: "Floats", right: "Floats") -> "Floats":
+        """AVX512-BF16's vdpbf16ps. Each lane of the two holds a pair of bfloat16, and adds both products."""
+        operands = [self.value, *(Floats(self.code, x).bits() for x in left._both(right))]
+        return Floats(
+            self.code, call(self.code, "llvm.x86.avx512bf16.dpbf16ps.512", self.value.type, operands)
+        )
 
     def bits(self) -> Any:
         return self.code.bitcast(self.value, ir.VectorType(I32, self.lanes))
@@ -212,8 +222,11 @@ class Kernel:
     def scratch(self, count: int) -> Array:
         with self.code.goto_entry_block():
             place = self.code.alloca(F32, count)
-            place.type = POINTER
+            place.type, place.align = POINTER, 64
         return Array(self.code, place, torch.float32)
+
+    def constant(self, value: int) -> Int:
+        return Int(self.code, I64(value))
 
     def floats(self, values: Sequence[float]) -> Floats:
         return Floats(self.code, _constants(F32, values))
@@ -236,9 +249,12 @@ class Kernel:
         code.branch(test)
         code.position_at_end(after)
 
+    def share(self, count: Int) -> tuple[Int, Int]:
+        """The start and the end of this thread's stretch of 0 to `count`."""
+        return count * self._thread // self._threads, count * (self._thread + 1) // self._threads
+
     def shared_loop(self, count: Int) -> AbstractContextManager[Int]:
-        """Loops over this thread's stretch of 0 to `count`."""
-        return self.loop(count * self._thread // self._threads, count * (self._thread + 1) // self._threads)
+        return self.loop(*self.share(count))
 
 
 def call(code: Any, name: str, result: Any, arguments: Sequence[Any], flags: Sequence[str] = ()) -> Any:

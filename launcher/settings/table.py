@@ -100,7 +100,7 @@ TABLE: tuple[Setting, ...] = (
             "Tokens in the pool of KV cache that a replica's requests share. The library engine has none, "
             "and takes it for requests times their length.",
             "from the artifact, or all that fits on the native engine, or requests times their length"),
-    own("block_size", SHAPE, block_size, "Tokens in a block of that pool: a power of two up to 1024.",
+    own("block_size", SHAPE, block_size, "Tokens in a block of that pool: a power of two, 2 to 1024.",
         "from the artifact, or 128 on Neuron and 32 on the CPU"),
     setting("max_batch_prefill_tokens", SHAPE, count, "Prompt tokens admitted in one step.",
             "--max-batch-size times the longest prompt"),

@@ -25,6 +25,7 @@ class Pool:
     block_size: int  # tokens
     tokens: int  # that the running requests can hold together, however they divide them
     groups: tuple[Group, ...]
+    is_lazy: bool = False  # whether a block takes memory only once it is written
 
     @classmethod
     def of(cls, model: Architecture, config: ShardConfig) -> "Pool":

@@ -12,7 +12,7 @@ class Blocks:
         # The oldest first. Those of little use go before any other.
         self._spent: OrderedDict[int, None] = OrderedDict()
         self._useful: OrderedDict[int, None] = OrderedDict()
-        # Memory that was never written costs a host nothing, so such blocks go last, and in order.
+        # Memory that was never written costs a host nothing, so such blocks go in order.
         self._free: list[int] = []
         self._ever_used = 0
 
@@ -20,11 +20,11 @@ class Blocks:
     def available(self) -> int:
         return self.count - len(self.holders)
 
-    def take(self) -> int:
-        """An available block, now held once. It is an idle one only if none is free."""
+    def take(self, worth_using: int) -> int:
+        """An available block, now held once. It is an idle one only once so many have been used."""
         if self._free:
             block = self._free.pop()
-        elif self._ever_used < self.count:
+        elif self._ever_used < min(worth_using, self.count) or not (self._spent or self._useful):
             block = self._ever_used = self._ever_used + 1
         else:
             block, _ = (self._spent or self._useful).popitem(last=False)

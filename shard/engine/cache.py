@@ -54,7 +54,8 @@ class Cache:
         self.groups = [Blocks(group.blocks) for group in self.pool.groups]
         self._size, self._reuses = self.pool.block_size, reuses
         self._prefixes = Prefixes(self.groups)
-        self._free_slots = list(range(slots))
+        self._slots, self._free_slots = slots, list(range(slots))
+        self._longest = 0  # in blocks, of any sequence so far
         self._leases: dict[Sequence, _Lease | None] = {}  # the oldest first
         self._may_admit = False  # whether anything has changed since a sequence last had to wait
         self.waiting = 0  # sequences that are not resident
@@ -142,9 +143,13 @@ class Cache:
             if not may_preempt or (newest := next(filter(self.is_resident, newer), None)) is None:
                 return False
             self.preempt(newest)
+        self._longest = max(self._longest, len(lease.tables[0]) + more)
         for number, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
             for _ in range(more):
-                table.append(block := group.take())
+                # Where memory is paid for by use, finished texts get no more than the slots could need.
+                table.append(
+                    block := group.take(self._slots * self._longest if self.pool.is_lazy else group.count)
+                )
                 self._prefixes.overwrite(number, block)
         lease.room += more * self._size
         return True

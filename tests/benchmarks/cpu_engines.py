@@ -136,10 +136,14 @@ class LlamaCpp:
         self.files = (PEERS / "bin/llama-batched-bench", PEERS / f"SmolLM2-135M-Instruct-{short_name}.gguf")
 
     def __call__(self, batch):
+        """With flash attention or without, whichever is quicker."""
+        return Speed(*map(max, *(self._run(batch, flash) for flash in ("on", "off"))))
+
+    def _run(self, batch, flash):
         program, model = self.files
         threads = torch.get_num_threads()
         shape = f"-c {batch * SLOT_LENGTH} -npp {MEAN_PROMPT} -ntg {STEPS} -npl {batch}"
-        options = f"{shape} -t {threads} -tb {threads} -fa on --offline --output-format jsonl"
+        options = f"{shape} -t {threads} -tb {threads} -fa {flash} --offline --output-format jsonl"
         command = [program, "-m", model, *options.split()]
         output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
         result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))

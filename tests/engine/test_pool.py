@@ -1,6 +1,7 @@
 """The paged cache under pressure, on a back end whose cells know which text they were computed from."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -246,3 +247,13 @@ def test_a_prefill_spares_the_logits_of_prompts_that_lookahead_has_started(start
                 batches += filter(None, [engine.prefill(9 + met, [request(9 + met, [7], 1)]).batch])
             batches = [engine.decode(batches).batch]
     assert met
+
+
+@pytest.mark.parametrize(("is_lazy", "used"), [(False, 40 * 3), (True, 4 * 3)])
+def test_finished_texts_take_no_more_of_a_lazy_pool_than_the_slots_could_need(start, is_lazy, used):
+    engine, _ = start(4096)
+    engine.cache.pool = replace(engine.cache.pool, is_lazy=is_lazy)
+    for number in range(40):
+        run_alone(engine, request(0, text(number, 20)))
+    assert engine.cache.groups[0]._ever_used == used
+    assert reused_by(engine, text(37, 20)) >= 16

@@ -38,7 +38,7 @@ class Decoder:
 
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
         adapters = open_adapters(config.lora_adapters, model)
-        pool = Pool.of(model, config)
+        pool = replace(Pool.of(model, config), is_lazy=True)
         self.capabilities = replace(
             Capabilities.of(config, model.vocab_size),
             appends=True,

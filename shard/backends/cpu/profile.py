@@ -29,13 +29,13 @@ class CpuProfile:
             return None
         weights = count * DTYPE_BYTES[config.dtype]
         is_paged = unsupported_feature(spec, config) is None
-        pool, values = Pool.of(spec.outline, config), 0
+        pool, cache, itemsize = Pool.of(spec.outline, config), 0, DTYPE_BYTES[config.dtype]
+        has_wide_keys = is_paged and any(layer.mixer.qkv_bias for layer in spec.outline.layers)
+        pair_bytes = itemsize + (DTYPE_BYTES["float32"] if has_wide_keys else itemsize)
         for heads, window in spec.outline.states().values():
             paged = pool.groups[pool.group_of(window)].blocks * pool.block_size
-            values += (
-                2 * heads.features * (paged if is_paged else config.max_batch_size * config.max_total_tokens)
-            )
-        return MemoryNeeds(weights, values * DTYPE_BYTES[config.dtype], host=weights)
+            cache += heads.features * (paged if is_paged else config.max_batch_size * config.max_total_tokens)
+        return MemoryNeeds(weights, cache * pair_bytes, host=weights)
 
     def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> None:
         return None

@@ -12,7 +12,8 @@ from shard.backends.by_slot import BySlot
 from shard.backends.cpu import plain, weights
 from shard.backends.cpu.decoder import PASS_TOKENS, STRETCH_TOKENS, Decoder
 from shard.backends.cpu.linear import Linear
-from shard.backends.cpu.profile import unsupported_feature
+from shard.backends.cpu.loading import load_cpu
+from shard.backends.cpu.profile import PROFILE, unsupported_feature
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from tests.backends.contract import Driver, run_random_forwards, run_random_schedule
@@ -229,3 +230,11 @@ def test_a_model_s_own_code_counts_only_if_trusted(tiny_model):
     config = ShardConfig("")
     assert unsupported_feature(spec, config) is None
     assert "own code" in unsupported_feature(spec, dataclasses.replace(config, trust_remote_code=True))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_doctor_counts_the_cache_that_is_allocated_and_its_pool_is_lazy(tiny_model, family):
+    config = ShardConfig(str(tiny_model(family)), dtype="bfloat16", max_input_tokens=63, max_total_tokens=64)
+    decoder = load_cpu(config, spec := ModelSpec.read(config.model_dir))
+    allocated = sum(cache.keys[1:].nbytes + cache.values[1:].nbytes for cache in decoder.caches)
+    assert PROFILE.memory(spec, config).cache == allocated and decoder.capabilities.pool.is_lazy

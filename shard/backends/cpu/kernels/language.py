@@ -131,6 +131,7 @@ class Floats:
 
     def plus_pairs(self, left: "Floats", right: "Floats") -> "Floats":
         """AVX512-BF16's vdpbf16ps. Each lane of the two holds a pair of bfloat16, and adds both products."""
+        # llvmlite has no type for bfloat16, so this is the older signature, which LLVM's parser upgrades.
         operands = [self.value, *(Floats(self.code, x).bits() for x in left._both(right))]
         return Floats(
             self.code, call(self.code, "llvm.x86.avx512bf16.dpbf16ps.512", self.value.type, operands)

@@ -26,9 +26,9 @@ def check_prompts(spans: Sequence[Span], capabilities: Capabilities) -> None:
 
 
 def check_tokens(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
-    for span in spans:
-        if min(span.tokens) < 0 or max(span.tokens) >= limits.vocab_size:
-            raise ValueError(f"a token for slot {span.slot} is outside the vocabulary of {limits.vocab_size}")
+    tokens = [token for span in spans for token in span.tokens]
+    if min(tokens) < 0 or max(tokens) >= limits.vocab_size:
+        raise ValueError(f"a token is outside the vocabulary of {limits.vocab_size}")
 
 
 def check_forward(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:

@@ -149,7 +149,7 @@ class NativeBackend:
 
 
 def _without_tokens(spans: Sequence[ForwardSpan]) -> list[tuple]:
-    return [(slot, start, len(tokens), *rest) for slot, start, tokens, *rest in spans]
+    return [(span[:2], len(span.tokens), span[3:]) for span in spans]
 
 
 def _packed(parts: Sequence[_Part], most: int) -> Iterator[list[_Part]]:

@@ -143,7 +143,7 @@ class Cache:
             if not may_preempt or (newest := next(filter(self.is_resident, newer), None)) is None:
                 return False
             self.preempt(newest)
-        self._longest = max(self._longest, len(lease.tables[0]) + more)
+        self._longest = max(self._longest, lease.room // self._size + more)
         for number, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
             for _ in range(more):
                 # Where memory is paid for by use, finished texts get no more than the slots could need.

@@ -123,7 +123,7 @@ def _trunks(layout: Layout) -> list[Shape]:
         thin = [trunk(_THIN, -(-flats[0] // 4))] * (narrow > 2 * _THIN)
         wanted += partly_filled[:1] + thin + partly_filled[1:]
         # Where the cache outweighs the weights, a step has a list between each two.
-        wanted += [trunk(narrow, 3 * flat // 4) for flat in flats[3:]]
+        wanted += [trunk(narrow, 3 * flat // 4) for flat in reversed(flats[3:])]
     return list(dict.fromkeys(wanted))[: _most_trunks(config)]
 
 

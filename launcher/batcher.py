@@ -5,7 +5,7 @@ import secrets
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +13,7 @@ from typing import Literal
 import grpc
 from loguru import logger
 
+from launcher.turns import Turns
 from shard.system.log_errors import without_message
 from shard.types import CachedBatch, Generation, Limits, Request, Room, ScoredPiece, Step
 from shard.wire.client import ShardClient, ShardError
@@ -303,25 +304,3 @@ def _send(ticket: Ticket, event: Generation | ShardError) -> None:
 
 def _shutting_down() -> ShardError:
     return ShardError(grpc.StatusCode.UNAVAILABLE, "The server is shutting down")
-
-
-class Turns:
-    """At each level the owner with the fewest slots goes first, or of equals the one that waited longest."""
-
-    def __init__(self) -> None:
-        self._clock = itertools.count()
-        self._since: dict[Hashable, int] = {}
-
-    def order(self, waiting: Iterable[Ticket], running: Iterable[Ticket]) -> Iterator[Ticket]:
-        """`waiting` is in order of arrival. An item has had its turn once the next one is asked for."""
-        if not (left := list(waiting)):
-            return
-        owners = dict.fromkeys(owner for each in left for owner in each.owners)
-        self._since = {owner: self._since.get(owner, next(self._clock)) for owner in owners}
-        slots = Counter(owner for each in running for owner in each.owners)
-        while left:
-            first = min(left, key=lambda each: [(slots[owner], self._since[owner]) for owner in each.owners])
-            yield first
-            left.remove(first)
-            slots.update(first.owners)
-            self._since |= dict.fromkeys(first.owners, next(self._clock))

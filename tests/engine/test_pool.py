@@ -64,7 +64,9 @@ def test_no_schedule_changes_a_token_or_loses_a_block(tiny_model, windows, featu
     """Eight requests of 40 tokens on average ask for three times the pool."""
     shape = {"max_input_tokens": 84, "max_total_tokens": 104, "max_batch_total_tokens": 104}
     load = partial(AppendingBackend, windows=WINDOWS[windows])
-    counted = assert_schedules_change_no_token(tiny_model(), load, 15, 0, slots=8, **shape, **features)
+    counted = assert_schedules_change_no_token(
+        tiny_model(), load, 15, 0, slots=8, crowd=5, **shape, **features
+    )
     assert counted["preemptions"] > 0
     assert (counted["reused_tokens"] > 0) == features.get("prefix_caching", True)
 

@@ -172,8 +172,7 @@ class AppendingBackend(FakeBackend):
         history, agreeing = self._cells[self._cell(span, 0, span.start - 1)][1][: span.start], {}
         for group, (window, _) in enumerate(self.capabilities.pool.groups):
             positions = range(max(span.start - window + 1, 0) if window else 0, span.start)
-            # Of a long text, about one cell in each block.
-            for position in positions[:: -self.capabilities.pool.block_size if span.start > 128 else -1]:
+            for position in positions[:: -1 if len(positions) <= 128 else -(len(positions) // 4)]:  # or a few
                 read.add(cell := self._cell(span, group, position))
                 adapter, text, count = self._cells[cell]
                 assert (adapter, count) == (span.adapter, position + 1), "the cell is another's"

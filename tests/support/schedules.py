@@ -153,8 +153,11 @@ class _Router(RuleBasedStateMachine):
         self.engine.device.check()
 
 
-def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, slots=4, **fields):
-    """Runs the back end that `load` makes under the ShardConfig `fields`. Returns the summed counters."""
+def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, slots=4, crowd=0, **fields):
+    """Runs the back end that `load` makes under the ShardConfig `fields`. Returns the summed counters.
+
+    Each schedule begins with a `crowd` of requests that have run for a while.
+    """
     featured, backend = make_engine(model_dir, load, max_batch_size=slots, **fields)
     device, admission, engines, answers = featured.device, featured._admission, [], {}
     # Answers are worked out in mid-run, so the reference needs slots of its own.
@@ -170,7 +173,11 @@ def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, 
 
     def router():
         engines.append(Engine(backend, device, admission, fields.get("lookahead", False), featured.features))
-        return _Router(engines[-1], alone, tolerance)
+        machine = _Router(engines[-1], alone, tolerance)
+        if crowd:
+            machine.prefill([([str(number) * 12], 0, 40) for number in range(crowd)])
+            machine._decode([CachedBatch(*machine.batches.popitem())], 25)
+        return machine
 
     with mock.patch.object(stepping, "STALLED_SECONDS", 0):  # it decodes only some of the batches
         run_state_machine_as_test(router, settings=settings(max_examples=examples, stateful_step_count=30))

@@ -37,7 +37,7 @@ MOST_GROWTH = 1.05  # of resident memory, from the end of the second stage to th
 SHAPE = "--max-batch-size", SLOTS, "--max-input-tokens", 160, "--max-total-tokens", 192, "--dtype", "float32"
 PLAIN = "--prefix-caching", "false", "--prefill-chunk-tokens", 0, "--speculate", 0
 FEATURES = "--prefix-caching", "true", "--prefill-chunk-tokens", 64, "--speculate", 2
-POOL = "--max-batch-total-tokens", 640, "--block-size", 4  # a request has 60 tokens on average
+POOL = "--max-batch-total-tokens", 224, "--block-size", 4  # a request has 60 tokens on average
 OPENINGS = "", "1234 " * 13, "98765 " * 11  # long enough to decide a request's replica
 # Short answers keep a request cheap. What can go wrong lies in joining and leaving a batch.
 LENGTHS = [1, 1, 2, 2, 2, 3, 3, 4, 5, 10]

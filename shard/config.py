@@ -112,6 +112,11 @@ class ShardConfig:
     def engine(self) -> Engine:
         return "cpu" if self.backend == "cpu" else self.neuron_engine
 
+    @property
+    def full_batch_tokens(self) -> int:
+        """Those of as many requests as run at once, each of the greatest length."""
+        return self.max_batch_size * self.max_total_tokens
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

@@ -161,4 +161,4 @@ def _cells(number: int, layout: Layout) -> tuple[str, ...]:
 
 def _pool(layout: Layout) -> int:
     config = layout.config
-    return config.max_batch_total_tokens or config.max_batch_size * config.max_total_tokens
+    return config.max_batch_total_tokens or config.full_batch_tokens

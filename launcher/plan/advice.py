@@ -48,7 +48,7 @@ def describe_speed(
     compiled = ", after another export" if checkpoint.manifest or checkpoint.optimum else ""
     as_native = replace(options, neuron_engine="native")
     paged = _planned(as_native, checkpoint, target) if config.engine == "library" else None
-    slotted = config.max_batch_size * config.max_total_tokens
+    slotted = config.full_batch_tokens
     if (
         paged
         and max(paged.config.max_batch_total_tokens / slotted, paged.speed.instance / speed.instance)

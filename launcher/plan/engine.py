@@ -164,7 +164,7 @@ def _pool_wish(options: Options, checkpoint: Checkpoint | None, slotted: ShardCo
         return []
     if checkpoint.optimum and not checkpoint.optimum.obstacles(checkpoint.spec.model_type):
         return []
-    return [origin_of(options, POOL)] if pool < slotted.max_batch_size * slotted.max_total_tokens else []
+    return [origin_of(options, POOL)] if pool < slotted.full_batch_tokens else []
 
 
 def _tried(

@@ -108,9 +108,10 @@ def _planned(
         return
     filling = options if "replicas" in options.origins else replace(options, replicas="auto")
     replicas = count_replicas(filling, spec, config, target)
-    compiles = not checkpoint.manifest
-    if checkpoint.manifest and (compiles := is_outdated(checkpoint.manifest)):
-        Migration(options, checkpoint.manifest.graphs).check_can_compile(spec, config, target.memory)
+    manifest = checkpoint.manifest
+    compiles = not manifest or is_outdated(manifest)
+    if manifest and compiles:
+        Migration(options, manifest.graphs).check_can_compile(spec, config, target.memory)
     findings = (
         describe_limits(config, origins, options, checkpoint),
         describe_engine(EngineChoice(engine, "in this row"), options, spec, config),

@@ -11,7 +11,7 @@ from shard.checkpoint.opening import Checkpoint
 from shard.config import ShardConfig
 
 
-def describe_cache(config: ShardConfig) -> str:
+def _describe_cache(config: ShardConfig) -> str:
     slots, length, pool = config.max_batch_size, config.max_total_tokens, config.max_batch_total_tokens
     if pool:
         return f"{slots} request(s) of up to {length} tokens in a pool of {pool}"
@@ -21,7 +21,7 @@ def describe_cache(config: ShardConfig) -> str:
 def describe_limits(
     config: ShardConfig, origins: Mapping[str, str], options: Options, checkpoint: Checkpoint
 ) -> Finding:
-    summary = f"{describe_cache(config)}, prompts up to {config.max_input_tokens}, {config.dtype}"
+    summary = f"{_describe_cache(config)}, prompts up to {config.max_input_tokens}, {config.dtype}"
     summary += f", {config.quantize} weights" if config.quantize else ""
     if config.max_batch_total_tokens or not (unused := _unused_by_slots(config, origins, options)):
         return ok(summary)
@@ -32,13 +32,13 @@ def describe_limits(
         fix += f", or {'export it again with' if checkpoint.manifest else 'use'} --neuron-engine native"
     return warn(
         f"{summary}; {' and '.join(unused)} {verb} no effect, since {server} has no pool: each slot reserves "
-        f"its whole length, {config.max_batch_size * config.max_total_tokens} tokens in all",
+        f"its whole length, {config.full_batch_tokens} tokens in all",
         f"{fix}.",
     )
 
 
 def _unused_by_slots(config: ShardConfig, origins: Mapping[str, str], options: Options) -> list[str]:
-    reserved, origin = config.max_batch_size * config.max_total_tokens, origin_of(options, POOL)
+    reserved, origin = config.full_batch_tokens, origin_of(options, POOL)
     pool = options.max_batch_total_tokens or reserved
     has_sized_them = any(origins[name].startswith(origin) for name in LIMITS)
     unused = [f"{origin} ({pool})"] if pool < reserved or (pool > reserved and not has_sized_them) else []

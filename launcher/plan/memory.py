@@ -246,7 +246,7 @@ def _check_one_replica(
             halves = config.dtype == "float32" and needs.weights // 2 <= memory.total
             fix = f"use more memory{', --dtype bfloat16,' if halves else ''} or a smaller model."
             raise SetupError(f"The model does not fit in host memory: {sums}", fix)
-        full = config.max_batch_size * config.max_total_tokens
+        full = config.full_batch_tokens
         if config.max_batch_total_tokens > 2 * full and needs.weights + needs.cache > memory.total:
             raise SetupError(  # since finished requests fill it in time, however short they are
                 f"The pool does not fit in host memory: {sums}",

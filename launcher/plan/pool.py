@@ -54,9 +54,7 @@ def choose_after_cores(chosen: Choices, spec: ModelSpec, bare: ShardConfig) -> N
             chosen.offer(POOL, *_filling(spec, chosen.applied_to(bare)))
     config = chosen.applied_to(bare)
     if is_paged(spec, config):
-        chosen.offer(
-            POOL, config.max_batch_size * config.max_total_tokens, "max_batch_size x max_total_tokens"
-        )
+        chosen.offer(POOL, config.full_batch_tokens, "max_batch_size x max_total_tokens")
         if (tokens := Pool.of(spec.outline, config).tokens) != chosen.values[POOL]:
             chosen.overrule(POOL, tokens, f"{chosen.origins[POOL]}, rounded up to whole blocks")
 
@@ -81,7 +79,7 @@ def _fills_device(spec: ModelSpec, config: ShardConfig) -> bool:
 
 def _filling(spec: ModelSpec, config: ShardConfig) -> tuple[int, str]:
     largest = largest_pool(spec, config)
-    most = min(_MOST_FULL_BATCHES * config.max_batch_size * config.max_total_tokens, MOST_POOL_TOKENS)
+    most = min(_MOST_FULL_BATCHES * config.full_batch_tokens, MOST_POOL_TOKENS)
     if not largest:
         return config.max_total_tokens, "max_total_tokens, as no pool leaves headroom"
     if largest >= most:

@@ -126,7 +126,7 @@ def router_command(
 
 
 def _limits(router: RouterBinary, shard: ShardConfig, http: HttpConfig) -> dict[str, object]:
-    all_slots = shard.max_batch_size * shard.max_total_tokens
+    all_slots = shard.full_batch_tokens
     prefill = http.max_batch_prefill_tokens or shard.max_batch_size * shard.max_input_tokens
     input_flag = "max-input-tokens" if "--max-input-tokens" in router.flags else "max-input-length"
     return {

@@ -148,9 +148,8 @@ def entry(
         full = next((words for words in DISK_IS_FULL if words in str(error)), None)
         if not (full or isinstance(error, OSError)):
             raise
-        if (
-            isinstance(error, SetupError) and "TMPDIR" in error.fix
-        ):  # its scratch files may lie on another disk
+        # Its scratch files may lie on another disk.
+        if isinstance(error, SetupError) and "TMPDIR" in error.fix:
             raise SetupError(
                 error.cause, f"{error.fix} If the disk of {folder} is full, {MAKE_ROOM}"
             ) from error

@@ -145,11 +145,10 @@ class Cache:
             self.preempt(newest)
         self._longest = max(self._longest, lease.room // self._size + more)
         for number, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
+            # Where memory is paid for by use, finished texts get no more than the slots could need.
+            worth_using = self._slots * self._longest if self.pool.is_lazy else group.count
             for _ in range(more):
-                # Where memory is paid for by use, finished texts get no more than the slots could need.
-                table.append(
-                    block := group.take(self._slots * self._longest if self.pool.is_lazy else group.count)
-                )
+                table.append(block := group.take(worth_using))
                 self._prefixes.overwrite(number, block)
         lease.room += more * self._size
         return True

@@ -34,7 +34,7 @@ class CpuProfile:
         pair_bytes = itemsize + (DTYPE_BYTES["float32"] if has_wide_keys else itemsize)
         for heads, window in spec.outline.states().values():
             paged = pool.groups[pool.group_of(window)].blocks * pool.block_size
-            cache += heads.features * (paged if is_paged else config.max_batch_size * config.max_total_tokens)
+            cache += heads.features * (paged if is_paged else config.full_batch_tokens)
         return MemoryNeeds(weights, cache * pair_bytes, host=weights)
 
     def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> None:

@@ -120,9 +120,8 @@ def product(k: Kernel, dtype: torch.dtype, lanes: int, accumulate: Accumulate) -
     x, x_stride, y, y_stride = k.array(), k.integer(), k.array(), k.integer()
     addend, addend_stride, has_addend = k.array(), k.integer(), k.integer()
     width = 2 * lanes
-    tallest = (
-        6 if lanes == 8 else 8
-    )  # AVX2 has 16 vector registers, and each row's address needs a register too
+    # AVX2 has 16 vector registers, and each row's address needs a register too.
+    tallest = 6 if lanes == 8 else 8
     tiles = (rows + (tallest - 1)) // tallest
     pace = (tiles + (width - 1)) // tiles.at_least(1)
     sums = k.scratch(tallest * width)

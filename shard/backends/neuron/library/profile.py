@@ -36,7 +36,7 @@ class LibraryProfile:
         if known is None:
             return None
         whole = parameter_count(spec) * DTYPE_BYTES[config.dtype]
-        tokens = config.max_batch_size * config.max_total_tokens
+        tokens = config.full_batch_tokens
         return MemoryNeeds(
             # The embedding stays on the host, and the head is on the device even when it is tied to it.
             weights=known.body_size * (1 if config.quantize else DTYPE_BYTES[config.dtype]),
@@ -96,7 +96,7 @@ def _logits(spec: ModelSpec, config: ShardConfig) -> int:
 def _scores(spec: ModelSpec, config: ShardConfig) -> int:
     """One layer's, in float32. They grow with the square of a prompt's length, except in the flash kernel."""
     longest = max(set(buckets(spec, config).prompt) - set(flash_buckets(spec, config)), default=0)
-    pairs = max(_prompts_at_once(spec, config) * longest**2, config.max_batch_size * config.max_total_tokens)
+    pairs = max(_prompts_at_once(spec, config) * longest**2, config.full_batch_tokens)
     heads = math.ceil(spec.outline.num_heads / config.num_cores) * config.num_cores
     return heads * pairs * DTYPE_BYTES["float32"]
 

@@ -161,6 +161,8 @@ def test_a_miss_under_sagemaker_warns_of_the_start_up_window_before_compiling(in
 
 def test_a_compiler_failure_is_quoted(inf2, tiny_model, monkeypatch):
     monkeypatch.setenv("NEURON_DOUBLE_COMPILE", "[NLA001] bad graph")
+    # Every graph fails, and of several workers any may be the first to say so.
+    monkeypatch.setattr("launcher.plan.compile_cache.compile_workers", lambda *_: 1)
 
     assert_says(
         refusal(tiny_model()), "The Neuron compiler failed on the graph decode-128", "[NLA001] bad graph"

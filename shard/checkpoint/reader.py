@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from shard.checkpoint.tensors import require_shape, require_tensors
+from shard.checkpoint.tensor_files import TensorFiles
 from shard.families.tensors import TensorMap
 from shard.model.architecture import Architecture
-from shard.model.weights import Norm
-from shard.system.files import read_bytes, read_json
+from shard.model.weights import Norm, Piece, Rows
+from shard.system.files import read_bytes
 from shard.types import SetupError
 
 
@@ -20,21 +19,9 @@ class Weights:
     """A weight goes by its role and its layer, which is None for those outside the layers."""
 
     def __init__(self, folder: str | Path, model: Architecture) -> None:
-        self._folder = Path(folder)
-        self._files: dict[str, Path] = {}
-        self.in_16_bits = True  # whether every matrix is
-        for path in _weight_files(self._folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    keys = file.keys()
-                    matrices = (part for part in map(file.get_slice, keys) if len(part.get_shape()) == 2)
-                    self.in_16_bits &= all(part.get_dtype() in ("BF16", "F16") for part in matrices)
-            except (OSError, SafetensorError) as error:
-                raise SetupError(
-                    f"Cannot read the weights in {path}: {error}", "download them again."
-                ) from error
-            self._files.update(dict.fromkeys(keys, path))
-        tensors = TensorMap(model, self._files)
+        self._files = TensorFiles(Path(folder))
+        self.in_16_bits = self._files.in_16_bits
+        tensors = TensorMap(model, self._files.names)
         self._ends, self._layer = tensors.ends, lru_cache(1)(tensors.layer)
 
     @property
@@ -43,30 +30,29 @@ class Weights:
         return self._ends["head"] == self._ends["embedding"]
 
     def read(self, layer: int | None, role: str, rows: slice = slice(None)) -> Tensor:
-        """As it is stored, over its own mapping of the file, so that its pages leave memory with it."""
-        name, shape, index = (self._ends if layer is None else self._layer(layer))[role]
-        require_tensors([] if name in self._files else [name], self._folder)
-        path = self._files[name]
-        with safe_open(path, "pt") as file:
-            tensor = file.get_tensor(name)
-        require_shape(name, tensor.shape, shape, path)
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise SetupError(
-                f"{name} in {path} holds {tensor.dtype}", "use a checkpoint that is not quantised."
-            )
-        return tensor[index][rows]
+        """In the dtype that it is stored in."""
+        piece = (self._ends if layer is None else self._layer(layer))[role]
+        name, shape, taken, is_transposed, expert = piece
+        if piece == Piece(name, shape):
+            return self._files.read(name, shape, rows)
+        if expert is None:
+            tensor = self._files.read(name, shape)
+        else:
+            tensor = self._files.read(name, shape, slice(expert, expert + 1))[0]
+        return select(tensor.T if is_transposed else tensor, taken)[rows]
 
     def gain(self, layer: int | None, norm: Norm) -> Tensor:
         """What the norm multiplies by, as a new tensor in float32."""
         return self.read(layer, norm.role).float() + norm.offset
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """The single file comes before an index, as in transformers."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+def select(tensor: Tensor, rows: Rows | None) -> Tensor:
+    """Neighbouring rows come as a view."""
+    if rows is None:
+        return tensor
+    picks = rows.picks
+    index = slice(picks.start, picks.stop, picks.step) if isinstance(picks, range) else list(picks)
+    return tensor.unflatten(0, (-1, rows.period))[:, index].flatten(0, 1)
 
 
 def load_pickle(path: Path) -> Any:

@@ -13,7 +13,7 @@ from shard.checkpoint.headers import Tensor, read_header
 from shard.families.tensors import TensorMap
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.model.architecture import Architecture, Layer
-from shard.model.weights import Piece
+from shard.model.weights import Piece, Rows
 from shard.system.files import read_json, some
 from shard.types import SetupError
 
@@ -28,7 +28,7 @@ class Update(NamedTuple):
 
     a_name: str
     b_name: str
-    rows: slice
+    rows: Rows | None
     rank: int
     scale: float
 
@@ -103,9 +103,7 @@ def _updates(
             outputs, inputs = pieces[role].stored_shape
             _require(stored, a_name, (rank, inputs))
             _require(stored, b_name, (outputs, rank))
-            rows = pieces[role].index[0]
-            assert isinstance(rows, slice)
-            yield role, Update(a_name, b_name, rows, rank, scale)
+            yield role, Update(a_name, b_name, pieces[role].rows, rank, scale)
 
 
 def _require(stored: dict[str, Tensor], key: str, shape: tuple[int, int]) -> None:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shard.checkpoint.reader import load_pickle
+from shard.checkpoint.reader import load_pickle, select
 from shard.lora.adapter import LoraAdapter, refusal
 from shard.types import SetupError
 
@@ -36,6 +36,9 @@ def read_factors(adapter: LoraAdapter) -> list[dict[str, Factors]]:
                 fault = SetupError(f"Its {name} holds NaN or infinity", "use a checkpoint from before that.")
                 raise refusal(adapter.name, path.parent, fault)
         layers.append(
-            {role: Factors(exact[u.a_name], exact[u.b_name][u.rows] * u.scale) for role, u in updates.items()}
+            {
+                role: Factors(exact[u.a_name], select(exact[u.b_name], u.rows) * u.scale)
+                for role, u in updates.items()
+            }
         )
     return layers

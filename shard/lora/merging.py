@@ -11,6 +11,7 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 
 from shard.checkpoint.headers import read_header
+from shard.checkpoint.reader import select
 from shard.families.tensors import TensorMap
 from shard.lora.adapter import IMAGE_MODULES, WRAPPER, open_adapter
 from shard.lora.factors import Factors, read_factors
@@ -44,7 +45,7 @@ def merge_plain(base: Path, model: Architecture, adapter: Path, out: Path) -> No
         for name in stored.keys() & updates.keys():
             exact = stored[name].float().clone()
             for piece, (a, b) in updates[name]:
-                exact[piece.index] += b @ a
+                exact[select(torch.arange(len(exact)), piece.rows)] += b @ a
             stored[name] = exact.to(stored[name].dtype)
         save_file(stored, out / path.name, metadata={"format": "pt"})
 

@@ -12,18 +12,27 @@ from shard.model.splits import Split, Whole
 Shape = tuple[int, ...]
 
 
+class Rows(NamedTuple):
+    """Of each `period` rows of a tensor, those at `picks`, in that order."""
+
+    period: int
+    picks: range | tuple[int, ...]
+
+
 class Piece(NamedTuple):
-    """A weight is `checkpoint[name][index]`: the whole of a stored tensor, or some of its rows."""
+    """Where a weight lies in a stored tensor. The fields after the shape apply from the last to the first."""
 
     name: str
     stored_shape: Shape
-    index: tuple[int | slice, ...] = (slice(None),)  # type: ignore[assignment]
+    rows: Rows | None = None
+    is_transposed: bool = False  # whether the matrix is stored as [inputs, outputs]
+    expert: int | None = None  # its place along the first axis, where all experts are stored as one
 
     @property
     def shape(self) -> Shape:
-        rows, *rest = self.stored_shape[len(self.index) - 1 :]
-        part = self.index[-1]
-        return (len(range(rows)[part]), *rest) if isinstance(part, slice) else tuple(rest)
+        own = self.stored_shape[self.expert is not None :]
+        count, *rest = own[::-1] if self.is_transposed else own
+        return (count // self.rows.period * len(self.rows.picks) if self.rows else count, *rest)
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,10 @@ class Projection:
         pieces = {}
         for at, matrix in enumerate(self.matrices):
             rows = [self.outputs(each) * (each.module == matrix.module) for each in self.matrices]
-            index = (slice(sum(rows[:at]), sum(rows[: at + 1])),)
+            index = (
+                Rows(sum(rows), range(sum(rows[:at]), sum(rows[: at + 1]))) if rows[at] < sum(rows) else None
+            )
+
             inputs = matrix.split.features if self.is_output else self.hidden_size
             pieces[matrix.role] = Piece(f"{matrix.module}.weight", (sum(rows), inputs), index)
             if self.is_biased:

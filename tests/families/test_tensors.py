@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shard.checkpoint.reader import select
 from shard.checkpoint.spec import ModelSpec
 from shard.families import describe
 from shard.families.tensors import TensorMap
@@ -43,7 +44,9 @@ def test_the_map_names_every_tensor_of_the_text_model(name):
         key: tuple(x.shape) for key, x in stored.items() if "vision" not in key and "projector" not in key
     }
     assert tensors.shapes() == text
-    assert all(stored[piece.name][piece.index].shape == piece.shape for piece in tensors.layer(1).values())
+    assert all(
+        select(stored[piece.name], piece.rows).shape == piece.shape for piece in tensors.layer(1).values()
+    )
 
 
 def test_stacked_experts_give_the_same_weights_as_separate_ones():
@@ -57,8 +60,8 @@ def test_stacked_experts_give_the_same_weights_as_separate_ones():
     separate, together = (TensorMap(model, names).layer(1) for names in (stored, stacked))
     assert separate.keys() == together.keys() >= {"router", "gate.3", "up.3", "down.3"}
     for role, piece in together.items():
-        assert torch.equal(stacked[piece.name][piece.index], stored[separate[role].name])
-        assert piece.shape == separate[role].shape
+        tensor = stacked[piece.name] if piece.expert is None else stacked[piece.name][piece.expert]
+        assert torch.equal(select(tensor, piece.rows), stored[separate[role].name])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shard
+from shard.checkpoint.reader import select
 from shard.checkpoint.spec import ModelSpec
 from shard.families.tensors import TensorMap
 from shard.lora.adapter import open_adapters
@@ -37,7 +38,7 @@ def assert_matches_peft(folder, model_dir):
             module = modules.get(piece.name.removesuffix(".weight"))
             assert (role in factors) == (role in ROLES and hasattr(module, "lora_A"))
             if role in factors:
-                expected = module.get_delta_weight("default")[piece.index]
+                expected = select(module.get_delta_weight("default"), piece.rows)
                 torch.testing.assert_close(factors[role].b @ factors[role].a, expected)
     return adapter
 

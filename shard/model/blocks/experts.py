@@ -8,7 +8,7 @@ from shard.model.blocks.base import Block
 from shard.model.blocks.mlp import GatedMlp
 from shard.model.ops import Ops, V
 from shard.model.splits import Whole
-from shard.model.weights import Matrix, Norm, Piece, Projection, Weight
+from shard.model.weights import Matrix, Norm, Piece, Projection, Rows, Weight
 
 _STORED = {"gate": "w1", "up": "w3", "down": "w2"}
 
@@ -35,16 +35,16 @@ class Experts(Block):
         block = "mlp" if any(".mlp.experts." in name for name in names) else "block_sparse_moe"
         is_stacked = any(name.endswith(".experts.gate_up_proj") for name in names)
         stacks = {
-            "gate": ("gate_up_proj", (count, 2 * inner, hidden), slice(0, inner)),
-            "up": ("gate_up_proj", (count, 2 * inner, hidden), slice(inner, 2 * inner)),
-            "down": ("down_proj", (count, hidden, inner), slice(None)),
+            "gate": ("gate_up_proj", (count, 2 * inner, hidden), Rows(2 * inner, range(inner))),
+            "up": ("gate_up_proj", (count, 2 * inner, hidden), Rows(2 * inner, range(inner, 2 * inner))),
+            "down": ("down_proj", (count, hidden, inner), None),
         }
         norms = (weight for weight in self.weights() if isinstance(weight, Norm))
         pieces = {role: piece for norm in norms for role, piece in norm.pieces().items()}
         pieces["router"] = Piece(f"{block}.gate.weight", (count, hidden))
         for number in range(count):
             for role, (name, shape, rows) in stacks.items():
-                piece = Piece(f"{block}.experts.{name}", shape, (number, rows))
+                piece = Piece(f"{block}.experts.{name}", shape, rows, expert=number)
                 apart = Piece(f"{block}.experts.{number}.{_STORED[role]}.weight", piece.shape)
                 pieces[f"{role}.{number}"] = piece if is_stacked else apart
         return pieces

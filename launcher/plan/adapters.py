@@ -21,7 +21,6 @@ from shard.families.catalogue import FAMILIES
 from shard.lora.adapter import open_adapters, refusal
 from shard.lora.settings import MERGE_INSTEAD, LoraSettings
 from shard.model.architecture import Architecture
-from shard.model.blocks.experts import Experts
 from shard.system.files import some
 from shard.types import PLACEHOLDER_MODELS, SetupError
 
@@ -200,7 +199,7 @@ def _too_little_room(
 
 def _require_family(checkpoint: Checkpoint, given: str) -> Architecture:
     model = checkpoint.spec.architecture
-    if model is None or model.has(Experts):
+    if model is None:
         raise _unserved_family(checkpoint, given)
     return model
 
@@ -208,7 +207,7 @@ def _require_family(checkpoint: Checkpoint, given: str) -> Architecture:
 def _unserved_family(checkpoint: Checkpoint, given: str) -> SetupError:
     return SetupError(
         f"{given} cannot be honoured for this {checkpoint.spec.model_type} model. Adapters are applied only "
-        f"where our own code runs the model: one of {', '.join(FAMILIES)}, with no experts and no option "
+        f"where our own code runs the model: one of {', '.join(FAMILIES)}, with no option "
         "that we lack",
         f"for each adapter, {MERGE_INSTEAD}",
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.backends.pool import Pool
+from shard.backends.pool import NO_STATE, Pool
 from shard.config import ShardConfig
 
 SCORED_ROWS = 64  # of prompt logits in one forward, which bounds their memory
@@ -73,6 +73,9 @@ class ForwardSpan(NamedTuple):
     adapter: int = 0  # 0 is the base model, and n is capabilities.adapters[n - 1]
     # For each group of the pool: the block of each `block_size` positions, up to the span's end.
     tables: Sequence[Sequence[int]] = ()
+    # If the pool has states: that of the tokens before `start`, which stays, and the one for after the span.
+    states: tuple[int, int] = (NO_STATE, NO_STATE)
+    is_long: bool = False  # whether its sequence has more than the pool's `short_length` tokens
 
 
 class ForwardBackend(Protocol):

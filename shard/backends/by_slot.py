@@ -1,24 +1,33 @@
 """Lets a check write into any back end's slots, with no engine to give out the blocks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits
 from shard.backends.guard import check_spans
-from shard.backends.pool import NO_BLOCK, Pool
+from shard.backends.pool import FORWARD_TOKENS, NO_BLOCK, NO_STATE, STATES_A_SLOT, Pool
 from shard.backends.whole_prompts import forwarding
 
 _NO_POOL = Pool(1, 0, ())
 
 
 class BySlot:
-    """A ForwardBackend whose spans need no tables. Each slot gets blocks as it grows."""
+    """A ForwardBackend whose spans need no tables. Each slot gets blocks as it grows.
+
+    Where the cache cannot go on from a span's start, the slot's earlier tokens are computed again: from an
+    earlier recurrent state, or all of them if the slot has become long or short.
+    """
 
     def __init__(self, backend: Backend | ForwardBackend) -> None:
         self.backend, self.capabilities = forwarding(backend), backend.capabilities
         self.pool = self.capabilities.pool or _NO_POOL
         self._tables: dict[int, tuple[list[int], ...]] = {}
         self._lengths: dict[int, int] = {}  # of each slot, or while its span is placed, that span's start
+        self._tokens: dict[int, list[int]] = defaultdict(list)
+        self._states: dict[int, list[tuple[int, int]]] = defaultdict(
+            list
+        )  # the latest, each after its position
+        self._long_slots: set[int] = set()
         self._holders = [Counter[int]() for _ in self.pool.groups]
         # From both ends of the pool by turns, so that few tokens reach its highest addresses too.
         self._free = [
@@ -36,6 +45,26 @@ class BySlot:
     def placed(self, spans: Sequence[ForwardSpan]) -> list[ForwardSpan]:
         """With their tables. Each slot forgets the blocks beyond its span."""
         check_spans(spans, self.capabilities)
+        for span in spans if self.pool.states or self.pool.short_length else ():
+            self._catch_up(span)
+        return self._placed(spans)
+
+    def is_long(self, span: ForwardSpan) -> bool:
+        return 0 < self.pool.short_length < span.start + len(span.tokens)
+
+    def _catch_up(self, span: ForwardSpan) -> None:
+        slot, earlier = span.slot, self._tokens[span.slot][: span.start]
+        if len(earlier) < span.start:
+            raise ValueError(f"slot {slot} does not hold {span.start} tokens")
+        known = [position for position, _ in self._states[slot] if position <= span.start]
+        first = max(known, default=0) if self.pool.states else span.start
+        if self.is_long(span) != (slot in self._long_slots):
+            self._long_slots, first = self._long_slots ^ {slot}, 0
+        for start in range(first, span.start, FORWARD_TOKENS):
+            piece = ForwardSpan(slot, start, earlier[start : start + FORWARD_TOKENS], 0, False, span.adapter)
+            self.backend.forward(self._placed([piece]))
+
+    def _placed(self, spans: Sequence[ForwardSpan]) -> list[ForwardSpan]:
         size = self.pool.block_size
         for span in spans:
             self._cut(span.slot, span.start)
@@ -49,7 +78,19 @@ class BySlot:
                 while len(table) * size < span.start + len(span.tokens):
                     table.append(self._take(group))
         self._lengths |= {span.slot: span.start + len(span.tokens) for span in spans}
-        return [span._replace(tables=tuple(map(list, self._tables[span.slot]))) for span in spans]
+        return list(map(self._completed, spans))
+
+    def _completed(self, span: ForwardSpan) -> ForwardSpan:
+        slot, states = span.slot, self._states[span.slot]
+        self._tokens[slot] += span.tokens
+        if self.pool.states:
+            del states[: 1 - STATES_A_SLOT]
+            own = {slot * STATES_A_SLOT + 1 + at for at in range(STATES_A_SLOT)} - {
+                state for _, state in states
+            }
+            span = span._replace(states=(states[-1][1] if states else NO_STATE, min(own)))
+            states.append((self._lengths[slot], min(own)))
+        return span._replace(tables=tuple(map(list, self._tables[slot])), is_long=slot in self._long_slots)
 
     def share(self, source: int, target: int, length: int) -> int:
         """Give `target` the full blocks among the first `length` tokens of `source`. Returns its length."""
@@ -59,6 +100,8 @@ class BySlot:
         for holders, table in zip(self._holders, self._tables[target], strict=True):
             holders.update(filter(None, table))
         self._lengths[target] = count * self.pool.block_size
+        self._tokens[target] = self._tokens[source][: self._lengths[target]]
+        self._long_slots = self._long_slots - {target} | ({target} if source in self._long_slots else set())
         return self._lengths[target]
 
     def can_rewind(self, slot: int, length: int) -> bool:
@@ -84,6 +127,10 @@ class BySlot:
 
     def _cut(self, slot: int, length: int) -> None:
         self._lengths[slot] = length
+        del self._tokens[slot][length:]
+        self._states[slot] = [
+            (position, state) for position, state in self._states[slot] if position <= length
+        ]
         for group, table in enumerate(self._tables.setdefault(slot, tuple([] for _ in self._free))):
             while len(table) > self.pool.blocks_for(length):
                 self._drop(group, table.pop())

@@ -38,11 +38,17 @@ def check_forward(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
     check_spans(spans, limits)
     check_tokens(spans, limits)
     groups, size = (limits.pool.groups, limits.pool.block_size) if limits.pool else ((), 1)
-    for slot, start, tokens, wanted, _, adapter, tables in spans:
+    if states := limits.pool.states if limits.pool else 0:
+        written = {span.states[1] for span in spans}
+        if len(written) < len(spans) or any(span.states[0] in written for span in spans):
+            raise ValueError(f"a state is written twice, or read and written, in {[s.states for s in spans]}")
+    for slot, start, tokens, wanted, _, adapter, tables, (source, target), _ in spans:
         if not 0 <= wanted <= min(len(tokens), SCORED_ROWS):
             raise ValueError(f"slot {slot} wants {wanted} rows from {len(tokens)} tokens")
         if not 0 <= adapter <= len(limits.adapters):
             raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
+        if states and not (0 <= source <= states and 0 < target <= states):
+            raise ValueError(f"slot {slot} goes from state {source} to {target}, and there are {states}")
         end = (start + len(tokens) - 1) // size + 1
         if len(tables) != len(groups):
             raise ValueError(f"slot {slot} has {len(tables)} tables for {len(groups)} groups of blocks")

@@ -7,6 +7,8 @@ from shard.config import ShardConfig
 from shard.model.architecture import Architecture
 
 NO_BLOCK = 0  # in a table, for a block behind the window. Its memory takes the writes of padding
+NO_STATE = 0  # the recurrent state before any token
+STATES_A_SLOT = 3  # one is read, one is written, and one is saved for a later request
 FORWARD_TOKENS = 1024  # the most prompt tokens in one forward, all of which a window's blocks must hold
 USUAL_SHARE = 4  # a request is taken to have --max-total-tokens over this, where its length must be guessed
 
@@ -26,6 +28,8 @@ class Pool:
     tokens: int  # that the running requests can hold together, however they divide them
     groups: tuple[Group, ...]
     is_lazy: bool = False  # whether a block takes memory only once it is written
+    states: int = 0  # of the model's recurrent layers, numbered from 1
+    short_length: int = 0  # if any, the keys of a longer sequence are all computed in another way
 
     @classmethod
     def of(cls, model: Architecture, config: ShardConfig) -> "Pool":
@@ -34,13 +38,16 @@ class Pool:
         # A window's blocks never run out first. Beyond the running requests', they hold the ends of as many
         # finished ones as the others do.
         requests = max(slots, -(-whole * size * USUAL_SHARE // length))
+        windows = dict.fromkeys(felt(state.window, config) for state in model.states().values())
         groups = (
             Group(window, min(whole, requests * most_held(window, size) + -(-FORWARD_TOKENS // size)))
             if window
             else Group(None, whole)
-            for window in dict.fromkeys(felt(state.window, config) for state in model.states().values())
+            for window in windows
+            or [None]  # saved states are found through blocks, even if those hold nothing
         )
-        return cls(size, whole * size, tuple(groups))
+        states = STATES_A_SLOT * slots if model.recurrent() else 0
+        return cls(size, whole * size, tuple(groups), False, states, felt(model.short_length, config) or 0)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

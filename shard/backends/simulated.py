@@ -119,7 +119,10 @@ def load_simulated(
     # Overlapping rows take no memory, and the first number of each stands for its token.
     marks = np.random.default_rng(0).integers(256, size=model.vocab_size + model.hidden_size)
     embedding = torch.from_numpy(marks).to(TORCH_TYPES[layout.dtype]).unfold(0, model.hidden_size, 1)
-    calls = Calls(layout, Device(fed, runs), as_fed(embedding), LISTED)
+    tables = dict.fromkeys(
+        ["embeddings", *["layer_embeddings"] * bool(model.embedding.by_layer)], as_fed(embedding)
+    )
+    calls = Calls(layout, Device(fed, runs), tables, LISTED)
     return NativeBackend(calls, replace(capabilities_of(layout), device="simulated"), head)
 
 

@@ -13,7 +13,6 @@ from shard.checkpoint.weights import NAMED_WEIGHTS, quantised_refusal
 from shard.config import DType
 from shard.families.catalogue import FAMILIES, outline, text_config
 from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
-from shard.model.blocks.experts import Experts
 from shard.tasks import ANSWER
 from shard.types import SetupError
 
@@ -21,7 +20,12 @@ Config = dict[str, Any]
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window", "num_local_experts"),
+    *(
+        "num_key_value_heads",
+        "head_dim",
+        "max_position_embeddings",
+        "sliding_window",
+    ),
     *("ffn_dim", "word_embed_proj_dim", "n_embd", "n_embed", "n_head", "n_inner", "n_layer", "n_positions"),
 )
 _KINDS = {
@@ -115,7 +119,7 @@ def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None
     """Whether the CPU can run the model, on our own decoder or through the installed transformers."""
     if _is_causal(spec.model_type) or (has_own_code(spec) and trust_remote_code):
         return
-    if spec.architecture and not spec.architecture.unimplemented and not spec.architecture.has(Experts):
+    if spec.architecture and not spec.architecture.unimplemented:
         return
     if has_own_code(spec):
         raise SetupError(
@@ -123,7 +127,7 @@ def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None
             "read that code, then pass --trust-remote-code, best with a fixed --revision.",
         )
     if spec.architecture:
-        entries = " and ".join(spec.architecture.unimplemented) or "num_local_experts"
+        entries = " and ".join(spec.architecture.unimplemented)
         raise SetupError(
             f"config.json of {where} sets {entries}, which our own decoder does not implement, and "
             f"transformers {importlib.metadata.version('transformers')} cannot run {spec.model_type} instead",
@@ -161,6 +165,9 @@ def portable(config: Config) -> Config:
         spec = ModelSpec.from_config(config)
         del result["rope_parameters"]
         result |= {"rope_theta": spec.rope_theta, "rope_scaling": spec.rope_scaling}
+        family = FAMILIES.get(spec.model_type)
+        if family and "rope_parameters" in family.defaults and not spec.rope_scaling:  # null would mean those
+            result["rope_scaling"] = rope
         if "partial_rotary_factor" in rope:
             result["partial_rotary_factor"] = rope["partial_rotary_factor"]
         if spec.model_type == "gpt_neox":

@@ -10,7 +10,7 @@ from torch import Tensor
 from shard.checkpoint.tensor_files import TensorFiles
 from shard.families.tensors import TensorMap
 from shard.model.architecture import Architecture
-from shard.model.weights import Norm, Piece, Rows
+from shard.model.weights import Norm, Piece, Rows, Shape, Vector
 from shard.system.files import read_bytes
 from shard.types import SetupError
 
@@ -21,13 +21,17 @@ class Weights:
     def __init__(self, folder: str | Path, model: Architecture) -> None:
         self._files = TensorFiles(Path(folder))
         self.in_16_bits = self._files.in_16_bits
-        tensors = TensorMap(model, self._files.names)
+        tensors = TensorMap(model, self._files.names, self._files.shapes)
         self._ends, self._layer = tensors.ends, lru_cache(1)(tensors.layer)
 
     @property
     def stores_one_table(self) -> bool:
         """Whether the head is the very tensor that the embedding is."""
         return self._ends["head"] == self._ends["embedding"]
+
+    def shape(self, role: str) -> Shape:
+        """Of a weight outside the layers."""
+        return self._ends[role].shape
 
     def read(self, layer: int | None, role: str, rows: slice = slice(None)) -> Tensor:
         """In the dtype that it is stored in."""
@@ -43,7 +47,14 @@ class Weights:
 
     def gain(self, layer: int | None, norm: Norm) -> Tensor:
         """What the norm multiplies by, as a new tensor in float32."""
-        return self.read(layer, norm.role).float() + norm.offset
+        return (self.read(layer, norm.role).float() if norm.module else torch.zeros(norm.size)) + norm.offset
+
+    def vector(self, layer: int, vector: Vector) -> Tensor:
+        """[features] or [taps, features], as a new tensor in float32."""
+        stored = self.read(layer, vector.role).to(torch.float32, copy=True)
+        if vector.taps:
+            return stored[:, 0].T.contiguous()
+        return -stored.exp() if vector.is_log_of_negative else stored
 
 
 def select(tensor: Tensor, rows: Rows | None) -> Tensor:

@@ -71,7 +71,9 @@ class ModelSpec:
     @property
     def rope_theta(self) -> float:
         """With `rope_scaling`, as transformers 4 takes it. Both are those of the layers with no window."""
-        return self.outline.ropes[0].theta if self.outline.ropes else float(_rope(self.raw)[0] or 1e4)
+        mixers = sorted(self.outline.attentions.values(), key=lambda mixer: bool(mixer.window))
+        thetas = (self.outline.ropes[mixer.rope].theta for mixer in mixers if mixer.rope is not None)
+        return next(thetas, None) or float(_rope(self.raw)[0] or 1e4)
 
     @property
     def rope_scaling(self) -> dict[str, Any] | None:

@@ -16,11 +16,13 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: dict[str, Path] = {}
+        self.shapes: dict[str, Shape] = {}
         self.in_16_bits = True  # whether every matrix is
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     keys = file.keys()
+                    self.shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in keys}
                     matrices = (part for part in map(file.get_slice, keys) if len(part.get_shape()) >= 2)
                     self.in_16_bits &= all(part.get_dtype() in ("BF16", "F16") for part in matrices)
             except (OSError, SafetensorError) as error:

@@ -1,11 +1,13 @@
 """The tensors that a family's checkpoint must hold, worked out from its config."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from shard.checkpoint.spec import ModelSpec
 from shard.families.tensors import EMBEDDING, HEAD, TensorMap
+from shard.model.architecture import Architecture
 from shard.system.files import some
 from shard.types import SetupError
 
@@ -29,10 +31,10 @@ class Anatomy:
         return sum(math.prod(shape) for shape in self.body.values())
 
 
-def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
-    """None for a family that we do not know. `names`, the stored tensors, settle which form is meant."""
+def anatomy(spec: ModelSpec, stored: Shapes | None = None) -> Anatomy | None:
+    """None for a family that we do not know. The `stored` tensors settle which form is meant."""
     if model := spec.architecture:
-        tensors, embedding = TensorMap(model, names), f"{model.embedding.module}.weight"
+        tensors, embedding = TensorMap(model, stored or (), stored), f"{model.embedding.module}.weight"
         shapes = tensors.shapes()
         body = {
             name.removeprefix(tensors.prefix): shapes[name] for name in shapes if name != tensors.head_name
@@ -51,9 +53,14 @@ def anatomy(spec: ModelSpec, names: Collection[str] = ()) -> Anatomy | None:
 def parameter_count(spec: ModelSpec) -> int:
     """Of the text model, as transformers counts. 0 for a family that we do not know."""
     if spec.architecture:
-        return sum(map(math.prod, TensorMap(spec.architecture).shapes().values()))
+        return _counted(spec.architecture)
     known = anatomy(spec)
     return known.body_size + known.embedding_size * (not spec.outline.tied_embeddings) if known else 0
+
+
+@lru_cache(8)
+def _counted(model: Architecture) -> int:
+    return sum(map(math.prod, TensorMap(model).shapes().values()))
 
 
 def require_tensors(missing: Sequence[str], where: object) -> None:

@@ -164,7 +164,9 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
         _check_encoder(found, spec, spec.task.scoring, where)
         return found
     unwrapped = {_WRAPPERS.sub("", name): stored for name, stored in found.items()}
-    known = None if custom_code else anatomy(spec, unwrapped)
+    known = (
+        None if custom_code else anatomy(spec, {name: one.tensor.shape for name, one in unwrapped.items()})
+    )
     if known is None:  # the index is all that we have to go by
         require_tensors(
             [f"{key} (in {file})" for key, file in files.promised.items() if key not in found], where
@@ -204,6 +206,8 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
 def _refuse_spare(spare: list[str], prefix: str, head: str, spec: ModelSpec, where: str) -> None:
     """Trained tensors of the text model that its config has no place for. Other heads play no part."""
     layers = rf"{re.escape(prefix)}(decoder\.)?(layers|h)\."  # not a vision tower's
+    skipped = tuple(f"{prefix}layers.{start}" for start in spec.outline.skipped)
+    spare = [name for name in spare if not name.startswith(skipped)]
     _refuse_more_layers(spare, layers, spec, where)
     if spec.architecture and spec.architecture.unimplemented:  # we cannot say what those settings need
         return

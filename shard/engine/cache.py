@@ -3,6 +3,8 @@
 A sequence has a slot from its arrival to its end, and blocks while it is *resident*. A full block is shared
 by all sequences with the same start, and stays for later ones until its room is needed. Where blocks are
 short, the order of arrival decides: a sequence waits only for older ones, and takes those of newer ones.
+
+With recurrent layers, a sequence can go on only from a block after which a state was saved.
 """
 
 import hashlib
@@ -13,7 +15,9 @@ from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
-from shard.backends.pool import NO_BLOCK, Pool, most_held
+from shard.backends.base import ForwardSpan
+from shard.engine.states import Progress, States
+from shard.backends.pool import NO_BLOCK, NO_STATE, Pool, most_held
 from shard.engine.blocks import Blocks
 from shard.engine.prefixes import Node, Prefixes
 from shard.engine.sequence import Sequence
@@ -30,11 +34,13 @@ class _Lease:
     """What a resident sequence holds."""
 
     salt: bytes  # starts the key of its first block
+    is_long: bool
     node: Node  # that of its last full block
     tables: tuple[list[int], ...]
     depth: int = 0  # its full blocks
     firsts: list[int] = field(default_factory=list)  # in each table, where the blocks that it holds begin
     room: int = 0  # the tokens that its tables reach
+    progress: Progress = field(default_factory=Progress)
 
 
 class _Match(NamedTuple):
@@ -53,7 +59,9 @@ class Cache:
         self.prompt_tokens = self.reused_tokens = self.preemptions = 0  # since the start
         self.groups = [Blocks(group.blocks) for group in self.pool.groups]
         self._size, self._reuses = self.pool.block_size, reuses
-        self._prefixes = Prefixes(self.groups)
+        self.states = Blocks(self.pool.states)
+        self._prefixes = Prefixes(self.groups, self.states)
+        self._states = States(self.states, self._prefixes) if self.pool.states else None
         self._slots, self._free_slots = slots, list(range(slots))
         self._longest = 0  # in blocks, of any sequence so far
         self._leases: dict[Sequence, _Lease | None] = {}  # the oldest first
@@ -153,17 +161,47 @@ class Cache:
         lease.room += more * self._size
         return True
 
+    def span(self, sequence: Sequence, tokens: list[int], wanted: int, is_step: bool) -> ForwardSpan:
+        """Of the tokens after those that it has computed, for which it has grown."""
+        lease, states = self._leases[sequence], (NO_STATE, NO_STATE)
+        if self._states and lease:
+            states = self._states.for_span(lease.progress, len(tokens))
+        own = sequence.adapter, sequence.tables, states, self._is_long(sequence)
+        return ForwardSpan(sequence.slot, sequence.computed, tokens, wanted, is_step, *own)
+
+    def span_end(self, sequence: Sequence) -> int:
+        """Its next span must stop where a state is to be saved, and before the sequence would be long."""
+        start, ends, lease = sequence.computed, [_UNPAGED.block_size], self._leases[sequence]
+        if self._states and self._reuses and lease:
+            marks = [(start // self._size + 1) * self._size] if sequence.is_stepping else lease.progress.marks
+            ends += (mark for mark in marks if mark > start)
+        if self.pool.short_length >= len(sequence.tokens):
+            ends.append(self.pool.short_length)
+        return min(ends)
+
     def settle(self, sequence: Sequence) -> None:
         """After `computed` has risen: share the blocks that are full, and drop those behind a window."""
-        lease = self._leases[sequence]
-        if lease is None or sequence.computed < (lease.depth + 1) * self._size:
+        if (lease := self._leases[sequence]) is None:
             return
-        while lease.depth < sequence.computed // self._size:
-            if self._reuses:
-                lease.node = self._publish(sequence, lease, self._size)
-            lease.depth += 1
-        self._slide(lease)
-        self._may_admit = True
+        progress = lease.progress
+        if self._states and sequence.computed < progress.ahead:  # the state has taken in a wrong draft
+            sequence.fall_back(progress.position)
+        elif self._states:
+            self._states.advance(progress)
+        if sequence.computed >= (lease.depth + 1) * self._size:
+            while lease.depth < sequence.computed // self._size:
+                if self._reuses:
+                    lease.node = self._publish(sequence, lease, self._size)
+                lease.depth += 1
+            self._slide(lease)
+            self._may_admit = True
+            if self._states and self._reuses and sequence.computed % self._size == 0:
+                is_marked = sequence.computed in progress.marks
+                if is_marked or sequence.computed > len(sequence.prompt):
+                    self._states.save(progress, lease.node, is_output=not is_marked)
+        if self._is_long(sequence) != lease.is_long and sequence.is_running:  # all its keys change
+            self._vacate(sequence)
+            self.waiting += 1
 
     def preempt(self, sequence: Sequence) -> None:
         """It waits, and then computes again whatever has been evicted meanwhile."""
@@ -185,9 +223,13 @@ class Cache:
         del self._leases[sequence]
         heapq.heappush(self._free_slots, sequence.slot)
 
+    def _is_long(self, sequence: Sequence) -> bool:
+        return 0 < self.pool.short_length < len(sequence.tokens)
+
     def _new_lease(self, sequence: Sequence) -> _Lease:
-        salt = hashlib.sha256(ascii(sequence.lineage).encode()).digest()
-        return _Lease(salt, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups))
+        is_long = self._is_long(sequence)
+        salt = hashlib.sha256(ascii((sequence.lineage, is_long)).encode()).digest()
+        return _Lease(salt, is_long, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups))
 
     def _key(self, sequence: Sequence, lease: _Lease, depth: int, count: int) -> bytes:
         tokens = sequence.tokens[depth * self._size : depth * self._size + count].tobytes()
@@ -230,9 +272,10 @@ class Cache:
             path.append(node := child)
             gaps = [depth if block == NO_BLOCK else gap for block, gap in zip(node.blocks, gaps, strict=True)]
             depth += 1
-            if all(gap < first for gap, first in zip(gaps, self._firsts(depth), strict=True)):
+            has_blocks = all(gap < first for gap, first in zip(gaps, self._firsts(depth), strict=True))
+            if has_blocks and (node.state != NO_STATE or not self._states):
                 usable = len(path)
-        if usable == len(path) and (left := min(limit - depth * size, size)) > 0:
+        if not self._states and usable == len(path) and (left := min(limit - depth * size, size)) > 0:
             salted = 0 if depth else len(lease.salt)
             for tail, common in node.nearest(self._key(sequence, lease, depth, left)):
                 kept, held = ((count - salted) // _TOKEN_BYTES for count in (common, len(tail.key)))
@@ -252,6 +295,9 @@ class Cache:
         windows = [window for window, _ in self.pool.groups if window]
         for node in match.sought[-self.pool.blocks_for(max(windows)) :] if windows else ():
             node.is_sought = True
+        # Where it leaves the known texts, and its last full block, are where others are likely to go on from.
+        shared = (lease.depth + len(match.sought)) * self._size
+        lease.progress.marks = shared, (len(sequence.tokens) - 1) // self._size * self._size
         if match.length <= sequence.computed:
             return
         depth = match.length // self._size
@@ -266,6 +312,8 @@ class Cache:
                 if place >= first:
                     group.hold(node.blocks[at])
         lease.node, lease.depth, lease.room = match.nodes[-1], depth, len(lease.tables[0]) * self._size
+        if self._states:
+            self._states.resume(lease.progress, lease.node, match.length)
         if match.length < lease.room:
             lease.node = self._prefixes.remove(lease.node)
         self._slide(lease)
@@ -299,7 +347,9 @@ class Cache:
         assert lease is not None
         # A forward that is under way still reads the tables that it was given.
         lease.tables = tuple(map(list, lease.tables))
-        if self._reuses and not sequence.has_failed and (rest := sequence.computed % self._size):
+        if self._states:
+            self._states.release(lease.progress)
+        elif self._reuses and not sequence.has_failed and (rest := sequence.computed % self._size):
             self._publish(sequence, lease, rest)
         for at, (group, table) in enumerate(zip(self.groups, lease.tables, strict=True)):
             for block in reversed(table[lease.firsts[at] :]):  # so a text is evicted from its end

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from shard.backends.pool import NO_BLOCK
+from shard.backends.pool import NO_BLOCK, NO_STATE
 from shard.engine.blocks import Blocks
 
 _KEY = attrgetter("key")
@@ -20,6 +20,7 @@ class Node:
     blocks: list[int]  # one in each group, or NO_BLOCK where that has been evicted
     children: "list[Node]" = field(default_factory=list)  # in the order of their keys
     is_sought: bool = False  # whether a later request has had the same start up to about here
+    state: int = NO_STATE  # the recurrent state after its tokens, if that is saved
 
     def child(self, key: bytes) -> "Node | None":
         at = bisect_left(self.children, key, key=_KEY)
@@ -37,9 +38,10 @@ class Node:
 class Prefixes:
     """It holds no block itself. A node without children has a block in every group, or it is removed."""
 
-    def __init__(self, groups: Sequence[Blocks]) -> None:
+    def __init__(self, groups: Sequence[Blocks], states: Blocks) -> None:
         self.root = Node(None, b"", [])
-        self._groups = groups
+        self._groups, self._states = groups, states
+        self._saved: dict[int, Node] = {}  # by state
         self._nodes: list[dict[int, Node]] = [{} for _ in groups]  # by block
 
     def add(self, parent: Node, key: bytes, blocks: Sequence[int]) -> Node:
@@ -65,6 +67,19 @@ class Prefixes:
             node.blocks[group] = NO_BLOCK
             self._prune(node)
 
+    def save(self, node: Node, state: int) -> None:
+        node.state, self._saved[state] = state, node
+
+    def is_saved(self, state: int) -> bool:
+        return state in self._saved
+
+    def unsave(self, state: int) -> None:
+        """If it is saved. An idle one becomes free."""
+        if node := self._saved.pop(state, None):
+            node.state = NO_STATE
+            if state not in self._states.holders:
+                self._states.discard(state)
+
     def remove(self, node: Node) -> Node:
         """One without children. Those of its blocks that are idle become free. Returns its parent."""
         parent = node.parent
@@ -73,6 +88,7 @@ class Prefixes:
         for group, nodes, block in zip(self._groups, self._nodes, node.blocks, strict=True):
             if nodes.pop(block, None) and block not in group.holders:
                 group.discard(block)
+        self.unsave(node.state)
         return parent
 
     def forget(self, node: Node) -> None:

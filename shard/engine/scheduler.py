@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from shard.backends.base import Capabilities, ForwardSpan
+from shard.backends.pool import NO_STATE
+from shard.backends.base import SCORED_ROWS, Capabilities, ForwardSpan
 from shard.config import ShardConfig
 from shard.engine.cache import Cache
 from shard.engine.sequence import Sequence
@@ -48,14 +49,13 @@ class Features(NamedTuple):
 def schedule_step(sequences: Iterable[Sequence], cache: Cache, drafts: int) -> Work:
     """Feed each sequence its newest token and its drafts. Nobody gives up blocks for a guess."""
     work = {}
-    for each in [each for each in sequences if cache.grow(each, 1)]:
-        guesses = each.draft(drafts) if drafts else ()
-        if guesses and not cache.grow(each, 1 + len(guesses), may_preempt=False):
+    for each in [each for each in sequences if cache.grow(each, len(each.tokens) - each.computed)]:
+        tokens = each.tokens[each.computed :].tolist()
+        room = drafts and min(drafts + 1, cache.span_end(each) - each.computed) - len(tokens)
+        guesses = each.draft(room) if drafts else ()
+        if guesses and not cache.grow(each, len(tokens) + len(guesses), may_preempt=False):
             guesses = ()
-        tokens = [each.tokens[-1], *guesses]
-        work[each] = ForwardSpan(
-            each.slot, each.computed, tokens, len(tokens), True, each.adapter, each.tables
-        )
+        work[each] = cache.span(each, [*tokens, *guesses], 1 + len(guesses), True)
     return work
 
 
@@ -66,8 +66,10 @@ def following_step(work: Work, cache: Cache) -> list[ForwardSpan]:
         if each.tokens_left > 1 and cache.is_resident(each):
             if not (span.wanted and cache.grow(each, len(span.tokens) + 1, may_preempt=False)):
                 return []
-            start = span.start + len(span.tokens)
-            spans.append(ForwardSpan(each.slot, start, [0], 1, True, each.adapter, each.tables))
+            if cache.pool.states and span.states[0] == NO_STATE:
+                return []
+            start, (source, target) = span.start + len(span.tokens), span.states
+            spans.append(ForwardSpan(each.slot, start, [0], 1, True, each.adapter, each.tables, (target, source), span.is_long))
     return spans
 
 
@@ -92,7 +94,9 @@ def schedule_prompts(
     work: Work = {}
     for each in sequences:
         start, left = each.computed, len(each.tokens) - each.computed
-        count = min(each.piece_end - start, budget, most)
+        count = min(each.piece_end - start, cache.span_end(each) - start, budget, most)
+        if each.is_scoring and cache.pool.states:  # a longer one takes several forwards from the same state
+            count = min(count, SCORED_ROWS)
         if count < 1 or not (may_cut or left <= budget):
             continue
         if each.is_scoring and work:
@@ -100,9 +104,7 @@ def schedule_prompts(
         if not cache.grow(each, count):
             continue
         tokens = each.tokens[start : start + count].tolist()
-        work[each] = ForwardSpan(
-            each.slot, start, tokens, int(count == left), False, each.adapter, each.tables
-        )
+        work[each] = cache.span(each, tokens, int(count == left), False)
         if each.is_scoring:
             break
         budget, most = budget - count, most - count

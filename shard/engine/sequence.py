@@ -39,6 +39,7 @@ class Sequence:
         self.slot = -1
         self.tables: abc.Sequence[abc.Sequence[int]] = ()  # of its blocks, which only the cache changes
         self.computed = 0
+        self._unsettled = 0  # the end of the tokens that it has to compute again with its next step
         self._furthest = 0  # that it had computed when it gave up its blocks
         self.reused = 0  # the prompt tokens that were found in the cache
         self.outcomes: list[Outcome] = []  # chosen, and not yet sent
@@ -68,8 +69,9 @@ class Sequence:
 
     @property
     def is_stepping(self) -> bool:
-        """Whether only its newest token is left to compute."""
-        return self.computed + 1 == len(self.tokens) > len(self.prompt) and self.finish_reason is None
+        """Whether only its newest token is left to compute, and those that it fell back over."""
+        newest = max(self.computed, self._unsettled)
+        return newest + 1 == len(self.tokens) > len(self.prompt) and self.finish_reason is None
 
     @property
     def reusable(self) -> int:
@@ -99,7 +101,12 @@ class Sequence:
         self.computed, self.reused = count, self.reused + spared
         return spared
 
+    def fall_back(self, count: int) -> None:
+        """A recurrent state cannot give up the last of a step's tokens, so all of them are to do again."""
+        self.computed, self._unsettled = count, self.computed
+
     def rewind(self) -> None:
+        self._unsettled = 0
         self._furthest, self.computed, self.tables = max(self._furthest, self.computed), 0, ()
 
     def draft(self, most: int) -> abc.Sequence[int]:

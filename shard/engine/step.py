@@ -185,7 +185,7 @@ class Stepper:
             rows = {
                 row + 1: each
                 for row, each in rows.items()
-                if work[each].wanted > 1 and self._verify(each, work[each].tokens[1:], accepted)
+                if work[each].wanted > 1 and self._verify(each, work[each].tokens[1 - work[each].wanted :], accepted)
             }
             accepted += 1
         for sequence in work:
@@ -203,7 +203,8 @@ class Stepper:
             elif not span.is_step and span.slot in result.spoiled:
                 sequence.accept(LogitsError.of_nan())
             else:
-                sequence.computed += 1 if span.is_step else len(span.tokens)  # a draft counts once accepted
+                drafts = span.wanted - 1 if span.is_step else 0  # which count once they are accepted
+                sequence.computed += len(span.tokens) - drafts
                 if sequence.scores and result.scores:
                     sequence.scores.add(*result.scores)
                 if span.wanted:

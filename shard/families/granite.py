@@ -7,11 +7,12 @@ from shard.families.settings import Settings
 from shard.model.architecture import Architecture, Embedding
 
 _SCALES = ("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling")
+DEFAULTS = decoder.DEFAULTS | dict.fromkeys(_SCALES, 1.0)
 
 
-def build(settings: Settings) -> Architecture:
+def scaled(settings: Settings, model: Architecture) -> Architecture:
     query_scale = settings.number("attention_multiplier")
-    model = llama.build(settings).with_mixers(lambda _, mixer: replace(mixer, query_scale=query_scale))
+    model = model.with_mixers(lambda _, mixer: replace(mixer, query_scale=query_scale))
     return replace(
         model,
         embedding=Embedding(scale=settings.number("embedding_multiplier")),
@@ -20,4 +21,4 @@ def build(settings: Settings) -> Architecture:
     )
 
 
-FAMILY = decoder.Family(decoder.DEFAULTS | dict.fromkeys(_SCALES, 1.0), build)
+FAMILY = decoder.Family(DEFAULTS, lambda settings: scaled(settings, llama.build(settings)))

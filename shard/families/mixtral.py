@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from shard.families import decoder, mistral
+from shard.families import decoder, mistral, mixtures
 from shard.families.settings import Settings
 from shard.model.architecture import Architecture
-from shard.model.blocks.experts import Experts
 from shard.model.blocks.mlp import GatedMlp
 
 DEFAULTS = mistral.DEFAULTS | {
@@ -18,16 +17,13 @@ DEFAULTS = mistral.DEFAULTS | {
 
 
 def build(settings: Settings) -> Architecture:
-    parts, count = decoder.Parts(settings), settings.count("num_local_experts", most=256)
-    mlp = parts.mlp(GatedMlp)
-    experts = Experts(
-        hidden_size=mlp.hidden_size,
-        norm=mlp.norm,
-        experts=count,
-        experts_per_token=settings.count("num_experts_per_tok", most=count),
-        expert=replace(mlp, norm=None),
+    parts = decoder.Parts(settings)
+    router = mixtures.router(settings, "num_local_experts", module="block_sparse_moe.gate")
+    experts = mixtures.mixture(
+        parts.mlp(GatedMlp, modules=("w1", "w3", "w2")), router, "block_sparse_moe.experts"
     )
-    return parts.model(replace(parts.attention, window=settings.optional_count("sliding_window")), experts)
+    model = parts.model(replace(parts.attention, window=settings.optional_count("sliding_window")), experts)
+    return replace(model, spellings=((".block_sparse_moe.", ".mlp."),))
 
 
 FAMILY = decoder.Family(DEFAULTS, build)

@@ -22,7 +22,7 @@ def build(settings: Settings) -> Architecture:
     rope = rope_section(settings)
     if rope_kind(rope) in ("su", "yarn"):  # LongRoPE's names in the first Phi-3 releases
         rope["rope_type"] = "longrope"
-    parts = decoder.Parts(settings, rope_sections=[rope], partial_rotary=True)
+    parts = decoder.Parts(settings, rope=rope, partial_rotary=True)
     mixer = replace(
         parts.attention,
         window=settings.optional_count("sliding_window"),

@@ -5,7 +5,7 @@ import math
 from shard.families.settings import Config, Settings, is_positive
 from shard.model.architecture import Rope
 
-_TRAINED = "original_max_position_embeddings"
+TRAINED = "original_max_position_embeddings"
 _REQUIRED = {
     "default": (),
     "linear": ("factor",),
@@ -13,9 +13,12 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
     "longrope": (),
+    "proportional": (),
 }
 _NUMBERS = ("factor", "attention_factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow")
-_HARMLESS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned", _TRAINED}
+_OF_IMAGES = ("mrope_section", "mrope_interleaved")  # which pairs follow which axis. Text is alike on all
+_KINDS_OF_LAYER = ("full_attention", "sliding_attention")
+_HARMLESS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned", TRAINED, *_OF_IMAGES}
 _UNDERSTOOD = {*_HARMLESS, *_NUMBERS, "mscale", "mscale_all_dim", "truncate", "short_factor", "long_factor"}
 
 
@@ -25,12 +28,25 @@ def rope_section(settings: Settings) -> Config:
     section = settings.section("rope_scaling") or parameters
     for key in ("rope_theta", "partial_rotary_factor"):
         section[key] = section.get(key) or parameters.get(key) or settings.get(key)
-    section[_TRAINED] = settings.get(_TRAINED) or section.get(_TRAINED)
+    section[TRAINED] = settings.get(TRAINED) or section.get(TRAINED)
     return section
 
 
+def sections_by_kind(settings: Settings, sliding_theta: str = "rope_theta") -> list[Config]:
+    """For the layers that see everything, then for those with a window. Only the first take rope_scaling."""
+    by_kind = Settings(settings.section("rope_parameters"), {})
+    if strays := settings.section("rope_parameters").keys() - {*_KINDS_OF_LAYER, TRAINED}:
+        settings.refuse("rope_parameters", sorted(strays))
+    full, sliding = map(by_kind.section, _KINDS_OF_LAYER)
+    return [
+        {"rope_theta": settings.number("rope_theta")} | full | settings.section("rope_scaling"),
+        {"rope_theta": settings.number(sliding_theta)} | sliding,
+    ]
+
+
 def rope_kind(section: Config) -> str:
-    return str(section.get("rope_type") or section.get("type") or "default")
+    kind = str(section.get("rope_type") or section.get("type") or "default")
+    return "default" if kind == "mrope" else kind
 
 
 def read_rope(settings: Settings, section: Config, dims: int) -> Rope:
@@ -44,13 +60,19 @@ def read_rope(settings: Settings, section: Config, dims: int) -> Rope:
         return Rope(kind, float(theta), tuple(plain))
 
     positions = settings.count("max_position_embeddings")
-    trained = section.get(_TRAINED) or positions
+    trained = section.get(TRAINED) or positions
     factor = section.get("factor") or positions / trained
-    slowdowns, magnitude, max_length = [1.0] * len(plain), 1.0, None
+    slowdowns, magnitude, short_length = [1.0] * len(plain), 1.0, None
+    long: tuple[float, ...] = ()
     if kind == "linear":
         slowdowns = [factor] * len(plain)
     elif kind == "dynamic":  # it sets in only past the trained length
-        max_length = positions
+        short_length = positions
+    elif kind == "proportional":  # the slowest pairs do not turn at all
+        turning = int((section.get("partial_rotary_factor") or 1) * dims // 2)
+        slowdowns = [
+            (section.get("factor") or 1) if pair < turning else math.inf for pair in range(len(plain))
+        ]
     elif kind == "llama3":
         low, high = section["low_freq_factor"], section["high_freq_factor"]
         slowdowns = [_blend(factor, 1 - _ramp(trained * f / math.tau, low, high)) for f in plain]
@@ -58,11 +80,15 @@ def read_rope(settings: Settings, section: Config, dims: int) -> Rope:
         slowdowns, magnitude = _yarn(section, dims, theta, trained, factor)
     elif kind == "longrope":
         slowdowns = section["short_factor"]
-        max_length = None if slowdowns == section["long_factor"] else int(trained)
+        if slowdowns != section["long_factor"]:
+            short_length, long = int(trained), _slowed(plain, section["long_factor"])
         growth = math.log(max(factor, 1)) / math.log(max(trained, 2))
         magnitude = section.get("attention_factor") or math.sqrt(1 + growth)
-    frequencies = tuple(frequency / slowdown for frequency, slowdown in zip(plain, slowdowns, strict=True))
-    return Rope(kind, float(theta), frequencies, magnitude, max_length)
+    return Rope(kind, float(theta), _slowed(plain, slowdowns), magnitude, short_length, long)
+
+
+def _slowed(plain: list[float], slowdowns: list[float]) -> tuple[float, ...]:
+    return tuple(frequency / slowdown for frequency, slowdown in zip(plain, slowdowns, strict=True))
 
 
 def _faults(kind: str, section: Config, pairs: int) -> list[str]:
@@ -71,7 +97,7 @@ def _faults(kind: str, section: Config, pairs: int) -> list[str]:
         return ["rope_type"]
     given = [key for key, value in section.items() if value is not None]
     faults = [key for key in given if key not in _UNDERSTOOD]
-    numbers = [key for key in (*_NUMBERS, _TRAINED, "mscale", "mscale_all_dim") if section.get(key)]
+    numbers = [key for key in (*_NUMBERS, TRAINED, "mscale", "mscale_all_dim") if section.get(key)]
     faults += [key for key in (*_REQUIRED[kind], *numbers) if not is_positive(section.get(key))]
     for key in ("short_factor", "long_factor") if kind == "longrope" else ():
         factors = section.get(key)

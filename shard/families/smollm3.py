@@ -26,7 +26,7 @@ def build(settings: Settings) -> Architecture:
     ]
     model, slides = llama.build(settings), settings.switch("use_sliding_window")
     window = settings.optional_count("sliding_window")
-    mixers = decoder.windowed(settings, model.layers[0].mixer, window, lambda i: slides and not turns[i])
+    mixers = decoder.windowed(settings, model.attentions[0], window, lambda i: slides and not turns[i])
     return model.with_mixers(lambda i, _: replace(mixers[i], rope=0 if turns[i] else None))
 
 

@@ -11,12 +11,11 @@ def forward(model: Architecture, ops: Ops[V], x: V) -> V:
     for index, layer in enumerate(model.layers):
         ops.enter(index)
         for block in layer.blocks:
-            output = block.apply(ops, ops.norm(x, block.norm) if block.norm else x)
-            if block.post_norm:
-                output = ops.norm(output, block.post_norm)
-            x = ops.add(x, output, model.residual_scale)
+            x = ops.add(x, block.run(ops, x), model.residual_scale)
             if block.sum_norm:
                 x = ops.norm(x, block.sum_norm)
+            if block.sum_scale:
+                x = ops.times(x, block.sum_scale)
     ops.enter(None)
     return x
 

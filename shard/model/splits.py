@@ -77,4 +77,25 @@ class Heads:
         return seats, seats * cores // self.kv_heads
 
 
-Split = Even | Whole | Heads
+@dataclass(frozen=True)
+class Chain:
+    """Features of several kinds, one kind after another both in the checkpoint and on a core."""
+
+    parts: "tuple[Split, ...]"
+
+    @property
+    def features(self) -> int:
+        return sum(part.features for part in self.parts)
+
+    def share(self, cores: int) -> int:
+        return sum(part.share(cores) for part in self.parts)
+
+    def runs(self, cores: int) -> Iterator[Run]:
+        source = target = 0
+        for part in self.parts:
+            for run in part.runs(cores):
+                yield Run(run.core, source + run.source, target + run.target, run.length)
+            source, target = source + part.features, target + part.share(cores)
+
+
+Split = Even | Whole | Heads | Chain

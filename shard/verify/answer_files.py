@@ -28,7 +28,7 @@ _MAKER = Maker(("shard.verify.answers",))
 
 def long_text(spec: ModelSpec, config: ShardConfig) -> int:
     """The tokens of the first probe. It also passes a sliding window, unless that would take long."""
-    windows = filter(None, (layer.mixer.window for layer in spec.outline.layers))
+    windows = filter(None, (mixer.window for mixer in spec.outline.attentions.values()))
     longest = min(_LONGEST_WINDOW, config.max_total_tokens - 1)
     passing = [window * 3 // 2 for window in windows if window <= longest]
     return min(max([_LONG_TEXT, *passing]), config.max_total_tokens)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from itertools import chain, islice
 from shard.backends.base import Rows
 from shard.backends.neuron.native.shapes import window_widths
 from shard.checkpoint.adapter import adapter_files
@@ -29,6 +30,7 @@ from shard.verify.probe import ADAPTED_TOKENS, make_text
 from shard.verify.reference import Place, Text, expected_logits
 
 _SHORT_TEXTS, _SHORT_TEXT = 4, 36  # for the slots beside the first
+_SHORT = "short."
 _COLUMNS = 1024  # evenly spread, so that each core's share of the head is among them
 
 
@@ -52,8 +54,9 @@ def find_answers(config: ShardConfig) -> Arrays:
     def compute_adapted(path: Path) -> None:
         numbers = range(1, len(config.lora_adapters) + 1)
         with phase("Computing the adapters' reference answers on the host"):
-            logits = _logits(config, [(text, number) for number in numbers], arrays["columns"])
-        write_answers({f"adapter.{number}": rows for number, rows in zip(numbers, logits, strict=True)}, path)
+            named = {f"adapter.{number}": (text, number) for number in numbers}
+            logits = _logits(config, named, arrays["columns"])
+        write_answers(logits, path)
 
     files = [path for _, folder in config.lora_adapters for path in adapter_files(folder)]
     probe = text, arrays["columns"].tolist()
@@ -65,12 +68,12 @@ class DecoderAnswers:
         count = sum(name.startswith("text.") for name in arrays)
         self.columns = arrays["columns"]
         self._texts: list[Text] = [tuple(arrays[f"text.{number}"].tolist()) for number in range(count)]
-        self._logits = {(text, 0): arrays[f"logits.{number}"] for number, text in enumerate(self._texts)}
         adapted = self._texts[0][:ADAPTED_TOKENS]
-        self._logits[adapted, 0] = arrays["logits.0"]
-        for name, rows in arrays.items():
+        self._names = {(text, 0): f"logits.{number}" for number, text in enumerate(self._texts)}
+        self._names[adapted, 0], self._arrays = "logits.0", arrays
+        for name in arrays:
             if name.startswith("adapter."):
-                self._logits[adapted, int(name.removeprefix("adapter."))] = rows
+                self._names[adapted, int(name.removeprefix("adapter."))] = name
 
     def texts(self, slots: int) -> list[Text]:
         """One for each slot. Neighbours' differ."""
@@ -78,7 +81,9 @@ class DecoderAnswers:
         return [first, *(short[slot % len(short)] for slot in range(slots - 1))]
 
     def expected(self, places: Sequence[Place]) -> Iterator[Rows]:
-        return (self._logits[text, adapter][position] for text, position, adapter in places)
+        for text, position, adapter, is_long in places:
+            whole = self._arrays[name := self._names[text, adapter]]
+            yield (whole if is_long else self._arrays.get(_SHORT + name, whole))[position]
 
 
 def _of_decoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
@@ -86,16 +91,21 @@ def _of_decoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
     lengths = [long_text(spec, config), *[min(_SHORT_TEXT, config.max_total_tokens)] * _SHORT_TEXTS]
     texts = [make_text(vocabulary, size, number, length) for number, length in enumerate(lengths)]
     arrays: Arrays = {"columns": np.unique(np.linspace(0, size - 1, _COLUMNS).round().astype(np.int32))}
-    for number, rows in enumerate(_logits(config, [(text, 0) for text in texts], arrays["columns"])):
-        arrays |= {f"text.{number}": np.array(texts[number], np.int32), f"logits.{number}": rows}
-    return arrays
+    arrays |= {f"text.{number}": np.array(text, np.int32) for number, text in enumerate(texts)}
+    named = {f"logits.{number}": (text, 0) for number, text in enumerate(texts)}
+    return arrays | _logits(config, named, arrays["columns"])
 
 
-def _logits(config: ShardConfig, texts: Sequence[tuple[Text, int]], columns: np.ndarray) -> list[Rows]:
-    """For each text under its adapter, a row after every token."""
-    places = [Place(text, position, adapter) for text, adapter in texts for position in range(len(text))]
-    rows = np.stack([row[columns] for row in expected_logits(config, places)])
-    return np.split(rows, np.cumsum([len(text) for text, _ in texts])[:-1])
+def _logits(config: ShardConfig, texts: dict[str, tuple[Text, int]], columns: np.ndarray) -> Arrays:
+    """For each text under its adapter, a row after every token. A long one also has those of its short start."""
+    short, places = ModelSpec.of(config).outline.short_length, {}
+    for name, (text, adapter) in texts.items():
+        is_long = short is not None and len(text) > short
+        places[name] = [Place(text, position, adapter, is_long) for position in range(len(text))]
+        if is_long:
+            places[_SHORT + name] = [place._replace(is_long=False) for place in places[name][:short]]
+    rows = (row[columns] for row in expected_logits(config, [*chain.from_iterable(places.values())]))
+    return {name: np.stack([*islice(rows, len(own))]) for name, own in places.items()}
 
 
 def _of_encoder(config: ShardConfig, spec: ModelSpec) -> Arrays:

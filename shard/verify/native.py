@@ -14,7 +14,7 @@ from shard.backends.neuron.native.calls import Call
 from shard.backends.neuron.native.listing import spread
 from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, list_lengths
 from shard.backends.neuron.native.shortlist_check import shortlist_errors
-from shard.backends.pool import FORWARD_TOKENS
+from shard.backends.pool import FORWARD_TOKENS, NO_STATE
 from shard.verify.probe import ADAPTED_TOKENS, SHORT_TEXT, Probe
 
 _FEW_TOKENS = 4
@@ -106,7 +106,8 @@ class NativeTour:
             (span,) = backend.placed([ForwardSpan(0, 0, tokens, 0)])
             backend.backend.forward([span])
             self._calls.clear(span)
-            return backend.forward([ForwardSpan(0, count, text[:1], is_step=True)])[0]
+            (step,) = backend.placed([ForwardSpan(0, count, text[:1], is_step=True)])
+            return backend.backend.forward([step._replace(states=(NO_STATE, step.states[1]))])[0]
 
         error = relative_error(after_clearing(text[:count]), after_clearing(text[-count:]))
         self._probe.note("clearing a block").own_error = error

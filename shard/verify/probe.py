@@ -15,7 +15,8 @@ from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits, Ro
 from shard.backends.by_slot import BySlot
 from shard.backends.whole_prompts import scored_rows
 from shard.text import Vocabulary
-from shard.verify.reference import Place, Text
+from shard.verify.reference import Place
+from shard.verify.streamed import Text
 
 ADAPTED_TOKENS = 12  # of the first text, which each adapter is given
 _STEPS_TIMED = 9
@@ -110,7 +111,9 @@ class Probe(Journal):
         for number, span in enumerate(spans):
             end = self.lengths[span.slot] = span.start + len(span.tokens)
             for row in _evenly(span.wanted, _ROWS_KEPT) if number in kept else ():
-                place = Place(self.texts[span.slot], end - span.wanted + row, span.adapter)
+                place = Place(
+                    self.texts[span.slot], end - span.wanted + row, span.adapter, self.backend.is_long(span)
+                )
                 rows.append((span.slot, place, np.array(given[first + row][self._columns])))
             first += span.wanted
         self.note(action).rows = rows

@@ -64,7 +64,7 @@ class Report(BaseModel):
 
 def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
     rounding = _ROUNDING[config.dtype] + (_INT8_ROUNDING if config.quantize else 0)
-    if spec.outline.has(Experts) and rounding > _ROUNDING["float32"]:
+    if spec.outline.blocks(Experts) and rounding > _ROUNDING["float32"]:
         # Rounding can make a router choose another expert, which replaces one layer's share of the result.
         return rounding + spec.outline.num_layers**-0.5
     return rounding

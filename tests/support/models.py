@@ -13,6 +13,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from shard.system.files import read_optional_json
+from tests.support.recent_models import PUBLISHED_WITHIN, RECENT
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE4 = "ibm-granite/granite-4.0-350m"
@@ -126,6 +127,7 @@ FEATURED = {
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
     "arcee": ("arcee", {"attention_bias": True, "mlp_bias": True}),
+    **RECENT,
 }
 MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral", "llava": "llama"}  # -> the text model
 # transformers 4.47 has these families, but lacks a feature or applies a window to the wrong layers.
@@ -168,6 +170,8 @@ def write_featured_model(folder, name, **overrides):
 
     if name in _NEED_VERSION_5 and transformers.__version__.startswith("4."):
         pytest.skip(f"transformers {transformers.__version__} does not compute {name} as later versions do")
+    if name in RECENT:
+        return _write_recent(folder, *RECENT[name], **overrides)
     if name in FEATURED:
         family, features = FEATURED[name]
         return write_tiny_model(folder, family, **{**features, **overrides})
@@ -180,6 +184,19 @@ def write_featured_model(folder, name, **overrides):
         image_token_index=VOCAB_SIZE,  # which no test sends
         tie_word_embeddings=text.tie_word_embeddings,
     )
+    return _write(folder, transformers.AutoModelForImageTextToText.from_config, config)
+
+
+def _write_recent(folder, family, features, **overrides):
+    import transformers
+
+    plain = {key: value for key, value in _LLAMA_SHAPED.items() if key != "rope_theta"}
+    text = _tiny_config(family, **plain | features | overrides)
+    if family not in PUBLISHED_WITHIN:
+        return _write(folder, transformers.AutoModelForCausalLM.from_config, text)
+    name, around = PUBLISHED_WITHIN[family]
+    is_tied = getattr(text, "tie_word_embeddings", False) and family != "qwen3_vl_moe_text"
+    config = _config(name, text_config=text.to_dict(), tie_word_embeddings=is_tied, **around)
     return _write(folder, transformers.AutoModelForImageTextToText.from_config, config)
 
 
@@ -214,6 +231,12 @@ def _write(folder, build, config):
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        # So do some buffers and the experts' biases. A state that decays at once would hide being lost.
+        for name, tensor in model.state_dict().items():
+            if name.endswith("A_log"):
+                tensor.uniform_(-4, 1)
+            elif tensor.is_floating_point() and tensor.min() == tensor.max():
+                tensor.add_(0.2 * torch.randn_like(tensor))
     model.save_pretrained(folder)
     write_tokenizer(Path(folder))
     return Path(folder)
@@ -232,13 +255,16 @@ class Oracle:
     """What transformers computes in float32, with no cache."""
 
     def __init__(self, folder):
+        import transformers
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
         config = read_optional_json(Path(folder) / "config.json")
-        auto = AutoModelForImageTextToText if config.get("model_type") in MULTIMODAL else AutoModelForCausalLM
+        auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
         # transformers' default attention leaves out the soft cap on scores and, in version 4, GPT-2's scales.
         rescales = config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False
         options = {"attn_implementation": "eager"} if rescales or config.get("attn_logit_softcapping") else {}
+        if not transformers.__version__.startswith("4."):  # the default takes only some widths
+            options["experts_implementation"] = "eager"
         self.model = auto.from_pretrained(folder, **options).float().eval()
         if hasattr(getattr(self.model, "language_model", None), "lm_head"):
             self.model = self.model.language_model  # in transformers 4.47, the whole needs an image

@@ -32,13 +32,22 @@ class LayerCache:
         """`tables` are each group's [slot, blocks], which the decoder fills in before each call."""
         group = pool.group_of(block.window)
         self.size, self.tables, (self.window, count) = pool.block_size, tables[group], pool.groups[group]
-        self.kv_heads, self.head_dim = block.num_kv_heads, block.head_dim
+        self.kv_heads, self.head_dim, self._is_chunked = block.num_kv_heads, block.head_dim, block.is_chunked
         # Scores take the keys' dtype. A bias can lift them all so high that 16 bits lose their differences.
         key_dtype = torch.float32 if block.qkv_bias else dtype
         self.keys = torch.empty(count + 1, self.kv_heads, self.head_dim, self.size, dtype=key_dtype)
         self.values = torch.empty(count + 1, self.kv_heads, self.size, self.head_dim, dtype=dtype)
         # Each as a table of short rows.
         self.key_rows, self.value_rows = self.keys.view(-1, self.size), self.values.view(-1, self.head_dim)
+
+    def first_seen(self, positions: Indices) -> Indices:
+        if not self.window:
+            return np.zeros_like(positions)
+        return (
+            positions - positions % self.window
+            if self._is_chunked
+            else np.maximum(positions - self.window + 1, 0)
+        )
 
     def write(self, slot: int, start: int, keys: Tensor, values: Tensor) -> None:
         """Store [kv heads, positions, head_dim] from `start`."""
@@ -70,13 +79,13 @@ class PromptAttention:
         heads: Tensor,
         cap: float | None,
     ) -> None:
-        self._heads, self._window, self._cap = heads, cache.window, cap
-        self._stretches = [(span, _prompt_mask(span, cache.window, heads)) for span in spans]
+        self._heads, self._cap = heads, cap
+        self._stretches = [(span, _prompt_mask(span, cache, heads)) for span in spans]
         query_heads = heads.shape[1] - 2 * cache.kv_heads
         self._parts = heads.transpose(0, 1).split([query_heads, cache.kv_heads, cache.kv_heads])
         self._result = heads.new_zeros(len(heads), query_heads, cache.head_dim)
 
-    def __call__(self, cache: LayerCache) -> Tensor:
+    def __call__(self, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         all_finite = math.isfinite(self._heads.sum())
         row = 0
         for (slot, start, tokens), mask in self._stretches:
@@ -89,16 +98,18 @@ class PromptAttention:
                 if not sound:
                     continue
                 rows = slice(rows.start, rows.start + sound)
-                mask = _prompt_mask(Span(slot, start, tokens[:sound]), self._window, self._heads)
+                mask = _prompt_mask(Span(slot, start, tokens[:sound]), cache, self._heads)
             queries, keys, values = (part[:, rows] for part in self._parts)
             if mask is not None:
                 end = start + len(mask)
                 keys, values = cache.read(slot, end - mask.shape[1], end, queries.dtype)
-            self._result[rows] = self._attend(queries, keys, values, mask).transpose(0, 1)
+            self._result[rows] = self._attend(queries, keys, values, mask, sinks).transpose(0, 1)
         return self._result.flatten(1)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        if self._cap is None:
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
+        if self._cap is None and sinks is None:
             return functional.scaled_dot_product_attention(
                 queries[None],
                 keys[None],
@@ -112,18 +123,24 @@ class PromptAttention:
         scores = queries.reshape(len(keys), -1, keys.shape[2]) @ keys.mT  # [kv head, its queries, position]
         scores = soft_cap(scores.float(), self._cap).unflatten(1, (-1, count))
         scores += torch.full((count, count), -torch.inf).triu_(1) if mask is None else mask
-        return (cast(scores.softmax(-1), values.dtype).flatten(1, 2) @ values).view(queries.shape)
+        shares = _softmax(scores, None if sinks is None else sinks.view(len(keys), -1, 1, 1))
+        return (cast(shares, values.dtype).flatten(1, 2) @ values).view(queries.shape)
 
 
-def _prompt_mask(span: Span, window: int | None, like: Tensor) -> Tensor | None:
+def _prompt_mask(span: Span, cache: LayerCache, like: Tensor) -> Tensor | None:
     """[tokens, the last positions up to the span's end], to add to the scores; None if plainly causal."""
-    end = span.start + len(span.tokens)
-    window = window or end
-    if span.start == 0 and end <= window:
+    lasts = span.start + _count(len(span.tokens))
+    firsts = cache.first_seen(lasts)
+    if span.start == 0 == firsts[-1]:
         return None
-    earlier = min(span.start, window - 1)
-    hidden = like.new_full((len(span.tokens), earlier + len(span.tokens)), -torch.inf)
-    return hidden.triu(earlier + 1).add_(hidden.tril_(earlier - window))
+    positions = np.arange(firsts[0], lasts[-1] + 1, dtype=np.int32)
+    is_hidden = torch.from_numpy((positions < firsts[:, None]) | (positions > lasts[:, None]))
+    return like.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    shares = scores.softmax(-1)
+    return shares if sinks is None else shares.mul_((scores.float().logsumexp(-1, True) - sinks).sigmoid_())
 
 
 class DecodeAttention:
@@ -148,7 +165,7 @@ class DecodeAttention:
         kv_heads, head_dim = cache.kv_heads, cache.head_dim
         query_heads = heads.shape[1] - 2 * kv_heads
         slots, last = np.array([span[:2] for span in spans], np.int32).T
-        first = np.maximum(last - cache.window + 1, 0) if cache.window else np.zeros_like(last)
+        first = cache.first_seen(last)
         size, tables = cache.size, cache.tables.numpy()
 
         self._new_keys, self._new_values = heads[: len(spans), query_heads:].split(kv_heads, dim=1)
@@ -187,7 +204,7 @@ class DecodeAttention:
             start += shape[0] * shape[1]
         self._shape = (len(heads), query_heads * head_dim)
 
-    def __call__(self, cache: LayerCache) -> Tensor:
+    def __call__(self, cache: LayerCache, sinks: Tensor | None = None) -> Tensor:
         keys, values = cache.key_rows, cache.value_rows
         keys.put_(self._key_places, self._new_keys)
         values.put_(self._value_places, cast(self._new_values, values.dtype))
@@ -195,7 +212,12 @@ class DecodeAttention:
         scores = soft_cap(_weighted_sums(keys, self._key_rows, self._key_bags, queries), self._cap)
         scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
         for place, weights in self._softmaxes:
-            torch.softmax(scores.as_strided(*place), 1, out=weights)
+            if sinks is None:
+                torch.softmax(scores.as_strided(*place), 1, out=weights)
+            else:
+                weights.copy_(
+                    _softmax(scores.as_strided(*place), sinks.repeat(len(weights) // len(sinks))[:, None])
+                )
         weights = cast(self._weights, values.dtype)
         return _weighted_sums(values, self._value_rows, self._value_bags, weights).view(self._shape)
 

@@ -21,7 +21,7 @@ from shard.backends.cpu.kernels import heads, rows
 from shard.backends.cpu.kernels.runtime import FIRST_ROW, ROW_COUNT, Call, compiled, run, table_of
 from shard.backends.cpu.linear import Linear, PanelLinear
 from shard.backends.cpu.weights import Part
-from shard.model.architecture import Architecture, Layer
+from shard.model.architecture import Architecture
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.mlp import GatedMlp
 from shard.model.weights import Norm
@@ -30,16 +30,20 @@ from shard.model.weights import Norm
 _FOLLOWED = {
     *("hidden_size", "norm", "post_norm", "modules", "intermediate_size", "activation", "mlp_bias"),
     *("num_heads", "num_kv_heads", "head_dim", "query_scale", "window", "rope", "rotary_dim", "score_cap"),
-    *("qkv_bias", "output_bias", "qk_norms"),
+    *("qkv_bias", "output_bias", "head_norms", "rows"),
 }
 _TILES = -1  # owns the calls that take tiles in place of rows
 
 
 def takes(model: Architecture) -> bool:
     """Whether the kernels compute these very blocks, with one size for all layers."""
+    if model.embedding.norm:
+        return False
     sizes = set()
-    for mixer, mlp in model.layers:
+    for mixer, mlp, extra in model.layers:
         if type(mixer) is not Attention or type(mlp) is not GatedMlp or mlp.activation not in rows.SIGMOID_OF:
+            return False
+        if extra or len(mixer.head_norms) not in (0, 2) or any(norm.split for norm in mixer.head_norms):
             return False
         if model.hidden_size % 2 or mlp.intermediate_size % 2:  # a product may take its inputs in pairs
             return False
@@ -57,28 +61,29 @@ class _Rows(NamedTuple):
     """Each has an entry for every token. They are sorted by adapter."""
 
     tokens: NDArray[np.int64]
-    places: NDArray[np.int64]  # a slot and a position
+    places: NDArray[np.int64]  # a slot, a position, and the row of the rotations
     adapters: NDArray[np.int64]
     targets: NDArray[np.int64]  # which of the wanted rows it is, or a negative number
 
     @classmethod
-    def of(cls, spans: Sequence[ForwardSpan]) -> "_Rows":
+    def of(cls, spans: Sequence[ForwardSpan], first_angle: Callable[[ForwardSpan], int]) -> "_Rows":
         entries, wanted = [], 0
         for span in spans:
-            unwanted = len(span.tokens) - span.wanted
+            unwanted, angle = len(span.tokens) - span.wanted, first_angle(span) + span.start
             entries += [
                 (
                     token,
                     span.slot,
                     span.start + at,
+                    angle + at,
                     span.adapter,
                     wanted + at - unwanted if at >= unwanted else -1,
                 )
                 for at, token in enumerate(span.tokens)
             ]
             wanted += span.wanted
-        table = np.array(sorted(entries, key=lambda entry: entry[3]), np.int64)
-        return cls(table[:, 0], table[:, 1:3], table[:, 3], table[:, 4])
+        table = np.array(sorted(entries, key=lambda entry: entry[4]), np.int64)
+        return cls(table[:, 0], table[:, 1:4], table[:, 4], table[:, 5])
 
     def only(self, some: slice | NDArray[np.intp]) -> "_Rows":
         return _Rows(*(each[some] for each in self))
@@ -100,11 +105,11 @@ class CompiledStep:
         self._caches, self._rotations, self._head_norms = (
             caches,
             rotations,
-            list(map(_head_norms, model.layers, layers)),
+            list(map(_head_norms, model.attentions.values(), layers)),
         )
-        mixer, mlp = model.layers[0].mixer, cast(GatedMlp, model.layers[0].feed_forward)
+        mixer, mlp = model.attentions[0], cast(GatedMlp, model.layers[0].feed_forward)
         self._epsilon = cast(Norm, mixer.norm).epsilon
-        self._places = torch.empty(most_rows, 2, dtype=torch.int64)
+        self._places = torch.empty(most_rows, heads.PLACE_WIDTH, dtype=torch.int64)
         self._tile_edges = torch.empty(most_rows + 1, dtype=torch.int64)
         self._x, self._result = torch.empty(2, most_rows, model.hidden_size)
         self._qkv = torch.empty(most_rows, mixer.query_heads.features + 2 * mixer.kv_heads.features)
@@ -127,9 +132,14 @@ class CompiledStep:
         # Once the last layer has cached its keys and values, only the wanted rows have any effect.
         self._tail = int(np.flatnonzero(self._owner_of == _TILES)[-1])
 
-    def __call__(self, spans: Sequence[ForwardSpan], embed: Callable[[Tensor], Tensor]) -> Tensor:
+    def __call__(
+        self,
+        spans: Sequence[ForwardSpan],
+        embed: Callable[[Tensor], Tensor],
+        first_angle: Callable[[ForwardSpan], int],
+    ) -> Tensor:
         """The last layer's output for the wanted rows, in the order of the spans."""
-        every, x, qkv = _Rows.of(spans), self._x.numpy(), self._qkv.numpy()
+        every, x, qkv = _Rows.of(spans, first_angle), self._x.numpy(), self._qkv.numpy()
         states = np.empty((sum(span.wanted for span in spans), x.shape[1]), np.float32)
         total = len(every.tokens)
         passes = -(-total // len(x))
@@ -158,12 +168,12 @@ class CompiledStep:
 
     def _layer(self, index: int) -> None:
         layer, cache, part = self._model.layers[index], self._caches[index], self._layers[index]
-        mixer, mlp = layer.mixer, cast(GatedMlp, layer.feed_forward)
+        mixer, mlp = self._model.attentions[index], cast(GatedMlp, layer.feed_forward)
         shape = heads.Heads(
             mixer.num_heads, cache.kv_heads, cache.head_dim, cache.keys.dtype, cache.values.dtype, cache.size
         )
         operands = (self._places, self._qkv, cache.keys, cache.values, cache.tables, cache.tables.shape[1])
-        turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.qk_norms else None)
+        turn = compiled(heads.turn_and_store, shape, self._epsilon if mixer.head_norms else None)
         attend = compiled(heads.attend, shape, mixer.score_cap, self._lanes, self._row_dtype)
         activate = compiled(rows.activate, mlp.intermediate_size, mlp.activation, self._row_dtype)
         after_mixer, after_mlp = (
@@ -216,12 +226,12 @@ class CompiledStep:
         self._owners.append(owner)
 
 
-def _head_norms(layer: Layer, part: Part) -> Tensor | None:
+def _head_norms(mixer: Attention, part: Part) -> Tensor | None:
     """[query heads + kv heads, head_dim]"""
-    if not layer.mixer.qk_norms:
+    if not mixer.head_norms:
         return None
-    query, key = (cast(Tensor, part.rms_norms[norm.role].scale) for norm in layer.mixer.head_norms)
-    return torch.stack([query] * layer.mixer.num_heads + [key] * layer.mixer.num_kv_heads)
+    query, key = (cast(Tensor, part.rms_norms[norm.role].scale) for norm in mixer.head_norms)
+    return torch.stack([query] * mixer.num_heads + [key] * mixer.num_kv_heads)
 
 
 def _panel_linear(linear: Linear) -> PanelLinear:

@@ -1,6 +1,7 @@
 """An encoder on the CPU. The windows of a batch lie end to end, so no product is spent on padding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.model.blocks.attention import Attention
 from shard.model.forward import forward, logits
+from shard.model.ops import Ops
 
 
 class CpuEncoder:
@@ -44,18 +46,15 @@ class CpuEncoder:
         return [scores.numpy() for scores in logits(self._model.head, ops, states[:count]).split(lengths)]
 
 
-class _WindowOps(TorchOps):
+class _WindowOps(TorchOps, Ops[Any]):
     lengths: list[int]
 
-    def rotate(self, queries: Tensor, keys: Tensor, block: Attention) -> tuple[Tensor, Tensor]:
-        raise ValueError("no encoder of ours has RoPE")
-
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, block: Attention) -> Tensor:
+    def attend(self, heads: Sequence[Tensor], block: Attention) -> Tensor:
         """Each window attends to itself alone."""
-        mixed, count = queries.new_zeros(queries.shape), sum(self.lengths)
+        mixed, count = heads[0].new_zeros(heads[0].shape), sum(self.lengths)
         by_window = (
             each[:count].unflatten(1, (-1, block.head_dim)).transpose(0, 1)[None].split(self.lengths, 2)
-            for each in (mixed, queries, keys, values)
+            for each in (mixed, *heads)
         )
         for target, q, k, v in zip(*by_window, strict=True):
             target.copy_(functional.scaled_dot_product_attention(q, k, v, scale=block.query_scale))

@@ -6,7 +6,6 @@ from shard.checkpoint.architecture import check_loadable, has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
-from shard.model.blocks.experts import Experts
 from shard.system.files import some
 from shard.types import SetupError
 
@@ -30,12 +29,18 @@ class CpuProfile:
         weights = count * DTYPE_BYTES[config.dtype]
         is_paged = unsupported_feature(spec, config) is None
         pool, cache, itemsize = Pool.of(spec.outline, config), 0, DTYPE_BYTES[config.dtype]
-        has_wide_keys = is_paged and any(layer.mixer.qkv_bias for layer in spec.outline.layers)
+        has_wide_keys = is_paged and any(mixer.qkv_bias for mixer in spec.outline.attentions.values())
         pair_bytes = itemsize + (DTYPE_BYTES["float32"] if has_wide_keys else itemsize)
         for heads, window in spec.outline.states().values():
             paged = pool.groups[pool.group_of(window)].blocks * pool.block_size
             cache += heads.features * (paged if is_paged else config.full_batch_tokens)
-        return MemoryNeeds(weights, cache * pair_bytes, host=weights)
+        state = sum(
+            convolution.kept * convolution.weight.split.features
+            + (recurrence.features() if recurrence else 0)
+            for convolution, recurrence in spec.outline.recurrent().values()
+        )
+        states = state * DTYPE_BYTES["float32"] * (pool.states if is_paged else config.max_batch_size)
+        return MemoryNeeds(weights, cache * pair_bytes + states, host=weights)
 
     def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> None:
         return None
@@ -47,7 +52,7 @@ PROFILE: Profile = CpuProfile()
 def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:
     """What would keep the batched decoder from matching transformers on this model, if anything."""
     model = spec.architecture
-    if model is None or model.has(Experts):
+    if model is None:
         return f"the {spec.model_type} family"
     if config.trust_remote_code and has_own_code(spec):
         return "the model's own code"

@@ -1,50 +1,61 @@
-"""A mixture of experts. A router's softmax picks some for each token, whose shares are scaled to sum to 1."""
+"""A mixture of experts. Every core holds some of each expert's features, so any number of cores will do."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from shard.model.blocks.base import Block
-from shard.model.blocks.mlp import GatedMlp
+from shard.model.blocks.mlp import Mlp
+from shard.model.blocks.router import Router
 from shard.model.ops import Ops, V
 from shard.model.splits import Whole
-from shard.model.weights import Matrix, Norm, Piece, Projection, Rows, Weight
-
-_STORED = {"gate": "w1", "up": "w3", "down": "w2"}
+from shard.model.weights import Matrix, Projection, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Block):
-    experts: int
-    experts_per_token: int
-    expert: GatedMlp  # what each of them is, with no norms
+    """The sum of the chosen experts' outputs by their shares, and of the shared expert's."""
+
+    FOLDS_NORM = False
+
+    router: Router
+    expert: Mlp  # what each of them is. Its norm is applied once for all
+    scales_input: bool = False  # a share multiplies the expert's input in place of its output
+    shared: Mlp | None = None  # which every token passes through
+    shared_gate: str = ""  # a module with one output, whose sigmoid multiplies the shared expert's
+    latent: tuple[str, ...] = ()  # the modules to the experts' own hidden size and back, if they have one
+    latent_bias: bool = False
 
     @cached_property
-    def router(self) -> Projection:
-        return Projection((Matrix("router", "gate", Whole(self.experts)),), self.hidden_size)
+    def gate(self) -> Projection:
+        return Projection((Matrix("shared_share", self.shared_gate, Whole(1)),), self.hidden_size)
+
+    @cached_property
+    def around(self) -> tuple[Projection, ...]:
+        if not self.latent:
+            return ()
+        hidden, narrow, is_biased = self.hidden_size, self.expert.hidden_size, self.latent_bias
+        inward, outward = map(
+            Matrix, ("latent_in", "latent_out"), self.latent, (Whole(narrow), Whole(hidden))
+        )
+        return Projection((inward,), hidden, is_biased), Projection(
+            (outward,), narrow, is_biased, is_partial=True
+        )
 
     def own_weights(self) -> tuple[Weight, ...]:
-        return self.router, *(replace(each, experts=self.experts) for each in self.expert.projections())
+        parts = filter(None, (self.router, self.expert, self.shared))
+        gates = [self.gate] if self.shared_gate else []
+        return (*(weight for part in parts for weight in part.weights()), *gates, *self.around)
 
     def apply(self, ops: Ops[V], x: V) -> V:
-        return ops.experts(x, self)
-
-    def pieces(self, names: Collection[str]) -> dict[str, Piece]:
-        """Published checkpoints hold three matrices for each expert. transformers 5 can also stack them."""
-        count, hidden, inner = self.experts, self.hidden_size, self.expert.intermediate_size
-        block = "mlp" if any(".mlp.experts." in name for name in names) else "block_sparse_moe"
-        is_stacked = any(name.endswith(".experts.gate_up_proj") for name in names)
-        stacks = {
-            "gate": ("gate_up_proj", (count, 2 * inner, hidden), Rows(2 * inner, range(inner))),
-            "up": ("gate_up_proj", (count, 2 * inner, hidden), Rows(2 * inner, range(inner, 2 * inner))),
-            "down": ("down_proj", (count, hidden, inner), None),
-        }
-        norms = (weight for weight in self.weights() if isinstance(weight, Norm))
-        pieces = {role: piece for norm in norms for role, piece in norm.pieces().items()}
-        pieces["router"] = Piece(f"{block}.gate.weight", (count, hidden))
-        for number in range(count):
-            for role, (name, shape, rows) in stacks.items():
-                piece = Piece(f"{block}.experts.{name}", shape, rows, expert=number)
-                apart = Piece(f"{block}.experts.{number}.{_STORED[role]}.weight", piece.shape)
-                pieces[f"{role}.{number}"] = piece if is_stacked else apart
-        return pieces
+        routed = ops.norm(x, self.expert.norm) if self.expert.norm else x
+        if self.latent:
+            (routed,) = ops.project(routed, self.around[0])
+        mixed = ops.experts(routed, self.router.run(ops, x), self)
+        if self.latent:
+            (mixed,) = ops.project(mixed, self.around[1])
+        if self.shared:
+            common = self.shared.run(ops, x)
+            if self.shared_gate:
+                common = common * ops.repeat(ops.activate(ops.project(x, self.gate)[0], "sigmoid"), common)
+            mixed = mixed + common
+        return ops.sum_over_cores(mixed)

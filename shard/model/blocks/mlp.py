@@ -7,7 +7,7 @@ from typing import ClassVar
 from shard.model.blocks.base import Block
 from shard.model.ops import Activation, Ops, V
 from shard.model.splits import Even
-from shard.model.weights import Matrix, Projection, Weight
+from shard.model.weights import Matrix, Projection, Stacks, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,17 +20,22 @@ class Mlp(Block):
     activation: Activation
     mlp_bias: bool = False
     modules: tuple[str, ...] = ("mlp.up_proj", "mlp.down_proj")
+    role_prefix: str = ""  # for a layer's second MLP
+    is_partial: bool = False  # as in Projection
+    stacks: Stacks | None = None  # for experts, in whose modules "{}" stands for the number
 
     @cached_property
     def up(self) -> Projection:
-        named = zip(self.ROLES, self.modules[:-1], strict=True)
-        matrices = tuple(Matrix(role, module, Even(self.intermediate_size)) for role, module in named)
-        return Projection(matrices, self.hidden_size, self.mlp_bias)
+        named, split = zip(self.ROLES, self.modules[:-1], strict=True), Even(self.intermediate_size)
+        matrices = tuple(Matrix(self.role_prefix + role, module, split) for role, module in named)
+        return Projection(matrices, self.hidden_size, self.mlp_bias, stacks=self.stacks)
 
     @cached_property
     def down(self) -> Projection:
-        matrix = Matrix("down", self.modules[-1], Even(self.intermediate_size))
-        return Projection((matrix,), self.hidden_size, self.mlp_bias, is_output=True)
+        matrix = Matrix(f"{self.role_prefix}down", self.modules[-1], Even(self.intermediate_size))
+        return Projection(
+            (matrix,), self.hidden_size, self.mlp_bias, True, self.is_partial, stacks=self.stacks
+        )
 
     def own_weights(self) -> tuple[Weight, ...]:
         return self.up, self.down

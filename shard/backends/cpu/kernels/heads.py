@@ -1,6 +1,7 @@
 """Attention for rows of steps and of prompts alike, over a `attention.LayerCache`.
 
-`qkv` is [row, query heads + 2 x kv heads, head_dim], and `places` holds each row's slot and position.
+`qkv` is [row, query heads + 2 x kv heads, head_dim], and `places` holds each row's slot, its position, and
+its row of the rotations.
 `tables` is [slot, `width`], with the blocks of the layer's group.
 """
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
 from shard.backends.cpu.kernels.runtime import LINE_BYTES
 
+PLACE_WIDTH = 3
 _MOST_LANES = 32  # positions that are scored at once, and dimensions that are summed at once
 _MOST_HEADS = 3  # that share one reading of keys and values: their sums fill 12 of AVX2's 16 registers
 _TILE_ROWS = 16  # that take turns at some keys and values while those are in the nearest cache
@@ -41,14 +43,17 @@ class _Operands:
         self._tables, self._width = k.array(torch.int64), k.integer()
 
     def position(self, row: Int) -> Int:
-        return (self._places + row * 2 + 1).integer()
+        return (self._places + row * PLACE_WIDTH + 1).integer()
+
+    def angle(self, row: Int) -> Int:
+        return (self._places + row * PLACE_WIDTH + 2).integer()
 
     def head(self, row: Int, head: Int) -> Array:
         return self._qkv + (row * (self._heads.queries + 2 * self._heads.kv) + head) * self._heads.size
 
     def cached_from(self, row: Int, kv_head: Int, position: Int) -> tuple[Array, Array]:
         """This position in its block, whose keys are [head_dim, position] and values [position, head_dim]."""
-        heads, slot = self._heads, (self._places + row * 2).integer()
+        heads, slot = self._heads, (self._places + row * PLACE_WIDTH).integer()
         block = (self._tables + slot * self._width + position // heads.block).integer()
         start, offset = (block * heads.kv + kv_head) * (heads.block * heads.size), position % heads.block
         return self._keys + start + offset, self._values + start + offset * heads.size
@@ -64,7 +69,9 @@ def turn_and_store(k: Kernel, heads: Heads, norm_epsilon: float | None) -> None:
         x = place.load(size)
         if norm_epsilon is not None:
             x = x / ((x * x).sum() + norm_epsilon * size).sqrt() * (norms + head * size).load(size)
-        turn = (rotations + position * size).load(size)  # cosines and sines alternate, as the pairs do
+        turn = (rotations + given.angle(row) * size).load(
+            size
+        )  # cosines and sines alternate, as the pairs do
         cos, sin = turn.pick([i & ~1 for i in range(size)]), turn.pick([i | 1 for i in range(size)])
         partners = x.pick([i ^ 1 for i in range(size)]) * k.floats([-1.0, 1.0] * (size // 2))
         place.store(x * cos + partners * sin)
@@ -77,7 +84,7 @@ def turn_and_store(k: Kernel, heads: Heads, norm_epsilon: float | None) -> None:
 
 def tile_edges(places: NDArray[np.int64]) -> list[int]:
     """The row that each tile starts at, and then the end. A slot's rows must be at successive positions."""
-    slots, positions = places.T
+    slots, positions, _ = places.T
     starts = (slots[1:] != slots[:-1]) | (positions[1:] % _TILE_ROWS == 0)
     return [0, *(starts.nonzero()[0] + 1).tolist(), len(places)]
 

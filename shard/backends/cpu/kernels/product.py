@@ -6,14 +6,17 @@ so a row's result does not depend on the other rows or on the number of threads.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.cpu.kernels.language import Array, Floats, Int, Kernel, Variable
 from shard.backends.cpu.kernels.runtime import (
+    FIRST_ROW,
     LINE_BYTES,
     ROW_COUNT,
     Arena,
@@ -107,6 +110,27 @@ class PairPanels(Panels):
 
     def multiply(self, x: Tensor, addend: Tensor | None = None, y: Tensor | None = None) -> Tensor:
         return super().multiply(_in_pairs(x), addend, y)
+
+
+class PanelsByRows:
+    """Matrices of one shape, of which each multiplies a stretch of the rows, in one run of the threads."""
+
+    _X, _Y = ROW_COUNT + 4, ROW_COUNT + 6  # where a table has these arguments of `product`
+
+    def __init__(self, matrices: Sequence[Panels], biases: Sequence[Tensor | None]) -> None:
+        self._first = first = matrices[0]
+        x, y = torch.empty(2, first._inputs), torch.empty(2, first._outputs)
+        self._calls = [Panels.call(each, x, y, bias) for each, bias in zip(matrices, biases, strict=True)]
+        self._table = table_of([self._calls])
+
+    def multiply(self, x: Tensor, counts: NDArray[np.intp]) -> Tensor:
+        x = _in_pairs(x) if isinstance(self._first, PairPanels) else x.contiguous()
+        y, used = torch.empty(len(x), self._first._outputs), counts.nonzero()[0]
+        table = self._table[used]
+        table[:, FIRST_ROW], table[:, ROW_COUNT] = (counts.cumsum() - counts)[used], counts[used]
+        table[:, self._X], table[:, self._Y] = x.data_ptr(), y.data_ptr()
+        run(table)
+        return y
 
 
 def _in_pairs(matrix: Tensor) -> Tensor:

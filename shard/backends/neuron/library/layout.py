@@ -28,11 +28,11 @@ def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
 
 def attention_of(spec: ModelSpec) -> Attention:
     """The library builds every layer like the first."""
-    return spec.outline.layers[0].mixer
+    return spec.outline.attentions[0]
 
 
 def shortest_window(spec: ModelSpec) -> int | None:
-    return min(filter(None, (layer.mixer.window for layer in spec.outline.layers)), default=None)
+    return min(filter(None, (mixer.window for mixer in spec.outline.attentions.values())), default=None)
 
 
 def expert_count(spec: ModelSpec) -> int:

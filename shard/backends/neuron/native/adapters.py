@@ -50,7 +50,7 @@ def _matrices(layout: Layout, joined: Joined, layers: list[dict[str, Factors]]) 
     """[hidden size, ranks], which every core holds whole, and [ranks, the core's features]."""
     dtype, room, is_output = TORCH_TYPES[layout.dtype], layout.config, joined.projection.is_output
     ranks, cores = layout.ranks(joined), layout.cores
-    whole = torch.zeros(layout.model.hidden_size, ranks, dtype=dtype)
+    whole = torch.zeros(joined.projection.hidden_size, ranks, dtype=dtype)
     split = [torch.zeros(ranks, joined.features(cores), dtype=dtype) for _ in range(cores)]
     for part, (role, runs) in enumerate(joined.placement(cores).items()):
         for number, layer in enumerate(layers):

@@ -43,6 +43,20 @@ class Dense(NamedTuple):
         return weights.sum(3), ops.dot(weights.cast(self.values.dtype), self.values, (3, 0), ([0, 1], [1, 2]))
 
 
+class Sinks(NamedTuple):
+    """A score for each query that has no value."""
+
+    scores: Value  # [rows, heads, queries]
+    like: Value  # the values
+
+    def peak(self) -> Value:
+        return self.scores
+
+    def weigh(self, peak: Value) -> tuple[Value, Value]:
+        nothing = ops.full(peak.scribe, 0.0, self.like.dtype, (*peak.sizes, self.like.sizes[3]))
+        return ops.exp(self.scores - peak), nothing
+
+
 def attend(parts: Sequence[Scored]) -> Value:
     """One softmax over all the parts, so that new keys and values need not be read back from the cache."""
     # With a floor, a query whose keys all score below the mask gets a NaN, and not other requests' values.

@@ -1,7 +1,7 @@
 """Forwards on the native graphs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Literal
 
 import numpy as np
@@ -37,6 +37,7 @@ class NativeBackend:
         self._lost_from: dict[int, int] = {}  # by slot: the first position that the last forward left out
         self.spoiled: Collection[int] = ()
         self._head = head
+        self._relays = cycle(calls.layout.relay_states)
         self._has_met_nan, self._unexplained = False, 0
         self._expected: tuple[list[tuple], Plan | None] = [], None
         self._shortlisted = set() if head == "plain" else set(self._heads.sizes)
@@ -115,7 +116,7 @@ class NativeBackend:
             if self.calls.trunk(plan, spans):
                 return sum([span.wanted for span in spans])
         *rows, count = self._checked_rows(spans)
-        for parts in _packed(list(zip(spans, rows, strict=True)), self.calls.widest):
+        for parts in _packed(list(zip(spans, rows, strict=True)), self.calls.widest, self._relays):
             self._write(parts)
         if self._has_met_nan and not self._lost_from:
             self._unexplained += 1
@@ -130,7 +131,7 @@ class NativeBackend:
         if self._lost_from and not (parts := [part for part in parts if part[0].slot not in self._lost_from]):
             return
         spans, rows = zip(*parts, strict=True)
-        plan, first = self.calls.plan(spans, rows), spans[0]
+        plan = self.calls.plan(spans, rows)
         if plan and self.calls.trunk(plan, spans):
             return
         self._has_met_nan |= plan is not None
@@ -138,37 +139,50 @@ class NativeBackend:
             count = len(parts) // 2 if plan else self.calls.most_fitting(spans)
             self._write(parts[:count])
             self._write(parts[count:])
-        elif first.is_step and len(first.tokens) > 1:  # the NaN may be a draft's, which may be wrong anyway
-            for half in _cut(parts[0], len(first.tokens) // 2):
-                self._write([half])
         else:
             assert plan is not None
-            self.calls.clear(first)  # what another request left in its blocks may overflow a hidden score
-            if not self.calls.trunk(plan, spans):
-                self._lost_from[first.slot] = first.start
+            self._write_alone(parts[0], plan)
+
+    def _write_alone(self, part: _Part, plan: Plan) -> None:
+        """After a NaN. In a step it may be a draft's, which may be wrong anyway, so those go one by one."""
+        span, row = part
+        self.calls.clear(span)  # what another request left in its blocks may overflow a hidden score
+        while not self.calls.trunk(plan, [span]):
+            if not span.is_step or span.wanted < 2:
+                self._lost_from[span.slot] = span.start
+                return
+            span = span._replace(tokens=span.tokens[:-1], wanted=span.wanted - 1)
+            self._lost_from[span.slot] = span.start + len(span.tokens)
+            shorter = self.calls.plan([span], [row])
+            assert shorter is not None
+            plan = shorter
 
 
 def _without_tokens(spans: Sequence[ForwardSpan]) -> list[tuple]:
     return [(span[:2], len(span.tokens), span[3:]) for span in spans]
 
 
-def _packed(parts: Sequence[_Part], most: int) -> Iterator[list[_Part]]:
+def _packed(parts: Sequence[_Part], most: int, relays: Iterator[int]) -> Iterator[list[_Part]]:
     """In order, and with at most so many tokens each."""
     packed: list[_Part] = []
     room = most
     for part in parts:
         while len(part[0].tokens) > room:
-            head, part = _cut(part, room)
-            yield [*packed, head] if room else packed
+            if room:
+                head, part = _cut(part, room, next(relays))
+                packed.append(head)
+            yield packed
             packed, room = [], most
         packed.append(part)
         room -= len(part[0].tokens)
     yield packed
 
 
-def _cut(part: _Part, count: int) -> tuple[_Part, _Part]:
-    span, row = part
+def _cut(part: _Part, count: int, relay: int) -> tuple[_Part, _Part]:
+    (span, row), (source, target) = part, part[0].states
     later = min(span.wanted, len(span.tokens) - count)
-    head = span._replace(tokens=span.tokens[:count], wanted=span.wanted - later)
-    tail = span._replace(start=span.start + count, tokens=span.tokens[count:], wanted=later)
+    head = span._replace(tokens=span.tokens[:count], wanted=span.wanted - later, states=(source, relay))
+    tail = span._replace(
+        start=span.start + count, tokens=span.tokens[count:], wanted=later, states=(relay, target)
+    )
     return (head, row), (tail, row + head.wanted)

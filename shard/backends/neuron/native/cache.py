@@ -25,6 +25,8 @@ def write_clear(graph: Graph, layout: Layout, shape: Shape) -> None:
     """Sets cells to zero in every layer."""
     cells = {group: graph.fed(f"cells{group}", "s32", shape.width, 1) for group in layout.groups}
     caches = declare_caches(graph, layout)
+    if not caches:  # a graph needs an output
+        graph.output("cells", "host", cells[0].cast("f32"))
     widths = {name: cache.sizes[2] * cache.sizes[3] for name, cache in caches.items()}
     zeros = {
         n: ops.full(graph.scribe, 0.0, layout.dtype, (shape.width, n)) for n in sorted({*widths.values()})

@@ -17,8 +17,8 @@ from shard.backends.neuron.native.weights import TORCH_TYPES, Shards, without_in
 from shard.checkpoint.reader import Weights
 from shard.model.architecture import Head
 from shard.model.blocks.attention import Attention
-from shard.model.blocks.experts import Experts
 from shard.model.forward import forward, logits
+from shard.model.ops import Ops
 from shard.model.weights import Norm, Projection, Weight
 from shard.tasks import TASKS
 
@@ -59,7 +59,7 @@ def _key(layer: int | None, role: str) -> str:
     return role if layer is None else f"{layer}.{role}"
 
 
-class _EncoderOps(GraphOps):
+class _EncoderOps(GraphOps, Ops[Value]):
     """A value is [width, rows, features], which is the order that attention takes."""
 
     def __init__(self, weights: dict[str, Value], visible: Value) -> None:
@@ -72,16 +72,10 @@ class _EncoderOps(GraphOps):
         products = (ops.dot(tokens, self._weights[self._prefix + role], (1, 1)) for role in roles)
         return [biased.reshape(width, rows, -1) for biased in map(self._biased, products, roles)]
 
-    def attend(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
-        queries, keys, values = (x.reshape(*x.sizes[:2], -1, block.head_dim) for x in (queries, keys, values))
+    def attend(self, heads: Sequence[Value], block: Attention) -> Value:
+        queries, keys, values = (x.reshape(*x.sizes[:2], -1, block.head_dim) for x in heads)
         scaled = queries / (1 / block.query_scale)
         return attention.attend([attention.Dense.of(scaled, keys, values, self._visible, block.score_cap)])
-
-    def rotate(self, queries: Value, keys: Value, block: Attention) -> tuple[Value, Value]:
-        raise ValueError("no encoder of ours has RoPE")
-
-    def experts(self, x: Value, block: Experts) -> Value:
-        raise ValueError("no encoder of ours has experts")
 
     def scores(self, x: Value, head: Head) -> Value:
         return self.project(x, head.projection)[0].cast("f32")

@@ -10,6 +10,7 @@ from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.shapes import (
     RECENT_EDITS,
     Shape,
+    gathering_rows,
     is_wanted,
     longest_history,
     pieces,
@@ -27,7 +28,8 @@ def token_seconds(layout: Layout, chats: Chats) -> float:
     blocks, piece = layout.pool.blocks_for(chats.context), pieces(layout.config)[-1]
     blocks, longest = min(blocks, longest_history(layout)), layout.pool.blocks_for(reaches(layout)[-1])
     further, rest = divmod(chats.requests * blocks - 1, longest)  # what no list holds takes more calls
-    step = Shape("trunk", layout.slots, 1, min(round(_PADDING * (rest + 1)), longest))
+    rows = next((rows for rows in gathering_rows(layout) if rows >= chats.requests), layout.slots)
+    step = Shape("trunk", rows, 1, min(round(_PADDING * (rest + 1)), longest))
     overflow = further and further * call_seconds(layout, step._replace(extent=longest))
     alone = call_seconds(layout, step)
     mixed = call_seconds(layout, step._replace(rows=layout.slots + piece, width=round(_PADDING * blocks)))

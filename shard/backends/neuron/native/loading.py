@@ -49,7 +49,9 @@ def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) 
         residents.upload(chain(weights.for_cores(), adapter_weights(layout, adapters)))
         device = residents.load_what_fits()
         # Read last, so that the host never holds it together with the head.
-        calls = Calls(layout, device, as_fed(weights.embedding()), record.listed)
+        calls = Calls(
+            layout, device, {name: as_fed(table) for name, table in weights.tables().items()}, record.listed
+        )
     if record.shortlist_failure and config.shortlist:
         logger.warning(f"The plain head serves. {record.shortlist_failure}")
         listing = (shape for shape in plan_shapes(layout) if shape.kind in OF_THE_SHORTLIST)

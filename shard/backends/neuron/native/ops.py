@@ -162,12 +162,37 @@ def maximum(left: Value, right: Value | float) -> Value:
     return left.apply("Maximum", left.matching(right))
 
 
+def minimum(left: Value, right: float) -> Value:
+    return maximum(left * -1.0, -right) * -1.0  # no proven graph has a Minimum of two values
+
+
 def exp(value: Value) -> Value:
     return value.apply("Exp")
 
 
+def softplus(value: Value) -> Value:
+    """log(1 + exp(value)), in a form that does not overflow."""
+    wide = value.cast("f32")
+    return (maximum(wide, 0.0) + (exp(maximum(wide, wide * -1.0) * -1.0) + 1.0).apply("Log")).cast(
+        value.dtype
+    )
+
+
+def repeat(value: Value, features: int, size: int = 1) -> Value:
+    """Each `size` features of [tokens, some], as often as it takes to have so many."""
+    tokens, some = value.sizes
+    if some == features:
+        return value
+    groups = value.reshape(tokens, -1, size)
+    return groups.broadcast((tokens, some // size, features // some, size), [0, 1, 3]).reshape(
+        tokens, features
+    )
+
+
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     first, *others = parts
+    if not others:
+        return first
     sizes = _resized(first.sizes, axis, sum(part.sizes[axis] for part in parts))
     return first.apply("Concatenate", *others, sizes=sizes, dimensions=[axis])
 
@@ -184,6 +209,11 @@ def dot(left: Value, right: Value, contract: tuple[int, int], batch: tuple[Sizes
         "rhs_batch_dimensions": list(batch[1]),
     }
     return left.apply("Dot", right, sizes=sizes, dot_dimension_numbers=numbers)
+
+
+def batched(left: Value, right: Value) -> Value:
+    """The products of the matrices in the last two of four axes."""
+    return dot(left, right, (3, 2), ([0, 1], [0, 1]))
 
 
 def sum_over_cores(value: Value, cores: int) -> Value:

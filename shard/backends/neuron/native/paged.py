@@ -9,7 +9,7 @@ heads go through it together, as if they were further tokens, so that no key or 
 """
 
 from shard.backends.neuron.native import attention, ops
-from shard.backends.neuron.native.attention import MASKED, Dense
+from shard.backends.neuron.native.attention import MASKED, Dense, Scored, Sinks
 from shard.backends.neuron.native.graph import Graph
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.ops import Value
@@ -43,30 +43,46 @@ class Lists:
             graph.fed(f"{name}{group}", "s32", flat) for name in ("flat", "flat_ends", "owners")
         )
 
-        def seen(ends: Value, places: Value | None, axis: int) -> Value:
-            """The last axis is a block's. Along `axis` lie the readers, with their places in their spans."""
+        places = spans.places
+        seats = ops.iota(scribe, (flat, spans.depth), 1) if window else None
+        unseen = None  # of each token's window, since it lies before the token's chunk
+        if places and seats and window and layout.has_chunks:
+            fed = graph.fed(f"unseen{group}", "f32", tokens, 1)
+            seats += fed.take(0, spans.seated).reshape(spans.rows, -1).take(0, self._owners).cast("s32")
+            places += (unseen := fed.cast("s32").reshape(tokens))
+
+        def seen(ends: Value, places: Value | None) -> Value:
+            """The last axis is a block's. Before it lie the readers, with their places in their spans."""
             offsets = ops.iota(scribe, ends.sizes, 2)
             if not (window and places):
                 return ends > offsets
-            return (ends > offsets) & (offsets + window > ends + places.broadcast(ends.sizes, [axis]))
+            return (ends > offsets) & (
+                offsets + window > ends + places.broadcast(ends.sizes, range(len(places.sizes)))
+            )
 
         pairs = (1, tokens, tokens)
         query, key = (ops.iota(scribe, pairs, axis) for axis in (1, 2))
         own, other = (spans.of_tokens.broadcast(pairs, [axis]) for axis in (1, 2))
         self._sees_new = own.equals(other) & (query >= key)
-        if window and window < tokens:
+        if window and unseen:
+            self._sees_new &= key + window > query + unseen.broadcast(pairs, [1])
+        elif window and window < tokens:
             self._sees_new &= key + window > query
         sizes = (tokens, shared, size)
         ends = shared_ends.take(0, spans.of_tokens).cast("s32").broadcast(sizes, [0, 1])
-        self._sees_shared = seen(ends, spans.places, 0).reshape(1, tokens, -1)
+        self._sees_shared = seen(ends, places).reshape(1, tokens, -1)
         sizes = (flat, spans.depth, size)
-        seats = ops.iota(scribe, [spans.depth], 0) if window else None
-        self._sees_flat = seen(flat_ends.broadcast(sizes, [0]), seats, 1)
+        self._sees_flat = seen(flat_ends.broadcast(sizes, [0]), seats)
         grid = (spans.rows, flat)
         self._is_owner = self._owners.broadcast(grid, [1]).equals(ops.iota(scribe, grid, 0))
 
     def attend(
-        self, queries: Value, new: tuple[Value, Value], pools: tuple[Value, Value], cap: float | None
+        self,
+        queries: Value,
+        new: tuple[Value, Value],
+        pools: tuple[Value, Value],
+        cap: float | None,
+        sinks: Value | None,
     ) -> Value:
         """[tokens, features]. `new` are the tokens' own keys and values, and `pools` the layer's."""
         tokens, _, heads, size = new[0].sizes
@@ -77,7 +93,11 @@ class Lists:
         keys, values = (_blocks(pool, self._flat).permute(1, 0, 2, 3) for pool in pools)
         flat = _Flat(self._spans, self._owners, self._is_owner, folded)
         flat.score(keys, values, _for_each(self._sees_flat, fold), cap)
-        mixed = attention.attend([Dense.of(folded, *new, _for_each(self._sees_new, fold), cap), shared, flat])
+        parts: list[Scored] = [Dense.of(folded, *new, _for_each(self._sees_new, fold), cap), shared, flat]
+        if sinks:
+            scores = sinks.reshape(heads, fold).broadcast((heads, tokens, fold), [0, 2])
+            parts.append(Sinks(scores.reshape(1, heads, -1), new[1]))
+        mixed = attention.attend(parts)
         return mixed.reshape(tokens, fold, heads, size).permute(0, 2, 1, 3).reshape(tokens, -1)
 
 

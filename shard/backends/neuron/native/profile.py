@@ -12,6 +12,8 @@ from shard.config import DTYPE_BYTES, ShardConfig
 from shard.families import describe
 from shard.families.catalogue import FAMILIES
 from shard.model.architecture import Architecture
+from shard.model.blocks.attention import Attention
+from shard.model.blocks.experts import Experts
 from shard.tasks import ANSWER
 from shard.types import SetupError
 
@@ -69,7 +71,11 @@ class NativeProfile:
         planned = shapes.plan_shapes(layout)
         return MemoryNeeds(
             weights=weights,
-            cache=layout.cores * sum(spec.nbytes for _, spec in layout.caches.values()),
+            cache=layout.cores
+            * sum(
+                spec.nbytes
+                for spec in (*(spec for _, spec in layout.caches.values()), *layout.recurrent.values())
+            ),
             scratch=layout.cores * _scratch(layout, planned),
             host=host,
             trunks=sum(shape.kind == "trunk" for shape in planned),
@@ -89,14 +95,14 @@ def _weights(model: Architecture, config: ShardConfig) -> tuple[int, int]:
 
 
 def _scratch(layout: Layout, planned: list[shapes.Shape]) -> int:
-    """On one core: the logits and penalties of the heads, and one layer's attention in the largest call."""
+    """On one core: the logits and penalties of the heads, and one block's values in the largest call."""
     listed = max((shape.rows for shape in planned if shape.kind == "shortlist"), default=0)
     logits = (listed + sum(shape.rows for shape in planned if shape.kind in ("head", "pick"))) * layout.vocab
     itemsize, size = DTYPE_BYTES[layout.config.dtype], layout.pool.block_size
     # Attention and the shortlist head, which has three float32 numbers for each logit, never run together.
     working = 3 * listed * layout.vocab * _FLOAT32_BYTES
     largest = shapes.essential(planned)[0]
-    for mixer in {layer.mixer for layer in layout.model.layers}:
+    for mixer in layout.model.blocks(Attention):
         shared, flat = shapes.list_lengths(layout, largest, layout.pool.group_of(mixer.window))
         features = mixer.query_heads.share(layout.cores)
         scores = (
@@ -106,6 +112,13 @@ def _scratch(layout: Layout, planned: list[shapes.Shape]) -> int:
             size * (shared + flat) * mixer.kv_heads.share(layout.cores) + layout.depth * flat * features
         )
         working = max(working, scores * features // mixer.head_dim * _FLOAT32_BYTES + 2 * gathered * itemsize)
+    for block in layout.model.blocks(Experts):
+        features = block.router.experts * block.expert.down.matrices[0].split.share(layout.cores)
+        working = max(working, 3 * largest.rows * features * itemsize)
+    lanes = layout.slots + shapes.long_lanes(layout, largest)[0]  # each reads a state, and makes one
+    working = max(
+        [working, *(2 * lanes * spec.nbytes // spec.sizes[0] for spec in layout.recurrent.values())]
+    )
     tables = 2 * layout.table.nbytes if listed else 0
     return logits * itemsize + tables + layout.states.nbytes + working
 
@@ -121,10 +134,13 @@ def _host_peak(layout: Layout) -> int:
         joined for layer in range(model.num_layers if room else 0) for joined in layout.matrices(layer)
     )
     adapted = sum(
-        layout.ranks(joined) * model.hidden_size + room * layout.cores * joined.features(layout.cores)
+        layout.ranks(joined) * joined.projection.hidden_size
+        + room * layout.cores * joined.features(layout.cores)
         for joined in filter(layout.ranks, matrices)
     )
     base = layout.cores * (layout.head_weights["head"].nbytes + 2 * largest * _FLOAT32_BYTES)
+    if table := model.embedding.by_layer:
+        base += model.vocab_size * model.num_layers * table.width * DTYPE_BYTES[layout.config.dtype]
     return base + adapted * _FLOAT32_BYTES
 
 

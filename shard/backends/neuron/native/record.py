@@ -117,7 +117,7 @@ class GraphRecord(BaseModel, frozen=True):
 
     def check_suits(self, layout: Layout) -> None:
         """Refuse a model or settings that the graphs were not compiled for."""
-        compiled_for = implied(layout, self.settings) | self.settings
+        compiled_for = implied(layout) | self.settings
         differences = [
             f"{name} {compiled_for[name]}, not {wanted}"
             for name, wanted in bindings(layout).items()

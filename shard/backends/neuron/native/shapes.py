@@ -1,11 +1,13 @@
 """Which graphs a config needs. A compiled graph has fixed sizes, so each kind comes in a few."""
 
-from collections import Counter
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from shard.backends.neuron import costs
 from shard.backends.neuron.native.layout import Layout
-from shard.config import ShardConfig
+from shard.config import DTYPE_BYTES, ShardConfig
+from shard.model.blocks.experts import Experts
 from shard.system.neuron_device import EXACT_INTEGERS
 from shard.types import SetupError
 
@@ -25,6 +27,9 @@ _SHARED_SHARE = 8  # a shared list is this many times shorter than its trunk's f
 # Each trunk costs a compile of the whole model, and device memory. Longer requests need more of them.
 _USUAL_LENGTH, _USUAL_TRUNKS, _TRUNKS_A_DOUBLING = 4096, 12, 3
 _THIN = 8  # tokens, in the trunk for a few requests
+# The tokens of the trunks that gather their experts, each with its flat lists as multiples of the shortest.
+_GATHERING = {1: (1, 4, 16), 4: (1, 4), 16: (1, 4)}
+_LANE = 64  # tokens of a recurrence that go at once. The work for each grows with the square of it
 _CELLS_A_CLEAR = 256
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
 _PICKED_ROWS = (1, 4, 8)
@@ -59,18 +64,45 @@ def reaches(layout: Layout) -> tuple[int, ...]:
     config, size, request = layout.config, layout.pool.block_size, longest_history(layout)
     if config.decode_buckets:
         return config.decode_buckets
-    token_bytes = sum(spec.nbytes // (spec.sizes[0] * size) for _, spec in layout.caches.values())
-    kinds = Counter(layout.model.layers)
-    weights = sum(
-        times * layout.layer_bytes(layout.model.layers.index(layer)) for layer, times in kinds.items()
-    )
-    least = max(_LEAST_SHARE * weights / token_bytes, _LEAST_TOKENS) / size
+    least = _shortest_flat(layout, layout.matrix_bytes())
     lengths = [min(layout.slots * request, layout.pool.tokens // size)]
     while lengths[0] / 2 >= least:
         lengths.insert(0, -(-lengths[0] // 2))
     while len(lengths) > min(_most_trunks(config) // 2 - 1, 6):
         lengths.pop(-1 if lengths[-2] >= request else 0)
     return tuple(length * size for length in lengths[-1 if config.few_graphs else 0 :])
+
+
+def _shortest_flat(layout: Layout, weights: float) -> float:
+    """In blocks, for a trunk that reads so many bytes of weights."""
+    size = layout.pool.block_size
+    token_bytes = sum(spec.nbytes // (spec.sizes[0] * size) for _, spec in layout.caches.values())
+    return max(_LEAST_SHARE * weights / max(token_bytes, 1), _LEAST_TOKENS) / size
+
+
+def long_lanes(layout: Layout, shape: Shape) -> tuple[int, int]:
+    """How many a trunk has, and their tokens. One without room for prompts needs none."""
+    width = min(_LANE, shape.rows)
+    return (-(-shape.rows // width) + 1) * (shape.rows > step_tokens(layout)), width
+
+
+def gathers(layout: Layout, block: Experts, tokens: int) -> bool:
+    """Whether it is quicker, by the cost model, that each token reads its own experts than all read all."""
+    experts, chosen, hidden = block.router.experts, block.router.experts_per_token, block.expert.hidden_size
+    share, itemsize = (
+        block.expert.down.matrices[0].split.share(layout.cores),
+        DTYPE_BYTES[layout.config.dtype],
+    )
+    one = share * hidden * (1 if layout.config.quantize else itemsize)
+    own = costs.product(tokens, chosen * share, hidden, 1, itemsize)._replace(gathered=tokens * chosen * one)
+    every = costs.product(1, tokens, hidden, experts * share, itemsize)._replace(read=experts * one)
+    return own.seconds() < every.seconds()
+
+
+def gathering_rows(layout: Layout) -> list[int]:
+    """The tokens of the trunks that are there to gather experts."""
+    blocks, counts = layout.model.blocks(Experts), {min(rows, step_tokens(layout)) for rows in _GATHERING}
+    return [rows for rows in sorted(counts) if any(gathers(layout, block, rows) for block in blocks)]
 
 
 def list_lengths(layout: Layout, shape: Shape, group: int) -> tuple[int, int]:
@@ -124,7 +156,14 @@ def _trunks(layout: Layout) -> list[Shape]:
         wanted += partly_filled[:1] + thin + partly_filled[1:]
         # Where the cache outweighs the weights, a step has a list between each two.
         wanted += [trunk(narrow, 3 * flat // 4) for flat in reversed(flats[3:])]
-    return list(dict.fromkeys(wanted))[: _most_trunks(config)]
+    wanted = list(dict.fromkeys(wanted))[: _most_trunks(config)]
+    for rows in gathering_rows(layout)[: 1 if config.few_graphs else None]:
+        shortest = math.ceil(_shortest_flat(layout, rows * layout.matrix_bytes(is_active=True)))
+        multiples = next(each for most, each in _GATHERING.items() if most >= rows)[
+            : 1 if config.few_graphs else None
+        ]
+        wanted += [trunk(rows, min(each * shortest, rows * request, flats[-1])) for each in multiples]
+    return list(dict.fromkeys(wanted))
 
 
 def _most_trunks(config: ShardConfig) -> int:

@@ -16,11 +16,11 @@ from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from shard.backends.base import ForwardSpan
-from shard.engine.states import Progress, States
 from shard.backends.pool import NO_BLOCK, NO_STATE, Pool, most_held
 from shard.engine.blocks import Blocks
 from shard.engine.prefixes import Node, Prefixes
 from shard.engine.sequence import Sequence
+from shard.engine.states import Progress, States
 from shard.types import Room
 
 _SHORTEST_TAIL = 16  # tokens in all. Fewer are not worth the end of another text
@@ -229,7 +229,9 @@ class Cache:
     def _new_lease(self, sequence: Sequence) -> _Lease:
         is_long = self._is_long(sequence)
         salt = hashlib.sha256(ascii((sequence.lineage, is_long)).encode()).digest()
-        return _Lease(salt, is_long, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups))
+        return _Lease(
+            salt, is_long, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups)
+        )
 
     def _key(self, sequence: Sequence, lease: _Lease, depth: int, count: int) -> bytes:
         tokens = sequence.tokens[depth * self._size : depth * self._size + count].tobytes()

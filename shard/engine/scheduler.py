@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from shard.backends.pool import NO_STATE
 from shard.backends.base import SCORED_ROWS, Capabilities, ForwardSpan
+from shard.backends.pool import NO_STATE
 from shard.config import ShardConfig
 from shard.engine.cache import Cache
 from shard.engine.sequence import Sequence
@@ -69,7 +69,11 @@ def following_step(work: Work, cache: Cache) -> list[ForwardSpan]:
             if cache.pool.states and span.states[0] == NO_STATE:
                 return []
             start, (source, target) = span.start + len(span.tokens), span.states
-            spans.append(ForwardSpan(each.slot, start, [0], 1, True, each.adapter, each.tables, (target, source), span.is_long))
+            spans.append(
+                ForwardSpan(
+                    each.slot, start, [0], 1, True, each.adapter, each.tables, (target, source), span.is_long
+                )
+            )
     return spans
 
 

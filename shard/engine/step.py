@@ -185,7 +185,8 @@ class Stepper:
             rows = {
                 row + 1: each
                 for row, each in rows.items()
-                if work[each].wanted > 1 and self._verify(each, work[each].tokens[1 - work[each].wanted :], accepted)
+                if work[each].wanted > 1
+                and self._verify(each, work[each].tokens[1 - work[each].wanted :], accepted)
             }
             accepted += 1
         for sequence in work:

@@ -5,11 +5,11 @@ An encoder's are `window.LENGTH` with `scores.LENGTH`.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from itertools import chain, islice
 from shard.backends.base import Rows
 from shard.backends.neuron.native.shapes import window_widths
 from shard.checkpoint.adapter import adapter_files
@@ -97,7 +97,7 @@ def _of_decoder(config: ShardConfig, spec: ModelSpec) -> Arrays:
 
 
 def _logits(config: ShardConfig, texts: dict[str, tuple[Text, int]], columns: np.ndarray) -> Arrays:
-    """For each text under its adapter, a row after every token. A long one also has those of its short start."""
+    """For each text under its adapter, a row after every token. A long one has those of its start too."""
     short, places = ModelSpec.of(config).outline.short_length, {}
     for name, (text, adapter) in texts.items():
         is_long = short is not None and len(text) > short

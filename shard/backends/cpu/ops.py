@@ -1,6 +1,7 @@
 """The operations of the forward pass in torch, but for attention. A value is [rows, features]."""
 
 import functools
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import typing
-from shard.model.ops import Ops
 from shard.backends.cpu.adapters import AdapterWeights, Run
 from shard.backends.cpu.attention import cast, soft_cap
 from shard.backends.cpu.weights import Part
 from shard.model.architecture import Head
 from shard.model.blocks.experts import Experts
-from shard.model.ops import Activation
+from shard.model.ops import Activation, Ops
 from shard.model.weights import Norm, Projection, Vector
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -139,7 +138,9 @@ class TorchOps:
         rows = x[order // chosen.shape[1]]
         if block.scales_input:
             rows = rows * weights.view(-1, 1)[order]
-        outputs = block.expert.apply(typing.cast(Ops[Tensor], self), rows)[order.argsort()].unflatten(0, chosen.shape)
+        outputs = block.expert.apply(typing.cast(Ops[Tensor], self), rows)[order.argsort()].unflatten(
+            0, chosen.shape
+        )
         return (outputs if block.scales_input else outputs * weights[..., None]).sum(1)
 
     def scores(self, x: Tensor, head: Head) -> Tensor:

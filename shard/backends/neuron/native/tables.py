@@ -55,8 +55,8 @@ class Tables:
             if span.slot not in adjusted:
                 continue
             versions = [self._slots[span.slot].recent]
-            if span.is_step and len(span.tokens) > 1:
-                for more in adjusted[span.slot].edits_after(span.tokens[1:]):
+            if span.is_step and span.wanted > 1:
+                for more in adjusted[span.slot].edits_after(span.tokens[1 - span.wanted :]):
                     versions.append(versions[-1] | _by_token(more))
             for row in range(end - span.wanted, end):
                 owners[row], own = span.slot, versions[row - end]

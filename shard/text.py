@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from shard.families.catalogue import text_config
 from shard.system.files import read_bytes, read_optional_json
 from shard.types import LimitError, SetupError, Token
 
@@ -23,6 +22,13 @@ _STRIDE = 2**6 * 3**2 * 5 * 7  # skipping a multiple of this keeps the tokens of
 _ALWAYS_COUNTED = 20_000  # characters; a refusal of a prompt this short gives its exact length
 # How a byte-level vocabulary spells bytes: a visible one as itself, and the others from U+0100 on.
 _UNSEEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+# Only generation_config.json lists these, and a fine-tune's is often made anew from config.json.
+_TURN_ENDS = {
+    "gemma4": ("<turn|>", "<|tool_response>"),
+    "gpt_oss": ("<|return|>", "<|call|>"),
+    "muse_glimmer": ("<|eot|>",),
+    "olmo3": ("<|im_end|>",),
+}
 
 LETTER_OF = {byte: chr(0x100 + _UNSEEN.index(byte) if byte in _UNSEEN else byte) for byte in range(256)}
 BYTE_OF = {letter: byte for byte, letter in LETTER_OF.items()}
@@ -185,10 +191,11 @@ class Vocabulary:
 
 
 def _declared_ids(folder: Path, tokenizer: Tokenizer, role: str) -> list[int]:
-    """Every id that any of the model's files gives this role."""
+    """Every id that any of the model's files, or its family, gives this role."""
     ids: list[int | None] = []
     config = read_optional_json(folder / "config.json")
-    for content in (read_optional_json(folder / "generation_config.json"), config, text_config(config)):
+    text_model = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    for content in (read_optional_json(folder / "generation_config.json"), config, text_model):
         declared = content.get(f"{role}_token_id")
         ids += declared if isinstance(declared, list) else [declared]
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -197,6 +204,10 @@ def _declared_ids(folder: Path, tokenizer: Tokenizer, role: str) -> list[int]:
         if isinstance(text, str):
             ids.append(tokenizer.token_to_id(text))
             break
+    if role == "eos":
+        ids += map(
+            tokenizer.token_to_id, _TURN_ENDS.get(str(config.get("model_type")).removesuffix("_text"), ())
+        )
     return [id_ for id_ in ids if isinstance(id_, int) and id_ >= 0 and tokenizer.id_to_token(id_)]
 
 

@@ -95,12 +95,27 @@ def test_eos_ids_come_from_every_file(tiny_model, tmp_path):
     assert vocabulary.eos_ids == {2, 7, END_OF_TURN} < vocabulary.special_ids
 
 
-def test_eos_ids_come_from_the_text_model_of_a_multimodal_checkpoint(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model(), tmp_path / "model")
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "llava", "text_config": {"eos_token_id": 9}})
-    )
-    assert 9 in Vocabulary.load(folder).eos_ids
+@pytest.mark.parametrize(
+    ("config", "ends"),
+    [
+        ({"model_type": "llava", "text_config": {"eos_token_id": 3}}, ["a"]),
+        ({"model_type": "unknown", "eos_token_id": [3], "text_config": {"eos_token_id": [4]}}, ["a", "b"]),
+        ({"model_type": "gpt_oss"}, ["<|return|>", "<|call|>"]),
+        ({"model_type": "gemma4"}, ["<turn|>", "<|tool_response>"]),
+        ({"model_type": "gemma4_text"}, ["<turn|>", "<|tool_response>"]),
+        ({"model_type": "muse_glimmer"}, ["<|eot|>"]),
+        ({"model_type": "olmo3"}, ["<|im_end|>"]),
+        ({"model_type": "llama"}, []),
+    ],
+    ids=str,
+)
+def test_with_no_generation_config_the_text_model_and_the_family_end_a_turn(config, ends, tmp_path):
+    tokenizer = Tokenizer(models.BPE({letter: id_ for id_, letter in enumerate("xyzab")}, []))
+    tokenizer.add_special_tokens(["<|return|>", "<|call|>", "<|end|>", "<|eot|>", "<|eom|>"])
+    tokenizer.add_special_tokens(["<turn|>", "<|tool_response>", "<tool_call|>", "<|im_end|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert Vocabulary.load(tmp_path).eos_ids == set(map(tokenizer.token_to_id, ends))
 
 
 def test_an_unreadable_tokenizer_is_named(tmp_path):

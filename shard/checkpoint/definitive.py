@@ -8,9 +8,10 @@ import json
 from pathlib import Path
 
 import tokenizers
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from shard.checkpoint.tokenizer import FAST, FLAGS, ROLES, SETTINGS, Settings, content_of
+from shard.checkpoint.tokenizer import FAST, FLAGS, ROLES, SETTINGS, Settings, content_of, further_roles
+from shard.checkpoint.word_patterns import TEKKEN_WORDS
 from shard.system.files import read_optional_json, read_text, write_json
 from shard.types import SetupError
 
@@ -36,6 +37,7 @@ def load_definitive(path: Path, settings: Settings) -> Tokenizer:
         _add_declared_tokens(tokenizer, settings)
         _frame(tokenizer, settings)
         _normalise_as_bert(tokenizer, settings)
+        _split_words(tokenizer, settings)
         if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel) and settings.get("add_prefix_space"):
             tokenizer.pre_tokenizer.add_prefix_space = True
             _expect_prefix_space(tokenizer)
@@ -57,6 +59,7 @@ def write_definitive(tokenizer: Tokenizer, settings: Settings, folder: Path) -> 
         token = content_of(settings.get(role, added.get(index) if isinstance(index, int) else None))
         if token in added.values():  # naming any other would make transformers add it
             written[role] = token
+    written |= {role: token for role, token in further_roles(settings).items() if role.endswith("_token")}
     written["add_prefix_space"] = getattr(tokenizer.pre_tokenizer, "add_prefix_space", False)
     written |= {key: settings[key] for key in _KEPT if settings.get(key) is not None}
     (folder / FAST).write_text(tokenizer.to_str(), encoding="utf-8")
@@ -82,6 +85,8 @@ def _add_declared_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
     for token in special:
         flags = {flag: token[flag] for flag in FLAGS if flag in token} if isinstance(token, dict) else {}
         declared[content_of(token)] = declared.get(content_of(token), flags) | {"special": True}
+    for text in further_roles(settings).values():
+        declared.setdefault(text, {"special": True})
     tokenizer.add_tokens(
         [AddedToken(text, **flags) for text, flags in declared.items() if flags != known.get(text)]
     )
@@ -110,6 +115,21 @@ def _normalise_as_bert(tokenizer: Tokenizer, settings: Settings) -> None:
         )
 
 
+def _split_words(tokenizer: Tokenizer, settings: Settings) -> None:
+    if not ((pattern := settings.get("word_pattern")) and isinstance(tokenizer.decoder, decoders.ByteLevel)):
+        return
+    is_qwens = pattern != TEKKEN_WORDS
+    has_space = is_qwens and bool(settings.get("add_prefix_space"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=has_space, use_regex=False),
+        ]
+    )
+    if is_qwens:
+        tokenizer.normalizer = normalizers.NFC()
+
+
 def _expect_prefix_space(tokenizer: Tokenizer) -> None:
     """RoBERTa's frame trims spaces from offsets, and would trim a letter for a space that the text lacks."""
     if isinstance(tokenizer.post_processor, processors.RobertaProcessing):
@@ -126,7 +146,8 @@ def _frame(tokenizer: Tokenizer, settings: Settings) -> None:
         return
     if "add_bos_token" not in settings and "add_eos_token" not in settings:
         state = json.loads(tokenizer.post_processor.__getstate__()) if tokenizer.post_processor else {}
-        if state.get("type") in ("TemplateProcessing", "Sequence"):
+        # Only transformers 5 writes `backend`, and its classes add nothing that the file does not.
+        if state.get("type") in ("TemplateProcessing", "Sequence") or "backend" in settings:
             return
 
     def wanted(role: str, default: bool, usual: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import own_tokenizer_class
 from shard.checkpoint.source import Source
-from shard.families.catalogue import text_config
+from shard.checkpoint.word_patterns import word_pattern
 from shard.families.value_types import LIST, NUMBER, OBJECT, SWITCH, TEXT, Kind, check_kinds
 from shard.system.files import read_bytes, read_json, read_text, some
 from shard.types import SetupError
@@ -21,18 +21,19 @@ _SLOW = (
     *("vocab.json", TEKKEN, "vocab.txt"),
 )
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+_PROCESSOR = "processor_config.json"  # where the first processors kept their template
 _MORE_TEMPLATES = "additional_chat_templates"
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _KINDS = {
     "add_prefix_space|clean_up_tokenization_spaces|legacy|do_lower_case|split_special_tokens": SWITCH,
-    "use_default_system_prompt|spaces_between_special_tokens|from_slow": SWITCH,
+    "use_default_system_prompt|spaces_between_special_tokens|from_slow|fix_mistral_regex": SWITCH,
     "strip_accents|tokenize_chinese_chars": SWITCH,
     "model_max_length": NUMBER,
     "tokenizer_class|completion_template": TEXT,
     "additional_special_tokens|fast_tokenizer_files": LIST,
-    "added_tokens_decoder": OBJECT,
+    "added_tokens_decoder|model_specific_special_tokens": OBJECT,
     "extra_special_tokens": Kind(lambda value: isinstance(value, list | dict), "a list or an object"),
     "|".join(ROLES): Kind(lambda token: isinstance(content_of(token), str), "the token's text"),
 }
@@ -51,6 +52,7 @@ class TokenizerFiles:
     override: Path | None  # --tokenizer-config-path
     runs_code: bool  # whether it has a class of its own, which the user trusts
     code: list[Path]
+    model_type: str  # by which transformers may choose the tokenizer's class
 
     @classmethod
     def find(
@@ -78,9 +80,11 @@ class TokenizerFiles:
             read_bytes(path, 0)
         chatty = checkpoint.holder_of(*_TEMPLATE_FILES, SETTINGS) or source
         # transformers reads chat_template.json only for a multimodal model's processor.
-        is_text_only = text_config(checkpoint.spec.raw) is checkpoint.spec.raw
+        is_text_only = not any(map(checkpoint.spec.raw.get, ("text_config", "vision_config")))
         is_overruled = is_text_only and chatty == settled and settings.get("chat_template")
-        templates = _TEMPLATE_FILES[:1] if is_overruled else _TEMPLATE_FILES
+        templates: tuple[str, ...] = _TEMPLATE_FILES[:1] if is_overruled else _TEMPLATE_FILES
+        if not is_text_only and chatty.json(_PROCESSOR).get("chat_template"):
+            templates += (_PROCESSOR,)
         return cls(
             folder=source.folder,
             vocabulary=vocabulary,
@@ -89,6 +93,7 @@ class TokenizerFiles:
             override=Path(override).expanduser().absolute() if override else None,
             code=settled.code() if runs_code else [],
             runs_code=runs_code,
+            model_type=checkpoint.spec.model_type,
         )
 
     @property
@@ -114,12 +119,13 @@ class TokenizerFiles:
         ]
 
     def settings(self) -> Settings:
-        """tokenizer_config.json, with what older savers put in files of their own."""
+        """tokenizer_config.json, with what older savers put in files of their own, and its `word_pattern`."""
         files = {path.name: _read_settings(path) for path in self.side_files}
         settings = files.get(SETTINGS, {})
         if "added_tokens_decoder" not in settings or len({path.parent for path in self.side_files}) > 1:
             settings |= files.get("special_tokens_map.json", {})
             settings["added_tokens"] = files.get("added_tokens.json", {})
+        settings["word_pattern"] = None if self.runs_code else word_pattern(self.model_type, settings)
         return {"bos_token": "<s>", "eos_token": "</s>"} | settings if self.is_tekken else settings
 
     def chat_settings(self) -> Settings:
@@ -143,7 +149,7 @@ class TokenizerFiles:
 
 def tokenizer_names(source: Source) -> list[str]:
     """Each of its files that may be part of a tokenizer, whichever model it is served with."""
-    names = (FAST, *_SLOW, "merges.txt", *SIDE_FILES, *_TEMPLATE_FILES, *_more_templates(source))
+    names = (FAST, *_SLOW, "merges.txt", *SIDE_FILES, *_TEMPLATE_FILES, _PROCESSOR, *_more_templates(source))
     return list(filter(source.has, names))
 
 
@@ -205,6 +211,16 @@ def token_of(settings: Settings, role: str) -> str | None:
     """The text of the token in a role such as eos_token."""
     text: str | None = content_of(settings.get(role))
     return text
+
+
+def further_roles(settings: Settings) -> dict[str, str]:
+    """Tokens in roles that only some models have, such as image_token. A template may name them."""
+    named = {key: token for key, token in settings.items() if key.endswith("_token") and key not in ROLES}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        named |= settings[key] if isinstance(settings.get(key), dict) else {}
+    return {
+        role: text for role, token in named.items() if isinstance(text := content_of(token), str) and text
+    }
 
 
 def content_of(token: object) -> Any:

@@ -11,8 +11,8 @@ from shard.jobs.frame import run_job
 from shard.system.files import read_optional_json, some
 from shard.types import SetupError
 
-# Families that transformers 4.47 does not know, each with an older one that has the same tokenizer class.
-_SAME_TOKENIZER = {"qwen3": "qwen2", "gemma3": "gemma", "gemma3_text": "gemma", "mistral3": "mistral"}
+# How the names start of families that transformers 4.47 lacks, and older ones with the same tokenizer class.
+_SAME_TOKENIZER = {"qwen": "qwen2", "gemma": "gemma", "mistral3": "mistral"}
 # The methods through which a tokenizer's own class can do what no tokenizer.json says.
 _TEXT_METHODS = re.compile(
     r"__call__|_?(batch_)?(encode|decode)(_plus)?|_?tokenize|prepare_for_tokenization|apply_chat_template"
@@ -51,9 +51,12 @@ def convert_tokenizer(folder: str, out: str, trust: str) -> None:
 
 def _kin(folder: Path) -> dict[str, str]:
     """Where no file names the tokenizer's class, transformers looks it up by the model's family."""
-    older = _SAME_TOKENIZER.get(read_optional_json(folder / "config.json").get("model_type", ""))
-    is_named = read_optional_json(folder / "tokenizer_config.json").get("tokenizer_class")
-    return {"tokenizer_type": older} if older and not is_named else {}
+    family = str(read_optional_json(folder / "config.json").get("model_type"))
+    older = next((kin for start, kin in _SAME_TOKENIZER.items() if family.startswith(start)), None)
+    named = read_optional_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    if named == "Qwen3_5Tokenizer":  # it differs only in its word pattern, which is set afterwards
+        return {"tokenizer_type": "qwen2"}
+    return {"tokenizer_type": older} if older and not named else {}
 
 
 def _lend_sentencepiece_a_schema() -> None:

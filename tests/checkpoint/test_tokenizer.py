@@ -185,14 +185,17 @@ def test_the_tags_that_transformers_adds_to_jinja_are_no_fault(copy_of):
     assert finding("tokenizer", folder).startswith("ok")
 
 
-@pytest.mark.parametrize("named", [{}, {"tokenizer_class": "Qwen2Tokenizer"}], ids=["by family", "by class"])
-def test_the_tokenizer_of_a_family_newer_than_transformers_is_converted(named, copy_of, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [("qwen3", None), ("qwen3_next", None), ("qwen3", "Qwen2Tokenizer"), ("qwen3_5", "Qwen3_5Tokenizer")],
+)
+def test_the_tokenizer_of_a_family_newer_than_transformers_is_converted(family, named, copy_of, tmp_path):
     folder = copy_of("gpt2")
     original = ours(folder)
     original.model.save(str(folder))
     (folder / "tokenizer.json").unlink()
-    (folder / SETTINGS).write_text(json.dumps(named))
-    (folder / "config.json").write_text('{"model_type": "qwen3"}')
+    (folder / SETTINGS).write_text(json.dumps({"tokenizer_class": named}))
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
     convert_tokenizer(str(folder), str(tmp_path), "False")
 
     assert ours(tmp_path).encode(TEXTS[0]).ids == original.encode(TEXTS[0], add_special_tokens=False).ids

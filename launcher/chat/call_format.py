@@ -4,19 +4,20 @@ opening head ARGUMENTS tail (separator head ARGUMENTS tail)* closing
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import regex
 
-from launcher.chat.marks import NAME, Mark, compiled, either, mark
+from launcher.chat.marks import NAME, Mark, compiled, either, exact, mark
 from launcher.chat.sandbox import template_json
 from launcher.limits import MAX_NAME_CHARACTERS
 from shard.grammar.lark import WHITE
 from shard.types import Notation, Pairs
 
+T = TypeVar("T")
 Call = tuple[str, Any]  # a tool's name and its arguments
 
 WORD = r"[^\s<>\[\]{}()\x22\x27]"
@@ -37,7 +38,7 @@ class Members(NamedTuple):
 @dataclass(frozen=True)
 class CallFormat:
     name: str
-    opening: Mark
+    opening: Mark  # may hold NAME too
     head: Mark  # holds NAME, and ends with text that nothing could extend
     tail: Mark = Mark()  # noqa: RUF009 (it is immutable)
     separator: Mark | None = None  # None: each call has an opening of its own
@@ -47,6 +48,8 @@ class CallFormat:
     is_only_at_start: bool = False
     lists_several: bool = False  # one call is written bare, and several in brackets
     name_character: str = WORD
+    reserved_names: tuple[str, ...] = ()
+    doubles_names: bool = False  # the model may call `f` as `f.f`
     name_last: tuple[Mark, Mark] | None = None  # for a JSON object: its parts around the arguments
 
     members: Members | None = None  # None: the arguments are a JSON object
@@ -79,7 +82,13 @@ class CallFormat:
         return mark(self.tail, anew if self.separator is None else either(self.separator, anew))
 
     def can_spell(self, name: str) -> bool:
-        return self.is_json or bool(compiled(f"{self.name_character}+").fullmatch(name))
+        is_word = self.is_json or bool(compiled(f"{self.name_character}+").fullmatch(name))
+        return is_word and name not in self.reserved_names
+
+    def by_spelling(self, named: Mapping[str, T]) -> dict[str, T]:
+        """With the further names by which the model may call these tools."""
+        doubled = {f"{name}.{name}": each for name, each in named.items() if self.doubles_names}
+        return {**named, **{name: each for name, each in doubled.items() if name not in named}}
 
     def reading(self, *parts: Mark) -> regex.Pattern:
         """A pattern for these marks, in which the group `name` takes any name."""
@@ -94,14 +103,14 @@ class CallFormat:
         return any(found["name"] == name for found in pattern.finditer(text))
 
     def write(self, calls: Sequence[Call]) -> str:
-        written = self.link.written.join(self._call(*call) for call in calls) + self.tail.written
-        if self.lists_several and len(calls) > 1:
-            return f"[{written}]"
-        return (self.first_opening.written + written + self.closing.written).strip()
+        is_list = self.lists_several and len(calls) > 1
+        opening, closing = (exact("["), exact("]")) if is_list else (self.first_opening, self.closing)
+        written = (self._call(self.link if place else opening, *call) for place, call in enumerate(calls))
+        return ("".join(written) + self.tail.written + closing.written).strip()
 
-    def _call(self, name: str, arguments: Any) -> str:
+    def _call(self, lead: Mark, name: str, arguments: Any) -> str:
         name = json.dumps(name, ensure_ascii=False)[1:-1] if self.is_json else name
-        return self.head.written.replace(NAME.written, name) + self._arguments(arguments)
+        return mark(lead, self.head).written.replace(NAME.written, name) + self._arguments(arguments)
 
     def _arguments(self, arguments: Any) -> str:
         if not (members := self.members):

@@ -116,7 +116,7 @@ class CallReader:
 
     def _has_begun(self, head: str) -> bool:
         """Whether the start of a head is too much to be words."""
-        tag = compiled(self._calls.opening.pattern).search(head)
+        tag = self._calls.reading(self._calls.opening).search(head)
         return '"name"' in head or (tag is not None and len(tag[0].strip()) >= _SHORTEST_TAG)
 
     def _check_room(self, start: str) -> None:
@@ -139,6 +139,10 @@ class CallReader:
         found = yield from self._unread.peek(self._calls.reading(opening, self._calls.head))
         if not (found and (demand := self._demands.get(found["name"]))):
             return False
+        addressed = self._demands.get(found.captures("name")[0])  # the opening may name a tool too
+        if not addressed:
+            return False
+        self.is_unheld |= addressed is not demand
         self._check_room(found[0])
         self._unread.take(len(found[0]))
         if demand.is_loosened or self.is_unheld:

@@ -1,12 +1,9 @@
 """A chat model's ways, and one turn of a conversation with it."""
 
-from collections.abc import Mapping
-
 from launcher.chat.answers import Answer
 from launcher.chat.conversation import Conversation
-from launcher.chat.demands import Demand, demands_of
-from launcher.chat.formats import FORMATS, HARMONY
-from launcher.chat.formats.harmony import CHANNELS
+from launcher.chat.demands import demands_of
+from launcher.chat.formats import FORMATS, channels_in
 from launcher.chat.frames import Frames
 from launcher.chat.prompts import Prompt, write_prompt
 from launcher.chat.reader import Reader
@@ -30,8 +27,7 @@ class ChatModel:
         added = vocabulary.tokenizer.get_added_tokens_decoder()
         self._added = frozenset(token.content for token in added.values())
         self._special = [token.content for id_, token in added.items() if id_ in vocabulary.special_ids]
-        has_channels = self._chosen is HARMONY or "<|channel|>analysis" in templates.source
-        marks = CHANNELS if has_channels else marks_in(templates.source, self._added)
+        marks = channels_in(templates.source, self._chosen) or marks_in(templates.source, self._added)
         self.thinking = Thinking.of(marks, reasoning, self.holds_special)
 
     def holds_special(self, text: str) -> bool:
@@ -49,7 +45,7 @@ class Turn:
         self.prompt, self._calls = model.prompt(conversation)
         self._vocabulary, self._conversation = model.vocabulary, conversation
         self._thinking = thinking = model.thinking.after(self.prompt, conversation.continued)
-        self._demands: Mapping[str, Demand] = demands_of(conversation.offer) if conversation.offer else {}
+        self._demands = self._calls.by_spelling(demands_of(conversation.offer) if conversation.offer else {})
         self.frames = tuple(Frames(conversation, thinking, self._calls, self._demands).all())
         is_thinking = thinking.phase is Phase.THINKING and (
             thinking.is_separated or not conversation.is_binding

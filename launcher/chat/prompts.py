@@ -7,7 +7,6 @@ mark in each message. If one is missing, the next layout is tried, from the chat
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import product
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from launcher.chat import layouts
 from launcher.chat.call_format import CallFormat
 from launcher.chat.conversation import Conversation
+from launcher.chat.effort import thinking_variables
 from launcher.chat.errors import TemplateError
 from launcher.chat.formats import PLAIN, format_of_call, format_of_prompt
 from launcher.chat.layouts import Chat, said
@@ -24,9 +24,6 @@ from launcher.chat.templates import ChatTemplate, ChatTemplates, Json, TemplateL
 from launcher.chat.tools import Tool, ToolOffer
 
 Step = Callable[[Chat], Chat]
-
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
-_EFFORTS = {"none": 0, "no_think": -1, "minimal": 5, "low": 6, "medium": 7, "high": 8, "xhigh": 9, "max": 10}
 
 
 class Prompt(NamedTuple):
@@ -57,32 +54,10 @@ class _Layout:
         instruction, offer = conversation.tool_prompt, conversation.offer
         if offer and not (instruction or self.instructs):
             instruction = offer.instruction(self.calls, conversation.is_binding)
-        variables = {**_thinking_variables(conversation, self.template), **conversation.variables}
+        variables = {**thinking_variables(conversation, self.template), **conversation.variables}
         return self.template.render(
             chat, variables, tools, instruction, conversation.continues, self.lists_tools
         )
-
-
-def _thinking_variables(conversation: Conversation, template: ChatTemplate) -> Json:
-    effort, thinks = conversation.effort, conversation.thinks
-    if thinks is None and effort is not None:
-        thinks = effort != "none"
-    switches = (
-        {} if thinks is None else {name: thinks for name in _THINKING_SWITCHES if name in template.names}
-    )
-    return switches if effort is None else {**switches, "reasoning_effort": _nearest_effort(template, effort)}
-
-
-@lru_cache(maxsize=64)
-def _nearest_effort(template: ChatTemplate, effort: str) -> str:
-    """Clients choose from all the levels, and many a template refuses some of them."""
-    if effort not in _EFFORTS or "reasoning_effort" not in template.names:
-        return effort
-    for level in sorted(_EFFORTS, key=lambda each: (abs(_EFFORTS[each] - _EFFORTS[effort]), -_EFFORTS[each])):
-        with suppress(TemplateError):
-            template.render([said("user", "Probe")], {"reasoning_effort": level})
-            return level
-    return effort
 
 
 class _Marks:

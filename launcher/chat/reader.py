@@ -188,6 +188,7 @@ class Reader:
                 self._say(unread.take(1))
         # What is left is at most the start of a mark.
         is_header = marks.header and unread.is_cut and unread.may_become(compiled(marks.header.pattern))
+        is_header = is_header and (not self._has_words or "<" in unread.rest)  # Muse's starts with a word
         if not (yield from self._calls(is_at_start=False)) and not is_header:
             self._say(unread.take(len(unread.rest)))
 

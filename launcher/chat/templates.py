@@ -30,12 +30,19 @@ class TemplateLimitError(TemplateError):
     """The chat is too large, in whatever way it is laid out."""
 
 
+def _for_inference(source: str) -> str:
+    return _TRAINING_MARK.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
+
+
+def parse_template(source: str) -> jinja2.nodes.Template:
+    return _SANDBOX.parse(_for_inference(source))
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        source = _TRAINING_MARK.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source)
-        self._template = _SANDBOX.from_string(source, special_tokens)
+        self._template = _SANDBOX.from_string(_for_inference(source), special_tokens)
         self._special_tokens = special_tokens.keys()
-        tree = _SANDBOX.parse(source)
+        tree = parse_template(source)
         self.source = source
         self.names = {name.name for name in tree.find_all(jinja2.nodes.Name)}  # of all its variables
         self.shows_tools = "tools" in self.names

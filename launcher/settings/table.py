@@ -42,8 +42,8 @@ _NO_TUNNEL = "There is no ngrok tunnel."
 
 # fmt: off
 # As in launcher.chat.formats, which takes too long to import for every command.
-CALL_FORMATS = ("hermes", "llama3", "mistral-list", "mistral", "granite3", "qwen-xml", "gemma4", "glm",
-                "pythonic", "lfm2", "harmony", "plain")
+CALL_FORMATS = ("hermes", "llama3", "llama4", "mistral-list", "mistral", "granite3", "qwen-xml", "gemma4",
+                "glm", "pythonic", "lfm2", "olmo3", "harmony", "muse", "plain")
 
 TABLE: tuple[Setting, ...] = (
     setting("model_id", MODEL, text, "A hub id, a checkpoint folder or an exported artifact.",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from launcher.chat.errors import AnswerError
 from launcher.chat.formats import FORMATS
 from launcher.chat.messages import Message
 from launcher.chat.tools import Tool
@@ -15,12 +16,23 @@ NOW = Tool("now")
 FIRST, SECOND = ("tides", {"days": 2, "port": "12", "on": ["a", None], "exact": True}), ("now", {})
 JSON = '{"days": 2, "port": "12", "on": ["a", null], "exact": true}'
 PYTHON = """tides(days=2, port='12', on=["a", None], exact=True), now()"""
+NEXT = "<|eom|><|start|>assistant"
+
+
+def invoking(name, to=None, **values):
+    """A message of Muse Glimmer's to a tool."""
+    lines = [f'<atem:parameter name="{key}">{value}</atem:parameter>\n' for key, value in values.items()]
+    call = f'<atem:invoke name="{name}">\n{"".join(lines)}</atem:invoke>'
+    return f" to={to or name}<|message|><atem:function_calls>\n{call}\n</atem:function_calls>"
+
 
 CALLS = {
     "hermes": f'<tool_call>\n{{"name": "tides", "arguments": {JSON}}}\n</tool_call>\n'
     '<tool_call>{"arguments": {}, "name": "now"}</tool_call>',
     "llama3": f'<|python_tag|>{{"name": "tides", "parameters": {JSON}}}; '
     '{"type": "function", "name": "now", "parameters": {}}',
+    "llama4": f'<|python_start|>{{"type": "function", "name": "tides", "parameters": {JSON}}}'
+    '{"name": "now", "parameters": {}}<|python_end|>',
     "mistral-list": f'[TOOL_CALLS] [{{"name": "tides", "arguments": {JSON}, "id": "abc123def"}}, '
     '{"name": "now", "arguments": {}}]',
     "mistral": f"[TOOL_CALLS]tides[ARGS]{JSON}[TOOL_CALLS]now[CALL_ID]abc123def[ARGS]{{}}",
@@ -37,6 +49,8 @@ CALLS = {
     "<arg_key>exact</arg_key><arg_value>true</arg_value>\n</tool_call>\n<tool_call>now</tool_call>",
     "pythonic": f"[{PYTHON}]",
     "lfm2": f"<|tool_call_start|>[{PYTHON}]<|tool_call_end|>",
+    "olmo3": f"<function_calls>{PYTHON.replace(', now', chr(10) + 'now')}</function_calls>",
+    "muse": invoking("tides", days="2", port="12", on='["a", null]', exact="true") + NEXT + invoking("now"),
     "harmony": f"<|channel|>commentary to=functions.tides <|constrain|>json<|message|>{JSON}<|end|>"
     "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
     "plain": f'[{{"name": "tides", "parameters": {JSON}}}, {{"name": "now", "parameters": {{}}}}]',
@@ -63,7 +77,7 @@ def test_only_one_call_is_made_if_the_client_wants_no_more(name):
         assert reply(name, CALLS[name], choice=choice, several=False)[:4] == ("", "", [FIRST], "tool_calls")
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"pythonic", "harmony"}))
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"pythonic", "harmony", "muse"}))
 def test_words_may_come_before_and_after(name):
     text = f"Let me see.\n{CALLS[name]}\nOne moment."
     assert reply(name, text) == Reply("", "Let me see.\nOne moment.", [FIRST, SECOND])
@@ -96,7 +110,7 @@ def test_a_call_of_a_tool_that_is_not_offered_is_no_call(name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_marks_inside_an_argument_are_its_text(name):
-    inner = "hermes" if name in ("qwen-xml", "gemma4", "glm") else name  # these have no escapes
+    inner = "hermes" if name in ("qwen-xml", "gemma4", "glm", "muse") else name  # these have no escapes
     call = ("tides", {"port": f"<think>{CALLS[inner]}</think>"})
     assert reply(name, FORMATS[name].write([call])) == Reply(calls=[call])
 
@@ -223,3 +237,62 @@ def test_an_odd_header_hides_neither_thinking_nor_a_call(start):
 def test_a_call_may_have_any_type(members):
     inner = members.format('"name": "now", "arguments": {}')
     assert reply("hermes", f"<tool_call>{{{inner}}}</tool_call>") == Reply(calls=[SECOND])
+
+
+TO_SELF = f" to=self<|message|>Perhaps{invoking('now').partition('|>')[2]}{NEXT}"
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (" to=user<|message|>Set it to=5, or go to", "Set it to=5, or go to", []),
+        ("<|message|>At six.", "At six.", []),
+        (f" to=user<|message|>Looking.{NEXT}{invoking('now')}", "Looking.", [SECOND]),
+        (invoking("now", to="user"), invoking("now").partition("|>")[2], []),
+        (invoking("other"), invoking("other").partition("|>")[2], []),
+    ],
+    ids=["words", "no recipient", "words and a call", "a call that is only shown", "another tool"],
+)
+def test_muses_recipients_are_thinking_words_and_calls(text, content, calls):
+    thought = "Perhaps" + invoking("now").partition("|>")[2]
+    for seed in (None, 1):
+        assert reply("muse", TO_SELF + text, seed=seed)[:3] == (thought, content, calls)
+        assert reply("muse", text, seed=seed)[:3] == ("", content, calls)
+
+
+def test_a_cut_reply_of_muses_has_all_its_words_and_no_header():
+    text = f" to=self<|message|>Hm{NEXT} to=user<|message|>Go to sea"
+    [tokens, _] = writer().write(None, text)
+    contents = {reply("muse", text, most=most).content for most in range(1, len(tokens))}
+    assert contents == {"", "Go", "Go to", "Go to sea"}
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (invoking("now.now"), [SECOND]),
+        (
+            invoking("now").replace("</atem:invoke>", '</atem:invoke><atem:invoke name="now"></atem:invoke>'),
+            [SECOND] * 2,
+        ),
+    ],
+    ids=["a doubled name", "two in one message"],
+)
+def test_muse_may_stray_from_its_template(text, calls, choice):
+    assert reply("muse", text, choice=choice) == Reply(calls=calls)
+
+
+def test_a_call_that_muse_sends_to_another_tool_is_still_held_to_its_schema():
+    with pytest.raises(AnswerError, match="'port' is a required property"):
+        reply("muse", invoking("tides", to="now"), TIDES._replace(strict=True), NOW)
+
+
+@pytest.mark.parametrize("lead", ["", "<|python_start|><|python_end|>", "<|python_start|>So.<|python_end|>"])
+def test_llama_4_may_write_its_json_after_its_tags_or_with_none(lead):
+    text = lead + '{"name": "now", "parameters": {}}'
+    assert reply("llama4", text) == Reply("", "So." * ("So." in lead), [SECOND])
+
+
+def test_a_tool_with_the_name_of_one_of_muses_own_recipients_is_called_in_plain_json():
+    assert reply("muse", '{"name": "self", "parameters": {}}', Tool("self")).calls == [("self", {})]

@@ -274,3 +274,18 @@ def test_thinking_before_a_call_goes_back_to_each_real_template_that_shows_it():
     lost = [name for name in shown if not shown[name]]
     # These show it only beside a call in their own format, and they get the plain one.
     assert len(shown) >= 20 and all("command-r7b" in name or "MiniMax-M2" in name for name in lost), lost
+
+
+@pytest.mark.parametrize("name", ["llama4", "olmo3", "muse"])
+def test_a_format_with_fixed_tags_is_recognised(name):
+    call = {
+        "llama4": '<|python_start|><|python_end|>{"name": "NAME", "parameters": {"x": 1}}',
+        "olmo3": "<function_calls>NAME(x=1)</function_calls>",
+        "muse": ' to=NAME<|message|><atem:function_calls>\n<atem:invoke name="NAME">\n'
+        '<atem:parameter name="x">1</atem:parameter>\n</atem:invoke>\n</atem:function_calls>',
+    }[name].replace("NAME", "{{ call.function.name }}")
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+        f"{{% for call in m.tool_calls %}}{call}{{% endfor %}}{{% endfor %}}<assistant>"
+    )
+    assert prompt(template, SIMPLE).calls is FORMATS[name]

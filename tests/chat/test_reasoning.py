@@ -161,6 +161,31 @@ def test_a_level_that_the_template_refuses_becomes_the_nearest_that_it_takes(eff
     assert writer().model(template).prompt(asking(effort=effort)).text.partition("#")[2] == level
 
 
+@pytest.mark.parametrize(
+    ("ending", "shown"),
+    [
+        ("{# <|channel|>analysis #}{{ reasoning_effort }}", "low low medium high high"),
+        ("{{ reasoning_strength }}", "low low medium high xhigh"),
+        ("{{ low_effort }}", "False True False False False"),
+        ("{{ medium_effort }}", "False True True False False"),
+    ],
+    ids=["gpt-oss", "Muse Glimmer", "Nemotron 3 Super", "Nemotron 3 Ultra"],
+)
+def test_a_family_gets_the_effort_in_the_words_that_it_knows(ending, shown):
+    model = writer().model("{{ messages[0].content }}#" + ending)
+    prompts = [model.prompt(asking(effort=each)) for each in ("none", "minimal", "medium", "high", "max")]
+    assert [prompt.text.partition("#")[2] for prompt in prompts] == shown.split()
+
+
+@pytest.mark.parametrize("thought", ["", " to=self<|message|>Hm<|eom|><|start|>assistant"])
+def test_muses_answer_in_a_format_follows_its_header(thought):
+    model, text = writer().model(f"{{# to=self<|message|> #}}{CHATML}"), ' to=user<|message|>{"at": 6}'
+    valid = writer().reply(
+        model, asking(answer=GrammarType.JSON), thought + text, grammar='{"type": "object"}'
+    )
+    assert valid == Reply("Hm" * bool(thought), '{"at": 6}', [], "stop")
+
+
 @pytest.mark.parametrize("start", ["Wait.\n", TAGGED])
 def test_a_broken_draft_in_later_thinking_is_not_steered(start):
     text = start + '<think><tool_call>{"name": "send_payment", "arguments": ...}</think>\nNo.'

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -131,7 +132,8 @@ def test_no_token_of_a_valid_answer_is_masked(tokenizer, tools):
         assert reply == Reply("", whole, [], "stop"), seed
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Those left out hold their arguments as llama3, lfm2 and glm do.
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"llama4", "olmo3", "muse"}))
 def test_a_call_that_must_fit_does_whatever_the_model_writes(name):
     stand_in, checked = writer(), 0
     model = stand_in.model(CHATML, call_format=name)
@@ -167,9 +169,9 @@ def test_whatever_the_grammar_of_a_required_call_allows_is_read_as_calls(name):
     )
     source = Source(GrammarType.NONE, "", "", Turn(model, conversation).frames)
     [grammar] = judge(source, [Width.SPELT]).grammars
-    walks = (walk(start(grammar), random.Random(seed)) for seed in range(25))
-    texts = [each.decode() if isinstance(each, bytes) else each for each in walks if each]
-    texts = [each for each in texts if "analysis<|message|>" not in each]  # which may end in its thinking
+    walks = (walk(start(grammar), random.Random(seed), errors="replace") for seed in range(25))
+    # One that thinks may write any bytes there, and end.
+    texts = [each for each in walks if each and not re.search(r"(analysis|self)<\|message", each)]
     assert len(texts) >= 5
     for each in texts:
         calls = stand_in.read_whole(model, conversation, each)

@@ -50,7 +50,7 @@ def admitted(grammars, texts):
     return [text for text in texts if any(takes(list(text.encode()), each.deep_copy()) for each in matchers)]
 
 
-def walk(matcher, rng, longest=400):
+def walk(matcher, rng, longest=400, errors="strict"):
     """The text of one walk, or None if it has not ended by `longest`. A dead end fails the test."""
     matcher, text, haste = matcher.deep_copy(), bytearray(), rng.choice([0.05, 0.2, 0.5])
     while len(text) < longest:
@@ -58,7 +58,7 @@ def walk(matcher, rng, longest=400):
         assert not matcher.is_error(), (bytes(text), matcher.get_error())
         allowed, in_haste = bits.nonzero()[0].tolist(), rng.random() < haste + len(text) / 200
         if matcher.is_accepting() and (in_haste or not allowed):
-            return text.decode()
+            return text.decode(errors=errors)
         assert allowed, bytes(text)
         favoured = CLOSERS if in_haste else LIKELY if rng.random() < 0.6 else b""
         if rng.random() < 0.8:  # or most of a walk would be white space

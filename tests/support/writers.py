@@ -34,9 +34,23 @@ SPECIAL_TAGS = [
     "<|constrain|>",
     "<|end|>",
     "<|tool_call_end|>",
+    "<|eom|>",
+    "<|python_start|>",
+    "<|python_end|>",
 ]
 PLAIN_TAGS = ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>"]
-_CLOSERS = [b'"', b"'", b"}", b"]", b")", b"</parameter>", b"</arg_value>", b'<|"|>', b"</function>"]
+_CLOSERS = [
+    b'"',
+    b"'",
+    b"}",
+    b"]",
+    b")",
+    b"</parameter>",
+    b"</arg_value>",
+    b'<|"|>',
+    b"</function>",
+    b"</atem:parameter>",
+]
 
 
 CHATML = (

@@ -13,7 +13,9 @@ from launcher.router.binary import RouterBinary, find_router, inherited_environm
 from launcher.settings.resolve import Settings
 from launcher.settings.setting import Group
 from launcher.settings.table import BY_NAME
+from shard.checkpoint.tokenizer import named_templates
 from shard.config import ShardConfig
+from shard.system.files import read_json, write_json
 from shard.types import SetupError
 
 # The router asks its embedded Python to load a tokenizer with transformers and save it as
@@ -174,7 +176,21 @@ def _stage_tokenizer(http: HttpConfig, cwd: Path) -> str:
         for file in ("tokenizer.json", "tokenizer_config.json", *config):
             if Path(http.tokenizer_dir, file).exists():
                 shutil.copy(Path(http.tokenizer_dir, file), folder / file)
+    _rewrite_templates(cwd / "out/tokenizer_config.json")
     return name
+
+
+def _rewrite_templates(path: Path) -> None:
+    if not (path.exists() and b'"chat_template"' in path.read_bytes()):
+        return
+    from launcher.router.template import for_router  # Jinja takes too long to import for every command
+
+    settings = read_json(path)
+    if templates := named_templates(settings, path):
+        listed = [{"name": name, "template": for_router(text)} for name, text in templates.items()]
+        is_single = isinstance(settings["chat_template"], str)
+        path.unlink()  # the copy may be read-only
+        write_json(path, settings | {"chat_template": listed[0]["template"] if is_single else listed})
 
 
 def _may_be_read_in_place(folder: Path) -> bool:

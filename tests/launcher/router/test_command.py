@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from launcher.http_config import HttpConfig
@@ -163,6 +165,19 @@ def test_a_folder_that_is_gone_keeps_its_name_and_a_private_tokenizer_its_mode(c
     command = command_for(model_id=str(tmp_path / "gone"))
     assert flags_of(command)["--tokenizer-name"] == str(tmp_path / "gone")
     assert (command.cwd / "out/tokenizer.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_the_router_gets_templates_that_it_can_read(command_for, tmp_path, is_listed):
+    def settings(text):
+        return {
+            "eos_token": "e",
+            "chat_template": [{"name": "default", "template": text}] if is_listed else text,
+        }
+
+    (tmp_path / "tokenizer/tokenizer_config.json").write_text(json.dumps(settings("{# a #}\nb")))
+    with open(flags_of(command_for())["--tokenizer-config-path"]) as staged:
+        assert json.load(staged) == settings("{{ 'b' }}")
 
 
 def test_a_second_chat_template_in_the_users_folder_is_kept_from_the_router(command_for, tmp_path):

@@ -119,8 +119,11 @@ def check_device_memory(
         return skip(_UNKNOWN)
     capacity, held = config.num_cores * CORE_MEMORY, _on_device(needs, config)
     tokens = config.max_batch_total_tokens or f"{config.max_batch_size} x {config.max_total_tokens}"
+    cache = f"KV cache {size(held.cache - needs.states)} ({tokens} tokens)"
+    if needs.states:
+        cache += f" + recurrent states {size(needs.states)} (of {config.max_batch_size} requests)"
     sums = (
-        f"weights {size(held.weights)} + KV cache {size(held.cache)} ({tokens} tokens) + {needs.trunks} "
+        f"weights {size(held.weights)} + {cache} + {needs.trunks} "
         f"graphs {size(held.graphs)} + runtime and scratchpad {size(held.runtime)} = {size(sum(held))}, and "
         f"{config.num_cores} core(s) have {size(capacity)}; {_batch_limits(spec, config)}"
     )
@@ -196,7 +199,9 @@ def _host_bytes(spec: ModelSpec, config: ShardConfig, needs: MemoryNeeds) -> _Ho
     if _is_on_host(config):  # a conversion holds the weights both as stored and as served
         serving = _PROCESS + needs.weights + needs.cache
         return _HostBytes(serving, serving + needs.weights)
-    embedding = spec.outline.vocab_size * spec.outline.hidden_size * DTYPE_BYTES["float32"]
+    model, table = spec.outline, spec.outline.embedding.by_layer
+    embedding = model.vocab_size * model.hidden_size * DTYPE_BYTES["float32"]
+    embedding += model.vocab_size * model.num_layers * table.width * DTYPE_BYTES[config.dtype] if table else 0
     serving = _PROCESS + embedding
     return _HostBytes(serving, max(serving, _PROCESS + needs.host))
 

@@ -22,6 +22,7 @@ from launcher.plan.limits import describe_excess, describe_limits
 from launcher.plan.migration import Migration
 from launcher.plan.model_folder import make_servable, open_checkpoint
 from launcher.plan.originals import Watch, readers_of
+from launcher.plan.precedent import precedent_warning
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
@@ -278,6 +279,8 @@ class Planner:
             )
         if config.backend == "neuron":
             self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
+            if warning := precedent_warning(spec.outline):
+                self.findings["precedent"] = warning
             self._check_cores(config.num_cores, self.origins["num_cores"], target)
             is_for_this_host = not (self._plans_elsewhere or config.emulate)
             if is_for_this_host and (warning := hardware.collectives_warning(self.host, config.num_cores)):

@@ -36,11 +36,12 @@ class MemoryNeeds:
     """Bytes, summed over all cores."""
 
     weights: int  # on the device
-    cache: int  # of keys and values
+    cache: int  # of keys and values, and of recurrent states
     scratch: int = 0  # the logits and attention scores of the largest call
     host: int = 0  # of weights that the host holds at once while it loads them
     trunks: int = 0  # a count: the graphs that hold all the layers, each with code of its own on the device
     compiling: int = 0  # of weights that the host holds while it builds the graphs
+    states: int = 0  # the part of the cache that recurrent states take, whatever the length of a request
 
 
 class Chats(NamedTuple):

@@ -81,7 +81,9 @@ class SimulatedCores:
             return [torch.from_numpy(np.array([self._shortlists_at(scale)[row] for scale, row in rows]))]
         if "embeddings" not in fed:
             return []
-        marks = fed["embeddings"][0, :, 0].float() + _POSITION_MARK * fed["rope0"][:, 0].float()
+        marks = fed["embeddings"][:, 0].float()
+        if "rope0" in fed:
+            marks = marks + _POSITION_MARK * fed["rope0"][:, 0].float()
         self._states[fed["kept"].numpy()[:, 0]] = marks.numpy().astype(np.intp) % self._logits.shape[1]
         return [torch.zeros(shape.rows, 1)]
 

@@ -19,7 +19,8 @@ from shard.types import SetupError
 
 WRAPPER = "base_model.model."  # what peft puts before a module's name
 _FLOATS = ("F64", "F32", "F16", "BF16")
-IMAGE_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through them
+# Text never passes through these, nor through those for sound.
+IMAGE_MODULES = re.compile(r"\b(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
 _OWN_BASE = "serve it beside the model that it was trained on, with the files that peft saved."
 
 

@@ -110,7 +110,7 @@ def test_a_setting_that_an_export_lacks_has_an_implied_value(artifact):
     layout = checked_layout(ModelSpec.read(artifact), plan(artifact, emulate=True).config)
     stored = GraphRecord.read(artifact / "compiled").settings
 
-    assert bindings(layout).keys() <= stored.keys() | implied(layout, stored).keys()
+    assert bindings(layout).keys() <= stored.keys() | implied(layout).keys()
 
 
 @each(ENCODER)

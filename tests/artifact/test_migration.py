@@ -33,7 +33,7 @@ from tests.support.models import assert_greedy
 from tests.support.servers import serving
 from tests.support.settings import settings_of
 
-LLAMA, GEMMA, MIXTRAL = (EXPORTS / name for name in OUTDATED)
+LLAMA, GEMMA, MIXTRAL = (EXPORTS / name for name in OUTDATED[:3])
 CARRIED = ("max_batch_size", "max_input_tokens", "max_total_tokens", "dtype", "num_cores", "quantize")
 
 
@@ -67,7 +67,7 @@ def edited(tmp_path, **graphs):
     return artifact
 
 
-@pytest.mark.parametrize("artifact", [LLAMA, GEMMA, MIXTRAL], ids=OUTDATED)
+@pytest.mark.parametrize("artifact", [EXPORTS / name for name in OUTDATED], ids=OUTDATED)
 def test_it_is_compiled_once_with_its_settings_and_left_whole(artifact, machine, jobs, logs, tmp_path):
     before, stored = snapshot(artifact), Manifest.read(artifact / MANIFEST).graphs
     config = plan(artifact, emulate=True).config
@@ -85,7 +85,7 @@ def test_it_is_compiled_once_with_its_settings_and_left_whole(artifact, machine,
     assert current.compiled_dir == str(new / "compiled")
     assert all(getattr(current, name) == getattr(config, name) for name in (*CARRIED, *stored.settings))
     assert (jobs, snapshot(artifact)) == (["compile"], before)
-    with pytest.raises(NeffMismatch, match="revision 1, and this release loads revision 2"):
+    with pytest.raises(NeffMismatch, match="revision [12], and this release loads revision 3"):
         load_backend(replace(config, compiled_dir=str(artifact / "compiled")))
 
 

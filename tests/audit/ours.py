@@ -17,6 +17,7 @@ from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.adapters import three_adapters
 from tests.support.models import FEATURED, featured_model
+from tests.support.recent_models import RECENT, WITH_NEW_BLOCKS
 
 FEW = {**native.FEWEST_GRAPHS, "few_graphs": True}
 
@@ -58,7 +59,7 @@ def family(name, **settings):
 
 
 SUBJECTS = {
-    **{name: family(name) for name in FEATURED},
+    **{name: family(name) for name in FEATURED if name not in RECENT or name in WITH_NEW_BLOCKS},
     "one core": family("llama", num_cores=1),
     "every size": family(
         "llama", few_graphs=False, **{name: native.SHAPE[name] for name in native.FEWEST_GRAPHS}

@@ -16,6 +16,15 @@ pytestmark = pytest.mark.slow
 # Facts of our graphs that no stock graph has, each with the reason why it is worth the risk.
 NEW_IN_GRAPHS = {
     "form root tuple of one": "a head has one output, and the library binds a tuple of any length alike",
+    **dict.fromkeys(
+        ("opcode Log", "types Log f32 -> f32"),
+        "softplus has no other form, and torch-neuronx compiles it for every log_softmax that it traces",
+    ),
+    **dict.fromkeys(
+        ("opcode Rsqrt", "types Rsqrt f32 -> f32"),
+        "a norm that reaches over cores cannot be the custom call, and a traced RMS norm has this opcode",
+    ),
+    "types Gather s8 s32 -> s8": "casting the experts before choosing among them would read them all",
 }
 
 _LAYER_BY_LAYER = "the library does so when it runs a model layer by layer (DecoderProgramMultiLayer)"

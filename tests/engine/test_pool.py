@@ -26,9 +26,11 @@ def text(number, length):
 
 @pytest.fixture
 def start(tiny_model):
-    def start(pool, windows=(None,), length=64, **fields):
+    def start(pool, windows=(None,), length=64, traits=None, **fields):
         limits = {"max_total_tokens": length, "max_input_tokens": length - 1, "max_batch_total_tokens": pool}
-        return make_engine(tiny_model(), partial(AppendingBackend, windows=windows), **limits, **fields)
+        return make_engine(
+            tiny_model(), partial(AppendingBackend, windows=windows, **traits or {}), **limits, **fields
+        )
 
     return start
 
@@ -71,10 +73,14 @@ def test_no_schedule_changes_a_token_or_loses_a_block(tiny_model, windows, featu
     assert (counted["reused_tokens"] > 0) == features.get("prefix_caching", True)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_a_crowd_on_a_small_pool_gets_the_tokens_that_each_gets_alone(start, seed):
+@pytest.mark.parametrize(
+    ("seed", "traits"),
+    [*enumerate([{}] * 16 + [{"is_recurrent": True}] * 12 + [{"short_length": 30}] * 4)],
+)
+def test_a_crowd_on_a_small_pool_gets_the_tokens_that_each_gets_alone(start, seed, traits):
     chance = random.Random(seed)
     windows, size = chance.choice(list(WINDOWS.values())), chance.choice([2, 4, 16])
+    windows = WINDOWS["full"] if "is_recurrent" in traits else windows
     features = {
         "block_size": size,
         "lookahead": chance.random() < 0.5,
@@ -82,7 +88,10 @@ def test_a_crowd_on_a_small_pool_gets_the_tokens_that_each_gets_alone(start, see
         "prefill_chunk_tokens": chance.choice([0, 5, 20]),
         "speculate": chance.choice([0, 3]),
     }
-    (engine, _), (plain, _) = start(96, windows, 80, max_batch_size=6, **features), start(0, length=80)
+    (engine, _), (plain, _) = (
+        start(96, windows, 80, traits, max_batch_size=6, **features),
+        start(0, length=80),
+    )
     kinds = [
         {},
         {"prefill_logprobs": True},

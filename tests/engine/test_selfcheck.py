@@ -62,7 +62,7 @@ class Continuing:
     def forward(self, spans):
         check_forward(spans, self.capabilities)
         rows, size, read = [], self.capabilities.pool.block_size, set()
-        for slot, start, tokens, wanted, is_step, _, (table,) in spans:
+        for slot, start, tokens, wanted, is_step, _, (table,), *_ in spans:
             cells = [(table[at // size], at % size) for at in range(start + len(tokens))]
             seen, appends = [*map(self.cells.__getitem__, cells[:start]), *tokens], start and not is_step
             if not (appends and self.fault == "append writes nothing"):

@@ -92,17 +92,14 @@ def test_rope_tables_equal_those_of_transformers(name):
         np.testing.assert_allclose(ours, table[0, :, :64], rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize(
-    ("config", "limit"),
-    [
-        ({"model_type": "phi3", **longrope(48, trained=4096)}, 4096),
-        ({"model_type": "llama", "rope_scaling": ROPES["dynamic"]}, 2048),
-    ],
-)
-def test_a_rope_that_changes_earlier_keys_limits_the_slots(config, limit):
-    describe(config).check_length(limit)
-    with pytest.raises(SetupError, match=f"rope_type.*--max-total-tokens {limit}"):
-        describe(config).check_length(limit + 1)
+def test_only_a_rope_that_changes_earlier_keys_with_every_token_limits_the_slots():
+    phi = describe({"model_type": "phi3", **longrope(48, trained=4096)})
+    dynamic = describe({"model_type": "llama", "rope_scaling": ROPES["dynamic"]})
+
+    assert (phi.short_length, phi.max_length) == (4096, None)
+    dynamic.check_length(2048)
+    with pytest.raises(SetupError, match=r"rope_type.*--max-total-tokens 2048"):
+        dynamic.check_length(2049)
 
 
 @pytest.mark.parametrize(
@@ -114,14 +111,39 @@ def test_a_rope_that_changes_earlier_keys_limits_the_slots(config, limit):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"num_key_value_heads": 5}, "num_key_value_heads"),
         ("llama", {"head_dim": 7}, "head_dim"),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         (
             "mistral",
             {"rope_parameters": {**ROPES["yarn"], "llama_4_scaling_beta": 0.1}},
             "llama_4_scaling_beta",
         ),
-        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [16, 24, 24]}}, "mrope_section"),
+        (
+            "qwen3_vl_text",
+            {"rope_scaling": {"type": "default", "xdrope_section": [16, 24]}},
+            "xdrope_section",
+        ),
+        ("qwen3_vl_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 32}, "sliding_attention"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"03": {"sliding_window": 4}}}, "per_layer_config"),
+        ("gemma4_text", {"num_kv_shared_layers": 28}, "num_kv_shared_layers"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("gpt_oss", {"hidden_act": "relu"}, "hidden_act"),
+        ("muse_glimmer_text", {"layer_rope_theta": [7.0] * 52}, "layer_rope_theta"),
+        ("glm4_moe", {"topk_method": "greedy"}, "topk_method"),
+        ("glm4_moe", {"n_group": 5}, "n_group"),
+        ("glm4_moe_lite", {"num_key_value_heads": 4}, "num_key_value_heads"),
+        ("laguna", {"gating": False}, "gating"),
+        ("laguna", {"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input"),
+        ("nemotron_h", {"hybrid_override_pattern": "M?*-"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"sliding_window": 9}, "sliding_window"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
+        ("llama4_text", {"layer_types": ["sliding_attention"] * 48}, "layer_types"),
         ("qwen3", {"layer_types": ["linear_attention"] * 32}, "linear_attention"),
         ("phi3", longrope(3), "short_factor"),
         ("gemma", {"hidden_activation": "gelu"}, "hidden_activation"),
@@ -168,7 +190,10 @@ def test_the_spec_of_gemma_3_comes_from_its_text_model():
         mixers = [layer.mixer for layer in spec.architecture.layers]
         assert (spec.outline.hidden_size, mixers[0].head_dim) == (2560, 256)
         assert (spec.rope_theta, spec.rope_scaling, spec.outline.tied_embeddings) == (1e6, scaling, True)
-        assert [(each.window, each.rope) for each in mixers[4:7]] == [(1024, 1), (None, 0), (1024, 1)]
+        assert [(each.window, spec.outline.ropes[each.rope].theta) for each in mixers[4:6]] == [
+            (1024, 1e4),
+            (None, 1e6),
+        ]
         assert parameter_count(spec) == 3_880_263_168
 
 

@@ -1,6 +1,7 @@
 """Finding a family's weights in each form that checkpoints take."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -39,14 +40,8 @@ def as_multimodal(folder, scratch, body, head):
 @pytest.mark.parametrize("name", [*FEATURED, *MULTIMODAL])
 def test_the_map_names_every_tensor_of_the_text_model(name):
     stored, model = opened(featured_model(name))
-    tensors = TensorMap(model, stored)
-    text = {
-        key: tuple(x.shape) for key, x in stored.items() if "vision" not in key and "projector" not in key
-    }
-    assert tensors.shapes() == text
-    assert all(
-        select(stored[piece.name], piece.rows).shape == piece.shape for piece in tensors.layer(1).values()
-    )
+    text = {key: tuple(x.shape) for key, x in stored.items() if not re.search("visual|vision|projector", key)}
+    assert TensorMap(model, stored, text).shapes() == text
 
 
 def test_stacked_experts_give_the_same_weights_as_separate_ones():

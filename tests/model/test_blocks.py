@@ -1,6 +1,6 @@
 """A block that no engine has heard of, in layers that differ, runs wherever the usual ones do."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -24,7 +24,6 @@ from shard.families.decoder import Family
 from shard.families.tensors import TensorMap
 from shard.model.architecture import Layer
 from shard.model.blocks.base import Block
-from shard.model.blocks.experts import Experts
 from shard.model.blocks.mlp import Mlp
 from shard.model.blocks.squared_relu import SquaredRelu
 from shard.model.splits import Even, Heads
@@ -56,7 +55,7 @@ class Bilinear(Block):
 def saved(tiny_model, scratch, layers_of, dtype=torch.float32):
     """A folder of random weights for the tiny Llama with other layers, and its spec."""
     plain = ModelSpec.read(tiny_model())
-    model = replace(plain.outline, layers=layers_of(*plain.outline.layers[0]))
+    model = replace(plain.outline, layers=layers_of(*plain.outline.layers[0].blocks))
     folder, random = edited_model(tiny_model(), scratch), torch.Generator().manual_seed(0)
     shapes = TensorMap(model).shapes()
     tensors = {
@@ -68,7 +67,8 @@ def saved(tiny_model, scratch, layers_of, dtype=torch.float32):
 
 def unlike_layers(mixer, mlp):
     bilinear = Bilinear(hidden_size=mlp.hidden_size, norm=mlp.norm, width=37)
-    narrow = replace(mixer, num_heads=3, num_kv_heads=1, head_dim=16, window=5, qk_norms=True)
+    norms = tuple(mixer.norm.like(role, f"self_attn.{role}", 16) for role in ("q_norm", "k_norm"))
+    narrow = replace(mixer, num_heads=3, num_kv_heads=1, head_dim=16, window=5, head_norms=norms)
     return Layer(mixer, bilinear), Layer(narrow, None), Layer(replace(mixer, rope=None), mlp)
 
 
@@ -174,7 +174,7 @@ def test_a_split_places_each_query_head_once_and_beside_its_kv_head(cores, kv_he
 )
 def test_a_family_that_the_engines_would_get_wrong_is_stopped(tiny_model, monkeypatch, change, words):
     spec = ModelSpec.read(tiny_model())
-    model = replace(spec.outline, **change(spec.outline, *spec.outline.layers[0]))
+    model = replace(spec.outline, **change(spec.outline, *spec.outline.layers[0].blocks))
     monkeypatch.setitem(FAMILIES, "llama", Family(FAMILIES["llama"].defaults, lambda _: model))
     with pytest.raises(ValueError, match=words):
         describe(spec.raw)
@@ -203,13 +203,11 @@ def test_the_compiled_step_takes_no_field_that_it_does_not_follow(tiny_model):
 
 
 def test_graphs_are_bound_to_a_block_that_holds_others_and_to_each_of_those(tiny_model):
-    @dataclass(frozen=True, kw_only=True)
-    class Shared(Experts):
-        shared: Mlp
-
     config, spec = native.settings(tiny_model("mixtral"))
-    mixer, experts = spec.outline.layers[0]
-    own = {each.name: getattr(experts, each.name) for each in fields(experts)}
-    block = Shared(**own, shared=replace(experts.expert, activation="relu"))
+    mixer, experts = spec.outline.layers[0].blocks
+    block = replace(experts, shared=replace(experts.expert, activation="relu"))
     bound = bindings(Layout(replace(spec.outline, layers=(Layer(mixer, block),)), config))
-    assert (bound["blocks"], bound["activation"]) == ("Attention Shared GatedMlp GatedMlp", "silu relu")
+    assert (bound["blocks"], bound["activation"]) == (
+        "Attention Experts Router GatedMlp GatedMlp",
+        "silu relu",
+    )

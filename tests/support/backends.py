@@ -11,7 +11,7 @@ from shard.backends.guard import check_forward, check_spans
 from shard.backends.pool import Pool
 from shard.backends.shortlists import Shortlists
 from shard.backends.whole_prompts import scored_rows
-from shard.model.blocks.base import PerToken
+from shard.model.states import PerToken
 from tests.support.models import END_OF_TURN, EOS, VOCAB_SIZE
 
 
@@ -120,15 +120,27 @@ class AppendingBackend(FakeBackend):
 
     prefill = score = decode = None  # the engine must not need them
 
-    def __init__(self, config, logits_for=echoing_logits, adapters=(), windows=(None,), **traits):
+    def __init__(
+        self,
+        config,
+        logits_for=echoing_logits,
+        adapters=(),
+        windows=(None,),
+        is_recurrent=False,
+        short_length=None,
+        **traits,
+    ):
         super().__init__(config, logits_for, **traits)
         states = {at: PerToken(None, window) for at, window in enumerate(windows)}
-        model = SimpleNamespace(states=lambda: states)
+        model = SimpleNamespace(
+            states=lambda: states, recurrent=lambda: is_recurrent, short_length=short_length
+        )
         pool = Pool.of(model, dataclasses.replace(config, block_size=config.block_size or 8))
         self.capabilities = dataclasses.replace(
             self.capabilities, appends=True, max_drafts=4, adapters=adapters, pool=pool
         )
-        self._cells = {}  # (group, block, offset) -> (adapter, a text, how many of its tokens count)
+        self._cells = {}  # (group, block, offset) -> (how it was computed, a text, its tokens that count)
+        self._states = {0: []}  # state -> the tokens that it has taken in
         self._newest = {}  # kind of forward -> its logits
         self.expected = []
 
@@ -141,18 +153,25 @@ class AppendingBackend(FakeBackend):
         has_steps = spans[0].is_step
         assert list(spans) == sorted(spans, key=lambda span: not span.is_step), "steps come first"
         self.calls.append(("step" if has_steps else "prompts", list(spans)))
-        histories, written, read = [], {}, set()
+        histories, written, read, pool = [], {}, set(), self.capabilities.pool
         for span in spans:
             if span.is_step:
-                assert span.wanted == len(span.tokens) <= 1 + self.capabilities.max_drafts
+                assert span.wanted <= len(span.tokens) <= 1 + self.capabilities.max_drafts
+                assert span.wanted == len(span.tokens) or pool.states
             else:
                 assert span.wanted <= 1 or (len(spans) == 1 and len(span.tokens) <= SCORED_ROWS)
             held = self.slots[span.slot] = self._history(span, read) + list(span.tokens)
+            if pool.states:
+                assert self._states[span.states[0]] == held[: span.start], "the state is another's"
+                self._states[span.states[1]] = held
+            if span.is_step:
+                lengths = len(held), len(held) - span.wanted + 1
+                assert {span.is_long} == {0 < pool.short_length < length for length in lengths}
             for group in range(len(span.tables)):
                 for position in range(span.start, len(held)):
                     cell = self._cell(span, group, position)
                     assert cell not in written
-                    written[cell] = span.adapter, held, position + 1
+                    written[cell] = (span.adapter, span.is_long), held, position + 1
             histories += [held[: len(held) - back] for back in reversed(range(span.wanted))]
         assert read.isdisjoint(written)
         self._cells |= written
@@ -175,7 +194,9 @@ class AppendingBackend(FakeBackend):
             for position in positions[:: -1 if len(positions) <= 128 else -(len(positions) // 4)]:  # or a few
                 read.add(cell := self._cell(span, group, position))
                 adapter, text, count = self._cells[cell]
-                assert (adapter, count) == (span.adapter, position + 1), "the cell is another's"
+                assert (adapter, count) == ((span.adapter, span.is_long), position + 1), (
+                    "the cell is another's"
+                )
                 if id(text) not in agreeing:
                     assert agreeing.setdefault(id(text), text[:count] == history[:count]), (
                         "it has another text"

@@ -31,7 +31,7 @@ _CORPUS = (
     "Once upon a time there was a little model that wanted to tell the truth about everything."
 )
 
-_LLAMA_SHAPED = {
+TINY_LLAMA = {
     "hidden_size": 48,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -42,20 +42,20 @@ _LLAMA_SHAPED = {
     "initializer_range": 0.2,
 }
 _GEMMA_2 = {
-    **_LLAMA_SHAPED,
+    **TINY_LLAMA,
     "head_dim": 16,
     "query_pre_attn_scalar": 9,
     "sliding_window": 11,
     "final_logit_softcapping": 6.0,
 }
 FAMILIES = {
-    "llama": _LLAMA_SHAPED,
-    "mistral": {**_LLAMA_SHAPED, "sliding_window": None},
-    "mixtral": {**_LLAMA_SHAPED, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen2": _LLAMA_SHAPED,
-    "qwen3": {**_LLAMA_SHAPED, "head_dim": 16},
-    "phi3": _LLAMA_SHAPED,
-    "gemma": {**_LLAMA_SHAPED, "head_dim": 16},
+    "llama": TINY_LLAMA,
+    "mistral": {**TINY_LLAMA, "sliding_window": None},
+    "mixtral": {**TINY_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": TINY_LLAMA,
+    "qwen3": {**TINY_LLAMA, "head_dim": 16},
+    "phi3": TINY_LLAMA,
+    "gemma": {**TINY_LLAMA, "head_dim": 16},
     "gemma2": {**_GEMMA_2, "attn_logit_softcapping": 4.0},
     "gemma3_text": {
         **_GEMMA_2,
@@ -65,14 +65,14 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
     "granite": {
-        **_LLAMA_SHAPED,
+        **TINY_LLAMA,
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.6,
         "attention_multiplier": 0.2,
         "logits_scaling": 1.7,
     },
-    "smollm3": {**_LLAMA_SHAPED, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
-    "arcee": _LLAMA_SHAPED,
+    "smollm3": {**TINY_LLAMA, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "arcee": TINY_LLAMA,
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.2},
     "opt": {
         "hidden_size": 48,
@@ -190,7 +190,7 @@ def write_featured_model(folder, name, **overrides):
 def _write_recent(folder, family, features, **overrides):
     import transformers
 
-    plain = {key: value for key, value in _LLAMA_SHAPED.items() if key != "rope_theta"}
+    plain = {key: value for key, value in TINY_LLAMA.items() if key != "rope_theta"}
     text = _tiny_config(family, **plain | features | overrides)
     if family not in PUBLISHED_WITHIN:
         return _write(folder, transformers.AutoModelForCausalLM.from_config, text)
@@ -274,7 +274,7 @@ class Oracle:
         import torch
 
         with torch.no_grad():
-            return self.model(torch.tensor([list(tokens)])).logits[0].numpy()
+            return self.model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
 
     def logprobs(self, tokens):
         import torch

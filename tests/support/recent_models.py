@@ -221,3 +221,48 @@ PUBLISHED_WITHIN = {
         },
     ),
 }
+
+# Between them, these have every block and every form of one.
+WITH_NEW_BLOCKS = [
+    *(
+        "qwen3_5_moe",
+        "gemma4",
+        "gemma4-experts",
+        "gpt_oss",
+        "olmo3",
+        "muse_glimmer",
+        "glm4_moe_lite",
+        "laguna",
+    ),
+    *("nemotron_h", "granite4-hybrid", "lfm2", "llama4"),
+]
+# A name of RECENT, a number of cores, and other settings.
+OTHER_FORMS = [
+    (
+        "qwen3_5",
+        3,
+        {"layer_types": ["linear_attention"] * 3, "linear_num_key_heads": 6, "linear_value_head_dim": 33},
+    ),
+    (
+        "granite4-hybrid",
+        8,
+        {"mamba_n_groups": 3, "num_experts_per_tok": 24, "position_embedding_type": "rope"},
+    ),
+    ("nemotron_h", 3, {"hybrid_override_pattern": "*M-E", "moe_latent_size": None, "norm_topk_prob": False}),
+    (
+        "glm4_moe_lite",
+        3,
+        {
+            "q_lora_rank": None,
+            "v_head_dim": 17,
+            "rope_interleave": False,
+            "rope_parameters": {**_YARN, "mscale": 2.0, "mscale_all_dim": 1.5},
+        },
+    ),
+    ("laguna", 2, {"gating": "per-element", "attention_bias": True, "num_experts_per_tok": 1}),
+    (
+        "llama4",
+        3,
+        {"no_rope_layers": [0, 1], "moe_layers": [0], "attention_chunk_size": 4, "rope_parameters": _YARN},
+    ),
+]

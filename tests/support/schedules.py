@@ -55,7 +55,7 @@ def _assert_alike(generation, expected, tolerance):
 
 
 def assert_books_balance(cache):
-    """Each block is in exactly one place, and is counted once for each table that names it."""
+    """Each block and state is in exactly one place, and is counted once for each table that names it."""
     nodes = [cache._prefixes.root]
     for node in nodes:
         assert node.children or all(node.blocks)
@@ -68,6 +68,13 @@ def assert_books_balance(cache):
         indexed = {node.blocks[number]: node for node in nodes[1:] if node.blocks[number]}
         assert indexed == cache._prefixes._nodes[number]
         assert set(idle) == indexed.keys() - group.holders.keys()
+    states, progress = cache.states, [lease.progress for lease in cache._leases.values() if lease]
+    assert states.holders == Counter(
+        state for each in progress for state in (each.state, each.target) if state
+    )
+    assert sorted([*states.holders, *states._useful, *states._free]) == list(range(1, states._ever_used + 1))
+    assert cache._prefixes._saved == {node.state: node for node in nodes if node.state}
+    assert set(states._useful) == cache._prefixes._saved.keys() - states.holders.keys()
     assert cache.waiting == sum(not cache.is_resident(each) for each in cache.running)
 
 

@@ -1,5 +1,6 @@
 """A device that computes wrongly does not serve, and where its reference answers come from."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -29,6 +30,7 @@ from tests.support import native, neuron
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import options, plan
 from tests.support.models import FEATURED, featured_model
+from tests.support.recent_models import RECENT, WITH_NEW_BLOCKS
 from tests.support.servers import run_command, serving
 
 SMALL = {"max_batch_size": 2, "max_total_tokens": 48}
@@ -89,10 +91,15 @@ def test_an_artifact_from_before_the_answers_is_held_to_them_too(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("types", [{"dtype": "bfloat16"}, {"dtype": "bfloat16", "quantize": "int8"}], ids=str)
-@pytest.mark.parametrize("family", FEATURED)
-def test_a_sound_device_serves_every_family(family, types):
-    fields = {"num_cores": 2, **native.PLAIN_GRAPHS, **types}
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        *itertools.product([name for name in FEATURED if name not in RECENT], [None, "int8"]),
+        *itertools.product(WITH_NEW_BLOCKS, ["int8"]),
+    ],
+)
+def test_a_sound_device_serves_every_family(family, quantize):
+    fields = {"num_cores": 2, **native.PLAIN_GRAPHS, "dtype": "bfloat16", "quantize": quantize}
     config, backend = (
         native.settings(featured_model(family), **fields)[0],
         native.load(featured_model(family), **fields),

@@ -40,7 +40,7 @@ class CpuProfile:
             for convolution, recurrence in spec.outline.recurrent().values()
         )
         states = state * DTYPE_BYTES["float32"] * (pool.states if is_paged else config.max_batch_size)
-        return MemoryNeeds(weights, cache * pair_bytes + states, host=weights)
+        return MemoryNeeds(weights, cache * pair_bytes + states, host=weights, states=states)
 
     def token_seconds(self, spec: ModelSpec, config: ShardConfig, chats: Chats) -> None:
         return None

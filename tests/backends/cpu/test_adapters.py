@@ -53,7 +53,7 @@ def test_adapters_hold_in_16_bits(model_dir, monkeypatch, rows_too):
     run_mixed_batch(AdapterDriver(mixed(model_dir, dtype="float16"), model_dir, 0.06))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_the_path_through_transformers_refuses_adapters_by_name(tiny_model, family):
     with pytest.raises(SetupError, match=f"adapters poet, coder cannot.*the {family} family"):
         cpu_backend(tiny_model(family), lora_adapters=(("poet", "/a"), ("coder", "/b")))

@@ -13,7 +13,7 @@ MODELS = {
     "mistral-window": (Decoder, "mistral", {"sliding_window": 10}),
     "qwen2-tied": (Decoder, "qwen2", {"tie_word_embeddings": True}),
     "gpt2": (PlainBackend, "gpt2", {}),
-    "mixtral-window": (PlainBackend, "mixtral", {"sliding_window": 10}),
+    "mixtral-window": (Decoder, "mixtral", {"sliding_window": 10}),
 }
 
 

@@ -58,8 +58,8 @@ def test_variants_match_transformers(tiny_model, variant):
     run_random_schedule(batched(tiny_model(family, **overrides)), seed=2, steps=40)
 
 
-@pytest.mark.parametrize("name", [name for name in (*FEATURED, *MULTIMODAL) if name != "mixtral"])
-def test_each_dense_family_matches_transformers(name):
+@pytest.mark.parametrize("name", [*FEATURED, *MULTIMODAL])
+def test_each_family_matches_transformers(name):
     run_random_forwards(batched(featured_model(name)), seed=5, steps=30)
 
 
@@ -117,7 +117,7 @@ def test_more_slots_than_a_padded_batch(tiny_model):
 @pytest.mark.parametrize("window", [None, 10])
 def test_nothing_left_in_the_cache_reaches_a_request(tiny_model, poison, window):
     driver = batched(tiny_model("mistral", sliding_window=window))
-    for cache in driver.backend.backend.caches:
+    for cache in driver.backend.backend.caches.values():
         cache.keys.fill_(poison)
         cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})
@@ -211,7 +211,6 @@ def test_a_prompt_s_logits_are_computed_a_piece_at_a_time(tiny_model, monkeypatc
     ("settings", "feature"),
     [
         ({"model_type": "cohere"}, "cohere family"),
-        ({"model_type": "mixtral"}, "mixtral family"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"is_causal": False}, "is_causal"),
@@ -232,9 +231,12 @@ def test_a_model_s_own_code_counts_only_if_trusted(tiny_model):
     assert "own code" in unsupported_feature(spec, dataclasses.replace(config, trust_remote_code=True))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_doctor_counts_the_cache_that_is_allocated_and_its_pool_is_lazy(tiny_model, family):
-    config = ShardConfig(str(tiny_model(family)), dtype="bfloat16", max_input_tokens=63, max_total_tokens=64)
+@pytest.mark.parametrize("name", ["granite", "qwen2", "qwen3_5", "lfm2", "gemma4"])
+def test_doctor_counts_the_cache_that_is_allocated_and_its_pool_is_lazy(name):
+    config = ShardConfig(
+        str(featured_model(name)), dtype="bfloat16", max_input_tokens=63, max_total_tokens=64
+    )
     decoder = load_cpu(config, spec := ModelSpec.read(config.model_dir))
-    allocated = sum(cache.keys[1:].nbytes + cache.values[1:].nbytes for cache in decoder.caches)
+    allocated = sum(cache.keys[1:].nbytes + cache.values[1:].nbytes for cache in set(decoder.caches.values()))
+    allocated += sum(each.inputs[1:].nbytes + each.matrices[1:].nbytes for each in decoder.states.values())
     assert PROFILE.memory(spec, config).cache == allocated and decoder.capabilities.pool.is_lazy

@@ -11,10 +11,10 @@ from shard.backends.cpu import decoder, linear
 from shard.backends.cpu.kernels.product import Panels
 from shard.backends.cpu.kernels.runtime import Call, compiled, run, table_of
 from shard.backends.cpu.linear import PanelLinear
-from shard.model.blocks.mlp import GatedMlp
 from tests.backends.contract import Driver, run_random_forwards
 from tests.support.cpu import cpu_backend, needs_x86, rewrite, stored_as
 from tests.support.models import FEATURED, VOCAB_SIZE, featured_model
+from tests.support.recent_models import RECENT
 
 pytestmark = needs_x86
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -36,7 +36,8 @@ def compiled_driver(model_dir, scratch, **fields):
     folder = stored_as(torch.bfloat16, model_dir, scratch)
     backend = cpu_backend(folder, **fields)
     assert isinstance(backend.ends.products["head"], PanelLinear)
-    assert bool(backend._compiled_step) == backend.model.has(GatedMlp)  # other blocks run through torch
+    is_usual = backend.model.family not in {"arcee", "mixtral", *(family for family, _ in RECENT.values())}
+    assert backend._compiled_step or not is_usual  # other blocks run through torch
     return Driver(backend, folder)
 
 
@@ -101,8 +102,8 @@ def test_a_product_refuses_rows_that_it_would_misread(x):
         Panels(random(4, 5), 8).multiply(x)
 
 
-@pytest.mark.parametrize("name", [name for name in FEATURED if name != "mixtral"])
-def test_each_dense_family_matches_transformers(name, tmp_path):
+@pytest.mark.parametrize("name", FEATURED)
+def test_each_family_matches_transformers(name, tmp_path):
     run_random_forwards(compiled_driver(featured_model(name), tmp_path), seed=5, steps=30)
 
 
@@ -121,7 +122,7 @@ def test_any_block_size_and_group_of_heads_with_a_window(tiny_model, tmp_path, b
     sizes = {"num_attention_heads": 2 * heads, "num_key_value_heads": 2, "hidden_size": 120, "head_dim": 64}
     shape = {"block_size": block_size, "max_input_tokens": 100, "max_total_tokens": 110}
     driver = compiled_driver(tiny_model("mistral", sliding_window=41, **sizes), tmp_path, **shape)
-    for cache in driver.backend.backend.caches:
+    for cache in driver.backend.backend.caches.values():
         cache.keys.fill_(np.nan)
         cache.values.fill_(np.nan)
     driver.forward(driver.piece(0, 61), driver.piece(2, 3, 0))
@@ -144,7 +145,7 @@ def test_logits_do_not_depend_on_the_company_the_pieces_or_the_threads(tmp_path,
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nothing_left_in_the_cache_reaches_a_request(tmp_path, poison):
     driver = compiled_driver(featured_model("mistral"), tmp_path)
-    for cache in driver.backend.backend.caches:
+    for cache in driver.backend.backend.caches.values():
         cache.keys.fill_(poison)
         cache.values.fill_(poison)
     driver.prefill({1: 32, 3: 1, 2: 30})

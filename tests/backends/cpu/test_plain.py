@@ -16,7 +16,7 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 2}
 ROBERTA = {**SMALL, "num_attention_heads": 4, "intermediate_size": 32, "is_decoder": True, "pad_token_id": 1}
 MODELS = {
     "gpt2": {},
-    "mixtral": {"sliding_window": 10},
+    "mixtral": {"sliding_window": 10, "hidden_act": "gelu"},
     "opt": {},
     "bloom": {},
     "llama": {"hidden_act": "gelu"},
@@ -129,7 +129,9 @@ def test_a_model_that_must_be_told_its_positions_keeps_its_cache(tiny_model, mon
 
 def test_longrope_switches_every_key_to_its_long_factors(tiny_model):
     rope = {"type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0]}
-    folder = tiny_model("phi3", **FAMILIES["llama"], original_max_position_embeddings=16, rope_scaling=rope)
+    folder = tiny_model(
+        "phi3", **FAMILIES["llama"], original_max_position_embeddings=16, rope_scaling=rope, hidden_act="gelu"
+    )
     driver = plain(folder)
     driver.prefill({0: 13, 1: 15})
     for _ in range(6):

@@ -4,12 +4,11 @@ from shard.backends.cpu.profile import PROFILE
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.types import SetupError
-from tests.support.models import featured_model
 
 
 @pytest.mark.parametrize(("length", "is_batched"), [(128, True), (129, False)])
-def test_the_launcher_is_told_which_path_the_shard_will_take(length, is_batched):
-    folder = featured_model("phi3")  # its RoPE changes past 128 tokens
+def test_the_launcher_is_told_which_path_the_shard_will_take(tiny_model, length, is_batched):
+    folder = tiny_model(max_position_embeddings=128, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
     spec = ModelSpec.read(folder)
     config = ShardConfig(str(folder), max_total_tokens=length, speculate=3, lora_adapters=(("poet", "/a"),))
     features = PROFILE.capabilities(spec, config)

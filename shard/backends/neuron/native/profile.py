@@ -69,13 +69,11 @@ class NativeProfile:
             spec.architecture, replace(config, max_batch_size=1, max_batch_total_tokens=0)
         )
         planned = shapes.plan_shapes(layout)
+        states = layout.cores * sum(spec.nbytes for spec in layout.recurrent.values())
         return MemoryNeeds(
             weights=weights,
-            cache=layout.cores
-            * sum(
-                spec.nbytes
-                for spec in (*(spec for _, spec in layout.caches.values()), *layout.recurrent.values())
-            ),
+            cache=layout.cores * sum(spec.nbytes for _, spec in layout.caches.values()) + states,
+            states=states,
             scratch=layout.cores * _scratch(layout, planned),
             host=host,
             trunks=sum(shape.kind == "trunk" for shape in planned),

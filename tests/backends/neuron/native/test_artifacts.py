@@ -142,7 +142,7 @@ def test_a_record_whose_inputs_changed_places(refusal, folder):
 
 def test_another_layout_revision_even_with_other_fields(refusal, folder):
     edit_record(folder, lambda record: record.update(layout_revision=99, graphs="elsewhere"))
-    assert "revision 99, and this release loads revision 2" in refusal()
+    assert "revision 99, and this release loads revision 3" in refusal()
 
 
 def test_a_sound_record_of_other_weights(refusal, folder):

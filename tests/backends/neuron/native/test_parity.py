@@ -9,6 +9,7 @@ from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.models import FEATURED, SMOLLM2, featured_model, oracle, real_model
 from tests.support.neuron import edited_copy
+from tests.support.recent_models import RECENT
 
 
 def check(model_dir, tolerance=5e-4, **fields):
@@ -22,8 +23,10 @@ def test_every_family_has_a_model_here():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cores", [1, 2, 4])
-@pytest.mark.parametrize("name", FEATURED)
+@pytest.mark.parametrize(
+    ("name", "cores"),
+    [(name, cores) for name in FEATURED for cores in ([4] if name in RECENT else [1, 2, 4])],
+)
 def test_each_family(name, cores):
     check(featured_model(name), num_cores=cores)
 

@@ -15,7 +15,6 @@ from shard.config import ShardConfig
 from shard.families import describe
 from shard.types import SetupError
 from tests.support import native
-from tests.support.models import longrope
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -99,7 +98,7 @@ def test_llama_8b_loads_within_a_small_host():
 def test_the_default_graphs():
     plan = PROFILE.graphs(ModelSpec.from_config(LLAMA_8B), replace(CONFIG, speculate=2, max_batch_size=16))
     assert (plan.prompt_buckets, plan.decode_buckets) == ((128, 256), (16384, 32768, 65536))
-    assert plan.parameters == {"layout_revision": 2, "drafts": 2}
+    assert plan.parameters == {"layout_revision": 3, "drafts": 2}
 
 
 @pytest.mark.parametrize(
@@ -108,7 +107,11 @@ def test_the_default_graphs():
         ({"model_type": "gpt2"}, {}, "no model family 'gpt2'"),
         ({"hidden_act": "relu"}, {}, "hidden_act"),
         ({"hidden_size": "wide"}, {}, "hidden_size"),
-        ({"model_type": "phi3", **longrope(64, 2048)}, {}, "--max-total-tokens 2048 or less"),
+        (
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 2048},
+            {},
+            "--max-total-tokens 2048 or less",
+        ),
         ({}, {"decode_buckets": (128, 512)}, "decode buckets"),
         ({}, {"prompt_buckets": (256, 128)}, "prompt buckets"),
     ],

@@ -1,0 +1,117 @@
+"""Where the makers' files differ from those that transformers saves."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from shard.backends.base import ForwardSpan
+from shard.backends.by_slot import BySlot
+from shard.checkpoint.architecture import portable
+from shard.families import describe
+from shard.types import SetupError
+from tests.support.checkpoints import served_dir
+from tests.support.cpu import cpu_backend, edited_model, rewrite
+from tests.support.models import featured_model, oracle
+
+TOKENS = list(range(5, 200, 9))
+
+
+def flat_qwen(config, tensors):
+    config |= config.pop("text_config") | {"model_type": "qwen2_5_vl", "rope_theta": 3e3}
+    config["rope_scaling"] = {
+        "type": "mrope",
+        "mrope_section": config.pop("rope_parameters")["mrope_section"],
+    }
+
+
+def transposed_experts(config, tensors):
+    tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+
+
+def llama_4_s_experts_apart(config, tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        home, _, roles = name.removesuffix("_proj").rpartition(".")
+        for number, stack in enumerate(tensors.pop(name)):
+            parts = zip(roles.split("_"), stack.T.chunk(roles.count("_") + 1), strict=True)
+            tensors |= {f"{home}.{number}.{role}_proj.weight": each.contiguous() for role, each in parts}
+
+
+def gemma_s_global_keys(config, tensors):
+    del config["text_config"]["per_layer_config"]
+    config["text_config"] |= {"global_head_dim": 16, "num_global_key_value_heads": 1}
+
+
+def gemma_s_unused_keys(config, tensors):
+    tensors["model.language_model.layers.3.self_attn.k_proj.weight"] = torch.ones(3, 3)
+
+
+def a_predicting_layer(config, tensors):
+    tensors["model.layers.2.eh_proj.weight"] = torch.ones(3, 3)
+
+
+def a_predicting_head(config, tensors):
+    tensors["mtp.layers.0.self_attn.q_proj.weight"] = torch.ones(3, 3)
+
+
+def nemotron_s_pattern(config, tensors):
+    del config["layers_block_type"], config["time_step_limit"]
+    config["hybrid_override_pattern"] = "ME*-"
+
+
+def olmo_s_rope(config, tensors):
+    by_kind = config.pop("rope_parameters")
+    config |= {
+        "rope_theta": by_kind["sliding_attention"]["rope_theta"],
+        "rope_scaling": by_kind["full_attention"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("qwen2_5_vl", flat_qwen),
+        ("qwen3_vl_moe", transposed_experts),
+        ("llama4", llama_4_s_experts_apart),
+        ("gemma4-experts", gemma_s_global_keys),
+        ("gemma4", gemma_s_unused_keys),
+        ("glm4_moe", a_predicting_layer),
+        ("qwen3_next", a_predicting_head),
+        ("nemotron_h", nemotron_s_pattern),
+        ("olmo3", olmo_s_rope),
+    ],
+)
+def test_it_gives_the_same_logits(tmp_path, name, edit):
+    folder = edited_model(featured_model(name), tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    rewrite(folder, lambda tensors: edit(config, tensors) or tensors)
+    (folder / "config.json").write_text(json.dumps(config))
+
+    rows = BySlot(cpu_backend(served_dir(folder))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+    np.testing.assert_allclose(rows, oracle(featured_model(name)).logits(TOKENS), atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["laguna", "granite4-hybrid", "nemotron_h", "qwen3_moe"])
+def test_so_do_the_names_that_transformers_has_in_memory(tmp_path, name):
+    loaded = oracle(featured_model(name))
+    tensors = {key: each.clone() for key, each in loaded.model.state_dict().items()}
+    folder = rewrite(edited_model(featured_model(name), tmp_path), lambda _: tensors)
+
+    rows = BySlot(cpu_backend(served_dir(folder))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+    np.testing.assert_allclose(rows, loaded.logits(TOKENS), atol=5e-4)
+
+
+def test_a_layer_beyond_those_that_predict_is_still_refused(tmp_path):
+    folder = edited_model(featured_model("glm4_moe"), tmp_path, num_nextn_predict_layers=0)
+    rewrite(folder, lambda tensors: a_predicting_layer({}, tensors) or tensors)
+    with pytest.raises(SetupError, match="has 2 layers, and the weights have more"):
+        served_dir(folder)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "ministral3"])
+def test_plain_rope_stays_plain_in_a_family_whose_default_is_yarn(family):
+    config = {"model_type": family, "rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}
+    assert (
+        describe(portable(config)).ropes == describe(config).ropes != describe({"model_type": family}).ropes
+    )

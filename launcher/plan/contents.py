@@ -2,12 +2,15 @@
 
 from launcher.plan.finding import Finding, ok, warn
 from launcher.settings.options import Options
+from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.definitive import load_definitive
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.quantised.shelf import Format
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
+from shard.config import DTYPE_BYTES, ShardConfig
 from shard.system.files import size, some
 from shard.types import SetupError
 
@@ -30,6 +33,16 @@ def describe(checkpoint: Checkpoint) -> Finding:
     oddities = checkpoint.oddities()
     summary = "; ".join([", ".join(parts), *oddities])
     return warn(summary) if oddities else ok(summary)
+
+
+def describe_expansion(checkpoint: Checkpoint, quantised: Format, config: ShardConfig) -> Finding:
+    needs = profile_of(config).memory(checkpoint.spec, config)
+    when = "before the adapter is merged" if checkpoint.adapter else "as it loads"
+    amount = size(needs.weights) if needs else f"{DTYPE_BYTES[config.dtype]} bytes a parameter"
+    return ok(
+        f"{quantised.title}, expanded {when} to {amount} in {config.quantize or config.dtype}; "
+        "activations and the KV cache are not quantised"
+    )
 
 
 def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:

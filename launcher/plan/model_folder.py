@@ -17,12 +17,15 @@ from shard.checkpoint.architecture import (
     Config,
     has_own_code,
     portable,
+    stored_dtype,
 )
 from shard.checkpoint.definitive import load_definitive, write_definitive
 from shard.checkpoint.headers import read_header
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
+from shard.checkpoint.quantised.catalogue import KEY
 from shard.checkpoint.source import Source
+from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import FAST, TokenizerFiles
 from shard.checkpoint.weights import (
     SAFETENSORS,
@@ -30,8 +33,10 @@ from shard.checkpoint.weights import (
     Inventory,
     find_weights,
     is_servable,
+    read_config,
     take_inventory,
 )
+from shard.config import DTYPE_BYTES
 from shard.system.files import check_space, read_json, read_optional_json, read_text, write_json
 from shard.system.logs import phase
 from shard.types import SetupError
@@ -105,7 +110,8 @@ def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
     if adapter := checkpoint.adapter:
         has_own = any(path.parent == adapter.source.folder for path in (*files.vocabulary, *files.side_files))
         tokens = definitive_tokenizer(files, checkpoint, options).get_vocab_size() if has_own else 0
-        merged = _merged(adapter, config, weights, code, trusted, tokens)
+        base, needed = _base_to_merge(checkpoint, config, options)
+        merged = _merged(adapter, base, weights, code, trusted, tokens, needed)
         changes = read_optional_json(merged / MERGE_CHANGES)
         config |= changes
         if config.get("text_config"):
@@ -166,14 +172,30 @@ def _as_safetensors(inventory: Inventory) -> list[Path]:
     return sorted(converted.glob("*.safetensors"))
 
 
+def _base_to_merge(checkpoint: Checkpoint, config: Config, options: Options) -> tuple[Config, int]:
+    """Its config, which names the dtype that a quantised one is merged in, and its bytes once expanded."""
+    if not (settings := read_config(checkpoint.base).get(KEY)):
+        return config, 0
+    dtype = options.dtype or ("float16" if stored_dtype(config) == "float16" else "bfloat16")
+    return config | {KEY: settings, "torch_dtype": dtype}, parameter_count(checkpoint.spec) * DTYPE_BYTES[
+        dtype
+    ]
+
+
 def _merged(
-    adapter: Adapter, config: Config, weights: list[Path], code: list[Path], trusted: bool, tokens: int
+    adapter: Adapter,
+    config: Config,
+    weights: list[Path],
+    code: list[Path],
+    trusted: bool,
+    tokens: int,
+    needed: int,
 ) -> Path:
     adapter.check_weights()
     settings, tuned = adapter.source.json(ADAPTER_CONFIG), adapter.source.path(adapter.weights)
 
     def build(folder: Path) -> None:
-        check_space("Merging the adapter", weights, folder, cache.MAKE_ROOM)
+        check_space("Merging the adapter", weights, folder, cache.MAKE_ROOM, at_least=needed)
         base, clean = folder / "base", folder / "adapter"
         base.mkdir()
         clean.mkdir()

@@ -8,6 +8,7 @@ from shard.artifact import cache
 from shard.artifact.readers import Readers
 from shard.checkpoint.adapter import ADAPTER_CONFIG
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
+from shard.checkpoint.quantised.catalogue import SIDE_FILES
 from shard.checkpoint.weights import find_weights
 from shard.system.files import some
 from shard.types import SetupError
@@ -24,6 +25,7 @@ def originals(checkpoint: Checkpoint, options: Options) -> list[Path]:
         *base.fetch(find_weights(base).names),
         *tokenizer_files(checkpoint, options).paths,
         *(each.folder / name for each in (source, base) for name in ("config.json", GENERATION_CONFIG)),
+        *(base.folder / name for name in SIDE_FILES),
     ]
     if adapter := checkpoint.adapter:
         paths += adapter.source.fetch([ADAPTER_CONFIG, adapter.weights])

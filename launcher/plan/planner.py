@@ -39,6 +39,7 @@ from shard.types import SetupError
 
 Purpose = Literal["serve", "export", "doctor"]
 T = TypeVar("T")
+_NEWS = ("engine", "quantisation")  # the findings that a start logs although they are sound
 
 
 class Planner:
@@ -68,7 +69,7 @@ class Planner:
     def require(self) -> tuple[Checkpoint, ShardConfig]:
         """Log the warnings, and raise every failure as one error."""
         for name, finding in self.findings.items():
-            level = "WARNING" if finding.status == "warn" else "INFO" if name == "engine" else "DEBUG"
+            level = "WARNING" if finding.status == "warn" else "INFO" if name in _NEWS else "DEBUG"
             logger.log(level, f"{name.capitalize()}: {finding}")
         if failures := self.failures:
             if len(failures) == 1:
@@ -268,6 +269,8 @@ class Planner:
         assert config is not None
         if not self._check("family", lambda: self._check_family(checkpoint, config)):
             return
+        if quantised := checkpoint.quantisation():
+            self.findings["quantisation"] = contents.describe_expansion(checkpoint, quantised, config)
         if "adapters" not in self.findings and (self.adapters or config.max_loras or config.max_lora_rank):
             self._check(
                 "adapters", lambda: adapters.check_room(self.adapters, self.options, checkpoint, config)

@@ -131,6 +131,8 @@ def _offer_defaults(chosen: Choices, checkpoint: Checkpoint, options: Options, b
         chosen.offer("prefill_chunk_tokens", chunk, f"the default for {backend}")
     chosen.offer("lookahead", backend == "neuron", f"the default for {backend}")
     if backend == "cpu":
+        if checkpoint.spec.is_quantised:  # in float32, its weights would take twice the memory and time
+            chosen.offer("dtype", "bfloat16", "the default for a quantised checkpoint")
         chosen.offer("dtype", default_dtype(), "the fastest on this CPU")
         return
     stored = stored_dtype(checkpoint.spec.raw)

@@ -8,7 +8,7 @@ from launcher.settings.options import Options, origin_of
 from launcher.settings.setting import Group
 from launcher.settings.table import TABLE
 from shard.backends.neuron.native.layout import ENCODER_REVISION_KEY
-from shard.checkpoint.architecture import check_generates_text, check_unquantised
+from shard.checkpoint.architecture import check_generates_text
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
 from shard.checkpoint.spec import ModelSpec
@@ -51,10 +51,14 @@ def for_task(checkpoint: Checkpoint, task: Task, options: Options) -> Checkpoint
     name = checkpoint.base.name
     if task.generates:
         check_generates_text(checkpoint.spec, name)
-        check_unquantised(checkpoint.spec, name)
+        checkpoint.quantisation()
         return checkpoint
     spec = ModelSpec.from_config(checkpoint.spec.raw, task, name)
-    check_unquantised(spec, name)
+    if spec.is_quantised:
+        raise SetupError(
+            f"{name} has a quantization_config, and {task.title} takes unquantised weights",
+            "use the checkpoint from before it was quantised.",
+        )
     check_own_code(spec, name, options.trust_remote_code)
     if checkpoint.adapter:
         raise SetupError(

@@ -147,7 +147,7 @@ def quantization(value: str) -> str | None:
     if value.lower() in _UNSET | _FALSE:
         return None
     if value.lower() not in ("int8", "s8"):
-        raise ValueError("int8, the one scheme that Neuron has; TGI's own schemes need a GPU")
+        raise ValueError("int8, the one scheme that Neuron has; a quantised checkpoint needs no flag")
     return "int8"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shard.artifact.cache import digest
 from shard.checkpoint.spec import ModelSpec, sketch
-from shard.checkpoint.weights import NAMED_WEIGHTS, quantised_refusal
+from shard.checkpoint.weights import NAMED_WEIGHTS
 from shard.config import DType
 from shard.families.catalogue import FAMILIES, outline, text_config
 from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
@@ -46,9 +46,9 @@ _STATE_THEIR_SIZES = ("llama", "mistral", "mixtral", "qwen2", "gpt2", "opt", "bl
 # transformers has a causal head for these, which means something only in a model trained with is_decoder.
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "ernie", "big_bird", "rembert")
 _OTHER_TASK = re.compile(r"For(MaskedLM|PreTraining|\w+Classification|QuestionAnswering|MultipleChoice)$")
-_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
 _NO_PART_IN_GRAPHS = re.compile(
     r"_name_or_path|transformers_version|(torch_)?dtype|use_cache|architectures|.*_token_id|.*dropout.*"
+    r"|quantization_config"
 )
 
 
@@ -102,13 +102,6 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
         f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",
         f"choose a decoder-only model such as Llama, Mistral or GPT-2. {others}",
     )
-
-
-def check_unquantised(spec: ModelSpec, where: str) -> None:
-    if settings := spec.raw.get("quantization_config"):
-        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-        method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "some method"))
-        raise quantised_refusal(where, _METHODS.get(method.lower(), method))
 
 
 def check_loadable(spec: ModelSpec, where: str, trust_remote_code: bool) -> None:

@@ -3,7 +3,6 @@
 Shapes cannot tell a model from its own fine-tunes, but a name or a sample of the weights often can.
 """
 
-import json
 import os
 import re
 import struct
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shard.artifact.manifest import Manifest
-from shard.checkpoint.headers import Tensor, read_header
+from shard.checkpoint.headers import ITEM_BYTES, Tensor, read_header, read_places
 from shard.checkpoint.source import Source
 from shard.checkpoint.weights import find_weights
 from shard.types import SetupError
@@ -100,16 +99,15 @@ def _plain(name: str) -> str:
 
 
 class _Float(NamedTuple):
-    size: int
     code: str  # struct's
     rounding: float  # the most that it changes a number by, relative to that number
 
 
 _FLOATS = {
-    "F64": _Float(8, "d", 2.0**-53),
-    "F32": _Float(4, "f", 2.0**-24),
-    "F16": _Float(2, "e", 2.0**-11),
-    "BF16": _Float(2, "f", 2.0**-8),
+    "F64": _Float("d", 2.0**-53),
+    "F32": _Float("f", 2.0**-24),
+    "F16": _Float("e", 2.0**-11),
+    "BF16": _Float("f", 2.0**-8),
 }
 
 
@@ -139,7 +137,7 @@ def hold_same_weights(left: Source, right: Source) -> bool | None:
 def _are_alike(left: _Sample, right: _Sample) -> bool | None:
     dtypes = {left.tensor.dtype, right.tensor.dtype}
     if not dtypes <= _FLOATS.keys():  # a quantised tensor may be just the one that was trained
-        return None
+        return left == right or None
     if len(dtypes) == 1 or left.tensor.shape != right.tensor.shape:
         return left == right
     rounding = sum(_FLOATS[dtype].rounding for dtype in dtypes)
@@ -154,17 +152,11 @@ def _samples(source: Source) -> dict[str, _Sample]:
         files = find_weights(source)
         for name in files.names if files.is_safetensors and source.is_fetched(files.names) else ():
             tensors = read_header(source.folder / name)
-            with (source.folder / name).open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                first = file.tell()
-                for key, tensor in tensors.items():
-                    start, end = header[key]["data_offsets"]
-                    width = _FLOATS[tensor.dtype].size if tensor.dtype in _FLOATS else 0
-                    length, data = min(end - start, _VALUES * width), b""
-                    for offset in (start, end - length):
-                        file.seek(first + offset)
-                        data += file.read(length)
-                    samples[key] = _Sample(tensor, data)
+            for key, place in read_places(source.folder / name).items():
+                length = min(place.length, _VALUES * ITEM_BYTES.get(tensors[key].dtype, 1))
+                starts = (place.start, place.start + place.length - length)
+                data = b"".join(place._replace(start=start, length=length).read() for start in starts)
+                samples[key] = _Sample(tensors[key], data)
     except (SetupError, OSError):
         return {}
     return samples

@@ -1,6 +1,7 @@
 """Which tensors a weight file holds, from its header alone and without torch."""
 
 import collections
+import json
 import math
 import pickle
 import zipfile
@@ -12,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from shard.system.files import read_bytes, some
 from shard.types import SetupError
 
+FLOATS = ("F64", "F32", "F16", "BF16")
+ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 _COPY_AGAIN = "download or copy it again, and check that the disk is not full."
 _STORAGES = {
     "DoubleStorage": "F64",
@@ -24,6 +27,8 @@ _STORAGES = {
     "CharStorage": "I8",
     "ByteStorage": "U8",
     "BoolStorage": "BOOL",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
 }
 
 
@@ -36,6 +41,19 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
 
+class Place(NamedTuple):
+    """Where a tensor's bytes are."""
+
+    path: Path
+    start: int
+    length: int
+
+    def read(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.length)
+
+
 def read_header(path: Path) -> dict[str, Tensor]:
     """A file of the split format holds one bare tensor, which gets the name ""."""
     tensors = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
@@ -46,6 +64,15 @@ def read_header(path: Path) -> dict[str, Tensor]:
             "without device_map and save it again.",
         )
     return tensors
+
+
+def read_places(safetensors_file: Path) -> dict[str, Place]:
+    """For a file that `read_header` has found sound."""
+    with safetensors_file.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        first = file.tell()
+    spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
+    return {name: Place(safetensors_file, first + start, end - start) for name, (start, end) in spans.items()}
 
 
 def names_its_framework(safetensors_file: Path) -> bool:
@@ -103,6 +130,8 @@ class _Describer(pickle.Unpickler):
             return collections.OrderedDict
         if module in ("torch", "torch.storage"):  # a storage class or a dtype: only its name matters
             return _STORAGES.get(name, name)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):  # for dtypes with no storage class
+            return lambda storage, offset, shape, stride, grad, hooks, dtype, *_: Tensor(dtype, tuple(shape))
         if module == "torch._utils" and name.startswith("_rebuild_tensor"):
             return lambda dtype, offset, shape, *rest: Tensor(dtype, tuple(shape))
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):

@@ -11,9 +11,11 @@ from shard.checkpoint.architecture import read_spec
 from shard.checkpoint.base_model import cached_commit
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.quantised.catalogue import format_of, without_quantisation
+from shard.checkpoint.quantised.shelf import Format
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.weights import has_weights
+from shard.checkpoint.weights import has_weights, read_config
 from shard.families.value_types import TOKEN_IDS, check_kinds
 from shard.system.files import some
 from shard.types import SetupError
@@ -53,7 +55,8 @@ class Checkpoint:
         if source.has(ADAPTER_CONFIG):
             adapter = Adapter.open(source, access)
             base = _plain_weights(_descend(adapter.base), source)
-            return cls(source, base, _spec(base), adapter=adapter)
+            merged = read_spec(without_quantisation(_spec(base).raw), base.name)
+            return cls(source, base, merged, adapter=adapter)
         spec = _spec(source)
         if _is_for_another_task(spec):  # reported as such, rather than as a strange export
             return cls(source, source, spec)
@@ -77,6 +80,10 @@ class Checkpoint:
     def merged_into(self) -> str | None:
         """The base model's name, if this is an adapter or an artifact that was made from one."""
         return self.base.name if self.adapter else self.manifest.merged_into if self.manifest else None
+
+    def quantisation(self) -> Format | None:
+        """Of the weights as they came. One that we cannot expand is refused."""
+        return format_of(read_config(self.base), self.base.name)
 
     def holder_of(self, *names: str) -> Source | None:
         """Where to take a file from: an adapter's or an export's own copy wins over its base model's."""
@@ -122,7 +129,7 @@ def _is_for_another_task(spec: ModelSpec) -> bool:
 def _spec(source: Source) -> ModelSpec:
     if not source.has("config.json"):
         raise SetupError(f"{source.name} has no config.json", "copy the whole model folder again.")
-    return read_spec(source.json("config.json"), source.name)
+    return read_spec(read_config(source), source.name)
 
 
 def _descend(source: Source) -> Source:

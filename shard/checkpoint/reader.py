@@ -18,8 +18,10 @@ from shard.types import SetupError
 class Weights:
     """A weight goes by its role and its layer, which is None for those outside the layers."""
 
-    def __init__(self, folder: str | Path, model: Architecture) -> None:
-        self._files = TensorFiles(Path(folder))
+    def __init__(
+        self, folder: str | Path, model: Architecture, expanded: torch.dtype = torch.float32
+    ) -> None:
+        self._files = TensorFiles(Path(folder), expanded)
         self.in_16_bits = self._files.in_16_bits
         tensors = TensorMap(model, self._files.names)
         self._ends, self._layer = tensors.ends, lru_cache(1)(tensors.layer)
@@ -30,7 +32,7 @@ class Weights:
         return self._ends["head"] == self._ends["embedding"]
 
     def read(self, layer: int | None, role: str, rows: slice = slice(None)) -> Tensor:
-        """In the dtype that it is stored in."""
+        """In the dtype that it is stored in, or in `expanded` if it is quantised."""
         piece = (self._ends if layer is None else self._layer(layer))[role]
         name, shape, taken, is_transposed, expert = piece
         if piece == Piece(name, shape):

@@ -53,6 +53,10 @@ class ModelSpec:
         return str(self.raw.get("model_type", ""))
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(self.raw.get("quantization_config"))
+
+    @property
     def architecture(self) -> Architecture | None:
         """For a family of ours. It may list entries as unimplemented."""
         return None if self.is_sketch else self.outline

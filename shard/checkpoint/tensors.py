@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from shard.checkpoint.headers import FLOATS
 from shard.checkpoint.spec import ModelSpec
 from shard.families.tensors import EMBEDDING, HEAD, TensorMap
 from shard.system.files import some
@@ -76,6 +77,14 @@ def require_shape(name: str, stored: Sequence[int], expected: Sequence[int], whe
         raise SetupError(
             f"In {where}, {name} has the shape {list(stored)} and config.json implies {list(expected)}",
             f"use the config.json that was saved with these weights ({hint}).",
+        )
+
+
+def require_floats(name: str, dtype: str, where: object) -> None:
+    if dtype not in FLOATS:
+        raise SetupError(
+            f"In {where}, {name} holds {dtype} values, and no quantization_config says how to expand them",
+            "use the config.json that was saved with these weights, or the 16-bit checkpoint.",
         )
 
 

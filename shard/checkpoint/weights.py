@@ -2,15 +2,25 @@
 
 import importlib.metadata
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from shard.checkpoint.headers import Tensor, names_its_framework, read_header
+from shard.checkpoint.headers import Tensor, names_its_framework, read_header, read_places
+from shard.checkpoint.quantised.catalogue import unpack, with_quantisation
+from shard.checkpoint.quantised.shelf import Shelf
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
-from shard.checkpoint.tensors import SAVE_AGAIN, Anatomy, anatomy, require_shape, require_tensors
-from shard.families.settings import SAVED_CONFIG
+from shard.checkpoint.tensors import (
+    SAVE_AGAIN,
+    Anatomy,
+    anatomy,
+    require_floats,
+    require_shape,
+    require_tensors,
+)
+from shard.families.settings import SAVED_CONFIG, Config
 from shard.families.tensors import TensorMap
 from shard.system.files import is_inside, read_bytes, some
 from shard.tasks import Scoring
@@ -26,7 +36,6 @@ _SPLIT_INDEX = "key_to_filename.json"
 # Left on every name by torch.compile, DistributedDataParallel and peft.
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.|base_model\.model\.)+")
 _GPT2_MASK = ".attn.bias"  # a buffer that old releases saved
-_QUANTISED = {".qweight": "GPTQ or AWQ", ".absmax": "bitsandbytes", ".SCB": "bitsandbytes"}
 _OTHER_FORMATS = {
     r".*\.gguf": "GGUF",
     r".*\.onnx": "ONNX",
@@ -57,6 +66,10 @@ class Stored:
 
 
 Inventory = dict[str, Stored]  # by the name that transformers gives each tensor
+
+
+def read_config(source: Source) -> Config:
+    return with_quantisation(source.json("config.json"), source.json)
 
 
 def has_weights(source: Source) -> bool:
@@ -157,20 +170,50 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
     for name, path in zip(files.names, files.source.fetch(files.names), strict=True):
         for key, tensor in read_header(path).items():
             found[key or split_names.get(name, name)] = Stored(path, key, tensor)
-    for suffix, method in _QUANTISED.items():
-        if packed := next((name for name in found if name.endswith(suffix)), None):
-            raise quantised_refusal(where, f"{method} (it holds {packed})")
     if spec.task.scoring:
+        unpack({}, _shelf(found, where))
         _check_encoder(found, spec, spec.task.scoring, where)
         return found
     unwrapped = {_WRAPPERS.sub("", name): stored for name, stored in found.items()}
-    known = None if custom_code else anatomy(spec, unwrapped)
+    shelf = _shelf(unwrapped, where)
+    plain, packed = unpack(read_config(files.source), shelf)
+    weights = {name: unwrapped[name] for name in plain}
+    for name, weight in packed.items():
+        weights[name] = replace(unwrapped[weight.parts[0]], tensor=Tensor("F32", weight.shape))
+    known = None if custom_code else anatomy(spec, weights)
     if known is None:  # the index is all that we have to go by
         require_tensors(
             [f"{key} (in {file})" for key, file in files.promised.items() if key not in found], where
         )
         return found
-    return _complete(unwrapped, known, spec, where)
+    if not packed:
+        return _complete(weights, known, spec, where)
+    _complete(_without_idle_biases(weights, packed, known, shelf.content), known, spec, where)
+    return unwrapped
+
+
+def _shelf(found: Inventory, where: str) -> Shelf:
+    places = cache(read_places)
+
+    def content(name: str) -> bytes:
+        if (stored := found[name]).path.suffix != ".safetensors":
+            raise SetupError(
+                f"The quantised weights of {where} are pickled, so {name} cannot be checked",
+                "use a revision that has safetensors, or save the model again in that form.",
+            )
+        return places(stored.path)[stored.key].read()
+
+    return Shelf({name: stored.tensor for name, stored in found.items()}, content, where)
+
+
+def _without_idle_biases(
+    weights: Inventory, packed: Iterable[str], known: Anatomy, content: Callable[[str], bytes]
+) -> Inventory:
+    """AutoGPTQ gives every projection a bias, of zeros where the model has none."""
+    biases = {name.removesuffix("weight") + "bias" for name in packed} & weights.keys()
+    spare = (name for name in biases if name.removeprefix(known.prefix) not in known.body)
+    idle = {name for name in spare if not content(name).strip(b"\0")}
+    return {name: stored for name, stored in weights.items() if name not in idle}
 
 
 def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> Inventory:
@@ -189,8 +232,7 @@ def _complete(found: Inventory, known: Anatomy, spec: ModelSpec, where: str) -> 
     require_tensors([name for name in expected if name not in found], where)
     for name, shape in expected.items():
         tensor = found[name].tensor
-        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
-            raise quantised_refusal(where, f"{tensor.dtype} values (in {name})")
+        require_floats(name, tensor.dtype, where)
         if tensor.size == 0:
             raise SetupError(
                 f"In {where}, {name} has no data",
@@ -239,15 +281,6 @@ def _refuse_more_layers(names: Iterable[str], layers: str, spec: ModelSpec, wher
         raise SetupError(
             f"config.json of {where} has {count} layers, and the weights have more ({extra})", SAVED_CONFIG
         )
-
-
-def quantised_refusal(where: str, method: str) -> SetupError:
-    return SetupError(
-        f"{where} is quantised with {method}, which no back end can load",
-        "use the 16-bit checkpoint; on Neuron, --quantize int8 shrinks it while loading. "
-        "For QLoRA, pass the adapter's folder, with the 16-bit model as base_model_name_or_path in its "
-        "adapter_config.json.",
-    )
 
 
 def is_servable(inventory: Inventory) -> bool:

@@ -10,7 +10,8 @@ from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_di
 from transformers import PreTrainedModel
 
 from shard.checkpoint.adapter import ADAPTER_CONFIG, MERGE_CHANGES
-from shard.checkpoint.architecture import has_own_code
+from shard.checkpoint.architecture import has_own_code, stored_dtype
+from shard.checkpoint.pretrained import load_expanded
 from shard.checkpoint.spec import ModelSpec
 from shard.families.catalogue import text_config
 from shard.jobs.frame import run_job
@@ -31,12 +32,16 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     """ADAPTER is its weight file, with adapter_config.json beside it. TOKENS counts its own tokenizer's."""
     spec, folder = ModelSpec.read(base), Path(adapter).parent
     runs_code = trust == "True" and has_own_code(spec)
+    expanded = getattr(torch, stored_dtype(spec.raw) or "bfloat16")
     if spec.architecture and spec.model_type not in transformers.CONFIG_MAPPING and not runs_code:
-        merge_plain(Path(base), spec.architecture, folder, Path(out))
+        merge_plain(Path(base), spec.architecture, folder, Path(out), expanded)
         return
     is_multimodal = text_config(spec.raw) is not spec.raw and not runs_code
     loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(base, torch_dtype="auto", trust_remote_code=runs_code)
+    if spec.is_quantised:
+        model = _expanded(loader, Path(base), expanded, runs_code)
+    else:
+        model = loader.from_pretrained(base, torch_dtype="auto", trust_remote_code=runs_code)
     rows = len(model.get_input_embeddings().weight)
     settings, weights = _settings(folder), load_tensors(Path(adapter))
     if spec.architecture:
@@ -62,6 +67,12 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
         changes["tie_word_embeddings"] = False
     merged.save_pretrained(out, max_shard_size="2GB")
     write_json(Path(out) / MERGE_CHANGES, changes)
+
+
+def _expanded(loader: type, base: Path, dtype: torch.dtype, runs_code: bool) -> PreTrainedModel:
+    """QLoRA's base. peft would round the merged weights to 4 bits again, and lose most of the adapter."""
+    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=runs_code)
+    return load_expanded(loader, base, config, dtype, runs_code)
 
 
 def _settings(folder: Path) -> LoraConfig:

@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from shard.checkpoint.headers import read_header
 from shard.checkpoint.reader import select
+from shard.checkpoint.tensor_files import TensorFiles, read_files
 from shard.families.tensors import TensorMap
 from shard.lora.adapter import IMAGE_MODULES, WRAPPER, open_adapter
 from shard.lora.factors import Factors, read_factors
@@ -23,8 +23,11 @@ _NESTED, _HEAD = "language_model.model.", "lm_head"
 _DECODER = re.compile(r"((?:model\.|language_model\.)*)(?:layers|embed_tokens|norm)\b")
 
 
-def merge_plain(base: Path, model: Architecture, adapter: Path, out: Path) -> None:
-    """Without transformers, for a family that it lacks. It goes a file of weights at a time."""
+def merge_plain(base: Path, model: Architecture, adapter: Path, out: Path, expanded: torch.dtype) -> None:
+    """Without transformers, for a family that it lacks. It goes a file of weights at a time.
+
+    Quantised weights are written in `expanded`.
+    """
     try:
         layers = read_factors(open_adapter(adapter.name, adapter, model))
     except SetupError as error:
@@ -33,21 +36,19 @@ def merge_plain(base: Path, model: Architecture, adapter: Path, out: Path) -> No
             f"projections can be merged. {error.cause}",
             "check the adapter's base model, or merge it with peft where transformers is newer.",
         ) from error
-    files = sorted(base.glob("*.safetensors"))
-    tensors = TensorMap(model, [name for path in files for name in read_header(path)])
+    tensors = TensorMap(model, TensorFiles(base).names)
     updates: dict[str, list[tuple[Piece, Factors]]] = defaultdict(list)
     for index, factors in enumerate(layers):
         for role, piece in tensors.layer(index).items():
             if role in factors:
                 updates[piece.name].append((piece, factors[role]))
-    for path in files:
-        stored = load_file(path)
+    for file, stored in read_files(base, expanded):
         for name in stored.keys() & updates.keys():
             exact = stored[name].float().clone()
             for piece, (a, b) in updates[name]:
                 exact[select(torch.arange(len(exact)), piece.rows)] += b @ a
             stored[name] = exact.to(stored[name].dtype)
-        save_file(stored, out / path.name, metadata={"format": "pt"})
+        save_file(stored, out / file, metadata={"format": "pt"})
 
 
 def fit_names(

@@ -84,9 +84,9 @@ def is_inside(name: object) -> bool:
     return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in name.split("/")
 
 
-def check_space(what: str, files: Iterable[Path], folder: Path, fix: str) -> None:
+def check_space(what: str, files: Iterable[Path], folder: Path, fix: str, at_least: int = 0) -> None:
     """Refuse, before minutes of work, to write as much as the files hold where it cannot fit."""
-    needed, free = sum(path.stat().st_size for path in files), shutil.disk_usage(folder).free
+    needed, free = max(at_least, sum(path.stat().st_size for path in files)), shutil.disk_usage(folder).free
     if needed > free:
         raise SetupError(
             f"{what} needs more than {size(needed)}, and the disk of {folder.parent} has {size(free)} free",

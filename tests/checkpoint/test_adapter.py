@@ -137,12 +137,12 @@ def test_an_adapter_that_cannot_be_merged_is_refused(changes, words, adapter, ma
     assert not list(machine.cache.rglob("*.safetensors"))
 
 
-def test_an_adapter_on_a_4_bit_base_is_told_to_name_the_16_bit_one(adapter, copy_of):
-    base = copy_of(name="base-bnb-4bit")
-    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+def test_an_adapter_on_a_base_that_we_cannot_expand_is_refused(adapter, copy_of):
+    base = copy_of(name="base-hqq")
+    edit_json(base / "config.json", quantization_config={"quant_method": "hqq"})
     edit_json(adapter / CONFIG, base_model_name_or_path=str(base))
 
-    assert_says(refusal(adapter), "quantised with bitsandbytes", "16-bit", "base_model_name_or_path")
+    assert_says(refusal(adapter), f"quantization_config of {base}", "quant_method='hqq'", "16-bit")
 
 
 def test_an_adapter_without_tensors_is_refused(adapter):

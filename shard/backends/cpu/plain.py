@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import cast
 
 import torch
@@ -16,6 +17,7 @@ from shard.backends.base import Capabilities, Rows, Span
 from shard.backends.cpu.widening import InFloat32
 from shard.backends.guard import check_prompts, check_spans
 from shard.checkpoint.architecture import has_own_code
+from shard.checkpoint.pretrained import load_expanded
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import require_tensors
 from shard.config import ShardConfig
@@ -231,15 +233,18 @@ def _from_pretrained(config: ShardConfig, spec: ModelSpec) -> "transformers.PreT
         settings = transformers.AutoConfig.from_pretrained(config.model_dir, **source)
         if _BEFORE_VERSION_5 and "rope_parameters" in spec.raw:  # which it would silently ignore
             settings.rope_theta, settings.rope_scaling = spec.rope_theta, spec.rope_scaling
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            config.model_dir,
-            config=settings,
-            use_safetensors=True,
-            output_loading_info=True,
-            **source,
-            **dtype,
-            **eager,
-        )
+        loader, options = transformers.AutoModelForCausalLM, {"output_loading_info": True, **eager}
+        if spec.is_quantised:
+            folder, served = Path(config.model_dir), getattr(torch, config.dtype)
+            model, report = load_expanded(
+                loader, folder, settings, served, config.trust_remote_code, **options
+            )
+        else:
+            model, report = loader.from_pretrained(
+                config.model_dir, config=settings, use_safetensors=True, **source, **dtype, **options
+            )
+    except SetupError:
+        raise
     except Exception as error:  # the model's code may raise anything
         cause = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):

@@ -51,8 +51,6 @@ def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:
         return f"the {spec.model_type} family"
     if config.trust_remote_code and has_own_code(spec):
         return "the model's own code"
-    if spec.raw.get("quantization_config"):
-        return "quantised weights"
     if model.unimplemented:
         return " and ".join(model.unimplemented)
     if model.max_length and config.max_total_tokens > model.max_length:

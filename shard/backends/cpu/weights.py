@@ -35,8 +35,8 @@ class Part:
 
 class Loader:
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
-        self.model, self.stored = model, Weights(config.model_dir, model)
         self._dtype: torch.dtype = getattr(torch, config.dtype)
+        self.model, self.stored = model, Weights(config.model_dir, model, self._dtype)
         # `row_dtype` is what the products take and give.
         self.kind, self.row_dtype = fastest_linear(config.dtype, self.stored.in_16_bits, not model.is_encoder)
         self.has_panels = issubclass(self.kind, PanelLinear)

@@ -213,7 +213,6 @@ def test_a_prompt_s_logits_are_computed_a_piece_at_a_time(tiny_model, monkeypatc
         ({"model_type": "cohere"}, "cohere family"),
         ({"model_type": "mixtral"}, "mixtral family"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": ROPES["dynamic"], "max_position_embeddings": 63}, "dynamic RoPE past 63"),
     ],

@@ -74,6 +74,12 @@ def check_supported(spec: ModelSpec, config: ShardConfig) -> None:
             f"The Neuron back end has no model family {spec.model_type!r}; it has {', '.join(FAMILIES)}",
             f"choose a model of one of those families, or {_USE_CPU}",
         )
+    if spec.is_quantised:
+        raise SetupError(
+            "transformers-neuronx cannot read a quantised checkpoint",
+            "use the 16-bit checkpoint, or an engine that expands this one: --neuron-engine native or "
+            "--backend cpu.",
+        )
     _check_options(spec)
     _check_widths(spec)
     _check_rope(spec)

@@ -25,7 +25,7 @@ from shard.types import SetupError
 
 Load = Callable[[str], Tensor]
 
-_NUMBERS_AT_ONCE = 1 << 18  # so that the temporaries stay in the processor's cache
+_NUMBERS_AT_ONCE = 1 << 20  # so the temporaries take a few megabytes, whatever the matrix
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_BIAS = 127
 

@@ -91,8 +91,8 @@ def test_the_decoder_keeps_no_hold_on_the_file(tiny_model, tmp_path, stored):
             lambda tensors: {**tensors, UP: tensors[UP][:60]},
             r"\[60, 48\] and config.json implies \[64, 48\]",
         ),
-        (lambda tensors: {**tensors, UP: tensors[UP].to(torch.int8)}, "holds torch.int8"),
-        (lambda tensors: {**tensors, UP: tensors[UP].to(torch.float8_e4m3fn)}, "holds torch.float8"),
+        (lambda tensors: {**tensors, UP: tensors[UP].to(torch.int8)}, "holds I8 values"),
+        (lambda tensors: {**tensors, UP: tensors[UP].to(torch.float8_e4m3fn)}, "holds F8_E4M3 values"),
     ],
 )
 def test_a_broken_checkpoint_is_named(tiny_model, tmp_path, edit, message):

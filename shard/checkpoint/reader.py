@@ -10,6 +10,7 @@ from torch import Tensor
 from shard.checkpoint.tensor_files import TensorFiles
 from shard.families.tensors import TensorMap
 from shard.model.architecture import Architecture
+from shard.model.blocks.router import Router
 from shard.model.weights import Norm, Piece, Rows, Shape, Vector
 from shard.system.files import read_bytes
 from shard.types import SetupError
@@ -18,9 +19,13 @@ from shard.types import SetupError
 class Weights:
     """A weight goes by its role and its layer, which is None for those outside the layers."""
 
-    def __init__(self, folder: str | Path, model: Architecture) -> None:
-        self._files = TensorFiles(Path(folder))
-        self.in_16_bits = self._files.in_16_bits
+    def __init__(
+        self, folder: str | Path, model: Architecture, expanded: torch.dtype = torch.float32
+    ) -> None:
+        self._files = TensorFiles(Path(folder), expanded)
+        # Some makers keep only the routers in float32, as the CPU does anyway.
+        routers = tuple(f".{router.module}.weight" for router in model.blocks(Router))
+        self.in_16_bits = all(name.endswith(routers) for name in self._files.wide_matrices)
         tensors = TensorMap(model, self._files.names, self._files.shapes)
         self._ends, self._layer = tensors.ends, lru_cache(1)(tensors.layer)
 
@@ -34,7 +39,7 @@ class Weights:
         return self._ends[role].shape
 
     def read(self, layer: int | None, role: str, rows: slice = slice(None)) -> Tensor:
-        """In the dtype that it is stored in."""
+        """In the dtype that it is stored in, or in `expanded` if it is quantised."""
         piece = (self._ends if layer is None else self._layer(layer))[role]
         name, shape, taken, is_transposed, expert = piece
         if piece == Piece(name, shape):

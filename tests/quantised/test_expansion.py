@@ -157,7 +157,7 @@ def test_16_bits_are_rounded_once_and_take_the_fast_kernels(tiny_model, tmp_path
     narrow, wide = TensorFiles(pair.quantised, torch.bfloat16), TensorFiles(pair.quantised)
     weight = (f"{UP}.weight", (64, 32))
 
-    assert (narrow.in_16_bits, wide.in_16_bits) == (True, False)
+    assert not narrow.wide_matrices and wide.wide_matrices
     assert narrow.read(*weight).dtype == torch.bfloat16
     assert torch.equal(narrow.read(*weight), wide.read(*weight).bfloat16())
 

@@ -89,3 +89,24 @@ RECENT = {
                           **_SILU | {"tie_word_embeddings": True, "rms_norm_eps": 1e-6}),
 }
 # fmt: on
+
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+
+
+def useful_bytes(context):
+    """What one token of Qwen3-30B-A3B needs in 16 bits: attention, the router, 8 experts, its cache, the head."""
+    layer = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + context * 2 * 512
+    return 2 * (48 * layer + 151936 * 2048)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from shard.backends.base import ForwardSpan, Span
 from shard.backends.cpu.adapters import runs_of
 from shard.backends.cpu.attention import DecodeAttention, PromptAttention, cast
+from shard.backends.cpu.loaded import Loaded
 from shard.backends.cpu.ops import ACTIVATIONS, TorchOps
 from shard.backends.cpu.recurrence import Resumed, Stretch
 from shard.model.blocks.attention import Attention
@@ -17,9 +18,6 @@ from shard.model.forward import forward
 from shard.model.ops import Activation
 from shard.model.states import Convolution, Recurrence
 from shard.model.weights import Projection
-
-if TYPE_CHECKING:
-    from shard.backends.cpu.decoder import Decoder
 
 Place = tuple[int, int]  # a slot and a position in it
 
@@ -50,7 +48,7 @@ class SlotOps(TorchOps):
     """One pass over `spans`, which are parts of the `wholes`, by slot. Those of one slot are neighbours."""
 
     def __init__(
-        self, decoder: "Decoder", spans: list[Span], wholes: dict[int, ForwardSpan], wanted: list[Place]
+        self, decoder: Loaded, spans: list[Span], wholes: dict[int, ForwardSpan], wanted: list[Place]
     ) -> None:
         rows = {place: row for row, place in enumerate(place for span in spans for place in places(span))}
         runs = runs_of(wholes[slot].adapter for slot, _ in rows)

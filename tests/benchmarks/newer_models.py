@@ -1,9 +1,10 @@
 """Experts and recurrent layers: `python -m tests.benchmarks.newer_models [bytes] [MODEL ...]`.
 
 `bytes` counts what one row of Qwen3-30B-A3B moves, by the cost model. The others time the CPU back end
-through gRPC against transformers, in turn within each round, on random weights in bfloat16.
+against transformers, in turn within each round, on random weights in bfloat16.
 """
 
+import itertools
 import sys
 import tempfile
 import time
@@ -16,17 +17,17 @@ import transformers
 from shard.backends.base import ForwardSpan
 from shard.backends.by_slot import BySlot
 from shard.backends.costs import Costs
+from shard.backends.load import load_backend
 from shard.backends.neuron.native.calls import Call
 from shard.backends.neuron.native.estimates import call_work
 from shard.backends.simulated import load_simulated
+from shard.config import ShardConfig
 from shard.system.files import write_json
 from shard.system.processor import default_dtype
-from tests.benchmarks.cpu_engines import MEAN_PROMPT, our_shard
 from tests.benchmarks.paging import plan, verdict
-from tests.support.models import write_tokenizer
 from tests.support.published import QWEN3_30B_A3B, useful_bytes
 
-BATCH, ROUNDS, STEPS, TARGET = 8, 3, 6, 3
+BATCH, PROMPT, ROUNDS, STEPS, TARGET = 8, 128, 5, 6, 3
 MODELS = {
     # So that transformers can hold it in float32: a sixteenth of its layers, and of its vocabulary.
     "experts": {**QWEN3_30B_A3B, "num_hidden_layers": 3, "vocab_size": 9496},
@@ -69,41 +70,53 @@ def moved_bytes(folder):
             call_work(layout, each).moved for each in (trunk, calls.device.by_kind["head"][0])
         )
         ratio = moved / useful_bytes(context)
-        print(
-            f"{cores} cores, {context} tokens, {trunk.name}: {ratio:.2f} times the useful bytes: {verdict(ratio <= 2)}"
+        print(f"{cores} cores, {context} tokens: {ratio:.2f} times the useful bytes: {verdict(ratio <= 2)}")
+
+
+def rate(step, vocab_size, number):
+    """Every engine gets the same random tokens, since rows with equal ones would choose the same experts."""
+    tokens, start = (
+        torch.randint(vocab_size, (STEPS, BATCH, 1), generator=torch.manual_seed(number)),
+        time.perf_counter(),
+    )
+    for each in tokens:
+        step(each).argmax(-1)
+    return BATCH * STEPS / (time.perf_counter() - start)
+
+
+def transformers_steps(folder, dtype, prompts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    output = model(prompts, use_cache=True, logits_to_keep=1)
+    name = "cache" if "cache" in output else "past_key_values"  # by version
+    return lambda tokens: model(tokens, use_cache=True, **{name: output[name]}).logits
+
+
+def our_steps(folder, prompts):
+    config = ShardConfig(
+        str(folder), dtype=default_dtype(), max_batch_size=BATCH, max_total_tokens=2 * PROMPT
+    )
+    backend, positions = BySlot(load_backend(config)), itertools.count(PROMPT)
+    backend.forward([ForwardSpan(slot, 0, prompt) for slot, prompt in enumerate(prompts.tolist())])
+
+    def step(tokens):
+        at = next(positions)
+        return backend.forward(
+            [ForwardSpan(slot, at, each, 1, True) for slot, each in enumerate(tokens.tolist())]
         )
+
+    return step
 
 
 @torch.inference_mode()
-def timed_steps(model):
-    """Gives a function that decodes a few more tokens, and returns their number a second."""
-    tokens = torch.randint(model.config.vocab_size, (BATCH, MEAN_PROMPT))
-    output = model(tokens, use_cache=True, logits_to_keep=1)
-    name = "cache" if "cache" in output else "past_key_values"  # by version
-
-    @torch.inference_mode()
-    def run():
-        tokens, start = torch.randint(model.config.vocab_size, (BATCH, 1)), time.perf_counter()
-        for _ in range(STEPS):
-            tokens = model(tokens, use_cache=True, **{name: output[name]}).logits.argmax(-1)
-        return BATCH * STEPS / (time.perf_counter() - start)
-
-    return run
-
-
 def race(name, folder):
     config = transformers.AutoConfig.for_model(**MODELS[name])
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    write_tokenizer(folder)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    theirs = {dtype: timed_steps(load(folder, dtype=dtype)) for dtype in ("bfloat16", "float32")}
-    with our_shard(folder, default_dtype(), False) as ours:
-        ours(1)  # first calls are slow
-        rounds = [(ours(BATCH).decode, *(run() for run in theirs.values())) for _ in range(ROUNDS)]
-    rates = (
-        f"{label} {median(each):.1f}"
-        for label, each in zip(("ours", *theirs), zip(*rounds, strict=True), strict=True)
-    )
+    prompts = torch.randint(config.vocab_size, (BATCH, PROMPT))
+    steps = {"ours": our_steps(folder, prompts)}
+    steps |= {dtype: transformers_steps(folder, dtype, prompts) for dtype in ("bfloat16", "float32")}
+    # First calls are slow.
+    _, *rounds = ([rate(step, config.vocab_size, n) for step in steps.values()] for n in range(1 + ROUNDS))
+    rates = (f"{label} {median(each):.1f}" for label, *each in zip(steps, *rounds, strict=True))
     ratio = median(own / max(others) for own, *others in rounds)
     print(
         f"{name}: tokens/s {', '.join(rates)}; {ratio:.2f} times their better: {verdict(ratio >= TARGET)}",

@@ -107,6 +107,6 @@ QWEN3_30B_A3B = {
 
 
 def useful_bytes(context):
-    """What one token of Qwen3-30B-A3B needs in 16 bits: attention, the router, 8 experts, its cache, the head."""
+    """What a token of Qwen3-30B-A3B needs in 16 bits: attention, router, 8 experts, cache and head."""
     layer = 2048 * (2 * 4096 + 2 * 512 + 128 + 8 * 3 * 768) + context * 2 * 512
     return 2 * (48 * layer + 151936 * 2048)

@@ -69,9 +69,8 @@ def turn_and_store(k: Kernel, heads: Heads, norm_epsilon: float | None) -> None:
         x = place.load(size)
         if norm_epsilon is not None:
             x = x / ((x * x).sum() + norm_epsilon * size).sqrt() * (norms + head * size).load(size)
-        turn = (rotations + given.angle(row) * size).load(
-            size
-        )  # cosines and sines alternate, as the pairs do
+        # Cosines and sines alternate, as the pairs do.
+        turn = (rotations + given.angle(row) * size).load(size)
         cos, sin = turn.pick([i & ~1 for i in range(size)]), turn.pick([i | 1 for i in range(size)])
         partners = x.pick([i ^ 1 for i in range(size)]) * k.floats([-1.0, 1.0] * (size // 2))
         place.store(x * cos + partners * sin)

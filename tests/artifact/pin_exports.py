@@ -18,7 +18,11 @@ from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
 EXPORTS = Path(__file__).with_name("exports")
 
-OUTDATED = [f"807a4c4/native-{family}" for family in ("llama", "gemma2", "mixtral")]
+OUTDATED = [
+    f"{commit}/native-{family}"
+    for commit in ("807a4c4", "1b0e552")
+    for family in ("llama", "gemma2", "mixtral")
+]
 
 _NARROW = {"hidden_size": 16, "intermediate_size": 24, "initializer_range": 0.4}
 _LLAMA = partial(write_tiny_model, family="llama", **_NARROW)

@@ -11,9 +11,11 @@ from shard.backends.by_slot import BySlot
 from shard.checkpoint.architecture import portable
 from shard.families import describe
 from shard.types import SetupError
+from tests.support import native
 from tests.support.checkpoints import served_dir
 from tests.support.cpu import cpu_backend, edited_model, rewrite
-from tests.support.models import featured_model, oracle
+from tests.support.models import featured_model, oracle, write_featured_model
+from tests.support.quantised import quantise
 
 TOKENS = list(range(5, 200, 9))
 
@@ -115,3 +117,25 @@ def test_plain_rope_stays_plain_in_a_family_whose_default_is_yarn(family):
     assert (
         describe(portable(config)).ropes == describe(config).ropes != describe({"model_type": family}).ropes
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "only", "sizes"),
+    [
+        ("gpt_oss", "mxfp4", r"experts\.(gate_up|down)_proj$", {"hidden_size": 64}),
+        ("qwen3_moe", "fp8", r"_proj\.weight$", {}),
+        ("qwen3_5_moe", "fp8", r"language_model.*(_proj|_qkv|_z)(\.weight)?$", {}),
+    ],
+)
+def test_quantised_experts_give_the_logits_of_their_expanded_weights(tmp_path, name, scheme, only, sizes):
+    plain = write_featured_model(tmp_path / "plain", name, **sizes)
+    quantised, expanded = quantise(plain, tmp_path, scheme, only=only)
+    expected = oracle(expanded).logits(TOKENS)
+
+    assert np.abs(expected - oracle(plain).logits(TOKENS)).max() > 0.01
+    for backend in (
+        cpu_backend(served_dir(quantised)),
+        native.load(quantised, num_cores=2, **native.PLAIN_GRAPHS),
+    ):
+        rows = BySlot(backend).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+        np.testing.assert_allclose(rows, expected, atol=5e-4)

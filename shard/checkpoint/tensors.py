@@ -1,6 +1,7 @@
 """The tensors that a family's checkpoint must hold, worked out from its config."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -61,7 +62,14 @@ def parameter_count(spec: ModelSpec) -> int:
 
 @lru_cache(8)
 def _counted(model: Architecture) -> int:
-    return sum(map(math.prod, TensorMap(model).shapes().values()))
+    """Layers that are alike are listed once, since each may have thousands of weights."""
+    tensors, total = TensorMap(model), 0
+    outside = {piece.name: piece.stored_shape for piece in tensors.ends.values()}
+    for layer, times in Counter(model.layers).items():
+        own = {piece.name: piece.stored_shape for piece in tensors.layer(model.layers.index(layer)).values()}
+        outside |= {name: own.pop(name) for name in [*own] if not name.startswith(tensors.before_layers)}
+        total += times * sum(map(math.prod, own.values()))
+    return total + sum(map(math.prod, outside.values()))
 
 
 def require_tensors(missing: Sequence[str], where: object) -> None:

@@ -269,7 +269,7 @@ def _check_encoder(found: Inventory, spec: ModelSpec, scoring: Scoring, where: s
             f"{where} has no trained {scoring.head_name}: its weights lack {tensors.head_name}",
             f"fine-tune it as {spec.task.loaders[0]}, or {scoring.other_model}",
         )
-    _refuse_more_layers(found, re.escape(f"{tensors.prefix}{spec.outline.layers_module}."), spec, where)
+    _refuse_more_layers(found, re.escape(tensors.before_layers), spec, where)
     shapes = tensors.shapes()
     require_tensors([name for name in shapes if name not in found], where)
     for name, shape in shapes.items():

@@ -153,6 +153,8 @@ def _rotary_dim(settings: Settings, section: Config, head_dim: int, may_be_parti
         rotary_dim = int(head_dim * section["partial_rotary_factor"])
     elif share not in (None, 1):
         settings.refuse("partial_rotary_factor", share)
+    if head_dim < 2:
+        raise Settings({"head_dim": head_dim}, {}).malformed("head_dim", "at least 2")
     if rotary_dim % 2 or head_dim % 2:
         settings.refuse("head_dim", head_dim)
     return rotary_dim

@@ -58,14 +58,13 @@ def build(settings: Settings) -> Architecture:
             blocks.append(embedding)
         blocks[-1] = replace(blocks[-1], sum_scale=Vector("layer_scale", "layer_scalar", Whole(1)))
         layers.append(Layer(*blocks))
-    model = gemma.with_scaled_embedding(parts.model(mixers, mlp))
+    model = gemma.with_scaled_embedding(parts.stacked(layers))
     table = LayerTable(settings.count("vocab_size_per_layer_input"), width) if width else None
     if table and table.rows < model.vocab_size:
         settings.refuse("vocab_size_per_layer_input", table.rows)
     sharing = (index for index, mixer in enumerate(mixers) if mixer.shares_keys)
     return replace(
         model,
-        layers=tuple(layers),
         embedding=replace(model.embedding, by_layer=table),
         head=replace(parts.head, cap=settings.optional_number("final_logit_softcapping")),
         skipped=tuple(f"{index}.self_attn.{name}." for index in sharing for name in _OWN_KEYS),
@@ -82,15 +81,14 @@ def _mixers(settings: Settings, parts: decoder.Parts) -> list[Attention]:
     sections, keys_are_values = sections_by_kind(settings), settings.switch("attention_k_eq_v")
     latest: dict[int | None, Attention] = {}
     for index, mixer in enumerate(mixers):
-        own = _own_sizes(settings, index, is_full=not mixer.window)
-        kv_heads = own.divisor("num_key_value_heads", mixer.num_heads)
-        mixer = parts.normed(
-            replace(mixer, head_dim=own.count("head_dim", most=2**17), num_kv_heads=kv_heads)
-        )
+        size, kv_heads = _own_sizes(settings, index, mixer.num_heads, is_full=not mixer.window)
+        mixer = parts.normed(replace(mixer, head_dim=size, num_kv_heads=kv_heads))
         mixer = parts.with_rope(mixer, sections[bool(mixer.window)])
         if index >= first_sharing:
             if (source := latest.get(mixer.window)) is None or source.kv_heads != mixer.kv_heads:
-                settings.refuse("num_kv_shared_layers", settings.get("num_kv_shared_layers"))
+                raise settings.malformed(
+                    "num_kv_shared_layers", "so few that each has a like layer before it"
+                )
             mixers[index] = replace(mixer, shares_keys=True, head_norms=mixer.head_norms[:1])
             continue
         mixer = replace(
@@ -103,20 +101,21 @@ def _mixers(settings: Settings, parts: decoder.Parts) -> list[Attention]:
     return mixers
 
 
-def _own_sizes(settings: Settings, index: int, is_full: bool) -> Settings:
-    """Google publishes the full layers' under keys of their own, and transformers saves them by layer."""
-    sizes = {key: settings.count(key) for key in ("head_dim", "num_key_value_heads")}
+def _own_sizes(settings: Settings, index: int, heads: int, is_full: bool) -> tuple[int, int]:
+    """Its head size and KV heads. Google gives those of full layers, and transformers all by layer."""
+    size, kv_heads = "head_dim", "num_key_value_heads"
     if settings.get("per_layer_config") is not None:
         by_layer = {key.lstrip("0") or "0": own for key, own in settings.section("per_layer_config").items()}
-        own = Settings(by_layer, {}).section(str(index))
-        if own.keys() - sizes.keys():
+        if not isinstance(own := by_layer.get(str(index), {}), dict):
+            raise settings.malformed("per_layer_config", "an object for each layer")
+        if own.keys() - {size, kv_heads}:
             settings.refuse("per_layer_config", own)
-        return Settings(own, sizes)
-    kv_heads = settings.get("num_global_key_value_heads") if settings.switch("attention_k_eq_v") else None
-    return Settings(
-        {"head_dim": settings.count("global_head_dim"), "num_key_value_heads": kv_heads} if is_full else {},
-        sizes,
-    )
+        settings = Settings(own, {key: settings.count(key) for key in (size, kv_heads)})
+    elif is_full:
+        size = "global_head_dim"
+        if settings.switch("attention_k_eq_v"):
+            kv_heads = settings.first_given("num_global_key_value_heads", kv_heads)
+    return settings.count(size, most=2**17), settings.divisor(kv_heads, heads)
 
 
 def _with_experts(settings: Settings, norm: Norm, mlp: GatedMlp) -> Block:

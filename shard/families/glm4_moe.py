@@ -14,7 +14,6 @@ from shard.model.blocks.mlp import GatedMlp
 
 _BOTH = decoder.DEFAULTS | {
     "rms_norm_eps": 1e-5,
-    "first_k_dense_replace": 1,
     "n_shared_experts": 1,
     "n_group": 1,
     "topk_group": 1,
@@ -29,6 +28,7 @@ _FULL = _BOTH | {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
     "partial_rotary_factor": 0.5,
+    "first_k_dense_replace": 1,
     "moe_intermediate_size": 1408,
     "n_routed_experts": 128,
     "num_experts_per_tok": 8,
@@ -56,13 +56,13 @@ _LITE = _BOTH | {
 _MOST = 4096  # of a head's sizes, and of layers that predict further tokens
 
 
-def _model(settings: Settings, parts: decoder.Parts, mixer: Attention) -> Architecture:
+def _model(settings: Settings, parts: decoder.Parts, mixer: Attention, first: int) -> Architecture:
+    """`first` is the first layer with experts, unless the config lists them."""
     mlp, width = parts.mlp(GatedMlp), settings.count("moe_intermediate_size")
     shared = mixtures.shared(mlp, "mlp.shared_experts", width * settings.count("n_shared_experts"))
     router = mixtures.grouped_router(settings, "mlp.gate")
     experts = mixtures.mixture(replace(mlp, intermediate_size=width), router, shared=shared)
     blocks: dict[str, Block] = {"dense": mlp, "sparse": experts}
-    first = settings.optional_size("first_k_dense_replace")
     model = parts.model(
         mixer, settings.chosen("mlp_layer_types", blocks, lambda i: mlp if i < first else experts)
     )
@@ -73,7 +73,8 @@ def _model(settings: Settings, parts: decoder.Parts, mixer: Attention) -> Archit
 def _full(settings: Settings) -> Architecture:
     parts = decoder.Parts(settings, partial_rotary=True)
     mixer = replace(parts.biased_attention(), output_bias=False)
-    return _model(settings, parts, parts.normed(mixer) if settings.switch("use_qk_norm") else mixer)
+    mixer = parts.normed(mixer) if settings.switch("use_qk_norm") else mixer
+    return _model(settings, parts, mixer, settings.optional_size("first_k_dense_replace"))
 
 
 def _lite(settings: Settings) -> Architecture:
@@ -99,7 +100,7 @@ def _lite(settings: Settings) -> Architecture:
         kv_rank=settings.count("kv_lora_rank"),
         pairs_are_neighbours=settings.switch("rope_interleave"),
     )
-    return _model(settings, parts, mixer)
+    return _model(settings, parts, mixer, 1)
 
 
 FULL = decoder.Family(_FULL, _full)

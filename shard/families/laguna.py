@@ -39,6 +39,7 @@ def build(settings: Settings) -> Architecture:
     settings.require("gating", True, "per-head", "per-element")
     settings.require("moe_apply_router_weight_on_input", False)
     settings.require("swa_attention_sink_enabled", False)
+    settings.require("swa_rope_parameters")
     settings.require("norm_topk_prob", True)
     parts, sections = decoder.Parts(settings, has_rope=False, partial_rotary=True), sections_by_kind(settings)
     gated = decoder.extended(

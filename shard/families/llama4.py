@@ -66,7 +66,9 @@ def _mixers(settings: Settings, parts: decoder.Parts) -> list[Attention]:
             offset=1 / magnitude,
         )
         turning = replace(turning, head_norms=(norm, replace(norm, role="k_norm")))
-    rate = settings.number_or_zero("attn_scale") if settings.get("attn_temperature_tuning") else 0.0
+    key = "attn_temperature_tuning"  # for which the first configs have a number
+    grows = settings.get(key) if type(settings.get(key)) is int else settings.switch(key)
+    rate = settings.number_or_zero("attn_scale") if grows else 0.0
     still = replace(
         plain, rope=None, growth_rate=rate, growth_period=settings.count("floor_scale"), growth_lead=1
     )
@@ -75,8 +77,9 @@ def _mixers(settings: Settings, parts: decoder.Parts) -> list[Attention]:
         settings.count("no_rope_layer_interval"),
         settings.optional_count("attention_chunk_size"),
     )
-    listed = settings.get("no_rope_layers") and settings.by_layer("no_rope_layers")
-    turns = listed or [(index + 1) % interval for index in range(settings.num_layers)]
+    turns = settings.switches("no_rope_layers") or [
+        (index + 1) % interval != 0 for index in range(settings.num_layers)
+    ]
     kinds = {"full_attention": None} | ({"chunked_attention": chunk} if chunk else {})
     windows = settings.chosen("layer_types", kinds, lambda index: chunk if turns[index] else None)
     return [

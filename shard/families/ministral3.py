@@ -16,9 +16,9 @@ DEFAULTS = mistral.DEFAULTS | {
     "max_position_embeddings": 262144,
     "rms_norm_eps": 1e-5,
     "sliding_window": None,
-    "rope_theta": 1e6,
     "rope_parameters": {
         "rope_type": "yarn",
+        "rope_theta": 1e6,
         "factor": 16.0,
         TRAINED: 16384,
         "mscale": 1.0,

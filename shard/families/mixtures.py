@@ -15,7 +15,7 @@ _MOST_EXPERTS = 4096
 def router(
     settings: Settings, count_key: str, chosen_key: str = "num_experts_per_tok", **features: Any
 ) -> Router:
-    """transformers reads the number of experts under either of two keys."""
+    """For several families, transformers saves `count_key` as num_local_experts."""
     count = settings.count(settings.first_given("num_local_experts", count_key), most=_MOST_EXPERTS)
     chosen = settings.count(chosen_key, most=count)
     return Router(

@@ -18,6 +18,10 @@ DEFAULTS = decoder.DEFAULTS | {
 
 def build(settings: Settings) -> Architecture:
     parts, sections = decoder.Parts(settings, has_rope=False), sections_by_kind(settings)
+    if not settings.get(
+        "rope_parameters"
+    ):  # transformers 4 gives another to all layers, and 5 only to full ones
+        settings.require("rope_theta", DEFAULTS["rope_theta"])
     plain, norm = parts.biased_attention(), parts.norm
     across = (
         replace(norm.like(role, f"self_attn.{role}", heads.features), split=heads)

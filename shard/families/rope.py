@@ -24,8 +24,11 @@ _UNDERSTOOD = {*_HARMLESS, *_NUMBERS, "mscale", "mscale_all_dim", "truncate", "s
 
 def rope_section(settings: Settings) -> Config:
     """transformers 4 writes rope_theta and rope_scaling, and 5 folds both into rope_parameters."""
-    parameters = settings.section("rope_parameters")
-    section = settings.section("rope_scaling") or parameters
+    scaling = settings.section("rope_scaling")
+    # A family's default section stands only for a config that has neither.
+    is_default = settings.first_given("rope_parameters", "rope_scaling") == "rope_scaling"
+    parameters = {} if scaling and is_default else settings.section("rope_parameters")
+    section = scaling or parameters
     for key in ("rope_theta", "partial_rotary_factor"):
         section[key] = section.get(key) or parameters.get(key) or settings.get(key)
     section[TRAINED] = settings.get(TRAINED) or section.get(TRAINED)
@@ -38,9 +41,15 @@ def sections_by_kind(settings: Settings, sliding_theta: str = "rope_theta") -> l
     if strays := settings.section("rope_parameters").keys() - {*_KINDS_OF_LAYER, TRAINED}:
         settings.refuse("rope_parameters", sorted(strays))
     full, sliding = map(by_kind.section, _KINDS_OF_LAYER)
-    return [
+    sections = [
         {"rope_theta": settings.number("rope_theta")} | full | settings.section("rope_scaling"),
         {"rope_theta": settings.number(sliding_theta)} | sliding,
+    ]
+    if all(rope_kind(section) == "default" for section in sections):
+        return sections
+    # transformers hands this key down only as it prepares some other type.
+    return [
+        {"partial_rotary_factor": settings.get("partial_rotary_factor")} | section for section in sections
     ]
 
 

@@ -10,6 +10,7 @@ from shard.types import SetupError
 Config = dict[str, Any]
 T = TypeVar("T")
 SAVED_CONFIG = "use the config.json that was saved with these weights."
+_LEAST, _MOST = 1e-30, 1e30  # of a number, so that nothing that is computed from a few overflows
 
 
 class Settings:
@@ -46,13 +47,13 @@ class Settings:
     def divisor(self, key: str, whole: int) -> int:
         """A count that must divide another."""
         if whole % (value := self.count(key)):
-            self.refuse(key, value)
+            raise self.malformed(key, f"a divisor of {whole}")
         return value
 
     def number(self, key: str) -> float:
         value = self._defaults.get(key) if self.get(key) is None else self.get(key)
         if not is_positive(value):
-            raise self.malformed(key, "a number above 0")
+            raise self.malformed(key, f"a number above 0, from {_LEAST} to {_MOST}")
         return float(value)  # type: ignore[arg-type]
 
     def optional_number(self, key: str) -> float | None:
@@ -78,9 +79,10 @@ class Settings:
         return bool(self.get(key))
 
     def section(self, key: str) -> Config:
-        if not isinstance(self.get(key) or {}, dict):
+        value = self._defaults.get(key) if self.get(key) is None else self.get(key)
+        if not isinstance(value := value or {}, dict):
             raise self.malformed(key, "an object")
-        return dict(self.get(key) or {})
+        return dict(value)
 
     @property
     def num_layers(self) -> int:
@@ -91,6 +93,13 @@ class Settings:
         if values is not None and not (isinstance(values, list) and len(values) >= self.num_layers):
             raise self.malformed(key, f"a list with an entry for each of the {self.num_layers} layers")
         return values and values[: self.num_layers]
+
+    def switches(self, key: str) -> list[bool] | None:
+        """For each layer. An empty list counts as none."""
+        values = self.by_layer(key) if self.get(key) != [] else None
+        if values and any(value not in (0, 1) for value in values):
+            raise self.malformed(key, "a list of 0 and 1")
+        return values and [bool(value) for value in values]
 
     def chosen(self, key: str, choices: Mapping[str, T], otherwise: Callable[[int], T]) -> list[T]:
         """For each layer, by a list of their kinds. Where the config lacks it, by the layer's number."""
@@ -123,7 +132,7 @@ class Settings:
 
 
 def is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and _LEAST <= value <= _MOST
 
 
 def _shown(value: object) -> str:

@@ -21,8 +21,8 @@ DEFAULTS = decoder.DEFAULTS | {
 
 def build(settings: Settings) -> Architecture:
     # Despite its name, no_rope_layers holds 1 for a layer that has RoPE.
-    turns = settings.by_layer("no_rope_layers") or [
-        (index + 1) % settings.count("no_rope_layer_interval") for index in range(settings.num_layers)
+    turns = settings.switches("no_rope_layers") or [
+        (index + 1) % settings.count("no_rope_layer_interval") != 0 for index in range(settings.num_layers)
     ]
     model, slides = llama.build(settings), settings.switch("use_sliding_window")
     window = settings.optional_count("sliding_window")

@@ -32,6 +32,7 @@ class TensorMap:
             found = (p for p in _PREFIXES if any(n.startswith((f"{p}layers.", p + words)) for n in names))
             self.prefix = next(found, "model.")
             outer = "language_model." if self.prefix == "language_model.model." and HEAD not in names else ""
+        self.before_layers = f"{self.prefix}{model.layers_module}."
         self.head_name = outer + own_head  # whether or not it is stored
 
         inner = {"embedding": Piece(words, (model.vocab_size, model.hidden_size))}
@@ -53,7 +54,7 @@ class TensorMap:
     def layer(self, index: int) -> dict[str, Piece]:
         blocks = self._model.layers[index].blocks
         pieces = {role: piece for block in blocks for role, piece in block.pieces(self._names).items()}
-        pieces = self._under(f"{self.prefix}{self._model.layers_module}.{index}.", pieces)
+        pieces = self._under(f"{self.before_layers}{index}.", pieces)
         stacked = {
             role: one for role, one in pieces.items() if one.expert is not None and len(one.shape) == 2
         }

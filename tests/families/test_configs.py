@@ -1,6 +1,7 @@
 """What we read from a config.json is what transformers reads."""
 
 import copy
+import json
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ from shard.checkpoint.architecture import check_loadable, read_spec
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
 from shard.families import describe
-from shard.families.catalogue import FAMILIES
+from shard.families.catalogue import FAMILIES, outline
 from shard.types import SetupError
 from tests.support.models import longrope
 from tests.support.servers import ROOT
@@ -58,11 +59,19 @@ def their_config(model_type, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     theirs = their_config(family)
-    assert describe({"model_type": family}) == describe(theirs.to_dict())
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)]  # its import needs a real device
+    assert (ours := outline({"model_type": family})) == outline(theirs.to_dict())
+    has_head = type(theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if has_head else transformers.MODEL_MAPPING
+    model_class = classes[type(theirs)]  # its import needs a real device
     with torch.device("meta"):
         model = model_class(theirs)
-    assert parameter_count(ModelSpec.from_config({"model_type": family})) == model.num_parameters()
+    saved = model.state_dict()
+    buffers = sum(each.numel() for name, each in model.named_buffers() if name in saved)
+    head = 0 if has_head or ours.tied_embeddings else ours.vocab_size * ours.hidden_size
+    assert (
+        parameter_count(ModelSpec.from_config({"model_type": family}))
+        == model.num_parameters() + buffers + head
+    )
 
 
 @pytest.mark.parametrize("wrapper", ["gemma3", "mistral3", "llava", "llava_next"])
@@ -127,10 +136,10 @@ def test_only_a_rope_that_changes_earlier_keys_with_every_token_limits_the_slots
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 32}, "sliding_attention"),
-        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"03": {"sliding_window": 4}}}, "per_layer_config"),
-        ("gemma4_text", {"num_kv_shared_layers": 28}, "num_kv_shared_layers"),
+        ("olmo3", {"rope_theta": 3000}, "rope_theta"),
+        ("laguna", {"swa_rope_parameters": {"rope_theta": 9}}, "swa_rope_parameters"),
         ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
         ("gpt_oss", {"hidden_act": "relu"}, "hidden_act"),
         ("muse_glimmer_text", {"layer_rope_theta": [7.0] * 52}, "layer_rope_theta"),
@@ -155,7 +164,7 @@ def test_a_key_that_we_do_not_implement_is_refused_by_name(family, settings, nam
     config = {"model_type": family, **settings}
     with pytest.raises(SetupError, match=named):
         describe(config)
-    assert ModelSpec.from_config(config).outline.num_layers == describe({"model_type": family}).num_layers
+    assert ModelSpec.from_config(config).outline.num_layers == outline({"model_type": family}).num_layers
 
 
 @pytest.mark.parametrize(
@@ -227,3 +236,53 @@ def test_describing_a_model_imports_no_heavy_package():
         "assert not {'numpy', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_next", {"linear_num_key_heads": 5}),
+        ("gemma4_text", {"num_kv_shared_layers": 28}),
+        ("gemma4_text", {"num_global_key_value_heads": 0, "attention_k_eq_v": True}),
+        ("gemma4_text", {"per_layer_config": {"1": 5}}),
+        ("granitemoehybrid", {"mamba_n_heads": 9000}),
+        ("granitemoehybrid", {"time_step_limit": [0, 10**400]}),
+        ("gpt_oss", {"head_dim": 1}),
+        ("llama", {"rms_norm_eps": 10**400}),
+        ("lfm2", {"block_ffn_dim_multiplier": 1e308}),
+        ("llama4_text", {"attn_temperature_tuning": "false"}),
+        ("llama4_text", {"no_rope_layers": ["0"] * 48}),
+    ],
+)
+def test_a_value_that_no_model_can_have_is_named(family, settings):
+    with pytest.raises(SetupError, match=f"{next(iter(settings))} is .* and must be"):
+        outline({"model_type": family, **settings})
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *(
+            (family, {"rope_parameters": None})
+            for family in ("gemma4_text", "laguna", "gpt_oss", "ministral3")
+        ),
+        ("ministral3", {"rope_parameters": _YARN}),
+        ("ministral3", {"rope_scaling": _YARN, "rope_theta": 777.0}),
+        ("ministral3", {"rope_theta": 777.0}),
+        ("gpt_oss", {"rope_scaling": _YARN, "rope_theta": 777.0}),
+        ("glm4_moe_lite", {"first_k_dense_replace": 0}),
+    ],
+)
+def test_a_config_means_what_transformers_makes_of_it(family, settings):
+    resolved = their_config(family, **settings).to_json_string(use_diff=False)
+    assert describe({"model_type": family, **settings}) == describe(json.loads(resolved))
+
+
+def test_laguna_s_own_share_of_rope_holds_where_a_section_has_none():
+    model = describe(
+        {"model_type": "laguna", "partial_rotary_factor": 0.25, "rope_parameters": {"full_attention": _YARN}}
+    )
+    assert model.attentions[0].rotary_dim == 32

@@ -62,14 +62,6 @@ def nemotron_s_pattern(config, tensors):
     config["hybrid_override_pattern"] = "ME*-"
 
 
-def olmo_s_rope(config, tensors):
-    by_kind = config.pop("rope_parameters")
-    config |= {
-        "rope_theta": by_kind["sliding_attention"]["rope_theta"],
-        "rope_scaling": by_kind["full_attention"],
-    }
-
-
 @pytest.mark.parametrize(
     ("name", "edit"),
     [
@@ -81,7 +73,6 @@ def olmo_s_rope(config, tensors):
         ("glm4_moe", a_predicting_layer),
         ("qwen3_next", a_predicting_head),
         ("nemotron_h", nemotron_s_pattern),
-        ("olmo3", olmo_s_rope),
     ],
 )
 def test_it_gives_the_same_logits(tmp_path, name, edit):
@@ -102,6 +93,16 @@ def test_so_do_the_names_that_transformers_has_in_memory(tmp_path, name):
 
     rows = BySlot(cpu_backend(served_dir(folder))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
     np.testing.assert_allclose(rows, loaded.logits(TOKENS), atol=5e-4)
+
+
+def test_olmo_s_rope_scaling_is_for_its_full_layers(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    folder = edited_model(
+        featured_model("olmo3"), tmp_path, rope_parameters=None, rope_theta=500000, rope_scaling=scaling
+    )
+
+    rows = BySlot(cpu_backend(served_dir(folder))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+    np.testing.assert_allclose(rows, oracle(folder).logits(TOKENS), atol=5e-4)
 
 
 def test_a_layer_beyond_those_that_predict_is_still_refused(tmp_path):

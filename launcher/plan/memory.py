@@ -9,7 +9,7 @@ from typing import NamedTuple
 from launcher.plan.finding import Finding, ok, skip, warn
 from launcher.plan.hardware import DEGREES, Target
 from launcher.plan.host import Memory
-from shard.backends.pool import block_size
+from shard.backends.pool import Pool, block_size
 from shard.backends.profile import MemoryNeeds
 from shard.backends.profiles import PROFILES, is_supported, profile_of
 from shard.checkpoint.spec import ModelSpec
@@ -121,7 +121,7 @@ def check_device_memory(
     tokens = config.max_batch_total_tokens or f"{config.max_batch_size} x {config.max_total_tokens}"
     cache = f"KV cache {size(held.cache - needs.states)} ({tokens} tokens)"
     if needs.states:
-        cache += f" + recurrent states {size(needs.states)} (of {config.max_batch_size} requests)"
+        cache += f" + recurrent states {size(needs.states)} ({Pool.of(spec.outline, config).states} of them)"
     sums = (
         f"weights {size(held.weights)} + {cache} + {needs.trunks} "
         f"graphs {size(held.graphs)} + runtime and scratchpad {size(held.runtime)} = {size(sum(held))}, and "

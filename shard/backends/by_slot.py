@@ -1,14 +1,15 @@
 """Lets a check write into any back end's slots, with no engine to give out the blocks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits
 from shard.backends.guard import check_spans
-from shard.backends.pool import FORWARD_TOKENS, NO_BLOCK, NO_STATE, STATES_A_SLOT, Pool
+from shard.backends.pool import FORWARD_TOKENS, NO_BLOCK, NO_STATE, Pool
 from shard.backends.whole_prompts import forwarding
 
 _NO_POOL = Pool(1, 0, ())
+_OWN_STATES = 3  # of a slot: the latest, one to wind back to, and one to write
 
 
 class BySlot:
@@ -24,9 +25,8 @@ class BySlot:
         self._tables: dict[int, tuple[list[int], ...]] = {}
         self._lengths: dict[int, int] = {}  # of each slot, or while its span is placed, that span's start
         self._tokens: dict[int, list[int]] = defaultdict(list)
-        self._states: dict[int, list[tuple[int, int]]] = defaultdict(
-            list
-        )  # the latest, each after its position
+        # The latest of each slot, each after its position.
+        self._states: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._long_slots: set[int] = set()
         self._holders = [Counter[int]() for _ in self.pool.groups]
         # From both ends of the pool by turns, so that few tokens reach its highest addresses too.
@@ -56,13 +56,16 @@ class BySlot:
         slot, earlier = span.slot, self._tokens[span.slot][: span.start]
         if len(earlier) < span.start:
             raise ValueError(f"slot {slot} does not hold {span.start} tokens")
-        known = [position for position, _ in self._states[slot] if position <= span.start]
-        first = max(known, default=0) if self.pool.states else span.start
         if self.is_long(span) != (slot in self._long_slots):
-            self._long_slots, first = self._long_slots ^ {slot}, 0
-        for start in range(first, span.start, FORWARD_TOKENS):
-            piece = ForwardSpan(slot, start, earlier[start : start + FORWARD_TOKENS], 0, False, span.adapter)
-            self.backend.forward(self._placed([piece]))
+            self._long_slots ^= {slot}
+            for piece in _pieces(span, earlier, 0):
+                self.backend.forward(self._placed([piece]))
+        elif self.pool.states:  # its blocks stay, since they may be shared, and get what they have again
+            self._cut(slot, span.start)
+            for piece in _pieces(
+                span, earlier, max((position for position, _ in self._states[slot]), default=0)
+            ):
+                self.backend.forward([self._completed(piece)])
 
     def _placed(self, spans: Sequence[ForwardSpan]) -> list[ForwardSpan]:
         size = self.pool.block_size
@@ -82,14 +85,12 @@ class BySlot:
 
     def _completed(self, span: ForwardSpan) -> ForwardSpan:
         slot, states = span.slot, self._states[span.slot]
-        self._tokens[slot] += span.tokens
+        self._tokens[slot][span.start : (end := span.start + len(span.tokens))] = span.tokens
         if self.pool.states:
-            del states[: 1 - STATES_A_SLOT]
-            own = {slot * STATES_A_SLOT + 1 + at for at in range(STATES_A_SLOT)} - {
-                state for _, state in states
-            }
+            del states[: 1 - _OWN_STATES]
+            own = {slot * _OWN_STATES + 1 + at for at in range(_OWN_STATES)} - {state for _, state in states}
             span = span._replace(states=(states[-1][1] if states else NO_STATE, min(own)))
-            states.append((self._lengths[slot], min(own)))
+            states.append((end, min(own)))
         return span._replace(tables=tuple(map(list, self._tables[slot])), is_long=slot in self._long_slots)
 
     def share(self, source: int, target: int, length: int) -> int:
@@ -164,3 +165,9 @@ class BySlot:
             if not self._holders[group][block]:
                 del self._holders[group][block]
                 self._free[group].append(block)
+
+
+def _pieces(span: ForwardSpan, earlier: list[int], first: int) -> Iterator[ForwardSpan]:
+    """What lies before a span, from the `first` position on."""
+    for start in range(first, span.start, FORWARD_TOKENS):
+        yield ForwardSpan(span.slot, start, earlier[start : start + FORWARD_TOKENS], 0, False, span.adapter)

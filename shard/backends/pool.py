@@ -8,10 +8,11 @@ from shard.model.architecture import Architecture
 
 NO_BLOCK = 0  # in a table, for a block behind the window. Its memory takes the writes of padding
 NO_STATE = 0  # the recurrent state before any token
-STATES_A_SLOT = 3  # one is read, one is written, and one is saved for a later request
 FORWARD_TOKENS = 1024  # the most prompt tokens in one forward, all of which a window's blocks must hold
 USUAL_SHARE = 4  # a request is taken to have --max-total-tokens over this, where its length must be guessed
 
+# A request reads one and writes one, and those after its prompt and after its latest block are saved.
+_STATES_A_SLOT = 4
 _BLOCK_SIZES = {"cpu": 32, "native": 128}
 
 
@@ -46,7 +47,9 @@ class Pool:
             for window in windows
             or [None]  # saved states are found through blocks, even if those hold nothing
         )
-        states = STATES_A_SLOT * slots if model.recurrent() else 0
+        # One more is for each finished text that the blocks hold. A CPU keeps no more texts than slots.
+        texts = requests if config.backend == "neuron" else slots
+        states = _STATES_A_SLOT * slots + texts if model.recurrent() else 0
         return cls(size, whole * size, tuple(groups), False, states, felt(model.short_length, config) or 0)
 
     def blocks_for(self, tokens: int) -> int:

@@ -46,6 +46,11 @@ class Blocks:
         else:
             self._free.append(block)
 
+    def spend(self, block: int) -> None:
+        """If it is idle, it goes before those that are useful."""
+        if block in self._useful:
+            self._spent[block] = self._useful.pop(block)
+
     def discard(self, block: int) -> None:
         """What an idle block contains is of no more use."""
         self._wake(block)

@@ -169,6 +169,10 @@ class Cache:
         own = sequence.adapter, sequence.tables, states, self._is_long(sequence)
         return ForwardSpan(sequence.slot, sequence.computed, tokens, wanted, is_step, *own)
 
+    def swaps_states(self, span: ForwardSpan) -> bool:
+        """Whether the next span will write the state that this one reads."""
+        return not self._states or self._states.is_private(span.states[0])
+
     def span_end(self, sequence: Sequence) -> int:
         """Its next span must stop where a state is to be saved, and before the sequence would be long."""
         start, ends, lease = sequence.computed, [_UNPAGED.block_size], self._leases[sequence]

@@ -21,6 +21,7 @@ class Node:
     children: "list[Node]" = field(default_factory=list)  # in the order of their keys
     is_sought: bool = False  # whether a later request has had the same start up to about here
     state: int = NO_STATE  # the recurrent state after its tokens, if that is saved
+    starts: int = 0  # the sequences that have wanted that state
 
     def child(self, key: bytes) -> "Node | None":
         at = bisect_left(self.children, key, key=_KEY)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from loguru import logger
 
 from shard.backends.base import SCORED_ROWS, Capabilities, ForwardSpan
-from shard.backends.pool import NO_STATE
 from shard.config import ShardConfig
 from shard.engine.cache import Cache
 from shard.engine.sequence import Sequence
@@ -66,7 +65,7 @@ def following_step(work: Work, cache: Cache) -> list[ForwardSpan]:
         if each.tokens_left > 1 and cache.is_resident(each):
             if not (span.wanted and cache.grow(each, len(span.tokens) + 1, may_preempt=False)):
                 return []
-            if cache.pool.states and span.states[0] == NO_STATE:
+            if not cache.swaps_states(span):
                 return []
             start, (source, target) = span.start + len(span.tokens), span.states
             spans.append(

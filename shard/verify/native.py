@@ -12,7 +12,7 @@ from shard.backends.differences import error_beyond_storage, relative_error
 from shard.backends.neuron.native.backend import NativeBackend
 from shard.backends.neuron.native.calls import Call
 from shard.backends.neuron.native.listing import spread
-from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, list_lengths
+from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, Shape, list_lengths, long_lanes
 from shard.backends.neuron.native.shortlist_check import shortlist_errors
 from shard.backends.pool import FORWARD_TOKENS, NO_STATE
 from shard.verify.probe import ADAPTED_TOKENS, SHORT_TEXT, Probe
@@ -71,6 +71,7 @@ class NativeTour:
             self._crowd()
             self._reach()
             self._share()
+            self._lanes()
             self._adapters()
         finally:
             del device.run
@@ -122,11 +123,12 @@ class NativeTour:
             self._hold(start)
             probe.lengths[1:] = usual
             # Only a span that is longer than a step has to use the shared list.
-            piece = probe.spans([0], min(depth + _FEW_TOKENS, shape.rows, room - start - 1))
+            piece = probe.spans([0], min(depth + _FEW_TOKENS, self._longest(shape), room - start - 1))
             # Another trunk has written the same keys there, which would hide a write that goes nowhere.
             self._calls.clear(*probe.backend.placed(piece))
             probe.note("clearing a piece's blocks")  # so that it is no suspect of the next call
-            self._force(shape, "a piece", [*piece, *probe.spans(others, 1, 1, True)])
+            spans = [*piece, *probe.spans(others, 1, 1, True)]
+            self._force(shape, "a piece", self._mislead(spans))
             widths = {slot: min(depth, shape.rows, room - probe.lengths[slot]) for slot in probe.slots}
             steps = [span for slot, n in widths.items() if n for span in probe.spans([slot], n, n, True)]
             self._force(shape, "a step", steps)
@@ -157,7 +159,10 @@ class NativeTour:
                 (depth + _FEW_TOKENS, False),
                 (depth, True),
             ):
-                count, blocks = min(tokens, shape.rows, length - 1), shape.width + is_step * shape.extent
+                count, blocks = (
+                    min(tokens, self._longest(shape), length - 1),
+                    shape.width + is_step * shape.extent,
+                )
                 yield _Visit(min(blocks * size, length - count), count, is_step, shape)
 
     def _share(self) -> None:
@@ -178,6 +183,23 @@ class NativeTour:
             probe.lengths[:] = usual
             self._force(shape, "a step after a common prefix", probe.spans(slots, 1, 1, True))
 
+    def _lanes(self) -> None:
+        """Pieces of several requests fill a recurrence's lanes to the last, and a step reads their states."""
+        probe, piece = self._probe, self._layout.depth + 1
+        others = probe.slots[1:][
+            : len(probe.backend.slots_for(piece + 1, min(self._calls.widest, len(self._text))))
+        ]
+        for shape in self._trunks if self._layout.has_recurrence else ():
+            lanes, width = long_lanes(self._layout, shape)
+            for count in range(1, min(len(others) + 1, lanes)):
+                first = max((lanes - count - 1) * width + 1, piece)
+                if first + count * piece <= shape.rows and first < len(self._text):
+                    probe.release(probe.slots)
+                    spans = [*probe.spans([0], first), *probe.spans(others[:count], piece)]
+                    self._force(shape, "a piece in every lane", self._mislead(spans))
+                    probe.decode([0, *others[:count]])
+                    break
+
     def _adapters(self) -> None:
         """Each adapter in pieces, and in every trunk beside the others and the base."""
         probe, names, text = self._probe, self._probe.capabilities.adapters, self._text[:ADAPTED_TOKENS]
@@ -191,6 +213,21 @@ class NativeTour:
             for shape in self._trunks:
                 probe.lengths[: len(slots)] = [count] * len(slots)
                 self._force(shape, "a step under an adapter", probe.spans(slots, 1, 1, True))
+
+    def _longest(self, shape: Shape) -> int:
+        """The tokens of one span that a trunk takes."""
+        has_room = not self._layout.has_recurrence or long_lanes(self._layout, shape)[0]
+        return shape.rows if has_room else min(shape.rows, self._layout.depth)
+
+    def _mislead(self, spans: list[ForwardSpan]) -> list[ForwardSpan]:
+        """Leaves other tokens in the states that they will write, where the right ones would hide a fault."""
+        probe, size = self._probe, self._probe.capabilities.vocab_size
+        if self._layout.pool.states and spans:
+            probe.backend.forward(
+                [span._replace(tokens=[(old + 1) % size for old in span.tokens]) for span in spans]
+            )
+            probe.note("writing other states")
+        return spans
 
     def _hold(self, length: int) -> None:
         """Make slot 0 hold so many tokens of its text."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.model.blocks.experts import Experts
+from shard.model.blocks.gated_delta import GatedDelta
 
 Verdict = Literal["match", "incomplete", "mismatch", "failure"]
 
@@ -64,7 +65,8 @@ class Report(BaseModel):
 
 def tolerance(config: ShardConfig, spec: ModelSpec) -> float:
     rounding = _ROUNDING[config.dtype] + (_INT8_ROUNDING if config.quantize else 0)
-    if spec.outline.blocks(Experts) and rounding > _ROUNDING["float32"]:
+    if any(spec.outline.blocks(kind) for kind in (Experts, GatedDelta)) and rounding > _ROUNDING["float32"]:
         # Rounding can make a router choose another expert, which replaces one layer's share of the result.
+        # So can the delta rule's norm, where it scales up an output that has nearly cancelled.
         return rounding + spec.outline.num_layers**-0.5
     return rounding

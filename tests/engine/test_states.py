@@ -38,11 +38,35 @@ def test_a_state_is_saved_where_texts_part(engine):
 
 def test_the_least_recently_used_state_goes_first(tiny_model):
     engine, _ = make_engine(tiny_model(), RECURRENT, max_batch_size=2, **LIMITS)
-    for number in range(1, 12):
+    for number in range(1, 16):
         reused_by(engine, text(0, 12))
         reused_by(engine, text(number, 12))
         assert_books_balance(engine.cache)
-    assert [reused_by(engine, text(number, 12)) for number in (0, 11, 1)] == [8, 8, 0]
+    assert [reused_by(engine, text(number, 12)) for number in (0, 15, 1)] == [8, 8, 0]
+
+
+@pytest.mark.parametrize("keeps_answers", [True, False])
+def test_a_chat_in_every_slot_goes_on_from_its_last_turn(tiny_model, keeps_answers):
+    engine, _ = make_engine(tiny_model(), RECURRENT, **LIMITS, max_batch_total_tokens=4000)
+    chats, known = [text(user, 12) for user in range(4)], [0] * 4
+    for turn in range(5):
+        step = engine.prefill(turn, [request(user, chat, 20) for user, chat in enumerate(chats)])
+        assert [each.cached_tokens for each in step.generations] == [count // 8 * 8 for count in known]
+        answers = finish(engine, step)
+        for user, chat in enumerate(chats):
+            chat += token_ids(answers[user]) if keeps_answers else []
+            known[user] = len(chat) - 1
+            chat += text(100 * turn + user + 9, 13)
+
+
+def test_two_requests_that_go_on_from_one_state_are_laid_out_ahead(tiny_model):
+    engine, backend = make_engine(tiny_model(), RECURRENT, lookahead=True, prefill_chunk_tokens=20, **LIMITS)
+    reused_by(engine, text(0, 18))
+    running = engine.prefill(1, [request(1, text(1, 5), 30)]).batch
+    joined = engine.prefill(2, [request(id_, text(0, 16) + text(id_, 3), 9) for id_ in (2, 3)]).batch
+    answers = finish(engine, engine.decode([running, joined]))
+
+    assert (len(answers[2]), len(answers[3])) == (9, 9) and backend.expected
 
 
 def test_drafts_save_steps_although_a_wrong_one_spoils_the_state(tiny_model):
@@ -75,12 +99,19 @@ def test_a_sequence_that_becomes_long_is_computed_again_once_and_shares_only_wit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("traits", [{"is_recurrent": True}, {"short_length": 30}])
-def test_no_schedule_changes_a_token_or_loses_a_state(tiny_model, traits):
+@pytest.mark.parametrize(
+    ("traits", "drafts"),
+    [({"is_recurrent": True}, 4), ({"is_recurrent": True}, 0), ({"short_length": 30}, 4)],
+)
+def test_no_schedule_changes_a_token_or_loses_a_state(tiny_model, traits, drafts):
     shape = {"max_input_tokens": 84, "max_total_tokens": 104, "max_batch_total_tokens": 104, "block_size": 4}
-    features = {"lookahead": True, "prefill_chunk_tokens": 11, "speculate": 4}
+    features = {"lookahead": True, "prefill_chunk_tokens": 11, "speculate": drafts}
     load = partial(AppendingBackend, **traits)
     counted = assert_schedules_change_no_token(
         tiny_model(), load, 10, 0, slots=8, crowd=5, **shape, **features
     )
-    assert min(counted[name] for name in ("preemptions", "reused_tokens", "accepted_tokens")) > 0
+    assert (
+        counted["preemptions"]
+        and counted["reused_tokens"]
+        and bool(counted["accepted_tokens"]) == bool(drafts)
+    )

@@ -59,7 +59,8 @@ def their_config(model_type, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_omitted_keys_take_the_defaults_of_transformers(family):
     theirs = their_config(family)
-    assert (ours := outline({"model_type": family})) == outline(theirs.to_dict())
+    ours = outline({"model_type": family})
+    assert ours == outline(theirs.to_dict())
     has_head = type(theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if has_head else transformers.MODEL_MAPPING
     model_class = classes[type(theirs)]  # its import needs a real device

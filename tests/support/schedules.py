@@ -72,9 +72,10 @@ def assert_books_balance(cache):
     assert states.holders == Counter(
         state for each in progress for state in (each.state, each.target) if state
     )
-    assert sorted([*states.holders, *states._useful, *states._free]) == list(range(1, states._ever_used + 1))
+    idle = [*states._spent, *states._useful]
+    assert sorted([*states.holders, *idle, *states._free]) == list(range(1, states._ever_used + 1))
     assert cache._prefixes._saved == {node.state: node for node in nodes if node.state}
-    assert set(states._useful) == cache._prefixes._saved.keys() - states.holders.keys()
+    assert set(idle) == cache._prefixes._saved.keys() - states.holders.keys()
     assert cache.waiting == sum(not cache.is_resident(each) for each in cache.running)
 
 

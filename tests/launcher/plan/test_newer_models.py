@@ -30,13 +30,13 @@ def findings(machine, tmp_path):
 
 
 def test_states_are_counted_apart_from_the_pool(findings):
-    found = findings(QWEN3_8_27B, num_cores=8, max_batch_size=8)
-    gib = float(
-        re.search(r"recurrent states ([\d.]+) GiB \(of 8 requests\)", found["device memory"].detail)[1]
+    found = findings(
+        QWEN3_8_27B, num_cores=8, max_batch_size=8, max_total_tokens=2048, max_batch_total_tokens=10240
     )
+    gib = float(re.search(r"recurrent states ([\d.]+) GiB \(52 of them\)", found["device memory"].detail)[1])
 
     assert "26.9 B parameters" in found["model"].detail
-    assert gib == pytest.approx((3 * 8 + 4) * 147 / 1024, abs=0.06)
+    assert gib == pytest.approx((52 + 4) * 147 / 1024, abs=0.06)  # 4 for each slot, and 1 for each usual text
 
 
 @pytest.mark.parametrize(

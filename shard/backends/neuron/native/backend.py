@@ -144,7 +144,7 @@ class NativeBackend:
             self._write_alone(parts[0], plan)
 
     def _write_alone(self, part: _Part, plan: Plan) -> None:
-        """After a NaN. In a step it may be a draft's, which may be wrong anyway, so those go one by one."""
+        """After a NaN. In a step it may be a draft's, which may be wrong anyway, so the last is left out."""
         span, row = part
         self.calls.clear(span)  # what another request left in its blocks may overflow a hidden score
         while not self.calls.trunk(plan, [span]):

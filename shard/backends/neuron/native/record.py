@@ -132,11 +132,14 @@ class GraphRecord(BaseModel, frozen=True):
                 f"The graphs were compiled for {'; '.join(differences)}",
                 f"serve the model and settings of the export, or {_EXPORT_AGAIN}",
             )
-        weights = layout.weights
+        weights, states = (
+            layout.weights,
+            {name: spec for name, (_, spec) in layout.caches.items()} | layout.recurrent,
+        )
         for graph in self.graphs:
             for name, role, spec in graph.inputs:
-                # A window's blocks follow from a rule that the record does not hold.
-                is_short = name in layout.caches and spec.sizes < layout.caches[name][1].sizes
+                # A window's blocks and the recurrent states follow from rules that the record does not hold.
+                is_short = name in states and spec.sizes < states[name].sizes
                 if is_short or (role == "weight" and weights.get(name) != spec):
                     raise NeffMismatch(
                         f"{graph.file} takes {name} as {spec.dtype}{list(spec.sizes)}, "

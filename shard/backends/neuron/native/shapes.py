@@ -81,9 +81,9 @@ def _shortest_flat(layout: Layout, weights: float) -> float:
 
 
 def long_lanes(layout: Layout, shape: Shape) -> tuple[int, int]:
-    """How many a trunk has, and their tokens. One without room for prompts needs none."""
-    width = min(_LANE, shape.rows)
-    return (-(-shape.rows // width) + 1) * (shape.rows > step_tokens(layout)), width
+    """How many a trunk has, and their tokens. With one to spare, a second prompt can begin in a call."""
+    width, takes_prompts = min(_LANE, shape.rows), shape.rows > step_tokens(layout)
+    return -(-shape.rows // width) + 1 if takes_prompts else 0, width
 
 
 def gathers(layout: Layout, block: Experts, tokens: int) -> bool:

@@ -1,17 +1,25 @@
 """Gathered experts and recurrent states in graphs."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from shard.backends.base import ForwardSpan
 from shard.backends.by_slot import BySlot
 from shard.backends.neuron.native.compiling import trace_graphs
+from shard.backends.neuron.native.device import Device
 from shard.backends.neuron.native.estimates import call_work
 from shard.backends.neuron.native.layout import Layout
 from shard.backends.neuron.native.shapes import plan_shapes
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.emulator.hlo import read_hlo
+from shard.engine.selfcheck import check_slots
+from shard.text import Vocabulary
+from shard.types import SetupError
+from shard.verify.answers import find_answers
+from shard.verify.start_up import check_answers
 from tests.backends.contract import Driver
 from tests.backends.neuron.native.test_nan import BAD, SoundDriver, spoilt
 from tests.support import native
@@ -85,3 +93,28 @@ def test_a_nan_spoils_no_other_state_and_no_earlier_token(tmp_path, load):
     assert np.isnan(rows[2:]).all()
     driver.forward(driver.step(0), driver.step(3))
     driver.verify()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lost", "rows"), [("short_targets", 8), ("short_targets", 20), ("long_targets", 20)]
+)
+def test_the_start_finds_a_trunk_that_loses_its_states(lost, rows):
+    shape = {**native.PLAIN_GRAPHS, "decode_buckets": (16, 64), "speculate": 1}
+    config, _ = native.settings(featured_model("qwen3_5"), **shape)
+    backend, run = native.load(config.model_dir, **shape), Device.run
+    faulty = max(each for each in backend.calls.device.by_kind["trunk"] if each.rows == rows)
+
+    def losing(device, shape, feeds, *arguments, **options):
+        return run(device, shape, feeds | {lost: 0} if shape == faulty else feeds, *arguments, **options)
+
+    with mock.patch.object(Device, "run", losing), pytest.raises(SetupError):
+        check_answers(config, backend, find_answers(config))
+
+
+def test_a_recurrent_model_starts_with_hardly_a_block_for_each_slot():
+    shape = {**native.PLAIN_GRAPHS, "max_batch_size": 4, "block_size": 16, "max_batch_total_tokens": 80}
+    config, _ = native.settings(featured_model("qwen3_5"), **shape)
+    backend = native.load(config.model_dir, **shape)
+    check_slots(backend, Vocabulary.load(config.model_dir))
+    assert check_answers(config, backend, find_answers(config)).errors

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -222,10 +223,10 @@ class NativeTour:
     def _mislead(self, spans: list[ForwardSpan]) -> list[ForwardSpan]:
         """Leaves other tokens in the states that they will write, where the right ones would hide a fault."""
         probe, size = self._probe, self._probe.capabilities.vocab_size
-        if self._layout.pool.states and spans:
-            probe.backend.forward(
-                [span._replace(tokens=[(old + 1) % size for old in span.tokens]) for span in spans]
-            )
+        others = [span._replace(tokens=[(old + 1) % size for old in span.tokens]) for span in spans]
+        # Apart, so that steps take another trunk than the one for them and a piece.
+        for _, alike in groupby(others if self._layout.pool.states else (), lambda span: span.is_step):
+            probe.backend.forward(list(alike))
             probe.note("writing other states")
         return spans
 

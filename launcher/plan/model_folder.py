@@ -177,9 +177,8 @@ def _base_to_merge(checkpoint: Checkpoint, config: Config, options: Options) -> 
     if not (settings := read_config(checkpoint.base).get(KEY)):
         return config, 0
     dtype = options.dtype or ("float16" if stored_dtype(config) == "float16" else "bfloat16")
-    return config | {KEY: settings, "torch_dtype": dtype}, parameter_count(checkpoint.spec) * DTYPE_BYTES[
-        dtype
-    ]
+    expanded = parameter_count(checkpoint.spec) * DTYPE_BYTES[dtype]
+    return config | {KEY: settings, "torch_dtype": dtype}, expanded
 
 
 def _merged(

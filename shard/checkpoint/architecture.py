@@ -20,12 +20,7 @@ Config = dict[str, Any]
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *(
-        "num_key_value_heads",
-        "head_dim",
-        "max_position_embeddings",
-        "sliding_window",
-    ),
+    *("num_key_value_heads", "head_dim", "max_position_embeddings", "sliding_window"),
     *("ffn_dim", "word_embed_proj_dim", "n_embd", "n_embed", "n_head", "n_inner", "n_layer", "n_positions"),
 )
 _KINDS = {

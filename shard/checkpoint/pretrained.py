@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from shard.checkpoint.quantised.catalogue import KEY
-from shard.checkpoint.tensor_files import read_files
+from shard.checkpoint.tensor_files import TensorFiles
 
 _DTYPE = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
 
@@ -24,7 +24,9 @@ def load_expanded(
             delattr(section, KEY)
     with torch.device("meta"):
         empty = loader.from_config(settings, trust_remote_code=trust_remote_code)
-    tensors = {name: tensor for _, file in read_files(folder, dtype) for name, tensor in file.items()}
+    tensors = {
+        name: tensor for _, file in TensorFiles(folder, dtype).by_file() for name, tensor in file.items()
+    }
     for name, module in empty.named_modules():
         is_unbiased = isinstance(module, torch.nn.Linear) and module.bias is None
         if is_unbiased and f"{name}.bias" in tensors and not tensors[f"{name}.bias"].any():

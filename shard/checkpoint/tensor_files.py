@@ -72,6 +72,12 @@ class TensorFiles:
             require_floats(name, self._stored[name].dtype, self._file_of(name))
         return self._stretch(name, leading)
 
+    def by_file(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Each weight file's name and all its tensors."""
+        for path in _weight_files(self._folder):
+            names = (name for name in self.names if self._file_of(name) == path)
+            yield path.name, {name: self._stretch(name).contiguous() for name in names}
+
     def _file_of(self, name: str) -> Path:
         return self._places[self._packed[name].parts[0] if name in self._packed else name].path
 
@@ -96,14 +102,6 @@ class TensorFiles:
         except RuntimeError as error:
             raise _unreadable(path, str(error)) from error
         return (octets.clone() if start % dtype.itemsize else octets).view(dtype).view(stored.shape)
-
-
-def read_files(folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Each weight file's name and all its tensors, with the quantised ones expanded to `dtype`."""
-    files = TensorFiles(folder, dtype)
-    for path in _weight_files(folder):
-        names = (name for name in files.names if files._file_of(name) == path)
-        yield path.name, {name: files._stretch(name).contiguous() for name in names}
 
 
 def _unreadable(path: Path, cause: str) -> SetupError:

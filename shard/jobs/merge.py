@@ -15,6 +15,7 @@ from shard.checkpoint.pretrained import load_expanded
 from shard.checkpoint.spec import ModelSpec
 from shard.families.catalogue import text_config
 from shard.jobs.frame import run_job
+from shard.lora.adapter import IMAGE_MODULES, LoraAdapter, open_adapter
 from shard.lora.factors import load_tensors
 from shard.lora.merging import fit_names, merge_plain
 from shard.lora.settings import is_variant
@@ -33,15 +34,10 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     spec, folder = ModelSpec.read(base), Path(adapter).parent
     runs_code = trust == "True" and has_own_code(spec)
     expanded = getattr(torch, stored_dtype(spec.raw) or "bfloat16")
-    if spec.architecture and spec.model_type not in transformers.CONFIG_MAPPING and not runs_code:
-        merge_plain(Path(base), spec.architecture, folder, Path(out), expanded)
+    if spec.architecture and not runs_code and (plain := _plain(spec, folder, int(tokens))):
+        merge_plain(Path(base), spec.architecture, plain, Path(out), expanded)
         return
-    is_multimodal = text_config(spec.raw) is not spec.raw and not runs_code
-    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-    if spec.is_quantised:
-        model = _expanded(loader, Path(base), expanded, runs_code)
-    else:
-        model = loader.from_pretrained(base, torch_dtype="auto", trust_remote_code=runs_code)
+    model = _load(spec, Path(base), expanded, runs_code)
     rows = len(model.get_input_embeddings().weight)
     settings, weights = _settings(folder), load_tensors(Path(adapter))
     if spec.architecture:
@@ -69,10 +65,40 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     write_json(Path(out) / MERGE_CHANGES, changes)
 
 
-def _expanded(loader: type, base: Path, dtype: torch.dtype, runs_code: bool) -> PreTrainedModel:
-    """QLoRA's base. peft would round the merged weights to 4 bits again, and lose most of the adapter."""
-    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=runs_code)
-    return load_expanded(loader, base, config, dtype, runs_code)
+def _plain(spec: ModelSpec, folder: Path, tokens: int) -> LoraAdapter | None:
+    """The adapter, unless it needs peft."""
+    has_peft = spec.model_type in transformers.CONFIG_MAPPING
+    if has_peft and (tokens > spec.outline.vocab_size or spec.outline.unimplemented):
+        return None
+    try:
+        return open_adapter(folder.name, folder, spec.outline)
+    except SetupError as error:
+        if has_peft:
+            return None
+        raise SetupError(
+            f"The installed transformers does not know {spec.outline.family}, so only plain LoRA of the "
+            f"layers' projections can be merged. {error.cause}",
+            "check the adapter's base model, or merge it with peft where transformers is newer.",
+        ) from error
+
+
+def _load(spec: ModelSpec, base: Path, expanded: torch.dtype, runs_code: bool) -> PreTrainedModel:
+    is_multimodal = text_config(spec.raw) is not spec.raw and not runs_code
+    loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    if spec.is_quantised:  # peft would round the merged weights to 4 bits again, and lose most of the adapter
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=runs_code)
+        model, report = load_expanded(loader, base, config, expanded, runs_code, output_loading_info=True)
+    else:
+        model, report = loader.from_pretrained(
+            base, torch_dtype="auto", trust_remote_code=runs_code, output_loading_info=True
+        )
+    # transformers fills in random numbers, as for experts that are stored in a form that it does not stack.
+    if unread := sorted(name for name in report["missing_keys"] if not IMAGE_MODULES.search(name)):
+        raise SetupError(
+            f"This adapter needs peft, and transformers finds no weights for {some(unread)} in its base",
+            "merge it onto the model's unquantised checkpoint, as transformers saves it.",
+        )
+    return model
 
 
 def _settings(folder: Path) -> LoraConfig:

@@ -21,6 +21,7 @@ WRAPPER = "base_model.model."  # what peft puts before a module's name
 _FLOATS = ("F64", "F32", "F16", "BF16")
 # Text never passes through these, nor through those for sound.
 IMAGE_MODULES = re.compile(r"\b(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
+_FACTOR = re.compile(r"\.lora_[AB]\.")
 _OWN_BASE = "serve it beside the model that it was trained on, with the files that peft saved."
 
 
@@ -75,12 +76,14 @@ def open_adapter(name: str, folder: Path, model: Architecture) -> LoraAdapter:
             f"{weights.name} holds no tensors with data for the text model",
             "save the adapter again, gathering its weights first if it was trained sharded.",
         )
-    tensors = TensorMap(model, [key.removeprefix(WRAPPER) for key in stored])
+    tensors = TensorMap(model, {_FACTOR.sub(".", key.removeprefix(WRAPPER)) for key in stored})
     layers = tuple(
         dict(_updates(layer, tensors.layer(at), settings, stored)) for at, layer in enumerate(model.layers)
     )
     used = {key for layer in layers for update in layer.values() for key in (update.a_name, update.b_name)}
     if unused := sorted(key.removeprefix(WRAPPER) for key in stored.keys() - used):
+        if routed := [key for key in unused if re.search(r"\.experts\.\d+\.", key)]:
+            raise SetupError(f"It changes routed experts, with {some(routed)}", MERGE_INSTEAD)
         if any(re.search(r"_proj\.lora_[AB]\.", key) for key in unused):
             raise SetupError(f"This model has no place for its {some(unused)}", _OWN_BASE)
         raise SetupError(f"It changes more than the layers' projections, with {some(unused)}", MERGE_INSTEAD)

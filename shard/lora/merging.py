@@ -1,4 +1,4 @@
-"""What merging an adapter needs beside peft, where the installed transformers is older or newer than it."""
+"""Merging a plain adapter, and what peft needs for another where transformers has renamed the modules."""
 
 import re
 from collections import defaultdict
@@ -11,42 +11,36 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 
 from shard.checkpoint.reader import select
-from shard.checkpoint.tensor_files import TensorFiles, read_files
+from shard.checkpoint.tensor_files import TensorFiles
 from shard.families.tensors import TensorMap
-from shard.lora.adapter import IMAGE_MODULES, WRAPPER, open_adapter
+from shard.lora.adapter import IMAGE_MODULES, WRAPPER, LoraAdapter
 from shard.lora.factors import Factors, read_factors
 from shard.model.architecture import Architecture
 from shard.model.weights import Piece
-from shard.types import SetupError
 
 _NESTED, _HEAD = "language_model.model.", "lm_head"
-_DECODER = re.compile(r"((?:model\.|language_model\.)*)(?:layers|embed_tokens|norm)\b")
+_DECODER = re.compile(
+    r"((?:model\.|language_model\.|backbone\.)*)(?:layers|embed_tokens|embeddings|norm|per_layer_)"
+)
 
 
-def merge_plain(base: Path, model: Architecture, adapter: Path, out: Path, expanded: torch.dtype) -> None:
-    """Without transformers, for a family that it lacks. It goes a file of weights at a time.
-
-    Quantised weights are written in `expanded`.
-    """
-    try:
-        layers = read_factors(open_adapter(adapter.name, adapter, model))
-    except SetupError as error:
-        raise SetupError(
-            f"The installed transformers does not know {model.family}, so only plain LoRA of the layers' "
-            f"projections can be merged. {error.cause}",
-            "check the adapter's base model, or merge it with peft where transformers is newer.",
-        ) from error
-    tensors = TensorMap(model, TensorFiles(base).names)
+def merge_plain(
+    base: Path, model: Architecture, adapter: LoraAdapter, out: Path, expanded: torch.dtype
+) -> None:
+    """Without transformers, and a file of weights at a time. Quantised ones are written in `expanded`."""
+    layers, files = read_factors(adapter), TensorFiles(base, expanded)
+    tensors = TensorMap(model, files.names)
     updates: dict[str, list[tuple[Piece, Factors]]] = defaultdict(list)
     for index, factors in enumerate(layers):
         for role, piece in tensors.layer(index).items():
             if role in factors:
                 updates[piece.name].append((piece, factors[role]))
-    for file, stored in read_files(base, expanded):
+    for file, stored in files.by_file():
         for name in stored.keys() & updates.keys():
             exact = stored[name].float().clone()
             for piece, (a, b) in updates[name]:
-                exact[select(torch.arange(len(exact)), piece.rows)] += b @ a
+                rows = select(torch.arange(len(exact)), piece.rows)
+                exact[rows] = stored[name][rows] + b @ a  # two roles may be the very same rows
             stored[name] = exact.to(stored[name].dtype)
         save_file(stored, out / file, metadata={"format": "pt"})
 
@@ -61,7 +55,7 @@ def fit_names(
     stored = {
         key.removeprefix(WRAPPER): each for key, each in weights.items() if not IMAGE_MODULES.search(key)
     }
-    ours = embedding.removesuffix("embed_tokens")
+    ours = embedding[: embedding.rfind(".") + 1]
     head_alone = _NESTED if any(key.startswith(f"language_model.{_HEAD}") for key in stored) else "model."
     theirs = next((found[1] for key in stored if (found := _DECODER.match(key))), head_alone)
     if theirs == ours == "model." and len(stored) == len(weights):

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.plan.graphs import is_outdated
 from shard.artifact.manifest import MANIFEST, Manifest
 from tests.answering.models import write_encoder
-from tests.support.models import write_tiny_model
+from tests.support.models import write_featured_model, write_tiny_model
 from tests.support.neuron import edited_copy
 from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
 
@@ -57,6 +57,10 @@ RECIPES = {
     "native-mixtral": (
         _write_ternary_mixtral,
         f"{_DECODER} --neuron-engine native --num-cores 2 --max-total-tokens 64 --quantize int8",
+    ),
+    "native-qwen3_next": (
+        partial(write_featured_model, name="qwen3_next", **_NARROW, num_experts=8, num_experts_per_tok=1),
+        f"{_DECODER} --num-cores 2 --max-total-tokens 64 --speculate 1 --block-size 8 --few-graphs",
     ),
     "encoder-bert": (partial(write_encoder, family="bert"), "--max-batch-size 2"),
 }

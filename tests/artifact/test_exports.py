@@ -80,6 +80,9 @@ def test_on_sagemaker_its_lack_of_reference_answers_is_one(artifact):
 
 @each(NATIVE)
 def test_a_native_export_gives_transformers_tokens(artifact):
+    pytest.importorskip(
+        f"transformers.models.{ModelSpec.read(artifact).model_type}", reason="it is no oracle"
+    )
     assert_serves_like(plan(artifact, emulate=True).config, artifact)
 
 

@@ -5,13 +5,17 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from shard.backends.base import ForwardSpan
 from shard.backends.by_slot import BySlot
 from shard.checkpoint.architecture import portable
+from shard.checkpoint.spec import ModelSpec
 from shard.families import describe
+from shard.lora.adapter import open_adapter
 from shard.types import SetupError
 from tests.support import native
+from tests.support.adapters import adapter_oracle, write_adapter
 from tests.support.checkpoints import served_dir
 from tests.support.cpu import cpu_backend, edited_model, rewrite
 from tests.support.models import featured_model, oracle, write_featured_model
@@ -140,3 +144,57 @@ def test_quantised_experts_give_the_logits_of_their_expanded_weights(tmp_path, n
     ):
         rows = BySlot(backend).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
         np.testing.assert_allclose(rows, expected, atol=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma4-experts", {"target_modules": ["k_proj"]}),  # whose values are its keys
+        ("nemotron_h", {"target_modules": ["q_proj"], "use_dora": True}),
+        ("gemma4", {"target_modules": ["per_layer_model_projection"], "use_dora": True}),
+    ],
+)
+def test_a_merged_adapter_gives_pefts_logits(tmp_path, jobs, name, settings):
+    adapter = write_adapter(tmp_path / "adapter", featured_model(name), r=2, **settings)
+    expected = adapter_oracle(featured_model(name), adapter).logits(TOKENS)
+
+    rows = BySlot(cpu_backend(served_dir(adapter))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+    np.testing.assert_allclose(rows, expected, atol=1e-3)
+
+
+def test_experts_that_transformers_would_not_read_are_merged_without_it_or_refused(tmp_path, jobs):
+    whole = featured_model("llama4")
+    apart = rewrite(
+        edited_model(whole, tmp_path), lambda tensors: llama_4_s_experts_apart({}, tensors) or tensors
+    )
+    plain, dora = (
+        write_adapter(tmp_path / str(flag), whole, target_modules=["o_proj"], use_dora=flag)
+        for flag in (False, True)
+    )
+    expected = adapter_oracle(whole, plain).logits(TOKENS)
+    for path in (plain / "adapter_config.json", dora / "adapter_config.json"):
+        path.write_text(path.read_text().replace(str(whole), str(apart)))
+
+    rows = BySlot(cpu_backend(served_dir(plain))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
+    np.testing.assert_allclose(rows, expected, atol=1e-3)
+    with pytest.raises(SetupError, match="finds no weights for .*experts"):
+        served_dir(dora)
+
+
+def test_an_adapter_may_have_either_name_for_laguna_s_shared_expert_and_none_for_the_others(tmp_path):
+    def opened(module):
+        (tmp_path / "adapter_config.json").write_text(
+            json.dumps({"peft_type": "LORA", "r": 2, "target_modules": f".*{module}"})
+        )
+        shapes = {"A": (2, 48), "B": (14, 2)}
+        tensors = {
+            f"base_model.model.model.layers.1.{module}.lora_{side}.weight": torch.ones(shapes[side])
+            for side in "AB"
+        }
+        save_file(tensors, tmp_path / "adapter_model.safetensors")
+        return open_adapter("tuned", tmp_path, ModelSpec.read(featured_model("laguna")).outline)
+
+    for home in ("shared_expert", "shared_experts"):
+        assert opened(f"mlp.{home}.up_proj").layers[1].keys() == {"shared_up"}
+    with pytest.raises(SetupError, match="routed experts.*--model-id"):
+        opened("mlp.experts.3.up_proj")

@@ -2,10 +2,12 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
 from tests.support.checkpoints import planner
+from tests.support.servers import NEURON_SHARD, clean_environment
 
 QWEN3_8_27B = {
     "model_type": "qwen3_5",
@@ -58,3 +60,10 @@ def test_blocks_without_precedent_are_named(findings, family, named):
 def test_the_cpu_needs_no_precedent(findings):
     found = findings({"model_type": "lfm2", "full_attn_idxs": []}, None, backend="cpu")
     assert found["family"].status == "ok" and "precedent" not in found
+
+
+@pytest.mark.slow
+def test_instances_are_recommended_for_a_model_whose_first_layer_is_recurrent(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8_27B))
+    command = [*NEURON_SHARD, "doctor", "--model-id", tmp_path, "--recommend"]
+    assert "inf2.24xlarge" in subprocess.check_output(command, text=True, env=clean_environment())

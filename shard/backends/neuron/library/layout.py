@@ -7,6 +7,7 @@ from loguru import logger
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.model.blocks.attention import Attention
+from shard.types import SetupError
 
 CONTINUOUS_FAMILIES = ("llama", "mistral", "mixtral")
 FAMILIES = (*CONTINUOUS_FAMILIES, "gpt2", "opt", "bloom")
@@ -28,7 +29,11 @@ def batches_continuously(spec: ModelSpec, config: ShardConfig) -> bool:
 
 def attention_of(spec: ModelSpec) -> Attention:
     """The library builds every layer like the first."""
-    return spec.outline.attentions[0]
+    if (first := spec.outline.attentions.get(0)) is None:
+        raise SetupError(
+            f"The library engine has no model family {spec.model_type!r}", "use --neuron-engine native."
+        )
+    return first
 
 
 def shortest_window(spec: ModelSpec) -> int | None:

@@ -1,0 +1,3 @@
+from tests.support.checkpoints import jobs, machine
+
+__all__ = ["jobs", "machine"]

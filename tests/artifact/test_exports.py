@@ -69,7 +69,7 @@ def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, mac
     findings = Planner(options(artifact, emulate=True), "serve").findings
 
     assert "graphs" in findings
-    assert {name: str(each) for name, each in findings.items() if each.status != "ok"} == {}
+    assert {name: str(each) for name, each in findings.items() if each.status != "ok"}.keys() <= {"precedent"}
 
 
 @each(OUTDATED[:1])

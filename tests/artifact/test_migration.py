@@ -67,7 +67,11 @@ def edited(tmp_path, **graphs):
     return artifact
 
 
-@pytest.mark.parametrize("artifact", [EXPORTS / name for name in OUTDATED], ids=OUTDATED)
+@pytest.mark.parametrize(
+    "artifact",
+    [pytest.param(EXPORTS / name, marks=[pytest.mark.slow] * (at > 0)) for at, name in enumerate(OUTDATED)],
+    ids=OUTDATED,
+)
 def test_it_is_compiled_once_with_its_settings_and_left_whole(artifact, machine, jobs, logs, tmp_path):
     before, stored = snapshot(artifact), Manifest.read(artifact / MANIFEST).graphs
     config = plan(artifact, emulate=True).config

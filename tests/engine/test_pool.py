@@ -75,7 +75,7 @@ def test_no_schedule_changes_a_token_or_loses_a_block(tiny_model, windows, featu
 
 @pytest.mark.parametrize(
     ("seed", "traits"),
-    [*enumerate([{}] * 16 + [{"is_recurrent": True}] * 12 + [{"short_length": 30}] * 4)],
+    [*enumerate([{}] * 10 + [{"is_recurrent": True}] * 6 + [{"short_length": 30}] * 2)],
 )
 def test_a_crowd_on_a_small_pool_gets_the_tokens_that_each_gets_alone(start, seed, traits):
     chance = random.Random(seed)

@@ -173,7 +173,7 @@ def test_experts_that_transformers_would_not_read_are_merged_without_it_or_refus
     )
     expected = adapter_oracle(whole, plain).logits(TOKENS)
     for path in (plain / "adapter_config.json", dora / "adapter_config.json"):
-        path.write_text(path.read_text().replace(str(whole), str(apart)))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": str(apart)}))
 
     rows = BySlot(cpu_backend(served_dir(plain))).forward([ForwardSpan(0, 0, TOKENS, len(TOKENS))])
     np.testing.assert_allclose(rows, expected, atol=1e-3)

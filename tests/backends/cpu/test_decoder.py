@@ -19,6 +19,7 @@ from shard.config import ShardConfig
 from tests.backends.contract import Driver, run_random_forwards, run_random_schedule
 from tests.support.cpu import cpu_backend, edited_model
 from tests.support.models import FEATURED, MULTIMODAL, VOCAB_SIZE, featured_model, oracle
+from tests.support.recent_models import RECENT
 
 LLAMA3 = {
     "factor": 8.0,
@@ -58,8 +59,8 @@ def test_variants_match_transformers(tiny_model, variant):
     run_random_schedule(batched(tiny_model(family, **overrides)), seed=2, steps=40)
 
 
-@pytest.mark.parametrize("name", [*FEATURED, *MULTIMODAL])
-def test_each_family_matches_transformers(name):
+@pytest.mark.parametrize("name", [name for name in (*FEATURED, *MULTIMODAL) if name not in RECENT])
+def test_each_older_family_matches_transformers(name):
     run_random_forwards(batched(featured_model(name)), seed=5, steps=30)
 
 

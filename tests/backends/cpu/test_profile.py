@@ -16,5 +16,5 @@ def test_the_launcher_is_told_which_path_the_shard_will_take(tiny_model, length,
     if is_batched:
         PROFILE.check(spec, config)
     else:
-        with pytest.raises(SetupError, match="poet cannot be served.*longrope"):
+        with pytest.raises(SetupError, match="poet cannot be served.*dynamic"):
             PROFILE.check(spec, config)

@@ -116,7 +116,7 @@ def test_a_folder_is_not_known_to_hold_a_revision(adapter, copy_of):
     assert status == "fail" and "revision 'v2' of its base" in text
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])
 def test_room_is_refused_for_a_family_that_takes_no_adapter(machine, tiny_model, family):
     found = Planner(options_for(tiny_model(family), *EMULATED, *ROOM), "doctor").findings["adapters"]
     assert found.status == "fail" and f"cannot be honoured for this {family} model" in found.detail

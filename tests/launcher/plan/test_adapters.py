@@ -118,7 +118,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(asking, adapters, flags, par
 
 
 def test_an_adapter_that_does_not_suit_the_model_is_refused(asking, folders, tiny_model, tmp_path):
-    for family in ("gpt2", "mixtral"):
+    for family in ("gpt2", "bloom"):
         assert_says(
             refused(asking("uneven", model=tiny_model(family))), "--lora-adapters", family, "--model-id"
         )

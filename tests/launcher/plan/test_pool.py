@@ -20,7 +20,7 @@ DEVICE = "--backend neuron"
 LIBRARY, NATIVE = (f"{DEVICE} --neuron-engine {engine}" for engine in ("library", "native"))
 CPU, EMULATOR = "--backend cpu", "--emulate --neuron-engine native"
 SMALL_LLAMA = LLAMA_2_7B | {"num_hidden_layers": 2}
-UNPAGED = SMALL_LLAMA | {"model_type": "mixtral"}  # on the CPU, transformers serves it
+UNPAGED = SMALL_LLAMA | {"model_type": "mixtral", "hidden_act": "gelu"}  # on the CPU, transformers serves it
 
 
 @pytest.fixture

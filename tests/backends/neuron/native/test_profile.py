@@ -46,7 +46,7 @@ class HostBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
-        if not function.is_view and function is not torch.ops.aten.set_.source_Storage:
+        if not function.is_view and function is not torch.ops.aten.from_file.default:
             for tensor in (*arguments, result):
                 if isinstance(tensor, torch.Tensor):
                     self.hold(tensor.untyped_storage(), tensor.nbytes)

@@ -7,48 +7,21 @@ short, the order of arrival decides: a sequence waits only for older ones, and t
 With recurrent layers, a sequence can go on only from a block after which a state was saved.
 """
 
-import hashlib
 import heapq
-from array import array
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
-from typing import NamedTuple
 
 from shard.backends.base import ForwardSpan
-from shard.backends.pool import NO_BLOCK, NO_STATE, Pool, most_held
+from shard.backends.pool import NO_BLOCK, NO_STATE, Pool
 from shard.engine.blocks import Blocks
+from shard.engine.leases import Lease, Match, Survey
 from shard.engine.prefixes import Node, Prefixes
 from shard.engine.sequence import Sequence
-from shard.engine.states import Progress, States
+from shard.engine.states import States
 from shard.types import Room
 
-_SHORTEST_TAIL = 16  # tokens in all. Fewer are not worth the end of another text
 _MOST_PASSED_OVER = 3  # waiting sequences that a newer one may overtake, which bounds the search
-_TOKEN_BYTES = array("i").itemsize
 _UNPAGED = Pool(1 << 62, 0, ())  # each slot has memory of its own
-
-
-@dataclass(eq=False, slots=True)
-class _Lease:
-    """What a resident sequence holds."""
-
-    salt: bytes  # starts the key of its first block
-    is_long: bool
-    node: Node  # that of its last full block
-    tables: tuple[list[int], ...]
-    depth: int = 0  # its full blocks
-    firsts: list[int] = field(default_factory=list)  # in each table, where the blocks that it holds begin
-    room: int = 0  # the tokens that its tables reach
-    progress: Progress = field(default_factory=Progress)
-
-
-class _Match(NamedTuple):
-    """How a sequence can go on from its full blocks without computing."""
-
-    nodes: list[Node]
-    length: int  # the tokens that it then has. If they end within the last node, it takes that over
-    sought: list[Node]  # those with its tokens, whether or not their blocks are there
 
 
 class Cache:
@@ -61,10 +34,11 @@ class Cache:
         self._size, self._reuses = self.pool.block_size, reuses
         self.states = Blocks(self.pool.states)
         self._prefixes = Prefixes(self.groups, self.states)
+        self._survey = Survey(self.pool, self.groups, self._prefixes, reuses)
         self._states = States(self.states, self._prefixes) if self.pool.states else None
         self._slots, self._free_slots = slots, list(range(slots))
         self._longest = 0  # in blocks, of any sequence so far
-        self._leases: dict[Sequence, _Lease | None] = {}  # the oldest first
+        self._leases: dict[Sequence, Lease | None] = {}  # the oldest first
         self._may_admit = False  # whether anything has changed since a sequence last had to wait
         self.waiting = 0  # sequences that are not resident
 
@@ -84,7 +58,8 @@ class Cache:
         for sequence, lease in self._leases.items():
             if lease and not sequence.is_stepping:
                 spare = [
-                    left - need for left, need in zip(spare, self._lacking(sequence, lease), strict=True)
+                    left - need
+                    for left, need in zip(spare, self._survey.lacking(sequence, lease), strict=True)
                 ]
         shares = (
             left * self.pool.tokens // each.count for left, each in zip(spare, self.groups, strict=True)
@@ -108,20 +83,20 @@ class Cache:
             return
         self._may_admit, passed_over, has_older = False, 0, False
         newer = dropwhile(bool, self._leases.values())  # than a waiting one, which may take their blocks
-        takeable = {lease: self._held_alone(lease) for lease in newer if lease}
+        takeable = {lease: self._survey.held_alone(lease) for lease in newer if lease}
         room = [
             each.available + sum(own[at] for own in takeable.values()) for at, each in enumerate(self.groups)
         ]
         for sequence, lease in list(self._leases.items()):
             if lease:
-                needs = self._lacking(sequence, lease)
+                needs = self._survey.lacking(sequence, lease)
                 needs = [
                     need + own for need, own in zip(needs, takeable.get(lease, [0] * len(room)), strict=True)
                 ]
             else:
-                lease = self._new_lease(sequence)
-                match = self._match(sequence, lease)
-                needs = self._needs(sequence, match)
+                lease = self._survey.new_lease(sequence)
+                match = self._survey.match(sequence, lease)
+                needs = self._survey.needs(sequence, match)
                 if has_older and any(need > left for need, left in zip(needs, room, strict=True)):
                     if (passed_over := passed_over + 1) > _MOST_PASSED_OVER:
                         return
@@ -135,10 +110,10 @@ class Cache:
         lease = self._leases[sequence]
         if not (lease and self._reuses):
             return sequence
-        self._reuse(sequence, lease, self._match(sequence, lease))
+        self._reuse(sequence, lease, self._survey.match(sequence, lease))
         if sequence.reusable < (lease.depth + 1) * self._size:
             return sequence
-        return lease.node, self._key(sequence, lease, lease.depth, self._size)
+        return lease.node, self._survey.key(sequence, lease, lease.depth, self._size)
 
     def grow(self, sequence: Sequence, count: int, may_preempt: bool = True) -> bool:
         """Whether it has the blocks for `count` more tokens, once newer sequences have given up theirs."""
@@ -166,7 +141,7 @@ class Cache:
         lease, states = self._leases[sequence], (NO_STATE, NO_STATE)
         if self._states and lease:
             states = self._states.for_span(lease.progress, len(tokens))
-        own = sequence.adapter, sequence.tables, states, self._is_long(sequence)
+        own = sequence.adapter, sequence.tables, states, self._survey.is_long(sequence)
         return ForwardSpan(sequence.slot, sequence.computed, tokens, wanted, is_step, *own)
 
     def swaps_states(self, span: ForwardSpan) -> bool:
@@ -203,7 +178,7 @@ class Cache:
                 is_marked = sequence.computed in progress.marks
                 if is_marked or sequence.computed > len(sequence.prompt):
                     self._states.save(progress, lease.node, is_output=not is_marked)
-        if self._is_long(sequence) != lease.is_long and sequence.is_running:  # all its keys change
+        if self._survey.is_long(sequence) != lease.is_long and sequence.is_running:  # all its keys change
             self._vacate(sequence)
             self.waiting += 1
 
@@ -227,76 +202,7 @@ class Cache:
         del self._leases[sequence]
         heapq.heappush(self._free_slots, sequence.slot)
 
-    def _is_long(self, sequence: Sequence) -> bool:
-        return 0 < self.pool.short_length < len(sequence.tokens)
-
-    def _new_lease(self, sequence: Sequence) -> _Lease:
-        is_long = self._is_long(sequence)
-        salt = hashlib.sha256(ascii((sequence.lineage, is_long)).encode()).digest()
-        return _Lease(
-            salt, is_long, self._prefixes.root, tuple([] for _ in self.groups), 0, [0] * len(self.groups)
-        )
-
-    def _key(self, sequence: Sequence, lease: _Lease, depth: int, count: int) -> bytes:
-        tokens = sequence.tokens[depth * self._size : depth * self._size + count].tobytes()
-        return tokens if depth else lease.salt + tokens
-
-    def _firsts(self, depth: int) -> list[int]:
-        """In each group, the first block that is needed to go on from so many full ones."""
-        tokens = depth * self._size
-        return [max(tokens - window, 0) // self._size if window else 0 for window, _ in self.pool.groups]
-
-    def _wants(self, sequence: Sequence) -> list[int]:
-        """The blocks for all its tokens and for some to come, or the next step would preempt it."""
-        blocks = self.pool.blocks_for(len(sequence.tokens) + min(self._size, sequence.tokens_left - 1))
-        return [min(blocks, most_held(w, self._size)) if w else blocks for w, _ in self.pool.groups]
-
-    def _lacking(self, sequence: Sequence, lease: _Lease) -> list[int]:
-        held = (len(table) - first for table, first in zip(lease.tables, lease.firsts, strict=True))
-        return [max(want - has, 0) for want, has in zip(self._wants(sequence), held, strict=True)]
-
-    def _needs(self, sequence: Sequence, match: _Match) -> list[int]:
-        """Of a waiting sequence. The blocks that another holds cost nothing, unless they pass out of view."""
-        return [
-            want - (0 if window else sum(node.blocks[at] in group.holders for node in match.nodes))
-            for at, (want, group, (window, _)) in enumerate(
-                zip(self._wants(sequence), self.groups, self.pool.groups, strict=True)
-            )
-        ]
-
-    def _held_alone(self, lease: _Lease) -> list[int]:
-        return [
-            sum(group.holders[block] == 1 for block in table[first:])
-            for group, table, first in zip(self.groups, lease.tables, lease.firsts, strict=True)
-        ]
-
-    def _match(self, sequence: Sequence, lease: _Lease) -> _Match:
-        size, limit = self._size, sequence.reusable if self._reuses else 0
-        path, node, depth, usable = [], lease.node, lease.depth, 0
-        gaps = [-1] * len(self.groups)  # the last block that each group lacks
-        while (depth + 1) * size <= limit and (child := node.child(self._key(sequence, lease, depth, size))):
-            path.append(node := child)
-            gaps = [depth if block == NO_BLOCK else gap for block, gap in zip(node.blocks, gaps, strict=True)]
-            depth += 1
-            has_blocks = all(gap < first for gap, first in zip(gaps, self._firsts(depth), strict=True))
-            if has_blocks and (node.state != NO_STATE or not self._states):
-                usable = len(path)
-        if not self._states and usable == len(path) and (left := min(limit - depth * size, size)) > 0:
-            salted = 0 if depth else len(lease.salt)
-            for tail, common in node.nearest(self._key(sequence, lease, depth, left)):
-                kept, held = ((count - salted) // _TOKEN_BYTES for count in (common, len(tail.key)))
-                # It overwrites the rest, which another turn of another conversation may want.
-                is_worth = 2 * kept >= held or kept == left
-                length = depth * size + kept
-                if (
-                    is_worth
-                    and length >= max(_SHORTEST_TAIL, sequence.computed + 1)
-                    and self._prefixes.is_spare(tail)
-                ):
-                    return _Match([*path, tail], length, path)
-        return _Match(path[:usable], (lease.depth + usable) * size, path)
-
-    def _reuse(self, sequence: Sequence, lease: _Lease, match: _Match) -> None:
+    def _reuse(self, sequence: Sequence, lease: Lease, match: Match) -> None:
         sequence.tables = lease.tables
         windows = [window for window, _ in self.pool.groups if window]
         for node in match.sought[-self.pool.blocks_for(max(windows)) :] if windows else ():
@@ -308,7 +214,7 @@ class Cache:
             return
         depth = match.length // self._size
         for at, (group, table, first) in enumerate(
-            zip(self.groups, lease.tables, self._firsts(depth), strict=True)
+            zip(self.groups, lease.tables, self._survey.firsts(depth), strict=True)
         ):
             for block in table[lease.depth :]:
                 group.drop(block, is_kept=False)
@@ -326,10 +232,10 @@ class Cache:
         self.reused_tokens += sequence.skip_to(match.length)
         self._may_admit = True
 
-    def _publish(self, sequence: Sequence, lease: _Lease, count: int) -> Node:
+    def _publish(self, sequence: Sequence, lease: Lease, count: int) -> Node:
         """So many tokens of its first block that is not shared. If another has the same, it takes those."""
         own = [table[lease.depth] for table in lease.tables]
-        node = self._prefixes.add(lease.node, self._key(sequence, lease, lease.depth, count), own)
+        node = self._prefixes.add(lease.node, self._survey.key(sequence, lease, lease.depth, count), own)
         for group, table, mine, shared in zip(self.groups, lease.tables, own, node.blocks, strict=True):
             if shared != mine:
                 group.hold(shared)
@@ -337,9 +243,9 @@ class Cache:
                 table[lease.depth] = shared
         return node
 
-    def _slide(self, lease: _Lease) -> None:
+    def _slide(self, lease: Lease) -> None:
         """What has passed out of a window is evicted first, unless others have come to start from it."""
-        for at, first in enumerate(self._firsts(lease.depth)):
+        for at, first in enumerate(self._survey.firsts(lease.depth)):
             table = lease.tables[at]
             for place in range(lease.firsts[at], first):
                 if block := table[place]:

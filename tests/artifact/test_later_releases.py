@@ -36,7 +36,7 @@ CHANGES = [
         '"logit_cap": model.head.cap,',
         '"--tile": layout.config.tile, "paged": False,',
     ),
-    ("shard/model/blocks/attention.py", "    qkv_bias: bool = False\n", "    sinks: bool = False\n"),
+    ("shard/model/blocks/attention.py", "    qkv_bias: bool = False\n", "    alibi: bool = False\n"),
     (f"{NATIVE}/layout.py", "\nREVISION = ", "1 + "),
     (f"{NATIVE}/profile.py", "parameters = {", '"page_tokens": 0, '),
     ("shard/config.py", "    emulate: bool = False\n", '    tile: int = shapes_graphs(8, "A tile")\n'),

@@ -27,11 +27,12 @@ def main():
     before = resident_bytes()
     for _, shards in weights.for_cores():
         del shards
-    embedding = weights.embedding().nbytes
+    embedding = weights.tables()["embeddings"].nbytes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    layer = layout.cores * sum(weight.nbytes for weight in layout.layer_weights.values())
+    layers = layout.cores * sum(weight.nbytes for weight in layout.layer_weights.values())
+    layer = layers / layout.model.num_layers
     print(f"peak {peak / 1e6:.0f} MB; the embedding and three layers {(embedding + 3 * layer) / 1e6:.0f} MB")
-    print(f"all weights {(2 * embedding + layout.model.num_layers * layer) / 1e6:.0f} MB")
+    print(f"all weights {(2 * embedding + layers) / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def read_native(config, spec):
     weights = Splitter(checked_layout(spec, config))
     for _, shards in weights.for_cores():
         del shards
-    return weights.embedding()
+    return weights.tables()["embeddings"]
 
 
 def measure(load, folder, warm_up):

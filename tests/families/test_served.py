@@ -130,10 +130,9 @@ def test_other_sizes_and_switches(tmp_path, name, cores, settings):
 def test_an_adapter_gives_pefts_logits(tmp_path, name):
     folder, tokens = featured_model(name), list(range(5, 200, 9))
     linears = (path for path, each in oracle(folder).model.named_modules() if type(each) is torch.nn.Linear)
-    # peft takes the last for the experts, and refuses Mamba's output.
-    targets = [
-        path for path in linears if not re.search(r"lm_head|mixer\.out_proj|(gate|up|down)_proj", path)
-    ]
+    # peft refuses Mamba's output, and takes the last names for the experts.
+    left_out = r"lm_head|router|mixer\.out_proj|(gate|up|down)_proj"
+    targets = [path for path in linears if not re.search(left_out, path)]
     adapter = write_adapter(tmp_path / "adapter", folder, 0.03, r=3, target_modules=targets)
     fields = {"lora_adapters": (("tuned", str(adapter)),), "max_loras": 1, "max_lora_rank": 3}
     expected = adapter_oracle(folder, adapter).logits(tokens)

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from launcher.commands.export import export
 from shard.backends.cpu.plain import PlainBackend
 from shard.checkpoint.spec import ModelSpec
-from shard.lora.merging import merge_plain
 from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.adapters import ADAPTERS, adapter_oracle, verdict, write_adapter
@@ -138,18 +137,17 @@ def test_a_qlora_adapter_is_merged_onto_its_expanded_base(machine, jobs, qlora):
 
     assert not exact.spec.is_quantised
     assert_adapted(exact.config.model_dir, adapter, pair)
-    assert {each.dtype for each in load_file(usual / "model.safetensors").values()} == {torch.bfloat16}
+    stored = load_file(usual / "model.safetensors")
+    assert {each.dtype for name, each in stored.items() if "_proj." in name} == {torch.bfloat16}
 
 
 @pytest.mark.slow
-def test_it_is_merged_without_transformers_too(qlora, tmp_path):
-    adapter, pair = qlora
-    (merged := tmp_path / "merged").mkdir()
-    (merged / "config.json").write_bytes((pair.expanded / "config.json").read_bytes())
+def test_so_is_one_that_needs_peft(machine, jobs, twins, tmp_path):
+    pair = twins("nf4-double")
+    adapter = write_adapter(tmp_path / "adapter", pair.expanded, target_modules=["q_proj"], use_dora=True)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(pair.quantised))
 
-    merge_plain(pair.quantised, ModelSpec.read(merged).architecture, adapter, merged, torch.float32)
-
-    assert_adapted(merged, adapter, pair)
+    assert_adapted(plan(adapter, **FLOAT32).config.model_dir, adapter, pair)
 
 
 @pytest.mark.slow

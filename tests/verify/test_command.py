@@ -23,8 +23,8 @@ import sys
 if "shard.jobs.verify" in sys.orig_argv:
     sys.path.insert(0, "")
     from shard.backends.neuron.native.weights import Splitter
-    embedding = Splitter.embedding
-    Splitter.embedding = lambda weights: embedding(weights).roll(1, 0)
+    tables = Splitter.tables
+    Splitter.tables = lambda weights: {"embeddings": tables(weights)["embeddings"].roll(1, 0)}
 """
 
 

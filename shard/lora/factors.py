@@ -24,17 +24,23 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def read_factors(adapter: LoraAdapter) -> list[dict[str, Factors]]:
-    """For each layer, the factors of the roles that the adapter changes."""
-    path = adapter.weights
-    stored = load_tensors(path)
-    layers = []
+    """For each layer, the factors of the roles that the adapter changes. A refusal names the adapter."""
+    try:
+        return factors_of(adapter)
+    except SetupError as error:
+        raise refusal(adapter.name, adapter.weights.parent, error) from error
+
+
+def factors_of(adapter: LoraAdapter) -> list[dict[str, Factors]]:
+    stored, layers = load_tensors(adapter.weights), []
     for updates in adapter.layers:
         names = {name for update in updates.values() for name in (update.a_name, update.b_name)}
         exact = {name: stored[name].detach().to(torch.float32, copy=True) for name in sorted(names)}
         for name, tensor in exact.items():
             if not tensor.isfinite().all():
-                fault = SetupError(f"Its {name} holds NaN or infinity", "use a checkpoint from before that.")
-                raise refusal(adapter.name, path.parent, fault)
+                raise SetupError(
+                    f"The adapter's {name} holds NaN or infinity", "use a checkpoint from before that."
+                )
         layers.append(
             {
                 role: Factors(exact[u.a_name], select(exact[u.b_name], u.rows) * u.scale)

@@ -14,7 +14,7 @@ from shard.checkpoint.reader import select
 from shard.checkpoint.tensor_files import TensorFiles
 from shard.families.tensors import TensorMap
 from shard.lora.adapter import IMAGE_MODULES, WRAPPER, LoraAdapter
-from shard.lora.factors import Factors, read_factors
+from shard.lora.factors import Factors, factors_of
 from shard.model.architecture import Architecture
 from shard.model.weights import Piece
 
@@ -28,14 +28,19 @@ def merge_plain(
     base: Path, model: Architecture, adapter: LoraAdapter, out: Path, expanded: torch.dtype
 ) -> None:
     """Without transformers, and a file of weights at a time. Quantised ones are written in `expanded`."""
-    layers, files = read_factors(adapter), TensorFiles(base, expanded)
+    layers, files = factors_of(adapter), TensorFiles(base, expanded)
     tensors = TensorMap(model, files.names)
     updates: dict[str, list[tuple[Piece, Factors]]] = defaultdict(list)
     for index, factors in enumerate(layers):
         for role, piece in tensors.layer(index).items():
             if role in factors:
                 updates[piece.name].append((piece, factors[role]))
+    needed = tensors.shapes()
     for file, stored in files.by_file():
+        # AutoGPTQ gives every projection a bias, for which the unquantised model would have no place.
+        for name in stored.keys() - needed.keys():
+            if name.startswith(tensors.before_layers) and name.endswith(".bias") and not stored[name].any():
+                del stored[name]
         for name in stored.keys() & updates.keys():
             exact = stored[name].float().clone()
             for piece, (a, b) in updates[name]:

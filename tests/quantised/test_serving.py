@@ -142,7 +142,22 @@ def test_a_qlora_adapter_is_merged_onto_its_expanded_base(machine, jobs, qlora):
 
 
 @pytest.mark.slow
-def test_so_is_one_that_needs_peft(machine, jobs, twins, tmp_path):
+def test_the_merged_model_keeps_nothing_that_only_a_quantised_one_may_hold(machine, jobs, twins, tmp_path):
+    pair = twins("gptq")
+    adapter = write_adapter(tmp_path / "adapter", pair.expanded, **ADAPTERS["everywhere"])
+    base = rewrite(pair.quantised, with_idle_tensors)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    merged = served_dir(adapter, **FLOAT32)
+
+    assert (
+        load_file(merged / "model.safetensors").keys()
+        == load_file(pair.expanded / "model.safetensors").keys()
+    )
+    assert_adapted(merged, adapter, pair)
+
+
+@pytest.mark.slow
+def test_one_that_needs_peft_is_merged_too(machine, jobs, twins, tmp_path):
     pair = twins("nf4-double")
     adapter = write_adapter(tmp_path / "adapter", pair.expanded, target_modules=["q_proj"], use_dora=True)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(pair.quantised))

@@ -273,8 +273,9 @@ class Oracle:
         """[len(tokens), vocabulary]: the logits after each token."""
         import torch
 
+        options = {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
         with torch.no_grad():
-            return self.model(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()
+            return self.model(torch.tensor([list(tokens)]), **options).logits[0].numpy()
 
     def logprobs(self, tokens):
         import torch

@@ -164,7 +164,7 @@ class _Router(RuleBasedStateMachine):
 def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, slots=4, crowd=0, **fields):
     """Runs the back end that `load` makes under the ShardConfig `fields`. Returns the summed counters.
 
-    Each schedule begins with a `crowd` of requests that have run for a while.
+    Each schedule begins with a `crowd` of requests that have run for a while, two with the same prompt.
     """
     featured, backend = make_engine(model_dir, load, max_batch_size=slots, **fields)
     device, admission, engines, answers = featured.device, featured._admission, [], {}
@@ -183,7 +183,7 @@ def assert_schedules_change_no_token(model_dir, load, examples, tolerance=1e-3, 
         engines.append(Engine(backend, device, admission, fields.get("lookahead", False), featured.features))
         machine = _Router(engines[-1], alone, tolerance)
         if crowd:
-            machine.prefill([([str(number) * 12], 0, 40) for number in range(crowd)])
+            machine.prefill([([str(max(number, 1)) * 12], 0, 40) for number in range(crowd)])
             machine._decode([CachedBatch(*machine.batches.popitem())], 25)
         return machine
 

@@ -108,7 +108,7 @@ class _OwnServicer(_Servicer):
         if not isinstance(self._engine, Encoding):
             raise LimitError("This shard generates text, and has no encoder")
         for scores in self._engine.encode(extensions.read_windows(request)):
-            reply.scores.add(values=scores.ravel().tolist())
+            reply.scores.add(values=scores.ravel().tolist(), rows=len(scores))
 
     def _stats(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.MergeFrom(type(reply)(**self._engine.stats()._asdict()))

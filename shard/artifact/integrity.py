@@ -18,6 +18,7 @@ UNFINISHED = "EXPORT-UNFINISHED"  # in a folder for as long as an export is writ
 # Loaders would pick these up if they were added later.
 _INFLUENTIAL = (
     *("model.safetensors", "generation_config.json", "adapter_config.json"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
     *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
 )
 _MORE_TEMPLATES = "additional_chat_templates"

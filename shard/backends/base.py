@@ -15,7 +15,8 @@ BLOCK = 256  # ids; a token is drawn by choosing a block, and then an id in it
 
 # One row or [rows, vocabulary], unpadded, each row contiguous. The caller owns it and may overwrite it.
 Rows = NDArray[np.float32]
-Window = NDArray[np.int32]  # [2, tokens], for an encoder: the ids, and the token types
+# For an encoder, [2 or 3, tokens]: the ids, the token types and, unless all are, 1 for those that are pooled.
+Window = NDArray[np.int32]
 
 
 class Logits(Protocol):
@@ -149,4 +150,4 @@ class Encoder(Protocol):
         """Pay every first-call cost, and return the scores that each way of computing gave the window."""
 
     def encode(self, windows: Sequence[Window]) -> list[Rows]:
-        """[tokens, the head's outputs] for each. What a window gets does not depend on the others."""
+        """For each, [tokens, the head's outputs] or, pooled, [1, width]. None depends on the others."""

@@ -13,7 +13,7 @@ from shard.checkpoint.weights import NAMED_WEIGHTS
 from shard.config import DType
 from shard.families.catalogue import FAMILIES, outline, text_config
 from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
-from shard.tasks import ANSWER
+from shard.tasks import ANSWER, CLASSIFY, EMBED
 from shard.types import SetupError
 
 Config = dict[str, Any]
@@ -92,10 +92,9 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
         kind = "no causal language model"
     else:
         return
+    task = next((task for task in (ANSWER, CLASSIFY) if task.matches(config)), EMBED)
     others = (
-        "`neuron-shard serve --task question-answering` answers questions, which TGI's protocol cannot carry."
-        if ANSWER.matches(config)
-        else "Classifiers and embedding models need another server."
+        f"`neuron-shard serve --task {task.name}` is for {task.title}, which TGI's protocol cannot carry."
     )
     raise SetupError(
         f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",

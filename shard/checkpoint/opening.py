@@ -11,6 +11,7 @@ from shard.checkpoint.architecture import read_spec
 from shard.checkpoint.base_model import cached_commit
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.optimum import OptimumExport
+from shard.checkpoint.pooled import Pooled
 from shard.checkpoint.quantised.catalogue import format_of, without_quantisation
 from shard.checkpoint.quantised.shelf import Format
 from shard.checkpoint.source import Source
@@ -35,6 +36,7 @@ class Checkpoint:
     manifest: Manifest | None = None
     optimum: OptimumExport | None = None
     overlay: Source | None = None  # an adapter that is served beside it, with tokenizer files of its own
+    pooled: Pooled | None = None  # once it is read for a task that pools
 
     @classmethod
     def open(cls, model_id: str, revision: str | None, access: HubAccess) -> "Checkpoint":
@@ -80,6 +82,11 @@ class Checkpoint:
     def merged_into(self) -> str | None:
         """The base model's name, if this is an adapter or an artifact that was made from one."""
         return self.base.name if self.adapter else self.manifest.merged_into if self.manifest else None
+
+    @property
+    def sentence_files(self) -> tuple[str, ...]:
+        """Those of sentence-transformers that the task reads."""
+        return self.pooled.files.names if self.pooled else ()
 
     def quantisation(self) -> Format | None:
         """Of the weights as they came. One that we cannot expand is refused."""

@@ -26,7 +26,7 @@ class Weights:
         # Some makers keep only the routers in float32, as the CPU does anyway.
         routers = tuple(f".{router.module}.weight" for router in model.blocks(Router))
         self.in_16_bits = all(name.endswith(routers) for name in self._files.wide_matrices)
-        tensors = TensorMap(model, self._files.names, self._files.shapes)
+        self._tensors = tensors = TensorMap(model, self._files.names, self._files.shapes)
         self._ends, self._layer = tensors.ends, lru_cache(1)(tensors.layer)
 
     @property
@@ -49,6 +49,16 @@ class Weights:
         else:
             tensor = self._files.read(name, shape, slice(expert, expert + 1))[0]
         return select(tensor.T if is_transposed else tensor, taken)[rows]
+
+    def beside(self, ending: str, shape: Shape) -> Tensor:
+        """A tensor of a readout, by the end of its name."""
+        return self._files.read(self._tensors.beside(ending), shape)
+
+    def vocabulary_row(self, token: int) -> Tensor:
+        """[1, hidden size]: what gives a decoder's logit for the token."""
+        return self._files.read(
+            self._tensors.vocabulary_name, self.shape("embedding"), slice(token, token + 1)
+        )
 
     def gain(self, layer: int | None, norm: Norm) -> Tensor:
         """What the norm multiplies by, as a new tensor in float32."""

@@ -64,7 +64,8 @@ class ModelSpec:
     @property
     def streamed_architecture(self) -> Architecture | None:
         """For the reference of `verify`. None where that is transformers, which holds the whole model."""
-        return None if self.outline.unimplemented or not self.task.generates else self.architecture
+        is_causal = all(mixer.is_causal for mixer in self.outline.attentions.values())
+        return self.architecture if is_causal and not self.outline.unimplemented else None
 
     @property
     def max_positions(self) -> int | None:

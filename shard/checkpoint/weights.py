@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from shard.checkpoint.encoder_tensors import check_encoder
 from shard.checkpoint.headers import Tensor, names_its_framework, read_header, read_places
 from shard.checkpoint.quantised.catalogue import unpack, with_quantisation
 from shard.checkpoint.quantised.shelf import Shelf
@@ -23,7 +24,6 @@ from shard.checkpoint.tensors import (
 from shard.families.settings import SAVED_CONFIG, Config
 from shard.families.tensors import TensorMap
 from shard.system.files import is_inside, read_bytes, some
-from shard.tasks import Scoring
 from shard.types import SetupError
 
 SAFETENSORS = "model.safetensors"
@@ -172,7 +172,8 @@ def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = Fals
             found[key or split_names.get(name, name)] = Stored(path, key, tensor)
     if spec.task.scoring:
         unpack({}, _shelf(found, where))
-        _check_encoder(found, spec, spec.task.scoring, where)
+        check_encoder({name: stored.tensor for name, stored in found.items()}, spec, files.source)
+        _refuse_more_layers(found, re.escape(TensorMap(spec.outline, found).before_layers), spec, where)
         return found
     unwrapped = {_WRAPPERS.sub("", name): stored for name, stored in found.items()}
     shelf = _shelf(unwrapped, where)
@@ -259,21 +260,6 @@ def _refuse_spare(spare: list[str], prefix: str, head: str, spec: ModelSpec, whe
             "config.json would leave out",
             SAVED_CONFIG,
         )
-
-
-def _check_encoder(found: Inventory, spec: ModelSpec, scoring: Scoring, where: str) -> None:
-    """It may have tensors to spare, such as a pooler's."""
-    tensors = TensorMap(spec.outline, found)
-    if tensors.head_name not in found:
-        raise SetupError(
-            f"{where} has no trained {scoring.head_name}: its weights lack {tensors.head_name}",
-            f"fine-tune it as {spec.task.loaders[0]}, or {scoring.other_model}",
-        )
-    _refuse_more_layers(found, re.escape(tensors.before_layers), spec, where)
-    shapes = tensors.shapes()
-    require_tensors([name for name in shapes if name not in found], where)
-    for name, shape in shapes.items():
-        require_shape(name, found[name].tensor.shape, shape, where)
 
 
 def _refuse_more_layers(names: Iterable[str], layers: str, spec: ModelSpec, where: str) -> None:

@@ -1,5 +1,6 @@
 """The engine of a task that generates nothing: it holds no state, and each call is one forward pass."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,8 @@ from shard.backends.base import Encoder, Rows, Window
 from shard.engine.device import Device
 from shard.model.architecture import Embedding
 from shard.types import LimitError, Limits, SetupError, ShardStats
+
+_PASS_TOKENS = 512  # a call may take the device's time-out once for each so many
 
 
 class Encoding:
@@ -37,7 +40,8 @@ class Encoding:
         if not all(0 <= window[0].min() <= window[0].max() < vocab_size for window in windows):
             raise LimitError(f"The token ids in a window must be from 0 to {vocab_size - 1}")
         if (types := self._token_types) and not all(
-            0 <= row.min() <= row.max() < types for _, row in windows
+            0 <= window[1].min() <= window[1].max() < types for window in windows
         ):
             raise LimitError(f"The token types in a window must be from 0 to {types - 1}")
-        return self.device.submit("the encoder", partial(self._encoder.encode, windows)).result()
+        passes = math.ceil(sum(window.shape[1] for window in windows) / _PASS_TOKENS)
+        return self.device.submit("the encoder", partial(self._encoder.encode, windows), passes).result()

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and DistilBERT: every token sees the whole text, and a layer norm follows each block."""
+"""BERT and its kin: every token sees the whole text, and a layer norm follows each block."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from shard.model.architecture import Architecture, Embedding, Head, Layer
 from shard.model.blocks.attention import Attention
 from shard.model.blocks.mlp import Mlp
 from shard.model.ops import Activation
+from shard.model.readout import Curve
 from shard.model.weights import Norm
 from shard.types import SetupError
 
@@ -19,6 +20,8 @@ class _Names(NamedTuple):
     layers: str
     attention: tuple[str, ...]  # the modules of the block's matrices, and then that of its norm
     mlp: tuple[str, ...]
+    classifier: tuple[str, Curve, str]  # two dense layers, and what lies between them
+    counts_from_padding: bool = False  # whether positions begin after the padding token's id
 
 
 _BERT = _Names(
@@ -30,6 +33,10 @@ _BERT = _Names(
         for name in ("self.query", "self.key", "self.value", "output.dense", "output.LayerNorm")
     ),
     ("intermediate.dense", "output.dense", "output.LayerNorm"),
+    ("pooler.dense", "tanh", "classifier"),
+)
+_ROBERTA = _BERT._replace(
+    classifier=("classifier.dense", "tanh", "classifier.out_proj"), counts_from_padding=True
 )
 _DISTILBERT = _Names(
     ("dim", "hidden_dim", "n_layers", "n_heads"),
@@ -37,8 +44,9 @@ _DISTILBERT = _Names(
     "transformer.layer",
     ("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin", "sa_layer_norm"),
     ("ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    ("pre_classifier", "relu", "classifier"),
 )
-ENCODERS = {"distilbert": _DISTILBERT, "bert": _BERT, "roberta": _BERT}
+ENCODERS = {"distilbert": _DISTILBERT, "bert": _BERT, "roberta": _ROBERTA, "xlm-roberta": _ROBERTA}
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -65,7 +73,7 @@ def describe_encoder(config: Config, where: str, head: Callable[[int], Head], ot
     is_distilled = family == "distilbert"
     epsilon = 1e-12 if is_distilled else float(given.get("layer_norm_eps", 1e-12))
     norm = Norm("norm", "embeddings.LayerNorm", width, epsilon, is_centred=True)
-    padding_id = given.get("pad_token_id", 1) if family == "roberta" else None
+    padding_id = given.get("pad_token_id", 1) if names.counts_from_padding else None
     token_types = 0 if is_distilled else given.get("type_vocab_size", 2)
     mixer = Attention(
         hidden_size=width,
@@ -96,6 +104,7 @@ def describe_encoder(config: Config, where: str, head: Callable[[int], Head], ot
         head=head(width),
         embedding=Embedding("embeddings.word_embeddings", 1.0, positions, token_types, padding_id, norm),
         layers_module=names.layers,
+        is_encoder=True,
     )
 
 

@@ -25,7 +25,7 @@ class TensorMap:
     ) -> None:
         self._model, self._names, self._shapes = model, names, shapes or {}
         embedding, head = model.embedding, model.head.projection.pieces()
-        words, own_head = f"{embedding.module}.weight", head["head"].name
+        words, own_head = f"{embedding.module}.weight", head["head"].name if head else HEAD
         if model.is_encoder:  # wrappers such as torch.compile put more in front than the family's own prefix
             self.prefix, outer = (_before(ending, names) for ending in (words, own_head))
         else:
@@ -46,10 +46,22 @@ class TensorMap:
         for norm in filter(None, (embedding.norm, model.head.norm)):
             inner |= norm.pieces()
         self.ends = self._under(self.prefix, inner) | self._under(outer, head)
-        if model.tied_embeddings and self.head_name not in names:
+        if head and model.tied_embeddings and self.head_name not in names:
             self.ends["head"] = self.ends["embedding"]
-        elif model.tied_embeddings and self.ends["embedding"].name not in names:
+        elif head and model.tied_embeddings and self.ends["embedding"].name not in names:
             self.ends["embedding"] = self.ends["head"]
+
+    @property
+    def vocabulary_name(self) -> str:
+        """Of the matrix that gives a decoder's logits, also where its task has no head."""
+        is_tied = self._model.tied_embeddings and self.head_name not in self._names
+        return self.ends["embedding"].name if is_tied else self.head_name
+
+    def beside(self, ending: str) -> str:
+        """The name of a tensor that lies outside the layers, with whatever a checkpoint puts before it."""
+        return min(
+            (name for name in self._names if f".{name}".endswith(f".{ending}")), key=len, default=ending
+        )
 
     def layer(self, index: int) -> dict[str, Piece]:
         blocks = self._model.layers[index].blocks

@@ -78,7 +78,10 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """cap(projection(norm(x)) * scale): a logit for each word of the vocabulary, or the scores of a task."""
+    """cap(projection(norm(x)) * scale): a logit for each word of the vocabulary, or the scores of a task.
+
+    A task that pools has a projection with no matrices, and takes norm(x).
+    """
 
     projection: Projection
     norm: Norm | None = None
@@ -102,6 +105,9 @@ class Architecture:
     spellings: tuple[tuple[str, str], ...] = ()  # parts of those names, each with what may be stored instead
     skipped: tuple[str, ...] = ()  # tensors that play no part, by how their names go on after `layers_module`
     unimplemented: tuple[str, ...] = ()  # config entries that this record fails to express
+    is_encoder: bool = (
+        False  # it reads each text in one pass and keeps no cache, be its attention causal or not
+    )
 
     @property
     def num_layers(self) -> int:
@@ -117,10 +123,6 @@ class Architecture:
         """The most that a layer has, beyond which more cores have no heads to take."""
         recurrent = (state.recurrence.heads() for state in self.recurrent().values() if state.recurrence)
         return max([*(mixer.num_heads for mixer in self.attentions.values()), *recurrent], default=0)
-
-    @property
-    def is_encoder(self) -> bool:
-        return not all(mixer.is_causal for mixer in self.attentions.values())
 
     def with_mixers(self, change: Callable[[int, Attention], Attention]) -> "Architecture":
         """`change` takes the number of a layer with attention, and that block."""

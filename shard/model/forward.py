@@ -21,5 +21,8 @@ def forward(model: Architecture, ops: Ops[V], x: V) -> V:
 
 
 def logits(head: Head, ops: HeadOps[V], states: V) -> V:
-    scores = ops.scores(ops.norm(states, head.norm) if head.norm else states, head)
+    normed = ops.norm(states, head.norm) if head.norm else states
+    if not head.projection.matrices:
+        return normed
+    scores = ops.scores(normed, head)
     return ops.soft_cap(scores, head.cap) if head.cap else scores

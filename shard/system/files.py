@@ -46,10 +46,10 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> object:
     text = read_text(path)
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         if not text.strip():
             raise SetupError(f"{path} is empty", "download it again.") from error
@@ -58,7 +58,10 @@ def read_json(path: Path) -> dict[str, Any]:
             f"{path} is not valid JSON: {error}, near {text[max(0, start - 20) : start + 20]!r}",
             "mend it (JSON has no comments, and no comma before } or ]), or download it again.",
         ) from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise SetupError(f"{path} does not hold a JSON object", "download it again.")
     return content
 

@@ -1,13 +1,14 @@
-"""Reaches every graph of an encoder, and compares each window's scores with transformers' in float32."""
+"""Reaches every graph of an encoder, and compares each window's scores or states with a float32 reference."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
+from torch import Tensor
 
 from shard.backends.base import Rows, Window
 from shard.backends.differences import relative_error
@@ -15,8 +16,9 @@ from shard.backends.neuron.native.encoder import NativeEncoder
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tokenizer import FAST
 from shard.verify.probe import Journal, Observation
+from shard.verify.streamed import StreamedDecoder
 
-_SHORTEST = 8
+_SHORTEST, _COLUMNS = 8, 128
 _CALLS = 2  # of each graph; the second shows whether the first has left anything behind
 _CONTEXT = "The harbour was dug in 1871, and ferries now leave it for the islands every forty minutes. "
 
@@ -37,37 +39,68 @@ class EncoderTour:
     def run(self, warm_up: bool = False) -> None:
         """Each graph has run once as it was loaded, which is all the warming up that it needs."""
         for shape in self._encoder.shapes:
-            whole, *padded = probe_lengths(shape.width)
             for call in range(_CALLS):
                 # Each row is full in one call and padded in the other.
-                lengths = [
-                    whole if (row + call) % 2 else padded[row % len(padded)] for row in range(shape.rows)
-                ]
-                cases = list(map(self._case, lengths))
+                rows = [self._cases(shape.width, row, (row + call) % 2 == 1) for row in range(shape.rows)]
                 with self.journal.timing(shape.name):
-                    outputs = self._encoder.run(shape, [window for window, _ in cases])
-                for row, (given, (_, expected)) in enumerate(zip(outputs, cases, strict=True)):
-                    error = max(map(relative_error, given.T, expected.T))
-                    worst = row, int(np.abs(given - expected).max(1).argmax())
-                    action = f"encoding a window of {len(given)} tokens"
-                    self.journal.observations.append(Observation(action, [shape.name], [], error, worst))
+                    outputs = self._encoder.run(shape, [[window for window, _ in row] for row in rows])
+                expected = [(number, scores) for number, row in enumerate(rows) for _, scores in row]
+                for output, (row, scores) in zip(outputs, expected, strict=True):
+                    self._observe(shape.name, row, _compared(output.numpy()), scores)
+
+    def _cases(self, width: int, row: int, is_full: bool) -> list[tuple[Window, Rows]]:
+        whole, *padded = probe_lengths(width)
+        lengths = [whole if is_full else padded[row % len(padded)]]
+        if self._encoder.packs and lengths[0] + padded[-1] <= width:
+            lengths.insert(0, padded[-1])
+        return list(map(self._case, lengths))
+
+    def _observe(self, graph: str, row: int, given: Rows, expected: Rows) -> None:
+        """A head's scores are compared one kind at a time, and states one token at a time."""
+        pairs = (given, expected) if self._encoder.packs else (given.T, expected.T)
+        error, worst = max(map(relative_error, *pairs)), (row, int(np.abs(given - expected).max(1).argmax()))
+        action = f"encoding a window of {len(given)} tokens"
+        self.journal.observations.append(Observation(action, [graph], [], error, worst))
 
 
 def encoder_reference(spec: ModelSpec, folder: str) -> Case:
-    import transformers
-
-    model: Any = getattr(transformers, spec.task.loaders[0]).from_pretrained(folder).float().eval()
     tokenizer = Tokenizer.from_file(str(Path(folder, FAST)))
     tokenizer.no_padding()
+    model = spec.streamed_architecture
+    scores = (
+        partial(_streamed, StreamedDecoder(model, Path(folder))) if model else _of_transformers(spec, folder)
+    )
 
     @torch.inference_mode()
     def case(length: int) -> tuple[Window, Rows]:
         tokenizer.enable_truncation(length, strategy="only_second")
         pair = tokenizer.encode("?", _CONTEXT * (length // 10 + 1))
-        ids, types = torch.tensor([[pair.ids], [pair.type_ids]])
-        typed = {"token_type_ids": types} if spec.model_type == "bert" else {}
-        scores = model(ids, **typed, output_hidden_states=False, output_attentions=False, return_dict=True)
-        expected = torch.stack(scores.to_tuple(), -1).reshape(len(pair.ids), -1).numpy()
-        return np.array([pair.ids, pair.type_ids], np.int32), expected
+        return np.array([pair.ids, pair.type_ids], np.int32), _compared(scores(pair).numpy())
 
     return case
+
+
+def _streamed(decoder: StreamedDecoder, pair: Encoding) -> Tensor:
+    return decoder.logits(decoder.final_states([tuple(pair.ids)])[0])
+
+
+def _of_transformers(spec: ModelSpec, folder: str) -> Callable[[Encoding], Tensor]:
+    import transformers
+
+    loader = "AutoModel" if spec.task.pools else spec.task.loaders[0]
+    model: Any = getattr(transformers, loader).from_pretrained(folder).float().eval()
+
+    def scores(pair: Encoding) -> Tensor:
+        ids, types = torch.tensor([[pair.ids], [pair.type_ids]])
+        typed = {"token_type_ids": types} if spec.model_type == "bert" else {}
+        output = model(ids, **typed, output_hidden_states=False, output_attentions=False, return_dict=True)
+        return (
+            output[0][0] if spec.task.pools else torch.stack(output.to_tuple(), -1).reshape(len(pair.ids), -1)
+        )
+
+    return scores
+
+
+def _compared(scores: Rows) -> Rows:
+    """Evenly spread features, since an artifact holds the reference."""
+    return scores[:, :: -(-scores.shape[1] // _COLUMNS)]

@@ -110,10 +110,10 @@ class ShardClient:
         self.call("ClearCache", self.schema["ClearCacheRequest"](id=batch_id))
 
     def encode(self, windows: Sequence[NDArray[np.int32]]) -> list[NDArray[np.float32]]:
-        """For each window, which is [2, tokens] of ids and token types, its scores as [tokens, outputs]."""
+        """For each window, as `shard.backends.base.Encoder` takes and answers it."""
         extensions.write_windows(message := self._own["EncodeRequest"](), windows)
-        pairs = zip(windows, self._call(self._own, "Encode", message).scores, strict=True)
-        return [np.array(each.values, np.float32).reshape(window.shape[1], -1) for window, each in pairs]
+        scores = self._call(self._own, "Encode", message).scores
+        return [np.array(each.values, np.float32).reshape(each.rows, -1) for each in scores]
 
     def _step(self, method: str, message: Message) -> Step:
         reader = extensions if self._steps is self._own else codec

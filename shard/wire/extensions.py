@@ -129,14 +129,15 @@ def read_step(message: Message) -> Step:
 
 
 def write_windows(message: Message, windows: Sequence[NDArray[np.int32]]) -> None:
-    for ids, token_types in windows:
-        message.windows.add(ids=ids.tolist(), token_types=token_types.tolist())
+    for window in windows:
+        message.windows.add(**dict(zip(("ids", "token_types", "pooled"), window.tolist(), strict=False)))
 
 
 def read_windows(message: Message) -> list[NDArray[np.int32]]:
-    if any(len(window.ids) != len(window.token_types) for window in message.windows):
-        raise RequestError("A window needs one token type for each id")
-    return [np.array([list(window.ids), list(window.token_types)], np.int32) for window in message.windows]
+    windows = [[each.ids, each.token_types, *[each.pooled] * bool(each.pooled)] for each in message.windows]
+    if any(len(row) != len(rows[0]) for rows in windows for row in rows):
+        raise RequestError("A window needs one token type for each id, and as many marks for pooling or none")
+    return [np.array(list(map(list, rows)), np.int32) for rows in windows]
 
 
 def read_stats(message: Message) -> ShardStats:

@@ -75,6 +75,14 @@ class Attention(Block):
         periods = (np.asarray(positions) + self.growth_lead) // self.growth_period
         return (1 + self.growth_rate * np.log1p(periods)).astype(np.float32)
 
+    def first_seen(self, positions: "NDArray[np.int32]") -> "NDArray[np.int32]":
+        """The earliest position that a token at each of these sees."""
+        if not self.window:
+            return positions * 0
+        return (
+            positions - positions % self.window if self.is_chunked else (positions - self.window + 1).clip(0)
+        )
+
     def own_weights(self) -> tuple[Weight, ...]:
         return (*self.head_norms, self.qkv, self.output, *filter(None, [self.sinks]))
 

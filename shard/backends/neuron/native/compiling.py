@@ -9,7 +9,7 @@ from loguru import logger
 from shard.backends.neuron.compile_workers import Job, write_neffs
 from shard.backends.neuron.failures import explained
 from shard.backends.neuron.native.bindings import bindings
-from shard.backends.neuron.native.encoder import write_encoder
+from shard.backends.neuron.native.encoder_graph import write_encoder
 from shard.backends.neuron.native.graph import Traced, trace
 from shard.backends.neuron.native.layout import ENCODER_REVISION, REVISION, Layout
 from shard.backends.neuron.native.profile import ENGINE, checked_layout

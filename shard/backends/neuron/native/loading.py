@@ -26,6 +26,7 @@ from shard.backends.neuron.native.sdk.seam import Runtime
 from shard.backends.neuron.native.shapes import OF_THE_SHORTLIST, is_wanted, plan_shapes
 from shard.backends.neuron.native.weights import Splitter
 from shard.backends.neuron.runtime import choose_meeting_point, compile_scratch, runtime_environment
+from shard.backends.readout import Pooler
 from shard.checkpoint.reader import Weights
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
@@ -70,7 +71,8 @@ def load_native_encoder(config: ShardConfig, spec: ModelSpec) -> NativeEncoder:
         residents = Residents(start_runtime(), config, folder, record.graphs)
         residents.upload(encoder_weights(layout, stored))
         device = residents.load_all()
-    return NativeEncoder(layout, device, Embeddings(spec, stored))
+    pooler = Pooler(config.model_dir, spec, stored) if spec.task.pools else None
+    return NativeEncoder(layout, device, Embeddings(spec, stored), pooler)
 
 
 def capabilities_of(layout: Layout) -> Capabilities:

@@ -9,6 +9,7 @@ from shard.backends.neuron.native.layout import Layout
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.model.blocks.experts import Experts
 from shard.system.neuron_device import EXACT_INTEGERS
+from shard.tasks import CALL_TOKENS, TASKS
 from shard.types import SetupError
 
 Kind = Literal["trunk", "head", "shortlist", "pick", "edit", "clear", "prompt"]  # the last is an encoder's
@@ -34,12 +35,12 @@ _CELLS_A_CLEAR = 256
 _FEW_ROWS = (1, 8)  # heads that spare a prompt, or a thin batch, the logits of every slot
 _PICKED_ROWS = (1, 4, 8)
 _EDITS_A_CALL = 512
-_SHORT_WINDOW, _FEW_WINDOWS = 128, (1, 4)
+_SHORT_ROWS, _FEW_WINDOWS = (128, 512, 2048, 8192), (1, 4)  # of an encoder
 
 
 class Shape(NamedTuple):
     kind: Kind
-    rows: int  # a trunk's tokens, a head's rows of logits, or an encoder's windows
+    rows: int  # a trunk's tokens, a head's rows of logits, or an encoder's rows
     width: int  # a trunk's shared list, in blocks; the tokens of a window, or whose penalties it is fed
     extent: int  # a trunk's flat list, in blocks; for a head or a pick, the rows to pick from
 
@@ -206,20 +207,30 @@ def by_need(shapes: Collection[Shape]) -> list[Shape]:
 
 def window_widths(config: ShardConfig) -> tuple[int, ...]:
     length = config.max_input_tokens
-    shortest = length if config.few_graphs else min(_SHORT_WINDOW, length)
-    return config.prompt_buckets or tuple(sorted({shortest, length}))
+    shorter = () if config.few_graphs else _SHORT_ROWS if TASKS[config.task].pools else _SHORT_ROWS[:1]
+    return config.prompt_buckets or (*(width for width in shorter if width < length), length)
 
 
 def plan_encoder_shapes(config: ShardConfig) -> list[Shape]:
     """Like a decoder's prompt graph, each starts from nothing and reaches only its own tokens."""
-    rows = sorted({min(count, config.max_batch_size) for count in (*_FEW_WINDOWS, config.max_batch_size)})
-    return [Shape("prompt", count, width, width) for width in window_widths(config) for count in rows]
+
+    def counts(width: int) -> list[int]:
+        most = config.max_batch_size
+        if not TASKS[config.task].pools:
+            return sorted({min(count, most) for count in (*_FEW_WINDOWS, most)})
+        most = min(most, CALL_TOKENS // width)
+        return sorted({max(1, count) for count in (1, most // 4, most)})
+
+    return [Shape("prompt", rows, width, width) for width in window_widths(config) for rows in counts(width)]
 
 
-def assign(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[Shape, list[int]]]:
-    """Calls that take windows of these lengths, each with the numbers of its windows.
+def assign(
+    lengths: Sequence[int], shapes: Sequence[Shape], packs: bool
+) -> Iterator[tuple[Shape, list[list[int]]]]:
+    """Calls that take windows of these lengths, each with the numbers of the windows in each of its rows.
 
-    The longest window that is left decides a call's width. Shorter ones fill the rows that it has to spare.
+    The longest window that is left decides a call's width. Shorter ones fill the rows that it has to spare
+    and, if it `packs`, the rest of each row.
     """
     waiting = sorted(range(len(lengths)), key=lambda number: -lengths[number])
 
@@ -227,9 +238,17 @@ def assign(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[Sh
         return min(shape.width for shape in shapes if shape.width >= lengths[number])
 
     while waiting:
-        width = width_for(waiting[0])
-        count = sum(width_for(number) == width for number in waiting)
+        width, rows, room = width_for(waiting[0]), list[list[int]](), list[int]()
+        for number in waiting:
+            row = next((row for row, left in enumerate(room) if left >= lengths[number]), len(rows))
+            if row == len(rows):
+                rows.append([])
+                room.append(width)
+            rows[row].append(number)
+            room[row] -= lengths[number] if packs else width
+        count = sum(width_for(row[0]) == width for row in rows)
         choices = sorted(shape for shape in shapes if shape.width == width)
         shape = next((shape for shape in choices if shape.rows >= count), choices[-1])
-        yield shape, waiting[: shape.rows]
-        waiting = waiting[shape.rows :]
+        yield shape, rows[: shape.rows]
+        left = {number for row in rows[shape.rows :] for number in row}
+        waiting = [number for number in waiting if number in left]

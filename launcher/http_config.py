@@ -38,6 +38,7 @@ class HttpConfig:
     reasoning: bool | None = None  # whether thinking is set apart; None: if the model has marks for it
     tool_call_format: str | None = None  # None: that of the chat template
     generation_defaults: bool = False  # whether OpenAI's routes sample as generation_config.json says
+    allow_token_ids: bool = False  # in place of a text to embed
     otlp_endpoint: str | None = None
     otlp_service_name: str | None = None
     adapter_tokenizers: tuple[tuple[str, str], ...] = ()  # as in ShardConfig

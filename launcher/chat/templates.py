@@ -84,6 +84,10 @@ class ChatTemplate:
             return before.rstrip(" ")
         return before.rstrip() if found and not after.startswith(" ") else before  # the template trims
 
+    def render_turns(self, turns: list[Json], variables: Json) -> str:
+        """Of any roles, with nothing added."""
+        return self._run([*map(_in_parts, turns)] if self._reads_only_parts else turns, None, variables)
+
     def _run(self, turns: list[Json], tools: list[Json] | None, variables: Json) -> str:
         context = {"add_generation_prompt": True, "documents": None, **variables}
         try:

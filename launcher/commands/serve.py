@@ -155,8 +155,8 @@ def _http_config(
 ) -> HttpConfig:
     scoring = plan.spec.task.scoring
     # Room for a queue behind the slots, which absorbs bursts and is what an autoscaler watches.
-    slots = 0 if scoring else as_one_shard(plan).max_batch_size
-    concurrent = max(HttpConfig.max_concurrent_requests, 2 * slots)
+    queued = max(HttpConfig.max_concurrent_requests, 2 * as_one_shard(plan).max_batch_size)
+    concurrent = scoring.concurrent_requests if scoring else queued
     client_batch_size = scoring.client_batch_size if scoring else HttpConfig.max_client_batch_size
     return settings.fill(
         HttpConfig,

@@ -1,5 +1,6 @@
 """The FastAPI application: access, health, /info, /metrics and the routes of `routes.py`."""
 
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import Any
 
@@ -25,7 +26,7 @@ from launcher.front.core.request_lifetime import Exchange
 from launcher.front.core.workers import Worker
 from launcher.front.routes import APIS, Api, GetRoute, Route
 from shard import __version__
-from shard.tasks import GENERATE, TASKS, Task
+from shard.tasks import RANK, TASKS, Task
 from shard.version import commit
 
 Json = dict[str, Any]
@@ -101,21 +102,24 @@ def _add_get(app: FastAPI, service: BaseService, route: GetRoute) -> None:
 
 
 def _refuse_other_tasks(app: FastAPI, task: Task, api: Api) -> None:
-    if not (scoring := task.scoring):
-        return
+    def refusal(other: Task) -> Callable[[], Awaitable[Response]]:
+        fix = f"POST {task.scoring.example_body} to /invocations" if task.scoring else "start a second server"
+        # Text Embeddings Inference has all its routes for every model, and answers 424 on the wrong one.
+        status, kind = (424, "backend") if task.pools and other.pools else (404, "route")
 
-    async def refuse() -> Response:
-        raise ApiError(
-            404,
-            "route",
-            f"This route is for {GENERATE.title}, and this server's task is {task.title}: "
-            f"POST {scoring.example_body} to /invocations",
-        )
+        async def refuse() -> Response:
+            cause = f"This route is for {other.title}, and this server's task is {task.title}"
+            raise ApiError(status, kind, f"{cause}: {fix}")
 
-    other, own = APIS[GENERATE.name], {route.path for route in api.routes}
-    for method, routes in (("POST", other.routes), ("GET", other.get_routes)):
-        for path in (route.path for route in routes if route.path not in own):
-            app.add_api_route(path, refuse, methods=[method], include_in_schema=False)
+        return refuse
+
+    taken = {route.path for routes in (api.routes, api.get_routes) for route in routes}
+    for name, other in APIS.items():
+        for method, routes in (("POST", other.routes), ("GET", other.get_routes)):
+            for path in (route.path for route in routes if route.path not in taken):
+                owner = RANK if path == "/rerank" else TASKS[name]
+                app.add_api_route(path, refusal(owner), methods=[method], include_in_schema=False)
+                taken.add(path)
 
 
 def _add_health(app: FastAPI, service: BaseService) -> None:

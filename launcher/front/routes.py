@@ -40,8 +40,29 @@ from launcher.front.tgi.generate import (
     tokenize,
 )
 from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info
+from launcher.front.vectors.embeddings import (
+    EmbedBody,
+    EmbeddingsBody,
+    EmbeddingsReply,
+    SimilarityBody,
+    embed,
+    embed_by_shape,
+    embeddings,
+    similarity,
+)
+from launcher.front.vectors.labels import (
+    PredictBody,
+    Prediction,
+    Rank,
+    RerankBody,
+    label_by_shape,
+    label_for_sagemaker,
+    predict,
+    rerank,
+)
+from launcher.front.vectors.service import VectorService, limits_of_vectors
 from launcher.http_config import HttpConfig
-from shard.tasks import ANSWER, GENERATE
+from shard.tasks import ANSWER, CLASSIFY, EMBED, GENERATE, RANK
 from shard.wire.client import ShardClient
 
 
@@ -72,7 +93,7 @@ class Api:
     routes: Sequence[Route]
     get_routes: Sequence[GetRoute]
     limits: Callable[[Any], Mapping[str, object]]  # from the service, what /info adds to that of every task
-    info: Any = dict[str, str | int | None]  # the type of that reply
+    info: Any = dict[str, Any]  # the type of that reply
 
 
 def _limits_of_generation(service: Service) -> dict[str, object]:
@@ -142,7 +163,26 @@ _ANSWER_ROUTES = [
     )
     for path in ("/invocations", "/")
 ]
+_AS_SAGEMAKER = "Any of the other routes, by the body's shape (SageMaker)"
+_EMBEDDED = EmbedBody | EmbeddingsBody | SimilarityBody, list[list[float]] | EmbeddingsReply | list[float]
+_EMBED_ROUTES = (
+    Route("/v1/embeddings", embeddings, "Embed texts (OpenAI)", EmbeddingsBody, EmbeddingsReply),
+    Route("/embed", embed, "Embed texts", EmbedBody, list[list[float]]),
+    Route("/similarity", similarity, "Compare texts with one, by cosine", SimilarityBody, list[float]),
+    *(Route(path, embed_by_shape, _AS_SAGEMAKER, *_EMBEDDED) for path in ("/invocations", "/")),
+)
+_PREDICTED = list[Prediction] | list[list[Prediction]]
+_LABELLED = RerankBody | PredictBody, list[Rank] | _PREDICTED
+_LABEL_ROUTES = (
+    Route("/rerank", rerank, "Order texts by how well they suit a query", RerankBody, list[Rank]),
+    Route("/predict", predict, "Classify texts or pairs", PredictBody, _PREDICTED),
+    Route("/invocations", label_for_sagemaker, _AS_SAGEMAKER, *_LABELLED),
+    Route("/", label_by_shape, _AS_SAGEMAKER, *_LABELLED),
+)
 APIS = {
     GENERATE.name: Api(Service, ROUTES, GET_ROUTES, _limits_of_generation, Info),
     ANSWER.name: Api(EncodingService, _ANSWER_ROUTES, (), limits_of_answers),
+    EMBED.name: Api(VectorService, _EMBED_ROUTES, GET_ROUTES, limits_of_vectors),
+    CLASSIFY.name: Api(VectorService, _LABEL_ROUTES, GET_ROUTES, limits_of_vectors),
+    RANK.name: Api(VectorService, _LABEL_ROUTES, GET_ROUTES, limits_of_vectors),
 }

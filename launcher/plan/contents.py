@@ -6,11 +6,13 @@ from shard.backends.profiles import profile_of
 from shard.checkpoint.architecture import has_own_code
 from shard.checkpoint.definitive import load_definitive
 from shard.checkpoint.opening import Checkpoint
+from shard.checkpoint.pooled import verdict_ids
 from shard.checkpoint.quantised.shelf import Format
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, named_templates
 from shard.checkpoint.weights import find_weights, take_inventory
 from shard.config import DTYPE_BYTES, ShardConfig
+from shard.model.readout import Verdict
 from shard.system.files import size, some
 from shard.types import SetupError
 
@@ -63,16 +65,23 @@ def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:
     files = TokenizerFiles.find(checkpoint, options.tokenizer_config_path, options.trust_remote_code)
     checkpoint.generation_config()
     templates = named_templates(files.chat_settings())
-    chat = (
-        ", with a chat template" if templates else ", with no chat template" * checkpoint.spec.task.generates
-    )
-    flaw = _check_templates(templates, files)
+    chat, flaw = "", None
+    if checkpoint.spec.task.generates:
+        chat, flaw = f", with {'a' if templates else 'no'} chat template", _check_templates(templates, files)
+    elif pooled := checkpoint.pooled:
+        from launcher.chat.templates import ChatTemplates
+        from launcher.chat.text_template import TextTemplate
+
+        family, name = checkpoint.spec.model_type, checkpoint.source.name
+        if TextTemplate.of(pooled, family, ChatTemplates(files.chat_settings()), name):
+            chat = "; texts go through a chat template"
     if files.needs_conversion:
         return flaw or ok(f"to be converted from {files.vocabulary[0].name}{chat}")
-    count, known = (
-        load_definitive(files.vocabulary[0], files.settings()).get_vocab_size(),
-        checkpoint.spec.outline.vocab_size,
-    )
+    tokenizer = load_definitive(files.vocabulary[0], files.settings())
+    count, known = tokenizer.get_vocab_size(), checkpoint.spec.outline.vocab_size
+    for step in checkpoint.pooled.readout.steps if checkpoint.pooled else ():
+        if isinstance(step, Verdict):
+            verdict_ids(step, tokenizer.token_to_id, checkpoint.source.name)
     if 0 < known < count and not checkpoint.adapter:  # an adapter may bring a larger embedding
         return warn(
             f"it has {count} tokens and the model only {known}, so a prompt with one of the rest is refused",

@@ -18,6 +18,7 @@ from shard.config import DTYPE_BYTES, ShardConfig
 from shard.model.architecture import Architecture
 from shard.system.files import GIB, size
 from shard.system.neuron_device import CORE_MEMORY, GRAPH_SHARE, MICROCODE, SCRATCH_PAGE
+from shard.tasks import CALL_TOKENS
 from shard.types import SetupError
 
 MOST_POOL_TOKENS = 1 << 24
@@ -153,18 +154,28 @@ def reference_shortfall(spec: ModelSpec, memory: Memory | None) -> str | None:
     )
 
 
-def check_encoder_memory(spec: ModelSpec, config: ShardConfig, target: Target) -> Finding:
-    weights, length = weight_bytes(spec, config), config.max_input_tokens
-    per_token = mlp_width(spec) + spec.outline.num_heads * length  # the MLP's values and the attention scores
-    scratch = config.max_batch_size * length * per_token * DTYPE_BYTES["float32"]
-    if not _is_on_host(config):
+def check_encoder_memory(spec: ModelSpec, config: ShardConfig, target: Target, replicas: int) -> Finding:
+    weights, length, is_on_host = weight_bytes(spec, config), config.max_input_tokens, _is_on_host(config)
+    tokens = config.max_batch_size * length
+    tokens = min(tokens, max(CALL_TOKENS, length)) if spec.task.pools else tokens
+    scores = 0 if config.backend == "cpu" else spec.outline.num_heads * length  # a graph holds them all
+    scratch = tokens * (mlp_width(spec) + scores) * DTYPE_BYTES["float32"]
+    if not is_on_host:
         room, holder = CORE_MEMORY, "a NeuronCore"
+        weights -= spec.outline.vocab_size * spec.outline.hidden_size * DTYPE_BYTES[config.dtype]
     elif target.memory:
         room, holder = target.memory.available, target.memory.holder
     else:
         return skip("there is no /proc/meminfo")
-    sums = f"weights {size(weights)} + a batch {size(scratch)}, and {holder} has {size(room)}"
-    return ok(sums) if weights + scratch <= room else warn(sums, "lower --max-batch-size.")
+    copies = replicas if is_on_host else 1
+    each = f" for each of {copies} replicas" * (copies > 1)
+    sums = f"weights {size(weights)} + a batch {size(scratch)}{each}, and {holder} has {size(room)}"
+    smaller = "pass --dtype bfloat16" if config.dtype == "float32" else "choose a smaller model"
+    if not is_on_host and weights > room:
+        raise SetupError(f"The model needs {sums}", f"{smaller}, since {spec.task.title} uses one core.")
+    if copies * (weights + scratch) <= room:
+        return ok(sums)
+    return warn(sums, f"lower --max-input-tokens or --max-batch-size, or {smaller}.")
 
 
 def _batch_limits(spec: ModelSpec, config: ShardConfig) -> str:

@@ -24,6 +24,7 @@ from shard.checkpoint.headers import read_header
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.quantised.catalogue import KEY
+from shard.checkpoint.sentence_files import flat_name
 from shard.checkpoint.source import Source
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import FAST, TokenizerFiles
@@ -63,6 +64,7 @@ def open_checkpoint(options: Options) -> Checkpoint:
 def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     """Fetch the weights, in one format only."""
     wanted: list[tuple[Source, Iterable[str]]] = [(checkpoint.base, find_weights(checkpoint.base).names)]
+    wanted.append((checkpoint.base, checkpoint.sentence_files))
     if checkpoint.adapter:
         wanted.append((checkpoint.source, [checkpoint.adapter.weights]))
     if checkpoint.manifest:
@@ -118,14 +120,17 @@ def make_servable(checkpoint: Checkpoint, options: Options) -> Path:
             config["text_config"] = config["text_config"] | changes
         weights = sorted(merged.glob("*.safetensors"))
     generation = checkpoint.generation_config()
+    around = {flat_name(name): checkpoint.base.path(name) for name in checkpoint.sentence_files}
 
     def build(folder: Path) -> None:
         _lay_out(folder, config, weights, code)
+        for name, path in around.items():
+            shutil.copyfile(path, folder / name)
         if generation:
             write_json(folder / GENERATION_CONFIG, generation)
         write_definitive(definitive_tokenizer(files, checkpoint, options), files.chat_settings(), folder)
 
-    inputs = cache.identity([*weights, *code, *files.paths])
+    inputs = cache.identity([*weights, *code, *files.paths, *around.values()])
     return cache.entry("views", cache.digest([config, generation, trusted, inputs]), build)
 
 

@@ -23,6 +23,7 @@ def originals(checkpoint: Checkpoint, options: Options) -> list[Path]:
     source, base = checkpoint.source, checkpoint.base
     paths = [
         *base.fetch(find_weights(base).names),
+        *base.fetch(checkpoint.sentence_files),
         *tokenizer_files(checkpoint, options).paths,
         *(each.folder / name for each in (source, base) for name in ("config.json", GENERATION_CONFIG)),
         *(base.folder / name for name in SIDE_FILES),

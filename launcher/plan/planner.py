@@ -26,7 +26,7 @@ from launcher.plan.precedent import precedent_warning
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import resolve_shape
 from launcher.plan.task import check_settings, choose_task, for_task
-from launcher.plan.windows import describe_windows
+from launcher.plan.windows import describe_output, describe_windows
 from launcher.settings.options import Options, origin_of
 from shard.artifact.cache import cache_root
 from shard.artifact.integrity import check_files, check_seal
@@ -40,7 +40,7 @@ from shard.types import SetupError
 
 Purpose = Literal["serve", "export", "doctor"]
 T = TypeVar("T")
-_NEWS = ("engine", "quantisation")  # the findings that a start logs although they are sound
+_NEWS = ("engine", "quantisation", "output")  # the findings that a start logs although they are sound
 
 
 class Planner:
@@ -163,7 +163,7 @@ class Planner:
         if not task.generates:
             origin = self.origins["task"] = options.origins.get("task", "the model")
             self.findings = {"task": ok(f"{task.name} (from {origin})")} | self.findings
-            self._attempt("settings", lambda: check_settings(task, options))
+        self._attempt("settings", lambda: check_settings(task, options))
         if checkpoint := opened and self._attempt("model", lambda: for_task(opened, task, options)):
             self.checkpoint, self.findings["model"] = checkpoint, contents.describe(checkpoint)
 
@@ -252,12 +252,11 @@ class Planner:
         config, origins = resolve_shape(self.options, checkpoint, backend, target, self._engine.engine)
         folders = tuple((each.choice.name, str(each.source.folder)) for each in self.adapters)
         self.config = replace(config, lora_adapters=folders)
-        if self.task.generates:
-            self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
+        self.replicas = count_replicas(self.options, checkpoint.spec, config, target)
         asked = (name for name in ("replicas", "lora_adapters") if name in self.options.origins)
         self.origins |= origins | {name: self.options.origins[name] for name in asked}
         if not self.task.generates:
-            return describe_windows(config, self.options)
+            return describe_windows(config, self.options, checkpoint)
         return describe_limits(config, origins, self.options, checkpoint)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
@@ -276,10 +275,7 @@ class Planner:
             self._check(
                 "adapters", lambda: adapters.check_room(self.adapters, self.options, checkpoint, config)
             )
-        if self.options.replicas != 1:
-            self.findings["replicas"] = describe_replicas(
-                self.replicas, self.options, config, target, self.host.cpus
-            )
+        self._describe_replicas(config, target)
         if config.backend == "neuron":
             self.findings["engine"] = describe_engine(self._engine, self.options, spec, config)
             if warning := precedent_warning(spec.outline):
@@ -300,6 +296,12 @@ class Planner:
             self._attempt("host memory", partial(self.migration.check_can_compile, spec, config, ram))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
+    def _describe_replicas(self, config: ShardConfig, target: Target) -> None:
+        if self.options.replicas != 1:
+            self.findings["replicas"] = describe_replicas(
+                self.replicas, self.options, config, target, self.host.cpus
+            )
+
     def _check_device_memory(self, checkpoint: Checkpoint, config: ShardConfig, target: Target) -> None:
         spec, held = checkpoint.spec, config
         if self._stored_pool and self.options.max_batch_total_tokens and config.engine == "native":
@@ -313,6 +315,9 @@ class Planner:
     def _check_encoder(self, checkpoint: Checkpoint, target: Target) -> None:
         config = self.config
         assert config is not None
+        if checkpoint.pooled:
+            self.findings["output"] = describe_output(checkpoint)
+        self._describe_replicas(config, target)
         if config.backend == "neuron":
             self.findings["engine"] = ok(
                 "native; its graphs have not been tried on a device, which `neuron-shard verify` does"
@@ -322,7 +327,9 @@ class Planner:
                 asked = origin_of(self.options, "num_cores")
                 self.findings["cores"] = warn(f"an encoder runs on 1 core, so {asked} has no effect")
             self._check_graphs(checkpoint, config)
-        self._check("memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target))
+        self._check(
+            "memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target, self.replicas)
+        )
 
     def _check_graphs(self, checkpoint: Checkpoint, config: ShardConfig) -> None:
         self._compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))

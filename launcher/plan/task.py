@@ -11,8 +11,9 @@ from shard.backends.neuron.native.layout import ENCODER_REVISION_KEY
 from shard.checkpoint.architecture import check_generates_text
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
+from shard.checkpoint.pooled import Pooled, task_of
 from shard.checkpoint.spec import ModelSpec
-from shard.tasks import ANSWER, GENERATE, TASKS, Task, task_of
+from shard.tasks import ANSWER, EMBED, GENERATE, TASKS, Task
 from shard.types import SetupError
 
 # The settings that a task which generates nothing honours, refuses or remarks on.
@@ -25,6 +26,10 @@ _HEEDED = {
     *("max_concurrent_requests", "max_client_batch_size", "payload_limit"),
     *(row.name for row in TABLE if row.group in (Group.ROUTER, Group.PROCESS, Group.LOGS)),
 }
+_HEEDED_BY = {
+    task.name: {"served_model_name", "tokenizer_config_path"} for task in TASKS.values() if task.pools
+}
+_HEEDED_BY[EMBED.name].add("allow_token_ids")
 
 
 def choose_task(options: Options, checkpoint: Checkpoint | None, only_generates: bool) -> Task:
@@ -40,7 +45,7 @@ def choose_task(options: Options, checkpoint: Checkpoint | None, only_generates:
     if checkpoint is None or only_generates:
         return GENERATE
     if not checkpoint.manifest:
-        return task_of(checkpoint.spec.raw)
+        return task_of(checkpoint.base, checkpoint.spec.raw)
     parameters = checkpoint.manifest.graphs.parameters
     unnamed = ANSWER if ENCODER_REVISION_KEY in parameters else GENERATE
     return next((task for name, task in TASKS.items() if name in parameters), unnamed)
@@ -65,13 +70,18 @@ def for_task(checkpoint: Checkpoint, task: Task, options: Options) -> Checkpoint
             f"{checkpoint.source.name} holds a LoRA adapter, and {task.title} takes a whole model",
             "save the result of peft's merge_and_unload(), and serve that.",
         )
-    return replace(checkpoint, spec=spec)
+    return replace(checkpoint, spec=spec, pooled=Pooled.read(checkpoint.base, spec) if task.pools else None)
 
 
 def check_settings(task: Task, options: Options) -> None:
-    """For a task that generates nothing: refuses what it cannot do, and warns of what means nothing to it."""
-    if unused := [spelt for name, spelt in options.spellings.items() if name not in _HEEDED]:
-        logger.warning(f"Ignoring {', '.join(unused)}, for which {task.title} has no use.")
+    """Refuses what the task cannot do, and warns of what means nothing to it."""
+    unused = options.spellings.keys() - (_HEEDED | _HEEDED_BY.get(task.name, set()))
+    if task.generates:
+        unused = options.spellings.keys() & {"allow_token_ids"}
+    if spelt := [spelling for name, spelling in options.spellings.items() if name in unused]:
+        logger.warning(f"Ignoring {', '.join(spelt)}, for which {task.title} has no use.")
+    if task.generates:
+        return
     if options.tgi_router:
         raise SetupError(
             f"{options.spellings['router']} leaves HTTP to TGI's router, whose protocol cannot carry "
@@ -82,7 +92,6 @@ def check_settings(task: Task, options: Options) -> None:
         ("neuron_engine", options.neuron_engine == "library"),
         ("quantize", options.quantize),
         ("lora_adapters", options.lora_adapters),
-        ("replicas", options.replicas != 1),
     ):
         if is_asked:
             raise SetupError(

@@ -26,6 +26,7 @@ from launcher.settings.values import (
     text,
 )
 from shard.config import GRAPH_SETTINGS
+from shard.tasks import TASKS
 
 MODEL, SHAPE, SHARD, HTTP = Group.MODEL, Group.SHAPE, Group.SHARD, Group.HTTP
 ROUTER, PROCESS, LOGS, NOTED, REFUSED = Group.ROUTER, Group.PROCESS, Group.LOGS, Group.NOTED, Group.REFUSED
@@ -50,8 +51,7 @@ TABLE: tuple[Setting, ...] = (
             also="HF_MODEL_ID"),
     setting("revision", MODEL, optional_text, "The hub branch, tag or commit.", "main",
             also="HF_MODEL_REVISION"),
-    setting("task", MODEL, task, "text-generation or question-answering.", "from the model's config.json",
-            variable="HF_TASK"),
+    setting("task", MODEL, task, f"{', '.join(TASKS)}.", "from the model's files", variable="HF_TASK"),
     Setting("token", MODEL, "The hub token, for gated and private models.", optional_text, secret=True,
             variables=("HF_API_TOKEN",), fallbacks=("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")),
     Setting("hub_cache", MODEL, "Where hub downloads are kept.", path, flags=("--huggingface-hub-cache",),
@@ -142,7 +142,7 @@ TABLE: tuple[Setting, ...] = (
     setting("max_best_of", HTTP, count, "The largest best_of."),
     setting("max_stop_sequences", HTTP, integer(0), "Stop strings in one request."),
     setting("max_top_n_tokens", HTTP, integer(0), "The largest top_n_tokens."),
-    setting("max_client_batch_size", HTTP, count, "Prompts in one completion request."),
+    setting("max_client_batch_size", HTTP, count, "Prompts in one request, or the texts of another task."),
     setting("payload_limit", HTTP, count, "Bytes in a request body before 413."),
     setting("disable_grammar_support", HTTP, boolean, "Refuse grammars, JSON schemas and tools."),
     own("prefix_scope", HTTP, choice("caller", "shared"),
@@ -159,6 +159,8 @@ TABLE: tuple[Setting, ...] = (
         "the chat template's"),
     built_in("generation_defaults", boolean,
         "On the /v1 routes, take sampling defaults from generation_config.json."),
+    built_in("allow_token_ids", boolean,
+        "Embed token ids as well as text. Those of another tokenizer would give wrong vectors."),
     setting("otlp_endpoint", HTTP, optional_text, "An OpenTelemetry collector to send traces to."),
     setting("otlp_service_name", HTTP, optional_text, "The service name in those traces."),
 

@@ -125,6 +125,7 @@ def replicas(value: str) -> object:
 
 def task(value: str) -> object:
     word = value.lower().replace("_", "-")
+    word = next((name for name, each in TASKS.items() if word in each.other_names), word)
     return None if word in _UNSET or word == "auto" else choice(*TASKS)(word)
 
 

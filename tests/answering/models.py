@@ -29,28 +29,31 @@ FAMILIES = {
 _WORDS = sorted({word for word in ALL.split() if word.isascii() and word.isalpha()})
 
 
-def write_encoder(folder, family, **overrides):
+_OTHER_FAMILIES = {"xlm-roberta": ("XLMRoberta", FAMILIES["roberta"][1])}
+
+
+def write_encoder(folder, family, head="ForQuestionAnswering", **overrides):
     """transformers' own class gives the tensors' names and shapes, and each name seeds its values."""
     import transformers
 
     folder.mkdir(parents=True, exist_ok=True)
-    name, sizes = FAMILIES[family]
-    tokenizer = _byte_pairs() if family == "roberta" else _word_pieces()
+    name, sizes = (FAMILIES | _OTHER_FAMILIES)[family]
+    tokenizer = _byte_pairs() if "roberta" in family else _word_pieces()
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"model_max_length": 512} | ({} if family == "roberta" else {"do_lower_case": False})
+    settings = {"model_max_length": 512} | ({} if "roberta" in family else {"do_lower_case": False})
+    if family == "xlm-roberta":  # whose own class would make another tokenizer of the file
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     config = {
         "model_type": family,
-        "architectures": [f"{name}ForQuestionAnswering"],
+        "architectures": [name + head],
         "vocab_size": tokenizer.get_vocab_size(),
-        "max_position_embeddings": 514 if family == "roberta" else 512,
+        "max_position_embeddings": 514 if "roberta" in family else 512,
         **sizes,
         **overrides,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    model = transformers.AutoModelForQuestionAnswering.from_config(
-        transformers.AutoConfig.from_pretrained(folder)
-    )
+    model = getattr(transformers, name + head)(transformers.AutoConfig.from_pretrained(folder))
     tensors = {}
     for key, tensor in model.named_parameters():
         values = np.random.RandomState(zlib.crc32(key.encode())).normal(0, 0.2, tuple(tensor.shape))
@@ -87,7 +90,7 @@ def _byte_pairs():
 def settings(folder, backend="cpu", length=384, **fields):
     shape = {"max_batch_size": 4, "max_input_tokens": length, "max_total_tokens": length}
     engine = {"backend": backend, "neuron_engine": "native", "emulate": backend == "neuron"}
-    return ShardConfig(str(folder), task="question-answering", **{**shape, **engine, **fields})
+    return ShardConfig(str(folder), **{"task": "question-answering", **shape, **engine, **fields})
 
 
 def load(folder, backend, scratch, **fields):

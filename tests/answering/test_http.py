@@ -2,76 +2,31 @@
 
 import asyncio
 import json
-import tempfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from launcher.front.answers.spans import Passage
-from launcher.front.core.encoding import EncodingService, WindowBatcher
+from launcher.front.core.window_batcher import WindowBatcher
 from launcher.front.routes import ROUTES
-from launcher.front.server import bind, create_server
-from launcher.http_config import HttpConfig
-from shard.backends.load import load_encoder
-from shard.checkpoint.spec import ModelSpec
-from shard.engine.device import Device
-from shard.engine.encoding import Encoding
-from shard.server import start_server
 from shard.types import Request, RequestError
-from shard.wire.client import ShardClient, ShardError
+from shard.wire.client import ShardError
 from shard.wire.extensions import read_windows
 from shard.wire.schema import Schema
 from tests.answering.models import settings, tokenizer_of
 from tests.answering.oracle import assert_same_answers, recorded
 from tests.answering.questions import ALL, HARBOUR, QUESTIONS
-from tests.support.fronts import http_client, metric, start_request
+from tests.support.encoders import encoder_front
+from tests.support.fronts import metric, start_request
 from tests.support.shards import wait_until
 
 APPLES = {"question": "How many apples?", "context": "Joe got 5 apples"}
 DUG = {"question": "When was the harbour dug?", "context": HARBOUR}
 
 
-class Gated:
-    def __init__(self, encoder):
-        self.encoder, self.batches, self.open = encoder, [], threading.Event()
-        self.capabilities = encoder.capabilities
-        self.open.set()
-
-    def encode(self, windows):
-        self.batches.append(len(windows))
-        assert self.open.wait(60)
-        return self.encoder.encode(windows)
-
-
-@contextmanager
 def front(folder, **fields):
-    """An httpx client, with the encoder and the server as attributes."""
-    config = settings(folder)
-    encoder, embedding = Gated(load_encoder(config)), ModelSpec.of(config).outline.embedding
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, bind("127.0.0.1", 0) as listener:
-        shard = start_server(
-            Encoding(encoder, embedding, Device()), replace(config, socket_path=f"{scratch}/s")
-        )
-        with ShardClient(f"{scratch}/s") as channel:
-            http = HttpConfig(f"{scratch}/s", "tiny", str(folder), task=config.task, **fields)
-            server = create_server(EncodingService(http, channel))
-            thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-            thread.start()
-            try:
-                wait_until(lambda: server.started)
-                with http_client(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-                    client.encoder, client.server, client.shard = encoder, server, shard
-                    client.channel = channel
-                    yield client
-            finally:
-                encoder.open.set()
-                server.should_exit = True
-                thread.join(60)
-                shard.stop(0).wait()
+    return encoder_front(settings(folder), **fields)
 
 
 @pytest.fixture(scope="module")

@@ -103,6 +103,9 @@ def test_asking_for_more_answers_than_there_are_spans_gives_each_span_once(tiny_
 
 def test_windows_go_to_the_smallest_graphs_that_hold_them():
     shapes = plan_encoder_shapes(settings("", max_batch_size=8))
-    calls = [(shape.rows, shape.width, rows) for shape, rows in assign([20, 300, 128, 129, 5, 7], shapes)]
-    assert calls == [(4, 384, [1, 3, 2, 0]), (4, 128, [5, 4])]
-    assert [shape.rows for shape, _ in assign([9] * 9, shapes)] == [8, 1]
+    calls = assign([20, 300, 128, 129, 5, 7], shapes, packs=False)
+    assert [(shape.rows, shape.width, rows) for shape, rows in calls] == [
+        (4, 384, [[1], [3], [2], [0]]),
+        (4, 128, [[5], [4]]),
+    ]
+    assert [shape.rows for shape, _ in assign([9] * 9, shapes, packs=False)] == [8, 1]

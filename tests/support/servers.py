@@ -105,7 +105,7 @@ class Server:
         return wait_for(found, lambda: f"{pattern} in:\n{self.output()}")
 
     def wait_until_ready(self):
-        url = self.wait_for_log(r"curl '?(http://\S+)/generate.*\n|Ready on /.*\n")[1]
+        url = self.wait_for_log(r"curl '?(http://\S+)/(?:generate|invocations).*\n|Ready on /.*\n")[1]
         self.url = url
         return self
 

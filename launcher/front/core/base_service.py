@@ -5,7 +5,9 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing, nullcontext
+from functools import partial
 
+from launcher.front.core.bodies import BodyT, Document, parse
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.metrics import Metrics
 from launcher.front.core.places import Places
@@ -42,6 +44,10 @@ class BaseService:
 
     def health_details(self) -> dict[str, object]:
         return {}
+
+    async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
+        # A byte costs about a tenth as much to check as to tokenise.
+        return await self.compute(document.size // 10, partial(parse, shape, document.value))
 
     async def compute(self, characters: int, work: Callable[[], T]) -> T:
         """Does work on a text of this length, off the event loop if it could hold up other clients."""

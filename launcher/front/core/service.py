@@ -12,7 +12,7 @@ from functools import partial
 from itertools import product
 
 from launcher.front.core.base_service import BaseService
-from launcher.front.core.bodies import BodyT, Document, Options, Parameters, Prompt, parse
+from launcher.front.core.bodies import Options, Parameters, Prompt
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
 from launcher.front.core.memory_budget import MemoryBudget
@@ -64,10 +64,6 @@ class Service(BaseService):
         replicas = self.queue.replicas
         states = [{"replica": number, "healthy": is_up} for number, is_up in enumerate(replicas.is_up)]
         return {"replicas": states} if replicas.are_several else {}
-
-    async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
-        # A byte costs about a tenth as much to check as to tokenise.
-        return await self.compute(document.size // 10, partial(parse, shape, document.value))
 
     @asynccontextmanager
     async def start(

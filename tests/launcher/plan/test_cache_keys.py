@@ -86,7 +86,7 @@ def test_a_reinstall_elsewhere_with_changes_to_serving_alone_makes_nothing_again
         ("launcher.plan.model_folder", "shard/jobs/convert_tokenizer.py"),
         ("shard.jobs.compile", "shard/backends/neuron/library/model.py"),
         ("shard.jobs.compile", "shard/emulator/compiler.py"),
-        ("shard.jobs.compile", "shard/backends/neuron/native/encoder.py"),
+        ("shard.jobs.compile", "shard/backends/neuron/native/encoder_graph.py"),
         ("shard.jobs.compile", "shard/model/blocks/mlp.py"),
     ],
 )

@@ -1,8 +1,9 @@
 """The `neuron-shard` command. Each subcommand imports its code only once its settings are accepted."""
 
+import difflib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from launcher.commands.invocation import Invocation, require_model
@@ -22,16 +23,29 @@ verify compares a Neuron engine with a reference, and bench measures speed."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    commands = {
+    command = _commands().get(words[0]) if words else None
+    signals = StopSignals(is_clean_exit=command is None)
+    return Invocation(words, signals).run(lambda it: command(words[1:], it) if command else _serve(words, it))
+
+
+def _commands() -> dict[str, Callable[[list[str], Invocation], int]]:
+    """All but `serve`, which also runs when no command is named."""
+    return {
         "generate": _generate,
         "export": _export,
         "doctor": _doctor,
         "bench": _bench,
         "verify": _verify,
     }
-    command = commands.get(words[0]) if words else None
-    signals = StopSignals(is_clean_exit=command is None)
-    return Invocation(words, signals).run(lambda it: command(words[1:], it) if command else _serve(words, it))
+
+
+def _unknown_command(word: str) -> UsageError:
+    if " " in word:  # not repeated, as it may hold a secret
+        return UsageError("The command came as one argument", "give each word as an argument of its own")
+    names = ["serve", *_commands()]
+    close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.7)
+    fix = f"put a command before the model, as in `neuron-shard serve MODEL`. They are {', '.join(names)}"
+    return UsageError(f"Unknown command {word}", f"use {close[0]}" if close else fix)
 
 
 def _serve(argv: list[str], invocation: Invocation) -> int:
@@ -39,18 +53,21 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
     is_bare_serve = argv[-1:] == ["serve"]
     invocation.failure_file = failure_file(os.environ, is_bare_serve)
     line = CommandLine(
-        "neuron-shard", "Serve a model over TGI's and OpenAI's HTTP APIs.", "[serve]", OTHER_COMMANDS
+        "neuron-shard", "Serve a model over TGI's and OpenAI's HTTP APIs.", "serve [MODEL]", OTHER_COMMANDS
     )
     line.add_argument("-V", "--version", action="version", version=f"neuron-shard {__version__}")
     line.add_settings([group for group in Group if group not in (Group.NOTED, Group.REFUSED)])
     if argv and argv[0] != "serve" and not argv[0].startswith("-"):
-        if " " in argv[0]:  # not repeated, as it may hold a secret
-            raise UsageError("The command came as one argument", "give each word as an argument of its own")
+        raise _unknown_command(argv[0])
+    # With no `serve` before it, a loose word is as likely a misspelt command as a model.
+    if "serve" in argv[:-1] or {"-h", "--help"} & set(argv):
+        line.add_model()
+    args = line.read(argv, spare=["serve", *_commands()])
+    if misplaced := [word for word in args.spare if word != "serve"]:
         raise UsageError(
-            f"Unknown command {argv[0]}",
-            "use serve, generate, export, doctor, verify or bench, and name a model with --model-id",
+            f"The command {misplaced[0]} is not the first argument",
+            f"start with `neuron-shard {misplaced[0]}`, or write ./{misplaced[0]} for a folder of that name",
         )
-    args = line.read(argv, spare=["serve"])
     settings = invocation.read_settings(args.typed, tuple(Group))
     adapt_to_host(settings, os.environ, is_bare_serve and bool(args.spare))
     settle_front(settings)
@@ -69,8 +86,11 @@ def _generate(argv: list[str], invocation: Invocation) -> int:
 
 def _export(argv: list[str], invocation: Invocation) -> int:
     line = CommandLine(
-        "neuron-shard export", "Compile a model for Neuron into a self-contained folder.", "--output DIR"
+        "neuron-shard export",
+        "Compile a model for Neuron into a self-contained folder.",
+        "[MODEL] --output DIR",
     )
+    line.add_model()
     line.add_argument("--output", type=Path, required=True, metavar="DIR", help="The folder to create.")
     line.add_argument(
         "--update",
@@ -97,7 +117,9 @@ def _doctor(argv: list[str], invocation: Invocation) -> int:
     line = CommandLine(
         "neuron-shard doctor",
         "Check packages, device, memory and model. It takes serve's flags and variables.",
+        "[MODEL]",
     )
+    line.add_model()
     line.add_value(
         "--instance-type", values.text, "Check for this instance, such as inf2.xlarge, not for this host."
     )
@@ -126,7 +148,9 @@ def _verify(argv: list[str], invocation: Invocation) -> int:
         "neuron-shard verify",
         "Run every graph of a Neuron engine, and compare its logits with a float32 reference. "
         "It takes serve's flags and variables, and with no model it tries a tiny one of its own.",
+        "[MODEL]",
     )
+    line.add_model()
     line.add_argument("--json", action="store_true", help="Print the report as JSON.")
     line.add_settings((Group.MODEL, Group.SHAPE))
     args = line.read(argv)

@@ -85,7 +85,10 @@ def require_model(settings: Settings) -> None:
             "No model was given, and SageMaker's model folder is empty",
             "set HF_MODEL_ID in the model's Environment, or give the model its data",
         )
-    raise UsageError("No model was given", "pass --model-id or set MODEL_ID, to a hub id or a folder")
+    raise UsageError(
+        "No model was given",
+        "name a hub id or a folder after the command, as in `neuron-shard serve MODEL`, or set MODEL_ID",
+    )
 
 
 def _seems_to_want_json(argv: Sequence[str]) -> bool:

@@ -2,17 +2,20 @@
 
 import argparse
 import difflib
+import os
 import re
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from launcher.settings.setting import Group, Setting
 from launcher.settings.table import TABLE
-from launcher.settings.values import Parser, is_boolean
+from launcher.settings.values import Parser, is_boolean, optional_text
 from shard.system.environment import tidy
 from shard.types import SetupError
 
 HIDDEN = "(hidden)"
+MODEL_FLAG = "--model-id"
 _SWITCHES = {flag for row in TABLE if row.is_switch for flag in row.flags}
 _SECRETS = [flag for row in TABLE if row.secret for flag in row.flags]
 
@@ -35,6 +38,12 @@ class CommandLine(argparse.ArgumentParser):
         usage = f"{prog} {operands} [flags]".replace("  ", " ")
         super().__init__(prog=prog, usage=usage, description=description, epilog=epilog, allow_abbrev=False)
         self.set_defaults(typed=())
+        self._takes_model = False
+
+    def add_model(self) -> None:
+        """Lets one word that belongs to no flag name the model. It is read as the value of --model-id."""
+        self._takes_model = True
+        self.add_argument_group("MODEL", f"Short for {MODEL_FLAG} MODEL. It may stand before or after flags.")
 
     def add_value(self, flag: str, parse: Parser, help: str, default: object = None) -> None:
         """A flag of one command alone, with no variable."""
@@ -71,27 +80,59 @@ class CommandLine(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str], spare: Collection[str] = ()) -> argparse.Namespace:
         """Parses `argv`. Left-over words are an error, except those in `spare`, which go to `.spare`."""
-        args, rest = self.parse_known_args(self._attach_switch_values(argv, spare))
-        args.spare = [word for word in rest if word in spare]
+        end = argv.index("--") if self._takes_model and "--" in argv else len(argv)
+        args, rest = self.parse_known_args(self._attach_switch_values(argv[:end], spare))
         for word in rest:
             if word.startswith("-"):
                 raise self._unknown_flag(word)
-        if len(rest) > len(args.spare):
+        rest += argv[end + 1 :]
+        args.spare = [word for word in rest if word in spare]
+        loose = [word for word in rest if word not in spare]
+        if loose and self._takes_model:
+            args.typed = (*args.typed, self._model(loose, args.typed, argv))
+        elif loose:
             raise UsageError(
-                f"{len(rest) - len(args.spare)} of the arguments belong to no flag",
-                f"name the model with --model-id, quote values that have spaces, and {self._see_help()}",
+                f"{len(loose)} of the arguments belong to no flag",
+                f"name the model with {MODEL_FLAG}, quote values that have spaces, and {self._see_help()}",
             )
         return args
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message[0].upper() + message[1:], self._see_help())
 
+    def _model(self, loose: list[str], typed: Sequence[Typed], argv: Sequence[str]) -> Typed:
+        """No message quotes a loose word, which may be the rest of a secret that has a space in it."""
+        named = {tidy(text) for origin, text in typed if origin == MODEL_FLAG} - {""}
+        model = tidy(loose[0])
+        if len(loose) > 1 or (model and named - {model}):
+            cause = (
+                f"{len(loose)} of the arguments belong to no flag, and only one can be MODEL"
+                if len(loose) > 1
+                else f"An argument that belongs to no flag is MODEL, and {MODEL_FLAG} names another model"
+            )
+            switches = [flag for flag, word in pairwise(argv) if flag in _SWITCHES and word in loose]
+            hint = f", give {switches[0]} no value but true or false" if switches else ""
+            raise UsageError(cause, f"name the model once{hint}, and quote values that have spaces")
+        if (
+            model
+            and "/" not in model
+            and not os.path.isdir(model)
+            and (flag := _secret_before(loose[0], argv))
+        ):
+            raise UsageError(
+                f"The argument after the value of {flag} may be MODEL, or more of that value",
+                f"put MODEL before {flag}, or quote a value that has spaces",
+            )
+        return Typed(MODEL_FLAG, loose[0])
+
     def _attach_switch_values(self, argv: Sequence[str], spare: Collection[str]) -> list[str]:
         """A switch takes the next word as its value, unless that may be meant as something else."""
         has_operands = any(not action.option_strings for action in self._actions)
 
         def is_value(word: str) -> bool:
-            return is_boolean(tidy(word)) or not (has_operands or word.startswith("-") or word in spare)
+            if is_boolean(tidy(word)) or (self._takes_model and not optional_text(tidy(word))):
+                return True
+            return not (has_operands or self._takes_model or word.startswith("-") or word in spare)
 
         words = list(argv)
         end = words.index("--") if "--" in words else len(words)
@@ -125,6 +166,12 @@ class _Record(argparse.Action):
     ) -> None:
         text = "false" if self.nargs == 0 else str(values)
         namespace.typed = (*namespace.typed, Typed(str(option_string), text))
+
+
+def _secret_before(word: str, argv: Sequence[str]) -> str | None:
+    """The flag of the secret whose value `word` follows, if it does."""
+    words = [part for each in argv for part in (each.split("=", 1) if each.startswith("-") else [each])]
+    return next((a for a, b in zip(words, words[2:], strict=False) if a in _SECRETS and b == word), None)
 
 
 def _metavar(row: Setting) -> str:

@@ -32,12 +32,14 @@ def test_every_flag_in_the_help_is_in_the_docs(command):
 @pytest.mark.parametrize(
     ("argv", "env", "status", "message"),
     [
-        ([], {}, 2, "No model was given. Fix: pass --model-id"),
-        (["gpt2"], {}, 2, "Unknown command gpt2"),
+        ([], {}, 2, "No model was given. Fix: name a hub id or a folder after the command"),
+        (["gpt2"], {}, 2, "Unknown command gpt2. Fix: put a command before the model"),
+        (["sevre", "gpt2"], {}, 2, "Unknown command sevre. Fix: use serve"),
         (["serve --api-key sesame"], {}, 2, "The command came as one argument"),
         (["--json-output", "0", "--no-such-flag"], {"JSON_OUTPUT": "1"}, 2, "Unknown flag --no-such-flag"),
         (["--port", "https://me:sesame@host/"], {}, 1, "--port https://(hidden)@host/ is not valid"),
-        (["serve", "gpt2"], {}, 2, "name the model with --model-id"),
+        (["--emulate", "doctor", "gpt2", "serve"], {}, 2, "belong to no flag"),
+        (["serve", "--emulate", "doctor"], {}, 2, "The command doctor is not the first argument"),
         (["serve", "--model-id"], {}, 2, "--model-id: expected one argument"),
         (["--model-id", "m", "--num-shard", "2"], {}, 1, "--num-shard 2 is not supported"),
         (["--model-id", "m", "--router", "/no/router"], {}, 1, "/no/router is not an executable file"),

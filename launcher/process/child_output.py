@@ -10,6 +10,7 @@ from loguru import logger
 
 from shard.system.log_output import LAST_CHARACTERS, Backlog
 from shard.system.logs import LEVELS
+from shard.system.progress import ChildProgress
 
 # A line of output -> (level, text), or None where the line is not in the child's log format.
 LineParser = Callable[[str], tuple[str, str] | None]
@@ -39,6 +40,7 @@ class Relay:
         self.sees_requests = False  # from then on a panic's message is left out, since it may quote one
         self._panic_ends = 0.0
         self._open_pipes = 2
+        self._progress = ChildProgress()
         self._last_error: _Heard | None = None
         self._last_stderr: _Heard | None = None
         self._threads = [
@@ -75,8 +77,10 @@ class Relay:
                     rest = pipe.readline(LONGEST_LINE)
                 # Of a progress bar's redraws, only the last matters.
                 line = raw.decode(errors="replace").rstrip().rpartition("\r")[2]
-                if line:
+                if line and (is_stderr or not self._progress.hear(line)):
                     self._hear(line, is_stderr)
+        if not is_stderr:
+            self._progress.stop()
         with self._changed:
             self._open_pipes -= 1
             self._changed.notify()

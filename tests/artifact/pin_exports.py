@@ -15,6 +15,7 @@ from tests.answering.models import write_encoder
 from tests.support.models import write_featured_model, write_tiny_model
 from tests.support.neuron import edited_copy
 from tests.support.servers import NEURON_SHARD, ROOT, clean_environment
+from tests.vectors.models import write_pinned_embedder, write_pinned_ranker
 
 EXPORTS = Path(__file__).with_name("exports")
 
@@ -63,6 +64,8 @@ RECIPES = {
         f"{_DECODER} --num-cores 2 --max-total-tokens 64 --speculate 1 --block-size 8 --few-graphs",
     ),
     "encoder-bert": (partial(write_encoder, family="bert"), "--max-batch-size 2"),
+    "embedder-bert": (write_pinned_embedder, "--max-batch-size 2"),
+    "ranker-gemma2": (write_pinned_ranker, "--max-batch-size 2 --dtype float32"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The graphs of question answering, against stock graphs and on real XLA."""
+"""The graphs of the tasks that generate nothing, against stock graphs and on real XLA."""
 
 import tempfile
 from pathlib import Path
@@ -13,6 +13,7 @@ from tests.audit import test_xla
 from tests.audit.ours import SUBJECTS, Subject
 from tests.audit.test_against_stock import new_facts
 from tests.audit.test_xla import xla  # noqa: F401
+from tests.support.models import featured_model
 
 _TRACED_BERT = "torch-neuronx writes it for every exact GELU, so each BERT that AWS traces has it"
 NEW_IN_GRAPHS = {
@@ -25,6 +26,7 @@ ENCODERS = [
     ("bert", {"hidden_act": "relu"}, "float16"),
     ("roberta", {"hidden_act": "gelu_new"}, "bfloat16"),
 ]
+PACKED, DECODERS = {"task": "feature-extraction"}, ["llama", "gemma2"]
 
 
 def trace_encoder(folder, **settings):
@@ -50,6 +52,9 @@ def test_only_the_exact_gelu_is_in_no_stock_graph(tmp_path):
         folder = models.write_encoder(tmp_path / family, family, **config)
         for dtype in ("float32", "bfloat16", "float16"):
             modules += trace_encoder(folder, dtype=dtype)
+        modules += trace_encoder(folder, **PACKED)
+    for name in DECODERS:
+        modules += trace_encoder(featured_model(name), dtype="bfloat16", length=48, **PACKED)
     assert new_facts(modules) == set(NEW_IN_GRAPHS)
 
 
@@ -61,4 +66,13 @@ def test_xla_computes_what_the_emulator_does(xla, monkeypatch, tmp_path, family,
     monkeypatch.setitem(
         SUBJECTS, "encoder", Subject(lambda: folder, {"dtype": dtype}, trace_encoder, run_encoder)
     )
+    test_xla.test_xla_computes_what_the_emulator_does(xla, monkeypatch, "encoder")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=test_xla.pytestmark) for name in ("qwen3", "gemma2")]
+)
+def test_xla_computes_packed_texts_as_the_emulator_does(xla, monkeypatch, name):  # noqa: F811
+    subject = Subject(lambda: featured_model(name), PACKED, trace_encoder, run_encoder)
+    monkeypatch.setitem(SUBJECTS, "encoder", subject)
     test_xla.test_xla_computes_what_the_emulator_does(xla, monkeypatch, "encoder")

@@ -44,6 +44,7 @@ EVERYTHING = {
 ON_CPUS = {"neuron": {"count": 0}, "pods": 3, "cache": {"persistent": False}}
 DOCUMENTED = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)[1])
 CASES = {"defaults": {}, "documented": DOCUMENTED, "everything": EVERYTHING, "cpus": ON_CPUS}
+CASES |= {path.stem: yaml.safe_load(path.read_text()) for path in CHART.parent.glob("side-by-side/*.yaml")}
 
 
 def scaling_with_a_queue_of(places):
@@ -68,7 +69,7 @@ def test_helm_lint_passes(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_pod_agrees_with_the_server_that_it_runs(case):
-    made = render(**CASES[case])
+    made = render(case, **CASES[case])
     pod, settings = pod_of(made["Deployment"]), settings_in(made["Deployment"])
     [container], serving = pod["containers"], settings.fill(Serving)
     delay = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
@@ -109,6 +110,21 @@ def test_values_reach_the_server_and_the_job():
         not made["Service"]["spec"]["selector"].items()
         <= made["Job"]["spec"]["template"]["metadata"]["labels"].items()
     )
+
+
+def test_an_embedder_takes_the_other_core_of_its_generators_node():
+    other = {"topologyKey": "zone", "labelSelector": {}}
+    own = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [other]}}
+    generator = render("chat", **CASES["generator"])["Deployment"]
+    embedder = render("search", **CASES["embedder"], affinity=own)["Deployment"]
+
+    [kept, term] = pod_of(embedder)["affinity"]["podAffinity"][
+        "requiredDuringSchedulingIgnoredDuringExecution"
+    ]
+    assert kept == other and term["topologyKey"] == "kubernetes.io/hostname"
+    assert term["labelSelector"]["matchLabels"] == generator["spec"]["template"]["metadata"]["labels"]
+    limits = [pod_of(each)["containers"][0]["resources"]["limits"] for each in (generator, embedder)]
+    assert limits == [{"aws.amazon.com/neuroncore": 1}] * 2
 
 
 def test_an_artifact_is_served_behind_tgis_router_too():
@@ -203,6 +219,7 @@ def test_the_probes_need_no_key():
         ({"model": {"id": ""}}, "Set model.id"),
         ({"image": {"repository": ""}}, "Set image.repository"),
         ({"replicas": 3}, "replicas"),
+        ({"beside": "chat"}, "names this release itself"),
         ({"neuron": {"resource": "nvidia.com/gpu"}}, "aws.amazon.com/neuron"),
         ({"settings": {"HF_TOKEN": "x"}}, "use hubToken.secretName"),
         ({"apiKey": {"key": "made-up-key"}}, "apiKey.key is set and apiKey.secretName is not"),

@@ -15,7 +15,7 @@ from launcher.settings.options import Options
 from tests.answering.models import load, write_encoder
 from tests.answering.questions import ALL, CAFE
 from tests.support.encoders import encoder_front
-from tests.support.models import featured_model
+from tests.support.models import featured_model, write_tiny_model
 
 TEXTS = ["a", CAFE[:60], "with <pad> or [PAD] in it", ALL[:150], "The Harbour", ALL[900:990], "b c"]
 NORMALIZE = ("Normalize", None)
@@ -23,6 +23,12 @@ PAIR_TEMPLATE = (
     "{% for each in messages %}<s>{{ each.role }}: {{ each.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>judge:{% endif %}"
 )
+_LOGITS = {"method": "forward", "method_output_name": "logits"}
+IN_MESSAGES = {
+    "modality_config": {"text": _LOGITS, "message": {**_LOGITS, "format": "flat"}},
+    "module_output_name": "causal_logits",
+    "transformer_task": "text-generation",
+}
 
 
 def pooling(*modes, size=32, **more):
@@ -91,6 +97,21 @@ def copy_decoder(folder, name):
     shutil.copytree(featured_model(name), folder, dirs_exist_ok=True)
     edit(folder / "tokenizer_config.json", pad_token="<unk>")
     return folder
+
+
+def write_pinned_embedder(folder):
+    modules = pooling("cls", "mean", include_prompt=False), dense(64, 8), NORMALIZE
+    prompts = {"prompts": {"query": "the query: "}, "default_prompt_name": "query"}
+    return write_embedder(folder, *modules, transformer={"max_seq_length": 32}, **prompts)
+
+
+def write_pinned_ranker(folder):
+    write_tiny_model(folder, "gemma2", hidden_size=16, intermediate_size=24, head_dim=8)
+    edit(folder / "tokenizer_config.json", chat_template=PAIR_TEMPLATE, pad_token="<unk>")
+    verdict = "LogitScore", {"true_token_id": 90, "false_token_id": 70}
+    return add_modules(
+        folder, verdict, transformer={**IN_MESSAGES, "max_seq_length": 48}, model_type="CrossEncoder"
+    )
 
 
 def planned(folder, backend="cpu", **options):

@@ -17,6 +17,7 @@ from tests.answering.models import _byte_pairs, _word_pieces, settings
 from tests.answering.questions import ALL, HARBOUR
 from tests.support.models import real_model
 from tests.vectors.models import (
+    IN_MESSAGES,
     NORMALIZE,
     PAIR_TEMPLATE,
     TEXTS,
@@ -38,13 +39,6 @@ pytestmark = pytest.mark.slow
 both_backends = pytest.mark.parametrize("backend", ["cpu", "neuron"])
 ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta"]
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-IN_MESSAGES = {
-    "modality_config": {
-        form: {"method": "forward", "method_output_name": "logits"} for form in ("text", "message")
-    },
-    "module_output_name": "causal_logits",
-    "transformer_task": "text-generation",
-}
 
 
 def embedder(folder):
@@ -180,7 +174,6 @@ def test_a_language_model_ranks_by_two_logits(tmp_path, backend, name, no):
     edit(folder / "tokenizer_config.json", chat_template=PAIR_TEMPLATE)
     edit(folder / "config.json", attn_logit_softcapping=None)
     transformer = {**IN_MESSAGES, "max_seq_length": 80}
-    transformer["modality_config"]["message"]["format"] = "flat"
     verdict = "LogitScore", {"true_token_id": 90, "false_token_id": no}
     add_modules(folder, verdict, transformer=transformer, model_type="CrossEncoder")
     with front(folder, backend) as client:

@@ -26,6 +26,9 @@ neuron:
   count: 1  # for each pod; 0 requests none, for the CPU image
   deviceGroup: null  # the id of the group that owns /dev/neuron*, where the nodes restrict them to one
 
+# Another release in this namespace. The pods then run only on its nodes, on the cores that it leaves.
+beside: ""
+
 pods: 1  # without autoscaling
 
 resources:

@@ -38,6 +38,10 @@
 {{- fail (printf "settings.NEURON_SHARD_REPLICAS and settings.HF_NUM_CORES need %d NeuronCores, and neuron.count gives a pod %d. Raise it, or lower them" $needed $cores) -}}
 {{- end -}}
 
+{{- if eq .Values.beside .Release.Name -}}
+{{- fail "beside names this release itself. Name the one whose nodes it is to share, or remove it" -}}
+{{- end -}}
+
 {{- $scaling := .Values.autoscaling -}}
 {{- $batch := coalesce .Values.settings.MAX_BATCH_SIZE .Values.settings.HF_BATCH_SIZE | toString | trim | atoi -}}
 {{- $slots := mul (max 1 $replicas) $batch -}}

@@ -8,6 +8,14 @@
 {{- if and (ne (include "neuron-shard.router" .) "builtin") (ne (include "neuron-shard.replicas" .) "1") -}}
 {{- $patience = add $patience .Values.startupSeconds -}}
 {{- end -}}
+{{- $affinity := deepCopy .Values.affinity -}}
+{{- with .Values.beside -}}
+{{- $labels := dict "app.kubernetes.io/name" $.Chart.Name "app.kubernetes.io/instance" . "app.kubernetes.io/component" "server" -}}
+{{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $labels) -}}
+{{- $near := $affinity.podAffinity | default dict -}}
+{{- $_ := set $near "requiredDuringSchedulingIgnoredDuringExecution" (append ($near.requiredDuringSchedulingIgnoredDuringExecution | default list) $term) -}}
+{{- $_ := set $affinity "podAffinity" $near -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -36,7 +44,7 @@ spec:
       schedulerName: {{ quote . }}
       {{- end }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ toJson .Values.affinity }}
+      affinity: {{ toJson $affinity }}
       tolerations: {{ toJson .Values.tolerations }}
       {{- if .Values.export.enabled }}
       initContainers:

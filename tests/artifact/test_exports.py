@@ -31,6 +31,7 @@ from tests.support.neuron import using
 LIBRARY = [f"{commit}/library-{family}" for commit in ("eda1a6b", "807a4c4") for family in ("llama", "gpt2")]
 NATIVE = native_exports()
 ENCODER = ["807a4c4/encoder-bert"]
+POOLING = ["e0cdfe4/embedder-bert", "e0cdfe4/ranker-gemma2"]  # served in tests/vectors
 
 pytestmark = pytest.mark.usefixtures("machine", "nothing_is_compiled")
 
@@ -52,7 +53,7 @@ def each(names):
 
 def test_every_export_is_tried_and_every_stored_format_has_one():
     manifests = {path.parent: json.loads(path.read_text()) for path in EXPORTS.glob(f"*/*/{MANIFEST}")}
-    assert set(manifests) == {EXPORTS / name for name in (*LIBRARY, *OUTDATED, *NATIVE, *ENCODER)}
+    assert set(manifests) == {EXPORTS / name for name in (*LIBRARY, *OUTDATED, *NATIVE, *ENCODER, *POOLING)}
 
     assert {manifest["version"] for manifest in manifests.values()} == set(range(1, VERSION + 1))
     parameters = [manifest["graphs"].get("parameters", {}) for manifest in manifests.values()]
@@ -61,7 +62,7 @@ def test_every_export_is_tried_and_every_stored_format_has_one():
         assert pinned == set(range(1, record.newest + 1)), "pin an export with tests.artifact.pin_exports"
 
 
-@each([*NATIVE, *ENCODER])
+@each([*NATIVE, *ENCODER, *POOLING])
 def test_an_earlier_release_is_no_cause_for_a_warning(artifact, monkeypatch, machine):
     monkeypatch.setattr("launcher.plan.sdk._emulated_packages", lambda engine: {"emulator": "9.0.0"})
     machine.install({"torch": "9.0.0"})

@@ -17,6 +17,7 @@ from tests.support.models import featured_model
 
 _TRACED_BERT = "torch-neuronx writes it for every exact GELU, so each BERT that AWS traces has it"
 NEW_IN_GRAPHS = {
+    "form root tuple of one": "as a decoder's head has it: packed texts have only their states to give",
     "opcode AwsNeuronGelu": _TRACED_BERT,
     "form AwsNeuronGelu ranks 3": _TRACED_BERT,
     **{f"types AwsNeuronGelu {dtype} -> {dtype}": _TRACED_BERT for dtype in ("f32", "bf16", "f16")},
@@ -46,7 +47,7 @@ def run_encoder(folder, **settings):
     encoder.encode(windows)
 
 
-def test_only_the_exact_gelu_is_in_no_stock_graph(tmp_path):
+def test_only_the_listed_forms_are_in_no_stock_graph(tmp_path):
     modules = []
     for family, config, _ in ENCODERS:
         folder = models.write_encoder(tmp_path / family, family, **config)

@@ -16,7 +16,7 @@ from tests.artifact.pin_exports import EXPORTS
 from tests.support.encoders import encoder_front
 from tests.support.fronts import http_client
 from tests.support.servers import NEURON_SHARD, free_port, launched, run_command, wait_for
-from tests.vectors.models import TEXTS, embedded, planned, ranked, write_pinned_embedder
+from tests.vectors.models import TEXTS, edit, embedded, planned, ranked, write_pinned_embedder
 from tests.vectors.test_parity import assert_close, cross_scores, embedder
 
 pytestmark = pytest.mark.slow
@@ -74,14 +74,16 @@ def test_a_pinned_export_answers_as_its_model_does(tmp_path, name):
     [artifact] = EXPORTS.glob(f"*/{name}")
     config = planned(artifact, "neuron")
     assert config.compiled_dir == str(artifact / "compiled")
-    assert verify(config, encoder := load_encoder(config)).verdict == "match"
+    encoder = load_encoder(config)
+    assert verify(config, encoder).verdict == "match"
     for path in filter(Path.is_file, artifact.iterdir()):  # back into the folders that the library reads
-        folder, dot, file = path.name.partition(".")
+        folder, _, file = path.name.partition(".")
         target = tmp_path / (f"{folder}/{file}" if folder[0].isdigit() else path.name)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target)
     with encoder_front(config, encoder, max_client_batch_size=8) as client:
         if name == "embedder-bert":
+            edit(tmp_path / "tokenizer_config.json", pad_token="[PAD]", sep_token="[SEP]")
             assert_close(embedded(client, TEXTS, truncate=True), embedder(tmp_path).encode(TEXTS))
         else:
             ours = ranked(client, "a", TEXTS, truncate=True, raw_scores=True)

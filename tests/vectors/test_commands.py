@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 def test_an_export_verifies_and_its_replicas_serve_sagemaker_through_the_death_of_one(tmp_path):
     folder, artifact = write_pinned_embedder(tmp_path / "model"), tmp_path / "artifact"
     expected = embedder(folder).encode(TEXTS)
-    exported = run_command("export", folder, "--emulate", "--output", artifact)
+    exported = run_command("export", folder, "--emulate", "--max-batch-size", 4, "--output", artifact)
     assert exported.returncode == 0, exported.stderr
     shutil.rmtree(folder)
     assert "Verdict: match." in run_command("verify", artifact, "--emulate").stdout

@@ -42,6 +42,7 @@ class HttpConfig:
     otlp_endpoint: str | None = None
     otlp_service_name: str | None = None
     adapter_tokenizers: tuple[tuple[str, str], ...] = ()  # as in ShardConfig
+    private_socket: str | None = None  # a Unix socket to listen on, in place of the port
     replica_sockets: tuple[str, ...] = ()  # of all the replicas, where there are several
 
     def to_json(self) -> str:

@@ -52,6 +52,7 @@ class RepeatLimit:
     """A filter for loguru. Lines are of one kind if they begin alike, apart from numbers and ids."""
 
     def __init__(self) -> None:
+        self.hides_requests = False  # but for their errors
         self._lock = threading.Lock()
         self._window_ends = 0.0
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -63,6 +64,8 @@ class RepeatLimit:
             self.end_window()
         level, start = record["level"].name, record["message"][: 4 * _KIND_CHARACTERS]
         request = _OF_A_REQUEST.match(start)
+        if request and self.hides_requests and level not in ("ERROR", "CRITICAL"):
+            return False
         if request and request["was_served"]:
             limits = {(level, "requests"): MOST_OF_REQUESTS}
         else:

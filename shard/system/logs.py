@@ -112,6 +112,11 @@ def finish_log(seconds: float = EXIT_SECONDS) -> None:
         _queued.stop(seconds)
 
 
+def hide_requests() -> None:
+    """For a server whose one client already knows how each request went."""
+    _repeats.hides_requests = True
+
+
 def before_last_line() -> None:
     """Logs the count of repeated lines now, so that the next line is neither left out nor followed."""
     _repeats.end_window()

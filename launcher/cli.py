@@ -17,7 +17,7 @@ from launcher.settings.setting import Group
 from shard import __version__
 
 OTHER_COMMANDS = """Other commands, each with its own --help: generate streams text from a shard,
-export compiles a model into a folder, doctor checks a set-up before it is deployed,
+batch answers a file of requests, export compiles a model into a folder, doctor checks a set-up before it is deployed,
 verify compares a Neuron engine with a reference, and bench measures speed."""
 
 
@@ -32,6 +32,7 @@ def _commands() -> dict[str, Callable[[list[str], Invocation], int]]:
     """All but `serve`, which also runs when no command is named."""
     return {
         "generate": _generate,
+        "batch": _batch,
         "export": _export,
         "doctor": _doctor,
         "bench": _bench,
@@ -80,6 +81,12 @@ def _serve(argv: list[str], invocation: Invocation) -> int:
 
 def _generate(argv: list[str], invocation: Invocation) -> int:
     from launcher.commands.generate import run
+
+    return run(argv, invocation)
+
+
+def _batch(argv: list[str], invocation: Invocation) -> int:
+    from launcher.commands.batch import run
 
     return run(argv, invocation)
 

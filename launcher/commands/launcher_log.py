@@ -47,7 +47,7 @@ _NEURON_SHAPE = ("emulate", "num_cores", "quantize", "enable_prefill_logprobs")
 
 def start_logging(level: str, style: Style, secrets: Sequence[str] = ()) -> None:
     def redact(record: "Record") -> None:
-        record["message"] = _redacted(record["message"], secrets)
+        record["message"] = redacted(record["message"], secrets)
         if style == "tgi":  # TGI's launcher prints the text as it is
             record["message"] = as_one_entry(record["message"])
 
@@ -92,7 +92,7 @@ def log_plan(plan: "Plan") -> None:
 
 def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ()) -> str:
     """The cause goes on one line, the log's last, because that is all that some consoles show."""
-    lines = [line.strip() for line in _redacted(message, secrets).splitlines() if line.strip()]
+    lines = [line.strip() for line in redacted(message, secrets).splitlines() if line.strip()]
     text = printable(" ".join(lines))
     before_last_line()
     if file:
@@ -105,7 +105,7 @@ def report_failure(message: str, file: Path | None, secrets: Sequence[str] = ())
     return text
 
 
-def _redacted(text: str, secrets: Sequence[str]) -> str:
+def redacted(text: str, secrets: Sequence[str]) -> str:
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)

@@ -57,13 +57,13 @@ class CommandLine(argparse.ArgumentParser):
 
         self.add_argument(flag, type=convert, default=default, help=help, metavar=flag.split("-")[-1].upper())
 
-    def add_settings(self, groups: Collection[Group], without: Collection[str] = ()) -> None:
-        """Every flag of the table is accepted. Those of `groups` are shown in the help."""
+    def add_settings(self, groups: Collection[Group], without: Collection[str] = (), only: Collection[str] = ()) -> None:
+        """Every flag of the table is accepted. The help shows those of `groups`, or `only` some of them."""
         sections = {group: self.add_argument_group(group.value) for group in groups}
         for row in TABLE:
             if not row.flags or row.flags[0] in without:
                 continue
-            shown = row.group in groups
+            shown = row.group in groups and (not only or row.name in only)
             section = sections.get(row.group, self)
             section.add_argument(
                 *row.flags,

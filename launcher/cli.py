@@ -17,7 +17,8 @@ from launcher.settings.setting import Group
 from shard import __version__
 
 OTHER_COMMANDS = """Other commands, each with its own --help: generate streams text from a shard,
-batch answers a file of requests, export compiles a model into a folder, doctor checks a set-up before it is deployed,
+batch answers a file of requests, export compiles a model into a folder,
+doctor checks a set-up before it is deployed,
 verify compares a Neuron engine with a reference, and bench measures speed."""
 
 

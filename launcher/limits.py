@@ -18,6 +18,7 @@ UNREAD_SECONDS = 30.0  # for a client to take any more of its reply
 # Longer than a load balancer keeps an idle connection, so that it never sends on one that we are closing.
 IDLE_SECONDS = 620.0
 
+MAX_LINE_CHARACTERS = 16_000_000  # of a batch job's input
 MAX_JSON_VALUES = 200_000
 MAX_MESSAGES = 10_000
 MAX_PAST_CALLS = 10_000

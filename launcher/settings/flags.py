@@ -57,7 +57,9 @@ class CommandLine(argparse.ArgumentParser):
 
         self.add_argument(flag, type=convert, default=default, help=help, metavar=flag.split("-")[-1].upper())
 
-    def add_settings(self, groups: Collection[Group], without: Collection[str] = (), only: Collection[str] = ()) -> None:
+    def add_settings(
+        self, groups: Collection[Group], without: Collection[str] = (), only: Collection[str] = ()
+    ) -> None:
         """Every flag of the table is accepted. The help shows those of `groups`, or `only` some of them."""
         sections = {group: self.add_argument_group(group.value) for group in groups}
         for row in TABLE:

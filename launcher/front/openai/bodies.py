@@ -82,6 +82,7 @@ class OpenAiBody(SharedBody):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many choices to give for each prompt.")
     response_format: ResponseFormat | None = None
+    return_token_ids: bool = Field(default=False, description="Add the ids of the prompt and of each choice.")
 
     ignored = SharedBody.ignored | {"parallel_tool_calls", "store"}
     neutral = {
@@ -92,7 +93,6 @@ class OpenAiBody(SharedBody):
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "modalities": (["text"],),
-        "return_token_ids": (False,),
         "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
         "truncation_side": ("left",),
@@ -272,5 +272,6 @@ class ChatBody(OpenAiBody):
 
     def parameters(self) -> Options:
         options = super().parameters()
-        options.details, options.top_n_tokens = self.logprobs, self.top_logprobs
+        options.details = self.logprobs or (self.return_token_ids and self.stream)
+        options.top_n_tokens = self.top_logprobs
         return options

@@ -1,6 +1,6 @@
 """/v1/chat/completions and /chat_tokenize. A plain reply is the sum of the pieces of a stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from launcher.chat.answers import Piece
@@ -16,14 +16,18 @@ from launcher.front.openai.completions import envelope, reply_json, usage
 from launcher.front.openai.replies import (
     CalledFunction,
     ChatChoice,
+    ChatEnvelope,
     ChatEvent,
     ChatEventChoice,
     Delta,
+    Envelope,
     FunctionDelta,
     Logprobs,
     OutputMessage,
+    TokenIds,
     chat_logprob,
 )
+from launcher.front.openai.token_ids import logprobs_by_id, prompt_ids
 from shard.types import Generation
 
 _EVENTS_AT_ONCE = 64  # bounds one write of a call that was held
@@ -72,6 +76,7 @@ class Chat:
         self._model = service.model.answering(body.model)
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
         self._chatting = chatting
+        self._prompt_cost = len(chatting.prompt) if body.return_token_ids else 0
         self._calls_begun: dict[int, int] = {}  # by each choice that has had a chunk
 
     async def answer(self, reply: Reply) -> None:
@@ -86,16 +91,18 @@ class Chat:
         runs = self._chatting.runs
 
         def whole() -> list[str]:
-            head = envelope("chat.completion", "chatcmpl", self._model)
+            head = self._with_prompt(envelope("chat.completion", "chatcmpl", self._model))
             written = [to_json(self._choice(index, choice)) for index, choice in enumerate(choices)]
             return reply_json(head, written, usage(runs, len(runs)))
 
-        content = await self._service.compute(reply_cost(runs), whole)
+        content = await self._service.compute(reply_cost(runs) + self._prompt_cost, whole)
         await reply.json_parts(content, timing_headers(self._service, runs))
 
     async def stream(self, reply: Reply) -> None:
         chatting, options = self._chatting, self._body.stream_options
         head = envelope("chat.completion.chunk", "chatcmpl", self._model)
+
+        first_head: list[ChatEnvelope] = []
 
         def event(index: int, piece: Piece) -> ChatEvent:
             choice: ChatEventChoice = {
@@ -103,11 +110,12 @@ class Chat:
                 "delta": self._delta(index, piece),
                 "logprobs": self._logprobs(piece.generations),
                 "finish_reason": piece.finish_reason,
+                **self._token_ids(piece.generations),
             }
             counts = None
             if options.continuous_usage_stats:
                 counts = usage([chatting.runs[index]], generated=piece.tokens)
-            return {**head, "choices": [choice], "usage": counts}
+            return {**(first_head.pop() if first_head else head), "choices": [choice], "usage": counts}
 
         async def send(index: int, fresh: list[Piece]) -> None:
             for start in range(0, len(fresh) or 1, _EVENTS_AT_ONCE):  # with none, the stream only begins
@@ -121,6 +129,7 @@ class Chat:
 
         reply.plan_stream(compute_headers(self._service, [chatting.prompt]))
         async with chatting.start():
+            first_head.append(await self._service.compute(self._prompt_cost, lambda: self._with_prompt(head)))
             reply.pulse = pulse
             await chatting.follow(send)
         if options.include_usage:
@@ -146,7 +155,24 @@ class Chat:
             "message": message,
             "logprobs": self._logprobs(choice.generations),
             "finish_reason": pieces[-1].finish_reason or "stop",
+            **self._token_ids(self._chatting.runs[index].generations),
         }
+
+    def _with_prompt(self, head: Envelope) -> ChatEnvelope:
+        if not self._body.return_token_ids:
+            return {**head}
+        run = self._chatting.runs[0]
+        ids = prompt_ids(self._service.model.texts(run.request.adapter_id).vocabulary, run)
+        return {**head, "prompt_token_ids": ids, "prompt_text": self._chatting.prompt}
+
+    def _token_ids(self, generations: Sequence[Generation]) -> TokenIds:
+        if not self._body.return_token_ids:
+            return {}
+        tokens = [generation.token for generation in generations]
+        ids: TokenIds = {"token_ids": [token.id for token in tokens]}
+        if self._has_logprobs:
+            ids["logprobs_by_id"] = logprobs_by_id(tokens, (each.top_tokens for each in generations))
+        return ids
 
     def _delta(self, index: int, piece: Piece) -> Delta:
         delta: Delta = {} if index in self._calls_begun else {"role": "assistant"}

@@ -20,6 +20,7 @@ from launcher.front.openai.replies import (
     completion_logprobs,
     offsets_in,
 )
+from launcher.front.openai.token_ids import logprobs_by_id, prompt_ids
 from shard import __version__
 from shard.text import Vocabulary
 from shard.types import Generation, Token
@@ -42,7 +43,7 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
         echoes = await service.compute(document.size, partial(_texts, prompts, vocabulary, kept))
     if body.n * sum(len(echo.encode()) for echo in echoes) > service.output.most_text_bytes:
         raise service.output.too_much_text()
-    choices = [_Choice(body, echo) for echo in echoes for _ in range(body.n)]
+    choices = [_Choice(body, echo, vocabulary) for echo in echoes for _ in range(body.n)]
 
     def counts(runs: Sequence[Run]) -> Usage:
         return usage(runs, body.n, sum(choices[run.index].tokens for run in runs))
@@ -57,7 +58,7 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
     async def send(run: Run, fresh: list[Generation]) -> None:
         cost = (
             run.input_length * (1 + options.top_n_tokens)
-            if body.echo and not choices[run.index].tokens
+            if (body.echo or body.return_token_ids) and not choices[run.index].tokens
             else 0
         )
         await reply.events(await service.compute(cost, lambda: [event(run, each) for each in fresh]))
@@ -74,15 +75,17 @@ async def completions(service: Service, document: Document, reply: Reply) -> Non
             await reply.events([{**head, "choices": [], "usage": counts(runs)}])
     else:
         runs = await service.generate(document.caller, prompts, options)
-        parts = await service.compute(reply_cost(runs), partial(whole, runs))
+        cost = reply_cost(runs) + body.return_token_ids * body.n * document.size
+        parts = await service.compute(cost, partial(whole, runs))
         await reply.json_parts(parts, timing_headers(service, runs))
 
 
 class _Choice:
-    def __init__(self, body: CompletionBody, echo: str) -> None:
+    def __init__(self, body: CompletionBody, echo: str, vocabulary: Vocabulary) -> None:
         self.tokens = 0
         self._body = body
         self._echo = echo
+        self._vocabulary = vocabulary
         self._visible = body.visible_text()
         self._offset = 0
 
@@ -102,7 +105,7 @@ class _Choice:
         else:
             text += "".join(map(self._visible.add, generations))
             reason = self._visible.finish_reason(generations[-1]) or ""
-        self.tokens += len(generations)
+        is_first, self.tokens = not self.tokens, self.tokens + len(generations)
         choice: CompletionChoice = {
             "index": run.index,
             "text": text,
@@ -116,6 +119,12 @@ class _Choice:
                 offsets.append(self._offset)
                 self._offset += 0 if generation.token.special else len(generation.token.text)
             choice["logprobs"] = completion_logprobs(tokens, rivals, offsets)
+        if self._body.return_token_ids:
+            choice["token_ids"] = [generation.token.id for generation in generations]
+            if is_first:
+                choice["prompt_token_ids"] = prompt_ids(self._vocabulary, run)
+            if self._body.logprobs is not None:
+                choice["logprobs_by_id"] = logprobs_by_id(tokens, rivals)
         return choice
 
 

@@ -9,6 +9,7 @@ from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pyda
 
 from launcher.front.core.reply_writer import logprob_of
 from launcher.front.core.token_spans import TokenSpan
+from launcher.front.openai.token_ids import LogprobsById
 from shard.text import BYTE_OF
 from shard.types import Generation, Token
 
@@ -47,7 +48,15 @@ class CompletionLogprobs(TypedDict):
     text_offset: list[int]
 
 
-class CompletionChoice(TypedDict):
+class TokenIds(TypedDict, total=False):
+    """Of a choice, with `return_token_ids`."""
+
+    token_ids: list[int]
+    logprobs_by_id: LogprobsById  # where logprobs are asked for too
+
+
+class CompletionChoice(TokenIds):
+    prompt_token_ids: NotRequired[list[int]]  # in a stream, only in the choice's first chunk
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -92,14 +101,21 @@ class OutputMessage(TypedDict):
     tool_calls: NotRequired[list[OutputToolCall]]
 
 
-class ChatChoice(TypedDict):
+class ChatChoice(TokenIds):
     index: int
     message: OutputMessage
     logprobs: Logprobs | None
     finish_reason: str
 
 
-class ChatReply(Envelope):
+class ChatEnvelope(Envelope, total=False):
+    """With `return_token_ids`. In a stream, only the first chunk has them."""
+
+    prompt_token_ids: list[int]
+    prompt_text: str
+
+
+class ChatReply(ChatEnvelope):
     choices: list[ChatChoice]
     usage: Usage
 
@@ -125,14 +141,14 @@ class Delta(TypedDict, total=False):
     tool_calls: list[ToolCallDelta]
 
 
-class ChatEventChoice(TypedDict):
+class ChatEventChoice(TokenIds):
     index: int
     delta: Delta
     logprobs: Logprobs | None
     finish_reason: str | None
 
 
-class ChatEvent(Envelope):
+class ChatEvent(ChatEnvelope):
     choices: list[ChatEventChoice]
     usage: Usage | None
 

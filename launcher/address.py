@@ -33,12 +33,37 @@ class Address:
     def is_healthy(self) -> bool:
         connection = http.client.HTTPConnection(self.local_host, self.port, timeout=2)
         try:
+            self._connect(connection)
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):
             return False
         finally:
             connection.close()
+
+    def _connect(self, connection: http.client.HTTPConnection) -> None:
+        connection.connect()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateAddress(Address):
+    """A Unix socket, for a server that opens no port."""
+
+    path: str
+    host: str = "127.0.0.1"
+    port: int = 0
+
+    @property
+    def url(self) -> str:
+        return f"unix:{self.path}:"
+
+    def __str__(self) -> str:
+        return self.path
+
+    def _connect(self, connection: http.client.HTTPConnection) -> None:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(connection.timeout)
+        connection.sock.connect(self.path)
 
 
 def free_address(hostname: str, port: int) -> Address:

@@ -42,12 +42,27 @@ class Serving:
     graceful_termination_timeout: float = DRAIN_SECONDS
 
 
-def serve(settings: Settings, signals: StopSignals) -> NoReturn:
+class Audience:
+    """Whom a server is for: by default, whoever reaches its port."""
+
+    def address(self, serving: Serving) -> Address:
+        return free_address(serving.hostname, serving.port)
+
+    def suit(self, http: HttpConfig) -> HttpConfig:
+        return http
+
+    def announce(self, address: Address, http: HttpConfig, plan: Plan) -> None:
+        reach = " (this machine only; --hostname 0.0.0.0 opens it to others)" if address.is_loopback else ""
+        logger.info(f"Ready on {address}{reach}. Try it:")
+        logger.info(curl_line(address, bool(http.api_key), plan.config))
+
+
+def serve(settings: Settings, signals: StopSignals, audience: Audience | None = None) -> NoReturn:
     """Ends only by raising: Interrupted after a signal, SetupError after a failure."""
-    serving, options = settings.fill(Serving), settings.options()
+    serving, options, audience = settings.fill(Serving), settings.options(), audience or Audience()
     # Whatever can be checked at once comes before the minutes that a model may take.
     router = choose_router(serving.router, settings)
-    address = None if serving.router == "none" else free_address(serving.hostname, serving.port)
+    address = None if serving.router == "none" else audience.address(serving)
     if address and not router and settings.value("otlp_endpoint"):
         require_sdk()
     ensure_unclaimed(options.socket_path)
@@ -70,8 +85,9 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
                 f"Ready on {plan.config.socket_path}, for a router with {router_flags(as_one_shard(plan))}"
             )
             supervisor.wait_for_ever()
-        address = free_address(serving.hostname, serving.port)  # it may have been taken while loading
+        address = audience.address(serving)  # it may have been taken while loading
         http = _http_config(settings, plan, pinned.config, address, serving.graceful_termination_timeout)
+        http = audience.suit(http)
         if router:
             command = partial(_router_command, router, settings, plan, http, folder / "router")
         else:
@@ -81,7 +97,7 @@ def serve(settings: Settings, signals: StopSignals) -> NoReturn:
             side.start()
         if reloads:
             supervisor.outlive_replicas(pinned, plan.load_one_at_a_time, needs_all=router is not None)
-        _announce(address, http, plan.config)
+        audience.announce(address, http, plan)
         side.keep_serving()
 
 
@@ -173,9 +189,3 @@ def _http_config(
         max_client_batch_size=settings.value("max_client_batch_size") or client_batch_size,
         max_concurrent_requests=settings.value("max_concurrent_requests") or concurrent,
     )
-
-
-def _announce(address: Address, http: HttpConfig, config: ShardConfig) -> None:
-    reach = " (this machine only; --hostname 0.0.0.0 opens it to others)" if address.is_loopback else ""
-    logger.info(f"Ready on {address}{reach}. Try it:")
-    logger.info(curl_line(address, bool(http.api_key), config))

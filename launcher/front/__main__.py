@@ -32,11 +32,14 @@ def main() -> int:
 def _serve(config: HttpConfig) -> int:
     # Imported only now, so that a signal during these slow imports is already a clean exit.
     from launcher.front.routes import APIS
-    from launcher.front.server import bind, create_server
+    from launcher.front.server import bind, bind_private, create_server
     from shard.wire.client import ShardClient, ShardError
 
     socket_path = _first_to_answer(config.replica_sockets) if config.replica_sockets else config.socket_path
-    with bind(config.hostname, config.port) as listener, ShardClient(socket_path) as client:
+    listener = (
+        bind_private(config.private_socket) if config.private_socket else bind(config.hostname, config.port)
+    )
+    with listener, ShardClient(socket_path) as client:
         try:
             server = create_server(APIS[config.task].service(config, client))
         except ShardError as error:

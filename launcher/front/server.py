@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
@@ -35,6 +36,14 @@ def bind(hostname: str, port: int) -> socket.socket:
             listener.close()
         cause = f"Cannot listen on {hostname} port {port}: {error.strerror}"
         raise SetupError(cause, "choose another --port or --hostname.") from error
+    return listener
+
+
+def bind_private(path: str) -> socket.socket:
+    """The path is in a folder that only this user can enter."""
+    Path(path).unlink(missing_ok=True)  # that of a front which died
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
     return listener
 
 

@@ -20,11 +20,11 @@ _SWEEPER = """exec 3<&0; (trap '' TERM INT HUP; read -r _ <&3; command -p rm -rf
 
 
 @contextmanager
-def private_folder() -> Iterator[Path]:
+def private_folder(parent: str | None = None) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
-            _remove_leftovers()
-            folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
+            _remove_leftovers(parent or tempfile.gettempdir())
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent)).absolute()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.enter_context(_locked(folder))  # which also keeps systemd-tmpfiles from clearing it
             (folder / _MARK).touch(0o600)
@@ -52,9 +52,9 @@ def _start_sweeper(folder: Path) -> int:
     return write_end
 
 
-def _remove_leftovers() -> None:
+def _remove_leftovers(parent: str) -> None:
     """Those of launchers that were killed together with their container."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    for folder in Path(parent).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             is_ours = folder.lstat().st_uid == os.getuid()
             if is_ours and (folder / _MARK).read_text() == socket.gethostname():

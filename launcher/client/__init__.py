@@ -1,0 +1,1 @@
+"""Many requests to a service, for `batch` and the Python API: a private server, a URL or SageMaker."""

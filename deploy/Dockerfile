@@ -15,6 +15,7 @@ WORKDIR /opt/neuron-shard
 COPY --from=tgi /usr/local/bin/text-generation-router /usr/local/bin/text-generation-router
 COPY pyproject.toml setup.py README.md LICENSE source/
 COPY launcher source/launcher
+COPY neuron_shard source/neuron_shard
 COPY shard source/shard
 
 # --build-arg EXTRAS=[tracing] adds what --otlp-endpoint needs behind the built-in front.
@@ -30,7 +31,7 @@ RUN pip list --format=freeze \
     && rm -r source \
     && text-generation-router --version \
     && neuron-shard --version \
-    && python -c "import launcher.front.app, shard.jobs.merge, shard.server"
+    && python -c "import launcher.front.app, neuron_shard.llm, shard.jobs.merge, shard.server"
 
 # The port and the hub cache are those of TGI's Neuron image. The base points TEMP outside /tmp.
 ENV NEURON_SHARD_CONTAINER=1 \

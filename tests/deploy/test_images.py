@@ -64,7 +64,15 @@ def test_the_router_is_where_tgis_image_keeps_it(image):
 def test_all_that_the_package_is_built_from_is_copied(image):
     copies = [shlex.split(rest)[:-1] for rest in image.all("COPY") if not rest.startswith("--from")]
     sources = {source for copy in copies for source in copy}
-    assert sources >= {"pyproject.toml", "setup.py", "README.md", "LICENSE", "launcher", "shard"}
+    assert sources >= {
+        "pyproject.toml",
+        "setup.py",
+        "README.md",
+        "LICENSE",
+        "launcher",
+        "neuron_shard",
+        "shard",
+    }
     assert all((ROOT / source).exists() for source in sources)
     assert {f"!{source}" for source in sources} <= set((ROOT / ".dockerignore").read_text().splitlines())
 

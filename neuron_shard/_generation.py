@@ -14,6 +14,7 @@ from neuron_shard.params import SamplingParams
 
 Json = dict[str, Any]
 _COMPLETIONS, _CHATS = "/v1/completions", "/v1/chat/completions"
+_ONE_MODEL = "An LLM has one model: choose an adapter with `lora_request`"
 
 
 class Ask(NamedTuple):
@@ -46,6 +47,8 @@ def chat_asks(session: Session, messages: Any, params: Any, adapters: Any, optio
     chats: Iterable[Any] = itertools.chain(first, rest)
     if first and (isinstance(first[0], Mapping) or hasattr(first[0], "role")):
         chats = [list(chats)]
+    if "model" in options:
+        raise refusal(None, _ONE_MODEL)
     given = {key: value for key, value in options.items() if value is not None}
     for number, chat, own, body in _paired(session, chats, params, adapters):
         if own.prompt_logprobs is not None:
@@ -57,7 +60,7 @@ def chat_asks(session: Session, messages: Any, params: Any, adapters: Any, optio
 
 
 def answer(session: Session, asks: Iterable[Ask], shows_progress: bool) -> list[RequestOutput]:
-    calls = [Call(ask, ask.path, encoded(ask.body, ask.number)) for ask in asks]
+    calls = [_call(ask, is_stream=False) for ask in asks]
     calls.sort(key=lambda call: sort_key(call.path, call.key.body))
 
     def outputs() -> Generator[tuple[int, RequestOutput], None, None]:
@@ -75,7 +78,7 @@ def stream(session: Session, asks: Iterable[Ask]) -> Generator[StreamOutput, Non
         for ask in asks:
             if ask.params.prompt_logprobs is not None:
                 raise refusal(ask.number, "a stream has no `prompt_logprobs`: use `generate`")
-            yield Call(ask, ask.path, encoded({**ask.body, "stream": True}, ask.number), is_stream=True)
+            yield _call(ask, is_stream=True)
 
     with closing(session.outcomes(calls())) as outcomes:
         for ask, outcome in outcomes:
@@ -84,6 +87,12 @@ def stream(session: Session, asks: Iterable[Ask]) -> Generator[StreamOutput, Non
                     yield StreamOutput(**vars(_completion(choice, ask.params)), prompt_index=ask.number)
             elif outcome.status != 200:
                 raise refusal(ask.number, outcome.message)
+
+
+def _call(ask: Ask, is_stream: bool) -> Call[Ask]:
+    if ask.body.get("stream") and not is_stream:
+        raise refusal(None, "This method returns whole results: use `stream` or `stream_chat`")
+    return Call(ask, ask.path, encoded({**ask.body, "stream": is_stream}, ask.number), is_stream)
 
 
 def _paired(
@@ -104,6 +113,8 @@ def _paired(
         own = SamplingParams() if own is None else own
         if not isinstance(own, SamplingParams):
             raise refusal(None, f"`sampling_params` must be neuron_shard's SamplingParams, not {type(own)}")
+        if "model" in own.extra_body:
+            raise refusal(None, _ONE_MODEL)
         name = getattr(adapter, "lora_name", adapter)
         if name is not None and name not in served:
             # A server that has no adapters would answer any name with the base model.
@@ -113,7 +124,7 @@ def _paired(
                     f"choose one of {', '.join(sorted(served))}" if served else "pass `lora_adapters` to LLM"
                 )
                 raise refusal(number, f"the adapter {name!r} is not loaded: {fix}")
-        yield number, each, own, {"model": name, **own._body()}
+        yield number, each, own, {**own._body(), "model": name}
 
 
 def _request_output(ask: Ask, reply: Json) -> RequestOutput:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from launcher.client.dispatch import Call, Dispatcher, Event
 from launcher.client.http import PrivateService
 from launcher.client.pacing import Unanswered
-from launcher.client.service import Response, Unreachable
+from launcher.client.service import Response
 from launcher.process.private_server import PrivateServer
 from neuron_shard._settings import launch_of, with_keywords
 from neuron_shard.errors import InputError, LoadError, NeuronShardError, ServerError
@@ -52,9 +52,11 @@ class Session:
     def get(self, path: str) -> Any:
         self._check_process()
         try:
-            return self._dispatcher.wait(self._service.get(path)).value
-        except (SetupError, Unreachable) as error:
-            raise ServerError(f"The model does not answer: {error}") from None
+            return self._dispatcher.wait(
+                self._dispatcher.pacer.persist(lambda: self._service.get(path))
+            ).value
+        except (SetupError, Unanswered) as error:
+            raise ServerError(with_keywords(str(error))) from None
 
     def post(self, path: str, body: object) -> Any:
         if not re.fullmatch(r"/[\w./-]*", path) or (isinstance(body, dict) and body.get("stream")):

@@ -49,7 +49,7 @@ class Tally:
             tokens += (
                 f", {self.completion_tokens:,} written at {self.completion_tokens / self.seconds:,.0f}/s"
             )
-        return f"This run answered {self.answered:,} lines at {self.answered / self.seconds:,.1f}/s: {tokens}"
+        return f"This run answered {self.answered:,} lines at {self.answered / self.seconds:,.2f}/s: {tokens}"
 
 
 def run_job(source: InputFile, output: OutputFile, dispatcher: Dispatcher) -> Tally:

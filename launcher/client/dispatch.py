@@ -6,7 +6,7 @@ import queue
 import resource
 import threading
 from collections.abc import Coroutine, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -55,6 +55,8 @@ class Dispatcher:
         future = self._submit(work)
         try:
             return future.result()
+        except CancelledError:
+            raise _closed() from None
         finally:
             future.cancel()
 

@@ -36,6 +36,7 @@ class HttpService:
         self._proxy = None if is_direct else getproxies().get(parts.scheme)
         self._headers = {"Content-Type": "application/json", "User-Agent": f"neuron-shard/{__version__}"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._has_info = False
         self._sent = itertools.count(1)
 
     async def post(self, path: str, body: bytes, listener: Listener | None = None) -> Response:
@@ -49,6 +50,10 @@ class HttpService:
                 "sent to another address",
                 "give --url the address that it redirects to, which may only need https://",
             )
+        if response.status in (404, 405) and not response.error_type and _describes(await self.get("/info")):
+            return Response.refusal(
+                response.status, "route", "The server has no such route"
+            )  # as TGI's router
         return response
 
     async def get(self, path: str) -> Response:
@@ -63,12 +68,14 @@ class HttpService:
             raise Unreachable(f"status {info.status}")
         if info.status in (401, 403) and info.error_type:
             raise SetupError(f"{self.name} needs another API key", "set API_KEY to its key")
-        if info.status != 200 or not isinstance(info.value, dict) or "model_id" not in info.value:
+        if not _describes(info):
             return self._root
+        self._has_info = True
         return json.dumps([info.value.get(key) for key in ("model_id", "model_sha", "model_dtype")])
 
     async def is_healthy(self) -> bool:
-        return (await self.get("/health")).status < 500
+        status = (await self.get("/health")).status
+        return status == 200 if self._has_info else status < 500  # a gateway may have no such route
 
     def will_recover(self) -> bool:
         return False
@@ -147,6 +154,10 @@ class PrivateService(HttpService):
 
     def _is_last_on_its_connection(self) -> bool:
         return False
+
+
+def _describes(info: Response) -> bool:
+    return info.status == 200 and isinstance(info.value, dict) and "model_id" in info.value
 
 
 async def _follow(reply: aiohttp.ClientResponse, listener: Listener) -> Response:

@@ -14,6 +14,7 @@ DEFAULT_RETRIES = 10  # about two minutes
 _FAULT_RETRIES = 2  # where the service is up and fails, the request itself may be the cause
 _LONGEST_RETRY_AFTER = 120.0
 _RECOVERY_POLL_SECONDS = 0.25
+_MOST_NOT_FOUND = 100  # requests, with none answered, before the address counts as wrong
 _REFUSALS = (400, 413, 422)
 _OUTAGES = (408, 502, 503)
 
@@ -41,7 +42,7 @@ class Pacer:
         self._retries = retries
         self._allowed, self._open = float(width), 0
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._answers = 0
+        self._answers = self._not_found = 0
 
     async def post(self, path: str, body: bytes, listener: Listener | None = None) -> Response:
         """Raises Unanswered, or SetupError if the service has answered nothing during all the retries."""
@@ -64,7 +65,7 @@ class Pacer:
                 raise Unanswered(f"status {response.status}", response)
             return response
 
-        return await self._persist(attempt)
+        return await self.persist(attempt)
 
     async def identity(self) -> str:
         """One retry, so that a mistyped address is reported at once."""
@@ -76,7 +77,7 @@ class Pacer:
         except Unreachable as error:
             raise self._down(str(error)) from None
 
-    async def _persist(self, attempt: Callable[[], Awaitable[Response]]) -> Response:
+    async def persist(self, attempt: Callable[[], Awaitable[Response]]) -> Response:
         answers_before, tries, faults = self._answers, 0, 0
         while True:
             response = None
@@ -90,11 +91,14 @@ class Pacer:
                     if response.status == 429:
                         self._allowed = max(1.0, min(self._allowed, self._open - 1))
                 cause = f"status {response.status}" if response.status != 200 else "a reply that is not JSON"
-                is_fault = response.status not in (429, *_OUTAGES) and await self.service.is_healthy()
+                is_fault = response.status not in (429, *_OUTAGES) and await self._is_healthy()
             except Unreachable as error:
-                cause, is_fault = str(error), False
+                # One that recovers is waited for without end, so its fault must not pass for an outage.
+                cause, is_fault = str(error), self.service.will_recover() and await self._is_healthy()
             if is_fault and (faults := faults + 1) > min(_FAULT_RETRIES, self._retries):
-                raise Unanswered(cause, response)
+                self._not_found += bool(response and response.status in (404, 405))
+                is_astray = self._not_found > _MOST_NOT_FOUND and not self._answers
+                raise self._down(cause) if is_astray else Unanswered(cause, response)
             if self.service.will_recover() and not is_fault:
                 await asyncio.sleep(_RECOVERY_POLL_SECONDS)
                 continue
@@ -107,6 +111,11 @@ class Pacer:
                 max(pause, min(response.retry_after if response else 0, _LONGEST_RETRY_AFTER))
             )
             tries += 1
+
+    async def _is_healthy(self) -> bool:
+        with suppress(Unreachable):
+            return await self.service.is_healthy()
+        return False
 
     @asynccontextmanager
     async def _place(self) -> AsyncIterator[None]:

@@ -58,11 +58,15 @@ class SageMakerService:
 
     async def post(self, path: str, body: bytes, listener: Listener | None = None) -> Response:
         if path not in _KEYS:
-            return _refusal(404, "route", f"Through SageMaker, `url` must be one of {', '.join(_KEYS)}")
+            return Response.refusal(
+                404, "route", f"Through SageMaker, `url` must be one of {', '.join(_KEYS)}"
+            )
         if len(body) > _MOST_BODY_BYTES:
-            return _refusal(413, "validation", f"SageMaker takes a body of at most {_MOST_BODY_BYTES} bytes")
+            return Response.refusal(
+                413, "validation", f"SageMaker takes a body of at most {_MOST_BODY_BYTES} bytes"
+            )
         if (key := _KEYS[path]) and key not in json.loads(body):
-            return _refusal(422, "validation", f"Input validation error: `{key}` is required")
+            return Response.refusal(422, "validation", f"Input validation error: `{key}` is required")
         return await asyncio.wrap_future(self._threads.submit(self._invoke, body))
 
     async def identity(self) -> str:
@@ -111,7 +115,3 @@ class SageMakerService:
             f"Cannot call {self.name}: {error}",
             "check its name, AWS_DEFAULT_REGION, and credentials that allow sagemaker:InvokeEndpoint",
         )
-
-
-def _refusal(status: int, error_type: str, message: str) -> Response:
-    return Response.of(status, json.dumps({"error": message, "error_type": error_type}).encode())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 Listener = Callable[[Any], None]  # is given each event of a stream, parsed
 
@@ -22,6 +22,11 @@ class Response(NamedTuple):
         except ValueError:
             value = None
         return cls(status, content, value, request_id, retry_after)
+
+    @classmethod
+    def refusal(cls, status: int, error_type: str, message: str) -> "Response":
+        """In the server's form."""
+        return cls.of(status, to_json({"error": message, "error_type": error_type}))
 
     @property
     def error_type(self) -> str:

@@ -1,5 +1,6 @@
 """The project as pip installs it, away from the checkout. Its dependencies are borrowed from this Python."""
 
+import re
 import shutil
 import site
 import subprocess
@@ -10,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from shard.version import STAMP
-from tests.support.servers import ROOT, run_command, serving
+from tests.support.servers import ROOT, is_gone, launched, run_command, serving, wait_for
 
 pytestmark = pytest.mark.slow
 
-PACKAGES = ("launcher", "shard")
+PACKAGES = ("launcher", "neuron_shard", "shard")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed", "--no-compile")
 
 
@@ -95,7 +96,9 @@ def test_a_build_without_a_repository_is_told_its_commit(source, tmp_path, monke
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_installed_outside_the_checkout_it_serves(package, source, tiny_model, tmp_path):
+def test_installed_outside_the_checkout_it_serves_and_runs_the_readmes_example(
+    package, source, tiny_model, tmp_path
+):
     prefix = tmp_path / "environment"
     run(sys.executable, "-m", "venv", "--without-pip", prefix)
     installed = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
@@ -119,6 +122,15 @@ def test_installed_outside_the_checkout_it_serves(package, source, tiny_model, t
         ).returncode
         == 0
     )
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "example.py").write_text(example)
+    with launched(prefix / "bin/python", "example.py", cwd=tmp_path, env={"PYTHONPATH": ""}) as program:
+        assert str(installed) in program.child("launcher.commands.private_server").cmdline()[1]
+        program.wait_for_log("The shard is ready")
+        family = program.descendants()
+        assert program.wait() == 0 and "Paris" in program.output(), program.output()
+    wait_for(lambda: all(map(is_gone, family)), "its processes to end", 20)
 
 
 def files(folder):

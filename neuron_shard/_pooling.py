@@ -3,13 +3,11 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import groupby
-from pathlib import Path
 from typing import Any, TypeVar
 
 from launcher.client.dispatch import Call, Event
 from neuron_shard._session import Session, collected, encoded, refusal
 from neuron_shard.outputs import ClassificationOutput, EmbeddingOutput, PoolingRequestOutput, ScoringOutput
-from shard.system.files import read_json
 
 Json = dict[str, Any]
 Output = TypeVar("Output")
@@ -39,12 +37,10 @@ def classify(
         [_text(number, text) for text in (each if isinstance(each, tuple | list) else [each])]
         for number, each in enumerate(_several(prompts))
     ]
-    names = read_json(Path(session.served.model_dir, "config.json")).get("id2label") or {}
-    places = {label: int(number) for number, label in names.items()}
+    [described] = session.get("/info")["model_type"].values()
 
     def in_the_models_order(classes: list[Json]) -> ClassificationOutput:
-        # Without names, transformers' are LABEL_0 and so on.
-        classes.sort(key=lambda each: (places.get(each["label"], 0), len(each["label"]), each["label"]))
+        classes.sort(key=lambda each: described["label2id"][each["label"]])
         return ClassificationOutput([each["score"] for each in classes], [each["label"] for each in classes])
 
     return _pooled(
@@ -87,9 +83,13 @@ def _pooled(
     read: Callable[[Any], Iterable[Output]],
     shows_progress: bool,
 ) -> list[PoolingRequestOutput[Output]]:
+    count = sum(map(len, groups))
+    # Requests take turns in the encoder, so more than fill it would only make each end later.
+    width = 2 + session.served.width * len(groups) // (count or 1)
+
     def outputs(groups: Sequence[Group]) -> Generator[tuple[int, PoolingRequestOutput[Output]], None, None]:
         calls = (Call(group, path, encoded(_given(body_of(group)), None)) for group in groups)
-        with closing(session.outcomes(calls)) as outcomes:
+        with closing(session.outcomes(calls, width)) as outcomes:
             for group, outcome in outcomes:
                 if isinstance(outcome, Event) or outcome.status == 200:
                     for number, output in zip(group, read(outcome.value), strict=True):
@@ -99,7 +99,7 @@ def _pooled(
                 else:
                     raise refusal(group[0], outcome.message)
 
-    return collected(outputs(groups), sum(map(len, groups)), shows_progress)
+    return collected(outputs(groups), count, shows_progress)
 
 
 def _groups(numbers: Iterable[int], lengths: Sequence[int]) -> list[Group]:

@@ -66,11 +66,13 @@ class Session:
             raise refusal(None, response.message)
         return response.value
 
-    def outcomes(self, calls: Iterable[Call[Key]]) -> Generator[tuple[Key, Response | Event], None, None]:
+    def outcomes(
+        self, calls: Iterable[Call[Key]], width: int | None = None
+    ) -> Generator[tuple[Key, Response | Event], None, None]:
         """A refusal is an outcome too. Any other failure raises."""
         self._check_process()
         try:
-            with closing(self._dispatcher.outcomes(calls)) as outcomes:
+            with closing(self._dispatcher.outcomes(calls, width)) as outcomes:
                 for key, outcome in outcomes:
                     if isinstance(outcome, Unanswered):
                         self._server.check()

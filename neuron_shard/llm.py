@@ -148,7 +148,7 @@ class LLM:
         """The probability of each class, for each text or pair of texts."""
         from neuron_shard._pooling import classify
 
-        self._require("text-classification")
+        self._require("text-classification", "text-ranking")
         return classify(self._session, prompts, {"truncate": truncate, "raw_scores": raw_scores}, use_tqdm)
 
     def score(
@@ -164,7 +164,7 @@ class LLM:
         """How well each document suits the one query, or the query in the same place."""
         from neuron_shard._pooling import score
 
-        self._require("text-ranking", "text-classification")
+        self._require("text-ranking")
         options = {"truncate": truncate, "raw_scores": raw_scores}
         return score(self._session, queries, documents, options, use_tqdm)
 

@@ -72,7 +72,7 @@ class OutputFile:
         """`model` is the identity of what will answer. A line that a killed run left unfinished goes."""
         if self._marks[2] not in ("", _mark(model)):
             raise SetupError(
-                f"The answers in {self.path} came from another model, or from other weights or adapters",
+                f"The answers in {self.path} came from another model, or other weights, adapters or dtype",
                 f"go on with the model that began it, or {_AFRESH}",
             )
         self._marks[2] = _mark(model)

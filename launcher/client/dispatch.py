@@ -60,7 +60,9 @@ class Dispatcher:
         finally:
             future.cancel()
 
-    def outcomes(self, calls: Iterable[Call[Key]]) -> Generator[tuple[Key, Outcome], None, None]:
+    def outcomes(
+        self, calls: Iterable[Call[Key]], width: int | None = None
+    ) -> Generator[tuple[Key, Outcome], None, None]:
         """As they come. `calls` is read only as places come free, and closing this cancels those open."""
         arrived: queue.SimpleQueue[tuple[Call[Key], Event | None]] = queue.SimpleQueue()
         running: dict[Call[Key], Future[Response]] = {}
@@ -71,7 +73,7 @@ class Dispatcher:
 
         try:
             while True:
-                for call in itertools.islice(left, self.pacer.width - len(running)):
+                for call in itertools.islice(left, (width or self.pacer.width) - len(running)):
                     listener = partial(tell, call)
                     work = self.pacer.post(call.path, call.body, listener if call.is_stream else None)
                     running[call] = self._submit(work)

@@ -29,12 +29,14 @@ from launcher.settings.flags import Typed
 from launcher.settings.front import settle_front
 from launcher.settings.private import NAMES
 from launcher.settings.resolve import Given, Settings
+from shard.artifact.manifest import MANIFEST
 from shard.checkpoint.adapter import adapter_files
 from shard.system.logs import hide_requests
 from shard.types import MAX_PREFILL_TOP_TOKENS, MAX_STOP_STRINGS, SetupError
 
 _PARENT_CHECK_SECONDS = 0.5
 _MOST_INPUTS = 2048  # of one request, as on OpenAI's /v1/embeddings
+_TELLING = (".safetensors", ".json", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 
 
@@ -61,14 +63,14 @@ class _Parent(Audience):
 
     def announce(self, address: Address, http: HttpConfig, plan: Plan) -> None:
         slots = as_one_shard(plan).max_batch_size
-        served = Served(self._address.path, http.task, slots, http.tokenizer_dir, weights_of(plan))
+        served = Served(self._address.path, http.task, slots, weights_of(plan))
         _tell(self._channel, served=served)
 
 
 def weights_of(plan: Plan) -> str:
     """By samples of their content, which are quick to read and the same in a copy on another machine."""
     paths = files_in(plan.config.model_dir)
-    paths = [path for path in paths if path.suffix in (".safetensors", ".jinja") or "config" in path.stem]
+    paths = [path for path in paths if path.suffix in _TELLING and path.name != MANIFEST]
     paths += [path for _, folder in plan.config.lora_adapters for path in adapter_files(folder)]
     digest = hashlib.sha256(f"{plan.model_sha} {plan.config.dtype}".encode())
     for path in paths:

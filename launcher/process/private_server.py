@@ -24,7 +24,6 @@ class Served(NamedTuple):
     socket_path: str  # the built-in front's
     task: str
     slots: int  # of all replicas
-    model_dir: str
     weights: str  # tells one model and its adapters from another
 
     @property

@@ -88,20 +88,17 @@ def compare_rates(args, flags, folder):
         for clients, rates in theirs.items():
             rates.append(served_rate(flags, lines, clients))
         ours.append(run_batch(flags, lines, folder)[0])
+    best = max(map(statistics.median, theirs.values()))
     for name, rates in {"batch": ours, **{f"{n} clients": each for n, each in theirs.items()}}.items():
         print(f"{name}: {', '.join(f'{rate:.2f}' for rate in rates)} lines/s")
-    print(
-        f"batch / the server's best = {statistics.median(ours) / max(map(statistics.median, theirs.values())):.2f}"
-    )
+    print(f"batch / the server's best = {statistics.median(ours) / best:.2f}")
 
 
 def compare_memory(args, flags, folder):
     most = args.lines or 100_000
     small, large = (run_batch(flags, lines_of(args, n, 0), folder, True)[1:] for n in (most // 10, most))
     for name, few, many in zip(("The command", "All its processes"), small, large, strict=True):
-        print(
-            f"{name}: {many / 1e6:.1f} MB at {most:,} lines / {few / 1e6:.1f} MB at a tenth = {many / few:.2f}"
-        )
+        print(f"{name}: {many / 1e6:.1f} MB at {most:,} / {few / 1e6:.1f} MB at a tenth = {many / few:.2f}")
 
 
 def main():

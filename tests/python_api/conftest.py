@@ -28,7 +28,7 @@ class ServerInThread:
 
     def wait_until_ready(self):
         wait_until(lambda: self._server.started)
-        return Served(self._path, self._config.task, 4, self._config.tokenizer_dir, "")
+        return Served(self._path, self._config.task, 4, "")
 
     def check(self):
         pass

@@ -17,7 +17,7 @@ def test_version():
 
 @pytest.mark.parametrize(
     "command",
-    [*((*NEURON_SHARD, name) for name in ("serve", "generate", "export", "doctor")), TGI_SERVER],
+    [*((*NEURON_SHARD, name) for name in ("serve", "generate", "batch", "export", "doctor")), TGI_SERVER],
     ids=lambda command: command[-1],
 )
 def test_every_flag_in_the_help_is_in_the_docs(command):

@@ -103,7 +103,7 @@ def collected(results: Generator[tuple[int, T], None, None], count: int, shows_p
 
 
 def _bar(count: int) -> Any:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm  # its `auto` warns in a notebook that lacks widgets
 
     return tqdm(total=count, unit=" inputs", dynamic_ncols=True)
 

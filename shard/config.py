@@ -84,13 +84,12 @@ class ShardConfig:
     # For each adapter whose chat template, special tokens or generation config are not the model's: its name,
     # and a folder that holds those as `model_dir` would.
     adapter_tokenizers: tuple[tuple[str, str], ...] = ()
-    # The room for adapters in the native engine's graphs, which may be more than those above need.
-    max_loras: int = shapes_graphs(
-        0, "Adapters that the native engine's graphs have room for", most=MAX_LORAS, engines=("native",)
-    )
+    # The room for adapters, which may be more than those above need. With 0, the CPU holds just those.
+    max_loras: int = shapes_graphs(0, "Adapters that there is room for", most=MAX_LORAS, engines=_PAGED)
     max_lora_rank: int = shapes_graphs(
-        0, "The largest rank that those adapters may have", most=MAX_LORA_RANK, engines=("native",)
+        0, "The largest rank that those adapters may have", most=MAX_LORA_RANK, engines=_PAGED
     )
+    adapter_root: str | None = None  # with one, the front may change the adapters. Only it reads the folder
     task: str = "text-generation"  # a key of shard.tasks.TASKS
 
     few_graphs: bool = shapes_graphs(

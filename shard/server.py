@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from loguru import logger
 
 from shard.config import ShardConfig
+from shard.engine.adapter_changes import AdapterChanges
 from shard.engine.encoding import Encoding
 from shard.engine.engine import Engine
 from shard.replicas.lockstep import Lockstep
@@ -91,9 +92,17 @@ class _Servicer:
 class _OwnServicer(_Servicer):
     """Our clients choose a replica themselves, so it is never in lockstep."""
 
+    def __init__(self, engine: Engine | Encoding, config: ShardConfig, schema: Schema) -> None:
+        super().__init__(engine, config, schema)
+        self._changes = AdapterChanges(engine) if config.adapter_root and isinstance(engine, Engine) else None
+
     def handler(self) -> grpc.GenericRpcHandler:
         return self._handler(
-            Prefill=self._prefill, Decode=self._decode, Encode=self._encode, Stats=self._stats
+            Prefill=self._prefill,
+            Decode=self._decode,
+            Encode=self._encode,
+            HoldAdapters=self._hold_adapters,
+            Stats=self._stats,
         )
 
     def _prefill(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
@@ -109,6 +118,11 @@ class _OwnServicer(_Servicer):
             raise LimitError("This shard generates text, and has no encoder")
         for scores in self._engine.encode(extensions.read_windows(request)):
             reply.scores.add(values=scores.ravel().tolist(), rows=len(scores))
+
+    def _hold_adapters(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
+        if self._changes is None:
+            raise LimitError("This shard keeps the adapters that it started with: it has no --adapter-root")
+        self._changes.hold(extensions.read_adapters(request), request.order)
 
     def _stats(self, request: Message, reply: Message, context: grpc.ServicerContext) -> None:
         reply.MergeFrom(type(reply)(**self._engine.stats()._asdict()))

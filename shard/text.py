@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from shard.system.files import read_bytes, read_optional_json
+from shard.system.files import read_optional_json
 from shard.types import LimitError, SetupError, Token
 
 _INCOMPLETE = "\ufffd"  # what the bytes of half a character decode to
@@ -50,9 +50,11 @@ class Vocabulary:
     """A model's tokenizer, with the ids that begin and end its texts. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, bos_id: int | None, eos_ids: frozenset[int]) -> None:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
+        if tokenizer.padding or tokenizer.truncation:  # one that is shared may be in use, and has neither
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
         self.tokenizer = tokenizer
+        self._digest = b""  # of the file that the tokenizer came from
         self.bos_id = bos_id
         self.eos_ids = eos_ids
         added = tokenizer.get_added_tokens_decoder()
@@ -74,31 +76,20 @@ class Vocabulary:
         self._texts: dict[int, str] = {}
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Vocabulary":
+    def load(cls, folder: str | Path, others: Iterable["Vocabulary"] = ()) -> "Vocabulary":
+        """It shares the tokenizer of any other with the same tokenizer.json, since one takes tens of MB."""
         path = Path(folder) / "tokenizer.json"
         try:
-            tokenizer = Tokenizer.from_file(str(path))
+            digest = hashlib.sha256(path.read_bytes()).digest()
+            known = next((each.tokenizer for each in others if each._digest == digest), None)
+            tokenizer = Tokenizer.from_file(str(path)) if known is None else known
         except Exception as error:  # the library raises nothing narrower
             fix = "download it again, or upgrade `tokenizers` if a newer release wrote it."
             raise SetupError(f"Cannot read the tokenizer {path}: {error}", fix) from error
-        return cls._declared_in(Path(folder), tokenizer)
-
-    @classmethod
-    def load_each(cls, folders: Iterable[tuple[str, str]]) -> dict[str, "Vocabulary"]:
-        """By name. Folders with the same tokenizer.json share one tokenizer, which takes tens of MB."""
-        tokenizers: dict[bytes, Tokenizer] = {}
-        loaded = {}
-        for name, folder in folders:
-            key = hashlib.sha256(read_bytes(Path(folder) / "tokenizer.json")).digest()
-            known = tokenizers.get(key)
-            loaded[name] = cls.load(folder) if known is None else cls._declared_in(Path(folder), known)
-            tokenizers[key] = loaded[name].tokenizer
-        return loaded
-
-    @classmethod
-    def _declared_in(cls, folder: Path, tokenizer: Tokenizer) -> "Vocabulary":
-        bos_ids, eos_ids = (_declared_ids(folder, tokenizer, role) for role in ("bos", "eos"))
-        return cls(tokenizer, next(iter(bos_ids + eos_ids), None), frozenset(eos_ids))
+        bos_ids, eos_ids = (_declared_ids(Path(folder), tokenizer, role) for role in ("bos", "eos"))
+        vocabulary = cls(tokenizer, next(iter(bos_ids + eos_ids), None), frozenset(eos_ids))
+        vocabulary._digest = digest
+        return vocabulary
 
     def encode(
         self, text: str, add_special_tokens: bool | None = True, truncate: int = 0, limit: int = 0

@@ -48,6 +48,12 @@ class UnknownAdapterError(RequestError):
     topic = "the adapter or model that it names"
 
 
+class AdapterError(RequestError):
+    """An adapter cannot be loaded, and the others stay as they are."""
+
+    topic = "the adapter's files"
+
+
 class LimitError(RequestError):
     """A call is beyond what the shard can do. The message holds no text of a request, so it may be logged."""
 
@@ -273,6 +279,14 @@ class Limits(NamedTuple):
     slots: int
     max_input_tokens: int
     max_total_tokens: int
+
+
+class AdapterFiles(NamedTuple):
+    """An adapter for a running shard. A name must never stand for other files than it once did."""
+
+    name: str  # what requests give as their `adapter_id`
+    folder: str
+    tokenizer_dir: str = ""  # as in ShardConfig's `adapter_tokenizers`, unless the model's serves
 
 
 class ShardInfo(NamedTuple):

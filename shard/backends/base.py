@@ -1,6 +1,6 @@
 """The seam between the engine and whatever computes logits."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -17,6 +17,7 @@ BLOCK = 256  # ids; a token is drawn by choosing a block, and then an id in it
 Rows = NDArray[np.float32]
 # For an encoder, [2 or 3, tokens]: the ids, the token types and, unless all are, 1 for those that are pooled.
 Window = NDArray[np.int32]
+Writes = Iterable[Callable[[], None]]  # for the device's thread, in order. Forwards may come between them
 
 
 class Logits(Protocol):
@@ -43,7 +44,8 @@ class Capabilities:
     prompt_logits: bool  # whether it gives the logits after every token of a prompt
     appends: bool = False  # whether it is a ForwardBackend, whose spans may start anywhere in a slot
     max_drafts: int = 0  # the most drafted tokens that a step verifies beside a sequence's own
-    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a span can choose
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that it starts with, in the first places
+    adapter_room: int = 0  # the places that adapters can be put in later, those included
     # If it appends, its cache may be paged. Then prefixes are reused, and a step carries pieces of prompts.
     pool: Pool | None = None
 
@@ -71,7 +73,7 @@ class ForwardSpan(NamedTuple):
     tokens: Sequence[int]
     wanted: int = 1  # trailing rows of logits: 0 in mid-prompt, k + 1 to verify k drafts
     is_step: bool = False  # a generated token and its drafts, not a piece of a prompt
-    adapter: int = 0  # 0 is the base model, and n is capabilities.adapters[n - 1]
+    adapter: int = 0  # 0 is the base model, and the adapters' places count from 1
     # For each group of the pool: the block of each `block_size` positions, up to the span's end.
     tables: Sequence[Sequence[int]] = ()
     # If the pool has states: that of the tokens before `start`, which stays, and the one for after the span.
@@ -116,6 +118,17 @@ class Expecting(Protocol):
 
     def expect(self, spans: Sequence[ForwardSpan]) -> None:
         """The next step, apart from its tokens, if nothing changes. Another thread calls, during a step."""
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    """A back end whose adapters can change. Another thread calls, for a place that no span names."""
+
+    def read_adapter(self, place: int, folder: str) -> Writes:
+        """It changes nothing until the writes are made. Whatever can be refused raises SetupError here."""
+
+    def vacate(self, place: int) -> Writes:
+        """Give back what the place's adapter takes."""
 
 
 class Backend(Protocol):

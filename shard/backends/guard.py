@@ -45,7 +45,7 @@ def check_forward(spans: Sequence[ForwardSpan], limits: Capabilities) -> None:
     for slot, start, tokens, wanted, _, adapter, tables, (source, target), _ in spans:
         if not 0 <= wanted <= min(len(tokens), SCORED_ROWS):
             raise ValueError(f"slot {slot} wants {wanted} rows from {len(tokens)} tokens")
-        if not 0 <= adapter <= len(limits.adapters):
+        if not 0 <= adapter <= max(len(limits.adapters), limits.adapter_room):
             raise ValueError(f"slot {slot} asks for adapter {adapter}, which is not loaded")
         if states and not (0 <= source <= states and 0 < target <= states):
             raise ValueError(f"slot {slot} goes from state {source} to {target}, and there are {states}")

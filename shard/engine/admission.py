@@ -8,11 +8,11 @@ from loguru import logger
 
 from shard.backends.base import Capabilities
 from shard.config import ShardConfig
+from shard.engine.adapters import Adapters
 from shard.engine.sequence import PromptScores, Sequence
 from shard.grammar.widths import Source
-from shard.sampling.grammar import GrammarCompiler
 from shard.sampling.penalties import Watermark
-from shard.sampling.sampler import Restriction, Sampler
+from shard.sampling.sampler import Sampler
 from shard.system.memory import return_freed_memory
 from shard.text import Vocabulary
 from shard.types import (
@@ -21,11 +21,9 @@ from shard.types import (
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     MAX_TOP_N_TOKENS,
-    PLACEHOLDER_MODELS,
     LimitError,
     Limits,
     Request,
-    UnknownAdapterError,
 )
 
 
@@ -39,22 +37,15 @@ class Admission:
         )
         # Whoever asks for chunks can wait for a first token, also where the engine cannot cut prompts.
         self.may_defer = config.prefill_chunk_tokens > 0
-        self._model_id = config.model_id
         self._capabilities = capabilities
         self._has_warned = False
         self._watermark = Watermark(config.watermark_gamma, config.watermark_delta)
-        self._own_vocabularies = Vocabulary.load_each(config.adapter_tokenizers)
-        self._grammars = {
-            _grammar_key(each): GrammarCompiler(
-                each.tokenizer.to_str, self._eos_ids(each), capabilities.vocab_size
-            )
-            for each in (vocabulary, *self._own_vocabularies.values())
-        }
+        self.adapters = Adapters(config, capabilities, vocabulary)
 
     def prepare(self) -> None:
         """Pay now what the first request with a grammar would make every stream wait for."""
-        for compiler in self._grammars.values():
-            compiler.prepare()
+        for each in self.adapters:
+            each.grammars.prepare()
         return_freed_memory()  # start-up ends here, and leaves tens of MB
 
     def admit(self, request: Request) -> Sequence:
@@ -64,8 +55,7 @@ class Admission:
             self._warn_of_missing_logprobs()
         self._check_features(request)
         self._check_sizes(request)
-        adapter = self._adapter(request)
-        vocabulary = self._own_vocabularies.get(request.adapter_id or "", self.vocabulary)
+        place, serial, vocabulary, grammars = self.adapters.chosen_by(request)
         prompt = self._tokenize(request, vocabulary)
         # The last token is never fed back, so it needs no position.
         max_new_tokens = min(request.max_new_tokens, self.limits.max_total_tokens - len(prompt) + 1)
@@ -75,48 +65,20 @@ class Admission:
             prompt,
             max_new_tokens,
             self._watermark if sampling.watermark else None,
-            self._restriction(request, vocabulary),
+            grammars.constraint(Source.of(sampling), request.scope) if sampling.has_grammar else None,
             request.top_n_tokens,
-            self._eos_ids(vocabulary).union(request.stop_token_ids),
+            self.adapters.eos_ids(vocabulary).union(request.stop_token_ids),
             request.min_new_tokens,
         )
-        sequence = Sequence(request, prompt, max_new_tokens, sampler, vocabulary, adapter)
+        sequence = Sequence(request, prompt, max_new_tokens, sampler, vocabulary, place, serial)
         if only_counts_prompt:
             sequence.scores = PromptScores(vocabulary, prompt)
             sequence.scores.add(repeat(math.nan))
         return sequence
 
-    def _eos_ids(self, vocabulary: Vocabulary) -> set[int]:
-        return {token for token in vocabulary.eos_ids if token < self._capabilities.vocab_size}
-
-    def _restriction(self, request: Request, vocabulary: Vocabulary) -> Restriction | None:
-        if not request.sampling.has_grammar:
-            return None
-        return self._grammars[_grammar_key(vocabulary)].constraint(Source.of(request.sampling), request.scope)
-
     def _check_features(self, request: Request) -> None:
         if request.has_image:
             raise LimitError("Images are not supported: this shard serves text-only models")
-
-    def _adapter(self, request: Request) -> int:
-        """Routers put the OpenAI routes' `model` field in `adapter_id`."""
-        name, adapters = request.adapter_id, self._capabilities.adapters
-        if name in adapters:
-            return 1 + adapters.index(name)
-        if name in (None, self._model_id, *PLACEHOLDER_MODELS):
-            return 0
-        if adapters:
-            raise UnknownAdapterError(
-                f"The adapter or model {name!r:.80} is not served. Choose one of {', '.join(adapters)}, or "
-                f"{self._model_id or 'tgi'} for the base model"
-            )
-        if request.add_special_tokens:  # only chat turns them off, and there any name will do
-            raise UnknownAdapterError(
-                f"The adapter_id {request.adapter_id!r:.80} is not served: no adapter is loaded. "
-                "Start the server with --lora-adapters, or on /v1/completions set `model` to "
-                f"{self._model_id or 'tgi'!r}"
-            )
-        return 0
 
     def _warn_of_missing_logprobs(self) -> None:
         """A refusal would fail every plain completion behind TGI's router, which asks in order to count."""
@@ -178,8 +140,3 @@ class Admission:
                 "embeddings. Resize them to the tokenizer and save the model again"
             )
         return prompt
-
-
-def _grammar_key(vocabulary: Vocabulary) -> tuple[int, frozenset[int]]:
-    """Vocabularies that agree in this can share a compiler."""
-    return id(vocabulary.tokenizer), vocabulary.eos_ids

@@ -14,7 +14,7 @@ from itertools import dropwhile, takewhile
 from shard.backends.base import ForwardSpan
 from shard.backends.pool import NO_BLOCK, NO_STATE, Pool
 from shard.engine.blocks import Blocks
-from shard.engine.leases import Lease, Match, Survey
+from shard.engine.leases import Lease, Match, Survey, adapter_mark
 from shard.engine.prefixes import Node, Prefixes
 from shard.engine.sequence import Sequence
 from shard.engine.states import States
@@ -201,6 +201,10 @@ class Cache:
             self.waiting, self._may_admit = self.waiting - 1, True
         del self._leases[sequence]
         heapq.heappush(self._free_slots, sequence.slot)
+
+    def forget_adapter(self, serial: int) -> None:
+        """Frees the blocks and the states that its finished sequences have left."""
+        self._prefixes.forget_all(adapter_mark(serial))
 
     def _reuse(self, sequence: Sequence, lease: Lease, match: Match) -> None:
         sequence.tables = lease.tables

@@ -11,7 +11,7 @@ from time import perf_counter_ns
 import numpy as np
 from loguru import logger
 
-from shard.backends.base import Backend, ForwardBackend
+from shard.backends.base import Adapting, Backend, ForwardBackend
 from shard.engine.admission import Admission
 from shard.engine.batches import Batches
 from shard.engine.cache import Cache
@@ -71,7 +71,8 @@ class Engine:
         self.limits = admission.limits
         self.device = device
         self.features = features
-        self._admission = admission
+        self._admission, self.adapters = admission, admission.adapters
+        self.adapting = backend if isinstance(backend, Adapting) else None
         self._admitters = futures.ThreadPoolExecutor(2, "admission")
         self._lookahead = lookahead
         runner = Runner(backend, device)
@@ -98,7 +99,7 @@ class Engine:
             self.counters.accepted_tokens,
             self.device.busy_seconds,
             self.capabilities.prompt_logits,
-            list(self.capabilities.adapters),
+            list(self.adapters.by_name),
             self.cache.pool.tokens or self.limits.slots * self.limits.max_total_tokens,
             self.cache.tokens_in_use if self.cache.groups else in_use * self.limits.max_total_tokens,
             self.cache.waiting,
@@ -162,6 +163,15 @@ class Engine:
         with self._lock:
             for cleared in named:
                 self.batches.keep(cleared, ())
+
+    def drop_adapter(self, name: str) -> bool:
+        """With its prefixes, unless a request names it."""
+        with self._lock:
+            entries = (entry for batch_id in self.batches.ids for entry in self.batches.entries(batch_id))
+            if is_unused := all(entry.request.adapter_id != name for entry in entries):
+                self.cache.forget_adapter(self.adapters.by_name[name].serial)
+                self.adapters.remove(name)
+            return is_unused
 
     def _clock(self) -> float:
         """It stands still during a Prefill, when a router cannot name its running batch."""

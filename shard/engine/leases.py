@@ -15,6 +15,11 @@ _SHORTEST_TAIL = 16  # tokens in all. Fewer are not worth the end of another tex
 _TOKEN_BYTES = array("i").itemsize
 
 
+def adapter_mark(serial: int) -> bytes:
+    """Starts the salt of every text under the adapter."""
+    return serial.to_bytes(8, "big")
+
+
 @dataclass(eq=False, slots=True)
 class Lease:
     """What a resident sequence holds."""
@@ -49,7 +54,9 @@ class Survey:
 
     def new_lease(self, sequence: Sequence) -> Lease:
         is_long = self.is_long(sequence)
-        salt = hashlib.sha256(ascii((sequence.lineage, is_long)).encode()).digest()
+        # Another adapter computes the same tokens otherwise, and another scope must not learn of them.
+        scope = hashlib.sha256(ascii((sequence.request.scope, is_long)).encode()).digest()
+        salt = adapter_mark(sequence.adapter_serial) + scope
         return Lease(
             salt, is_long, self._prefixes.root, tuple([] for _ in self._groups), 0, [0] * len(self._groups)
         )

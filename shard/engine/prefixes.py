@@ -98,6 +98,14 @@ class Prefixes:
             node = self.remove(node)
         self._prune(node)
 
+    def forget_all(self, start: bytes) -> None:
+        """Removes the texts whose first key starts so. No sequence may hold any of them."""
+        nodes = [child for child in self.root.children if child.key.startswith(start)]
+        for node in nodes:
+            nodes += node.children
+        for node in reversed(nodes):
+            self.remove(node)
+
     def _prune(self, node: Node) -> None:
         while not node.children and NO_BLOCK in node.blocks:
             node = self.remove(node)

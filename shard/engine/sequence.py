@@ -30,12 +30,13 @@ class Sequence:
         sampler: Sampler,
         vocabulary: Vocabulary,
         adapter: int = 0,
+        adapter_serial: int = 0,
     ) -> None:
         self.request = request
         self.prompt = prompt
         self.output: list[int] = []
         self.tokens = array("i", prompt)
-        self.adapter = adapter
+        self.adapter, self.adapter_serial = adapter, adapter_serial
         self.slot = -1
         self.tables: abc.Sequence[abc.Sequence[int]] = ()  # of its blocks, which only the cache changes
         self.computed = 0
@@ -60,12 +61,6 @@ class Sequence:
     @property
     def is_running(self) -> bool:
         return self.finish_reason is None
-
-    @property
-    def lineage(self) -> tuple[str, int]:
-        """Tokens are reused only within one: another adapter computes them otherwise, and another scope
-        must not learn of them."""
-        return self.request.scope, self.adapter
 
     @property
     def is_stepping(self) -> bool:

@@ -61,6 +61,28 @@ def open_adapters(folders: Sequence[tuple[str, str]], model: Architecture) -> tu
     return tuple(adapters.values())
 
 
+def open_for_room(folder: str, model: Architecture, most_rank: int) -> LoraAdapter:
+    """For a shard that is serving. Whoever asked for the adapter knows its name, so no refusal has it."""
+    adapter = open_adapter("", Path(folder), model)
+    if adapter.rank > most_rank:
+        raise SetupError(
+            f"Its rank is {adapter.rank}, and the server has room for rank {most_rank}",
+            f"serve the model, and export any artifact of it, with --max-lora-rank {adapter.rank}.",
+        )
+    return adapter
+
+
+def parameters_a_rank(model: Architecture) -> int:
+    """Of an adapter that changes all that it may."""
+    projections = (each for layer in model.layers for block in layer.blocks for each in block.projections())
+    return sum(
+        each.hidden_size + matrix.split.features
+        for each in projections
+        if each.is_adaptable
+        for matrix in each.matrices
+    )
+
+
 def refusal(name: str, folder: str | Path, error: SetupError) -> SetupError:
     return SetupError(f"The adapter {name!r} in {folder} cannot be served. {error.cause}", error.fix)
 

@@ -1,5 +1,6 @@
 """A blocking client for a shard's socket."""
 
+import time
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
@@ -7,7 +8,7 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from shard.types import CachedBatch, Limits, Request, ShardInfo, ShardStats, Step
+from shard.types import AdapterFiles, CachedBatch, Limits, Request, ShardInfo, ShardStats, Step
 from shard.wire import codec, extensions
 from shard.wire.schema import MESSAGE_SIZE_OPTIONS, Message, Schema, Version
 
@@ -114,6 +115,13 @@ class ShardClient:
         extensions.write_windows(message := self._own["EncodeRequest"](), windows)
         scores = self._call(self._own, "Encode", message).scores
         return [np.array(each.values, np.float32).reshape(each.rows, -1) for each in scores]
+
+    def hold_adapters(self, adapters: Iterable[AdapterFiles]) -> None:
+        """The shard drops all others. After a failure it may have made a part of the change."""
+        listed = [each._asdict() for each in adapters]
+        # All of a host's processes share this clock, so the order outlasts a client.
+        message = self._own["HoldAdaptersRequest"](adapters=listed, order=time.monotonic_ns())
+        self._call(self._own, "HoldAdapters", message)
 
     def _step(self, method: str, message: Message) -> Step:
         reader = extensions if self._steps is self._own else codec

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shard.types import (
+    AdapterFiles,
     Frame,
     GrammarType,
     Hole,
@@ -23,7 +24,7 @@ from shard.types import (
 from shard.wire import codec
 from shard.wire.schema import Message
 
-R = TypeVar("R", Frame, Hole, Notation, Pairs, ShardStats)
+R = TypeVar("R", AdapterFiles, Frame, Hole, Notation, Pairs, ShardStats)
 
 _OF_REQUEST = (
     *("input_ids", "min_new_tokens", "stop_token_ids", "label"),
@@ -138,6 +139,10 @@ def read_windows(message: Message) -> list[NDArray[np.int32]]:
     if any(len(row) != len(rows[0]) for rows in windows for row in rows):
         raise RequestError("A window needs one token type for each id, and as many marks for pooling or none")
     return [np.array(list(map(list, rows)), np.int32) for rows in windows]
+
+
+def read_adapters(message: Message) -> list[AdapterFiles]:
+    return [_record(AdapterFiles, each) for each in message.adapters]
 
 
 def read_stats(message: Message) -> ShardStats:

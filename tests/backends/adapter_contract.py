@@ -48,6 +48,24 @@ def run_mixed_batch(driver):
     driver.verify()
 
 
+def put(backend, place, folder):
+    for write in backend.read_adapter(place, str(folder)):
+        write()
+
+
+def rearrange(backend, model):
+    """It starts with the widest adapter in every place, so each has something to leave behind."""
+    for place, (_, folder) in reversed(list(enumerate(three_adapters(model), 1))):
+        for write in backend.vacate(place):
+            write()
+        put(backend, place, folder)
+    run_mixed_batch(AdapterDriver(backend, model))
+
+
+def widest(model):
+    return tuple((name, three_adapters(model)[0][1]) for name in "xyz")
+
+
 class AdapterContract:
     @pytest.fixture
     def driver(self, backend, model_dir):

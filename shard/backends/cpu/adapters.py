@@ -13,8 +13,7 @@ from torch import Tensor
 
 from shard.backends.cpu.linear import Linear, PanelLinear
 from shard.backends.cpu.weights import Loader, arranged
-from shard.lora.adapter import LoraAdapter
-from shard.lora.factors import Factors, read_factors
+from shard.lora.factors import Factors
 from shard.model.blocks.base import Block
 from shard.model.weights import Projection
 
@@ -49,42 +48,55 @@ def runs_of(adapters: Iterable[int]) -> list[Run]:
     return [run for run in runs if run.adapter]
 
 
-def read_adapter(adapter: LoraAdapter, base: Loader) -> AdapterWeights:
-    return [
-        {
-            projection.name: _low_rank(index, block, projection, factors, base)
-            for block in base.model.layers[index].blocks
-            for projection in block.projections()
-            if any(matrix.role in factors for matrix in projection.matrices)
-        }
-        for index, factors in enumerate(read_factors(adapter))
-    ]
+class AdapterForm:
+    """What adapters must have in common with the base. It keeps none of the model's files, which may go."""
 
+    def __init__(self, base: Loader) -> None:
+        self._kind, self._has_panels, self._dtype = base.kind, base.has_panels, base.dtype
+        self._layers = [
+            [
+                (block, projection, base.folded_scale(index, block, projection))
+                for block in layer.blocks
+                for projection in block.projections()
+                if projection.is_adaptable
+            ]
+            for index, layer in enumerate(base.model.layers)
+        ]
 
-def _low_rank(
-    layer: int, block: Block, projection: Projection, factors: dict[str, Factors], base: Loader
-) -> LowRank:
-    stacked: list[Tensor] = []
-    ups = []
-    rank = end = 0
-    for matrix in projection.matrices:
-        columns = slice(end, end := end + projection.outputs(matrix))
-        if (role := matrix.role) in factors:
-            a, b = factors[role]
-            if not stacked or a is not stacked[-1]:  # roles that are stored fused share theirs
-                stacked.append(a)
-                rank += len(a)
-            ups.append((slice(rank - len(a), rank), columns, arranged(block, role, b)))
-    scale = base.folded_scale(layer, block, projection)
-    down = _linear(base.kind, torch.cat(stacked), base, scale)  # first in memory, since it is read first
-    return LowRank(rank, down, [(band, columns, _linear(PanelLinear, b, base)) for band, columns, b in ups])
+    def of(self, layers: list[dict[str, Factors]]) -> AdapterWeights:
+        return [
+            {
+                projection.name: self._low_rank(block, projection, scale, factors)
+                for block, projection, scale in projections
+                if any(matrix.role in factors for matrix in projection.matrices)
+            }
+            for projections, factors in zip(self._layers, layers, strict=True)
+        ]
 
+    def _low_rank(
+        self, block: Block, projection: Projection, scale: Tensor | None, factors: dict[str, Factors]
+    ) -> LowRank:
+        stacked: list[Tensor] = []
+        ups = []
+        rank = end = 0
+        for matrix in projection.matrices:
+            columns = slice(end, end := end + projection.outputs(matrix))
+            if (role := matrix.role) in factors:
+                a, b = factors[role]
+                if not stacked or a is not stacked[-1]:  # roles that are stored fused share theirs
+                    stacked.append(a)
+                    rank += len(a)
+                ups.append((slice(rank - len(a), rank), columns, arranged(block, role, b)))
+        down = self._linear(self._kind, torch.cat(stacked), scale)  # first in memory, since it is read first
+        return LowRank(
+            rank, down, [(band, columns, self._linear(PanelLinear, b)) for band, columns, b in ups]
+        )
 
-def _linear(kind: type[Linear], weight: Tensor, base: Loader, input_scale: Tensor | None = None) -> Linear:
-    """`kind` counts only beside panels, where A must take the rows that the base takes."""
-    if not base.has_panels:
-        return Linear(torch.float32, weight, None, input_scale)
-    # A small batch takes as long as reading its weights does. In float32, they shrink only without loss.
-    half = weight.bfloat16()
-    compact = half if torch.equal(half.float(), weight) else base.narrowed(weight)
-    return kind(torch.float32, compact, None, input_scale)
+    def _linear(self, kind: type[Linear], weight: Tensor, input_scale: Tensor | None = None) -> Linear:
+        """`kind` counts only beside panels, where A must take the rows that the base takes."""
+        if not self._has_panels:
+            return Linear(torch.float32, weight, None, input_scale)
+        # A small batch takes as long as reading its weights does. In float32, they shrink only without loss.
+        half = weight.bfloat16()
+        compact = half if torch.equal(half.float(), weight) else weight.to(self._dtype)
+        return kind(torch.float32, compact, None, input_scale)

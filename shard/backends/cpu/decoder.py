@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from shard.backends.base import Capabilities, ForwardSpan, Rows, Span
+from shard.backends.base import Capabilities, ForwardSpan, Rows, Span, Writes
+from shard.backends.cpu.adapters import AdapterWeights
 from shard.backends.cpu.loaded import Loaded
 from shard.backends.cpu.ops import TorchOps
 from shard.backends.cpu.slot_ops import Place, SlotOps, places
 from shard.backends.guard import check_forward
 from shard.backends.pool import Pool
 from shard.config import ShardConfig
-from shard.lora.adapter import open_adapters
+from shard.lora.adapter import open_adapters, open_for_room
+from shard.lora.factors import factors_of
 from shard.model.architecture import Architecture
 from shard.model.forward import logits
+
+if TYPE_CHECKING:
+    from shard.backends.cpu.compiled_step import CompiledStep
 
 # Prompt tokens in one forward pass of 16-bit rows; half as many of 32-bit ones. With larger activations,
 # malloc hands their pages back after each layer and faults them in again.
@@ -26,7 +32,7 @@ _MAX_DRAFTS = 16  # each draft reads its whole slot, so many more would cost mor
 
 
 class Decoder(Loaded):
-    """A ForwardBackend."""
+    """A ForwardBackend, which is Adapting."""
 
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
         adapters = open_adapters(config.lora_adapters, model)
@@ -36,22 +42,12 @@ class Decoder(Loaded):
             appends=True,
             max_drafts=_MAX_DRAFTS,
             adapters=tuple(adapter.name for adapter in adapters),
+            adapter_room=config.max_loras,
             pool=pool,
         )
         super().__init__(config, model, adapters, pool)
-        self._compiled_step = None
-        if self.has_kernels:
-            from shard.backends.cpu import compiled_step  # it needs LLVM, as PanelLinear does
-
-            if compiled_step.takes(model):
-                self._compiled_step = compiled_step.CompiledStep(
-                    model,
-                    self.layers,
-                    self.adapters,
-                    list(self.caches.values()),
-                    list(self.rotations.values()),
-                    STEP_ROWS,
-                )
+        self._most_rank = config.max_lora_rank
+        self._compiled_step = self._compile_step(self.adapters)
 
     def warmup(self) -> None:
         for is_step in (False, True):
@@ -94,6 +90,38 @@ class Decoder(Loaded):
 
     def release(self, slot: int) -> None:
         """A slot has nothing but its blocks."""
+
+    def read_adapter(self, place: int, folder: str) -> Writes:
+        assert self.adapter_form is not None
+        factors = factors_of(open_for_room(folder, self.model, self._most_rank))
+        return self._putting(place, self.adapter_form.of(factors))
+
+    def vacate(self, place: int) -> Writes:
+        return self._putting(place, [{}] * self.model.num_layers)
+
+    def _putting(self, place: int, weights: AdapterWeights) -> Writes:
+        """The step is compiled beside the one that is running, so that the write takes no time."""
+        empty: AdapterWeights = [{}] * self.model.num_layers
+        adapters = self.adapters + [empty] * (place - len(self.adapters))
+        adapters[place - 1] = weights
+        while adapters and not any(adapters[-1]):
+            adapters.pop()
+        step = self._compile_step(adapters)
+
+        def write() -> None:
+            self.adapters, self._compiled_step = adapters, step
+
+        return [write]
+
+    def _compile_step(self, adapters: Sequence[AdapterWeights]) -> "CompiledStep | None":
+        if not self.has_kernels:
+            return None
+        from shard.backends.cpu import compiled_step  # it needs LLVM, as PanelLinear does
+
+        if not compiled_step.takes(self.model):
+            return None
+        caches, rotations = list(self.caches.values()), list(self.rotations.values())
+        return compiled_step.CompiledStep(self.model, self.layers, adapters, caches, rotations, STEP_ROWS)
 
 
 def _passes(pieces: Sequence[Span | ForwardSpan], size: int) -> Iterator[list[Span]]:

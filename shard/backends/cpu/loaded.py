@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from shard.backends.base import ForwardSpan
-from shard.backends.cpu.adapters import read_adapter
+from shard.backends.cpu.adapters import AdapterForm
 from shard.backends.cpu.attention import LayerCache
 from shard.backends.cpu.recurrence import LayerStates
 from shard.backends.cpu.weights import Loader, Part
 from shard.backends.pool import Pool
 from shard.config import ShardConfig
 from shard.lora.adapter import LoraAdapter
+from shard.lora.factors import read_factors
 from shard.model.architecture import Architecture
 from shard.model.blocks.attention import Attention
 
@@ -26,7 +27,9 @@ class Loaded:
         self.model = model
         loader = Loader(config, model)
         self.row_dtype, self._padded_rows = loader.row_dtype, loader.kind.padded_rows
-        self.adapters = [read_adapter(adapter, loader) for adapter in adapters]
+        self.adapter_form = form = AdapterForm(loader) if adapters or config.max_loras else None
+        # By place, up to the last that is taken.
+        self.adapters = [form.of(read_factors(adapter)) for adapter in adapters] if form else []
         # The largest tensors go first, while there is room for their temporary copies.
         self.embedding, head = loader.embedding_and_head()
         if model.embedding.by_layer:

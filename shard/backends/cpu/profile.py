@@ -6,6 +6,7 @@ from shard.checkpoint.architecture import check_loadable, has_own_code
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.tensors import parameter_count
 from shard.config import DTYPE_BYTES, ShardConfig
+from shard.lora.adapter import parameters_a_rank
 from shard.system.files import some
 from shard.types import SetupError
 
@@ -28,6 +29,7 @@ class CpuProfile:
             return None
         weights = count * DTYPE_BYTES[config.dtype]
         is_paged = unsupported_feature(spec, config) is None
+        weights += adapter_room_bytes(spec, config) if is_paged else 0
         pool, cache, itemsize = Pool.of(spec.outline, config), 0, DTYPE_BYTES[config.dtype]
         has_wide_keys = is_paged and any(mixer.qkv_bias for mixer in spec.outline.attentions.values())
         pair_bytes = itemsize + (DTYPE_BYTES["float32"] if has_wide_keys else itemsize)
@@ -47,6 +49,12 @@ class CpuProfile:
 
 
 PROFILE: Profile = CpuProfile()
+
+
+def adapter_room_bytes(spec: ModelSpec, config: ShardConfig) -> int:
+    """Once it is full. Without compiled kernels, adapters are in float32."""
+    ranks = config.max_loras * config.max_lora_rank
+    return ranks and ranks * parameters_a_rank(spec.outline) * DTYPE_BYTES["float32"]
 
 
 def unsupported_feature(spec: ModelSpec, config: ShardConfig) -> str | None:

@@ -38,8 +38,8 @@ class Part:
 
 class Loader:
     def __init__(self, config: ShardConfig, model: Architecture) -> None:
-        self._dtype: torch.dtype = getattr(torch, config.dtype)
-        self.model, self.stored = model, Weights(config.model_dir, model, self._dtype)
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
+        self.model, self.stored = model, Weights(config.model_dir, model, self.dtype)
         # `row_dtype` is what the products take and give.
         self.kind, self.row_dtype = fastest_linear(config.dtype, self.stored.in_16_bits, not model.is_encoder)
         self.has_panels = issubclass(self.kind, PanelLinear)
@@ -118,7 +118,7 @@ class Loader:
 
     def narrowed(self, weight: Tensor) -> Tensor:
         """In the served dtype, if that is smaller than the stored one."""
-        return weight.to(min(weight.dtype, self._dtype, key=lambda dtype: dtype.itemsize))
+        return weight.to(min(weight.dtype, self.dtype, key=lambda dtype: dtype.itemsize))
 
     def _product(
         self, layer: int, block: Block, projection: Projection, scale: Tensor | None, expert: str = ""

@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 from loguru import logger
 
-from shard.backends.base import Capabilities, ForwardSpan, Rows
+from shard.backends.base import Capabilities, ForwardSpan, Rows, Writes
 from shard.backends.by_slot import BySlot
 from shard.backends.guard import check_forward, check_tokens
+from shard.backends.neuron.native.adapters import Bands
 from shard.backends.neuron.native.calls import Calls, Plan
 from shard.backends.neuron.native.shortlist_check import is_shortlist_right, quicker_sizes
 from shard.backends.shortlists import Ask, Shortlists
@@ -21,7 +22,7 @@ _STATES_CHECKED = 13  # different rows for the shortlist's check; no size of hea
 
 
 class NativeBackend:
-    """A ForwardBackend and a ShortlistBackend, which is Spoiling and Expecting.
+    """A ForwardBackend and a ShortlistBackend, which is Spoiling, Expecting and Adapting.
 
     A forward is one call of a trunk, or several if it fits none. They leave the wanted states for one head.
 
@@ -30,13 +31,15 @@ class NativeBackend:
     enter the cache. They get logits of NaN, as does the rest of their span.
     """
 
-    def __init__(self, calls: Calls, capabilities: Capabilities, head: Head | None = None) -> None:
+    def __init__(
+        self, calls: Calls, capabilities: Capabilities, head: Head | None = None, bands: Bands | None = None
+    ) -> None:
         """Without a `head` for all steps, warm-up chooses one for each size."""
         self.capabilities = capabilities
         self.calls, self._heads = calls, calls.heads
         self._lost_from: dict[int, int] = {}  # by slot: the first position that the last forward left out
         self.spoiled: Collection[int] = ()
-        self._head = head
+        self._head, self._bands = head, bands
         self._relays = cycle(calls.layout.relay_states)
         self._has_met_nan, self._unexplained = False, 0
         self._expected: tuple[list[tuple], Plan | None] = [], None
@@ -67,6 +70,14 @@ class NativeBackend:
 
     def release(self, slot: int) -> None:
         """A slot's penalties are replaced when another request brings its own."""
+
+    def read_adapter(self, place: int, folder: str) -> Writes:
+        assert self._bands is not None
+        return self._bands.read_adapter(place, folder)
+
+    def vacate(self, place: int) -> Writes:
+        """The graphs compute a band whatever it holds, and no token keeps that of an empty place."""
+        return ()
 
     def _sizes_to_shortlist(self) -> set[int]:
         vocab_size, device = self.capabilities.vocab_size, self.capabilities.device

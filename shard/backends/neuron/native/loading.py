@@ -11,7 +11,7 @@ from loguru import logger
 from shard.backends.base import Capabilities
 from shard.backends.embeddings import Embeddings
 from shard.backends.neuron.failures import explained
-from shard.backends.neuron.native.adapters import adapter_weights, fitting_adapters
+from shard.backends.neuron.native.adapters import Bands, adapter_weights, fitting_adapters
 from shard.backends.neuron.native.backend import Head, NativeBackend
 from shard.backends.neuron.native.calls import Calls
 from shard.backends.neuron.native.compiling import compile_layout
@@ -58,7 +58,7 @@ def load_native(config: ShardConfig, spec: ModelSpec, head: Head | None = None) 
         listing = (shape for shape in plan_shapes(layout) if shape.kind in OF_THE_SHORTLIST)
         device.absent |= dict.fromkeys(listing, record.shortlist_failure)
     logger.info(f"Loaded {len(device.shapes)} native graphs through {residents.runtime.name}")
-    return NativeBackend(calls, capabilities, head)
+    return NativeBackend(calls, capabilities, head, Bands(layout, residents) if config.max_loras else None)
 
 
 def load_native_encoder(config: ShardConfig, spec: ModelSpec) -> NativeEncoder:
@@ -81,6 +81,7 @@ def capabilities_of(layout: Layout) -> Capabilities:
         appends=True,
         max_drafts=layout.config.speculate,
         adapters=tuple(name for name, _ in layout.config.lora_adapters),
+        adapter_room=layout.config.max_loras,
         pool=layout.pool,
     )
 

@@ -1,6 +1,7 @@
 """Puts weights, states and graphs on the cores, bound to each other as their record says."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,6 +41,13 @@ class Residents:
         for name, shards in weights:
             self._buffers[name] = self.runtime.upload(shards)
             del shards  # before the next are read
+
+    @contextmanager
+    def editing(self, name: str) -> Iterator[Shards]:
+        """A weight as the cores have it. They get it back at the end of the block."""
+        shards = self.runtime.download(self._buffers[name])
+        yield shards
+        self.runtime.write(self._buffers[name], shards)
 
     def load_all(self) -> Device:
         for graph in self.graphs:

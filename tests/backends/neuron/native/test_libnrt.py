@@ -19,6 +19,7 @@ from shard.backends.neuron.native.sdk.libnrt import Libnrt
 from shard.backends.neuron.native.sdk.libnrt_api import CONSTANTS, DECLARATIONS, STATUSES, Api, NrtError
 from shard.text import Vocabulary
 from shard.types import SetupError
+from tests.backends.adapter_contract import rearrange, widest
 from tests.backends.contract import Driver
 from tests.support import native
 from tests.support.models import assert_greedy
@@ -126,6 +127,11 @@ def test_verify_reports_a_graph_that_does_not_compile_with_no_path_or_secret(
         assert shown in done.stdout
     for private in ("ada", "sesame", str(tiny_model().parent)):
         assert private not in done.stdout.replace("adapter", "")
+
+
+def test_adapters_are_rewritten_on_every_core(libnrt, tiny_model):
+    room = {"max_loras": 3, "max_lora_rank": 8, "shortlist": False}
+    rearrange(load(tiny_model(), num_cores=2, lora_adapters=widest(tiny_model()), **room), tiny_model())
 
 
 def test_a_core_that_is_full_at_the_fifth_graph_leaves_four_on_every_core(libnrt, tiny_model, monkeypatch):

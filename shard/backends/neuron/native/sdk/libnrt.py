@@ -63,16 +63,24 @@ class Libnrt:
         self._threads = [ThreadPoolExecutor(1, f"core {core}") for core in range(1, cores)]
 
     def upload(self, shards: Sequence[Tensor]) -> _Buffer:
-        api, size = self._api, shards[0].nbytes
-
-        def write(core: int) -> _Handle:
-            arguments = CONSTANTS["NRT_TENSOR_PLACEMENT_DEVICE"], core, size, b"tensor"
-            tensor = _Handle(api.nrt_tensor_allocate, arguments, self._free_tensor)
-            shard = shards[core].contiguous()
-            api.nrt_tensor_write(tensor, shard.data_ptr(), 0, size)
+        def allocate(core: int) -> _Handle:
+            arguments = CONSTANTS["NRT_TENSOR_PLACEMENT_DEVICE"], core, shards[0].nbytes, b"tensor"
+            tensor = _Handle(self._api.nrt_tensor_allocate, arguments, self._free_tensor)
+            self._write(tensor, shards[core])
             return tensor
 
-        return _Buffer(self._on_each_core(write), shards[0].dtype, tuple(shards[0].shape))
+        return _Buffer(self._on_each_core(allocate), shards[0].dtype, tuple(shards[0].shape))
+
+    def download(self, buffer: _Buffer) -> list[Tensor]:
+        def read(core: int) -> Tensor:
+            shard = torch.empty(buffer.sizes, dtype=buffer.dtype)
+            self._api.nrt_tensor_read(buffer.tensors[core], shard.data_ptr(), 0, buffer.nbytes)
+            return shard
+
+        return self._on_each_core(read)
+
+    def write(self, buffer: _Buffer, shards: Sequence[Tensor]) -> None:
+        self._on_each_core(lambda core: self._write(buffer.tensors[core], shards[core]))
 
     def first_rows(self, buffer: _Buffer, count: int) -> _Buffer:
         part = _Buffer([], buffer.dtype, (count, *buffer.sizes[1:]))
@@ -160,6 +168,10 @@ class Libnrt:
         for number, buffer in enumerate(buffers):
             api.nrt_add_tensor_to_tensor_set(tensors, f"{prefix}{number}".encode(), buffer.tensors[core])
         return tensors
+
+    def _write(self, tensor: _Handle, shard: Tensor) -> None:
+        shard = shard.contiguous()
+        self._api.nrt_tensor_write(tensor, shard.data_ptr(), 0, shard.nbytes)
 
     def _free_tensor(self, pointer: c_void_p) -> None:
         self._api.nrt_tensor_free(byref(pointer))

@@ -20,6 +20,12 @@ class Runtime(Protocol):
     def upload(self, shards: Sequence[Tensor]) -> Buffer:
         """Copy one tensor to each core."""
 
+    def download(self, buffer: Buffer) -> list[Tensor]:
+        """A copy of each core's tensor."""
+
+    def write(self, buffer: Buffer, shards: Sequence[Tensor]) -> None:
+        """Overwrite each core's tensor, for all graphs that are bound to it."""
+
     def first_rows(self, buffer: Buffer, count: int) -> Buffer:
         """The start of a buffer along axis 0, sharing its memory."""
 

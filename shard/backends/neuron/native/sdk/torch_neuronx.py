@@ -15,7 +15,10 @@ from shard.backends.neuron.native.sdk.seam import Buffer, Run
 
 # Every name that is used here, in torch.ops.neuron and torch.classes.neuron.
 _ENTRY_POINTS = {
-    "ops": ("_init_neuron", "_parallel_to_neuron", "_parallel_slice_neuron", "_parallel_executor_run"),
+    "ops": (
+        *("_init_neuron", "_parallel_to_neuron", "_parallel_from_neuron", "_parallel_write_neuron"),
+        *("_parallel_slice_neuron", "_parallel_executor_run"),
+    ),
     "classes": ("ParallelModel", "ParallelTensorSet", "ParallelExecutor"),
 }
 
@@ -42,6 +45,12 @@ class TorchNeuronx:
 
     def upload(self, shards: Sequence[Tensor]) -> Buffer:
         return torch.ops.neuron._parallel_to_neuron([shard.contiguous() for shard in shards])
+
+    def download(self, buffer: Buffer) -> list[Tensor]:
+        return list(torch.ops.neuron._parallel_from_neuron(buffer))
+
+    def write(self, buffer: Buffer, shards: Sequence[Tensor]) -> None:
+        torch.ops.neuron._parallel_write_neuron(buffer, [shard.contiguous() for shard in shards])
 
     def first_rows(self, buffer: Buffer, count: int) -> Buffer:
         return torch.ops.neuron._parallel_slice_neuron(buffer, 0, 0, count, 1)

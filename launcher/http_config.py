@@ -43,6 +43,7 @@ class HttpConfig:
     otlp_service_name: str | None = None
     adapter_tokenizers: tuple[tuple[str, str], ...] = ()  # as in ShardConfig
     private_socket: str | None = None  # a Unix socket to listen on, in place of the port
+    adapter_store: str | None = None  # the folder of launcher.adapters.store, if adapters may change
     replica_sockets: tuple[str, ...] = ()  # of all the replicas, where there are several
 
     def to_json(self) -> str:

@@ -15,11 +15,16 @@ from shard.types import SetupError
 
 def check_base(name: str, source: Source, checkpoint: Checkpoint, options: Options) -> bool:
     """False if the check has to wait for the model's weights to be downloaded."""
-    if name in options.confirm_adapters:
-        return True
     settings, manifest = LoraSettings(source.json(ADAPTER_CONFIG)), checkpoint.manifest
+    # The names of adapters that are loaded later may not be known at the start, and their base's is.
+    if name in options.confirm_adapters or (
+        options.adapter_root and settings.base in options.confirm_adapters
+    ):
+        return True
     served = manifest.model_id if manifest else checkpoint.source.name
     folder, confirm = local_base(settings.base, source), f"pass --confirm-adapters {name}"
+    if options.adapter_root and settings.base:
+        confirm += f" (or, for all adapters of that base, --confirm-adapters {settings.base!r:.200})"
     if base := checkpoint.merged_into:
         if settings.base and _place(str(folder or settings.base)) == _place(served) != _place(base):
             return True

@@ -61,12 +61,14 @@ class PinnedModel:
             for number, (name, source) in enumerate(config.adapter_tokenizers)
         )
         config = replace(config, model_dir=model_dir, adapter_tokenizers=tokenizers)
-        if not self._reloads:
+        if not (self._reloads or config.adapter_root):  # a change of adapters that fails loads one again
             return config
         adapters = tuple(
             (name, str(self._copy(adapter_files(source), f"adapter-{number}")))
             for number, (name, source) in enumerate(config.lora_adapters)
         )
+        if not self._reloads:
+            return replace(config, lora_adapters=adapters)
         compiled_dir = config.compiled_dir and self._mirror(config.compiled_dir, "compiled")
         return replace(config, lora_adapters=adapters, compiled_dir=compiled_dir)
 

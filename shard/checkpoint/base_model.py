@@ -6,6 +6,7 @@ Shapes cannot tell a model from its own fine-tunes, but a name or a sample of th
 import os
 import re
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,8 +40,25 @@ class _Repository(NamedTuple):
     name: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Confined(Source):
+    """The copy of an adapter that a client chose. A folder that it names is never looked at."""
+
+    origin: Path  # where it was copied from
+    models: tuple[Source, ...]  # those that it may name by their paths
+
+    def model_named(self, named: str) -> Path | None:
+        places = {os.path.abspath(self.origin / named), os.path.abspath(named)}
+        for model in self.models:
+            if places & {str(model.folder), None if model.snapshot else os.path.abspath(model.name)}:
+                return model.folder
+        return None
+
+
 def local_base(named: str, adapter: Source) -> Path | None:
     """The folder that the name stands for, from the adapter's own folder or from the working one."""
+    if isinstance(adapter, Confined):
+        return adapter.model_named(os.path.expanduser(named)) if named else None
     starts = [Path.cwd()] if adapter.snapshot else [adapter.folder, Path.cwd()]
     places = [(start / os.path.expanduser(named)).resolve() for start in starts if named]
     folders = [place for place in dict.fromkeys(places) if os.path.isdir(place)]

@@ -22,7 +22,8 @@ _SLOW = (
 )
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _PROCESSOR = "processor_config.json"  # where the first processors kept their template
-_MORE_TEMPLATES = "additional_chat_templates"
+MORE_TEMPLATES = "additional_chat_templates"
+TOKENIZER_NAMES = (FAST, *_SLOW, "merges.txt", *SIDE_FILES, *_TEMPLATE_FILES, _PROCESSOR)
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -136,7 +137,7 @@ class TokenizerFiles:
             if path.suffix == ".json":
                 settings["chat_template"], home = read_json(path).get("chat_template"), path
             else:
-                templates[path.stem if path.parent.name == _MORE_TEMPLATES else "default"] = read_text(path)
+                templates[path.stem if path.parent.name == MORE_TEMPLATES else "default"] = read_text(path)
         if templates:
             listed = [{"name": name, "template": text} for name, text in sorted(templates.items())]
             settings["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
@@ -149,12 +150,11 @@ class TokenizerFiles:
 
 def tokenizer_names(source: Source) -> list[str]:
     """Each of its files that may be part of a tokenizer, whichever model it is served with."""
-    names = (FAST, *_SLOW, "merges.txt", *SIDE_FILES, *_TEMPLATE_FILES, _PROCESSOR, *_more_templates(source))
-    return list(filter(source.has, names))
+    return list(filter(source.has, (*TOKENIZER_NAMES, *_more_templates(source))))
 
 
 def _more_templates(source: Source) -> list[str]:
-    return [f"{_MORE_TEMPLATES}/{name}" for name in source.inside(_MORE_TEMPLATES).names()]
+    return [f"{MORE_TEMPLATES}/{name}" for name in source.inside(MORE_TEMPLATES).names()]
 
 
 def _vocabulary_names(source: Source, runs_code: bool) -> list[str]:

@@ -161,9 +161,10 @@ class Options(Parameters):
 BodyT = TypeVar("BodyT", bound=Body)
 
 
-def parse(shape: type[BodyT], document: object) -> BodyT:
+def parse(shape: type[BodyT], document: object, is_text: bool = False) -> BodyT:
+    """If the document `is_text`, as a URL's query is, its numbers and switches are spelt out."""
     try:
-        return shape.model_validate(document)
+        return shape.model_validate(document, strict=False if is_text else None)
     except ValidationError as error:
         # Of a union's branches, the one that got furthest is the one that the client meant.
         problem = max(error.errors(), key=lambda each: len(_path(each, document)))

@@ -7,16 +7,17 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import grpc
 from loguru import logger
 
 from launcher.batcher import Batcher, Method, Sink, Ticket
+from launcher.front.core.holdings import Holdings, none_is_up
 from shard.replicas.placement import Placement
 from shard.types import Limits, Request, ShardStats, Step
 from shard.wire.client import ShardClient, ShardError
 
 _PROBE_SECONDS = 0.25
 _STATS_SECONDS = 1.0
+_RETRY_SECONDS = 2.0
 PATIENCE_SECONDS = 0.5  # about what it costs to compute a long prefix again on another replica
 
 StepObserver = Callable[[int, Method, Step | None, float], None]  # the first is the replica's number
@@ -43,13 +44,14 @@ class Replicas:
         self._placement = Placement(len(clients), limits.slots, pool_tokens)
         self._lock = threading.Lock()
         self._closed = threading.Event()
+        self.holdings = Holdings(clients, self.is_up, self._lose if self.are_several else lambda *_: None)
         self.batchers = [
             Batcher(
                 client,
                 limits,
                 max_prefill_tokens,
                 partial(on_step, number),
-                partial(self._probe, number) if self.are_several else None,
+                partial(self._takes_requests, number) if self.are_several else None,
                 pool_tokens,
             )
             for number, client in enumerate(clients)
@@ -77,7 +79,7 @@ class Replicas:
         if not self.are_several:
             self._clients[0].health(timeout)
         elif not any(self.is_up):
-            raise _none_is_up()
+            raise none_is_up()
 
     def stats(self) -> list[ShardStats | None]:
         """None for a replica that does not answer."""
@@ -104,7 +106,7 @@ class Replicas:
 
     def _watch(self, number: int) -> None:
         while not self._closed.wait(_PROBE_SECONDS):
-            if self._probe(number):
+            if self._probe(number) and (self.is_up[number] or self._bring_back(number)):
                 with self._lock:
                     self._move_overdue()
 
@@ -128,20 +130,39 @@ class Replicas:
                 return True
         return False
 
+    def _takes_requests(self, number: int) -> bool:
+        """For its batcher. Only its watch brings one back, since loading its adapters may take long."""
+        with self._lock:
+            if not self.is_up[number]:
+                self._move_queue(number)
+                return False
+        return self._probe(number)
+
     def _probe(self, number: int) -> bool:
         try:
             self._clients[number].health()
+            if self.is_up[number]:
+                self.holdings.check(number)
         except ValueError:  # the channel was closed meanwhile
             return False
         except ShardError as error:
             if not self._closed.is_set():
                 self._lose(number, error)
             return False
-        with self._lock:
-            if not self.is_up[number]:
-                self.is_up[number] = True
-                logger.info(f"Replica {number} answers again")
         return True
+
+    def _bring_back(self, number: int) -> bool:
+        def rejoin() -> None:
+            with self._lock:
+                self.is_up[number] = True
+            logger.info(f"Replica {number} answers again")
+
+        try:
+            self.holdings.catch_up(number, rejoin)
+        except ShardError as error:
+            logger.warning(f"Replica {number} gets no requests until it holds the adapters: {error}")
+            self._closed.wait(_RETRY_SECONDS)
+        return self.is_up[number]
 
     def _lose(self, number: int, error: ShardError) -> None:
         """Only requests that it never saw move on. One that it did see may be what killed it."""
@@ -150,11 +171,14 @@ class Replicas:
                 self.is_up[number] = False
                 self._placement.forget(number)
                 logger.warning(f"Replica {number} gets no requests until it answers again: {error}")
-            for ticket in self.batchers[number].withdraw():
-                if (other := self._choose(ticket.request, ticket.input_tokens)) is None:
-                    ticket.sink(_none_is_up())
-                else:
-                    self.batchers[other].enqueue(ticket)
+            self._move_queue(number)
+
+    def _move_queue(self, number: int) -> None:
+        for ticket in self.batchers[number].withdraw():
+            if (other := self._choose(ticket.request, ticket.input_tokens)) is None:
+                ticket.sink(none_is_up())
+            else:
+                self.batchers[other].enqueue(ticket)
 
 
 def _answers_at_once(client: ShardClient) -> bool:
@@ -162,7 +186,3 @@ def _answers_at_once(client: ShardClient) -> bool:
         client.health(_STATS_SECONDS)
         return True
     return False
-
-
-def _none_is_up() -> ShardError:
-    return ShardError(grpc.StatusCode.UNAVAILABLE, "No replica answers. They are being started again")

@@ -1,20 +1,26 @@
 """The model and its adapters as clients know them: their names, tokens, templates and defaults."""
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from loguru import logger
 from pydantic import BaseModel, Field, ValidationError
 
+from launcher.adapters.store import Version
 from launcher.chat.model import ChatModel
 from launcher.chat.templates import ChatTemplates
-from launcher.front.core.errors import invalid
+from launcher.front.core.errors import ApiError, invalid
 from launcher.http_config import HttpConfig
 from shard.system.files import read_optional_json
 from shard.text import Vocabulary
-from shard.types import PLACEHOLDER_MODELS, SetupError, ShardStats
+from shard.types import PLACEHOLDER_MODELS, AdapterFiles, SetupError, ShardStats
 
-_BASE = ""  # no adapter has this name
+ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
 
 class _GenerationConfig(BaseModel):
@@ -50,44 +56,136 @@ class Texts(NamedTuple):
     defaults: dict[str, float]
 
 
+@dataclass(eq=False)
+class Adapter:
+    version: Version
+    texts: Texts
+    users: int = 0  # the requests that began with it
+
+
+@dataclass
+class _View:
+    """A request's adapters. A name keeps the meaning that it had when the request first used it."""
+
+    header: str  # the adapter that SageMaker's header names
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    is_open: bool = True
+
+
+_view: ContextVar[_View | None] = ContextVar("adapters", default=None)
+
+
 class ServedModel:
+    """Its `adapters` may change, so ask about a request's only on the event loop, within `for_request`."""
+
     def __init__(self, config: HttpConfig, stats: ShardStats) -> None:
         self.names = list(dict.fromkeys(config.served_model_name)) or [config.model_id]
-        self.adapters = stats.adapters
         self.has_prompt_logprobs = stats.prompt_logprobs
-        self._own_names = {*self.names, config.model_id}
-        folders = {_BASE: config.tokenizer_dir, **dict(config.adapter_tokenizers)}
-        self._texts = {
-            name: Texts(
-                vocabulary,
-                ChatModel(
-                    ChatTemplates.load(Path(folders[name])),
-                    vocabulary,
-                    config.tool_call_format,
-                    config.reasoning,
-                ),
-                _read_defaults(Path(folders[name]) / "generation_config.json")
-                if config.generation_defaults
-                else {},
-            )
-            for name, vocabulary in Vocabulary.load_each(folders.items()).items()
-        }
+        self._config, self._own_names = config, {*self.names, config.model_id}
+        self._base = self._texts_in(config.tokenizer_dir, [])
+        self._paused: dict[str, asyncio.Event] = {}
+        self.adapters: dict[str, Adapter] = {}
+        folders = dict(config.adapter_tokenizers)
+        for name in () if config.adapter_store else stats.adapters:  # or else the store has them
+            self.adapters[name] = self.open(Version(name, AdapterFiles(name, "", folders.get(name, ""))))
+
+    @property
+    def takes_adapters(self) -> bool:
+        """If not, any name means the model."""
+        return bool(self.adapters or self._config.adapter_store)
+
+    def open(self, version: Version) -> Adapter:
+        """It reads files, and serves nothing yet."""
+        folder, others = version.files.tokenizer_dir, [each.texts for each in self.adapters.values()]
+        return Adapter(version, self._texts_in(folder, [self._base, *others]) if folder else self._base)
+
+    @contextmanager
+    def for_request(self, header: str) -> Iterator[None]:
+        token = _view.set(view := _View(header))
+        try:
+            yield
+        finally:
+            _view.reset(token)
+            view.is_open = False  # for its tasks, which may take a moment longer to be cancelled
+            for adapter in view.adapters.values():
+                adapter.users -= 1
+
+    @contextmanager
+    def pausing(self, name: str) -> Iterator[None]:
+        """Requests that are new to the name wait in `begin` until the block ends."""
+        self._paused[name] = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._paused.pop(name).set()
+
+    async def begin(self, body: object) -> None:
+        """Gives the request the adapters that its body or its header names, as they are now."""
+        if not (view := _view.get()):
+            return
+        fields = body if isinstance(body, dict) else {}
+        parameters = fields.get("parameters")
+        adapter_id = parameters.get("adapter_id") if isinstance(parameters, dict) else None
+        for name in (view.header, fields.get("model"), adapter_id):
+            if isinstance(name, str):
+                while name in self._paused and name not in view.adapters:
+                    await self._paused[name].wait()
+                self._find(name)
+        self.adapter(None)  # refuses a header before any stream has begun
 
     def texts(self, adapter: str | None = None) -> Texts:
-        return self._texts.get(adapter or _BASE, self._texts[_BASE])
+        found = self._find(adapter)
+        return found.texts if found else self._base
+
+    def shards_name(self, adapter: str | None) -> str | None:
+        """The `adapter_id` of the version that the request began with."""
+        found = self._find(adapter)
+        return found.version.files.name if found else None
 
     def answering(self, asked: str | None) -> str:
         """The name for a reply: the one that was asked for, but only if that is who answers."""
-        return asked if asked and (asked in self._own_names or asked in self.adapters) else self.names[0]
+        asked = _header() or asked
+        return asked if asked and (asked in self._own_names or self._find(asked)) else self.names[0]
+
+    def means_base(self, name: str) -> bool:
+        return name in self._own_names or name in PLACEHOLDER_MODELS
 
     def knows(self, name: str) -> bool:
-        return name in self._own_names or name in PLACEHOLDER_MODELS or name in self.adapters
+        return self.means_base(name) or self._find(name) is not None
 
     def adapter(self, name: str | None) -> str | None:
-        """The adapter that a name picks. While there are none, any name means the model."""
-        if name in self.adapters:
+        """The adapter that a name picks, or else the header, which is all that SageMaker's users send."""
+        if header := _header():
+            if name != header and self._find(name):
+                raise invalid(f"{ADAPTER_HEADER} names `{header}`, and the body `{name}`: give only one")
+            name = header
+        if self._find(name):
             return name
-        if name and self.adapters and not self.knows(name):
-            choices = ", ".join(f"`{each}`" for each in [*self.names, *self.adapters])
-            raise invalid(f"the model or adapter `{name}` is not served: choose one of {choices}")
+        if name and (header or self.takes_adapters) and not self.means_base(name):
+            raise self.not_served(name)
         return None
+
+    def not_served(self, name: str) -> ApiError:
+        choices = ", ".join(f"`{each}`" for each in [*self.names, *self.adapters])
+        return invalid(f"the model or adapter `{name}` is not served: choose one of {choices}")
+
+    def _find(self, name: str | None) -> Adapter | None:
+        if not name or not (view := _view.get()):
+            return self.adapters.get(name or "")
+        if view.is_open and name not in view.adapters and (adapter := self.adapters.get(name)):
+            view.adapters[name] = adapter
+            adapter.users += 1
+        return view.adapters.get(name)
+
+    def _texts_in(self, folder: str, others: list[Texts]) -> Texts:
+        config, vocabulary = self._config, Vocabulary.load(folder, [each.vocabulary for each in others])
+        templates = ChatTemplates.load(Path(folder))
+        return Texts(
+            vocabulary,
+            ChatModel(templates, vocabulary, config.tool_call_format, config.reasoning),
+            _read_defaults(Path(folder) / "generation_config.json") if config.generation_defaults else {},
+        )
+
+
+def _header() -> str:
+    return view.header if (view := _view.get()) else ""

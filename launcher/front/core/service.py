@@ -11,8 +11,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from itertools import product
 
+from launcher.adapters.store import Store
+from launcher.front.core.adapter_keeper import AdapterKeeper
 from launcher.front.core.base_service import BaseService
-from launcher.front.core.bodies import Options, Parameters, Prompt
+from launcher.front.core.bodies import BodyT, Document, Options, Parameters, Prompt
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import invalid
 from launcher.front.core.memory_budget import MemoryBudget
@@ -51,6 +53,7 @@ class Service(BaseService):
         self._client = client
         self._preparation = Preparation(config, self.model, self.limits, self._workers)
         self.output = OutputMemory(config, self.limits)
+        self.keeper = AdapterKeeper(Store(config.adapter_store), self.model) if config.adapter_store else None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -58,12 +61,19 @@ class Service(BaseService):
             replicas = [stack.enter_context(ShardClient(path)) for path in self.config.replica_sockets]
             queue = RunQueue(self, replicas or [self._client], self.limits, self.pool_tokens, self.output)
             self.queue = stack.enter_context(closing(queue))
+            if self.keeper:
+                await stack.enter_async_context(self.keeper.running(queue.replicas.holdings))
             yield
 
     def health_details(self) -> dict[str, object]:
         replicas = self.queue.replicas
         states = [{"replica": number, "healthy": is_up} for number, is_up in enumerate(replicas.is_up)]
         return {"replicas": states} if replicas.are_several else {}
+
+    async def parse(self, shape: type[BodyT], document: Document) -> BodyT:
+        body = await super().parse(shape, document)
+        await self.model.begin(document.value)
+        return body
 
     @asynccontextmanager
     async def start(
@@ -115,8 +125,9 @@ class Preparation:
     def check(self, prompts: Sequence[Prompt], parameters: Parameters) -> int:
         """Makes the checks that cost little, and returns the number of runs."""
         check_options(parameters, self._config, self._limits)
-        name = parameters.adapter_id
-        if name and not self._model.adapters and not self._model.knows(name):
+        if (name := parameters.adapter_id) and not self._model.knows(name):
+            if self._model.takes_adapters:
+                raise self._model.not_served(name)
             raise invalid("`adapter_id` is not supported: the server was started without --lora-adapters")
         parameters.adapter_id = self._model.adapter(name)
         if (count := len(prompts) * _copies(parameters)) > (most := self._config.max_concurrent_requests):
@@ -127,6 +138,10 @@ class Preparation:
         cost = _GRAMMAR_CHARACTERS if parameters.grammar else 0
         sampling = await self._compute(cost, partial(sampling_of, parameters))
         vocabulary = self._model.texts(parameters.adapter_id).vocabulary
+        if parameters.adapter_id:
+            parameters = parameters.model_copy(
+                update={"adapter_id": self._model.shards_name(parameters.adapter_id)}
+            )
         request_for = partial(shard_request, vocabulary, self._limits, parameters, sampling, special)
         requests = [await self._compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
         seed, copies = parameters.seed, range(_copies(parameters))

@@ -42,9 +42,10 @@ async def chat_completions(service: Service, document: Document, reply: Reply) -
 
 async def chat_tokenize(service: Service, document: Document, reply: Reply) -> None:
     body = await service.parse(ChatBody, document)
-    prompt = await prompt_of(service, document, body.conversation(), service.model.adapter(body.model))
+    adapter = service.model.adapter(body.model)
+    prompt = await prompt_of(service, document, body.conversation(), adapter)
     kept = kept_tokens(body.parameters(), service.limits)
-    spans = await token_spans(service, document.caller, body.model, prompt, False, reply, kept)
+    spans = await token_spans(service, document.caller, adapter, prompt, False, reply, kept)
     await reply.json_text(f'{{"tokenize_response":{spans},"templated_text":{to_json(prompt)}}}')
 
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from loguru import logger
 
+from launcher.adapters.opening import open_store
 from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
 from launcher.front.core.tracing import require_sdk
@@ -78,6 +79,7 @@ def serve(settings: Settings, signals: StopSignals, audience: Audience | None = 
         PinnedModel(plan.config, folder, reloads) as pinned,
         Supervisor(signals, serving.graceful_termination_timeout) as supervisor,
     ):
+        adapter_store = open_store(folder, options, plan, pinned.config)
         start_shards(supervisor, plan)
         pinned.confirm()
         if not address:
@@ -91,7 +93,7 @@ def serve(settings: Settings, signals: StopSignals, audience: Audience | None = 
         if router:
             command = partial(_router_command, router, settings, plan, http, folder / "router")
         else:
-            command = partial(_front_command, http)
+            command = partial(_front_command, replace(http, adapter_store=adapter_store))
         side = HttpSide(supervisor, command, address)
         with phase("Starting TGI's router" if router else "Starting the built-in front"):
             side.start()

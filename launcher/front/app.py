@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
+from launcher.front.adapters.routes import add_adapter_routes
 from launcher.front.core import request_ids
 from launcher.front.core.access import OPEN_PATHS, Access
 from launcher.front.core.base_service import BaseService
@@ -64,6 +65,7 @@ def _base_app(service: BaseService) -> FastAPI:
         lifespan=lambda _: service.running(),
         exception_handlers={HTTPException: _no_such_route, ApiError: _refusal},
     )
+    add_adapter_routes(app, service)
     app.add_middleware(Access, service=service)
     if origins := service.config.cors_allow_origin:
         app.add_middleware(  # outside the key's check, since a browser sends its preflight with no key

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from loguru import logger
 
-from launcher.plan import adapters, compile_cache, contents, graphs, hardware, memory, sdk
+from launcher.plan import adapter_room, adapters, compile_cache, contents, graphs, hardware, memory, sdk
 from launcher.plan.advice import describe_speed
 from launcher.plan.answers import plan_answers
 from launcher.plan.choices import POOL
@@ -168,13 +168,13 @@ class Planner:
             self.checkpoint, self.findings["model"] = checkpoint, contents.describe(checkpoint)
 
     def _find_adapters(self, backend: BackendName) -> None:
+        adapter_room.check_root(self.options, is_served_here=not self._plans_elsewhere)
         if self.checkpoint is None:
             return
         self.adapters = adapters.find_adapters(self.options, self.checkpoint, fetch=self.purpose != "doctor")
-        if backend == "neuron":
-            self.options = adapters.with_room(
-                self.options, self.adapters, self.checkpoint, self.purpose == "export"
-            )
+        self.options = adapter_room.with_room(
+            self.options, self.adapters, self.checkpoint, backend, self.purpose == "export"
+        )
 
     @property
     def _plans_elsewhere(self) -> bool:
@@ -271,9 +271,9 @@ class Planner:
             return
         if quantised := checkpoint.quantisation():
             self.findings["quantisation"] = contents.describe_expansion(checkpoint, quantised, config)
-        if "adapters" not in self.findings and (self.adapters or config.max_loras or config.max_lora_rank):
+        if "adapters" not in self.findings and adapter_room.wants_room(self.adapters, config):
             self._check(
-                "adapters", lambda: adapters.check_room(self.adapters, self.options, checkpoint, config)
+                "adapters", lambda: adapter_room.check_room(self.adapters, self.options, checkpoint, config)
             )
         self._describe_replicas(config, target)
         if config.backend == "neuron":

@@ -37,6 +37,7 @@ class Plan:
     origins: Mapping[str, str]  # ShardConfig field -> where its value came from
     replicas: int = 1  # shards to start, each with `config.num_cores` cores of its own
     load_one_at_a_time: bool = False  # whether host memory is too small for them to load together
+    checkpoint: Checkpoint | None = None  # what adapters that are loaded later are checked against
 
 
 def prepare(options: Options) -> Plan:
@@ -71,6 +72,7 @@ def prepared(planner: Planner) -> Plan:
         origins=planner.origins,
         replicas=planner.replicas,
         load_one_at_a_time=planner.load_one_at_a_time,
+        checkpoint=checkpoint,
     )
 
 

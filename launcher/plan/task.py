@@ -18,7 +18,7 @@ from shard.types import SetupError
 
 # The settings that a task which generates nothing honours, refuses or remarks on.
 _HEEDED = {
-    *("task", "model_id", "revision", "token", "hub_cache", "lora_adapters"),
+    *("task", "model_id", "revision", "token", "hub_cache", "lora_adapters", "adapter_root"),
     *("backend", "neuron_engine", "emulate", "num_cores", "replicas", "dtype", "quantize"),
     *("neuron_runtime", "check_answers", "few_graphs"),
     *("max_batch_size", "max_input_tokens", "max_total_tokens", "shard_uds_path", "device_timeout"),
@@ -92,6 +92,7 @@ def check_settings(task: Task, options: Options) -> None:
         ("neuron_engine", options.neuron_engine == "library"),
         ("quantize", options.quantize),
         ("lora_adapters", options.lora_adapters),
+        ("adapter_root", options.adapter_root),
     ):
         if is_asked:
             raise SetupError(

@@ -65,7 +65,10 @@ TABLE: tuple[Setting, ...] = (
             "separated by commas."),
     own("confirm_adapters", MODEL, served_names,
         "Adapters, by name, that you know to fit the served model although they name another base or one "
-        "that cannot be checked; may be repeated."),
+        "that cannot be checked; may be repeated. With --adapter-root, it may also be that base's name."),
+    own("adapter_root", MODEL, path,
+        "The folder that adapters may be loaded from while serving. Unless they are given, it sets "
+        "--max-loras to 4 more than --lora-adapters has, and --max-lora-rank to at least 32.", "off"),
 
     own("backend", SHAPE, choice("auto", "neuron", "cpu"),
         "auto, neuron or cpu; auto takes Neuron where there is a device.", "auto"),
@@ -151,6 +154,8 @@ TABLE: tuple[Setting, ...] = (
         "who trust each other; a cache_salt still narrows it. Behind TGI's router it is always shared."),
     built_in("served_model_name", served_names,
         "A further name of the model, shown on the /v1 routes; may be repeated."),
+    built_in("adapter_record", path, "The file that keeps the loaded adapters for the next start.",
+        "in the cache"),
     built_in("reasoning", boolean,
         "Return a model's thinking apart from its answer, as reasoning_content.",
         "on if the model has marks for it"),

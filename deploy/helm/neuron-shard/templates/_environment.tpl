@@ -9,7 +9,7 @@
 {{/* Only those that shape the artifact. The others are the server's alone. */}}
 {{- define "neuron-shard.exportSettings" -}}
 {{- $chosen := include "neuron-shard.modelSettings" . | fromJson -}}
-{{- $shaping := "^(HF_|MAX_(BATCH|INPUT|TOTAL)_|NEURON_CC_FLAGS$|NEURON_SHARD_(BACKEND|BLOCK_|CHECK_|CONFIRM_|EMULATE|FEW_|MAX_|NEURON_|SHORTLIST)|(DTYPE|QUANTIZE|SPECULATE|ENABLE_PREFILL_LOGPROBS|REQUEST_LOGPROBS|TRUST_REMOTE_CODE|TOKENIZER_CONFIG_PATH)$)" -}}
+{{- $shaping := "^(HF_|MAX_(BATCH|INPUT|TOTAL)_|NEURON_CC_FLAGS$|NEURON_SHARD_(ADAPTER_ROOT$|BACKEND|BLOCK_|CHECK_|CONFIRM_|EMULATE|FEW_|MAX_|NEURON_|SHORTLIST)|(DTYPE|QUANTIZE|SPECULATE|ENABLE_PREFILL_LOGPROBS|REQUEST_LOGPROBS|TRUST_REMOTE_CODE|TOKENIZER_CONFIG_PATH)$)" -}}
 {{- $hasRoom := and .Values.settings.NEURON_SHARD_MAX_LORAS .Values.settings.NEURON_SHARD_MAX_LORA_RANK -}}
 {{- range $name, $value := .Values.settings -}}
 {{- if or (regexMatch $shaping $name) (and (eq $name "LORA_ADAPTERS") (not $hasRoom)) -}}

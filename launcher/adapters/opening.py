@@ -20,7 +20,7 @@ def open_store(folder: Path, options: Options, plan: Plan, pinned: ShardConfig) 
     """The front's `adapter_store`, within the server's private folder. None without --adapter-root."""
     if options.adapter_root is None:
         return None
-    record = Record(options.asked("adapter_record") or _default_record(options, options.adapter_root))
+    record = Record(options.adapter_record or _default_record(options, options.adapter_root))
     record.check()
     store = Store(folder / "adapters")
     store.folder.mkdir(0o700)

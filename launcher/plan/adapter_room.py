@@ -20,7 +20,7 @@ SPARE_ADAPTERS, SPARE_RANK = 4, 32  # of --adapter-root alone
 def check_root(options: Options, is_served_here: bool) -> None:
     root, given = options.adapter_root, origin_of(options, "adapter_root")
     if root is None:
-        if options.asked("adapter_record"):
+        if options.adapter_record:
             raise SetupError(
                 f"{origin_of(options, 'adapter_record')} has nothing to record without {given}",
                 f"name the folder that adapters may come from with {given}, or leave both out.",

@@ -58,6 +58,7 @@ class Options:
     lora_adapters: tuple[AdapterChoice, ...] = ()
     confirm_adapters: tuple[str, ...] = ()
     adapter_root: str | None = None
+    adapter_record: str | None = None
     served_model_name: tuple[str, ...] = ()
     replicas: int | Literal["auto"] = 1
     single_shard: bool = False  # whether the command can start only one shard, and only one that generates

@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher.process.child_output import LineParser, Relay
 from shard.system.log_text import TRACEBACK
 from shard.system.logs import parse_line
+from shard.system.progress import REPORTS_VARIABLE
 from shard.types import SetupError
 
 STOP_SECONDS = 2.0
@@ -56,7 +57,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**env, "PYTHONUNBUFFERED": "1"},
+            env={**env, "PYTHONUNBUFFERED": "1", REPORTS_VARIABLE: "1"},
             cwd=cwd or _working_folder(),
             pass_fds=descriptors,
             start_new_session=True,

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TextIO
+from typing import TYPE_CHECKING, Literal
 
 from loguru import logger
 
 from shard.system.log_errors import traceback_of
 from shard.system.log_output import EXIT_SECONDS, QueuedOutput, has_reader
 from shard.system.log_text import RepeatLimit, as_one_entry, printable
-from shard.system.status_line import StatusLine, can_redraw
 
 if TYPE_CHECKING:
     from loguru import Record
@@ -37,8 +36,6 @@ _LEVEL_WORDS = {
 _TEXT_FORMAT = "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> {extra[entry]}\n"
 _repeats = RepeatLimit()
 _queued: QueuedOutput | None = None
-_status: StatusLine | None = None
-_is_configured = False
 
 
 def parse_level(value: str) -> str:
@@ -63,15 +60,13 @@ def level_name(level: str) -> str:
 
 def configure_logging(level: str = "INFO", style: Style = "text") -> None:
     """Text goes to stderr; the JSON styles go to stdout, one object a line."""
-    global _queued, _status, _is_configured
+    global _queued
     logger.remove()
     _repeats.end_window()
     stream = sys.stderr if style == "text" else sys.stdout
     _queued = QueuedOutput(stream, partial(_gap, style)) if has_reader(stream) else None
-    has_bars = style == "text" and can_redraw(stream) and level_name(level) in ("TRACE", "DEBUG", "INFO")
-    _status, _is_configured = _LoggedStatusLine(stream, _queued) if has_bars else None, True
     logger.add(
-        _status or _queued or stream,
+        _queued or stream,
         level=level_name(level),
         format=partial(_format, style),
         colorize=stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
@@ -79,31 +74,6 @@ def configure_logging(level: str = "INFO", style: Style = "text") -> None:
         backtrace=False,
         diagnose=False,  # or loguru would look at local variables, and so at prompts
     )
-
-
-def status_line() -> StatusLine | None:
-    """Where a bar is drawn, if anywhere. A library's caller, who has a log of their own, gets stderr."""
-    global _status
-    if not _is_configured and not _status and can_redraw(sys.stderr):
-        _status = StatusLine()
-    return _status
-
-
-def write_line(line: str) -> None:
-    """A line for the launcher that is no entry of the log. It never lands in the middle of one."""
-    (_queued or sys.stdout).write(line + "\n")
-
-
-class _LoggedStatusLine(StatusLine):
-    def __init__(self, stream: TextIO, queued: QueuedOutput | None) -> None:
-        super().__init__(stream, queued.write if queued else None)
-        self._queued = queued
-
-    def stop(self) -> None:
-        """loguru calls it at exit."""
-        self.show("")
-        if self._queued:
-            self._queued.stop()
 
 
 def finish_log(seconds: float = EXIT_SECONDS) -> None:

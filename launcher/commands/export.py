@@ -30,8 +30,9 @@ from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
-from shard.system.files import check_space
+from shard.system.files import bytes_in, check_space
 from shard.system.logs import phase
+from shard.system.progress_text import BYTES
 from shard.types import SetupError
 
 _STORE = "exports"  # beside the link that --update keeps
@@ -137,7 +138,11 @@ def _model_files(checkpoint: Checkpoint, model_dir: Path) -> dict[str, Path]:
 
 def _write(made: Output, contents: _Contents, output: Path) -> None:
     made.readers = contents.readers
-    with phase(f"Writing {output}"), tempfile.TemporaryDirectory(prefix="neuron-shard-") as scratch:
+    total = bytes_in(contents.files.values())
+    with (
+        phase(f"Writing {output}", total, BYTES, lambda: bytes_in(made.folder.rglob("*"))),
+        tempfile.TemporaryDirectory(prefix="neuron-shard-") as scratch,
+    ):
         records = {name: made.copy(path, name) for name, path in contents.files.items()}
         contents.watch.check_unchanged()
         replace(contents.manifest, files=records).write(manifest := Path(scratch, MANIFEST))

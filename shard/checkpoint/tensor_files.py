@@ -13,6 +13,7 @@ from shard.checkpoint.quantised.shelf import Shelf
 from shard.checkpoint.tensors import require_floats, require_shape, require_tensors
 from shard.model.weights import Shape
 from shard.system.files import read_json, read_optional_json
+from shard.system.progress import report
 from shard.types import SetupError
 
 _DTYPES = {
@@ -39,6 +40,7 @@ class TensorFiles:
         self._folder, self._dtype = folder, dtype
         self._stored: dict[str, headers.Tensor] = {}
         self._places: dict[str, headers.Place] = {}
+        self._seen: set[str] = set()
         for path in _weight_files(folder):
             try:
                 self._stored |= headers.read_header(path)
@@ -82,6 +84,8 @@ class TensorFiles:
         return self._places[self._packed[name].parts[0] if name in self._packed else name].path
 
     def _stretch(self, name: str, leading: slice = slice(None)) -> Tensor:
+        self._seen.add(name)
+        report(len(self._seen), len(self.shapes), "tensors", "expanding" if self._packed else "")
         if weight := self._packed.get(name):
             return expand(weight, self._mapped, leading, self._dtype, f"{name} in {self._file_of(name)}")
         return self._mapped(name) if leading == slice(None) else self._mapped(name)[leading]

@@ -9,6 +9,7 @@ from loguru import logger
 from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.jobs.frame import run_job
+from shard.system.progress import report
 
 
 def compile_model(config_json: str, out: str, workers: str) -> None:
@@ -16,9 +17,11 @@ def compile_model(config_json: str, out: str, workers: str) -> None:
     started = time.monotonic()
 
     def progress(done: int, total: int) -> None:
+        report(done, total, "graphs")
         if done:
             logger.info(f"Compiled {done} of {total} graphs in {time.monotonic() - started:.0f} s")
 
+    report(note="building the graphs")
     logger.info(f"Building the graphs of the {config.neuron_engine} engine")
     if config.neuron_engine == "native":
         from shard.backends.neuron.native import compiling as native

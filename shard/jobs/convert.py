@@ -13,17 +13,20 @@ from safetensors.torch import save_file
 from shard.checkpoint.reader import load_pickle
 from shard.jobs.frame import run_job
 from shard.system.files import read_json
+from shard.system.progress import report
 
 SHARD_BYTES = 1 << 30
 
 
 def convert(recipe: str, out: str) -> None:
     shard: dict[str, torch.Tensor] = {}
-    written = 0
-    for path, names in read_json(Path(recipe)).items():
+    files = read_json(Path(recipe))
+    written, done, total = 0, 0, sum(map(len, files.values()))
+    for path, names in files.items():
         for name, tensor in _read(Path(path), names):
             # A copy, since safetensors refuses tensors that share memory, as tied ones do.
             shard[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+            report(done := done + 1, total, "tensors")
             if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
                 written += 1
                 _write(shard, Path(out), written)

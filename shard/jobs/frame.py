@@ -8,18 +8,18 @@ from typing import NoReturn
 from loguru import logger
 
 from shard.system.logs import configure_logging
-from shard.system.progress import report_to_parent
+from shard.system.progress import Progress
 from shard.types import SetupError
 
 
 def run_job(work: Callable[..., None]) -> NoReturn:
     """Call `work` with the command's arguments. A failure ends as one line for the launcher to quote."""
     configure_logging(os.environ.get("LOG_LEVEL", "INFO"), "tgi")
-    report_to_parent()
     # The libraries' own bars would reach the log as noise.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
     try:
-        work(*sys.argv[1:])
+        with Progress(""):
+            work(*sys.argv[1:])
     except SetupError as error:
         logger.error(str(error))
         sys.exit(1)

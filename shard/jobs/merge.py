@@ -20,6 +20,7 @@ from shard.lora.factors import load_tensors
 from shard.lora.merging import fit_names, merge_plain
 from shard.lora.settings import is_variant
 from shard.system.files import read_json, some, write_json
+from shard.system.progress import report
 from shard.types import SetupError
 
 Tensors = dict[str, torch.Tensor]
@@ -37,6 +38,7 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
     if spec.architecture and not runs_code and (plain := _plain(spec, folder, int(tokens))):
         merge_plain(Path(base), spec.architecture, plain, Path(out), expanded)
         return
+    report(note="loading the base")
     model = _load(spec, Path(base), expanded, runs_code)
     rows = len(model.get_input_embeddings().weight)
     settings, weights = _settings(folder), load_tensors(Path(adapter))
@@ -55,12 +57,14 @@ def merge(base: str, adapter: str, out: str, trust: str, tokens: str) -> None:
         # Merging into one of a tied pair would change the other too, as training never did.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         _set_untied(model)
+    report(note="adding the adapter")
     merged = wrapped.merge_and_unload(safe_merge=True)
     table, output = merged.get_input_embeddings().weight, merged.get_output_embeddings().weight
     changes: dict[str, object] = {} if len(table) == rows else {"vocab_size": len(table)}
     if output.data_ptr() != table.data_ptr() and spec.outline.tied_embeddings:
         _set_untied(merged)  # one was trained alone; tying again would lose it
         changes["tie_word_embeddings"] = False
+    report(note="saving")
     merged.save_pretrained(out, max_shard_size="2GB")
     write_json(Path(out) / MERGE_CHANGES, changes)
 
@@ -87,13 +91,13 @@ def _load(spec: ModelSpec, base: Path, expanded: torch.dtype, runs_code: bool) -
     loader = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
     if spec.is_quantised:  # peft would round the merged weights to 4 bits again, and lose most of the adapter
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=runs_code)
-        model, report = load_expanded(loader, base, config, expanded, runs_code, output_loading_info=True)
+        model, loading = load_expanded(loader, base, config, expanded, runs_code, output_loading_info=True)
     else:
-        model, report = loader.from_pretrained(
+        model, loading = loader.from_pretrained(
             base, torch_dtype="auto", trust_remote_code=runs_code, output_loading_info=True
         )
     # transformers fills in random numbers, as for experts that are stored in a form that it does not stack.
-    if unread := sorted(name for name in report["missing_keys"] if not IMAGE_MODULES.search(name)):
+    if unread := sorted(name for name in loading["missing_keys"] if not IMAGE_MODULES.search(name)):
         raise SetupError(
             f"This adapter needs peft, and transformers finds no weights for {some(unread)} in its base",
             "merge it onto the model's unquantised checkpoint, as transformers saves it.",
@@ -149,15 +153,15 @@ def _set_untied(model: PreTrainedModel) -> None:
 def _apply(wrapped: torch.nn.Module, weights: Tensors) -> None:
     """peft passes over tensors that it cannot place, which would serve the base model as if tuned."""
     try:  # it also converts those of a family whose modules transformers 5 has fused
-        report = set_peft_model_state_dict(wrapped, dict(weights))
+        placing = set_peft_model_state_dict(wrapped, dict(weights))
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from error
-    unset = {name.replace(".default", "") for name in report.missing_keys if "lora_" in name}
+    unset = {name.replace(".default", "") for name in placing.missing_keys if "lora_" in name}
     if missing := [
         *filter(unset.__contains__, get_peft_model_state_dict(wrapped, save_embedding_layers=False))
     ]:
         raise ValueError(f"it lacks {some(missing)}")
-    if unplaced := [name for name in report.unexpected_keys if not _DUPLICATE.search(name)]:
+    if unplaced := [name for name in placing.unexpected_keys if not _DUPLICATE.search(name)]:
         raise ValueError(f"there is no place for {some(unplaced)}")
 
 

@@ -87,6 +87,11 @@ def is_inside(name: object) -> bool:
     return isinstance(name, str) and name != "" and not name.startswith("/") and ".." not in name.split("/")
 
 
+def bytes_in(paths: Iterable[Path]) -> int:
+    """The size of those that are files."""
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
 def check_space(what: str, files: Iterable[Path], folder: Path, fix: str, at_least: int = 0) -> None:
     """Refuse, before minutes of work, to write as much as the files hold where it cannot fit."""
     needed, free = max(at_least, sum(path.stat().st_size for path in files)), shutil.disk_usage(folder).free

@@ -3,18 +3,18 @@
 import json
 import os
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TextIO
 
 from loguru import logger
 
 from shard.system.log_errors import traceback_of
 from shard.system.log_output import EXIT_SECONDS, QueuedOutput, has_reader
 from shard.system.log_text import RepeatLimit, as_one_entry, printable
+from shard.system.progress import REPORTS_VARIABLE, Progress, show_through
+from shard.system.status_line import StatusLine, can_redraw
 
 if TYPE_CHECKING:
     from loguru import Record
@@ -65,8 +65,16 @@ def configure_logging(level: str = "INFO", style: Style = "text") -> None:
     _repeats.end_window()
     stream = sys.stderr if style == "text" else sys.stdout
     _queued = QueuedOutput(stream, partial(_gap, style)) if has_reader(stream) else None
+    sink: TextIO | QueuedOutput | StatusLine = _queued or stream
+    if style == "text" and can_redraw(stream) and level_name(level) in ("TRACE", "DEBUG", "INFO"):
+        show_through(sink := _LoggedStatusLine(stream, _queued))
+    elif style == "tgi" and _queued and os.environ.get(REPORTS_VARIABLE):
+        send = _queued.write  # so that a report never lands in the middle of an entry
+        show_through(lambda line: send(line + "\n"))
+    else:
+        show_through("log")
     logger.add(
-        _queued or stream,
+        sink,
         level=level_name(level),
         format=partial(_format, style),
         colorize=stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
@@ -74,6 +82,18 @@ def configure_logging(level: str = "INFO", style: Style = "text") -> None:
         backtrace=False,
         diagnose=False,  # or loguru would look at local variables, and so at prompts
     )
+
+
+class _LoggedStatusLine(StatusLine):
+    def __init__(self, stream: TextIO, queued: QueuedOutput | None) -> None:
+        super().__init__(stream, queued.write if queued else None)
+        self._queued = queued
+
+    def stop(self) -> None:
+        """loguru calls it at exit."""
+        self.show("")
+        if self._queued:
+            self._queued.stop()
 
 
 def finish_log(seconds: float = EXIT_SECONDS) -> None:
@@ -128,10 +148,9 @@ def parse_line(line: str | bytes) -> tuple[str, str] | None:
     return (level, text.rstrip("\n")) if level in LEVELS and isinstance(text, str) else None
 
 
-@contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Log a start-up phase when it begins, and again with its duration when it succeeds."""
+def phase(
+    name: str, total: int | None = None, unit: str = "", measure: Callable[[], int] | None = None
+) -> Progress:
+    """A block that is logged when it begins, shows its progress, and logs its duration if it succeeds."""
     logger.info("{}...", name)
-    started = time.monotonic()
-    yield
-    logger.info("{} took {:.1f} s", name, time.monotonic() - started)
+    return Progress(name, total, unit, measure=measure)

@@ -25,6 +25,8 @@ class LibraryTour:
             with probe.timing(self._graph_for(ids.shape[1], int(cache_ids.max()))):
                 return forward(ids, cache_ids, start_ids)
 
+        sizes = sorted({*self._buckets.prompt, *self._buckets.decode})
+        probe.expect_stages(1 + len(sizes))
         self._backend._forward = timed
         try:
             if warm_up:
@@ -32,7 +34,8 @@ class LibraryTour:
             probe.fill_every_slot()
             if probe.capabilities.prompt_logits:
                 probe.score()
-            for size in sorted({*self._buckets.prompt, *self._buckets.decode}):
+            for size in sizes:
+                probe.end_stage()
                 (self._reach if size <= len(probe.texts[0]) else self._reach_beyond_the_text)(size)
         finally:
             self._backend._forward = forward

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -62,18 +63,16 @@ class NativeTour:
                 probe.note("a call with sound tokens").own_error = math.inf
             return outputs
 
+        visits = sorted({*self._visits()})
+        stages = [probe.warm_up] if warm_up else []
+        stages += [probe.fill_every_slot, self._heads, self._clear, self._crowd, partial(self._reach, visits)]
+        stages += [self._share, self._lanes, self._adapters]
+        probe.expect_stages(len(stages) + len(visits))  # the visits take most of the time
         device.run = watched
         try:
-            if warm_up:
-                probe.warm_up()
-            probe.fill_every_slot()
-            self._heads()
-            self._clear()
-            self._crowd()
-            self._reach()
-            self._share()
-            self._lanes()
-            self._adapters()
+            for stage in stages:
+                stage()
+                probe.end_stage()
         finally:
             del device.run
 
@@ -136,18 +135,19 @@ class NativeTour:
         probe.lengths[1:] = usual
         probe.decode(others)  # so that their windows are kept from here on
 
-    def _reach(self) -> None:
+    def _reach(self, visits: list[_Visit]) -> None:
         """One pass over the first text, as a window's blocks go. The idle slots must lose nothing."""
         probe = self._probe
         room = probe.backend.slots_for(min(SHORT_TEXT, probe.capabilities.slot_length), len(self._text))
         idle = probe.slots[1:][: len(room)]
         probe.release(probe.slots[1 + len(idle) :])
-        for start, count, is_step, shape in sorted({*self._visits()}):
+        for start, count, is_step, shape in visits:
             self._hold(start)
             self._spreads = True
             spans = probe.spans([0], count, count if is_step else 1, is_step)
             self._force(shape, "a step" if is_step else f"a piece of {count} tokens", spans)
             self._spreads = False
+            probe.end_stage()
         probe.decode(idle)
 
     def _visits(self) -> Iterator[_Visit]:

@@ -14,6 +14,7 @@ import numpy as np
 from shard.backends.base import Backend, ForwardBackend, ForwardSpan, Logits, Rows
 from shard.backends.by_slot import BySlot
 from shard.backends.whole_prompts import scored_rows
+from shard.system.progress import report
 from shard.text import Vocabulary
 from shard.verify.reference import Place
 from shard.verify.streamed import Text
@@ -54,10 +55,21 @@ class Journal:
         self.running: str | None = None  # the graph that has started and not returned
         self.latest: str | None = None  # the last that started
         self._graphs: list[str] = []
+        self._calls = 0
+        self._stages_done, self._stages = 0, 0
+
+    def expect_stages(self, count: int) -> None:
+        """For showing the tour's progress."""
+        self._stages_done, self._stages = 0, count
+
+    def end_stage(self) -> None:
+        self._stages_done += 1
 
     @contextmanager
     def timing(self, graph: str) -> Iterator[None]:
         self.suspect(graph)
+        self._calls += 1
+        report(self._stages_done, self._stages, "stages" * bool(self._stages), f"call {self._calls}, {graph}")
         self.running, self.latest, started = graph, graph, time.perf_counter()
         yield
         self.seconds.setdefault(graph, []).append(time.perf_counter() - started)

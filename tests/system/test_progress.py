@@ -6,9 +6,11 @@ import threading
 import pytest
 from loguru import logger
 
+from launcher.process.children import Child
 from shard.system import progress
-from shard.system.progress import BYTES, ChildProgress, Count, Progress
-from tests.support.servers import ROOT, clean_environment
+from shard.system.progress import ChildProgress, Progress, report
+from shard.system.progress_text import BYTES, Count
+from tests.support.servers import ROOT, clean_environment, wait_for
 from tests.support.terminal import on_terminal
 
 # `shown()` returns once the count has been shown, so that nothing here depends on a clock.
@@ -53,7 +55,7 @@ def test_a_terminal_gets_a_bar_that_leaves_only_the_log_behind(columns):
     assert {len(bar) for bar in bars} == {columns - 1}
     odd, took = messages(session.screen)
     assert odd == "One is odd"
-    assert took.startswith("Sorting [b]\\x1b took") and took.endswith(" s (4 of 4 socks)")
+    assert took.startswith("Sorting [b]\\x1b took")
     assert "\x1b" not in session.written and session.stdout == "{}\n"
 
 
@@ -92,14 +94,14 @@ def test_the_launcher_draws_a_childs_bar_and_takes_it_away_when_the_child_is_kil
     session = on_terminal(
         python(
             "import tempfile; from launcher.process.children import Child\n"
-            "folder, draw = tempfile.TemporaryDirectory(), progress._bar\n"
+            "folder, draw = tempfile.TemporaryDirectory(), progress.bar\n"
             "def drawn(count, *rest):\n"
             "    if count.done: open(folder.name + '/drawn', 'w').close()\n"
             "    return draw(count, *rest)\n"
-            "progress._bar = drawn; configure_logging()\n"
+            "progress.bar = drawn; configure_logging()\n"
             "env = dict(os.environ, DRAWN=folder.name + '/drawn')\n"
             f"with Child('job', {child!r}, env) as job: job.wait()\n"
-            "logger.info('Over'); print(len(progress._drawn))"
+            "logger.info('Over'); print(len(progress._running))"
         )
     )
     assert any("3 of 4 socks" in bar for bar in session.bars)
@@ -109,7 +111,7 @@ def test_the_launcher_draws_a_childs_bar_and_takes_it_away_when_the_child_is_kil
 def test_lines_grow_rarer_and_never_stop():
     job, gaps = Progress("Waiting"), []
     job._ended.wait = lambda gap: gaps.append(gap) or len(gaps) == 6
-    job._keep_showing(lambda: None, progress.FIRST_LINE_SECONDS, progress.LONGEST_SILENCE_SECONDS)
+    job._keep_showing(progress.FIRST_LINE_SECONDS, progress.LONGEST_SILENCE_SECONDS)
     assert gaps == [5, 10, 20, 30, 30, 30]
 
 
@@ -126,6 +128,28 @@ def test_a_failure_or_a_quiet_job_claims_nothing_and_leaves_no_thread():
             thread.join(10)
             assert not thread.is_alive()
     assert said == []
+
+
+def test_a_report_counts_for_the_innermost_job_of_its_own_thread():
+    report(1, 2)
+    with Progress("Outer", quiet=True) as outer:
+        with Progress("Inner", quiet=True) as inner:
+            report(1, 3, "socks")
+        report(2, 5, "shoes")
+        other = threading.Thread(target=report, args=(4, 5))
+        other.start()
+        other.join()
+    assert (str(inner.count), str(outer.count)) == ("1 of 3 socks", "2 of 5 shoes")
+
+
+def test_a_childs_nameless_count_is_that_of_the_job_which_started_it():
+    child = python(
+        "from shard.jobs.frame import run_job\n"
+        "run_job(lambda: (progress.report(2, 7), threading.Event().wait()))"
+    )
+    with Progress("Converting", quiet=True) as job, Child("job", child, clean_environment()):
+        wait_for(lambda: job.count.done, lambda: "a report")
+    assert (job.count.what, str(job.count)) == ("Converting", "2 of 7")
 
 
 def test_counts_in_words():

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import shlex
 import tempfile
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
@@ -16,13 +17,18 @@ from launcher.bench.report import print_report
 from launcher.bench.targets import Endpoint, HttpTarget, shard_target
 from launcher.bench.workload import SAMPLINGS, Workload
 from launcher.commands.invocation import Invocation
+from launcher.commands.next_step import API_KEY, name_next
+from launcher.http_config import HttpConfig
 from launcher.settings import values
 from launcher.settings.flags import CommandLine, Typed, UsageError
 from launcher.settings.setting import Group
 from launcher.settings.values import Parser
 from shard.config import ShardConfig
 from shard.system.environment import tidy
+from shard.system.logs import phase
 
+_MOST_CLIENTS = 1024
+_STILL_RISING = 1.1  # times the rate of fewer clients
 _SIMULATED = (
     "The device is simulated: a timer that returns stored logits. Only the host's work is real.\n"
     "Host ms is the part of a step in which the device waits; engine ms is sampling and text."
@@ -46,7 +52,9 @@ def _load(argv: list[str], session: Invocation) -> None:
     line.add_value("--url", values.text, "A server with TGI's HTTP API. Default: the shard's socket.")
     line.add_value("--api-key", values.api_key, "The key of the server at --url.")
     line.add_value("--shard-uds-path", values.text, "As given to serve. [SHARD_UDS_PATH]")
-    line.add_value("--concurrency", _listed(values.integer(1, 1024)), "Default: 1,2,4,8.", [1, 2, 4, 8])
+    line.add_value(
+        "--concurrency", _listed(values.integer(1, _MOST_CLIENTS)), "Default: 1,2,4,8.", [1, 2, 4, 8]
+    )
     line.add_value(
         "--rounds", values.integer(1, 10_000), "Requests, or chats, from each client. Default: 3.", 3
     )
@@ -79,14 +87,37 @@ def _load(argv: list[str], session: Invocation) -> None:
     with aimed as target:
         _run_level(target, workload, 1, 1, 0)  # pays the first-call costs
         for concurrency in args.concurrency:
-            logger.info(f"Measuring at concurrency {concurrency}")
-            # No prompt is sent twice, which would flatter a server that caches prefixes.
-            levels.append(_run_level(target, workload, concurrency, args.rounds, sent))
+            with phase(f"Measuring at concurrency {concurrency}"):
+                # No prompt is sent twice, which would flatter a server that caches prefixes.
+                levels.append(_run_level(target, workload, concurrency, args.rounds, sent))
             sent += concurrency * args.rounds
     described = {"kind": args.workload, **asdict(workload), "rounds": args.rounds}
     sections = {"target": target.description, "workload": described}
     note = "Time to the first token includes waiting for a slot."
     print_report(sections, [asdict(level) for level in levels], note, args.json)
+    name_next(*_next_step(args, levels, settings.value("shard_uds_path")))
+
+
+def _next_step(args: argparse.Namespace, levels: list[Level], socket: object) -> tuple[str, str]:
+    """More clients for as long as they raise the rate, and then the other workload."""
+    *fewer, most = sorted(levels, key=lambda level: level.concurrency)
+    has_room = all(most.tokens_per_second > _STILL_RISING * each.tokens_per_second for each in fewer)
+    flags = {"--url": args.url} if args.url else {"--shard-uds-path": socket}
+    flags |= {
+        "--prompt-tokens": args.prompt_tokens,
+        "--new-tokens": args.new_tokens,
+        "--sampling": args.sampling,
+    }
+    if has_room and 2 * most.concurrency <= _MOST_CLIENTS:
+        purpose = "see whether more clients raise the rate"
+        flags |= {"--workload": args.workload, "--system-tokens": args.system_tokens, "--turns": args.turns}
+        flags["--concurrency"] = f"{most.concurrency},{2 * most.concurrency}"
+    elif args.workload == "single":
+        purpose, flags["--workload"] = "measure chats, which reuse prefixes", "chat"
+    else:
+        purpose = "compare it with requests that share nothing"
+    words = [str(word) for flag in flags.items() if flag[1] is not None for word in flag]
+    return purpose, shlex.join(["neuron-shard", "bench", *words]) + f" {API_KEY}" * bool(args.api_key)
 
 
 def _workload(args: argparse.Namespace) -> Workload | ChatWorkload:
@@ -152,6 +183,7 @@ def _host(argv: list[str], session: Invocation) -> None:
         "workload": {"prompt_tokens": args.prompt_tokens, "steps": args.steps},
     }
     print_report(sections, [asdict(cost) for cost in costs], _SIMULATED, args.json)
+    name_next("measure a running server", f"neuron-shard bench --url http://127.0.0.1:{HttpConfig.port}")
 
 
 def _read(line: CommandLine, argv: list[str]) -> argparse.Namespace:

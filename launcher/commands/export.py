@@ -12,13 +12,13 @@ from pathlib import Path
 
 from loguru import logger
 
+from launcher.commands.next_step import command_line, given_settings, name_next
 from launcher.plan.graphs import graphs_for
 from launcher.plan.originals import Watch, readers_of
 from launcher.plan.planner import Planner
 from launcher.plan.preparation import model_sha
 from launcher.process.children import python_module, run_child
 from launcher.settings.options import Options
-from launcher.settings.setting import show
 from shard.artifact import cache
 from shard.artifact.integrity import ANSWERS, COMPILED, SEAL, UNFINISHED, check_files, check_seal
 from shard.artifact.manifest import MANIFEST, FileRecord, Manifest
@@ -36,6 +36,7 @@ from shard.system.progress_text import BYTES
 from shard.types import SetupError
 
 _STORE = "exports"  # beside the link that --update keeps
+_NOT_IN_AN_ARTIFACT = ("lora_adapters", "confirm_adapters", "replicas", "neuron_runtime")
 _MAKE_ROOM = "free some space, or choose another --output."
 
 
@@ -69,13 +70,12 @@ def export(
         output = output.resolve()
         with whole_or_absent(output) as made:
             _write(made, _gather(planner, checkpoint, config, workers, made.folder), output)
-    flag = " --emulate" if config.emulate else ""
     if options.lora_adapters:
         logger.info("The artifact has room for the adapters, and no copy of them: pass them to serve again")
-        flag += f" --lora-adapters {shlex.quote(show(options.lora_adapters))}"
-    if options.replicas != 1:
-        flag += f" --replicas {options.replicas}"
-    logger.success(f"Exported. Serve it with: neuron-shard serve --model-id {shlex.quote(str(output))}{flag}")
+    settings = {"model_id": output, **given_settings(options, _NOT_IN_AN_ARTIFACT)}
+    settings |= {"emulate": True} if config.emulate else {}
+    logger.success(f"Exported. Serve it with: {command_line('serve', settings)}")
+    name_next("check its answers once where it will serve", command_line("verify", settings))
     return 0
 
 

@@ -1,11 +1,11 @@
 """`neuron-shard doctor --recommend`: the instances and layouts that fit a model, with their settings."""
 
 import json
-import shlex
 import textwrap
 from dataclasses import asdict, replace
 
 from launcher.commands.doctor import finding_lines
+from launcher.commands.next_step import OF_A_SHARD, command_line, export_line, given_settings, name_next
 from launcher.plan.finding import Finding
 from launcher.plan.hardware import INSTANCES, instance_named
 from launcher.plan.layouts import READING_SPEED, Layout, layouts, pick
@@ -13,8 +13,8 @@ from launcher.plan.planner import Planner
 from launcher.plan.speed import METHOD, rough
 from launcher.settings.flags import UsageError
 from launcher.settings.options import Options
-from launcher.settings.setting import Group, show
-from launcher.settings.table import BY_NAME, TABLE
+from launcher.settings.setting import show
+from launcher.settings.table import BY_NAME
 from shard.types import SetupError
 
 _LARGEST = "inf2.48xlarge"
@@ -39,7 +39,8 @@ _UNTRIED = (
 def recommend(options: Options, as_json: bool = False) -> int:
     if not options.model_id:
         raise UsageError(
-            "--recommend needs a model", "pass --model-id, and --max-total-tokens for its context"
+            "--recommend needs a model",
+            "name it, as in `neuron-shard doctor MODEL --recommend --max-total-tokens 8192`",
         )
     if options.backend == "cpu" or options.emulate:
         raise SetupError("--recommend sizes Neuron instances", "leave out --backend cpu and --emulate.")
@@ -60,7 +61,19 @@ def recommend(options: Options, as_json: bool = False) -> int:
     found = [replace(layout, warnings=layout.warnings + warnings) for layout in found]
     failures = {} if found else failures or _why_nothing_fits(planner)
     print((_as_json if as_json else _as_text)(options, found, failures))
+    name_next(*_next_step(planner, options, found))
     return 0 if found else 1
+
+
+def _next_step(planner: Planner, options: Options, found: list[Layout]) -> tuple[str, str]:
+    if not (found and planner.checkpoint):
+        instance = ["--instance-type", options.instance_type] if options.instance_type else []
+        again = command_line("doctor", given_settings(options, OF_A_SHARD), "--recommend", *instance)
+        return "make those fixes and ask again", again
+    best = pick(found)
+    first = "add the weights and the tokenizer to that folder, and " * planner.checkpoint.is_config_only
+    command = export_line(_settings(options, best), best.instance.name)
+    return f"{first}compile the pick, which needs no device", command
 
 
 def _why_nothing_fits(planner: Planner) -> dict[str, Finding]:
@@ -71,11 +84,7 @@ def _why_nothing_fits(planner: Planner) -> dict[str, Finding]:
 
 def _settings(options: Options, layout: Layout) -> dict[str, str]:
     """What was given for the model and its shape, and then what the layout decides."""
-    given = {
-        row.name: options.asked(row.name)
-        for row in TABLE
-        if row.group in (Group.MODEL, Group.SHAPE, Group.SHARD) and row.flags and row.name in options.origins
-    }
+    given = given_settings(options, OF_A_SHARD)
     config = layout.config
     decided = {
         "neuron_engine": config.neuron_engine,
@@ -132,7 +141,7 @@ def _as_text(options: Options, found: list[Layout], failures: dict[str, Finding]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     lines += ["", textwrap.fill(_METHOD, 100), ""]
     for number, layout in enumerate(found, 1):
-        command = shlex.join(["neuron-shard", "serve", *_flags(_settings(options, layout))])
+        command = command_line("serve", _settings(options, layout))
         lines.append(f"{number:<{widths[0]}}  {command}")
         lines += [f"{'':{widths[0]}}  Warning: {warning}" for warning in layout.warnings]
     return "\n".join([*lines, "", textwrap.fill(_verdict(found), 100, break_on_hyphens=False)])

@@ -10,6 +10,7 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.commands.launcher_log import log_plan
+from launcher.commands.next_step import OF_A_SHARD, SMALL_MODEL, command_line, given_settings, name_next
 from launcher.commands.verify_report import report_json, report_text
 from launcher.plan.memory import reference_shortfall
 from launcher.plan.pool import DEFAULT_BATCH_SIZE
@@ -60,14 +61,30 @@ def verify(settings: Settings, as_json: bool) -> int:
         )
     content = report_json(report, config, planner, is_tiny=not options.model_id)
     print(json.dumps(content, indent=2) if as_json else report_text(content))
+    name_next(*_next_step(report, config, settings.options()))
     return report.exit_status
+
+
+def _next_step(report: Report, config: ShardConfig, options: Options) -> tuple[str, str]:
+    # With no device, the others would take the CPU, which is not what was verified.
+    settings = given_settings(options, OF_A_SHARD) | ({} if config.emulate else {"backend": "neuron"})
+    if report.verdict == "match" and options.model_id:
+        return "serve it", command_line("serve", settings)
+    if report.verdict == "match":
+        return "check a real model, such as this small one", command_line(
+            "doctor", {"model_id": SMALL_MODEL} | settings
+        )
+    if not options.model_id and config.engine == "native":
+        library = settings | {"neuron_engine": "library"}
+        return "see whether the library engine works here", command_line("verify", library)
+    return "check the host and the model", command_line("doctor", settings)
 
 
 def _with_tiny_model(options: Options) -> Options:
     """On the native engine by default, whose graphs are the ones that no device has run."""
     from shard.verify.tiny_model import write_tiny_model
 
-    logger.info("There is no --model-id, so a tiny random model is verified")
+    logger.info("No model was given, so a tiny random model is verified")
     return replace(
         options,
         model_id=str(cache.entry("tiny", "llama", write_tiny_model)),

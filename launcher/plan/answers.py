@@ -32,7 +32,5 @@ def plan_answers(
         return AnswerPlan(False, warn(f"{shortfall}, so the graphs are not held to it", fix))
     if stored and (options.sagemaker or (options.instance_type or "").startswith("ml.")):
         cost = "the artifact has none, and computing them adds minutes to each start on SageMaker"
-        return AnswerPlan(
-            True, warn(cost, "export it again with `neuron-shard export --model-id THIS_ARTIFACT`.")
-        )
+        return AnswerPlan(True, warn(cost, "export it again with `neuron-shard export THIS_ARTIFACT`."))
     return AnswerPlan(True)

@@ -134,7 +134,7 @@ def _artifact_fix(found: list[Difference], exported: Graphs) -> str:
         steps.append(f"install its packages ({install_command(exported.packages, exported.neuron_engine)})")
     if any(change.field.endswith("_revision") for change in found):
         steps.append("serve it with the release that exported it")
-    again = "make a new one with `neuron-shard export --model-id THIS_ARTIFACT` and your settings."
+    again = "make a new one with `neuron-shard export THIS_ARTIFACT` and your settings."
     return f"{' and '.join(steps)}; or {again}" if steps else again
 
 

@@ -63,7 +63,7 @@ class Migration:
     def _command(self) -> str:
         """The artifact supplies every setting, apart from those that this start changes."""
         artifact = self.options.model_id or ""
-        words = ["neuron-shard", "export", "--model-id", artifact, "--output", _beside(artifact)]
+        words = ["neuron-shard", "export", artifact, "--output", _beside(artifact)]
         for name in ("revision", *GRAPH_SETTINGS):
             if (value := self.options.asked(name)) not in (None, self.stored.setting(name)):
                 words += [BY_NAME[name].flags[0], show(value)]

@@ -45,7 +45,9 @@ from shard.types import SetupError
 
 def open_checkpoint(options: Options) -> Checkpoint:
     if not options.model_id:
-        raise SetupError("No model was given", "pass --model-id with a hub id or a folder, or set MODEL_ID.")
+        raise SetupError(
+            "No model was given", "name a hub id or a folder after the command, or set MODEL_ID."
+        )
     if options.trust_remote_code:  # transformers copies the code, by default to where anyone may read it
         os.environ.setdefault("HF_MODULES_CACHE", str(cache.private_folder("modules")))
     access = HubAccess(options.token, options.hub_cache)

@@ -118,7 +118,7 @@ def _format(style: Style, record: "Record") -> str:
         text += "\n" + traceback_of(record["exception"].value)
     if style == "text":
         extra["entry"] = as_one_entry(text)
-        return _TEXT_FORMAT
+        return "{extra[entry]}\n" if extra.get("is_bare") else _TEXT_FORMAT  # bare: a command to paste
     extra["entry"] = _as_json(style, record["time"], record["level"].name, text)
     return "{extra[entry]}\n"
 

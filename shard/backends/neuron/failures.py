@@ -113,7 +113,7 @@ _KNOWN: tuple[tuple[str, type[SetupError], str, str], ...] = (
         r"uninitialized parameter|Could not find a weight|out of meta tensor|Can not find model\.safetensors",
         SetupError,
         "A tensor that the model needs is missing from {model_dir}, or has no data",
-        "run `neuron-shard doctor --model-id` on the folder to have it named, and save the model again.",
+        "run `neuron-shard doctor` on the folder to have it named, and save the model again.",
     ),
     (
         r"^MemoryError|can't allocate memory",

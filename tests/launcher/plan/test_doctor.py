@@ -58,7 +58,7 @@ def test_without_a_model_it_checks_the_host_one_line_each(inf2, capsys):
     assert [line.split()[:2] for line in lines] == [
         ["ok", n] for n in ("back", "packages", "device", "driver", "cores")
     ]
-    assert "Pass --model-id" in verdict
+    assert "`neuron-shard doctor MODEL` checks" in verdict
 
 
 def test_every_failure_has_a_fix_and_none_hides_another(machine, copy_of, capsys):

@@ -73,7 +73,7 @@ def test_compiling_on_a_host_without_a_device_for_sagemaker(
     with using("double"):
         export(wanted, artifact)
         assert not any("no /dev/neuron" in line or "no Neuron device" in line for line in logs)
-        assert f"neuron-shard serve --model-id {artifact}" in logs[-1]
+        assert f"neuron-shard serve {artifact}" in logs[-3]
 
         assert doctor(options(artifact, instance_type="ml.inf2.xlarge", sagemaker=True)) == 0
         assert doctor(options(artifact, instance_type="ml.inf2.xlarge", max_batch_size=4)) == 1

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.commands.invocation import Invocation
 from launcher.commands.launcher_log import log_notes
+from launcher.commands.next_step import after_generate
 from launcher.process.supervisor import Supervisor
 from launcher.settings import values
 from launcher.settings.flags import CommandLine, UsageError
@@ -98,13 +99,14 @@ def run(argv: list[str], session: Invocation) -> int:
     socket_path = settings.options().socket_path
     if not has_model_flag and is_listening(socket_path):
         _refuse_shard_flags(settings)
-        return _generate(socket_path, request)
+        return _generate(socket_path, request) or after_generate(settings.options(), has_own_shard=False)
     if not settings.value("model_id"):
         raise SetupError(
             f"No shard is listening on {socket_path}",
             "start `neuron-shard serve`, name its --shard-uds-path, or pass --model-id to start one",
         )
-    return _generate_on_own_shard(settings, request, session)
+    status = _generate_on_own_shard(settings, request, session)
+    return status or after_generate(settings.options(), has_own_shard=True)
 
 
 def _refuse_shard_flags(settings: Settings) -> None:

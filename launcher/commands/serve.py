@@ -13,6 +13,7 @@ from loguru import logger
 from launcher.adapters.opening import open_store
 from launcher.address import Address, free_address
 from launcher.commands.launcher_log import log_plan
+from launcher.commands.next_step import generate_line, log_command, name_next
 from launcher.front.core.tracing import require_sdk
 from launcher.http_config import CONFIG_VARIABLE, HttpConfig
 from launcher.plan.preparation import Plan, prepare
@@ -55,7 +56,7 @@ class Audience:
     def announce(self, address: Address, http: HttpConfig, plan: Plan) -> None:
         reach = " (this machine only; --hostname 0.0.0.0 opens it to others)" if address.is_loopback else ""
         logger.info(f"Ready on {address}{reach}. Try it:")
-        logger.info(curl_line(address, bool(http.api_key), plan.config))
+        log_command(curl_line(address, bool(http.api_key), plan.config))
 
 
 def serve(settings: Settings, signals: StopSignals, audience: Audience | None = None) -> NoReturn:
@@ -86,6 +87,7 @@ def serve(settings: Settings, signals: StopSignals, audience: Audience | None = 
             logger.info(
                 f"Ready on {plan.config.socket_path}, for a router with {router_flags(as_one_shard(plan))}"
             )
+            name_next("start that router, or try the shard alone", generate_line(options, _EXAMPLE_PROMPT))
             supervisor.wait_for_ever()
         address = audience.address(serving)  # it may have been taken while loading
         http = _http_config(settings, plan, pinned.config, address, serving.graceful_termination_timeout)

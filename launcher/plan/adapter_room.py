@@ -106,7 +106,7 @@ def _no_room(options: Options, checkpoint: Checkpoint, config: ShardConfig) -> S
         return SetupError(f"{cause}for no adapter", "give both --max-loras and --max-lora-rank, or neither.")
     fix = "make both 1 or more, or leave them unset."
     if checkpoint.manifest and config.backend == "neuron":
-        fix = "make a new artifact with `neuron-shard export --model-id THIS_ARTIFACT` and --adapter-root."
+        fix = "make a new artifact with `neuron-shard export THIS_ARTIFACT` and --adapter-root."
     return SetupError(f"{cause}for no adapter of {origin_of(options, 'adapter_root')}", fix)
 
 
@@ -128,7 +128,7 @@ def _too_little_room(
         )
     return SetupError(
         f"{need}, and the artifact was exported with {name} {room}",
-        "make a new one with `neuron-shard export --model-id THIS_ARTIFACT` and these --lora-adapters.",
+        "make a new one with `neuron-shard export THIS_ARTIFACT` and these --lora-adapters.",
     )
 
 

@@ -23,7 +23,7 @@ class HttpConfig:
     max_best_of: int = 2
     max_stop_sequences: int = 4
     max_top_n_tokens: int = 5
-    max_client_batch_size: int = 4
+    max_client_batch_size: int = 32
     payload_limit: int = 2_000_000
     disable_grammar_support: bool = False
 

@@ -35,11 +35,9 @@ from launcher.front.openai.responses.route import Response, ResponseEvent, respo
 from launcher.front.tgi.generate import (
     GenerateBody,
     generate,
-    generate_like_a_pipeline,
     generate_stream,
     tokenize,
 )
-from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info
 from launcher.front.vectors.embeddings import (
     EmbedBody,
     EmbeddingsBody,
@@ -61,6 +59,8 @@ from launcher.front.vectors.labels import (
     rerank,
 )
 from launcher.front.vectors.service import VectorService, limits_of_vectors
+from launcher.front.tgi.pipeline import PipelineBody, generate_like_a_pipeline
+from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info, PipelineReply
 from launcher.http_config import HttpConfig
 from shard.tasks import ANSWER, CLASSIFY, EMBED, GENERATE, RANK
 from shard.wire.client import ShardClient
@@ -120,9 +120,7 @@ async def invocations(service: Service, document: Document, reply: Reply) -> Non
 ROUTES: Sequence[Route] = (
     Route("/generate", generate, "Generate text", GenerateBody, GenerateReply),
     Route("/generate_stream", generate_stream, "Stream tokens", GenerateBody, event=GenerateEvent),
-    Route(
-        "/", generate_like_a_pipeline, "Generate or stream", GenerateBody, list[GenerateReply], GenerateEvent
-    ),
+    Route("/", generate_like_a_pipeline, "Generate or stream", PipelineBody, PipelineReply, GenerateEvent),
     Route("/v1/chat/completions", chat_completions, "Continue a chat", ChatBody, ChatReply, ChatEvent),
     Route(
         "/v1/completions", completions, "Complete prompts", CompletionBody, CompletionReply, CompletionReply
@@ -133,8 +131,8 @@ ROUTES: Sequence[Route] = (
         "/invocations",
         invocations,
         "Generate, chat or complete, by the body's shape (SageMaker)",
-        GenerateBody | ChatBody | CompletionBody,
-        list[GenerateReply] | ChatReply | CompletionReply,
+        PipelineBody | ChatBody | CompletionBody,
+        PipelineReply | ChatReply | CompletionReply,
         GenerateEvent | ChatEvent | CompletionReply,
     ),
     Route("/tokenize", tokenize, "Tokenize a prompt", GenerateBody, list[TokenSpan], runs_model=False),

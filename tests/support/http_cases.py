@@ -210,7 +210,7 @@ INVALID = {
         chat(tools=[WEATHER], response_format=LETTERS), "exclusive", CHATS, "tool_error"
     ),
     "suffix": refused(complete(suffix="."), "Suffix", COMPLETIONS, "suffix not supported", same_values=False),
-    "five prompts": refused(complete(list("abcde")), "batch size of 4", COMPLETIONS, "batch size exceeded"),
+    "33 prompts": refused(complete(["a"] * 33), "batch size of 32", COMPLETIONS, "batch size exceeded"),
     "no prompts": Case(COMPLETIONS, complete([]), 422, None),
     "no messages": Case(CHATS, {"max_tokens": 1}, 422, None),
     "no inputs": Case("/generate", {"input": PROMPT}, 422, None),

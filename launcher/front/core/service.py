@@ -16,7 +16,7 @@ from launcher.front.core.adapter_keeper import AdapterKeeper
 from launcher.front.core.base_service import BaseService
 from launcher.front.core.bodies import BodyT, Document, Options, Parameters, Prompt
 from launcher.front.core.callers import Caller
-from launcher.front.core.errors import invalid
+from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.output_memory import OutputMemory
 from launcher.front.core.run import Listener, Run
@@ -143,7 +143,13 @@ class Preparation:
                 update={"adapter_id": self._model.shards_name(parameters.adapter_id)}
             )
         request_for = partial(shard_request, vocabulary, self._limits, parameters, sampling, special)
-        requests = [await self._compute(len(prompt), partial(request_for, prompt)) for prompt in prompts]
+        requests = []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                requests.append(await self._compute(len(prompt), partial(request_for, prompt)))
+            except ApiError as error:
+                error.args = (f"{error} (prompt {number} of {len(prompts)})",) if prompts[1:] else error.args
+                raise
         seed, copies = parameters.seed, range(_copies(parameters))
         return [
             Run(index, reseeded(request, None if seed is None else seed + copy), length, None)

@@ -1,8 +1,9 @@
-"""TGI's own routes: /, /generate, /generate_stream and /tokenize."""
+"""TGI's own routes: /generate, /generate_stream and /tokenize."""
 
+from collections.abc import Sequence
 from itertools import count
 from statistics import fmean
-from typing import cast
+from typing import TypeVar, cast
 from urllib.parse import quote
 
 # ruff: noqa: RUF012 (this is a pydantic model, which ruff cannot see from here)
@@ -53,32 +54,23 @@ class GenerateBody(Body):
     }
 
 
+AnyBody = TypeVar("AnyBody", bound=GenerateBody)
+
+
 async def generate(service: Service, document: Document, reply: Reply) -> None:
-    body = await read_body(service, document)
+    body = await read_body(service, document, GenerateBody)
     if body.stream:
         raise invalid("`stream` is not supported on /generate: use /generate_stream")
-    await reply.json_text(*await _generate_whole(service, document.caller, body))
+    await reply.json_text(*await generate_whole(service, document.caller, body))
 
 
 async def generate_stream(service: Service, document: Document, reply: Reply) -> None:
-    await _stream(service, document.caller, await read_body(service, document), reply)
+    await stream(service, document.caller, await read_body(service, document, GenerateBody), reply)
 
 
-async def generate_like_a_pipeline(service: Service, document: Document, reply: Reply) -> None:
-    """As the text-generation pipeline answers: in a list, and by default with the prompt in front."""
-    body = await read_body(service, document)
-    if body.parameters.return_full_text is None:
-        body.parameters.return_full_text = True
-    if body.stream:
-        await _stream(service, document.caller, body, reply)
-    else:
-        content, headers = await _generate_whole(service, document.caller, body)
-        await reply.json_text(f"[{content}]", headers)
-
-
-async def read_body(service: Service, document: Document) -> GenerateBody:
+async def read_body(service: Service, document: Document, shape: type[AnyBody]) -> AnyBody:
     """`model` is not TGI's, but /invocations takes it with a chat, so clients send it with `inputs` too."""
-    body = await service.parse(GenerateBody, document)
+    body = await service.parse(shape, document)
     named = cast(dict[str, object], document.value).get("model")
     if isinstance(named, str) and (adapter := service.model.adapter(named[: MAX_NAME_CHARACTERS + 1])):
         if body.parameters.adapter_id not in (None, "", adapter):
@@ -87,20 +79,20 @@ async def read_body(service: Service, document: Document) -> GenerateBody:
     return body
 
 
-async def _generate_whole(service: Service, caller: Caller, body: GenerateBody) -> tuple[str, dict[str, str]]:
+async def generate_whole(service: Service, caller: Caller, body: GenerateBody) -> tuple[str, dict[str, str]]:
     """The reply's JSON and headers."""
-    named = _model_header(service, body)
-    runs = sorted(await service.generate(caller, [body.inputs], body.parameters), key=_surprise)
-    content = await service.compute(reply_cost(runs), lambda: to_json(_whole(body, *runs)))
+    named = model_header(service, body)
+    runs = best_first(await service.generate(caller, [body.inputs], body.parameters))
+    content = await service.compute(reply_cost(runs), lambda: to_json(whole_reply(body, *runs)))
     return content, timing_headers(service, runs[:1]) | named
 
 
-def _model_header(service: Service, body: GenerateBody) -> dict[str, str]:
+def model_header(service: Service, body: GenerateBody) -> dict[str, str]:
     """TGI's bodies have no key for it."""
     return {"x-served-model": quote(service.model.answering(body.parameters.adapter_id))}
 
 
-def _whole(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
+def whole_reply(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
     content: GenerateReply = {"generated_text": _text(body, best.result)}
     if body.parameters.details or body.parameters.decoder_input_details:
         details: Details = {**_details(best)}
@@ -112,8 +104,8 @@ def _whole(body: GenerateBody, best: Run, *others: Run) -> GenerateReply:
     return content
 
 
-async def _stream(service: Service, caller: Caller, body: GenerateBody, reply: Reply) -> None:
-    await reply.start_stream(compute_headers(service, [body.inputs]) | _model_header(service, body))
+async def stream(service: Service, caller: Caller, body: GenerateBody, reply: Reply) -> None:
+    await reply.start_stream(compute_headers(service, [body.inputs]) | model_header(service, body))
     if body.parameters.best_of != 1:
         raise invalid("`best_of` != 1 is not supported when streaming tokens")
     if body.parameters.decoder_input_details:
@@ -137,8 +129,8 @@ def _event(body: GenerateBody, run: Run, index: int, generation: Generation) -> 
     return event
 
 
-def _surprise(run: Run) -> float:
-    return -fmean(generation.token.logprob for generation in run.generations)
+def best_first(runs: Sequence[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: -fmean(generation.token.logprob for generation in run.generations))
 
 
 def _text(body: GenerateBody, result: GeneratedText) -> str:
@@ -167,6 +159,6 @@ def _token(token: Token) -> OutputToken:
 
 
 async def tokenize(service: Service, document: Document, reply: Reply) -> None:
-    body = await read_body(service, document)
+    body = await read_body(service, document, GenerateBody)
     adapter = service.model.adapter(body.parameters.adapter_id)
     await reply.json_text(await token_spans(service, document.caller, adapter, body.inputs, True, reply))

@@ -38,6 +38,9 @@ class GenerateReply(TypedDict):
     details: NotRequired[Details]
 
 
+PipelineReply = list[GenerateReply] | list[list[GenerateReply]]  # for one prompt, and for a list
+
+
 class StreamDetails(Ending):
     input_length: int
 

@@ -100,6 +100,11 @@ def keys_not_honoured(side):
     }
 
 
+def sagemaker_parameters(side):
+    kind = side.post("/invocations", generate(stream=True)).headers["content-type"]
+    return kind, tuple(side.request("/invocations", generate(stop_sequences=["END"])).stop_sequences)
+
+
 def error_bodies(side):
     replies = [
         side.client.post("/generate", content="{", headers={"authorization": f"Bearer {KEY}"}),
@@ -183,6 +188,16 @@ def metric_names(side):
 DIFFERENCES = {
     "Keys that would be ignored": (keys_not_honoured, {200}, {422}),
     "`stream` on `/generate`": (statuses("/generate", {**generate(), "stream": True}), 200, 422),
+    "A list of `inputs` on `/` and `/invocations`": (
+        statuses("/invocations", {**generate(), "inputs": [PROMPT, PROMPT]}),
+        422,
+        200,
+    ),
+    "`stream` and `stop_sequences` in their `parameters`": (
+        sagemaker_parameters,
+        ("application/json", ()),
+        ("text/event-stream", ("END",)),
+    ),
     "Pointless `best_of`": (
         statuses("/generate", generate(best_of=0), generate(best_of=2, temperature=1)),
         200,

@@ -186,7 +186,7 @@ def test_a_format_may_call_its_schema_schema(front, kind):
         ({"prompt": [[1], []]}, "cannot be empty"),
         ({"prompt": [1, 999_999]}, "the prompt must be from 0 to"),
         ({"prompt": [1] * 129}, "less than 128 tokens"),
-        ({"prompt": [[1]] * 5}, "batch size of 4"),
+        ({"prompt": [[1]] * 33}, "batch size of 32"),
     ],
 )
 def test_a_value_out_of_range_is_refused_by_name(front, fields, words):

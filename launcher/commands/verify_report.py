@@ -14,6 +14,7 @@ from shard import __version__
 from shard.artifact.cache import cache_root
 from shard.artifact.integrity import COMPILE_SECONDS
 from shard.backends.neuron.runtime import COMPILER_FLAGS
+from shard.checkpoint.s3 import is_s3
 from shard.checkpoint.tensors import parameter_count
 from shard.config import GRAPH_SETTINGS, ShardConfig
 from shard.system.files import read_json, size
@@ -46,7 +47,7 @@ def report_json(report: Report, config: ShardConfig, planner: Planner, is_tiny: 
     assert checkpoint is not None
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}
     is_local = Path(config.model_id).expanduser().exists() or Path(config.model_id).is_absolute()
-    name = Path(config.model_id).name if is_local else config.model_id
+    name = Path(config.model_id).name if is_local or is_s3(config.model_id) else config.model_id
     timed = Path(config.compiled_dir, COMPILE_SECONDS) if config.compiled_dir else None
     seconds = read_json(timed) if timed and timed.exists() else {}
     content = report.model_dump()

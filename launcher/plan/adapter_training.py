@@ -48,7 +48,7 @@ def check_base(name: str, source: Source, checkpoint: Checkpoint, options: Optio
         )
     in_path = cached_commit(settings.base) if checkpoint.commit and not folder else None
     if (wanted := settings.revision or in_path) and not _is_served(wanted, checkpoint):
-        choose = "choose it with --revision" if weights.snapshot and not manifest else "serve that revision"
+        choose = "choose it with --revision" if weights.on_hub and not manifest else "serve that revision"
         raise SetupError(
             f"It was made for revision {wanted!r:.200} of its base, which may not be the one that is served",
             f"{choose}. If you know that the weights are the same, {confirm}.",
@@ -62,7 +62,7 @@ def _place(name: str) -> str:
 
 
 def _is_served(revision: str, checkpoint: Checkpoint) -> bool:
-    snapshot = checkpoint.base.snapshot
+    snapshot = checkpoint.base.on_hub
     if checkpoint.is_commit(revision):
         return True
     if snapshot is None or checkpoint.manifest:

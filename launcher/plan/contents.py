@@ -1,5 +1,7 @@
 """The checks on a checkpoint's own files."""
 
+from contextlib import suppress
+
 from launcher.plan.finding import Finding, ok, warn
 from launcher.settings.options import Options
 from shard.backends.profiles import profile_of
@@ -8,12 +10,13 @@ from shard.checkpoint.definitive import load_definitive
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.pooled import verdict_ids
 from shard.checkpoint.quantised.shelf import Format
+from shard.checkpoint.s3 import Prefix
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import SETTINGS, TokenizerFiles, named_templates
-from shard.checkpoint.weights import find_weights, take_inventory
+from shard.checkpoint.weights import NeedsDownload, find_weights, take_inventory
 from shard.config import DTYPE_BYTES, ShardConfig
 from shard.model.readout import Verdict
-from shard.system.files import size, some
+from shard.system.files import bytes_in, size, some
 from shard.types import SetupError
 
 
@@ -52,13 +55,18 @@ def check_weights(checkpoint: Checkpoint, options: Options) -> Finding:
     kind = f"{len(files.names)} {'safetensors' if files.is_safetensors else 'pickle'} file(s)"
     if adapter and adapter.source.is_fetched([adapter.weights]):
         adapter.check_weights()
-    if not files.source.is_fetched(files.names):
-        return ok(f"{kind} on the hub; their tensors are checked once they are downloaded")
-    inventory = take_inventory(
-        files, checkpoint.spec, options.trust_remote_code and has_own_code(checkpoint.spec)
-    )
-    stored = sum((files.source.folder / name).stat().st_size for name in files.names)
-    return ok(f"{len(inventory)} tensors in {kind}, {size(stored)}")
+    source, runs_code = files.source, options.trust_remote_code and has_own_code(checkpoint.spec)
+    if source.is_fetched(files.names):
+        inventory = take_inventory(files, checkpoint.spec, runs_code)
+        return ok(f"{len(inventory)} tensors in {kind}, {size(bytes_in(source.fetch(files.names)))}")
+    if isinstance(prefix := source.snapshot, Prefix) and files.is_safetensors:
+        names = list(map(source.in_repository, files.names))
+        with suppress(NeedsDownload):
+            inventory = take_inventory(files, checkpoint.spec, runs_code, prefix.headers(names))
+            stored = sum(prefix.files[name].size for name in names)
+            return ok(f"{len(inventory)} tensors in {kind} on S3, {size(stored)}")
+    place = "the hub" if source.on_hub else "S3"
+    return ok(f"{kind} on {place}; their tensors are checked once they are downloaded")
 
 
 def check_tokenizer(checkpoint: Checkpoint, options: Options) -> Finding:

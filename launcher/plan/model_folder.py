@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -25,6 +26,7 @@ from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.quantised.catalogue import KEY
 from shard.checkpoint.sentence_files import flat_name
+from shard.checkpoint.s3 import Prefix
 from shard.checkpoint.source import Source
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import FAST, TokenizerFiles
@@ -40,13 +42,15 @@ from shard.checkpoint.weights import (
 from shard.config import DTYPE_BYTES
 from shard.system.files import check_space, read_json, read_optional_json, read_text, write_json
 from shard.system.logs import phase
+from shard.system.progress_text import BYTES
 from shard.types import SetupError
 
 
 def open_checkpoint(options: Options) -> Checkpoint:
     if not options.model_id:
         raise SetupError(
-            "No model was given", "name a hub id or a folder after the command, or set MODEL_ID."
+            "No model was given",
+            "name a hub id, a folder or an s3:// prefix after the command, or set MODEL_ID.",
         )
     if options.trust_remote_code:  # transformers copies the code, by default to where anyone may read it
         os.environ.setdefault("HF_MODULES_CACHE", str(cache.private_folder("modules")))
@@ -83,17 +87,19 @@ def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
 
 def fetch_large_files(source: Source, names: Iterable[str]) -> None:
     """In a child process, which a signal can stop in the middle of a file."""
-    snapshot, absent = source.snapshot, [name for name in names if not source.is_fetched([name])]
-    if snapshot and absent:
-        arguments = (
-            snapshot.repository,
-            snapshot.sha,
-            str(snapshot.cache),
-            *map(source.in_repository, absent),
-        )
-        token = {"HF_TOKEN": snapshot.access.token} if snapshot.access.token else {}
-        with phase(f"Downloading {source.name}"):
-            run_child("download", python_module("shard.jobs.download", *arguments), token)
+    snapshot = source.snapshot
+    absent = [source.in_repository(name) for name in names if not source.is_fetched([name])]
+    if not (snapshot and absent):
+        return
+    what, command = f"Downloading {source.name}", python_module(*snapshot.job(absent))
+    if isinstance(snapshot, Prefix):
+        with phase(what):
+            run_child("download", command)
+        snapshot.check_unchanged()
+        return
+    total = sum(snapshot.sizes.get(name, 0) for name in absent)
+    with phase(what, total, BYTES, partial(snapshot.bytes_here, absent)):
+        run_child("download", command, {"HF_TOKEN": snapshot.access.token} if snapshot.access.token else {})
 
 
 def make_servable(checkpoint: Checkpoint, options: Options) -> Path:

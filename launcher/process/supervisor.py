@@ -184,6 +184,7 @@ class Supervisor:
 def without_secrets(environ: Mapping[str, str]) -> dict[str, str]:
     """A loaded model needs no token, and remote code that it brings should find none."""
     secret = {name for row in TABLE if row.secret for name in row.variables + row.fallbacks}
+    secret |= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
     return {name: value for name, value in environ.items() if name not in secret}
 
 

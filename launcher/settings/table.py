@@ -47,7 +47,7 @@ CALL_FORMATS = ("hermes", "llama3", "llama4", "mistral-list", "mistral", "granit
                 "glm", "pythonic", "lfm2", "olmo3", "harmony", "muse", "plain")
 
 TABLE: tuple[Setting, ...] = (
-    setting("model_id", MODEL, text, "A hub id, a checkpoint folder or an exported artifact.",
+    setting("model_id", MODEL, text, "A hub id, or a checkpoint or artifact in a folder or at s3://.",
             also="HF_MODEL_ID"),
     setting("revision", MODEL, optional_text, "The hub branch, tag or commit.", "main",
             also="HF_MODEL_REVISION"),

@@ -68,7 +68,8 @@ class Adapter:
         set_base = f"set {_BASE_KEY} in {ADAPTER_CONFIG} to the base model's hub id or folder."
         if not named:
             raise SetupError(f"{where} does not name its base model", set_base)
-        if is_whole and source.snapshot and named.lower() in (source.snapshot.repository.lower(), "."):
+        own_name = source.on_hub.repository if source.on_hub else source.name
+        if is_whole and named.rstrip("/").lower() in (own_name.lower(), "."):
             return cls(source, weights, source)
         base, revision = str(local_base(named, source) or named), settings.get("revision")
         try:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shard.artifact.manifest import Manifest
 from shard.checkpoint.headers import ITEM_BYTES, Tensor, read_header, read_places
+from shard.checkpoint.s3 import is_s3
 from shard.checkpoint.source import Source
 from shard.checkpoint.weights import find_weights
 from shard.types import SetupError
@@ -75,6 +76,8 @@ def is_base(named: str, adapter: Source, served: Source, manifest: Manifest | No
     """None where nothing settles it, as with a folder on the machine that trained the adapter."""
     if not named:
         return None
+    if is_s3(named) and named.rstrip("/") == served.name:
+        return True
     if folder := local_base(named, adapter):
         is_same = folder == served.folder or hold_same_weights(Source(named, folder), served)
         if is_same is not None:

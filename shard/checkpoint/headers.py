@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,6 +17,7 @@ from shard.types import SetupError
 FLOATS = ("F64", "F32", "F16", "BF16")
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 _COPY_AGAIN = "download or copy it again, and check that the disk is not full."
+_USUAL_HEADER, _LARGEST_HEADER = 1 << 16, 100_000_000  # bytes; the second is safetensors' own limit
 _STORAGES = {
     "DoubleStorage": "F64",
     "FloatStorage": "F32",
@@ -63,6 +65,28 @@ def read_header(path: Path) -> dict[str, Tensor]:
             "it was saved while offloaded. Use the original safetensors, or load the model "
             "without device_map and save it again.",
         )
+    return tensors
+
+
+def read_remote_header(read: Callable[[int, int], bytes], size: int, name: str) -> dict[str, Tensor]:
+    """Of a safetensors file that is elsewhere. `read(start, end)` gives its bytes."""
+    fix, start = "upload it again, from a copy that loads.", read(0, min(size, _USUAL_HEADER))
+    end = 8 + int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{" or end > _LARGEST_HEADER:
+        raise SetupError(f"{name} is not a safetensors file: it starts with {start[:24]!r}", fix)
+    if end > size:
+        raise SetupError(f"{name} is truncated: it ends within its header, at {size:,} bytes", fix)
+    text = start[8:end] + read(len(start), end)
+    try:
+        entries = {key: entry for key, entry in json.loads(text).items() if key != "__metadata__"}
+        whole = end + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        tensors = {
+            key: Tensor(each["dtype"], tuple(map(int, each["shape"]))) for key, each in entries.items()
+        }
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise SetupError(f"{name} has a damaged header", fix) from error
+    if size != whole:
+        raise SetupError(f"{name} is truncated or damaged: it has {size:,} bytes, not {whole:,}", fix)
     return tensors
 
 

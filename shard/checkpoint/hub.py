@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from loguru import logger
 
 from shard.artifact.cache import cache_root, is_writable, private_folder
 from shard.system.environment import variable
-from shard.system.files import some
+from shard.system.files import bytes_in, some
 from shard.types import SetupError
 
 _PARALLEL_DOWNLOADS = 4
@@ -33,14 +34,23 @@ class Snapshot:
     access: HubAccess
     offline: bool = False  # `files` lists only what was downloaded earlier
     is_public: bool = False
+    sizes: Mapping[str, int] = field(default_factory=dict, compare=False)  # as far as the hub has said
 
     @property
     def folder(self) -> Path:
         return _storage(self.cache, self.repository) / "snapshots" / self.sha
 
-    @property
-    def blobs(self) -> Path:
-        return _storage(self.cache, self.repository) / "blobs"
+    def holds(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def bytes_here(self, names: Iterable[str]) -> int:
+        """Of these files, and of whichever are being downloaded."""
+        begun = (_storage(self.cache, self.repository) / "blobs").glob("*.incomplete")
+        return bytes_in([*begun, *(self.folder / name for name in names)])
+
+    def job(self, names: Iterable[str]) -> list[str]:
+        """The module and arguments of a child that downloads the files."""
+        return ["shard.jobs.download", self.repository, self.sha, str(self.cache), *names]
 
     def download(self, names: list[str]) -> None:
         if not (wanted := self._absent(names)):
@@ -94,7 +104,7 @@ class Snapshot:
         logger.warning(f"Cannot write {references[0]}, which a start offline would need")
 
     def _absent(self, names: list[str]) -> list[str]:
-        return [name for name in names if not (self.folder / name).exists()]
+        return [name for name in names if not self.holds(name)]
 
 
 def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> Snapshot:
@@ -110,7 +120,7 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
         return _downloaded_earlier(repository, revision, cache, access, "HF_HUB_OFFLINE is set")
     try:
         info = HfApi(_endpoint()).model_info(
-            repository, revision=revision, token=access.token, timeout=_LISTING_TIMEOUT
+            repository, revision=revision, token=access.token, timeout=_LISTING_TIMEOUT, files_metadata=True
         )
     except Exception as error:  # each major version of the library has its own HTTP client and errors
         if refusal := _refusal(error, repository, revision, access):
@@ -123,11 +133,18 @@ def open_snapshot(repository: str, revision: str | None, access: HubAccess) -> S
     if cache != Path(constants.HF_HOME, "hub") and not variable("HF_HOME"):
         # Xet keeps chunks and logs under the home folder, wherever the downloads themselves go.
         os.environ.setdefault("HF_XET_CACHE", str(private_folder("xet")))
-    files = frozenset(sibling.rfilename for sibling in info.siblings or ())
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
     if info.private and is_writable(cache):
         _storage(cache, repository).mkdir(mode=0o700, exist_ok=True)
     return Snapshot(
-        repository, revision, sha, files, cache, access, is_public=not (info.private or info.gated)
+        repository,
+        revision,
+        sha,
+        frozenset(sizes),
+        cache,
+        access,
+        is_public=not (info.private or info.gated),
+        sizes=sizes,
     )
 
 

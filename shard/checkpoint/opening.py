@@ -18,7 +18,7 @@ from shard.checkpoint.source import Source
 from shard.checkpoint.spec import ModelSpec
 from shard.checkpoint.weights import has_weights, read_config
 from shard.families.value_types import TOKEN_IDS, check_kinds
-from shard.system.files import some
+from shard.system.files import ARCHIVES, some
 from shard.types import SetupError
 
 GENERATION_CONFIG = "generation_config.json"
@@ -158,7 +158,7 @@ def _descend(source: Source) -> Source:
         raise SetupError(
             f"{source.name} holds several models: {some(models, 8)}", "pass the folder of one of them."
         )
-    archive = next((name for name in names if name.endswith((".tar.gz", ".tgz", ".tar", ".zip"))), None)
+    archive = next((name for name in names if name.endswith(ARCHIVES)), None)
     raise SetupError(
         f"{source.name} has no config.json, nor has any folder in it; it holds {some(names, 8) or 'nothing'}",
         f"unpack {archive}." if archive else "pass a folder that save_pretrained() wrote, or a hub id.",

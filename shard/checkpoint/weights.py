@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -162,14 +162,21 @@ def _file_map(content: object, source: Source, name: str) -> dict[str, str]:
     return content
 
 
-def take_inventory(files: WeightFiles, spec: ModelSpec, custom_code: bool = False) -> Inventory:
-    """Download the files if need be, and check them against their index and the config."""
+class NeedsDownload(Exception):
+    """Headers alone cannot settle whether the weights are sound."""
+
+
+def take_inventory(
+    files: WeightFiles, spec: ModelSpec, custom_code: bool = False, headers: Sequence[dict[str, Tensor]] = ()
+) -> Inventory:
+    """Check the files against their index and the config. Without their `headers`, they are downloaded."""
     where = files.source.name
     split_names = {file: key for key, file in files.promised.items()}
     found: Inventory = {}
-    for name, path in zip(files.names, files.source.fetch(files.names), strict=True):
-        for key, tensor in read_header(path).items():
-            found[key or split_names.get(name, name)] = Stored(path, key, tensor)
+    headers = headers or [*map(read_header, files.source.fetch(files.names))]
+    for name, header in zip(files.names, headers, strict=True):
+        for key, tensor in header.items():
+            found[key or split_names.get(name, name)] = Stored(files.source.folder / name, key, tensor)
     if spec.task.scoring:
         unpack({}, _shelf(found, where))
         check_encoder({name: stored.tensor for name, stored in found.items()}, spec, files.source)
@@ -202,6 +209,8 @@ def _shelf(found: Inventory, where: str) -> Shelf:
                 f"The quantised weights of {where} are pickled, so {name} cannot be checked",
                 "use a revision that has safetensors, or save the model again in that form.",
             )
+        if not stored.path.exists():
+            raise NeedsDownload
         return places(stored.path)[stored.key].read()
 
     return Shelf({name: stored.tensor for name, stored in found.items()}, content, where)

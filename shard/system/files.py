@@ -10,6 +10,7 @@ from typing import Any
 from shard.types import SetupError
 
 GIB = 1 << 30
+ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 

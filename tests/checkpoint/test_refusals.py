@@ -227,7 +227,7 @@ def test_what_is_no_model_folder_is_named_for_what_it_is(copy_of, tmp_path):
     assert_says(refusal(tmp_path / "packed"), "unpack model.tar.gz")
     assert_says(refusal(tmp_path / "packed/model.tar.gz"), "is a file", "unpack it")
     assert_says(refusal(tmp_path / "absent"), "There is no folder", "mounted")
-    assert_says(refusal("s3://bucket/model"), "is a URL", "copy the model to a folder")
+    assert_says(refusal("gs://bucket/model"), "is a URL", "copy the model to a folder")
     assert_says(refusal(None), "No model was given", "MODEL_ID")
 
 

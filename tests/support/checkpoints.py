@@ -79,7 +79,7 @@ def jobs(monkeypatch):
     def run(name, argv, env=None):
         module, *arguments = argv[2:]
         job = module.rpartition(".")[2]
-        if job not in ("download", "answer"):
+        if job not in ("download", "download_s3", "answer"):
             ran.append(job)
         with mock.patch.dict(os.environ, env) if env else nullcontext():
             getattr(importlib.import_module(module), _JOBS.get(job, job))(*arguments)

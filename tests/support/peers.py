@@ -12,6 +12,7 @@ PEERS = Path(os.environ.get("NEURON_SHARD_PEERS", "~/.cache/neuron-shard/peers")
 
 CODEX = "codex/bin/codex"
 NEURON_SDK = "aws-neuron-sdk"
+RCLONE = "rclone/bin/rclone"
 ROUTER_V2 = "bin/text-generation-router-v2"
 ROUTER_V3 = "bin/text-generation-router"
 TGI_LAUNCHER = "bin/text-generation-launcher"

@@ -38,6 +38,8 @@ from launcher.front.tgi.generate import (
     generate_stream,
     tokenize,
 )
+from launcher.front.tgi.pipeline import PipelineBody, generate_like_a_pipeline
+from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info, PipelineReply
 from launcher.front.vectors.embeddings import (
     EmbedBody,
     EmbeddingsBody,
@@ -59,8 +61,6 @@ from launcher.front.vectors.labels import (
     rerank,
 )
 from launcher.front.vectors.service import VectorService, limits_of_vectors
-from launcher.front.tgi.pipeline import PipelineBody, generate_like_a_pipeline
-from launcher.front.tgi.replies import GenerateEvent, GenerateReply, Info, PipelineReply
 from launcher.http_config import HttpConfig
 from shard.tasks import ANSWER, CLASSIFY, EMBED, GENERATE, RANK
 from shard.wire.client import ShardClient

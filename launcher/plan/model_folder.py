@@ -25,8 +25,8 @@ from shard.checkpoint.headers import read_header
 from shard.checkpoint.hub import HubAccess
 from shard.checkpoint.opening import GENERATION_CONFIG, Checkpoint
 from shard.checkpoint.quantised.catalogue import KEY
-from shard.checkpoint.sentence_files import flat_name
 from shard.checkpoint.s3 import Prefix
+from shard.checkpoint.sentence_files import flat_name
 from shard.checkpoint.source import Source
 from shard.checkpoint.tensors import parameter_count
 from shard.checkpoint.tokenizer import FAST, TokenizerFiles

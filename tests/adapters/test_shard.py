@@ -1,6 +1,8 @@
 """A running engine's adapters change, on both back ends."""
 
 import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from shard.engine import adapter_changes
 from shard.engine.adapter_changes import AdapterChanges
@@ -9,7 +11,7 @@ from tests.backends.adapter_contract import put, rearrange, widest
 from tests.support import native
 from tests.support.adapters import adapter_oracle, write_adapter
 from tests.support.checkpoints import edit_json
-from tests.support.cpu import cpu_backend
+from tests.support.cpu import cpu_backend, needs_x86, stored_as
 from tests.support.models import featured_model
 from tests.support.shards import finish, make_engine, run_alone, token_ids
 
@@ -19,6 +21,21 @@ PROMPT = tuple(range(5, 25))
 
 def test_the_cpus_places_take_other_adapters(tiny_model):
     rearrange(cpu_backend(tiny_model(), lora_adapters=widest(tiny_model()), **ROOM), tiny_model())
+
+
+@needs_x86
+def test_the_cpu_frees_an_adapter_whatever_was_loaded_before_and_after_it(tiny_model, root, tmp_path):
+    backend = cpu_backend(stored_as(torch.bfloat16, tiny_model(), tmp_path), dtype="float32", **ROOM)
+    for place in (1, 2, 3):
+        put(backend, place, root / "everywhere")
+    memories = [
+        StorageWeakRef(next(iter(each[0].values())).down.panels._panels.untyped_storage())
+        for each in backend.adapters
+    ]
+    for place in (1, 3):
+        for write in backend.vacate(place):
+            write()
+    assert [each.expired() for each in memories] == [True, False, True]
 
 
 def test_the_native_engines_bands_take_other_adapters(tiny_model):

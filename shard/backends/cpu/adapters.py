@@ -64,7 +64,8 @@ class AdapterForm:
         ]
 
     def of(self, layers: list[dict[str, Factors]]) -> AdapterWeights:
-        return [
+        self._end_mapping()
+        weights = [
             {
                 projection.name: self._low_rank(block, projection, scale, factors)
                 for block, projection, scale in projections
@@ -72,6 +73,15 @@ class AdapterForm:
             }
             for projections, factors in zip(self._layers, layers, strict=True)
         ]
+        self._end_mapping()
+        return weights
+
+    def _end_mapping(self) -> None:
+        """An adapter that is unloaded would keep its memory for as long as a neighbour in the arena stays."""
+        if self._has_panels:
+            from shard.backends.cpu.kernels.product import arena  # only now, since this loads LLVM
+
+            arena.end_mapping()
 
     def _low_rank(
         self, block: Block, projection: Projection, scale: Tensor | None, factors: dict[str, Factors]

@@ -31,7 +31,7 @@ _LEAD = 1024  # weights by which fetching runs ahead of reading, in all streams 
 # Panels that so few rows take at once. One would give too few sums to hide an addition's delay, and memory
 # serves several streams faster than one.
 _STREAMS = {1: 3, 2: 2}
-_arena = Arena()
+arena = Arena()
 
 Accumulate = Callable[[Floats, Floats, Floats], Floats]  # from a sum, a vector of weights and one input
 
@@ -49,7 +49,7 @@ class Panels:
         self._outputs, self._inputs = outputs, inputs = weight.shape
         self.lanes, self._kernel = lanes, compiled(product, weight.dtype, lanes, accumulate)
         whole, rest = divmod(outputs, 2 * lanes)
-        memory = _arena.take((whole + bool(rest)) * 2 * lanes * inputs, weight.dtype)
+        memory = arena.take((whole + bool(rest)) * 2 * lanes * inputs, weight.dtype)
         # Indexed as [panel, which of the two vectors, lane, input]. In bfloat16 the vectors alternate.
         if weight.dtype == torch.bfloat16:
             self._panels = memory.view(-1, inputs, lanes, 2).permute(0, 3, 2, 1)

@@ -134,6 +134,10 @@ class Arena:
     """
 
     def __init__(self) -> None:
+        self.end_mapping()
+
+    def end_mapping(self) -> None:
+        """What was taken so far can then be freed apart from what is taken next."""
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:

@@ -20,7 +20,7 @@ def open_store(folder: Path, options: Options, plan: Plan, pinned: ShardConfig) 
     """The front's `adapter_store`, within the server's private folder. None without --adapter-root."""
     if options.adapter_root is None:
         return None
-    record = Record(options.adapter_record or _default_record(options, options.adapter_root))
+    record = Record(options.adapter_record or _default_record(options, options.adapter_root, plan))
     record.check()
     store = Store(folder / "adapters")
     store.folder.mkdir(0o700)
@@ -43,9 +43,11 @@ def open_store(folder: Path, options: Options, plan: Plan, pinned: ShardConfig) 
     return str(store.folder)
 
 
-def _default_record(options: Options, root: str) -> Path:
+def _default_record(options: Options, root: str, plan: Plan) -> Path:
     """In the cache, since the root may be read-only, or hold the adapters of several models."""
-    model = options.model_id or ""
+    # A new export, for more room or another image, may lie in another folder.
+    manifest = plan.checkpoint.manifest
+    model = manifest.model_id if manifest else options.model_id or ""
     model = os.path.abspath(model) if os.path.isdir(model) else model
     key = cache.digest([model, os.path.abspath(root), options.served_model_name])
     return cache.private_folder("adapters") / f"{key}.json"

@@ -2,8 +2,11 @@
 
 import pytest
 
+from launcher.adapters.opening import open_store
+from launcher.adapters.store import Store
 from launcher.commands.export import export
 from launcher.plan.planner import Planner
+from launcher.plan.preparation import prepare
 from launcher.settings.front import settle_front
 from shard.backends.cpu.profile import PROFILE
 from shard.lora.adapter import open_adapters
@@ -71,3 +74,10 @@ def test_an_artifact_brings_its_room_and_one_without_is_refused(planned, tmp_pat
     assert room(planned("--adapter-root {} --backend cpu", tmp_path / "roomy")) == ("cpu", 2, 32)
     [failure] = planned("--adapter-root {} --emulate", tmp_path / "bare").failures
     assert_says(str(failure), "room for no adapter", "neuron-shard export")
+
+    records = set()  # the model and all its artifacts keep the same adapters
+    for number, model in enumerate([None, tmp_path / "roomy", tmp_path / "bare"]):
+        plan = prepare(options := planned("--adapter-root {} --backend cpu", model).options)
+        (folder := tmp_path / str(number)).mkdir()
+        records.add(Store(open_store(folder, options, plan, plan.config)).setup().record)
+    assert len(records) == 1

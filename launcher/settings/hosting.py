@@ -84,8 +84,9 @@ def _use_sagemaker_model(settings: Settings) -> None:
     if not (os.path.isdir(folder) and os.listdir(folder)):
         return
     chosen = settings.given.setdefault("model_id", Given(folder, "SageMaker"))
-    adapters = [each.location for each in settings.options().lora_adapters]
-    served = [str(chosen.value), *adapters]
+    options = settings.options()
+    adapters = [each.location for each in options.lora_adapters]
+    served = [str(chosen.value), *adapters, *filter(None, [options.adapter_root])]
     if any(Path(each).resolve().is_relative_to(Path(folder).resolve()) for each in served):
         return
     if settings.value("container") and any(path.suffix in _WEIGHTS for path in Path(folder).rglob("*")):

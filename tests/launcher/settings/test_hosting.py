@@ -91,6 +91,7 @@ def test_a_named_model_does_not_answer_in_place_of_the_weights_in_the_model_data
     with pytest.raises(SetupError, match="HF_MODEL_ID=org/base names one model.*holds another"):
         adapted(HF_MODEL_ID="org/base", **IMAGE)
     assert adapted(HF_MODEL_ID="org/base", LORA_ADAPTERS=f"a={model_data}/tuned", **IMAGE).notes == []
+    assert adapted(HF_MODEL_ID="org/base", NEURON_SHARD_ADAPTER_ROOT=model_data, **IMAGE).notes == []
 
 
 def test_draining_is_cut_to_fit_sagemakers_thirty_seconds():

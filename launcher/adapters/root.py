@@ -101,7 +101,8 @@ def _open_files(walker: _Walker, path: str) -> dict[str, int]:
     if not (files := dict(opened([ADAPTER_CONFIG]))):
         raise NoAdapterError(
             f"--adapter-root has no such folder with an {ADAPTER_CONFIG}",
-            "name the folder that peft's save_pretrained() wrote there. Hub ids are not downloaded.",
+            "name the folder that peft's save_pretrained() wrote there, by its whole path or from the root. "
+            "Nothing is downloaded from the hub or S3.",
         )
     listed = (name for _, more in opened([MORE_TEMPLATES]) for name in os.listdir(more))
     templates = [f"{MORE_TEMPLATES}/{name}" for name in listed if not name.startswith(".")]

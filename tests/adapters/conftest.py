@@ -58,6 +58,7 @@ def serve(tiny_model, root, tmp_path, monkeypatch):
             socket_path = stack.enter_context(serving_engine(engine, adapter_root=str(root)))
             client = stack.enter_context(running_front(socket_path, config.model_dir, **http))
             client.engine, client.backend, client.store = engine, backend, Path(http["adapter_store"])
+            client.socket_path = socket_path
             return client
 
         yield start

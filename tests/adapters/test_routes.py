@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from launcher.adapters.record import Record
 from launcher.front.core import adapter_keeper
@@ -61,7 +62,10 @@ def test_vllms_routes_load_replace_and_unload(serve, root, is_of):
 
     for name in ("sql", "first"):
         assert unload(client, name).text == f"Success: LoRA adapter '{name}' removed successfully."
-        says(unload(client, name), 404, "is not loaded")
+        error = unload(client, name).json()["error"]
+        assert (error["code"], error["type"]) == (404, "NotFoundError") and "cannot be found" in error[
+            "message"
+        ]
         says(ask(client, name), 422, "is not served")
         says(client.post(CHATS, json=chat(model=name)), 422, "is not served")
     assert listed(client) == client.engine.stats().adapters == [] == list(client.store.glob("copies/*"))
@@ -70,16 +74,19 @@ def test_vllms_routes_load_replace_and_unload(serve, root, is_of):
 
 def test_sagemakers_routes_take_a_body_or_a_query_and_its_header_chooses(serve, root, is_of):
     client, name = serve("--no-prefix-caching"), "team/ré sumé"
-    body = {"name": name, "src": str(root / "uneven"), "preload": True, "pin": False}
+    body = {"name": name, "src": str(root / "uneven"), "preload": True, "pin": "false"}
     reply = client.post("/adapters", json=body, headers={"X-Amzn-SageMaker-Adapter-Alias": "mine"})
     assert reply.json() == {"status": "Adapter mine registered"}
-    says(client.post("/adapters?name=b&src=attention&pin=true"), 200, "Adapter b registered")
+    says(
+        client.post("/adapters?name=b&src=attention&pin=true", content=iter([])), 200, "Adapter b registered"
+    )
+    says(client.post("/adapters?name=c", json={"src": "attention"}), 400, "not in both")
     says(
         client.post("/adapters?name=c&src=attention", headers={"origin": "https://page.example"}), 400, "JSON"
     )
     says(client.post("/adapters/b/update?pin=false"), 200, "Adapter b updated")
     says(client.post("/adapters/b/update", json={"src": "everywhere"}), 200, "Adapter b updated")
-    says(client.post("/adapters/c/update", json={"src": "everywhere"}), 404, "is not loaded")
+    says(client.post("/adapters/c/update", json={"src": "everywhere"}), 404, "cannot be found")
     first = client.get("/adapters?limit=1").json()
     assert first["adapters"] == [client.get(f"/adapters/{name}").json()]
     rest = client.get(f"/adapters?next_page_token={first['nextPageToken']}").json()
@@ -133,13 +140,15 @@ def test_a_refused_load_says_why_and_changes_nothing(serve, root, tiny_model, is
         ("cut", 400, "cut/adapter_model.safetensors is truncated"),
         (with_nan(root), 400, "holds NaN"),
         ("../twin", 400, "leads outside"),
-        ("owner/name", 404, "Hub ids are not downloaded"),
+        ("owner/name", 404, "Nothing is downloaded"),
         ("", 400, "printable"),
     ]:
         says(reply := load(client, "a", path, load_inplace=True), status, words)
         assert str(client.store) not in reply.text
     for name in ("", "x" * 257, "two\nlines", "nul\0", " a", "tgi"):
         says(load(client, name, "uneven"), 400, "name")
+    says(unload(client, ""), 400, "name must have")
+    assert any("in nan cannot be loaded" in line and "holds NaN" in line for line in logs)
     says(client.post("/v1/load_lora_adapter", json={"lora_name": "b"}), 400, "`lora_path` is required")
 
     def full_disk(*_):
@@ -174,6 +183,17 @@ def test_a_base_can_be_confirmed_for_all_and_an_adapter_keeps_its_template_and_e
     assert len({id(each.vocabulary.tokenizer) for each in client.engine.adapters}) == 1
     load(client, "a", "attention", load_inplace=True).raise_for_status()
     assert seen() == (False, 6)
+
+
+def test_a_chats_token_ids_are_those_of_the_adapters_own_tokenizer(serve, root, tiny_model):
+    client = serve()
+    lowering = shutil.copy(tiny_model() / "tokenizer.json", root / "uneven")
+    edit_json(root / "uneven/tokenizer.json", normalizer={"type": "Lowercase"})
+    load(client, "a", "uneven").raise_for_status()
+    body = chat(model="a", messages=[{"role": "user", "content": "THE TIDE"}], return_token_ids=True)
+    reply = client.post(CHATS, json=body).json()
+    own = Tokenizer.from_file(lowering).encode(reply["prompt_text"], add_special_tokens=False)
+    assert reply["prompt_token_ids"] == own.ids and reply["usage"]["prompt_tokens"] == len(own.ids)
 
 
 def test_running_and_queued_requests_keep_their_weights_and_then_free_the_place(serve, is_of, monkeypatch):
@@ -243,6 +263,16 @@ def test_a_restart_brings_back_what_is_as_it_was(serve, root, is_of, logs):
     assert listed(client) == ["dropped", "replaced", "late"]
     assert all(is_of("uneven", ask(client, name)) for name in listed(client))
     assert listed(serve("--adapter-record", root.with_name("other.json"))) == []
+
+
+def test_a_restarted_front_can_unload_what_did_not_come_back(serve, root, tiny_model):
+    load(serve(), "late", "uneven").raise_for_status()
+    (root / "uneven").rename(root / "aside")
+    first = serve()
+    with running_front(first.socket_path, tiny_model(), adapter_store=str(first.store)) as client:
+        unload(client, "late").raise_for_status()
+    (root / "aside").rename(root / "uneven")
+    assert listed(serve()) == []
 
 
 def test_a_file_that_is_no_record_stops_the_start_and_is_left_alone(serve, root):

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from loguru import logger
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
@@ -37,6 +37,8 @@ class UnloadBody(Body):
 
 
 class UpdateBody(Body):
+    model_config = ConfigDict(strict=False)  # as SageMaker's own containers take "true" for true
+
     src: str | None = Field(default=None, description="A folder in --adapter-root, to load in its place.")
     preload: bool = Field(default=True, description="Every adapter is loaded at once.")
     pin: bool = Field(default=False, description="No adapter is ever evicted.")
@@ -104,9 +106,12 @@ class _Routes:
 
     async def _body_or_query(self, shape: type[BodyT], request: Request) -> BodyT:
         """LMI takes them in the URL. So could any web page, which needs no leave to POST without JSON."""
-        headers = request.headers
-        has_body = "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
-        return await self._body(shape, request) if has_body or "origin" in headers else _query(shape, request)
+        if not request.query_params or "origin" in request.headers:
+            return await self._body(shape, request)
+        async for chunk in request.stream():
+            if chunk:
+                raise refused("Send the parameters in the URL or in a JSON body, and not in both")
+        return _query(shape, request)
 
 
 def _query(shape: type[BodyT], request: Request) -> BodyT:
@@ -164,7 +169,7 @@ def add_adapter_routes(app: FastAPI, service: BaseService) -> None:
 
 
 def _endpoint(service: BaseService, handler: _Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def answer(request: Request) -> Response:
+    async def attempt(request: Request) -> Response:
         if not isinstance(service, Service):
             raise ApiError(404, "route", "Only a server for text generation has adapters")
         if service.keeper is None:
@@ -174,13 +179,24 @@ def _endpoint(service: BaseService, handler: _Handler) -> Callable[[Request], Aw
                 "Adapters cannot be changed while this server runs: start it with --adapter-root, "
                 "the folder that they may come from",
             )
+        return await handler(_Routes(service, service.keeper), request)
+
+    async def answer(request: Request) -> Response:
         try:
-            return await handler(_Routes(service, service.keeper), request)
+            return await attempt(request)
         except ClientDisconnect:
             return Response(status_code=400)
         except ApiError as error:
             subject = f"Request {request_id.get()}: {handler.__name__}"
             logger.warning(f"{subject} failed with {error.status} ({error.error_type})")
-            raise
+            return _failure(error)
 
     return answer
+
+
+def _failure(error: ApiError) -> Response:
+    """In vLLM's form, which its SageMaker image also gives. No client of TGI calls these routes."""
+    kind = "InvalidUserInput" if error.status < 500 else "InternalServerError"
+    kind = "NotFoundError" if error.status == 404 else kind
+    described = {"message": str(error), "type": kind, "param": None, "code": error.status}
+    return JSONResponse({"error": described, "error_type": error.error_type}, error.status)

@@ -45,11 +45,10 @@ class AdapterKeeper:
         # The changes of the server's last run, until a client changes those names again.
         self._recorded: dict[str, Change] = {}
         if (served := store.served()) is None:
-            logger.info(f"Adapters can be loaded and unloaded, which is recorded in {self._record.path}")
+            logger.info(f"Up to {self._room} adapters can be loaded. Changes are kept in {self._record.path}")
             for name, change in self._record.read().items():
-                if (
-                    name not in self._flagged or change.overrides == self._flagged[name]
-                ):  # or the flag is newer
+                is_flag_newer = name in self._flagged and change.overrides != self._flagged[name]
+                if not is_flag_newer:
                     self._recorded[name] = change
             served = [each for each in setup.at_start if each.name not in self._recorded]
         for version in served:
@@ -79,29 +78,36 @@ class AdapterKeeper:
                     f"The adapter `{name}` has already been loaded. To replace it, set `load_inplace` to "
                     "true, or POST `src` to /adapters/NAME/update"
                 )
-            await self._load(name, src)
+            try:
+                await self._load(name, src)
+            except ApiError as error:  # SageMaker calls for its users, who see the log
+                logger.warning(repr(str(error)))
+                raise
             self._recorded.pop(name, None)
             logger.info(f"Loaded the adapter {name!r}")
 
     async def unload(self, name: str) -> None:
         """Raises ApiError."""
+        _check_name(name)
         async with self._turn():
-            if name not in self._model.adapters and not self._recorded.get(name, Change()).src:
+            if name not in self._model.adapters and not await asyncio.to_thread(self._is_recorded, name):
                 raise not_loaded(name)
             flagged = self._flagged.get(name)
             await self._commit(name, None, Change(overrides=flagged) if flagged else None)
             self._recorded.pop(name, None)
             logger.info(f"Unloaded the adapter {name!r}")
 
+    def _is_recorded(self, name: str) -> bool:
+        """As one is that did not come back at the start, and would at the next."""
+        with suppress(SetupError):
+            return bool(self._record.read().get(name, Change()).src)
+        return False
+
     def _has_restored(self, name: str, src: str) -> bool:
         return name in self._recorded and self._recorded[name].src == src
 
     def _check_spelling(self, name: str, src: str) -> None:
-        if not 0 < len(name) <= MAX_ADAPTER_NAME_CHARACTERS or not name.isprintable() or name != name.strip():
-            raise refused(
-                f"An adapter's name must have 1 to {MAX_ADAPTER_NAME_CHARACTERS} printable characters, "
-                "with no space at either end"
-            )
+        _check_name(name)
         if self._model.means_base(name):
             raise refused(f"`{name}` is a name of the base model: give the adapter another")
         if not 0 < len(src) <= MAX_PATH_CHARACTERS or not src.isprintable():
@@ -224,8 +230,18 @@ def refused(cause: str) -> ApiError:
 
 def not_loaded(name: str) -> ApiError:
     return ApiError(
-        404, "adapter_not_found", f"The adapter `{name}` is not loaded: /v1/models lists those that are"
+        404,
+        "adapter_not_found",
+        f"The adapter `{name}` cannot be found: /v1/models lists the loaded ones",
     )
+
+
+def _check_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_ADAPTER_NAME_CHARACTERS or not name.isprintable() or name != name.strip():
+        raise refused(
+            f"An adapter's name must have 1 to {MAX_ADAPTER_NAME_CHARACTERS} printable characters, "
+            "with no space at either end"
+        )
 
 
 def _no_room(room: int, advice: str) -> ApiError:

@@ -15,10 +15,11 @@ from launcher.adapters.store import Version
 from launcher.chat.model import ChatModel
 from launcher.chat.templates import ChatTemplates
 from launcher.front.core.errors import ApiError, invalid
+from launcher.front.core.model_names import ModelNames
 from launcher.http_config import HttpConfig
 from shard.system.files import read_optional_json
 from shard.text import Vocabulary
-from shard.types import PLACEHOLDER_MODELS, AdapterFiles, SetupError, ShardStats
+from shard.types import AdapterFiles, SetupError, ShardStats
 
 ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
@@ -79,9 +80,9 @@ class ServedModel:
     """Its `adapters` may change, so ask about a request's only on the event loop, within `for_request`."""
 
     def __init__(self, config: HttpConfig, stats: ShardStats) -> None:
-        self.names = list(dict.fromkeys(config.served_model_name)) or [config.model_id]
+        self._config, self._base_names = config, ModelNames(config)
+        self.names, self.means_base = self._base_names.names, self._base_names.knows
         self.has_prompt_logprobs = stats.prompt_logprobs
-        self._config, self._own_names = config, {*self.names, config.model_id}
         self._base = self._texts_in(config.tokenizer_dir, [])
         self._paused: dict[str, asyncio.Event] = {}
         self.adapters: dict[str, Adapter] = {}
@@ -143,12 +144,8 @@ class ServedModel:
         return found.version.files.name if found else None
 
     def answering(self, asked: str | None) -> str:
-        """The name for a reply: the one that was asked for, but only if that is who answers."""
         asked = _header() or asked
-        return asked if asked and (asked in self._own_names or self._find(asked)) else self.names[0]
-
-    def means_base(self, name: str) -> bool:
-        return name in self._own_names or name in PLACEHOLDER_MODELS
+        return asked if asked and self._find(asked) else self._base_names.answering(asked)
 
     def knows(self, name: str) -> bool:
         return self.means_base(name) or self._find(name) is not None

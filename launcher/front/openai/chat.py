@@ -162,8 +162,8 @@ class Chat:
     def _with_prompt(self, head: Envelope) -> ChatEnvelope:
         if not self._body.return_token_ids:
             return {**head}
-        run = self._chatting.runs[0]
-        ids = prompt_ids(self._service.model.texts(run.request.adapter_id).vocabulary, run)
+        model = self._service.model
+        ids = prompt_ids(model.texts(model.adapter(self._body.model)).vocabulary, self._chatting.runs[0])
         return {**head, "prompt_token_ids": ids, "prompt_text": self._chatting.prompt}
 
     def _token_ids(self, generations: Sequence[Generation]) -> TokenIds:

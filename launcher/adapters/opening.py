@@ -46,7 +46,7 @@ def open_store(folder: Path, options: Options, plan: Plan, pinned: ShardConfig) 
 def _default_record(options: Options, root: str, plan: Plan) -> Path:
     """In the cache, since the root may be read-only, or hold the adapters of several models."""
     # A new export, for more room or another image, may lie in another folder.
-    manifest = plan.checkpoint.manifest
+    manifest = plan.checkpoint.manifest if plan.checkpoint else None
     model = manifest.model_id if manifest else options.model_id or ""
     model = os.path.abspath(model) if os.path.isdir(model) else model
     key = cache.digest([model, os.path.abspath(root), options.served_model_name])

@@ -80,7 +80,7 @@ def test_a_link_that_is_swapped_in_after_the_look_is_not_followed(root, monkeypa
 
 @pytest.mark.parametrize("path", ["owner/name", f"a/{CONFIG}", ".", "s3://bucket/a"])
 def test_what_is_no_adapters_folder_is_not_found(root, path):
-    with pytest.raises(NoAdapterError, match="Hub ids are not downloaded"):
+    with pytest.raises(NoAdapterError, match="Nothing is downloaded"):
         copied(root, path)
 
 

@@ -62,10 +62,8 @@ def test_vllms_routes_load_replace_and_unload(serve, root, is_of):
 
     for name in ("sql", "first"):
         assert unload(client, name).text == f"Success: LoRA adapter '{name}' removed successfully."
-        error = unload(client, name).json()["error"]
-        assert (error["code"], error["type"]) == (404, "NotFoundError") and "cannot be found" in error[
-            "message"
-        ]
+        says(reply := unload(client, name), 404, "cannot be found")
+        assert reply.json()["error"].items() >= {"code": 404, "type": "NotFoundError"}.items()
         says(ask(client, name), 422, "is not served")
         says(client.post(CHATS, json=chat(model=name)), 422, "is not served")
     assert listed(client) == client.engine.stats().adapters == [] == list(client.store.glob("copies/*"))

@@ -200,7 +200,7 @@ def test_verify_names_the_first_graph_at_fault(tiny_encoder, tmp_path, monkeypat
     def spoiled(shape, windows):
         if shape.rows == 4 and fault == "failure":
             raise RuntimeError("the core hung")
-        return [logits[::-1] if shape.rows == 4 and fault else logits for logits in run(shape, windows)]
+        return [logits.flip(0) if shape.rows == 4 and fault else logits for logits in run(shape, windows)]
 
     monkeypatch.setattr(encoder, "run", spoiled)
     report = verify(settings(tiny_encoder(), "neuron", 160), encoder)

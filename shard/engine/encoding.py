@@ -19,7 +19,7 @@ class Encoding:
         self.capabilities = shape = encoder.capabilities
         self.limits = Limits(shape.slots, shape.max_prompt_tokens, shape.slot_length)
         self.device, self._encoder = device, encoder
-        self._token_types = embedding.token_types if embedding.padding_id is None else 0  # 0 reads none
+        self._token_types = embedding.types_read
 
     def check(self) -> None:
         """Each graph runs once here, so that a fault ends the start and no request waits for a first run."""

@@ -54,6 +54,11 @@ class Embedding:
     norm: Norm | None = None
     by_layer: "LayerTable | None" = None
 
+    @property
+    def types_read(self) -> int:
+        """How many a window's token types may be, or 0 if they are ignored, as RoBERTa's are."""
+        return self.token_types if self.padding_id is None else 0
+
 
 class LayerTable(NamedTuple):
     """A second table, whose rows have `width` features for each layer. They are multiplied by its root."""

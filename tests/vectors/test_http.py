@@ -15,6 +15,7 @@ from tests.support.shards import wait_until
 from tests.vectors.models import (
     NORMALIZE,
     TEXTS,
+    dense,
     embedded,
     front,
     pooling,
@@ -224,6 +225,15 @@ def test_a_refusal_names_its_cause(request, server, path, body, status, words):
     assert reply.status_code == status and words in reply.text, reply.text
 
 
+def test_a_pair_that_the_model_cannot_read_never_reaches_a_shared_batch(tmp_path):
+    with front(write_classifier(tmp_path, type_vocab_size=1)) as client:
+        client.encoder.batches.clear()
+        reply = client.post("/predict", json={"inputs": [["a"], ["a", "b"]]})
+        assert reply.status_code == 422 and "second text of a pair (at index 1)" in reply.text
+        assert not client.encoder.batches
+        assert len(post(client, "/predict", inputs="a")) == len(LABELS)
+
+
 def test_info_and_the_description_of_the_api(embedder, classifier):
     info = embedder.get("/info").json()
     assert info["model_type"] == {"embedding": {"pooling": "mean", "dimensions": 32}}
@@ -245,6 +255,20 @@ def test_the_texts_of_all_callers_share_a_batch(embedder):
         gate.open.set()
     assert_close(np.concatenate([each.result() for each in replies]), expected)
     assert gate.batches == [1, len(TEXTS) - 1]
+
+
+def test_an_indexing_job_leaves_room_for_other_requests(tmp_path):
+    folder, counts = write_embedder(tmp_path, pooling(), dense(32, 1024)), [1000, 1000, 1000, 8]
+    with front(folder, max_client_batch_size=1000) as client, ThreadPoolExecutor(len(counts)) as pool:
+        client.encoder.open.clear()
+        replies = []
+        for count in counts:
+            body = {"input": ["a"] * count, "encoding_format": "base64"}
+            replies.append(pool.submit(post, client, "/v1/embeddings", **body))
+            held = sum(counts[: len(replies)]) - 128
+            wait_until(lambda held=held: replies[-1].done() or metric(client, "tgi_queue_size") == held)
+        client.encoder.open.set()
+        assert [len(each.result()["data"]) for each in replies] == counts
 
 
 def test_calls_keep_to_their_tokens_and_may_end_in_any_order():

@@ -220,9 +220,8 @@ def test_qwens_first_rerankers_get_the_prompt_of_their_model_card(tmp_path):
 def test_texts_are_cut_as_the_tokenizer_cuts_them(first, second, kept, is_pair, on_the_left, is_bert):
     tokenizer = (_word_pieces if is_bert else _byte_pairs)()
     texts = (" ".join("abcdefghijklm"[:first]), " ".join("nopqrstuvwxyz"[:second]))[: 1 + is_pair]
-    [window] = TextReader(tokenizer, SentenceFiles(), None, 64, 9999).windows(
-        [texts], Reading("", kept, on_the_left)
-    )
+    reader = TextReader(tokenizer, SentenceFiles(), None, 64, 9999, 0)
+    [window] = reader.windows([texts], Reading("", kept, on_the_left))
     tokenizer.enable_truncation(kept, direction="left" if on_the_left else "right")
     expected = tokenizer.encode(*texts)
     assert window.tolist() == [expected.ids, expected.type_ids]

@@ -1,7 +1,7 @@
 """OpenAI's /v1/embeddings, and TEI's /embed and /similarity."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ from launcher.front.core.callers import IDENTIFYING_KEYS
 from launcher.front.core.errors import invalid
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.vectors.bodies import TextsBody
-from launcher.front.vectors.service import Vectors, VectorService
+from launcher.front.vectors.service import Vectors, VectorService, json_list
 from launcher.front.vectors.texts import Input, Reading, empty
 from shard.backends.base import Rows
 
@@ -89,7 +89,7 @@ class EmbeddingsReply(TypedDict):
 async def embed(service: VectorService, document: Document, reply: Reply) -> None:
     body = await service.parse(EmbedBody, document)
     rows, _ = await _embedded(service, body, "inputs", body.normalize, document, reply)
-    await _send(service, reply, rows, rows.tolist)
+    await _send(service, reply, rows, lambda: json_list(row.tolist() for row in rows))
 
 
 async def embeddings(service: VectorService, document: Document, reply: Reply) -> None:
@@ -97,20 +97,19 @@ async def embeddings(service: VectorService, document: Document, reply: Reply) -
     normalises = service.pooled.files.normalises if body.normalize is None else body.normalize
     rows, tokens = await _embedded(service, body, "input", normalises, document, reply)
 
-    def written(row: Rows) -> list[float] | str:
-        return _base64(row) if body.encoding_format == "base64" else row.tolist()
+    def data() -> Iterator[Embedding]:
+        for at, row in enumerate(rows):
+            written = _base64(row) if body.encoding_format == "base64" else row.tolist()
+            yield {"object": "embedding", "index": at, "embedding": written}
 
-    def content() -> EmbeddingsReply:
-        return {
-            "object": "list",
-            "data": [
-                {"object": "embedding", "index": at, "embedding": written(row)} for at, row in enumerate(rows)
-            ],
-            "model": service.model.answering(body.model),
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
-
-    await _send(service, reply, rows, content)
+    frame: EmbeddingsReply = {
+        "object": "list",
+        "data": [],
+        "model": service.model.answering(body.model),
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    before, _, after = to_json(frame).partition("[]")
+    await _send(service, reply, rows, lambda: [before, *json_list(data()), after])
 
 
 async def similarity(service: VectorService, document: Document, reply: Reply) -> None:
@@ -163,7 +162,5 @@ def _base64(row: Rows) -> str:
     return base64.b64encode(row.astype("<f4").tobytes()).decode()
 
 
-async def _send(service: VectorService, reply: Reply, rows: Rows, content: Callable[[], object]) -> None:
-    await reply.json_text(
-        await service.compute(rows.size // _NUMBERS_PER_CHARACTER, lambda: to_json(content()))
-    )
+async def _send(service: VectorService, reply: Reply, rows: Rows, parts: Callable[[], list[str]]) -> None:
+    await reply.json_parts(await service.compute(rows.size // _NUMBERS_PER_CHARACTER, parts))

@@ -11,7 +11,7 @@ from launcher.front.core.bodies import Body, Document
 from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.vectors.bodies import TextsBody
-from launcher.front.vectors.service import VectorService
+from launcher.front.vectors.service import VectorService, json_list
 from launcher.front.vectors.texts import Texts, empty
 from shard.backends.base import Rows
 
@@ -85,15 +85,15 @@ async def predict(service: VectorService, document: Document, reply: Reply, flat
     labels = service.pooled.labels
     usual = _BY_PROBLEM.get(service.spec.raw.get("problem_type"), "softmax" if labels[1:] else "sigmoid")
 
-    def content() -> str:
-        scores = _applied("none" if body.raw_scores else body.function_to_apply or usual, logits).tolist()
-        results: list[list[Prediction]] = [
-            [{"score": own[at], "label": labels[at]} for at in _best_first(row)[: body.top_k]]
-            for row, own in zip(logits, scores, strict=True)
-        ]
-        return to_json(results if is_batch or (is_from_hub and not flat) else results[0])
+    def predictions(row: Rows, scores: np.ndarray) -> list[Prediction]:
+        return [{"score": float(scores[at]), "label": labels[at]} for at in _best_first(row)[: body.top_k]]
 
-    await reply.json_text(await service.compute(logits.size, content))
+    def parts() -> list[str]:
+        scores = _applied("none" if body.raw_scores else body.function_to_apply or usual, logits)
+        results = map(predictions, logits, scores)
+        return json_list(results) if is_batch or (is_from_hub and not flat) else [to_json(next(results))]
+
+    await reply.json_parts(await service.compute(logits.size, parts))
 
 
 async def label_by_shape(

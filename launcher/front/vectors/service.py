@@ -1,7 +1,7 @@
 """What these routes are given to work with: a way from texts to their vectors."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,17 +14,21 @@ from launcher.chat.text_template import TextTemplate
 from launcher.front.core.bodies import Document
 from launcher.front.core.encoding import EncodingService
 from launcher.front.core.errors import invalid
+from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.model_names import ModelNames
-from launcher.front.core.reply_writer import Reply
+from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.core.request_ids import request_id
 from launcher.front.vectors.texts import Input, Reading, TextReader, empty
 from launcher.http_config import HttpConfig
+from launcher.limits import LEAST_OUTPUT_BUDGET
 from shard.backends.base import Rows
 from shard.checkpoint.pooled import Pooled
 from shard.wire.client import ShardClient
 
 _BYTES_PER_TOKEN = 12
-_BYTES_PER_NUMBER = 80  # as an array, a Python float and JSON
+_BYTES_PER_NUMBER = 32  # in arrays and as JSON
+_BYTES_PER_LABEL = 24  # of JSON, beside its name and its number
+_USUAL_TEXTS = 32  # of a request. There is room for the replies of --max-concurrent-requests such ones
 _CHARACTERS_PER_BYTE = 4  # of the payload limit. A query or a prompt comes once, and is read with each text
 
 
@@ -41,9 +45,12 @@ class VectorService(EncodingService):
         self.model, self.pooled = ModelNames(config), Pooled.of_folder(config.tokenizer_dir, self.spec)
         templates = ChatTemplates.load(Path(config.tokenizer_dir))
         template = TextTemplate.of(self.pooled, self.spec.model_type, templates, config.model_id)
-        self._reader = TextReader(
-            self.tokenizer, self.pooled.files, template, self.limits.max_input_tokens, self.vocab_size
-        )
+        sizes = self.limits.max_input_tokens, self.vocab_size, self.spec.outline.embedding.types_read
+        self._reader = TextReader(self.tokenizer, self.pooled.files, template, *sizes)
+        names = sum(len(to_json(label)) + _BYTES_PER_LABEL for label in self.pooled.labels)
+        self._bytes_per_text = self.pooled.width * _BYTES_PER_NUMBER + names
+        usual = config.max_concurrent_requests * _USUAL_TEXTS * self._bytes_per_text
+        self.output_budget = MemoryBudget(max(LEAST_OUTPUT_BUDGET, usual), beside_largest=True)
 
     async def vectors(
         self, inputs: Sequence[Input], reading: Reading, document: Document, reply: Reply
@@ -51,7 +58,7 @@ class VectorService(EncodingService):
         arrived_at = time.monotonic()
         characters = self._check(inputs, reading)
         with self.places.hold(document.caller):
-            reply.reserve(len(inputs) * self.pooled.width * _BYTES_PER_NUMBER)
+            document.caller.reserve_output(len(inputs) * self._bytes_per_text)
             windows = await self.compute(characters, partial(self._reader.windows, inputs, reading))
             tokens, validation = sum(window.shape[1] for window in windows), time.monotonic() - arrived_at
             reply.reserve(tokens * _BYTES_PER_TOKEN)
@@ -82,6 +89,12 @@ class VectorService(EncodingService):
                 f"this has {characters}: split it over several requests"
             )
         return characters
+
+
+def json_list(items: Iterable[object]) -> list[str]:
+    """Its parts. A number takes thrice as much in Python, so only one item is held in that form."""
+    parts = [part for item in items for part in (",", to_json(item))]
+    return ["[", *parts[1:], "]"]
 
 
 def limits_of_vectors(service: VectorService) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """From texts to the windows that the model was trained on: with its prompt, its template and its length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from shard.checkpoint.sentence_files import SentenceFiles
 Texts = tuple[str] | tuple[str, str]  # one text, or a pair
 Input = Texts | list[int]
 
-_AT_ONCE = 64  # texts whose encodings are held together, at about 100 bytes a token
+# Of the texts whose encodings are held together, at up to 300 bytes a token. A longer text goes alone.
+_CHARACTERS_AT_ONCE = 100_000
 
 
 class Reading(NamedTuple):
@@ -41,12 +42,13 @@ class TextReader:
         template: TextTemplate | None,
         longest: int,
         vocab_size: int,
+        token_types: int,
     ) -> None:
         if files.lowercases:
             steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
             tokenizer.normalizer = normalizers.Sequence(list(steps))
         self._tokenizer, self._files, self._template = tokenizer, files, template
-        self._longest, self._vocab_size = longest, vocab_size
+        self._longest, self._vocab_size, self._token_types = longest, vocab_size, token_types
         self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
 
     def prompt(self, reading: Reading) -> str:
@@ -66,22 +68,31 @@ class TextReader:
         if isinstance(inputs[0], list):
             if reading.prompt_name is not None or reading.prompt is not None:
                 raise invalid("a prompt cannot be put before token ids: send text")
-            windows = [self._of_ids(list(ids), reading) for ids in inputs]  # type: ignore[arg-type]
+            made: Iterable[Window] = (self._of_ids(list(ids), reading) for ids in inputs)  # type: ignore[arg-type]
         else:
-            windows = self._of_texts(inputs, reading)  # type: ignore[arg-type]
-        for number, window in enumerate(windows):
-            where = f" (at index {number})" * (len(windows) > 1)
-            if not window.size:
-                raise invalid(f"`{reading.key}` has no tokens{where}")
-            if window.shape[1] > self._longest:
-                raise invalid(
-                    f"`{reading.key}` must have at most {self._longest} tokens. Given: {window.shape[1]}"
-                    f'{where}. Shorten it, or send `"truncate": true`'
-                )
-            if (unknown := int(window[0].max())) >= self._vocab_size:
-                token = self._tokenizer.id_to_token(unknown)
-                raise invalid(f"the model has no embedding for {f'`{token}`' if token else unknown}{where}")
+            made = self._of_texts(inputs, reading)  # type: ignore[arg-type]
+        windows = []
+        for number, (given, window) in enumerate(zip(inputs, made, strict=True)):
+            where = f" (at index {number})" * (len(inputs) > 1)
+            self._check(window, reading.key, isinstance(given, tuple) and len(given) > 1, where)
+            windows.append(window)
         return windows
+
+    def _check(self, window: Window, key: str, is_pair: bool, where: str) -> None:
+        """The shard would refuse the whole call, with the texts of other requests in it."""
+        if not window.size:
+            raise invalid(f"`{key}` has no tokens{where}")
+        if window.shape[1] > self._longest:
+            raise invalid(
+                f"`{key}` must have at most {self._longest} tokens{' for both texts of a pair' * is_pair}. "
+                f'Given: {window.shape[1]}{where}. Shorten it, or send `"truncate": true`'
+            )
+        unknown, kind = map(int, window[:2].max(1))
+        if unknown >= self._vocab_size:
+            token = self._tokenizer.id_to_token(unknown)
+            raise invalid(f"the model has no embedding for {f'`{token}`' if token else unknown}{where}")
+        if 0 < self._token_types <= kind:
+            raise invalid(f"the model has no token type for the second text of a pair{where}: send one text")
 
     def _of_ids(self, ids: list[int], reading: Reading) -> Window:
         window = np.array([ids, [0] * len(ids)], np.int32)
@@ -92,15 +103,14 @@ class TextReader:
         sequences[before : len(ids) - (ids[-1] in self._special)] = 0
         return window[:, _kept(sequences, reading)]
 
-    def _of_texts(self, inputs: Sequence[Texts], reading: Reading) -> list[Window]:
-        prompt, windows = self.prompt(reading), list[Window]()
+    def _of_texts(self, inputs: Sequence[Texts], reading: Reading) -> Iterator[Window]:
+        prompt = self.prompt(reading)
         unpooled = 0 if self._files.pools_prompt or self._template else self._length_of_prompt(prompt)
         if unpooled and reading.keeps_end and reading.kept_tokens:
             raise invalid("this model does not pool its prompt, so a text with one cannot be cut on the left")
         if self._template and not all(map(self._template.shows, {len(texts) for texts in inputs})):
             raise invalid("the model's template takes a pair where this is one text, or the reverse")
-        for start in range(0, len(inputs), _AT_ONCE):
-            some = inputs[start : start + _AT_ONCE]
+        for some in _groups(inputs, len(prompt)):
             # Unlike `encode`, it lets other threads run.
             encodings = self._tokenizer.encode_batch(
                 [self._spelt(texts, prompt) for texts in some], add_special_tokens=not self._template
@@ -111,8 +121,7 @@ class TextReader:
                     window = window[:, self._cut(texts, prompt, encoding, reading)]
                 if unpooled:
                     window = np.vstack([window, np.arange(window.shape[1]) >= unpooled], dtype=np.int32)
-                windows.append(window)
-        return windows
+                yield window
 
     def _spelt(self, texts: Texts, prompt: str) -> str | tuple[str, str]:
         if self._template:
@@ -142,6 +151,17 @@ class TextReader:
             raise invalid(f"{cause} no room within {reading.kept_tokens} tokens")
         end = len(list(takewhile(bool, map(eq, shortest[::-1], other[::-1]))))
         return np.r_[: reading.kept_tokens - end, len(encoding) - end : len(encoding)]
+
+
+def _groups(inputs: Sequence[Texts], prompt_length: int) -> Iterator[Sequence[Texts]]:
+    first = characters = 0
+    for number, texts in enumerate(inputs):
+        own = prompt_length + sum(map(len, texts))
+        if characters and characters + own > _CHARACTERS_AT_ONCE:
+            yield inputs[first:number]
+            first, characters = number, 0
+        characters += own
+    yield inputs[first:]
 
 
 def _kept(sequences: np.ndarray, reading: Reading) -> np.ndarray:

@@ -1,11 +1,9 @@
 """Every check in order. Nothing here downloads the model's weights, or reads more than their headers."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
 
 from loguru import logger
 
@@ -14,8 +12,8 @@ from launcher.plan.advice import describe_speed
 from launcher.plan.answers import plan_answers
 from launcher.plan.choices import POOL
 from launcher.plan.engine import EngineChoice, choose_backend, choose_engine, describe_engine
-from launcher.plan.finding import Finding, ok, skip, warn
-from launcher.plan.hardware import Target, instance_named
+from launcher.plan.finding import Finding, Findings, ok, warn
+from launcher.plan.hardware import Target
 from launcher.plan.host import Host
 from launcher.plan.layouts import ways_to_fit
 from launcher.plan.limits import describe_excess, describe_limits
@@ -25,6 +23,7 @@ from launcher.plan.originals import Watch, readers_of
 from launcher.plan.precedent import precedent_warning
 from launcher.plan.replicas import count_replicas, describe_replicas, refuse_replicas
 from launcher.plan.shape import resolve_shape
+from launcher.plan.site import Purpose, Site
 from launcher.plan.task import check_settings, choose_task, for_task
 from launcher.plan.windows import describe_output, describe_windows
 from launcher.settings.options import Options, origin_of
@@ -34,12 +33,9 @@ from shard.artifact.manifest import Graphs
 from shard.backends.profiles import profile_of
 from shard.checkpoint.opening import Checkpoint
 from shard.checkpoint.own_code import check_own_code
-from shard.config import BackendName, NeuronEngine, NeuronRuntime, ShardConfig
+from shard.config import BackendName, ShardConfig
 from shard.tasks import GENERATE
-from shard.types import SetupError
 
-Purpose = Literal["serve", "export", "doctor"]
-T = TypeVar("T")
 _NEWS = ("engine", "quantisation", "output")  # the findings that a start logs although they are sound
 
 
@@ -49,7 +45,7 @@ class Planner:
     def __init__(self, options: Options, purpose: Purpose) -> None:
         self.options, self.purpose = options, purpose
         self.host = Host.read()
-        self.findings: dict[str, Finding] = {}
+        self._site, self.findings = Site(options, purpose, self.host), Findings()
         self.task = GENERATE
         self.checkpoint: Checkpoint | None = None
         self.config: ShardConfig | None = None
@@ -65,20 +61,14 @@ class Planner:
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for finding in self.findings.values() if finding.status == "fail"]
+        return self.findings.failures
 
     def require(self) -> tuple[Checkpoint, ShardConfig]:
         """Log the warnings, and raise every failure as one error."""
         for name, finding in self.findings.items():
             level = "WARNING" if finding.status == "warn" else "INFO" if name in _NEWS else "DEBUG"
             logger.log(level, f"{name.capitalize()}: {finding}")
-        if failures := self.failures:
-            if len(failures) == 1:
-                raise SetupError(failures[0].detail, failures[0].fix or "")
-            raise SetupError(
-                " ".join(f"({n}) {each.detail.rstrip('.')}." for n, each in enumerate(failures, 1)),
-                " ".join(f"({n}) {each.fix}" for n, each in enumerate(failures, 1)),
-            )
+        self.findings.raise_failures()
         assert self.checkpoint is not None and self.config is not None
         return self.checkpoint, self.config
 
@@ -102,55 +92,43 @@ class Planner:
         with self.migration.naming_export() if self.migration else nullcontext():
             return compile_cache.compiled_dir(config, self.host, workers, readers)
 
-    def _attempt(self, name: str, step: Callable[[], T]) -> T | None:
-        try:
-            return step()
-        except SetupError as error:
-            self.findings[name] = Finding("fail", error.cause, error.fix)
-            return None
-
-    def _check(self, name: str, check: Callable[[], Finding]) -> bool:
-        if finding := self._attempt(name, check):
-            self.findings[name] = finding
-        return finding is not None
-
     def _run(self) -> None:
         self._open_model()
         exporting = self.purpose == "export"
-        choice = self._attempt(
+        choice = self.findings.attempt(
             "back end", lambda: choose_backend(self.options, self.checkpoint, self.host, exporting)
         )
         if choice is None:
             return
         backend, self.origins["backend"], self.findings["back end"] = choice
-        target = self._attempt("device", lambda: self._target(backend))
+        target = self.findings.attempt("device", lambda: self._site.target(backend))
         if self.task.generates:
-            self._attempt("adapters", lambda: self._find_adapters(backend))
+            self.findings.attempt("adapters", lambda: self._find_adapters(backend))
         if backend == "neuron":
             self._engine = EngineChoice("native", "the task")
             if self.task.generates:
                 self._engine = choose_engine(self.options, self.checkpoint, target or Target())
             self.origins["neuron_engine"] = self._engine.origin
-        self._check_host(backend)
+        self._site.check(self.findings, backend, self._engine.engine)
         checkpoint = self.checkpoint
         if checkpoint is None:
             if target and backend == "neuron" and self.options.num_cores:
                 self.replicas = 1 if self.options.replicas == "auto" else self.options.replicas
                 self._check_cores(self.options.num_cores, origin_of(self.options, "num_cores"), target)
             return
-        if checkpoint.manifest and not self._check(
+        if checkpoint.manifest and not self.findings.check(
             "artifact", lambda: self._check_artifact_files(checkpoint, backend)
         ):
             return
-        if target and self._check("limits", lambda: self._resolve(checkpoint, backend, target)):
+        if target and self.findings.check("limits", lambda: self._resolve(checkpoint, backend, target)):
             (self._check_fit if self.task.generates else self._check_encoder)(checkpoint, target)
         if self.purpose == "doctor" and checkpoint.is_config_only:
             self.findings["weights"] = warn(
                 "there is only a config, so weights and tokenizer were not checked"
             )
             return
-        self._check("weights", lambda: contents.check_weights(checkpoint, self.options))
-        self._check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
+        self.findings.check("weights", lambda: contents.check_weights(checkpoint, self.options))
+        self.findings.check("tokenizer", lambda: contents.check_tokenizer(checkpoint, self.options))
 
     def _open_model(self) -> None:
         """And settles the task, which may be the model's own."""
@@ -158,17 +136,17 @@ class Planner:
         if is_bare_shard:
             refuse_replicas(options)
         needs_model = options.model_id or self.purpose != "doctor"
-        opened = self._attempt("model", lambda: open_checkpoint(options)) if needs_model else None
+        opened = self.findings.attempt("model", lambda: open_checkpoint(options)) if needs_model else None
         self.task = task = choose_task(options, opened, only_generates=is_bare_shard)
         if not task.generates:
             origin = self.origins["task"] = options.origins.get("task", "the model")
-            self.findings = {"task": ok(f"{task.name} (from {origin})")} | self.findings
-        self._attempt("settings", lambda: check_settings(task, options))
-        if checkpoint := opened and self._attempt("model", lambda: for_task(opened, task, options)):
+            self.findings = Findings(task=ok(f"{task.name} (from {origin})"), **self.findings)
+        self.findings.attempt("settings", lambda: check_settings(task, options))
+        if checkpoint := opened and self.findings.attempt("model", lambda: for_task(opened, task, options)):
             self.checkpoint, self.findings["model"] = checkpoint, contents.describe(checkpoint)
 
     def _find_adapters(self, backend: BackendName) -> None:
-        adapter_room.check_root(self.options, is_served_here=not self._plans_elsewhere)
+        adapter_room.check_root(self.options, is_served_here=not self._site.is_elsewhere)
         if self.checkpoint is None:
             return
         self.adapters = adapters.find_adapters(self.options, self.checkpoint, fetch=self.purpose != "doctor")
@@ -177,59 +155,8 @@ class Planner:
         )
 
     @property
-    def _plans_elsewhere(self) -> bool:
-        """Whether this host's devices are beside the point."""
-        return self.purpose == "export" or (self.purpose == "doctor" and bool(self.options.instance_type))
-
-    @property
     def _stored_pool(self) -> int | None:
         return self._stored.setting(POOL) if self._stored else None
-
-    @property
-    def _lacks_sdk_harmlessly(self) -> bool:
-        is_absent = not sdk.has_any_package()
-        return self.purpose == "doctor" and self._plans_elsewhere and is_absent and not self.options.emulate
-
-    def _target(self, backend: BackendName) -> Target:
-        if self.options.instance_type and (self._plans_elsewhere or self.options.emulate):
-            return Target.of_instance(instance_named(self.options.instance_type))
-        if backend == "cpu" or self.options.emulate or self.purpose == "export":
-            return Target(memory=self.host.memory)
-        return Target.of_host(self.host)
-
-    def _check_host(self, backend: BackendName) -> None:
-        if backend == "cpu":
-            if self.options.backend == "auto":
-                self._check("device", lambda: hardware.check_unused_device(self.host))
-                if self.purpose == "doctor" and sdk.has_any_package():
-                    self._check_packages(choose_engine(self.options, None, Target()).engine)
-            return
-        if self.options.emulate:
-            self._check("packages", lambda: sdk.check_emulator(self._engine.engine, self._route))
-            return
-        if self._lacks_sdk_harmlessly:
-            self.findings["packages"] = skip(
-                "the Neuron SDK is not installed here; run doctor in your image too"
-            )
-        else:
-            self._check_packages(self._engine.engine)
-        if self._plans_elsewhere or "device" in self.findings:
-            return
-        self._check("device", lambda: hardware.check_device(self.host, required=self.purpose == "serve"))
-        if self.host.devices:
-            self._check("driver", lambda: hardware.check_driver(self.host))
-
-    def _check_packages(self, engine: NeuronEngine) -> None:
-        installed, route = sdk.installed_packages(), self._route
-        is_sound = self._check("packages", lambda: sdk.check_packages(installed, engine, route))
-        if is_sound and engine == "native" and self.purpose == "doctor":
-            # Importing the SDK takes many seconds, and the shard checks the same names first.
-            config = ShardConfig("", backend="neuron", neuron_engine=engine, neuron_runtime=route)
-            self._check("entry points", lambda: sdk.check_entry_points(config, bool(self.host.devices)))
-
-    @property
-    def _route(self) -> NeuronRuntime:
-        return self.options.asked("neuron_runtime") or "auto"
 
     def _check_artifact_files(self, checkpoint: Checkpoint, backend: BackendName) -> Finding:
         manifest = checkpoint.manifest
@@ -260,19 +187,19 @@ class Planner:
         return describe_limits(config, origins, self.options, checkpoint)
 
     def _check_cores(self, cores: int, origin: str, target: Target) -> None:
-        self._check(
+        self.findings.check(
             "cores", lambda: hardware.check_cores(cores, origin, target, self.options.emulate, self.replicas)
         )
 
     def _check_fit(self, checkpoint: Checkpoint, target: Target) -> None:
         config, spec = self.config, checkpoint.spec
         assert config is not None
-        if not self._check("family", lambda: self._check_family(checkpoint, config)):
+        if not self.findings.check("family", lambda: self._check_family(checkpoint, config)):
             return
         if quantised := checkpoint.quantisation():
             self.findings["quantisation"] = contents.describe_expansion(checkpoint, quantised, config)
         if "adapters" not in self.findings and adapter_room.wants_room(self.adapters, config):
-            self._check(
+            self.findings.check(
                 "adapters", lambda: adapter_room.check_room(self.adapters, self.options, checkpoint, config)
             )
         self._describe_replicas(config, target)
@@ -281,19 +208,19 @@ class Planner:
             if warning := precedent_warning(spec.outline):
                 self.findings["precedent"] = warning
             self._check_cores(config.num_cores, self.origins["num_cores"], target)
-            is_for_this_host = not (self._plans_elsewhere or config.emulate)
+            is_for_this_host = not (self._site.is_elsewhere or config.emulate)
             if is_for_this_host and (warning := hardware.collectives_warning(self.host, config.num_cores)):
                 self.findings["collectives"] = warning
             if not config.emulate or target.cores:
                 self._check_device_memory(checkpoint, config, target)
             self._check_graphs(checkpoint, config)
-        # doctor's --instance-type asks about serving there; whoever compiles here needs the memory here.
-        is_here = self.purpose != "doctor" or not self.options.instance_type
-        ram = self.host.memory if is_here else target.memory
+        ram = target.memory if self._site.is_only_asked_about else self.host.memory
         here = 1 if self.purpose == "export" else self.replicas
-        self._check("host memory", lambda: memory.check_host_memory(spec, config, ram, self._compiles, here))
+        self.findings.check(
+            "host memory", lambda: memory.check_host_memory(spec, config, ram, self._compiles, here)
+        )
         if self.migration and self._compiles:
-            self._attempt("host memory", partial(self.migration.check_can_compile, spec, config, ram))
+            self.findings.attempt("host memory", partial(self.migration.check_can_compile, spec, config, ram))
         self.load_one_at_a_time = memory.must_load_in_turn(spec, config, ram, here)
 
     def _describe_replicas(self, config: ShardConfig, target: Target) -> None:
@@ -308,7 +235,9 @@ class Planner:
             # The graphs take all of their pool, however little of it is used.
             held = replace(config, max_batch_total_tokens=self._stored_pool)
         advice = partial(ways_to_fit, self.options, checkpoint, config, target)
-        fits = self._check("device memory", lambda: memory.check_device_memory(spec, held, target, advice))
+        fits = self.findings.check(
+            "device memory", lambda: memory.check_device_memory(spec, held, target, advice)
+        )
         if fits and self.purpose == "doctor" and not config.emulate:
             self.findings["speed"] = describe_speed(self.options, checkpoint, config, target, self.replicas)
 
@@ -327,14 +256,15 @@ class Planner:
                 asked = origin_of(self.options, "num_cores")
                 self.findings["cores"] = warn(f"an encoder runs on 1 core, so {asked} has no effect")
             self._check_graphs(checkpoint, config)
-        self._check(
+        self.findings.check(
             "memory", lambda: memory.check_encoder_memory(checkpoint.spec, config, target, self.replicas)
         )
 
     def _check_graphs(self, checkpoint: Checkpoint, config: ShardConfig) -> None:
-        self._compiles = bool(self._attempt("graphs", lambda: self._needs_compiling(checkpoint, config)))
-        is_elsewhere = self.purpose == "doctor" and self._plans_elsewhere
-        ram = None if is_elsewhere else self.host.memory
+        self._compiles = bool(
+            self.findings.attempt("graphs", lambda: self._needs_compiling(checkpoint, config))
+        )
+        ram = None if self._site.is_only_asked_about else self.host.memory
         is_checked, warning = plan_answers(self.options, checkpoint, ram, exporting=self.purpose == "export")
         assert self.config is not None
         self.config = replace(self.config, check_answers=is_checked)

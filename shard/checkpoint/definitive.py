@@ -156,7 +156,11 @@ def _frame(tokenizer: Tokenizer, settings: Settings) -> None:
         return [token] if flag and token and tokenizer.token_to_id(token) is not None else []
 
     before, after = wanted("bos_token", _ADDS_BOS[family], "<s>"), wanted("eos_token", False, "</s>")
+    first, second = (
+        [f"{piece}:{kind}" for piece in (*before, text, *after)] for kind, text in enumerate(("$A", "$B"))
+    )
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*(f"{token}:0" for token in before), "$A:0", *(f"{token}:0" for token in after)],
+        single=first,
+        pair=first + second,
         special_tokens=[(token, tokenizer.token_to_id(token)) for token in {*before, *after}],
     )

@@ -99,7 +99,9 @@ def test_llamas_switches_for_bos_and_eos_are_obeyed(bos, eos, copy_of):
     body = ours(folder).encode("Paris", add_special_tokens=False).ids
     edit_json(folder / SETTINGS, tokenizer_class="LlamaTokenizerFast", add_bos_token=bos, add_eos_token=eos)
 
-    assert ours(served_dir(folder)).encode("Paris").ids == [BOS] * bos + body + [EOS] * eos
+    served, framed = ours(served_dir(folder)), [BOS] * bos + body + [EOS] * eos
+    assert served.encode("Paris").ids == framed
+    assert served.encode("Paris", "Paris").ids == framed * 2  # as a reranker reads them
 
 
 def test_padding_and_truncation_left_on_by_training_are_switched_off(copy_of):

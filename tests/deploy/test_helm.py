@@ -143,7 +143,7 @@ def test_the_job_gets_every_setting_that_shapes_an_artifact():
     assert len(shaping) > 20 and shaping - variables_of(job).keys() == set()
 
 
-def test_the_job_reaches_the_hub_and_logs_as_the_server_does():
+def test_the_job_reaches_the_model_and_logs_as_the_server_does():
     around = {
         "HTTPS_PROXY": "http://proxy.example.com:3128",
         "no_proxy": "example.com",
@@ -151,6 +151,7 @@ def test_the_job_reaches_the_hub_and_logs_as_the_server_does():
         "HUGGINGFACE_HUB_CACHE": "/cache/ours",
         "NEURON_SHARD_CACHE": "/cache/graphs",
         "LOG_LEVEL": "debug",
+        "AWS_REGION": "eu-west-1",
     }
     plain, made = (render(**EXPORTING | {"settings": {"HF_NUM_CORES": 2, **more}}) for more in ({}, around))
     assert around.items() <= variables_of(made["Job"]).items()
@@ -253,6 +254,13 @@ def test_the_probes_need_no_key():
 def test_a_mistake_is_refused_with_its_cause(values, cause):
     done = helm("template", "chat", CHART, values=values)
     assert done.returncode == 1 and cause in done.stderr, done.stderr
+
+
+def test_an_embedder_scales_on_more_texts_than_it_takes_requests():
+    values = {"cache": SHARED, "autoscaling": {"enabled": True, "queuedPerPod": 1000}}
+    assert "HorizontalPodAutoscaler" in render("search", **CASES["embedder"] | values)
+    refused = helm("template", "chat", CHART, values=values | {"settings": {"HF_TASK": "Text_Generation"}})
+    assert "no pod would be added" in refused.stderr
 
 
 @pytest.mark.slow

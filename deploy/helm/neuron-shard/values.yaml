@@ -7,7 +7,7 @@ image:
   pullSecrets: []
 
 model:
-  id: ""  # a hub id, or a folder in one of extraVolumes
+  id: ""  # a hub id, an s3:// prefix, or a folder in one of extraVolumes
   revision: ""
 
 # Any variable of docs/settings.md, such as MAX_BATCH_SIZE, NEURON_SHARD_REPLICAS or LORA_ADAPTERS.
@@ -75,7 +75,7 @@ autoscaling:
   enabled: false
   minPods: 1
   maxPods: 4
-  queuedPerPod: 4  # the mean of tgi_queue_size to aim for
+  queuedPerPod: 4  # the mean of tgi_queue_size to aim for: requests, or an encoder's texts
   scaleDownSeconds: 900  # a pod is slow to come back
 
 podSecurityContext:

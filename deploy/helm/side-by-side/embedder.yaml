@@ -7,5 +7,7 @@ neuron:
   count: 1
 resources:
   requests: {cpu: 8, memory: 16Gi}
+settings:
+  HF_TASK: feature-extraction
 cache:
   size: 10Gi

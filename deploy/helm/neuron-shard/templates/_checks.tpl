@@ -46,8 +46,10 @@
 {{- $batch := coalesce .Values.settings.MAX_BATCH_SIZE .Values.settings.HF_BATCH_SIZE | toString | trim | atoi -}}
 {{- $slots := mul (max 1 $replicas) $batch -}}
 {{- $admitted := .Values.settings.MAX_CONCURRENT_REQUESTS | toString | trim | atoi | default (max 128 (mul 2 $slots)) -}}
-{{- if and $scaling.enabled (le (sub $admitted $slots | float64) (float64 $scaling.queuedPerPod)) -}}
-{{- fail "The queue could never pass autoscaling.queuedPerPod, so no pod would be added. Raise settings.MAX_CONCURRENT_REQUESTS above the slots plus that value" -}}
+{{/* Any other task queues texts, of which one request may bring thousands. */}}
+{{- $generates := regexMatch "^(|auto|none|null|generate|text.generation)$" (.Values.settings.HF_TASK | default "" | toString | trim | lower) -}}
+{{- if and $scaling.enabled $generates (le (sub $admitted $slots | float64) (float64 $scaling.queuedPerPod)) -}}
+{{- fail "The queue could never pass autoscaling.queuedPerPod, so no pod would be added. Raise settings.MAX_CONCURRENT_REQUESTS above the slots plus that value, or set settings.HF_TASK if the model generates no text" -}}
 {{- end -}}
 {{- if and $scaling.enabled (gt (int $scaling.minPods) (int $scaling.maxPods)) -}}
 {{- fail "autoscaling.minPods is more than autoscaling.maxPods" -}}

@@ -1,7 +1,7 @@
 {{/* The settings templates give JSON objects of variables, and "neuron-shard.env" lists one for a container. */}}
 
 {{- define "neuron-shard.modelSettings" -}}
-{{- $model := dict "MODEL_ID" (required "Set model.id to a hub id or a folder" .Values.model.id) -}}
+{{- $model := dict "MODEL_ID" (required "Set model.id to a hub id, an s3:// prefix or a folder" .Values.model.id) -}}
 {{- with .Values.model.revision }}{{ $_ := set $model "REVISION" . }}{{ end -}}
 {{- toJson $model -}}
 {{- end -}}
@@ -27,10 +27,10 @@
 {{- toJson $chosen -}}
 {{- end -}}
 
-{{/* The job also needs those that say how to reach the hub, where to keep files and how to log. */}}
+{{/* The job also needs those that say how to reach the hub or S3, where to keep files and how to log. */}}
 {{- define "neuron-shard.jobSettings" -}}
 {{- $chosen := include "neuron-shard.exportSettings" . | fromJson -}}
-{{- $surroundings := "(?i:_PROXY$)|_CA_BUNDLE$|^SSL_CERT_|^(HUGGINGFACE_HUB_CACHE|NEURON_SHARD_CACHE|HOME|TEMP|TMPDIR|LOG_LEVEL|JSON_OUTPUT)$" -}}
+{{- $surroundings := "(?i:_PROXY$)|_CA_BUNDLE$|^(SSL_CERT|AWS)_|^(HUGGINGFACE_HUB_CACHE|NEURON_SHARD_CACHE|HOME|TEMP|TMPDIR|LOG_LEVEL|JSON_OUTPUT)$" -}}
 {{- range $name, $value := .Values.settings -}}
 {{- if regexMatch $surroundings $name }}{{ $_ := set $chosen $name $value }}{{ end -}}
 {{- end -}}

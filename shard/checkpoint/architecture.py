@@ -12,6 +12,7 @@ from shard.checkpoint.spec import ModelSpec, sketch
 from shard.checkpoint.weights import NAMED_WEIGHTS
 from shard.config import DType
 from shard.families.catalogue import FAMILIES, outline, text_config
+from shard.families.encoders import ENCODERS
 from shard.families.value_types import COUNT, LIST, NUMBER, OBJECT, SWITCH, TEXT, TOKEN_IDS, Kind, check_kinds
 from shard.tasks import ANSWER, CLASSIFY, EMBED
 from shard.types import SetupError
@@ -93,12 +94,11 @@ def check_generates_text(spec: ModelSpec, where: str) -> None:
     else:
         return
     task = next((task for task in (ANSWER, CLASSIFY) if task.matches(config)), EMBED)
-    others = (
-        f"`neuron-shard serve --task {task.name}` is for {task.title}, which TGI's protocol cannot carry."
-    )
+    has_task = spec.model_type in ENCODERS or (spec.architecture and task is not ANSWER)
+    others = f" For {task.title}, use `neuron-shard serve` with --task {task.name}." if has_task else ""
     raise SetupError(
         f"{where} is not a text-generation model: it is {kind} (model_type {spec.model_type})",
-        f"choose a decoder-only model such as Llama, Mistral or GPT-2. {others}",
+        f"choose a decoder-only model such as Llama, Mistral or GPT-2.{others}",
     )
 
 

@@ -162,6 +162,7 @@ def test_an_encoder_is_not_a_text_generation_model(config, backend, machine, tmp
     message = refusal(config_only(tmp_path / "encoder", config), **backend)
 
     assert_says(message, "is not a text-generation model", config["model_type"], "decoder-only")
+    assert ("--task feature-extraction" in str(message)) == (config["model_type"] != "t5")
 
 
 def test_faults_in_several_files_are_reported_together(copy_of):

@@ -140,6 +140,11 @@ def test_reranking_puts_the_best_first(ranker):
     ]
 
 
+def test_one_side_of_a_pair_may_be_empty_as_in_tei(ranker):
+    for pair in (["", "a"], ["a", ""]):
+        assert_close(ranked(ranker, pair[0], pair[1:]), predicted(ranker, [pair], ["LABEL_0"])[0])
+
+
 def test_predictions_have_the_shape_that_each_client_expects(classifier):
     def shape(path, **body):
         return np.array(post(classifier, path, **body)).shape
@@ -205,7 +210,7 @@ def test_scores_suit_what_the_model_was_trained_for(tmp_path, problem, function)
         ("embedder", "/v1/chat/completions", {}, 404, "is for text generation"),
         ("ranker", "/embed", {"inputs": "a"}, 424, '\\"texts\\"'),
         ("ranker", "/rerank", {"query": "a", "texts": []}, 400, "`texts` cannot be empty"),
-        ("ranker", "/rerank", {"query": "", "texts": ["a"]}, 400, "`query` cannot be empty"),
+        ("ranker", "/rerank", {"query": "", "texts": ["a", ""]}, 400, "`texts` cannot be empty"),
         ("ranker", "/rerank", {"query": "a", "documents": ["a"]}, 422, "use `texts`"),
         ("ranker", "/rerank", {"query": "a" * 130_000, "texts": ["a"] * 64}, 422, "8000000 characters"),
         ("classifier", "/rerank", {"query": "a", "texts": ["b"]}, 424, "model is not a re-ranker model"),

@@ -12,7 +12,7 @@ from launcher.front.core.errors import ApiError, invalid
 from launcher.front.core.reply_writer import Reply, to_json
 from launcher.front.vectors.bodies import TextsBody
 from launcher.front.vectors.service import VectorService, json_list
-from launcher.front.vectors.texts import Texts, empty
+from launcher.front.vectors.texts import Texts
 from shard.backends.base import Rows
 
 Function = Literal["softmax", "sigmoid", "none"]
@@ -59,8 +59,6 @@ async def rerank(service: VectorService, document: Document, reply: Reply) -> No
             424, "backend", "model is not a re-ranker model: it has several labels, so use /predict"
         )
     body = await service.parse(RerankBody, document)
-    if not body.query:
-        raise empty("query")
     reading = body.reading("texts", service.limits.max_input_tokens)
     logits, _ = await service.vectors([(body.query, text) for text in body.texts], reading, document, reply)
     scores = _applied("none" if body.raw_scores else "sigmoid", logits)[:, 0].tolist()

@@ -38,11 +38,8 @@ def resolve_windows(
             chosen.offer(name, options.asked(each), origin_of(options, each))
         if checkpoint.manifest and (is_neuron or name in LIMITS):
             chosen.offer(name, checkpoint.manifest.graphs.setting(name), f"the artifact's {MANIFEST}")
-        chosen.offer(
-            name,
-            default,
-            "the model" if name in LIMITS and default == own != scoring.window_tokens else "the default",
-        )
+        is_models = name == "max_input_tokens" and default == own != scoring.window_tokens
+        chosen.offer(name, default, "the model" if is_models else "the default")
     length, origin = chosen.values["max_input_tokens"], chosen.origins["max_input_tokens"]
     if not _SHORTEST_WINDOW <= length <= longest:
         longer = "" if scoring.pools else "; longer contexts are split"

@@ -65,6 +65,16 @@ def test_the_task_and_the_length_come_from_the_files(original, tmp_path):
     assert "8 dimensions by mean pooling, 1 dense layer(s), normalised" in str(findings(original)["output"])
 
 
+def test_only_the_length_is_said_to_come_from_the_model(copy):
+    edit(copy / TRANSFORMER, max_seq_length=128)  # as many as the texts in a batch
+    origins = Planner(Options(str(copy), backend="cpu"), "doctor").origins
+    assert (origins["max_input_tokens"], origins["max_batch_size"]) == ("the model", "the default")
+
+
+def test_a_folder_of_adapters_is_refused(original, tmp_path):
+    assert "only text generation has" in refusal(original, adapter_root=str(tmp_path))
+
+
 @pytest.mark.parametrize("typed", ["sentence-similarity", "embed", "Feature_Extraction"])
 def test_the_task_goes_by_the_hubs_and_vllms_names_too(typed):
     assert resolve([], {"HF_TASK": typed}).options().task == "feature-extraction"

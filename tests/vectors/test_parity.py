@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from launcher.front.vectors.texts import Reading, TextReader
 from shard.backends.cpu import encoder as cpu_encoder
@@ -125,6 +126,18 @@ def test_a_decoder_embeds(tmp_path, backend, name, monkeypatch):
     model[0].auto_model.config._attn_implementation = "eager"  # the other one leaves out Gemma's cap
     with front(folder, backend) as client:
         assert_close(embedded(client, TEXTS, truncate=True), model.encode(TEXTS, batch_size=1), 2e-4)
+
+
+def test_a_decoder_saved_without_its_head_or_prefix_embeds(tmp_path):
+    """Qwen3-Embedding is, although its config names the class that generates."""
+    folder = add_modules(copy_decoder(tmp_path, "qwen3"), pooling("lasttoken", size=48))
+    edit(folder / "sentence_bert_config.json", max_seq_length=64)
+    edit(folder / "config.json", tie_word_embeddings=False)
+    expected, path = embedder(folder).encode(TEXTS, batch_size=1), folder / "model.safetensors"
+    stored = {name: each.clone() for name, each in load_file(path).items() if name.startswith("model.")}
+    save_file({name.removeprefix("model."): each for name, each in stored.items()}, path)
+    with front(folder) as client:
+        assert_close(embedded(client, TEXTS, truncate=True), expected)
 
 
 def test_an_embedder_that_reads_through_its_template(tmp_path):

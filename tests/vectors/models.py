@@ -95,7 +95,9 @@ def write_classifier(folder, family="bert", labels=("bad", "fair", "good"), **co
 
 def copy_decoder(folder, name):
     shutil.copytree(featured_model(name), folder, dirs_exist_ok=True)
-    edit(folder / "tokenizer_config.json", pad_token="<unk>")
+    edit(
+        folder / "tokenizer_config.json", pad_token="<unk>", model_input_names=["input_ids", "attention_mask"]
+    )
     return folder
 
 

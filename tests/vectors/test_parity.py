@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -75,12 +76,15 @@ def assert_close(ours, theirs, tolerance=1e-4):
 @both_backends
 @pytest.mark.parametrize("family", ENCODERS)
 def test_an_encoder_embeds_with_every_pooling_and_layer(tmp_path, backend, family):
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    residual = {"use_residual": True} if "use_residual" in signature(Dense).parameters else {}
     layers = [
-        dense(192, 24, use_residual=True),
+        dense(192, 24, **residual),
         ("LayerNorm", {"dimension": 24}),
         NORMALIZE,
         ("Dropout", {"dropout": 0.5}),
-        dense(24, 24, "activation.GELU", bias=False, use_residual=True),
+        dense(24, 24, "activation.GELU", bias=False, **residual),
         dense(24, 16, "linear.Identity"),
     ]
     folder = write_embedder(tmp_path, pooling(*MODES), *layers, family=family)

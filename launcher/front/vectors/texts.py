@@ -120,7 +120,7 @@ class TextReader:
                 if reading.kept_tokens and window.shape[1] > reading.kept_tokens:
                     window = window[:, self._cut(texts, prompt, encoding, reading)]
                 if unpooled:
-                    window = np.vstack([window, np.arange(window.shape[1]) >= unpooled], dtype=np.int32)
+                    window = np.vstack([window, np.arange(window.shape[1]) >= unpooled])
                 yield window
 
     def _spelt(self, texts: Texts, prompt: str) -> str | tuple[str, str]:

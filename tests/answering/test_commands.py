@@ -106,7 +106,7 @@ def test_a_setting_of_generation_is_named_as_unused(tiny_encoder, logs):
             {"neuron_engine": "library"},
             "--neuron-engine asks for something that only text generation has",
         ),
-        ({}, {"single_shard": True}, "`neuron-shard serve --task question-answering`"),
+        ({}, {"single_shard": True}, "`neuron-shard serve` with --task question-answering"),
         ({}, {"single_shard": True, "task": "question-answering"}, "this command generates text"),
     ],
 )

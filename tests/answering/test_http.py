@@ -31,7 +31,7 @@ def front(folder, **fields):
 
 @pytest.fixture(scope="module")
 def client(tiny_encoder):
-    with front(tiny_encoder()) as client:
+    with front(tiny_encoder(), max_client_batch_size=4) as client:
         yield client
 
 

@@ -87,7 +87,7 @@ def require_model(settings: Settings) -> None:
         )
     raise UsageError(
         "No model was given",
-        "name a hub id or a folder after the command, as in `neuron-shard serve MODEL`, or set MODEL_ID",
+        "name a hub id, a folder or an s3:// prefix, as in `neuron-shard serve MODEL`, or set MODEL_ID",
     )
 
 

@@ -69,17 +69,15 @@ def open_checkpoint(options: Options) -> Checkpoint:
 
 def download(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     """Fetch the weights, in one format only."""
-    wanted: list[tuple[Source, Iterable[str]]] = [(checkpoint.base, find_weights(checkpoint.base).names)]
-    wanted.append((checkpoint.base, checkpoint.sentence_files))
-    if checkpoint.adapter:
-        wanted.append((checkpoint.source, [checkpoint.adapter.weights]))
-    if checkpoint.manifest:
-        wanted.append((checkpoint.source, checkpoint.manifest.files))
+    names = {*find_weights(checkpoint.base).names, *checkpoint.sentence_files}
+    if checkpoint.manifest:  # an artifact is its own base
+        names.update(checkpoint.manifest.files)
     if trust_remote_code:
         checkpoint.base.code()
     checkpoint.generation_config()
-    for source, names in wanted:
-        fetch_large_files(source, names)
+    fetch_large_files(checkpoint.base, sorted(names))
+    if checkpoint.adapter:
+        fetch_large_files(checkpoint.source, [checkpoint.adapter.weights])
     for source in (checkpoint.source, checkpoint.base):
         if source.snapshot:
             source.snapshot.remember()

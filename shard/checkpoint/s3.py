@@ -22,7 +22,7 @@ from shard.artifact import cache
 from shard.artifact.provenance import Maker
 from shard.checkpoint.headers import Tensor, read_remote_header
 from shard.checkpoint.s3_client import CONNECTIONS, SCHEME, Bucket, S3Object, changed
-from shard.system.files import ARCHIVES, check_space, some
+from shard.system.files import ARCHIVES, bytes_in, check_space, some
 from shard.types import SetupError
 
 MOST_OBJECTS = 20_000
@@ -79,10 +79,8 @@ class Prefix:
         if not wanted:
             return
         new = [each for each in map(self.files.__getitem__, wanted) if not self._cached(each)]
-        needed = sum(each.size for each in new)
-        check_space(
-            f"Downloading {self.bucket.url(self.prefix)}", (), self.folder.parent, cache.MAKE_ROOM, needed
-        )
+        needed, what = sum(each.size for each in new), f"Downloading {self.bucket.url(self.prefix)}"
+        check_space(what, (), self.folder.parent, cache.MAKE_ROOM, needed - sum(map(self._begun, new)))
         on_bytes(sum(self.files[name].size for name in wanted) - needed)
         ended = threading.Event()
         try:
@@ -107,6 +105,10 @@ class Prefix:
 
     def _cached(self, wanted: S3Object) -> Path | None:
         return cache.find(_KIND, self._key(wanted), _AS_IT_CAME)
+
+    def _begun(self, wanted: S3Object) -> int:
+        """The room that it has already, from another process or from a download that was killed."""
+        return bytes_in(self.folder.parents[1].glob(f"{self._key(wanted)}-*.partial/{_CONTENT}"))
 
     def _fetch(self, name: str, on_bytes: Callable[[int], object], ended: threading.Event) -> None:
         wanted, link = self.files[name], self.folder / name

@@ -42,6 +42,10 @@ class Bucket:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def __reduce__(self) -> tuple[type["Bucket"], tuple[str]]:
+        """A pickled checkpoint takes neither the connections nor the credentials along."""
+        return Bucket, (self.name,)
+
     def url(self, key: str) -> str:
         return f"{SCHEME}{self.name}/{key}"
 

@@ -111,10 +111,10 @@ def test_doctor_leaves_a_pickle_where_it_is(s3, copy_of):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "said"), [("fp8", "tensors in 1 safetensors file(s) on S3"), ("gptq", "checked once they are")]
+    ("scheme", "said"), [("fp8", "tensors in 1 safetensors file(s) on S3"), ("nf4", "checked once they are")]
 )
 def test_quantised_weights_are_checked_as_far_as_headers_go(s3, tiny_model, tmp_path, scheme, said):
-    """GPTQ's spare biases must be zeros, which no header shows."""
+    """bitsandbytes keeps a weight's shape in a tensor, which no header shows."""
     quantised, _ = quantise(tiny_model(**SAMPLED_LLAMA), tmp_path, scheme)
     weights = planner(s3.upload(quantised)).findings["weights"]
     assert weights.status == "ok" and said in weights.detail

@@ -32,7 +32,7 @@ def test_every_flag_in_the_help_is_in_the_docs(command):
 @pytest.mark.parametrize(
     ("argv", "env", "status", "message"),
     [
-        ([], {}, 2, "No model was given. Fix: name a hub id or a folder after the command"),
+        ([], {}, 2, "No model was given. Fix: name a hub id, a folder or an s3:// prefix"),
         (["gpt2"], {}, 2, "Unknown command gpt2. Fix: put a command before the model"),
         (["sevre", "gpt2"], {}, 2, "Unknown command sevre. Fix: use serve"),
         (["serve --api-key sesame"], {}, 2, "The command came as one argument"),

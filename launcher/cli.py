@@ -99,7 +99,7 @@ def _export(argv: list[str], invocation: Invocation) -> int:
         "[MODEL] --output DIR",
     )
     line.add_model()
-    line.add_argument("--output", type=Path, required=True, metavar="DIR", help="The folder to create.")
+    line.add_argument("--output", required=True, metavar="DIR", help="The folder to create.")
     line.add_argument(
         "--update",
         action="store_true",
@@ -112,13 +112,18 @@ def _export(argv: list[str], invocation: Invocation) -> int:
     groups = (Group.MODEL, Group.SHAPE, Group.LOGS)
     line.add_settings(groups)
     args = line.read(argv)
+    if "://" in args.output:
+        raise UsageError(
+            "--output is a URL, and export writes only to a folder",
+            "export to a folder, and then upload that, as with `aws s3 sync FOLDER s3://BUCKET/PREFIX`",
+        )
     settings = invocation.read_settings(args.typed, (*groups, Group.REFUSED))
     require_model(settings)
 
     from launcher.commands.export import export
 
     options = settings.options(instance_type=args.instance_type)
-    return export(options, args.output, args.compile_workers, args.update)
+    return export(options, Path(args.output), args.compile_workers, args.update)
 
 
 def _doctor(argv: list[str], invocation: Invocation) -> int:

@@ -27,6 +27,8 @@ def expand_path(text: str) -> str | None:
     path = os.path.expandvars(os.path.expanduser(text))
     if path.startswith(("$", "~", *"".join(_QUOTES))) or path.endswith(tuple("".join(_QUOTES))):
         raise ValueError("a path with no stray quote and no unknown variable or user in front")
+    if "://" in path:  # it would be taken for a folder named `s3:`
+        raise ValueError("a path on this machine, not a URL")
     return None if path.lower() in ("", "none", "null") else path
 
 

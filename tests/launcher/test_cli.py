@@ -45,6 +45,9 @@ def test_every_flag_in_the_help_is_in_the_docs(command):
         (["--model-id", "m", "--router", "/no/router"], {}, 1, "/no/router is not an executable file"),
         (["serve"], {"MODEL_ID": "a", "HF_MODEL_ID": "b"}, 1, "MODEL_ID=a conflicts with HF_MODEL_ID=b"),
         (["export", "--model-id", "m"], {}, 2, "--output"),
+        (["export", "m", "--output", "s3://b/a"], {}, 2, "--output is a URL, and export writes only to a"),
+        (["batch", "m", "-i", "in", "-o", "s3://b/out"], {}, 2, "a path on this machine, not a URL"),
+        (["serve", "m", "--adapter-record", "s3://b/r"], {}, 1, "a path on this machine, not a URL"),
     ],
 )
 def test_a_mistake_is_the_last_line(argv, env, status, message):

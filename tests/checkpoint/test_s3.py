@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import socket
 import stat
@@ -14,6 +15,7 @@ import pytest
 from launcher.settings.values import AdapterChoice
 from shard.checkpoint import s3 as prefixes
 from shard.checkpoint.hub import HubAccess
+from shard.checkpoint.sentence_files import flat_name
 from shard.checkpoint.source import Source
 from shard.types import SetupError
 from tests.support.adapters import three_adapters
@@ -32,6 +34,7 @@ from tests.support.peers import RCLONE, peer
 from tests.support.quantised import SAMPLED_LLAMA, quantise
 from tests.support.s3 import BUCKET, KEY_ID, SECRET, mock_s3, use_endpoint
 from tests.support.servers import NEURON_SHARD, free_port, launched, run_command, serving, wait_for
+from tests.vectors.models import write_pinned_embedder
 
 WEIGHTS = "model/model.safetensors"
 URL = f"s3://{BUCKET}/model"
@@ -168,6 +171,28 @@ def test_a_download_that_cannot_fit_is_refused_before_it_starts(s3, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 8, 1))
     assert_says(refusal_to_open(), f"Downloading {URL}/ needs more than", "NEURON_SHARD_CACHE")
     assert s3.reads == []
+
+
+def test_the_room_that_a_killed_download_took_is_not_asked_for_twice(s3, monkeypatch):
+    s3.objects["model/a"] = b"a" * 1000
+    entry = opened().path("a").resolve().parent
+    entry.rename(f"{entry}.partial")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(2000, 1990, 10))
+    assert opened().path("a").read_bytes() == b"a" * 1000
+
+
+def test_a_pickled_source_holds_no_credentials(s3):
+    """As --adapter-root keeps one."""
+    s3.objects["model/a"] = b"a"
+    kept = pickle.dumps(opened())
+    assert SECRET.encode() not in kept and pickle.loads(kept).path("a").read_bytes() == b"a"
+
+
+def test_the_folders_of_sentence_transformers_are_fetched_too(s3, tmp_path):
+    (model := tmp_path / "embedder").mkdir()
+    served = served_dir(s3.upload(write_pinned_embedder(model)))
+    for name in ("1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"):
+        assert (served / flat_name(name)).read_bytes() == (model / name).read_bytes()
 
 
 def test_subfolders_odd_names_and_markers(s3, logs, tmp_path):

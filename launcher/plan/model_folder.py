@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -96,7 +97,7 @@ def fetch_large_files(source: Source, names: Iterable[str]) -> None:
         snapshot.check_unchanged()
         return
     total = sum(snapshot.sizes.get(name, 0) for name in absent)
-    with phase(what, total, BYTES, partial(snapshot.bytes_here, absent)):
+    with phase(what, total, BYTES, partial(snapshot.bytes_here, absent, time.time())):
         run_child("download", command, {"HF_TOKEN": snapshot.access.token} if snapshot.access.token else {})
 
 

@@ -43,9 +43,10 @@ class Snapshot:
     def holds(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def bytes_here(self, names: Iterable[str]) -> int:
-        """Of these files, and of whichever are being downloaded."""
-        begun = (_storage(self.cache, self.repository) / "blobs").glob("*.incomplete")
+    def bytes_here(self, names: Iterable[str], since: float) -> int:
+        """Of these files, and of whichever are being downloaded. A killed download leaves older ones."""
+        parts = (_storage(self.cache, self.repository) / "blobs").glob("*.incomplete")
+        begun = (path for path in parts if path.stat().st_mtime >= since)
         return bytes_in([*begun, *(self.folder / name for name in names)])
 
     def job(self, names: Iterable[str]) -> list[str]:

@@ -168,6 +168,16 @@ def test_a_hub_that_fails_after_its_listing_is_not_taken_for_a_download(hub, tin
         source.fetch(["model.safetensors"])
 
 
+def test_what_a_killed_download_left_is_not_counted_as_progress(hub, tiny_model):
+    hub.publish(NAME, tiny_model())
+    snapshot = planner(NAME).checkpoint.source.snapshot
+    for name, size, written_at in (("old", 500, 10), ("new", 70, 30)):
+        (part := snapshot.folder.parents[1] / f"blobs/{name}.incomplete").write_bytes(bytes(size))
+        os.utime(part, (written_at, written_at))
+    whole = (tiny_model() / "config.json").stat().st_size
+    assert snapshot.bytes_here(["config.json", "model.safetensors"], since=20) == whole + 70
+
+
 def test_a_signal_ends_a_download_in_the_middle_of_a_file(hub, tiny_model, tmp_path):
     hub.publish(NAME, tiny_model(), access="private")
     hub.stalled["model.safetensors"] = threading.Event()

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from launcher.commands.next_step import (
-    OF_A_SHARD,
+    OF_A_SERVER,
     SMALL_MODEL,
     command_line,
+    doctor_line,
     export_line,
     given_settings,
     name_next,
@@ -29,25 +30,27 @@ def doctor(options: Options, as_json: bool = False) -> int:
 
 
 def _after_failure(planner: Planner, options: Options) -> tuple[str, str]:
-    settings, memory = given_settings(options, OF_A_SHARD), planner.findings.get("device memory")
+    settings, memory = given_settings(options, OF_A_SERVER), planner.findings.get("device memory")
     if memory and memory.status == "fail" and planner.task.generates:
         free = {name: value for name, value in settings.items() if name not in _OF_THE_LAYOUT}
         return "list the instances and layouts that fit", command_line("doctor", free, "--recommend")
-    instance = ["--instance-type", options.instance_type] if options.instance_type else []
-    return "make those fixes and check again", command_line("doctor", settings, *instance)
+    return "make those fixes and check again", doctor_line(settings, options.instance_type)
 
 
 def _after_success(planner: Planner, options: Options) -> tuple[str, str]:
-    settings, checkpoint, config = given_settings(options, OF_A_SHARD), planner.checkpoint, planner.config
+    settings, checkpoint, config = given_settings(options, OF_A_SERVER), planner.checkpoint, planner.config
     if not (checkpoint and config):
         if options.emulate or (planner.host.devices and options.backend != "cpu"):
             return "try the engine with a tiny model", command_line("verify", settings)
-        return "check a model, such as this small one", command_line("doctor", {"model_id": SMALL_MODEL})
+        small = doctor_line({"model_id": SMALL_MODEL} | settings, options.instance_type)
+        return "check a model, such as this small one", small
     first = "add the weights and the tokenizer to that folder, and " if checkpoint.is_config_only else ""
     if config.backend == "cpu":
         return f"{first}serve it", command_line("serve", settings)
     if checkpoint.manifest:
         return "check its answers where it will serve", command_line("verify", settings)
+    if planner.task.generates and config.engine == "native":  # export may not read the setting that chose it
+        settings["neuron_engine"] = "native"
     return f"{first}compile it, which needs no device", export_line(settings, options.instance_type)
 
 

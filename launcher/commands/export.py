@@ -36,7 +36,10 @@ from shard.system.progress_text import BYTES
 from shard.types import SetupError
 
 _STORE = "exports"  # beside the link that --update keeps
-_NOT_IN_AN_ARTIFACT = ("lora_adapters", "confirm_adapters", "replicas", "neuron_runtime")
+_NOT_IN_AN_ARTIFACT = (
+    *("lora_adapters", "confirm_adapters", "adapter_root"),
+    *("replicas", "neuron_runtime", "max_batch_prefill_tokens"),
+)
 _MAKE_ROOM = "free some space, or choose another --output."
 
 

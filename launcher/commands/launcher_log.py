@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 
 _SHORTEST_SECRET = 6  # replacing a shorter one would garble ordinary words
 # A URL's credentials, and a key or a token that a lost line break or space has put into another value.
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)|((?<=API_KEY=)|(?<=_TOKEN=))(?!\(hidden\))\S+")
+_CREDENTIALS = re.compile(
+    r"(?<=s3://)\w+:\S{1,200}(?=@)"  # AWS's secrets may hold a slash
+    r"|(?<=://)[^/\s]+(?=@)"
+    r'|((?<=API_KEY=)|(?<=_TOKEN=))(?!\(hidden\)|"\$API_KEY" )\S+'
+)
 _PACKAGES = (
     "torch",
     "transformers",

@@ -5,7 +5,15 @@ import textwrap
 from dataclasses import asdict, replace
 
 from launcher.commands.doctor import finding_lines
-from launcher.commands.next_step import OF_A_SHARD, command_line, export_line, given_settings, name_next
+from launcher.commands.next_step import (
+    OF_A_SERVER,
+    OF_A_SHARD,
+    command_line,
+    doctor_line,
+    export_line,
+    given_settings,
+    name_next,
+)
 from launcher.plan.finding import Finding
 from launcher.plan.hardware import INSTANCES, instance_named
 from launcher.plan.layouts import READING_SPEED, Layout, layouts, pick
@@ -67,8 +75,7 @@ def recommend(options: Options, as_json: bool = False) -> int:
 
 def _next_step(planner: Planner, options: Options, found: list[Layout]) -> tuple[str, str]:
     if not (found and planner.checkpoint):
-        instance = ["--instance-type", options.instance_type] if options.instance_type else []
-        again = command_line("doctor", given_settings(options, OF_A_SHARD), "--recommend", *instance)
+        again = doctor_line(given_settings(options, OF_A_SERVER), options.instance_type, "--recommend")
         return "make those fixes and ask again", again
     best = pick(found)
     first = "add the weights and the tokenizer to that folder, and " * planner.checkpoint.is_config_only

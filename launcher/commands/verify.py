@@ -10,7 +10,7 @@ from pathlib import Path
 from loguru import logger
 
 from launcher.commands.launcher_log import log_plan
-from launcher.commands.next_step import OF_A_SHARD, SMALL_MODEL, command_line, given_settings, name_next
+from launcher.commands.next_step import OF_A_SERVER, SMALL_MODEL, command_line, given_settings, name_next
 from launcher.commands.verify_report import report_json, report_text
 from launcher.plan.memory import reference_shortfall
 from launcher.plan.pool import DEFAULT_BATCH_SIZE
@@ -67,7 +67,7 @@ def verify(settings: Settings, as_json: bool) -> int:
 
 def _next_step(report: Report, config: ShardConfig, options: Options) -> tuple[str, str]:
     # With no device, the others would take the CPU, which is not what was verified.
-    settings = given_settings(options, OF_A_SHARD) | ({} if config.emulate else {"backend": "neuron"})
+    settings = given_settings(options, OF_A_SERVER) | ({} if config.emulate else {"backend": "neuron"})
     if report.verdict == "match" and options.model_id:
         return "serve it", command_line("serve", settings)
     if report.verdict == "match":

@@ -111,5 +111,5 @@ def show(value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     if isinstance(value, float):
-        return f"{value:g}"
+        return f"{value:.15g}"
     return str(value).lower() if isinstance(value, bool) else str(value)

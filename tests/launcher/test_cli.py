@@ -38,6 +38,7 @@ def test_every_flag_in_the_help_is_in_the_docs(command):
         (["serve --api-key sesame"], {}, 2, "The command came as one argument"),
         (["--json-output", "0", "--no-such-flag"], {"JSON_OUTPUT": "1"}, 2, "Unknown flag --no-such-flag"),
         (["--port", "https://me:sesame@host/"], {}, 1, "--port https://(hidden)@host/ is not valid"),
+        (["s3://me:ses/ame@b/m"], {}, 2, "Unknown command s3://(hidden)@b/m"),
         (["--emulate", "doctor", "gpt2", "serve"], {}, 2, "belong to no flag"),
         (["serve", "--emulate", "doctor"], {}, 2, "The command doctor is not the first argument"),
         (["serve", "--model-id"], {}, 2, "--model-id: expected one argument"),

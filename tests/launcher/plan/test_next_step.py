@@ -13,7 +13,14 @@ from launcher.bench.load import Level
 from launcher.commands import bench, verify
 from launcher.commands.doctor import doctor
 from launcher.commands.export import export
-from launcher.commands.next_step import OF_A_SHARD, after_generate, command_line, export_line, given_settings
+from launcher.commands.next_step import (
+    OF_A_SERVER,
+    SMALL_MODEL,
+    after_generate,
+    command_line,
+    export_line,
+    given_settings,
+)
 from launcher.commands.recommend import recommend
 from launcher.settings.flags import CommandLine
 from launcher.settings.resolve import resolve
@@ -60,6 +67,30 @@ def test_doctor_leads_to_export_and_that_to_verify(inf2, copy_of, logs, tmp_path
     assert read(logs[-1])[1].output == "it's $mine-neuron-2"
 
 
+def test_export_is_told_the_engine_that_a_setting_of_the_server_chose(machine, tiny_model, logs):
+    small = ["--max-batch-size", "1", "--num-cores", "1", "--max-total-tokens", "16"]
+    assert (
+        doctor(asking(tiny_model(), *small, "--prefill-chunk-tokens", "8", instance_type="inf2.xlarge")) == 0
+    )
+    name, _, options = read(logs[-1])
+    assert (name, options.given) == (
+        "export",
+        asking(tiny_model(), *small, "--neuron-engine", "native").given,
+    )
+
+
+def test_what_an_artifact_does_not_hold_is_given_again(inf2, tiny_model, logs, tmp_path):
+    flags = ["--emulate", "--adapter-root", str(tmp_path), "--max-batch-prefill-tokens", "40"]
+    shape = ["--max-total-tokens", "16", "--max-batch-size", "1", "--few-graphs", "--no-check-answers"]
+    assert export(asking(tiny_model(), *flags, *shape), tmp_path / "artifact") == 0
+    assert read(logs[-1])[2].given == asking(tmp_path / "artifact", *flags).given
+
+
+def test_without_a_model_the_instance_and_the_settings_are_kept(machine, logs):
+    assert doctor(settings_of("--max-batch-size", "2").options(instance_type="inf2.xlarge")) == 0
+    assert logs[-1] == f"neuron-shard doctor {SMALL_MODEL} --max-batch-size 2 --instance-type inf2.xlarge"
+
+
 def test_a_model_that_does_not_fit_leads_to_the_layouts_that_do(machine, logs, tmp_path):
     model = config_only(tmp_path / "big", LLAMA_2_13B | {"num_hidden_layers": 60})
     options = asking(model, "--num-cores", "2", "--max-total-tokens", "512", instance_type="inf2.xlarge")
@@ -82,15 +113,16 @@ def test_another_failure_leads_to_the_same_check(copy_of, logs):
 
 def test_the_command_has_a_line_to_itself_outside_the_json_and_no_secret(tiny_model):
     env = {"HF_TOKEN": "hf", "SHARD_UDS_PATH": ""}
-    done = run_command("doctor", tiny_model(), "--json", "--api-key", "key", env=env)
+    done = run_command("doctor", tiny_model(), "--json", "--api-key", "key", "--port", "81", env=env)
     assert json.loads(done.stdout)["ok"]
-    assert done.stderr.splitlines()[-1] == f"neuron-shard serve {tiny_model()}"
+    assert done.stderr.splitlines()[-1] == f'API_KEY="$API_KEY" neuron-shard serve {tiny_model()} --port 81'
 
 
 @pytest.mark.parametrize(
     ("verdict", "flags", "expected"),
     [
         ("match", "--model-id m --dtype bf16", "serve m --dtype bfloat16 --backend neuron"),
+        ("match", "--model-id m --emulate --router tgi", "serve m --emulate --router tgi"),
         ("match", "--emulate", "doctor HuggingFaceTB/SmolLM2-135M-Instruct --emulate"),
         ("mismatch", "--model-id m --emulate", "doctor m --emulate"),
         ("failure", "--emulate", "verify --emulate --neuron-engine library"),
@@ -126,13 +158,16 @@ def test_a_folder_that_looks_like_a_command_or_a_flag_is_spelt_as_a_path(folder)
 
 
 def test_values_come_back_as_they_were_given():
-    options = asking("m", "--lora-adapters", "a=./x y,o/b@v2", "--emulate", "--device-timeout", "2.5")
-    assert read(command_line("serve", given_settings(options, OF_A_SHARD)))[2].given == options.given
+    http = "--no-reasoning --hostname :: --cors-allow-origin * --served-model-name a,b --usage-stats on -g 5"
+    shard = ["--lora-adapters", "a=./x y,o/b@v2", "--emulate", "--watermark-gamma", "0.123456789"]
+    options = asking("m", *shard, *http.split())
+    assert read(command_line("serve", given_settings(options, OF_A_SERVER)))[2].given == options.given
 
 
 def test_the_artifact_is_not_put_inside_its_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert read(export_line({"model_id": "."}, None))[1].output == f"{tmp_path}-neuron"
+    for model in (".", "config.json"):
+        assert read(export_line({"model_id": model}, None))[1].output == f"{tmp_path}-neuron"
 
 
 @pytest.mark.slow

@@ -68,14 +68,11 @@ def test_doctor_leads_to_export_and_that_to_verify(inf2, copy_of, logs, tmp_path
 
 
 def test_export_is_told_the_engine_that_a_setting_of_the_server_chose(machine, tiny_model, logs):
-    small = ["--max-batch-size", "1", "--num-cores", "1", "--max-total-tokens", "16"]
-    assert (
-        doctor(asking(tiny_model(), *small, "--prefill-chunk-tokens", "8", instance_type="inf2.xlarge")) == 0
-    )
+    assert doctor(asking(tiny_model(), "--prefill-chunk-tokens", "64", instance_type="inf2.xlarge")) == 0
     name, _, options = read(logs[-1])
     assert (name, options.given) == (
         "export",
-        asking(tiny_model(), *small, "--neuron-engine", "native").given,
+        asking(tiny_model(), "--neuron-engine", "native").given,
     )
 
 

@@ -11,12 +11,14 @@ from launcher.process.private_folder import MAKE_ROOM
 from shard.artifact.integrity import SEAL
 from shard.artifact.manifest import MANIFEST, Manifest
 from shard.checkpoint.adapter import adapter_files
+from shard.checkpoint.sentence_files import flat_name
 from shard.config import ShardConfig
 from shard.replicas.held_files import HASHED_AT_ONCE, HeldFile, sha256_of, stamp
 from shard.system.files import some
 from shard.types import SetupError
 
 _LARGE = (".safetensors", ".neff")
+_OF_A_MODULE = flat_name("/model.safetensors")  # such as a dense layer's, which the front looks for too
 _LOWEST_DESCRIPTOR = 10  # the shell that starts a child uses lower ones
 
 
@@ -74,10 +76,10 @@ class PinnedModel:
 
     def _mirror(self, source: str, name: str) -> str:
         paths = files_in(source)
-        target = self._copy([path for path in paths if path.suffix not in _LARGE], name)
-        for path in paths:
-            if path.suffix in _LARGE and self._reloads:
-                (target / path.name).symlink_to(f"/dev/fd/{self._hold(path)}")
+        large = [path for path in paths if path.suffix in _LARGE and not path.name.endswith(_OF_A_MODULE)]
+        target = self._copy([path for path in paths if path not in large], name)
+        for path in large if self._reloads else ():
+            (target / path.name).symlink_to(f"/dev/fd/{self._hold(path)}")
         return str(target)
 
     def _copy(self, paths: list[Path], name: str) -> Path:

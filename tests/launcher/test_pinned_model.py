@@ -10,10 +10,13 @@ import pytest
 
 from launcher.process.pinned_model import PinnedModel
 from launcher.process.private_folder import private_folder
+from shard.checkpoint.pooled import Pooled
+from shard.checkpoint.spec import ModelSpec
 from shard.config import ShardConfig
 from shard.replicas.held_files import OverwrittenError, verified
 from shard.types import SetupError
 from tests.support.servers import launched, wait_for
+from tests.vectors.models import planned, write_pinned_embedder
 
 SMALL = (
     *("model/config.json", "model/tokenizer.json", "model/modeling_own.py", "compiled/graphs.json"),
@@ -52,6 +55,12 @@ def pinned_path(pinned, name):
         "own": dict(config.adapter_tokenizers)["x"],
     }
     return Path(folders[Path(name).parent.name], Path(name).name)
+
+
+def test_the_front_can_read_an_embedder_with_a_dense_layer(tmp_path):
+    config = planned(write_pinned_embedder(tmp_path))
+    with private_folder() as folder, PinnedModel(config, folder, reloads=False) as pinned:
+        assert Pooled.of_folder(pinned.config.model_dir, ModelSpec.of(config)).width == 8
 
 
 def overwrite(path):

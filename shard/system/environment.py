@@ -22,18 +22,18 @@ def variable(name: str) -> str:
     return tidy(os.environ.get(name, ""))
 
 
-def expand_path(text: str) -> str | None:
+def expand_path(text: str, may_be_url: bool = False) -> str | None:
     """A path with `~` and `$HOME` expanded, which an env file leaves undone. None for `none` and `null`."""
     path = os.path.expandvars(os.path.expanduser(text))
     if path.startswith(("$", "~", *"".join(_QUOTES))) or path.endswith(tuple("".join(_QUOTES))):
         raise ValueError("a path with no stray quote and no unknown variable or user in front")
-    if "://" in path:  # it would be taken for a folder named `s3:`
+    if "://" in path and not may_be_url:  # it would be taken for a folder named `s3:`
         raise ValueError("a path on this machine, not a URL")
     return None if path.lower() in ("", "none", "null") else path
 
 
 def path_variable(name: str) -> str | None:
     try:
-        return expand_path(variable(name))
+        return expand_path(variable(name), may_be_url=name.endswith("_URL"))
     except ValueError as expected:
         raise SetupError(f"{name}={variable(name)} is not valid", f"set {name} to {expected}") from None

@@ -133,3 +133,12 @@ def test_names_that_tgi_does_not_read_give_way_to_those_that_it_does():
 
     assert (settings.value("max_batch_size"), settings.value("max_total_tokens")) == (4, 512)
     assert settings.notes == ["MAX_BATCH_SIZE=4 overrides HF_BATCH_SIZE=1."]
+
+
+def test_only_the_sdks_own_cache_may_be_at_a_url(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NEURON_COMPILE_CACHE_URL": "s3://bucket/cache"})
+    tidy_environment()
+    assert os.environ["NEURON_COMPILE_CACHE_URL"] == "s3://bucket/cache"
+    os.environ["NEURON_SHARD_CACHE"] = "s3://bucket/cache"
+    with pytest.raises(SetupError, match="NEURON_SHARD_CACHE to a path on this machine"):
+        tidy_environment()

@@ -123,7 +123,7 @@ def test_the_text_has_a_command_for_each_row_and_calls_its_speeds_estimates(advi
     rows, picked = answer["layouts"], answer["pick"]
     commands = [shlex.split(line)[3:] for line in text.splitlines() if "neuron-shard serve" in line]
 
-    assert commands == [row["flags"] for row in rows]
+    assert [["--model-id", *words] for words in commands] == [row["flags"] for row in rows]
     assert_says(text, "est. tokens/s", "Speeds and costs are estimates", "AWS does not list that count")
     assert_says(
         " ".join(text.split()),

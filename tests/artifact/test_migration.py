@@ -43,15 +43,19 @@ def elsewhere(machine, tmp_path, monkeypatch):
 
 
 def command_in(message):
-    return re.search(r"`([^`]*neuron-shard export --[^`]*)`", message)[1]
+    return re.search(r"`([^`]*neuron-shard export [^`]* --output [^`]*)`", message)[1]
 
 
 def follow(message, tmp_path):
     """Runs the command that a message names, and returns its artifact."""
-    program, command, *flags = shlex.split(command_in(message))
+    program, command, model, *flags = shlex.split(command_in(message))
     output = flags.pop(flags.index("--output") + 1)
     flags.remove("--output")
-    assert (program, command, export(settings_of(*flags).options(), tmp_path / output)) == (
+    assert (
+        program,
+        command,
+        export(settings_of("--model-id", model, *flags).options(), tmp_path / output),
+    ) == (
         "neuron-shard",
         "export",
         0,

@@ -234,7 +234,7 @@ def test_reflection_lists_and_describes_every_service(socket_path):
         )
     assert [service.name for service in listing.list_services_response.service] == services
     described = (reply.file_descriptor_response.file_descriptor_proto[0] for reply in files)
-    assert [len(FileDescriptorProto.FromString(file).service[0].method) for file in described] == [8, 8, 4]
+    assert [len(FileDescriptorProto.FromString(file).service[0].method) for file in described] == [8, 8, 5]
 
 
 def test_a_shard_that_generates_refuses_windows(v3):

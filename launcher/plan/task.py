@@ -75,9 +75,13 @@ def for_task(checkpoint: Checkpoint, task: Task, options: Options) -> Checkpoint
 
 def check_settings(task: Task, options: Options) -> None:
     """Refuses what the task cannot do, and warns of what means nothing to it."""
+    of_tei = [row for row in TABLE if row.changes_vectors and row.name in options.spellings]
+    if of_tei and task is EMBED:
+        row = of_tei[0]
+        raise SetupError(f"{row.variables[0]} would change the vectors, and is not read. {row.help}", row.fix)
     unused = options.spellings.keys() - (_HEEDED | _HEEDED_BY.get(task.name, set()))
     if task.generates:
-        unused = options.spellings.keys() & {"allow_token_ids"}
+        unused = options.spellings.keys() & {"allow_token_ids", *(row.name for row in of_tei)}
     if spelt := [spelling for name, spelling in options.spellings.items() if name in unused]:
         logger.warning(f"Ignoring {', '.join(spelt)}, for which {task.title} has no use.")
     if task.generates:

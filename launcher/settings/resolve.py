@@ -177,7 +177,7 @@ def _decide(row: Setting, ranks: list[list[Typed]], settings: Settings) -> None:
             settings.notes.append(f"{_spell(row, *winner)} overrides {_spell(row, *loser)}.")
     if value is None:
         return
-    if row.group is not Group.REFUSED:
+    if row.group is not Group.REFUSED or row.changes_vectors:
         settings.given[row.name] = Given(value, winner.origin)
     elif str(value).lower() in row.harmless:
         settings.notes.append(f"Ignoring {winner.origin}. {row.help}")

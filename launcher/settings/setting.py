@@ -38,6 +38,7 @@ class Setting:
     fix: str = ""  # for a refused setting: what to do instead
     harmless: tuple[str, ...] = ()  # for a refused setting: the values that ask for nothing
     is_built_in: bool = False  # whether only the built-in front honours it
+    changes_vectors: bool = False  # for a refused setting: only a model that embeds refuses it
 
     @property
     def is_switch(self) -> bool:
@@ -105,6 +106,12 @@ def variable_only(
 ) -> Setting:
     names = tuple(variables.split())
     return Setting(names[0].lower(), group, help, parse, variables=names, default=default)
+
+
+def of_tei(variable: str, chosen: str, fix: str) -> Setting:
+    """A variable of Text Embeddings Inference. Its name is so plain that other tasks only remark on it."""
+    help = f"An embedding model's own files decide its {chosen}."
+    return replace(variable_only(variable, Group.REFUSED, help), fix=fix, changes_vectors=True)
 
 
 def show(value: object) -> str:

@@ -1,7 +1,16 @@
 """Every flag and variable. Parsing, help and the reference in the docs all come from here."""
 
 from launcher.settings.options import CPU_CHUNK_TOKENS, NEURON_CHUNK_TOKENS
-from launcher.settings.setting import Group, Setting, built_in, graph_setting, own, setting, variable_only
+from launcher.settings.setting import (
+    Group,
+    Setting,
+    built_in,
+    graph_setting,
+    of_tei,
+    own,
+    setting,
+    variable_only,
+)
 from launcher.settings.values import (
     adapters,
     api_key,
@@ -37,6 +46,7 @@ _PLANNED = "from the artifact or the model"
 _GPU = "It concerns GPUs."
 _ONE_PROCESS = "One shard process drives all the cores of a replica."
 _USE_NUM_CORES = "remove it, and choose the number of cores with --num-cores or HF_NUM_CORES"
+_SET_PROMPT = "unset it, and set default_prompt_name in config_sentence_transformers.json"
 _OWN_ROPE = "RoPE scaling is taken from the model alone."
 _EDIT_ROPE = "remove it, and set rope_scaling in the model's config.json"
 _NO_TUNNEL = "There is no ngrok tunnel."
@@ -210,6 +220,8 @@ TABLE: tuple[Setting, ...] = (
                   "MAX_BATCH_SIZE and MAX_TOTAL_TOKENS set the shape."),
     variable_only("CUSTOM_CACHE_REPO", NOTED,
                   "Graphs are not fetched from a cache on the hub; serve an exported artifact instead."),
+    variable_only("AUTO_TRUNCATE", NOTED, "Each request chooses that, with `truncate`."),
+    variable_only("MAX_BATCH_TOKENS MAX_BATCH_REQUESTS", NOTED, "MAX_BATCH_SIZE bounds a batch of texts."),
     variable_only("LOG_COLORIZE LOGURU_COLORIZE", NOTED, "Logs are coloured on a terminal only."),
 
     setting("sharded", REFUSED, boolean, _ONE_PROCESS, fix=_USE_NUM_CORES, harmless="false"),
@@ -220,6 +232,10 @@ TABLE: tuple[Setting, ...] = (
     setting("weights_cache_override", REFUSED, optional_text, "Weights are read from the model's own folder.",
             fix="give that folder as --model-id"),
     setting("ngrok", REFUSED, boolean, _NO_TUNNEL, fix="run ngrok beside the server", harmless="false"),
+    of_tei("POOLING", "pooling", "unset it, and set the mode in 1_Pooling/config.json"),
+    of_tei("DENSE_PATH", "dense layers", "unset it, and name the folder in modules.json"),
+    of_tei("DEFAULT_PROMPT", "default prompt", _SET_PROMPT),
+    of_tei("DEFAULT_PROMPT_NAME", "default prompt", _SET_PROMPT),
 )
 # fmt: on
 

@@ -133,7 +133,7 @@ FAULTS = {
         "save it again as UTF-8",
     ),
     "model newer than transformers": (configure(model_type="llama9"), "no model_type 'llama9'", "upgrade"),
-    "a classifier": (configure(architectures=["LlamaForSequenceClassification"]), "not a text-generation"),
+    "a classifier": (configure(architectures=["LlamaForSequenceClassification"]), "no trained classifier"),
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from launcher.plan.planner import Planner
+from launcher.plan.preparation import prepare
 from launcher.settings.options import Options
 from launcher.settings.resolve import resolve
 from shard.types import SetupError
@@ -177,3 +178,16 @@ def test_a_changed_file_is_never_served_from_the_cache(copy):
     before = planned(copy).model_dir
     (copy / POOLING).write_text('\ufeff{"pooling_mode_cls_token": true}\r\n', encoding="utf-8")
     assert "by cls pooling" in str(findings(after := planned(copy).model_dir)["output"]) and after != before
+
+
+@pytest.mark.parametrize("name", ["POOLING", "DENSE_PATH", "DEFAULT_PROMPT", "DEFAULT_PROMPT_NAME"])
+def test_a_variable_of_tei_that_would_change_the_vectors_stops_only_an_embedder(
+    name, tmp_path, tiny_model, logs
+):
+    def plan(folder):
+        prepare(resolve([], {"MODEL_ID": str(folder), name: "x"}).options())
+
+    with pytest.raises(SetupError, match=f"{name} would change the vectors.*Fix: unset it, and .*json"):
+        plan(write_embedder(tmp_path, pooling()))
+    plan(tiny_model())
+    assert f"Ignoring {name}=x, for which text generation has no use." in logs

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from launcher.chat import model
 from launcher.chat.templates import ChatTemplate
-from launcher.front.core import service, validation
+from launcher.front.core import base_service, validation
 from launcher.front.core.errors import ApiError
 from launcher.front.openai.bodies import ChatBody, CompletionBody
 from launcher.front.tgi.generate import GenerateBody
@@ -87,7 +87,7 @@ def test_checking_a_list_stops_at_its_first_mistake(shape, body):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(service, "parse"), (ChatTemplate, "render"), (model, "demands_of")]
+    ("owner", "name"), [(base_service, "parse"), (ChatTemplate, "render"), (model, "demands_of")]
 )
 def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatch, owner, name):
     client, _ = gated_front()
@@ -102,7 +102,7 @@ def test_work_on_a_large_body_is_done_off_the_event_loop(gated_front, monkeypatc
         threads.clear()
         tool = {"type": "function", "function": {"name": "a", "parameters": {"examples": [{}] * size}}}
         client.post(CHATS, json=chat(tools=[tool]))
-        is_costly = size > 1 or owner is not service  # even a small schema may be slow to loosen
+        is_costly = size > 1 or owner is not base_service  # even a small schema may be slow to loosen
         assert {thread.startswith("validation") for thread in threads} == {is_costly}
 
 

@@ -144,7 +144,7 @@ def test_every_mistake_is_reported_at_once():
 
 
 @pytest.mark.parametrize(
-    "row", [row for row in TABLE if row.group is Group.REFUSED], ids=lambda row: row.name
+    "row", [row for row in TABLE if row.group is Group.REFUSED and row.flags], ids=lambda row: row.name
 )
 def test_a_refused_setting_is_named_unless_it_asks_for_nothing(row):
     asking = "true" if row.is_switch else "2"

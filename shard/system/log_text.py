@@ -22,7 +22,8 @@ TRACEBACK = "Traceback (most recent call last):"
 _CUT = " [...] "
 _KIND_CHARACTERS = 60
 _OF_A_REQUEST = re.compile(
-    r"(front: |shard: |replica \d+: )?Request \S+(?P<was_served> Generated | ran in )?"
+    r"(front: |shard: |replica \d+: )?(\d+ repeated lines were left out, such as: )?"
+    r"Request \S+(?P<was_served> (Generated|Read|Answered|ran in) )?"
 )
 _NUMBER = re.compile(r"\d+")
 

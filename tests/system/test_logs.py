@@ -117,18 +117,28 @@ def test_repeated_lines_are_counted_and_others_still_pass(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("child", ["", "front: ", "shard: ", "replica 11: "])
-def test_lines_about_requests_have_a_limit_of_their_own(capsys, monkeypatch, child):
+@pytest.mark.parametrize("outcome", [" ran in slot 0", ": Read 1 text(s)", ": Answered 1 question(s)"])
+def test_lines_about_requests_have_a_limit_of_their_own(capsys, monkeypatch, child, outcome):
     monkeypatch.setattr(log_text, "WINDOW_SECONDS", 3600)
     monkeypatch.setattr(log_text, "MOST_OF_A_LEVEL", 60)
     monkeypatch.setattr(log_text, "MOST_OF_REQUESTS", 100)
     configure_logging()
-    lines = [f"{child}Request job-{number} ran in slot 0" for number in range(120)]
+    lines = [f"{child}Request job-{number}{outcome}" for number in range(120)]
     for line in [*lines, "Something else"]:
         logger.info(line)
     assert entries(capsys) == [*lines[:100], "Something else"]
     for number in range(55):
         logger.warning(f"{child}Request {chr(65 + number)}: POST / failed")
     assert len(entries(capsys)) == log_text.MOST_ALIKE
+
+
+def test_hiding_requests_also_hides_a_childs_count_of_them(capsys, monkeypatch):
+    configure_logging()
+    monkeypatch.setattr("shard.system.logs._repeats.hides_requests", True)
+    for line in ("Request a: POST / failed", "9 repeated lines were left out, such as: Request b: POST /"):
+        logger.warning(f"front: {line}")
+    logger.error("front: Request c: POST / failed")
+    assert entries(capsys) == ["front: Request c: POST / failed"]
 
 
 def test_varying_the_text_does_not_lift_the_limit_or_hide_an_error(capsys, monkeypatch):

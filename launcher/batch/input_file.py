@@ -25,6 +25,7 @@ EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body"
 
 _KEYS = ("custom_id", "method", "url", "body")
 _PATH = re.compile(r"(/[A-Za-z0-9_-]{1,64}){1,8}|/")
+_CHANGES_ADAPTERS = re.compile(r"/adapters(/.*)?|/v1/(un)?load_lora_adapter")
 _FAULTS_SHOWN = 5
 
 
@@ -183,6 +184,8 @@ def _fault_in(fields: dict[str, object]) -> tuple[str, str] | None:
         return "invalid_method", "`method` must be POST"
     if not isinstance(path, str) or not _PATH.fullmatch(path):
         return "invalid_url", "`url` must be the path of a route, such as /v1/chat/completions"
+    if _CHANGES_ADAPTERS.fullmatch(path):  # lines run in no order, and with the operator's key
+        return "invalid_url", "a batch cannot load or unload adapters: do that before the job"
     if not isinstance(body, dict):
         return "invalid_request", "`body` must be a JSON object"
     if fields.keys() - set(_KEYS):

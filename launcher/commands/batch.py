@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from loguru import logger
 
 from launcher.commands.invocation import Invocation
 from launcher.commands.launcher_log import log_notes
+from launcher.commands.next_step import name_next
 from launcher.process.signals import Interrupted
 from launcher.settings import private, values
 from launcher.settings.flags import CommandLine, UsageError
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 SOME_LINES_FAILED = 3  # the exit status
 REMOTE_CONCURRENCY, REMOTE_RETRIES = 64, 10
 
+_NAMES = tuple(name for name in private.NAMES if name != "adapter_root")  # no line can load an adapter
 # A job may go on with others changed, such as a smaller batch or more replicas. The model is known by its
 # weights once it is loaded, so it may also move.
 _CHANGE_ANSWERS = (
@@ -60,7 +63,7 @@ def command_line() -> CommandLine:
         f"Further tries of a line while the service is down. Default: {REMOTE_RETRIES}, about two minutes.",
         REMOTE_RETRIES,
     )
-    line.add_settings(private.GROUPS, only={*private.NAMES, "api_key"})
+    line.add_settings(private.GROUPS, only={*_NAMES, "api_key"})
     return line
 
 
@@ -87,7 +90,7 @@ def run(argv: list[str], invocation: Invocation) -> int:
 
 def _read_settings(args: argparse.Namespace, invocation: Invocation) -> Settings:
     if args.url is None:
-        settings = invocation.read_settings(args.typed, private.NAMES)
+        settings = invocation.read_settings(args.typed, _NAMES)
         log_notes(settings)
         if not settings.value("model_id"):
             raise UsageError(
@@ -112,7 +115,7 @@ def _read_settings(args: argparse.Namespace, invocation: Invocation) -> Settings
 def _local(args: argparse.Namespace, settings: Settings) -> Iterator["Dispatcher"]:
     from launcher.process.private_server import PrivateServer
 
-    taken = {flag for name in private.NAMES for flag in BY_NAME[name].flags + BY_NAME[name].negations}
+    taken = {flag for name in _NAMES for flag in BY_NAME[name].flags + BY_NAME[name].negations}
     with PrivateServer([typed for typed in args.typed if typed.origin in taken]) as server:
         from launcher.client.dispatch import Dispatcher  # while the model loads
         from launcher.client.http import PrivateService
@@ -173,10 +176,15 @@ def _report_end(source: "InputFile", output: "OutputFile") -> int:
         )
     if output.first_failure:
         number, code = output.first_failure
-        logger.warning(
-            f"{output.failed:,} of {source.count:,} lines failed, first line {number} ({code}). Next: read "
-            f"each `error` in {output.path}, and send the mended lines as a new job"
+        logger.warning(f"{output.failed:,} of {source.count:,} lines failed, first line {number} ({code})")
+        name_next(
+            "read their errors, and send the mended lines as a new job",
+            shlex.join(["grep", "-v", '"error":null}$', str(output.path.absolute())]),
         )
         return SOME_LINES_FAILED
-    logger.info(f"All {source.count:,} lines are answered. Next: read {output.path}, matching by `custom_id`")
+    logger.info(f"All {source.count:,} lines are answered")
+    name_next(
+        "read the answers, which are in no order but have their `custom_id`",
+        shlex.join(["head", "-n", "3", str(output.path.absolute())]),
+    )
     return 0

@@ -38,7 +38,8 @@ def test_a_killed_job_goes_on_with_other_replicas_and_loses_nothing(tiny_model, 
     done = run_command(*command, "--replicas", 2, env={"MAX_CONCURRENT_REQUESTS": 1, "API_KEY": "a server's"})
 
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    assert f"All {count + 1} lines are answered. Next: read {output}" in done.stderr.splitlines()[-1]
+    assert f"All {count + 1} lines are answered" in done.stderr
+    assert done.stderr.splitlines()[-1] == f"head -n 3 {output}"
     assert "Request " not in done.stderr and output.read_bytes().startswith(kept)
     *answers, many = (each["response"]["body"]["choices"] for each in records(output).values())
     expected = [oracle(model).greedy(Vocabulary.load(model).encode(f"Paris {n}"), 12) for n in range(7)]

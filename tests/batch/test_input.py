@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import threading
 
 import pytest
@@ -50,6 +51,8 @@ def test_each_bad_line_fails_alone_with_its_number(service, source, output, monk
         ({**request(6), "method": "GET"}, "invalid_method", "id-6"),
         (request(7, url="@elsewhere/v1/completions"), "invalid_url", "id-7"),
         (request(8, url="/v1/../../secret"), "invalid_url", "id-8"),
+        (request(13, url="/v1/unload_lora_adapter"), "invalid_url", "id-13"),
+        (request(14, url="/adapters/sql/update"), "invalid_url", "id-14"),
         ({**request(9), "body": "secret"}, "invalid_request", "id-9"),
         ({**request(10), "max_tokens": 1}, "invalid_request", "id-10"),
         (request(11, prompt="secret", stream=True), "invalid_request", "id-11"),
@@ -67,7 +70,9 @@ def test_each_bad_line_fails_alone_with_its_number(service, source, output, monk
         request(n)["body"] for n in (0, 99)
     ]
     assert len(service.heard) == 2
-    assert "16 of 18 lines failed, first line 3" in logs[-1] and "secret" not in "".join(logs)
+    assert "18 of 20 lines failed, first line 3" in logs[-3] and "secret" not in "".join(logs)
+    shown = subprocess.check_output(logs[-1], shell=True).splitlines()
+    assert [json.loads(line) for line in shown] == [each for _, each in failed]
 
 
 @pytest.mark.parametrize(

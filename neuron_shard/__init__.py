@@ -12,7 +12,7 @@ from neuron_shard.outputs import (
     ScoringOutput,
     StreamOutput,
 )
-from neuron_shard.params import SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
+from neuron_shard.params import LoRARequest, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 from shard import __version__
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "InputError",
+    "LoRARequest",
     "LoadError",
     "Logprob",
     "NeuronShardError",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from launcher.client.dispatch import Call, Event
 from launcher.client.order import sort_key
+from neuron_shard._adapters import Adapters, NameOf
 from neuron_shard._session import Session, collected, encoded, refusal
 from neuron_shard.outputs import CompletionOutput, Logprob, RequestOutput, StreamOutput
 from neuron_shard.params import SamplingParams
@@ -22,12 +23,13 @@ class Ask(NamedTuple):
     path: str
     body: Json
     params: SamplingParams
+    lora_request: object
 
 
-def completion_asks(session: Session, prompts: Any, params: Any, adapters: Any) -> Iterator[Ask]:
+def completion_asks(prompts: Any, params: Any, adapters: Any) -> Iterator[Ask]:
     is_ids = isinstance(prompts, list) and prompts and isinstance(prompts[0], Integral)
     each_prompt = [prompts] if isinstance(prompts, str | bytes | Mapping) or is_ids else prompts
-    for number, prompt, own, body in _paired(session, each_prompt, params, adapters):
+    for number, prompt, own, adapter in _paired(each_prompt, params, adapters):
         if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
             [prompt] = prompt.values()
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -37,10 +39,10 @@ def completion_asks(session: Session, prompts: Any, params: Any, adapters: Any) 
             raise refusal(number, f"a {type(prompt).__name__} of this form is not a prompt: {fix}")
         counts = [count for count in (own.logprobs, own.prompt_logprobs) if count is not None]
         asked = {"logprobs": max(counts, default=None), "echo": own.prompt_logprobs is not None}
-        yield Ask(number, _COMPLETIONS, {**asked, **body, "prompt": prompt}, own)
+        yield Ask(number, _COMPLETIONS, {**asked, **own._body(), "prompt": prompt}, own, adapter)
 
 
-def chat_asks(session: Session, messages: Any, params: Any, adapters: Any, options: Json) -> Iterator[Ask]:
+def chat_asks(messages: Any, params: Any, adapters: Any, options: Json) -> Iterator[Ask]:
     if isinstance(messages, str | Mapping):
         raise refusal(None, 'A chat is a list of messages, such as [{"role": "user", "content": "Hello"}]')
     first = list(itertools.islice(rest := iter(messages), 1))
@@ -49,38 +51,42 @@ def chat_asks(session: Session, messages: Any, params: Any, adapters: Any, optio
         chats = [list(chats)]
     if "model" in options:
         raise refusal(None, _ONE_MODEL)
+    if "max_completion_tokens" in options:  # or it would disagree with the default of SamplingParams
+        options.setdefault("max_tokens", options["max_completion_tokens"])
     given = {key: value for key, value in options.items() if value is not None}
-    for number, chat, own, body in _paired(session, chats, params, adapters):
+    for number, chat, own, adapter in _paired(chats, params, adapters):
         if own.prompt_logprobs is not None:
             raise refusal(
                 number, "`prompt_logprobs` is for `generate`: give it the chat's `prompt_token_ids`"
             )
         asked = {"logprobs": own.logprobs is not None, "top_logprobs": own.logprobs}
-        yield Ask(number, _CHATS, {**asked, **body, **given, "messages": chat}, own)
+        yield Ask(number, _CHATS, {**asked, **own._body(), **given, "messages": chat}, own, adapter)
 
 
-def answer(session: Session, asks: Iterable[Ask], shows_progress: bool) -> list[RequestOutput]:
-    calls = [_call(ask, is_stream=False) for ask in asks]
-    calls.sort(key=lambda call: sort_key(call.path, call.key.body))
-
-    def outputs() -> Generator[tuple[int, RequestOutput], None, None]:
+def answer(
+    session: Session, adapters: Adapters, asks: Iterable[Ask], shows_progress: bool
+) -> list[RequestOutput]:
+    def outputs(calls: list[Call[Ask]]) -> Generator[tuple[int, RequestOutput], None, None]:
         with closing(session.outcomes(calls)) as outcomes:
             for ask, outcome in outcomes:
                 if not isinstance(outcome, Event) and outcome.status != 200:
                     raise refusal(ask.number, outcome.message)
                 yield ask.number, _request_output(ask, outcome.value)
 
-    return collected(outputs(), len(calls), shows_progress)
+    with adapters.for_call() as name_of:
+        calls = [_call(ask, name_of, is_stream=False) for ask in asks]
+        calls.sort(key=lambda call: sort_key(call.path, call.key.body))
+        return collected("Generating", outputs(calls), len(calls), shows_progress)
 
 
-def stream(session: Session, asks: Iterable[Ask]) -> Generator[StreamOutput, None, None]:
-    def calls() -> Iterator[Call[Ask]]:
+def stream(session: Session, adapters: Adapters, asks: Iterable[Ask]) -> Generator[StreamOutput, None, None]:
+    def calls(name_of: NameOf) -> Iterator[Call[Ask]]:
         for ask in asks:
             if ask.params.prompt_logprobs is not None:
                 raise refusal(ask.number, "a stream has no `prompt_logprobs`: use `generate`")
-            yield _call(ask, is_stream=True)
+            yield _call(ask, name_of, is_stream=True)
 
-    with closing(session.outcomes(calls())) as outcomes:
+    with adapters.for_call() as name_of, closing(session.outcomes(calls(name_of))) as outcomes:
         for ask, outcome in outcomes:
             if isinstance(outcome, Event):
                 for choice in outcome.value["choices"]:
@@ -89,16 +95,17 @@ def stream(session: Session, asks: Iterable[Ask]) -> Generator[StreamOutput, Non
                 raise refusal(ask.number, outcome.message)
 
 
-def _call(ask: Ask, is_stream: bool) -> Call[Ask]:
+def _call(ask: Ask, name_of: NameOf, is_stream: bool) -> Call[Ask]:
     if ask.body.get("stream") and not is_stream:
         raise refusal(None, "This method returns whole results: use `stream` or `stream_chat`")
-    return Call(ask, ask.path, encoded({**ask.body, "stream": is_stream}, ask.number), is_stream)
+    ask.body.update(model=name_of(ask.lora_request, ask.number), stream=is_stream)
+    return Call(ask, ask.path, encoded(ask.body, ask.number), is_stream)
 
 
 def _paired(
-    session: Session, inputs: Iterable[Any], params: Any, adapters: Any
-) -> Iterator[tuple[int, Any, SamplingParams, Json]]:
-    """Each input with its number, its parameters, and the body that they and its adapter make."""
+    inputs: Iterable[Any], params: Any, adapters: Any
+) -> Iterator[tuple[int, Any, SamplingParams, Any]]:
+    """Each input with its number, its parameters and its adapter."""
     columns = {"sampling_params": params, "lora_request": adapters}
     lists = {name: each for name, each in columns.items() if isinstance(each, list | tuple)}
     if lists:
@@ -107,7 +114,6 @@ def _paired(
             if len(each) != len(inputs):
                 cause = f"There are {len(inputs)} inputs and {len(each)} of `{name}`"
                 raise refusal(None, f"{cause}: give one for all, or one for each")
-    served: set[str] = set()
     for number, each in enumerate(inputs):
         own, adapter = (column[number] if name in lists else column for name, column in columns.items())
         own = SamplingParams() if own is None else own
@@ -115,16 +121,7 @@ def _paired(
             raise refusal(None, f"`sampling_params` must be neuron_shard's SamplingParams, not {type(own)}")
         if "model" in own.extra_body:
             raise refusal(None, _ONE_MODEL)
-        name = getattr(adapter, "lora_name", adapter)
-        if name is not None and name not in served:
-            # A server that has no adapters would answer any name with the base model.
-            served = {model["id"] for model in session.get("/v1/models")["data"] if "parent" in model}
-            if name not in served:
-                fix = (
-                    f"choose one of {', '.join(sorted(served))}" if served else "pass `lora_adapters` to LLM"
-                )
-                raise refusal(number, f"the adapter {name!r} is not loaded: {fix}")
-        yield number, each, own, {**own._body(), "model": name}
+        yield number, each, own, adapter
 
 
 def _request_output(ask: Ask, reply: Json) -> RequestOutput:

@@ -99,7 +99,7 @@ def _pooled(
                 else:
                     raise refusal(group[0], outcome.message)
 
-    return collected(outputs(groups), count, shows_progress)
+    return collected("Reading", outputs(groups), count, shows_progress)
 
 
 def _groups(numbers: Iterable[int], lengths: Sequence[int]) -> list[Group]:

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from typing import Any, TypeVar
 
 from launcher.client.dispatch import Call, Dispatcher, Event
@@ -16,6 +16,7 @@ from launcher.client.service import Response
 from launcher.process.private_server import PrivateServer
 from neuron_shard._settings import launch_of, with_keywords
 from neuron_shard.errors import InputError, LoadError, NeuronShardError, ServerError
+from shard.system.progress import Progress
 from shard.types import SetupError
 
 Key = TypeVar("Key")
@@ -87,25 +88,24 @@ class Session:
             raise ServerError("This LLM belongs to the process that made it. Fix: make one after the fork")
 
 
-def collected(results: Generator[tuple[int, T], None, None], count: int, shows_progress: bool) -> list[T]:
+def collected(
+    what: str, results: Generator[tuple[int, T], None, None], count: int, shows_progress: bool
+) -> list[T]:
     """In the order of their numbers. An error takes with it those that had come."""
     ordered: list[Any] = [None] * count
-    with closing(results), _bar(count) if shows_progress and count > 1 else nullcontext() as bar:
-        try:
+    progress = Progress(what, count, "inputs", quiet=not shows_progress or count < 2)
+    try:
+        progress.start()  # as a block, it would log a line for every call
+        with closing(results):
             for number, result in results:
                 ordered[number] = result
-                if bar:
-                    bar.update()
-        except NeuronShardError as error:
-            error.results = ordered
-            raise
+                progress.advance()
+    except NeuronShardError as error:
+        error.results = ordered
+        raise
+    finally:
+        progress.stop()
     return ordered
-
-
-def _bar(count: int) -> Any:
-    from tqdm import tqdm  # its `auto` warns in a notebook that lacks widgets
-
-    return tqdm(total=count, unit=" inputs", dynamic_ncols=True)
 
 
 def refusal(index: int | None, cause: str) -> InputError:

@@ -15,6 +15,7 @@ from shard.types import SetupError
 
 _VLLM_NAMES = {
     "data_parallel_size": "replicas",
+    "device": "backend",
     "download_dir": "hub_cache",
     "enable_prefix_caching": "prefix_caching",
     "hf_token": "token",
@@ -30,13 +31,13 @@ _VLLM_TASKS = {
     "classify": "text-classification",
     "score": "text-ranking",
 }
+_FOR_GPUS = {
+    *("cpu_offload_gb", "disable_custom_all_reduce", "enforce_eager", "gpu_memory_utilization", "swap_space")
+}
 _ADVICE = {
-    "device": "use `backend`",
-    "enable_lora": "name the adapters in `lora_adapters`",
-    "gpu_memory_utilization": "`max_batch_total_tokens` sizes the cache",
     "max_num_batched_tokens": "use `prefill_chunk_tokens`",
     "model_id": "give the model as the first argument",
-    "runner": "use `task`",
+    "runner": "leave it out, as the model's files name its task, or use `task`",
     "seed": "give it to SamplingParams",
     "tokenizer": "the tokenizer is the model's own, and `tokenizer_config_path` changes its template",
 }
@@ -55,7 +56,13 @@ def launch_of(model: object, keywords: Mapping[str, object]) -> Launch:
     if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
         raise SetupError("No model was given", "pass a hub id or a folder as the first argument")
     flags, variables = [Typed("--model-id", os.fspath(model))], {}
+    keywords = dict(keywords)
+    notes = [f"Ignoring {each}. It concerns GPUs." for each in keywords if each in _FOR_GPUS]
+    if keywords.pop("enable_lora", False):  # the program may read any folder itself
+        keywords.setdefault("adapter_root", os.sep)
     for keyword, value in keywords.items():
+        if keyword in _FOR_GPUS:
+            continue
         row = _row_of(keyword)
         text = _VLLM_TASKS.get(str(value), _text(value)) if row.name == "task" else _text(value)
         if value is not None and row.flags:
@@ -63,7 +70,7 @@ def launch_of(model: object, keywords: Mapping[str, object]) -> Launch:
         elif value is not None:
             variables[row.variables[0]] = text
     settings = resolve(flags, {**os.environ, **variables}, NAMES)
-    return Launch(flags, variables, [*map(with_keywords, dict.fromkeys(settings.notes))])
+    return Launch(flags, variables, [*notes, *map(with_keywords, dict.fromkeys(settings.notes))])
 
 
 def with_keywords(message: str) -> str:
@@ -81,8 +88,8 @@ def _row_of(keyword: str) -> Setting:
     if name in NAMES and keyword not in _ADVICE:
         return BY_NAME[name]
     if name in BY_NAME and keyword not in _ADVICE:
-        raise SetupError(f"`{keyword}` means nothing to an LLM, which opens no port", "leave it out")
-    close = difflib.get_close_matches(keyword, [*NAMES, *_VLLM_NAMES], n=1, cutoff=0.8)
+        raise SetupError(f"`{keyword}` is for a server, and an LLM opens no port", "leave it out")
+    close = difflib.get_close_matches(keyword, [*NAMES, *_VLLM_NAMES, "enable_lora"], n=1, cutoff=0.8)
     listed = "leave it out. `neuron-shard batch --help` lists the settings"
     raise SetupError(
         f"`{keyword}` is not a setting", _ADVICE.get(keyword) or (f"use `{close[0]}`" if close else listed)

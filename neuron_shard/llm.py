@@ -14,10 +14,10 @@ from neuron_shard.outputs import (
     ScoringOutput,
     StreamOutput,
 )
-from neuron_shard.params import Message, Prompt, SamplingParams
+from neuron_shard.params import LoRARequest, Message, Prompt, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None  # for all inputs, or for each
-Adapters = str | Sequence[str | None] | None  # by name, likewise
+Loras = LoRARequest | str | Sequence[LoRARequest | str | None] | None  # likewise
 Chats = Iterable[Message] | Iterable[Sequence[Message]]
 
 _METHODS = {
@@ -35,10 +35,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: object) -> None:
+        from neuron_shard._adapters import Adapters
         from neuron_shard._session import Session
 
         self._session = Session(model, settings)
         self._close = weakref.finalize(self, self._session.close)
+        self._adapters = Adapters(self._session)
         self.model = os.fspath(model)
         self.task = self._session.served.task
 
@@ -64,14 +66,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Adapters = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. The results are in the prompts' order."""
         from neuron_shard._generation import answer, completion_asks
 
         self._require("text-generation")
-        asks = completion_asks(self._session, prompts, sampling_params, lora_request)
-        return answer(self._session, asks, use_tqdm)
+        asks = completion_asks(prompts, sampling_params, lora_request)
+        return answer(self._session, self._adapters, asks, use_tqdm)
 
     def chat(
         self,
@@ -79,7 +81,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: Adapters = None,
+        lora_request: Loras = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         **options: object,
     ) -> list[RequestOutput]:
@@ -87,29 +89,29 @@ class LLM:
         from neuron_shard._generation import answer, chat_asks
 
         self._require("text-generation")
-        asks = chat_asks(self._session, messages, sampling_params, lora_request, {"tools": tools, **options})
-        return answer(self._session, asks, use_tqdm)
+        asks = chat_asks(messages, sampling_params, lora_request, {"tools": tools, **options})
+        return answer(self._session, self._adapters, asks, use_tqdm)
 
     def stream(
         self,
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
-        lora_request: Adapters = None,
+        lora_request: Loras = None,
     ) -> Generator[StreamOutput, None, None]:
         """As `generate`, piece by piece. Prompts are read as they are needed, and closing it stops them."""
         from neuron_shard._generation import completion_asks, stream
 
         self._require("text-generation")
-        asks = completion_asks(self._session, prompts, sampling_params, lora_request)
-        return self._keeping_alive(stream(self._session, asks))
+        asks = completion_asks(prompts, sampling_params, lora_request)
+        return self._keeping_alive(stream(self._session, self._adapters, asks))
 
     def stream_chat(
         self,
         messages: Chats,
         sampling_params: Params = None,
         *,
-        lora_request: Adapters = None,
+        lora_request: Loras = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         **options: object,
     ) -> Generator[StreamOutput, None, None]:
@@ -117,8 +119,8 @@ class LLM:
         from neuron_shard._generation import chat_asks, stream
 
         self._require("text-generation")
-        asks = chat_asks(self._session, messages, sampling_params, lora_request, {"tools": tools, **options})
-        return self._keeping_alive(stream(self._session, asks))
+        asks = chat_asks(messages, sampling_params, lora_request, {"tools": tools, **options})
+        return self._keeping_alive(stream(self._session, self._adapters, asks))
 
     def embed(
         self,

@@ -1,5 +1,6 @@
 """What a caller passes, under vLLM's names."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
@@ -27,6 +28,15 @@ class StructuredOutputsParams(TypedDict, total=False):
     grammar: str
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter in a folder, which is loaded when it is first used. It needs `enable_lora=True`."""
+
+    lora_name: str
+    lora_int_id: int  # only holds vLLM's place: the name and the path tell adapters apart
+    lora_path: str | os.PathLike[str]
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The options of /v1/completions and /v1/chat/completions, which check them.
@@ -35,7 +45,7 @@ class SamplingParams:
     """
 
     n: int = 1
-    max_tokens: int | None = 16  # None: all that `max_total_tokens` leaves
+    max_tokens: int | None = 16  # lowered to what `max_total_tokens` leaves, which is also what None means
     min_tokens: int = 0
     temperature: float | None = None  # 0 is greedy
     top_p: float | None = None
@@ -61,4 +71,4 @@ class SamplingParams:
         body = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in own}
         if self.logit_bias:
             body["logit_bias"] = {str(token): bias for token, bias in self.logit_bias.items()}
-        return {**body, "return_token_ids": True, **self.extra_body}
+        return {**body, "return_token_ids": True, "fit_max_tokens": True, **self.extra_body}

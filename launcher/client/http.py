@@ -138,6 +138,12 @@ class PrivateService(HttpService):
         self.name = "the model's server"
         self._server, self._served = server, served
 
+    async def post(self, path: str, body: bytes, listener: Listener | None = None) -> Response:
+        """vLLM's routes for adapters answer in plain text, and here no proxy could have sent it."""
+        response = await super().post(path, body, listener)
+        is_text = response.status == 200 and response.value is None
+        return response._replace(value=response.content.decode()) if is_text else response
+
     async def identity(self) -> str:
         return self._served.weights
 

@@ -29,7 +29,7 @@ class Unanswered(Exception):
 
 def is_final(response: Response) -> bool:
     """A 404 counts only from the model's own server, since a proxy gives one while it has no pod."""
-    if response.status in (404, 405):
+    if response.status in (404, 405, 409):
         return bool(response.error_type)
     if response.status == 424:  # Text Embeddings Inference's status for /rerank on a classifier
         return response.message.startswith("model is not a")

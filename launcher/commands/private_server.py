@@ -62,8 +62,12 @@ class _Parent(Audience):
         )
 
     def announce(self, address: Address, http: HttpConfig, plan: Plan) -> None:
-        slots = as_one_shard(plan).max_batch_size
-        served = Served(self._address.path, http.task, slots, weights_of(plan))
+        config = as_one_shard(plan)
+        adapters = [name for name, _ in config.lora_adapters]
+        room = config.max_loras if config.adapter_root else 0
+        served = Served(
+            self._address.path, http.task, config.max_batch_size, weights_of(plan), adapters, room
+        )
         _tell(self._channel, served=served)
 
 
@@ -109,6 +113,8 @@ def main(descriptor: int, parent: int) -> int:
 def _make_private(settings: Settings, folder: Path) -> None:
     settings.given["shard_uds_path"] = Given(str(folder / "shard"), "--shard-uds-path")
     settings.given["graceful_termination_timeout"] = Given(0.0, "--graceful-termination-timeout")
+    if settings.value("adapter_root"):  # the usual record is also that of any server of this model
+        settings.given["adapter_record"] = Given(str(folder / "adapters.json"), "--adapter-record")
     settings.single_shard = False
     settle_front(settings)
     if settings.value("log_level") not in ("TRACE", "DEBUG"):

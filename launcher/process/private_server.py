@@ -25,6 +25,8 @@ class Served(NamedTuple):
     task: str
     slots: int  # of all replicas
     weights: str  # tells one model and its adapters from another
+    adapters: Sequence[str] = ()  # the names of --lora-adapters
+    adapter_room: int = 0  # for all of them, if more can be loaded
 
     @property
     def width(self) -> int:

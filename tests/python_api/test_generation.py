@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from neuron_shard import InputError, SamplingParams, StructuredOutputsParams
+from neuron_shard import InputError, LoRARequest, SamplingParams, StructuredOutputsParams
+from shard.system.progress import Progress
 from shard.text import Vocabulary
 from tests.support.models import oracle
 from tests.support.shards import CHUNKED, running_shard, scripted_shard, wait_until
@@ -38,7 +39,7 @@ def ids_of(results):
     return [result.outputs[0].token_ids for result in results]
 
 
-def test_more_prompts_than_places_get_transformers_tokens_in_order(llm, tiny_model, vocabulary, capsys):
+def test_more_prompts_than_places_get_transformers_tokens_in_order(llm, tiny_model, vocabulary):
     prompts = [f"{'Paris' if n % 2 else 'The sea'} {n % 5}" for n in range(50)]
     expected = {each: oracle(tiny_model()).greedy(vocabulary.encode(each), 4) for each in set(prompts)}
 
@@ -50,19 +51,33 @@ def test_more_prompts_than_places_get_transformers_tokens_in_order(llm, tiny_mod
     ]
     assert results[1].prompt_token_ids == vocabulary.encode(prompts[1])
     assert results[1].outputs[0].finish_reason == "length"
-    assert "50/50" in capsys.readouterr().err
     assert llm.generate([]) == [] == llm.chat([])
 
 
-def test_every_form_of_a_prompt_gives_the_same(llm, vocabulary, capsys):
+def test_every_form_of_a_prompt_gives_the_same(llm, vocabulary):
     ids = vocabulary.encode("Paris")
     forms = [{"prompt": "Paris"}, {"prompt_token_ids": np.array(ids)}, ids, np.array(["Paris"]), ("Paris",)]
     assert [ids_of(llm.generate(each, GREEDY)) for each in forms] == [
         ids_of(llm.generate("Paris", GREEDY))
     ] * 5
     each_its_own = [SamplingParams(max_tokens=np.int64(n), ignore_eos=True) for n in (1, 3)]
-    assert [*map(len, ids_of(llm.generate(["a", "b"], each_its_own, use_tqdm=False)))] == [1, 3]
-    assert not capsys.readouterr().err
+    assert [*map(len, ids_of(llm.generate(["a", "b"], each_its_own)))] == [1, 3]
+
+
+@pytest.mark.parametrize(("use_tqdm", "shown"), [(True, ["3 of 3 inputs"]), (False, [])])
+def test_its_progress_is_shown_as_the_commands_show_theirs(use_tqdm, shown, llm, monkeypatch):
+    counts = []
+    monkeypatch.setattr(Progress, "_keep_showing", lambda progress, *_: counts.append(progress.count))
+    llm.generate(["a", "b", "c"], GREEDY, use_tqdm=use_tqdm)
+    wait_until(lambda: len(counts) >= len(shown))
+    assert [*map(str, counts)] == shown
+
+
+def test_max_tokens_is_lowered_to_the_room_that_is_left(llm):
+    [result] = llm.generate([5] * 120, SamplingParams(max_tokens=9999, ignore_eos=True))
+    room = llm._session.get("/info")["max_total_tokens"] - 120
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (room, "length")
+    assert len(ids_of(llm.chat(CHAT, GREEDY, max_completion_tokens=2))[0]) == 2
 
 
 def test_logprobs_are_by_id_for_the_output_and_the_prompt(llm, tiny_model):
@@ -197,6 +212,8 @@ def test_it_works_under_a_running_loop_and_from_several_threads(llm):
         (lambda llm: llm.generate("a", {"temperature": 0}), None, "must be neuron_shard's SamplingParams"),
         (lambda llm: llm.generate(["a"], [GREEDY] * 2), None, "1 inputs and 2 of `sampling_params`"),
         (lambda llm: llm.generate("a", lora_request="sql"), 0, "the adapter 'sql' is not loaded"),
+        (lambda llm: llm.generate("a", lora_request=LoRARequest("sql", 1, ".")), 0, "`enable_lora=True`"),
+        (lambda llm: llm.generate("a", lora_request={"sql": "."}), 0, "must be a LoRARequest"),
         (lambda llm: list(llm.stream(["a", ""])), 1, "cannot be empty"),
         (lambda llm: llm.chat("Hello"), None, "A chat is a list of messages"),
         (lambda llm: llm.chat(CHAT, chat_template="x"), 0, "`chat_template` is not supported"),

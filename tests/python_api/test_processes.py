@@ -12,7 +12,7 @@ import psutil
 import pytest
 from loguru import logger
 
-from neuron_shard import LLM, SamplingParams, ServerError
+from neuron_shard import LLM, InputError, LoRARequest, SamplingParams, ServerError
 from tests.support.adapters import adapter_oracle, three_adapters
 from tests.support.models import oracle
 from tests.support.servers import is_gone, launched, wait_for
@@ -60,6 +60,30 @@ def test_it_outlives_its_thread_and_its_front_and_ends_when_collected(tiny_model
     assert len(list(pieces)) == 6
     assert is_gone(family[0]) and not folder.exists()
     wait_for(lambda: all(map(is_gone, family)), "its processes to end")
+
+
+def test_adapters_take_turns_in_one_place_and_leave_no_record(tiny_model, tmp_path, monkeypatch):
+    model, (first, second, _) = tiny_model(), (folder for _, folder in three_adapters(tiny_model()))
+    monkeypatch.setenv("NEURON_SHARD_ADAPTER_RECORD", str(tmp_path / "a server's"))
+    monkeypatch.chdir(Path(first).parent)
+    requests = [
+        LoRARequest("a", 1, Path(first).name),
+        LoRARequest("a", 1, second),
+        LoRARequest("b", 2, first),
+    ]
+    with LLM(model, dtype="float32", enable_lora=True, max_loras=1) as llm:
+        for request in requests:
+            base, adapted = llm.generate(["Paris"] * 2, GREEDY, lora_request=[None, request])
+            peft = adapter_oracle(model, os.path.abspath(request.lora_path))
+            assert adapted.outputs[0].token_ids == peft.greedy(base.prompt_token_ids, 6)
+            assert adapted.outputs[0].token_ids != base.outputs[0].token_ids
+        for other, message in (
+            (LoRARequest("b", 2, second), "in use for another"),
+            (requests[0], "max_loras"),
+        ):
+            with pytest.raises(InputError, match=f"^Input 1: .*{message}"):
+                llm.generate(["Paris"] * 2, lora_request=[requests[2], other])
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_dead_shard_is_an_exception_with_its_cause(tiny_model):

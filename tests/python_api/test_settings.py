@@ -23,8 +23,12 @@ def test_keywords_are_the_commands_settings_under_either_name():
         "lora_adapters": {"sql": Path("a b"), "chat": "owner/name"},
         "served_model_name": ["a", "b"],
         "hf_token": "hf_sesame",
+        "device": "cpu",
+        "enable_lora": True,
+        "enforce_eager": True,
     }
     launch = launch_of(Path("model"), keywords)
+    assert launch.notes == ["Ignoring enforce_eager. It concerns GPUs."]
     given = resolve(launch.flags, launch.variables, NAMES).given
     assert {name: each.value for name, each in given.items()} == {
         "model_id": "model",
@@ -37,6 +41,8 @@ def test_keywords_are_the_commands_settings_under_either_name():
         "lora_adapters": (("sql", "a b", None), ("chat", "owner/name", None)),
         "served_model_name": ("a", "b"),
         "token": "hf_sesame",
+        "backend": "cpu",
+        "adapter_root": "/",
     }
 
 
@@ -47,7 +53,7 @@ def test_keywords_are_the_commands_settings_under_either_name():
         ("m", {"max_batch_size": 0}, "^max_batch_size 0 is not valid. Fix: set max_batch_size to a whole"),
         ("m", {"max_model_len": 9, "max_total_tokens": 8}, "max_total_tokens 9 conflicts with"),
         ("m", {"max_batchsize": 1}, "not a setting. Fix: use `max_batch_size`"),
-        ("m", {"gpu_memory_utilization": 0.9}, "`max_batch_total_tokens` sizes the cache"),
+        ("m", {"seed": 0}, "give it to SamplingParams"),
         ("m", {"port": 80}, "opens no port"),
         ("m", {"kv_cache_dtype": "fp8"}, "is not supported"),
     ],

@@ -79,6 +79,7 @@ class OpenAiBody(SharedBody):
     max_tokens: Count | None = Field(
         default=None, description="By default, all that --max-total-tokens allows."
     )
+    fit_max_tokens: bool = Field(default=False, description="Lower `max_tokens` to the room that is left.")
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(default=1, ge=1, le=MAX_CHOICES, description="How many choices to give for each prompt.")
     response_format: ResponseFormat | None = None
@@ -116,6 +117,7 @@ class OpenAiBody(SharedBody):
     def parameters(self) -> Options:
         options = super().parameters()
         options.max_new_tokens, options.n = self.max_tokens, self.n
+        options.may_be_cut = self.fit_max_tokens
         return options
 
 

@@ -2,6 +2,7 @@
 
 For the rate, the two take turns on the same lines, and the time that a model takes to load is left out. The
 server is driven by a bare client that parses nothing, at each of several concurrencies, and its best counts.
+Other work on the machine changes a rate several times over, so run it on an idle one.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -82,16 +84,18 @@ def run_batch(flags, lines, folder, watches_memory=False):
 
 
 def compare_rates(args, flags, folder):
-    ours, theirs = [], {clients: [] for clients in (args.slots, 2 * args.slots, 4 * args.slots)}
+    sides = {"batch": lambda lines: run_batch(flags, lines, folder)[0]}
+    for clients in (args.slots, 2 * args.slots, 4 * args.slots):
+        sides[f"{clients} clients"] = partial(served_rate, flags, clients=clients)
+    names, rates = list(sides), {name: [] for name in sides}
     for seed in range(args.rounds):
-        lines = list(lines_of(args, args.lines or 256, seed))
-        for clients, rates in theirs.items():
-            rates.append(served_rate(flags, lines, clients))
-        ours.append(run_batch(flags, lines, folder)[0])
-    best = max(map(statistics.median, theirs.values()))
-    for name, rates in {"batch": ours, **{f"{n} clients": each for n, each in theirs.items()}}.items():
-        print(f"{name}: {', '.join(f'{rate:.2f}' for rate in rates)} lines/s")
-    print(f"batch / the server's best = {statistics.median(ours) / best:.2f}")
+        lines, first = list(lines_of(args, args.lines or 256, seed)), seed % len(names)
+        for name in names[first:] + names[:first]:  # so that a drift of the machine favours no side
+            rates[name].append(sides[name](lines))
+    for name, each in rates.items():
+        print(f"{name}: {', '.join(f'{rate:.2f}' for rate in each)} lines/s")
+    ours, *theirs = map(statistics.median, rates.values())
+    print(f"batch / the server's best = {ours / max(theirs):.2f}")
 
 
 def compare_memory(args, flags, folder):

@@ -44,12 +44,12 @@ class Tally:
                 )
 
     def __str__(self) -> str:
-        tokens = f"{self.prompt_tokens:,} tokens read"
+        tokens = f": {self.prompt_tokens:,} tokens read" if self.prompt_tokens else ""  # not all routes count
         if self.completion_tokens:
             tokens += (
                 f", {self.completion_tokens:,} written at {self.completion_tokens / self.seconds:,.0f}/s"
             )
-        return f"This run answered {self.answered:,} lines at {self.answered / self.seconds:,.2f}/s: {tokens}"
+        return f"This run answered {self.answered:,} lines at {self.answered / self.seconds:,.2f}/s{tokens}"
 
 
 def run_job(source: InputFile, output: OutputFile, dispatcher: Dispatcher) -> Tally:

@@ -31,8 +31,8 @@ def is_final(response: Response) -> bool:
     """A 404 counts only from the model's own server, since a proxy gives one while it has no pod."""
     if response.status in (404, 405, 409):
         return bool(response.error_type)
-    if response.status == 424:  # Text Embeddings Inference's status for /rerank on a classifier
-        return response.message.startswith("model is not a")
+    if response.status == 424:  # as in Text Embeddings Inference, also for a route of another kind of model
+        return response.message.startswith(("model is not a", "This route is for"))
     return response.status in _REFUSALS or (response.status == 200 and response.value is not None)
 
 

@@ -50,12 +50,28 @@ def test_classes_come_in_the_models_order(both, tmp_path):
     with front(write_classifier(tmp_path / "model", labels=labels)) as client, both(client) as llm:
         outputs = [each.outputs for each in llm.classify([*TEXTS, ("a", "b c")])]
         expected = predicted(client, [*([text] for text in TEXTS), ["a", "b c"]], labels)
-        source = write_lines(tmp_path / "in", [request(1, "/rerank", query="a", texts=["b"])])
-        assert run_batch(source, tmp_path / "out", "--url", client.base_url) == 3
     assert_close([each.probs for each in outputs], expected)
     assert [(each.labels, each.label) for each in outputs] == [
         (labels, labels[at]) for at in expected.argmax(1)
     ]
+
+
+def test_a_line_for_another_kind_of_model_fails_for_good(both, tmp_path, logs):
+    lines = [
+        request(1, "/predict", inputs="a"),
+        request(2, "/rerank", query="a", texts=["b"]),
+        request(3, "/embed", inputs="a"),
+        request(4, "/v1/embeddings", input="a"),
+    ]
+    source = write_lines(tmp_path / "in", lines)
+    with front(write_classifier(tmp_path / "model")) as client, both(client) as llm:
+        assert run_batch(source, tmp_path / "out", "--url", client.base_url) == 3
+        with pytest.raises(InputError, match="This route is for feature extraction"):
+            llm.post("/embed", {"inputs": "a"})
+    statuses = [each["response"]["status_code"] for each in records(tmp_path / "out").values()]
+    assert statuses == [200, 424, 424, 424]
+    [summary] = [line for line in logs if line.startswith("This run answered 1 lines")]
+    assert "tokens" not in summary
 
 
 def test_documents_are_scored_against_one_query_or_each_against_its_own(both, tmp_path):

@@ -72,8 +72,8 @@ class OutputFile:
         """`model` is the identity of what will answer. A line that a killed run left unfinished goes."""
         if self._marks[2] not in ("", _mark(model)):
             raise SetupError(
-                f"The answers in {self.path} came from another model, or other weights, adapters or dtype",
-                f"go on with the model that began it, or {_AFRESH}",
+                f"The answers in {self.path} came from another model, or other adapters, types or lengths",
+                f"go on with the model and the settings that began it, or {_AFRESH}",
             )
         self._marks[2] = _mark(model)
         os.ftruncate(self._descriptor, self._whole_bytes)

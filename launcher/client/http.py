@@ -145,7 +145,7 @@ class PrivateService(HttpService):
         return response._replace(value=response.content.decode()) if is_text else response
 
     async def identity(self) -> str:
-        return self._served.weights
+        return self._served.identity
 
     def will_recover(self) -> bool:
         """Its launcher starts a front or a replica again, or else it ends."""

@@ -76,15 +76,14 @@ def run(argv: list[str], invocation: Invocation) -> int:
 
     with InputFile(args.input) as source, OutputFile(args.output, source, _essence(settings)) as output:
         _report_start(source, output)
-        if output.count < source.count:
-            try:
-                with (_remote if args.url else _local)(args, settings) as dispatcher:
-                    tally = run_job(source, output, dispatcher)
-            except (Interrupted, SetupError):
-                if output.count:
-                    logger.info(f"{_progress(source, output)}. The same command goes on from there")
-                raise
-            logger.info(str(tally))
+        try:  # also where nothing is left, since two models may have one name
+            with (_remote if args.url else _local)(args, settings) as dispatcher:
+                tally = run_job(source, output, dispatcher)
+        except (Interrupted, SetupError):
+            if 0 < output.count < source.count:
+                logger.info(f"{_progress(source, output)}. The same command goes on from there")
+            raise
+        logger.info(str(tally))
         return _report_end(source, output)
 
 
@@ -159,7 +158,7 @@ def _progress(source: "InputFile", output: "OutputFile") -> str:
 
 def _report_start(source: "InputFile", output: "OutputFile") -> None:
     if output.count == source.count:
-        logger.info("An earlier run has finished this job, so nothing is sent")
+        logger.info("An earlier run has answered every line. Checking that it had this model")
         return
     logger.info(f"{_progress(source, output)}{' from an earlier run' if output.count else ' so far'}")
     for fault in source.first_faults:

@@ -66,17 +66,21 @@ class _Parent(Audience):
         adapters = [name for name, _ in config.lora_adapters]
         room = config.max_loras if config.adapter_root else 0
         served = Served(
-            self._address.path, http.task, config.max_batch_size, weights_of(plan), adapters, room
+            self._address.path, http.task, config.max_batch_size, identity_of(plan), adapters, room
         )
         _tell(self._channel, served=served)
 
 
-def weights_of(plan: Plan) -> str:
-    """By samples of their content, which are quick to read and the same in a copy on another machine."""
-    paths = files_in(plan.config.model_dir)
+def identity_of(plan: Plan) -> str:
+    """Files count by samples, which are quick to read and the same in a copy on another machine."""
+    config, adapters = plan.config, sorted(plan.config.lora_adapters)
+    folders = [config.model_dir, *(folder for _, folder in sorted(config.adapter_tokenizers))]
+    paths = [path for folder in folders for path in files_in(folder)]
     paths = [path for path in paths if path.suffix in _TELLING and path.name != MANIFEST]
-    paths += [path for _, folder in plan.config.lora_adapters for path in adapter_files(folder)]
-    digest = hashlib.sha256(f"{plan.model_sha} {plan.config.dtype}".encode())
+    paths += [path for _, folder in adapters for path in adapter_files(folder)]
+    # An artifact sets these where the command does not.
+    settled = config.task, config.dtype, config.quantize, config.max_input_tokens, config.max_total_tokens
+    digest = hashlib.sha256(ascii((plan.model_sha, settled, [name for name, _ in adapters])).encode())
     for path in paths:
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:

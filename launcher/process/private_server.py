@@ -24,7 +24,7 @@ class Served(NamedTuple):
     socket_path: str  # the built-in front's
     task: str
     slots: int  # of all replicas
-    weights: str  # tells one model and its adapters from another
+    identity: str  # changes with the model, its adapters, its types and its lengths
     adapters: Sequence[str] = ()  # the names of --lora-adapters
     adapter_room: int = 0  # for all of them, if more can be loaded
 

@@ -1,13 +1,14 @@
 """`neuron-shard batch MODEL` as a real process."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from launcher.commands.private_server import weights_of
+from launcher.commands.private_server import identity_of
 from shard.config import ShardConfig
 from shard.text import Vocabulary
 from shard.types import SetupError
@@ -47,10 +48,31 @@ def test_a_killed_job_goes_on_with_other_replicas_and_loses_nothing(tiny_model, 
     assert len(many) == 200
 
 
-def test_weights_are_known_by_their_content_and_not_their_place(tiny_model, tmp_path):
-    def identity(folder):
-        return weights_of(SimpleNamespace(config=ShardConfig(str(folder)), model_sha=None))
+def identity(folder, **settings):
+    return identity_of(SimpleNamespace(config=ShardConfig(str(folder), **settings), model_sha=None))
 
+
+def test_a_model_is_known_by_what_an_artifact_may_set_and_not_by_its_batch_size(tiny_model):
+    changes = ({}, {"quantize": "int8"}, {"max_input_tokens": 7}, {"max_total_tokens": 77})
+    assert len({identity(tiny_model(), **change) for change in changes}) == len(changes)
+    assert identity(tiny_model(), max_batch_size=7, num_cores=4) == identity(tiny_model())
+
+
+def test_adapters_are_known_by_their_names_and_not_their_order(tiny_model, tmp_path):
+    first, second = (str(tmp_path / name) for name in "12")
+    for folder in map(Path, (first, second)):
+        folder.mkdir()
+        (folder / "adapter_model.safetensors").write_text(folder.name)
+
+    def with_adapters(**folders):
+        return identity(tiny_model(), lora_adapters=tuple(folders.items()))
+
+    assert with_adapters(a=first, b=second) == with_adapters(b=second, a=first)
+    assert with_adapters(a=first, b=second) != with_adapters(b=first, a=second)
+    assert with_adapters(a=first) != with_adapters(b=first)
+
+
+def test_weights_are_known_by_their_content_and_not_their_place(tiny_model, tmp_path):
     copy = shutil.copytree(tiny_model(), tmp_path / "copy", copy_function=shutil.copyfile)
     (copy / "out.jsonl").write_text("{}")
     assert identity(copy) == identity(tiny_model())

@@ -1,6 +1,7 @@
 """`batch --url`, against the real front and against a service that misbehaves."""
 
 import itertools
+import os
 import threading
 from collections import Counter
 
@@ -131,16 +132,17 @@ def test_nothing_follows_a_redirect(service, source, output):
     assert not other.heard and not records(output)
 
 
-def test_a_job_goes_on_at_another_address_but_not_with_another_model(service, source, output):
+@pytest.mark.parametrize("left", [1, 0])
+def test_a_job_goes_on_at_another_address_but_not_with_another_model(left, service, source, output):
     run_batch(source, output, "--url", service.url)
-    output.write_bytes(output.read_bytes()[:-1])
+    os.truncate(output, output.stat().st_size - left)
     with mock_service() as other:
         other.pages["/info"] = (200, {"model_id": "another"})
         with pytest.raises(SetupError, match="came from another model"):
             run_batch(source, output, "--url", other.url)
         other.pages = service.pages
         assert run_batch(source, output, "--url", other.url) == 0
-    assert len(other.heard) == 1
+    assert len(other.heard) == left
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,15 @@ import os
 import re
 import stat
 import time
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic_core import from_json
 
 from launcher.batch.input_file import BadLine, InputFile, Line
 from launcher.client.service import Response
+from shard.artifact.readers import Readers
 from shard.types import SetupError
 
 _OPENING = b'{"id":"batch_req_'
@@ -139,11 +142,15 @@ class OutputFile:
         flags = os.O_RDWR | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
         try:
             try:
-                return os.open(self.path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+                descriptor = os.open(self.path, flags | os.O_CREAT | os.O_EXCL, 0o600)
             except FileExistsError:  # also for a link to nothing, which must not make a file elsewhere
                 return os.open(self.path, flags)
         except OSError as error:
             raise SetupError(f"Cannot write {self.path}: {error.strerror}", _AFRESH) from None
+        with suppress(OSError):  # a pipe names no readers, so its answers stay private
+            readers = Readers.of([self._source.path], self.path)
+            replace(readers, file_mode=readers.file_mode | stat.S_IWUSR).admit(self.path)
+        return descriptor
 
     def _claim(self) -> None:
         status = os.fstat(self._descriptor)

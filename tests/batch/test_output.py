@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +73,34 @@ def test_the_output_may_not_lead_to_the_input_or_to_anything_but_a_file(source, 
         with pytest.raises(SetupError, match=message):
             run_batch(source, tmp_path / name, tmp_path / "no such model")
     assert source.read_bytes() == before and not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"), [(0o644, 0o644), (0o444, 0o644), (0o640, 0o640), (0o600, 0o600)]
+)
+def test_a_new_output_is_no_more_readable_than_its_input(mode, expected, source, output):
+    source.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        with InputFile(source) as opened:
+            finish(opened, output)
+    finally:
+        os.umask(umask)
+    assert output.stat().st_mode & 0o777 == expected
+
+
+def test_the_answers_to_a_pipe_are_private_until_their_owner_opens_them(source, output):
+    def mode_after_a_run():
+        reading, writing = os.pipe()
+        with open(writing, "wb") as pipe:
+            pipe.write(source.read_bytes())
+        with open(reading, "rb"), InputFile(Path(f"/dev/fd/{reading}")) as opened:
+            finish(opened, output)
+        return output.stat().st_mode & 0o777
+
+    assert mode_after_a_run() == 0o600
+    output.chmod(0o664)
+    assert mode_after_a_run() == 0o664
 
 
 def test_a_second_job_on_the_same_output_is_refused(source, output):

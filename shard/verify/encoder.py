@@ -88,7 +88,13 @@ def _of_transformers(spec: ModelSpec, folder: str) -> Callable[[Encoding], Tenso
     import transformers
 
     loader = "AutoModel" if spec.task.pools else spec.task.loaders[0]
-    model: Any = getattr(transformers, loader).from_pretrained(folder).float().eval()
+    # It would warn of a head that the bare model leaves unread. The weights have been checked already.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        model: Any = getattr(transformers, loader).from_pretrained(folder).float().eval()
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
     def scores(pair: Encoding) -> Tensor:
         ids, types = torch.tensor([[pair.ids], [pair.type_ids]])

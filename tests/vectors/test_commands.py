@@ -1,5 +1,6 @@
 """export, verify, replicas and SageMaker's route for these tasks, and an application over three servers."""
 
+import logging
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,15 @@ import pytest
 
 from shard.backends.load import load_encoder
 from shard.backends.neuron.native.encoder import NativeEncoder
+from shard.checkpoint.spec import ModelSpec
+from shard.tasks import CLASSIFY
 from shard.verify.comparison import verify
+from shard.verify.encoder import encoder_reference
 from tests.artifact.pin_exports import EXPORTS
 from tests.support.encoders import encoder_front
 from tests.support.fronts import http_client
 from tests.support.servers import NEURON_SHARD, free_port, launched, run_command, wait_for
-from tests.vectors.models import TEXTS, edit, embedded, planned, ranked, write_pinned_embedder
+from tests.vectors.models import TEXTS, edit, embedded, planned, ranked, write_classifier, write_pinned_embedder
 from tests.vectors.test_parity import assert_close, cross_scores, embedder
 
 pytestmark = pytest.mark.slow
@@ -88,6 +92,17 @@ def test_a_pinned_export_answers_as_its_model_does(tmp_path, name):
         else:
             ours = ranked(client, "a", TEXTS, truncate=True, raw_scores=True)
             assert_close(ours, cross_scores(tmp_path, "a", TEXTS), 1e-3)
+
+
+def test_the_reference_of_a_classifier_does_not_call_its_head_unexpected(tmp_path, caplog, monkeypatch):
+    import transformers
+
+    config = planned(write_classifier(tmp_path), "cpu")
+    transformers.logging.get_logger()  # which sets it up
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
+    encoder_reference(ModelSpec.read(config.model_dir, CLASSIFY), config.model_dir)
+    assert "classifier" not in "".join(caplog.messages)
 
 
 def test_verify_finds_texts_that_see_each_other(monkeypatch):

@@ -103,7 +103,7 @@ def _pooled(
 
 
 def _groups(numbers: Iterable[int], lengths: Sequence[int]) -> list[Group]:
-    """Texts of like length go together, which spares padding."""
+    """The longest come first, so a group's first text bounds its size."""
     groups: list[list[int]] = []
     for number in sorted(numbers, key=lambda each: -lengths[each]):
         if not groups or len(groups[-1]) >= min(

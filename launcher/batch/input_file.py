@@ -35,7 +35,7 @@ class Line(NamedTuple):
     path: str
     body: bytes
     model: object  # that the body names
-    order: tuple[str, int, bytes]
+    order: tuple[str, str]
 
 
 class BadLine(NamedTuple):

@@ -20,7 +20,15 @@ from tests.artifact.pin_exports import EXPORTS
 from tests.support.encoders import encoder_front
 from tests.support.fronts import http_client
 from tests.support.servers import NEURON_SHARD, free_port, launched, run_command, wait_for
-from tests.vectors.models import TEXTS, edit, embedded, planned, ranked, write_classifier, write_pinned_embedder
+from tests.vectors.models import (
+    TEXTS,
+    edit,
+    embedded,
+    planned,
+    ranked,
+    write_classifier,
+    write_pinned_embedder,
+)
 from tests.vectors.test_parity import assert_close, cross_scores, embedder
 
 pytestmark = pytest.mark.slow

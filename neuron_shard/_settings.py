@@ -25,12 +25,6 @@ _VLLM_NAMES = {
     "quantization": "quantize",
     "tensor_parallel_size": "num_cores",
 }
-_VLLM_TASKS = {
-    "generate": "text-generation",
-    "embed": "feature-extraction",
-    "classify": "text-classification",
-    "score": "text-ranking",
-}
 _FOR_GPUS = {
     *("cpu_offload_gb", "disable_custom_all_reduce", "enforce_eager", "gpu_memory_utilization", "swap_space")
 }
@@ -63,8 +57,7 @@ def launch_of(model: object, keywords: Mapping[str, object]) -> Launch:
     for keyword, value in keywords.items():
         if keyword in _FOR_GPUS:
             continue
-        row = _row_of(keyword)
-        text = _VLLM_TASKS.get(str(value), _text(value)) if row.name == "task" else _text(value)
+        row, text = _row_of(keyword), _text(value)
         if value is not None and row.flags:
             flags.append(Typed(row.flags[0], text))
         elif value is not None:

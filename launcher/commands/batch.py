@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from launcher.client.pacing import DEFAULT_RETRIES
 from launcher.commands.invocation import Invocation
 from launcher.commands.launcher_log import log_notes
 from launcher.commands.next_step import name_next
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from launcher.client.dispatch import Dispatcher
 
 SOME_LINES_FAILED = 3  # the exit status
-REMOTE_CONCURRENCY, REMOTE_RETRIES = 64, 10
+REMOTE_CONCURRENCY = 64
 
 _NAMES = tuple(name for name in private.NAMES if name != "adapter_root")  # no line can load an adapter
 # A job may go on with others changed, such as a smaller batch or more replicas. The model is known by its
@@ -60,8 +61,8 @@ def command_line() -> CommandLine:
     line.add_value(
         "--retries",
         values.integer(0, 10_000),
-        f"Further tries of a line while the service is down. Default: {REMOTE_RETRIES}, about two minutes.",
-        REMOTE_RETRIES,
+        f"Further tries of a line while the service is down. Default: {DEFAULT_RETRIES}, about two minutes.",
+        DEFAULT_RETRIES,
     )
     line.add_settings(private.GROUPS, only={*_NAMES, "api_key"})
     return line

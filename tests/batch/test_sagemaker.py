@@ -1,7 +1,6 @@
 """`batch --url sagemaker://...`, through boto3 to a mock on loopback. Its replies follow botocore's model."""
 
 import json
-import os
 from collections import Counter
 
 import pytest
@@ -9,23 +8,15 @@ import pytest
 from launcher.client.sagemaker import SageMakerService, is_sagemaker
 from shard.types import SetupError
 from tests.support.jobs import echo, records, request, run_batch, write_lines
+from tests.support.s3 import use_endpoint
 
 
 @pytest.fixture(autouse=True)
-def fake_account(service, monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    account = {
-        "AWS_ACCESS_KEY_ID": "FAKE",
-        "AWS_SECRET_ACCESS_KEY": "fake",
-        "AWS_DEFAULT_REGION": "us-west-2",
-        "AWS_ENDPOINT_URL": service.url,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": "127.0.0.1",
-        **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], tmp_path / "none"),
-    }
-    for name, value in account.items():
-        monkeypatch.setenv(name, str(value))
+def fake_account(service, monkeypatch):
+    use_endpoint(monkeypatch, service.server_port)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "FAKE")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-west-2")
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")  # the client must turn boto3's retries off itself
 
 
 def failure(status, code, **fields):

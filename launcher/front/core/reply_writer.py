@@ -33,6 +33,12 @@ def to_json(content: object) -> str:
     return json.dumps(text)[1:-1].replace("\\\\", "\0").replace('\\"', '"').replace("\0", "\\")
 
 
+def json_array(items: Iterable[str]) -> list[str]:
+    """For `json_parts`, from each item's JSON."""
+    parts = [part for item in items for part in (",", item)]
+    return ["[", *parts[1:], "]"]
+
+
 def _named(events: Iterable[Event]) -> str:
     return "".join([f"event: {each['type']}\ndata: {to_json(each)}\n\n" for each in events])
 

@@ -7,7 +7,14 @@ from functools import partial
 
 from launcher.front.core.bodies import Document, Prompt
 from launcher.front.core.errors import ApiError, invalid
-from launcher.front.core.reply_writer import Reply, compute_headers, reply_cost, timing_headers, to_json
+from launcher.front.core.reply_writer import (
+    Reply,
+    compute_headers,
+    json_array,
+    reply_cost,
+    timing_headers,
+    to_json,
+)
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.core.validation import kept_tokens
@@ -161,8 +168,7 @@ def envelope(kind: str, id_prefix: str, model: str) -> Envelope:
 
 def reply_json(head: Envelope, choices: Sequence[str], counts: Usage) -> list[str]:
     """Choices are turned into JSON one at a time, which spares memory and lets the event loop run."""
-    parts = [part for choice in choices for part in (",", choice)][1:]
-    return [f'{to_json(head)[:-1]},"choices":[', *parts, f'],"usage":{to_json(counts)}}}']
+    return [f'{to_json(head)[:-1]},"choices":', *json_array(choices), f',"usage":{to_json(counts)}}}']
 
 
 def usage(runs: Sequence[Run], n: int = 1, generated: int | None = None) -> Usage:

@@ -12,7 +12,7 @@ from launcher.chat.messages import Items
 from launcher.front.core.bodies import Document, Parameters
 from launcher.front.core.callers import Caller
 from launcher.front.core.errors import ApiError, invalid
-from launcher.front.core.reply_writer import Reply, reply_cost, timing_headers, to_json
+from launcher.front.core.reply_writer import Reply, json_array, reply_cost, timing_headers, to_json
 from launcher.front.core.run import Run
 from launcher.front.core.service import Service
 from launcher.front.core.validation import check_stops
@@ -92,5 +92,6 @@ async def _generate_each(
         return to_json([whole_reply(body.model_copy(update={"inputs": prompt}), *group)])
 
     answers = await service.compute(reply_cost(runs), lambda: list(map(answer, prompts, groups)))
-    parts = [part for each in answers for part in (",", each)][1:]
-    await reply.json_parts(["[", *parts, "]"], timing_headers(service, [best for best, *_ in groups]) | named)
+    await reply.json_parts(
+        json_array(answers), timing_headers(service, [best for best, *_ in groups]) | named
+    )

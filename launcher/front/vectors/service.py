@@ -16,7 +16,7 @@ from launcher.front.core.encoding import EncodingService
 from launcher.front.core.errors import invalid
 from launcher.front.core.memory_budget import MemoryBudget
 from launcher.front.core.model_names import ModelNames
-from launcher.front.core.reply_writer import Reply, to_json
+from launcher.front.core.reply_writer import Reply, json_array, to_json
 from launcher.front.core.request_ids import request_id
 from launcher.front.vectors.texts import Input, Reading, TextReader, empty
 from launcher.http_config import HttpConfig
@@ -93,8 +93,7 @@ class VectorService(EncodingService):
 
 def json_list(items: Iterable[object]) -> list[str]:
     """Its parts. A number takes thrice as much in Python, so only one item is held in that form."""
-    parts = [part for item in items for part in (",", to_json(item))]
-    return ["[", *parts[1:], "]"]
+    return json_array(map(to_json, items))
 
 
 def limits_of_vectors(service: VectorService) -> dict[str, object]:
